@@ -1,0 +1,51 @@
+PYTHON ?= python3
+SUBJECT ?= attnref
+export SUBJECT
+
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+# Only the plugins named in the packaged ini are loaded, whatever else is installed or exported.
+CLAUSES := PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTEST_ADDOPTS= PYTEST_PLUGINS= $(BIN)/python
+PYTEST := -m pytest -c spec/attnspec/clauses/pytest.ini spec/attnspec/clauses
+
+.PHONY: spec test lint live bench docs snapshots
+
+spec: .venv/spec.stamp
+	@$(CLAUSES) $(PYTEST) --subject "$$SUBJECT"
+
+test: lint .venv/libraries.stamp
+	$(CLAUSES) -m coverage run $(PYTEST)
+	$(BIN)/coverage report
+	$(BIN)/pytest -n auto --dist loadfile -q
+
+lint: .venv/dev.stamp
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+live: .venv/live.stamp
+	$(BIN)/pytest -m live
+
+bench: .venv/libraries.stamp
+	$(BIN)/python bench/commands.py
+	$(BIN)/python bench/reference.py
+
+docs: .venv/spec.stamp
+	$(BIN)/python -m attnspec.pages docs
+
+snapshots: .venv/spec.stamp
+	$(CLAUSES) $(PYTEST) --snapshot-update
+
+.venv/spec.stamp: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(INSTALL) --upgrade pip
+	$(INSTALL) --editable .
+	@touch $@
+
+.venv/dev.stamp: .venv/spec.stamp
+	$(INSTALL) --group dev
+	@touch $@
+
+.venv/libraries.stamp .venv/live.stamp: .venv/%.stamp: .venv/dev.stamp
+	$(INSTALL) --group $*
+	@touch $@

@@ -1,0 +1,1 @@
+"""A minimal reference for the Transformer of Attention Is All You Need."""

@@ -1,0 +1,26 @@
+"""An executable specification of the Transformer of Attention Is All You Need."""
+
+from importlib import import_module
+from typing import Any
+
+# Loaded on first use, so that `attnspec --help` imports neither torch nor NumPy.
+_HOMES = {
+    "check": "attnspec.interactive",
+    "suite": "attnspec.user_suite",
+    "load": "attnspec.loader",
+    "component": "attnspec.adapter",
+    "mask_builder": "attnspec.adapter",
+    "Sizes": "attnspec.cases",
+    "functions": "attnspec.porting",
+    "library": "attnspec.offers.library",
+    "training": "attnspec.offers.training",
+    "decoding": "attnspec.offers.decoding",
+    "client": "attnspec.offers.client",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'attnspec' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

@@ -1,0 +1,3 @@
+from attnspec.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,1 @@
+"""The specification: one file of plain pytest per topic."""

@@ -1,0 +1,72 @@
+"""Run one clause on a subject's parts, and turn diagnoses into findings."""
+
+import linecache
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from attnspec.causes import causes
+from attnspec.loader import cite
+from attnspec.result import Finding, Status
+from attnspec.rules import ANY_FAULT, Clause, Diagnosis, NotApplicable, Unchecked
+from attnspec.subject import Part
+
+
+@dataclass
+class Judgement:
+    clause: Clause
+    applied: int = 0  # to how many parts
+    diagnoses: list[Diagnosis] = field(default_factory=list)
+    unchecked: list[tuple[Part, str]] = field(default_factory=list)
+
+    @property
+    def status(self) -> Status:
+        return "broken" if self.diagnoses else "unchecked" if self.unchecked else "passed"
+
+
+def judge(clause: Clause, test: Callable[..., Any], parts: Iterable[Part], **fixtures: Any) -> Judgement:
+    if not __debug__:
+        raise RuntimeError("the clauses are assert statements, which -O and PYTHONOPTIMIZE remove: run without them")
+    judgement = Judgement(clause)
+    for part in parts:
+        try:
+            try:
+                test(**{**fixtures, str(clause.kind): part})
+            except AssertionError as error:
+                why = test.__dict__["why"]
+                judgement.diagnoses += list(why(part) if why else ()) or [_unexplained(clause, part, error)]
+        except NotApplicable:
+            continue
+        except Unchecked as error:
+            judgement.unchecked.append((part, str(error)))
+        judgement.applied += 1
+    return judgement
+
+
+def _unexplained(clause: Clause, part: Part, error: AssertionError) -> Diagnosis:
+    message = f"{part.place.component} breaks this rule: {clause.statement} {error}"
+    return Diagnosis("unexplained", message.strip(), part.place)
+
+
+def findings(judgements: Iterable[Judgement]) -> list[Finding]:
+    """One finding for one mistake: repeats go, and so does whatever another fault explains."""
+    pairs = [(judgement.clause, diagnosis) for judgement in judgements for diagnosis in judgement.diagnoses]
+    faults = {d.cause for _, d in pairs if causes()[d.cause].level == "fault" and d.unless != ANY_FAULT}
+    explaining = faults | ANY_FAULT if faults else faults
+    unique: dict[object, Finding] = {}
+    for clause, diagnosis in pairs:
+        if not diagnosis.unless & explaining:
+            found = _finding(clause, diagnosis)
+            unique.setdefault((found.cause, diagnosis.place if found.level == "fault" else found.component), found)
+    order = ("fault", "hazard", "variant")
+    return sorted(unique.values(), key=lambda f: (order.index(f.level), f.file or "", f.cell or 0, f.line or 0))
+
+
+def _finding(clause: Clause, diagnosis: Diagnosis) -> Finding:
+    cause, place = causes()[diagnosis.cause], diagnosis.place
+    found = Finding(cause.level, cause.name, clause.id, place.component, None, None, diagnosis.message, cause.help)
+    found.picture = diagnosis.picture
+    if place.file and place.line:
+        found.file, found.cell, found.line = cite(place.file, place.line)
+        found.source = linecache.getline(place.file, place.line).strip() or None
+    return found

@@ -1,0 +1,1 @@
+"""What an adapter file can offer besides a model's components."""

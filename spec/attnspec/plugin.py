@@ -1,0 +1,113 @@
+"""Runs the clauses under pytest, one test per clause. There is no entry point: opt in with `-p attnspec.plugin`."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import pytest
+import torch
+from hypothesis import HealthCheck, configuration, settings
+from syrupy.assertion import SnapshotAssertion
+from syrupy.extensions.amber import AmberSnapshotExtension
+from syrupy.location import PyTestLocation
+
+import attnspec_fixtures
+from attnspec.checker import subject_of
+from attnspec.judge import findings, judge
+from attnspec.loader import LoadError
+from attnspec.result import Options, Result
+from attnspec.rules import Clause, catalogue
+from attnspec.subject import Subject
+
+REFERENCE = "attnref"
+SUBJECT = pytest.StashKey[Subject]()
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption("--subject", default=REFERENCE, help="what the clauses judge: any target of `attnspec check`")
+    parser.addoption("--strict-paper", action="store_true", help="fail on variants and hazards too")
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    if config.getoption("update_snapshots") and config.getoption("subject") != REFERENCE:
+        raise pytest.UsageError("only the reference may update the snapshots")
+    torch.set_num_threads(1)
+    storage = TemporaryDirectory()
+    config.add_cleanup(storage.cleanup)
+    configuration.set_hypothesis_home_dir(storage.name)
+    settings.register_profile(
+        "attnspec",
+        derandomize=True,
+        deadline=None,
+        database=None,
+        max_examples=20,
+        suppress_health_check=[HealthCheck.too_slow],
+    )
+    settings.load_profile("attnspec")
+
+
+class FixtureSnapshots(AmberSnapshotExtension):
+    @classmethod
+    def dirname(cls, *, test_location: PyTestLocation) -> str:
+        return str(Path(attnspec_fixtures.__file__).parent / "snapshots")
+
+
+@pytest.fixture
+def snapshot(snapshot: SnapshotAssertion) -> SnapshotAssertion:
+    return snapshot.use_extension(FixtureSnapshots)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def subject(pytestconfig: pytest.Config) -> Iterator[Subject]:
+    target = pytestconfig.getoption("subject")
+    try:
+        with subject_of(target, Options()) as loaded:
+            pytestconfig.stash[SUBJECT] = loaded
+            yield loaded
+    except LoadError as error:
+        pytest.exit(f"{target}: {error}", returncode=2)
+
+
+def _clause(test: object) -> Clause:
+    return catalogue()[test.__dict__["clause_id"]]
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    clause = _clause(metafunc.function)
+    if clause.kind:  # a placeholder: the call below puts each part in its place
+        metafunc.parametrize(clause.kind, [None], ids=[clause.id])
+
+
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Function]) -> None:
+    """Facts about torch or the paper say nothing of a user's subject, and must not pass on its behalf."""
+    if config.getoption("subject") != REFERENCE:
+        items[:] = [item for item in items if _clause(item.function).kind]
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
+    clause, config = _clause(pyfuncitem.function), pyfuncitem.config
+    if not clause.kind:
+        return None
+    fixtures = {name: value for name, value in pyfuncitem.funcargs.items() if name in clause.parameters}
+    judgement = judge(clause, pyfuncitem.function, config.stash[SUBJECT].of(clause.kind), **fixtures)
+    strict = config.getoption("strict_paper") or config.getoption("subject") == REFERENCE
+    result = Result("", strict, findings=findings([judgement]))
+    lines = [f"{f.file}:{f.line} {f.cause}: {f.message}\nhelp: {f.help}" for f in result.findings if result.fails(f)]
+    lines += [f"not checked: {part.place.component}: {reason}" for part, reason in judgement.unchecked]
+    if lines:
+        pytest.fail("\n".join(lines), pytrace=False)
+    if not judgement.applied:
+        pytest.skip("the subject has no such part")
+    return True
+
+
+def pytest_sessionfinish(session: pytest.Session) -> None:
+    """A run that checked nothing, or left a component out, is incomplete."""
+    loaded = session.config.stash.get(SUBJECT, None)
+    if loaded is None or session.exitstatus != pytest.ExitCode.OK:
+        return
+    reasons = [f"{c.name}: {c.reason}" for c in loaded.components if not c.checked]
+    if reasons or not loaded.parts:
+        session.config.get_terminal_writer().line("\n\nincomplete: " + ("\n".join(reasons) or "nothing to check"))
+        session.exitstatus = pytest.ExitCode.INTERRUPTED

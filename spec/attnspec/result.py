@@ -1,0 +1,98 @@
+"""The one record of a check. Every report is rendered from it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Literal
+
+Level = Literal["fault", "variant", "hazard"]
+Verdict = Literal["pass", "fail", "incomplete"]
+Status = Literal["passed", "broken", "unchecked"]
+Grid = list[list[float]]
+
+
+@dataclass(frozen=True)
+class Options:
+    strict: bool = False
+    select: tuple[str, ...] = ()  # clause ids or topics; empty means all
+    dtype: str | None = None
+    device: str = "cpu"
+
+
+@dataclass
+class Picture:
+    """An expected and an observed matrix. A mask's cells are 1 where the row may see the column, else 0."""
+
+    title: str
+    kind: Literal["mask", "attention", "positions"]
+    expected: Grid
+    observed: Grid
+
+
+@dataclass
+class Finding:
+    level: Level
+    cause: str
+    clause: str
+    component: str
+    file: str | None
+    line: int | None
+    message: str
+    help: str
+    cell: int | None = None  # in a notebook, counted from 1; `line` is then the line within the cell
+    source: str | None = None  # the text of that line
+    picture: Picture | None = None
+    waived: str | None = None  # the waiver's reason
+
+
+@dataclass
+class Component:
+    name: str
+    kind: str
+    checked: bool
+    reason: str | None = None  # what stopped the check, and what to type next
+    assumed: str | None = None  # how it was built and called
+
+
+@dataclass
+class Stage:
+    name: str
+    symbols: str
+    shape: tuple[int, ...]
+    file: str | None = None
+    line: int | None = None
+    cell: int | None = None
+
+
+@dataclass
+class ShapeTable:
+    component: str
+    stages: list[Stage]
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Result:
+    target: str
+    strict: bool = False
+    components: list[Component] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+    clauses: dict[str, Status] = field(default_factory=dict)  # only those that applied
+    shapes: list[ShapeTable] = field(default_factory=list)
+    pictures: list[Picture] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    reason: str | None = None  # why the target as a whole could not be checked
+
+    def fails(self, finding: Finding) -> bool:
+        return finding.waived is None and (finding.level == "fault" or self.strict)
+
+    @property
+    def verdict(self) -> Verdict:
+        if any(map(self.fails, self.findings)):
+            return "fail"
+        whole = self.clauses and not self.reason and all(component.checked for component in self.components)
+        return "pass" if whole and "unchecked" not in self.clauses.values() else "incomplete"
+
+
+def exit_status(results: Iterable[Result]) -> int:
+    verdicts = {result.verdict for result in results}
+    return 1 if "fail" in verdicts else 0 if verdicts == {"pass"} else 2

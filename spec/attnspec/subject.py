@@ -1,0 +1,60 @@
+"""What a clause sees of an implementation: its parts, each of one kind.
+
+A clause names the kind that it judges as its parameter, and runs once for every such part.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from attnspec.result import Component, Options
+
+KINDS = (
+    # Observed in torch code; see attnspec.parts.
+    *("attention", "feed_forward", "norm", "layer", "stack", "embedding", "model", "mask_builder", "resizable"),
+    # Plain functions on arrays; see attnspec.porting.
+    *("function", "kernel"),
+    # See attnspec.offers.
+    *("library", "schedule", "loss", "cache", "search", "learner", "config", "client"),
+)
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where to mend something: a class or function, and a line as Python's tracebacks would give it."""
+
+    component: str
+    file: str | None = None
+    line: int | None = None
+
+
+class Part(Protocol):
+    @property
+    def place(self) -> Place:
+        """Where a finding goes when nothing more exact is known."""
+
+
+@dataclass
+class Subject:
+    components: list[Component] = field(default_factory=list)
+    parts: list[tuple[str, Part]] = field(default_factory=list)
+
+    def of(self, kind: str) -> list[Part]:
+        return [part for its_kind, part in self.parts if its_kind == kind]
+
+
+class Offer(ABC):
+    """Something that an adapter file holds out to be checked. Any such value at its top level counts."""
+
+    @abstractmethod
+    def subject(self, options: Options) -> Subject:
+        """The components to list in the report and the parts to judge."""
+
+
+def joined(subjects: Iterable[Subject]) -> Subject:
+    whole = Subject()
+    for subject in subjects:
+        whole.components += subject.components
+        whole.parts += subject.parts
+    return whole
