@@ -1,0 +1,85 @@
+"""`attnspec check`: the verdict on each target."""
+
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Sequence
+from pathlib import Path
+
+from attnspec.cli.common import add_limits, limits, usage_error
+from attnspec.report import FORMATS, Run, render
+from attnspec.report.terminal import emit, progress, show
+from attnspec.result import Options, Result, exit_status
+from attnspec.settings import SettingError, find_settings, selection
+
+
+def configure(parser: ArgumentParser) -> None:
+    parser.epilog = "Exit status: 0 pass, 1 fail, 2 incomplete or a usage error."
+    parser.add_argument(
+        "targets",
+        nargs="*",
+        metavar="TARGET",
+        help="file.py, file.py:Class, notebook.ipynb, a folder, a module or an adapter file"
+        " (default: the targets of [tool.attnspec] in pyproject.toml)",
+    )
+    parser.add_argument("--format", choices=FORMATS, default="text", help="of the report (default: text)")
+    parser.add_argument("--output", type=_output, metavar="FILE", help="write the report there, and print the text")
+    parser.add_argument("--strict", action="store_true", help="fail on variants and hazards too")
+    parser.add_argument(
+        "--select",
+        action="append",
+        default=[],
+        metavar="NAMES",
+        help="only these clauses or topics, with commas between",
+    )
+    parser.add_argument("--jobs", type=_jobs, metavar="N", help="targets at a time (default: one for each core)")
+    add_limits(parser)
+    parser.add_argument("--dtype", choices=("float64", "float32", "float16", "bfloat16"), help="the type to run in")
+    parser.add_argument("--device", default="cpu", help="the torch device to run on (default: cpu)")
+
+
+def _jobs(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)
+
+
+def _output(text: str) -> Path:
+    path = Path(text)
+    if path.suffix.lower() in (".py", ".ipynb"):  # as after `--output submissions/*.py`
+        raise ArgumentTypeError(f"{text!r} names source code, which the report would overwrite")
+    if path.is_dir() or not path.parent.is_dir():
+        raise ArgumentTypeError(f"{text!r} is not a file in an existing folder")
+    return path
+
+
+def run(arguments: Namespace) -> int:
+    try:
+        settings, select = find_settings(Path.cwd()), selection(arguments.select)
+    except SettingError as error:
+        return usage_error(arguments, error)
+    targets = arguments.targets or settings.targets
+    if not targets:
+        return usage_error(arguments, "give a TARGET, or list `targets` under [tool.attnspec] in pyproject.toml")
+    options = Options(arguments.strict or settings.strict, select, arguments.dtype, arguments.device)
+    results = [settings.waive(result) for result in _check(targets, options, arguments)]
+    report = Run(results, settings.stale(results, options))
+    if arguments.output or arguments.format == "text":
+        show(render(report, "text"))
+    else:
+        emit(render(report, arguments.format).encode())
+    if arguments.output:
+        try:
+            arguments.output.write_bytes(render(report, arguments.format).encode())
+        except OSError as error:
+            return usage_error(arguments, f"cannot write the report: {error}")
+    return exit_status(results)
+
+
+def _check(targets: Sequence[str], options: Options, arguments: Namespace) -> list[Result]:
+    from attnspec.workers import check_all
+
+    done: dict[int, Result] = {}
+    for index, result in progress(check_all(list(targets), options, limits(arguments)), len(targets)):
+        if arguments.format != "html":  # no other format draws them, and a class has many
+            result.pictures = []
+        done[index] = result
+    return [done[index] for index in range(len(targets))]

@@ -1,0 +1,43 @@
+"""GitHub Actions workflow commands, which put each finding on its line of a pull request."""
+
+from collections.abc import Iterator
+
+from attnspec.report import Run
+from attnspec.report.words import (
+    citation,
+    class_summary,
+    obstacles,
+    printable,
+    printable_lines,
+    short_path,
+    standing,
+    where,
+)
+from attnspec.result import Result
+
+MESSAGE = str.maketrans({"%": "%25", "\n": "%0A"})
+PROPERTY = str.maketrans({"%": "%25", ":": "%3A", ",": "%2C"})
+
+
+def render(run: Run) -> str:
+    lines = [line for result in run.results for line in _annotations(result)]
+    lines += [_command("warning", waiver.stale_note, title="stale waiver") for waiver in run.stale]
+    return "\n".join([*lines, class_summary(run.results), ""])
+
+
+def _annotations(result: Result) -> Iterator[str]:
+    for finding in standing(result):
+        yield _command(
+            "error" if result.fails(finding) else "warning" if finding.level == "hazard" else "notice",
+            f"{where(result, finding)}: {finding.message}\nhelp: {finding.help}",
+            file=finding.file and short_path(finding.file),
+            line=None if finding.cell else finding.line,  # a cell's lines are not the file's
+            title=f"{finding.level} {finding.cause} [{citation(finding.clause)}]",
+        )
+    for name, reason in obstacles(result):
+        yield _command("error", f"{name}: {reason}", title=f"not checked in {result.target}")
+
+
+def _command(name: str, message: str, **properties: str | int | None) -> str:
+    given = ",".join(f"{key}={printable(str(value)).translate(PROPERTY)}" for key, value in properties.items() if value)
+    return f"::{name} {given}::{printable_lines(message).translate(MESSAGE)}"

@@ -1,0 +1,77 @@
+"""Writing to the standard streams: colour on a terminal, a progress bar, and encodings that lack our symbols."""
+
+import codecs
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
+
+Item = TypeVar("Item")
+
+SPELT = {"√": "sqrt ", "§": "Sec. ", "×": "x", "−": "-", "–": "-", "≠": "!=", "≤": "<=", "≥": ">=", "·": "*", "→": "->"}
+SPELT |= {"ε": "eps", "α": "alpha", "β": "beta", "ᵀ": "^T", "²": "^2", "∞": "inf"}
+STYLES = {
+    r"^\S.*?(?=  (?:fault|hazard|variant)  \S+  \[)|^== .*|^\d+ (?:component|target).*": "bold",
+    r"^(?:target|cause) +(?:verdict|level) .*": "bold underline",
+    r"(?<=  )fault  [a-z-]+(?=  \[)|(?<=  )(?:fault|fail)(?=  |$)|(?<=: )fail$|^wrong:$": "bold red",
+    r"(?<=  )hazard  [a-z-]+(?=  \[)|(?<=  )(?:hazard|incomplete)(?=  |$)|(?<=: )incomplete$": "bold yellow",
+    r"^(?:not checked|stale):": "bold yellow",
+    r"(?<=  )variant  [a-z-]+(?=  \[)|(?<=  )variant(?=  )|^variants:|^ *help:": "cyan",
+    r"(?<=  )pass$|(?<=: )pass$|^right:$": "bold green",
+    r"^    \d+ \||(?<=  )\[[^]\n]*\]$|^assumed: .*(?:\n {9}.*)*|^(?:waived|note):": "dim",
+}
+
+
+def _spell(error: UnicodeError) -> tuple[str, int]:
+    assert isinstance(error, UnicodeEncodeError)
+    missing = error.object[error.start : error.end]
+    return "".join(SPELT.get(character, ascii(character)[1:-1]) for character in missing), error.end
+
+
+codecs.register_error("attnspec.spell", _spell)
+
+
+def show(text: str) -> None:
+    """Print text for people: coloured on a terminal, plain when piped or under NO_COLOR."""
+    encoding = sys.stdout.encoding or "utf-8"
+    text = text.removesuffix("\n").encode(encoding, "attnspec.spell").decode(encoding) + "\n"
+    if sys.stdout.isatty() and not os.environ.get("NO_COLOR"):
+        from rich.console import Console
+        from rich.text import Text
+
+        styled = Text(text)
+        for pattern, style in STYLES.items():
+            styled.highlight_regex(f"(?m){pattern}", style)
+        Console().print(styled, soft_wrap=True, end="")
+    else:
+        emit(text.encode(encoding))
+
+
+def emit(data: bytes) -> None:
+    """Write to standard output. A reader that has gone, like `head`, changes no exit status."""
+    try:
+        sys.stdout.flush()
+        sys.stdout.buffer.write(data)
+        sys.stdout.buffer.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def progress(items: Iterable[Item], total: int) -> Iterator[Item]:
+    """Count the items on a terminal's standard error. It has no thread, so the workers may be forked meanwhile."""
+    if total < 2 or not sys.stderr.isatty():
+        yield from items
+        return
+
+    def draw(done: int) -> str:
+        bar = f"checking [{'#' * (30 * done // total):-<30}] {done}/{total}"
+        print(f"\r{bar}", end="", file=sys.stderr, flush=True)
+        return bar
+
+    bar = draw(0)
+    try:
+        for done, item in enumerate(items, 1):
+            bar = draw(done)
+            yield item
+    finally:
+        print(f"\r{' ' * len(bar)}\r", end="", file=sys.stderr, flush=True)

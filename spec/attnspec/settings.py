@@ -1,0 +1,142 @@
+"""A project's `[tool.attnspec]` table: its targets and its waivers."""
+
+import glob
+import os
+import tomllib
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+from attnspec.causes import causes
+from attnspec.result import Options, Result
+from attnspec.rules import catalogue
+
+
+class SettingError(ValueError):
+    """A setting or an argument cannot be used. The text says which, and why."""
+
+
+@dataclass(frozen=True)
+class Waiver:
+    cause: str
+    component: str
+    reason: str
+
+    @property
+    def stale_note(self) -> str:
+        return f"the waiver of {self.cause} for {self.component} matches no finding: remove it from pyproject.toml"
+
+
+@dataclass(frozen=True)
+class Settings:
+    root: Path  # the folder of pyproject.toml
+    targets: tuple[str, ...] = ()
+    waivers: tuple[Waiver, ...] = ()
+    strict: bool = False
+
+    def waive(self, result: Result) -> Result:
+        reasons = {(waiver.cause, waiver.component): waiver.reason for waiver in self.waivers}
+        for finding in result.findings:
+            finding.waived = reasons.get((finding.cause, finding.component))
+        return result
+
+    def stale(self, results: Sequence[Result], options: Options) -> list[Waiver]:
+        """The waivers that match nothing, in a run that would have shown their finding if it were still there."""
+        ran = {_identity(result.target) for result in results}
+        if options.select or not ran.issuperset(map(_identity, self.targets)) or any(r.reason for r in results):
+            return []
+        matched = {(finding.cause, finding.component) for result in results for finding in result.findings}
+        unmatched = [waiver for waiver in self.waivers if (waiver.cause, waiver.component) not in matched]
+        components = [component for result in results for component in result.components]
+        if self.targets and all(c.checked for c in components) and all(result.clauses for result in results):
+            return unmatched  # the whole project was seen, so this takes in components that are gone
+        checked = {c.name for c in components} - {c.name for c in components if not c.checked}
+        return [waiver for waiver in unmatched if waiver.component in checked]
+
+
+def _identity(target: str) -> str:
+    path, colon, rest = target.partition(":")
+    return os.path.realpath(path) + colon + rest
+
+
+def find_settings(start: Path) -> Settings:
+    """The nearest table at or above `start`, within its repository."""
+    for folder in (start, *start.parents):
+        path = folder / "pyproject.toml"
+        try:
+            if path.is_file() and (table := _table(path)) is not None:
+                return _settings(folder, table)
+        except (OSError, ValueError) as error:
+            raise SettingError(f"{path}: {error}") from None
+        if (folder / ".git").exists():
+            break
+    return Settings(start)
+
+
+def _table(path: Path) -> Any:
+    data = path.read_bytes()
+    if b"attnspec" not in data.replace(b"\0", b""):  # a mistake in a file that is not for us must not stop a check
+        return None
+    try:
+        return tomllib.loads(data.decode("utf-8-sig")).get("tool", {}).get("attnspec")
+    except UnicodeDecodeError:
+        raise SettingError("it is not UTF-8 text: save it as UTF-8") from None
+
+
+def _settings(root: Path, table: Any) -> Settings:
+    if not isinstance(table, dict):
+        raise SettingError("write [tool.attnspec] as a table, in single brackets")
+    for key in table:
+        require_known(key, ("targets", "waivers", "strict"), "setting of [tool.attnspec]")
+    targets, waivers, strict = table.get("targets", []), table.get("waivers", []), table.get("strict", False)
+    if not isinstance(targets, list) or not all(isinstance(target, str) and target for target in targets):
+        raise SettingError('targets must be a list of strings, such as ["model.py"]')
+    if not isinstance(waivers, list):
+        raise SettingError("waivers must be a list: head each with [[tool.attnspec.waivers]], in double brackets")
+    if not isinstance(strict, bool):
+        raise SettingError("strict must be true or false")
+    found = dict.fromkeys(each for target in targets for each in locate(target, [root]))
+    return Settings(root, tuple(found), tuple(map(_waiver, waivers)), strict)
+
+
+def _waiver(table: Any) -> Waiver:
+    match table:
+        case {"cause": str(cause), "component": str(component), "reason": str(reason), **others} if (
+            component and reason.strip() and not others
+        ):
+            require_known(cause, causes(), "cause")
+            return Waiver(cause, component, reason.strip())
+    raise SettingError(f"a waiver holds a cause, a component and a reason, and nothing else; this one is {table!r}")
+
+
+def locate(target: str, folders: Iterable[Path]) -> list[str]:
+    """A path or a pattern, from the first folder that has it, as seen from the working directory.
+
+    Anything else, such as a module's name, stays as it is.
+    """
+    path, colon, rest = target.partition(":")
+    for folder in folders:
+        names = [path] if os.path.exists(folder / path) else sorted(glob.glob(path, root_dir=folder, recursive=True))
+        if names:
+            return [os.path.relpath(folder / name) + colon + rest for name in names]
+    return [target]
+
+
+def selection(names: Iterable[str]) -> tuple[str, ...]:
+    """Clause ids and topics, from words that may hold several with commas between."""
+    chosen = tuple(name.strip() for word in names for name in word.split(","))
+    for name in chosen:
+        known = {each for clause in catalogue().values() for each in (clause.id, clause.topic)}
+        require_known(name, known, "clause or topic")
+    return chosen
+
+
+def require_known(name: str, known: Collection[str], what: str) -> None:
+    if name not in known:
+        near = get_close_matches(name, known)
+        listed = ", ".join(known) if len(known) < 10 else "`attnspec explain` lists them"
+        raise SettingError(
+            f"{name!r} is no {what}" + (f"; did you mean {' or '.join(near)}?" if near else f" ({listed})")
+        )
