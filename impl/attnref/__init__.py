@@ -1,5 +1,6 @@
 """The minimal reference Transformer: the least code that passes attnspec."""
 
+from attnref.decoding import beam_search, greedy, length_penalty
 from attnref.model import (
     Cache,
     Decoder,
@@ -15,6 +16,7 @@ from attnref.model import (
     causal_mask,
     padding_mask,
 )
+from attnref.training import adam, learning_rate, sequence_loss
 
 __all__ = [
     "Cache",
@@ -27,7 +29,13 @@ __all__ = [
     "MultiHeadAttention",
     "PositionalEncoding",
     "Transformer",
+    "adam",
     "attention",
+    "beam_search",
     "causal_mask",
+    "greedy",
+    "learning_rate",
+    "length_penalty",
     "padding_mask",
+    "sequence_loss",
 ]

@@ -4,6 +4,9 @@ Shapes: B samples, L positions (L_q queries and L_k keys, or S source and T targ
 The batch comes first. A mask is boolean, and True where a query may see a key.
 """
 
+# Each sub-layer keeps its own `x = ...` line, the last one too.
+# ruff: noqa: RET504
+
 import math
 
 import torch
