@@ -1,22 +1,28 @@
-"""Load a user's definitions."""
+"""Load a user's definitions without running their script. Importing this does not import torch."""
 
-import runpy
+import os
+import re
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import reduce
+from importlib import import_module
+from pathlib import Path
 from types import ModuleType
 
+from attnspec.loader import syntax
+from attnspec.loader.absent import Absent, AbsentError, LoadError, one_line
+from attnspec.loader.imports import Scope
+from attnspec.loader.project import Project, may_hold_parts
+from attnspec.loader.search import file_at, is_installed, sources_in
+from attnspec.loader.sources import cite, home, read, shown
 
-class LoadError(Exception):
-    """The target cannot be read. The text names the cause and what to do."""
+__all__ = ["Absent", "AbsentError", "LoadError", "Program", "cite", "find", "load", "opened", "path_of"]
 
-
-@dataclass(frozen=True)
-class Absent:
-    """Stands in a module's globals for a name whose statement was not run, or whose package is missing."""
-
-    name: str
-    reason: str
+_DOTTED = r"[^\W\d]\w*(?:\.[^\W\d]\w*)*"
+_NAMED = re.compile(rf"(.+?):({_DOTTED})\s*(?:\((.*)\))?\s*", re.DOTALL)
+_open: list[Project] = []
 
 
 @dataclass
@@ -28,18 +34,121 @@ class Program:
     broken: dict[str, str] = field(default_factory=dict)  # classes and files that could not be defined, and why
 
 
-def load(path: str) -> ModuleType:
-    module = ModuleType("target")
-    vars(module).update(runpy.run_path(path))
-    return module
+def find(target: str) -> tuple[Path | str, str | None, str | None]:
+    """A target's path or installed module, its name and its arguments. Runs nothing. Raises LoadError."""
+    named = None if os.path.exists(home() / target) else _NAMED.fullmatch(target)
+    place, name, arguments = named.groups() if named else (target, None, None)
+    path = home() / os.path.expanduser(place)
+    if place and os.path.exists(path):
+        if not path.is_dir() and not (path.is_file() and path.suffix in (".py", ".ipynb", "")):
+            raise LoadError(f"{place} is not a .py file, a notebook or a folder.")
+        return path.resolve(), name, arguments
+    if re.fullmatch(_DOTTED, place) and not place.endswith((".py", ".ipynb")):
+        local = file_at(home().joinpath(*place.split(".")))
+        if local and local.exists():
+            return local.resolve(), name, arguments
+        if is_installed(place.partition(".")[0]):
+            return place, name, arguments
+        raise LoadError(f"there is no file, folder or installed module named {place}.")
+    if re.search(r"\.(py|ipynb):", place):
+        raise LoadError(f"{target} is not of the form FILE:Name or FILE:Name(arguments).")
+    raise LoadError(f"there is no file or folder named {place or repr(place)}.")
 
 
 @contextmanager
 def opened(target: str) -> Iterator[Program]:
-    module = load(target)
-    yield Program([module], [module])
+    """Load a target afresh. Its modules, and their source lines in linecache, last as long as the block."""
+    place, name, arguments = find(target)
+    with closing(Project()) as project:
+        _open.append(project)
+        try:
+            if isinstance(place, str):
+                entries = [_installed(place)]
+                program = Program(entries, list(entries), name, arguments)
+            else:
+                asks = re.findall(r"\w+", f"{name or ''} {arguments or ''}")
+                entries = _folder(project, place, asks) if place.is_dir() else [project.entry(place, asks)]
+                program = Program(entries, project.reached(entries), name, arguments, project.broken())
+            if name:
+                _require(program, name, target)
+            yield program
+        finally:
+            _open.remove(project)
 
 
-def cite(filename: str, line: int) -> tuple[str, int | None, int]:
-    """A traceback's file and line as a report gives them: the path, the notebook cell if any, and the line."""
-    return filename, None, line
+def load(path: str | os.PathLike[str]) -> ModuleType:
+    """The definitions in a file or notebook, without running its script.
+
+    The path is taken from the calling file's folder, or else from the working directory.
+    """
+    caller = sys._getframe(1)
+    folders = [home() / Path(caller.f_globals.get("__file__", "")).parent, home()]
+    places = [folder / os.path.expanduser(path) for folder in folders]
+    file = next((found for place in places if (found := place if place.is_file() else file_at(place))), None)
+    if file is None:
+        if isinstance(path, str) and isinstance(module := find(path)[0], str):
+            return _installed(module)
+        raise LoadError(f"there is no file named {path}.")
+    if isinstance(scope := caller.f_builtins, Scope):
+        scope.imported.append(scope.project.entry(file.resolve(), scope.asks))
+        return scope.imported[-1]
+    return (_open[-1] if _open else Project()).entry(file.resolve())
+
+
+def path_of(module: ModuleType) -> str:
+    """What to give `load` to get this module again."""
+    if isinstance(vars(module).get("__builtins__"), Scope):
+        return Path(shown(Path(str(module.__file__)))).as_posix()
+    return module.__name__
+
+
+def _installed(name: str) -> ModuleType:
+    try:
+        return import_module(name)
+    except (Exception, SystemExit) as error:
+        raise LoadError(f"importing {name} failed with {one_line(error)}") from error
+
+
+def _folder(project: Project, folder: Path, asks: list[str]) -> list[ModuleType]:
+    entries = []
+    for path in filter(may_hold_parts, sources_in(folder)):
+        with suppress(LoadError):  # the project has noted it as broken
+            if not _is_adapter(path):
+                entries.append(project.entry(path.resolve(), asks))
+    if not entries:
+        reasons = project.broken().values()
+        raise LoadError(
+            " ".join(reasons) or f"no file in {shown(folder)} defines a torch module or attention function."
+        )
+    return list(dict.fromkeys(entries))
+
+
+def _is_adapter(path: Path) -> bool:
+    try:
+        return b"attnspec" in path.read_bytes() and syntax.is_adapter((source := read(path)).text, source.tree)
+    except (OSError, LoadError):
+        return False
+
+
+def _require(program: Program, name: str, target: str) -> None:
+    """Raise unless an entry defines the name, and leave only such entries."""
+    holders = []
+    for entry in program.entries:
+        with suppress(AttributeError):
+            try:
+                found = reduce(getattr, name.split("."), entry)
+            except AbsentError as error:
+                found = error.absent
+            if isinstance(found, Absent):
+                raise LoadError(f"{name} could not be defined: {found.reason}.")
+            holders.append(entry)
+    if not holders:
+        classes = {
+            key: None
+            for entry in program.entries
+            for key, value in vars(entry).items()
+            if isinstance(value, type) and (hasattr(value, "forward") or value.__module__ == entry.__name__)
+        }
+        listed = f"Its classes are {', '.join(classes)}." if classes else "It has no classes."
+        raise LoadError(f"{target.partition(f':{name}')[0]} defines no {name}. {listed}")
+    program.entries = holders

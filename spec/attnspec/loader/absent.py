@@ -1,0 +1,82 @@
+"""What stands in for a value that loading did not produce, and the errors of loading."""
+
+import sys
+from types import FrameType
+from typing import Any, NoReturn
+
+HOOK = "__attnspec__"  # present in the builtins of every module that is loaded the safe way
+
+
+class LoadError(Exception):
+    """The target cannot be read. The text names the cause and what to do."""
+
+
+class AbsentError(Exception):
+    """Code made real use of an Absent. That is never the user's fault."""
+
+    def __init__(self, absent: "Absent") -> None:
+        super().__init__(absent)
+        self.absent = absent
+
+    def __str__(self) -> str:
+        return f"`{self.absent.name}` is not available: {self.absent.reason}"
+
+
+def is_users(frame: FrameType | None) -> bool:
+    return frame is not None and HOOK in frame.f_builtins
+
+
+class Absent:
+    """Stands for a name whose statement was not run or failed, or whose package is missing."""
+
+    __slots__ = ("name", "package", "reason")
+
+    def __init__(self, name: str, reason: str, package: str | None = None) -> None:
+        self.name, self.reason, self.package = name, reason, package
+
+    def __repr__(self) -> str:
+        return f"Absent({self.name!r})"
+
+    def __format__(self, spec: str) -> str:
+        return repr(self)
+
+    def __deepcopy__(self, memo: object) -> "Absent":
+        return self
+
+    def __hash__(self) -> int:
+        return self._use() if is_users(sys._getframe(1)) else id(self)
+
+    def __eq__(self, other: object) -> bool:
+        """A quiet False would send the user's code down a branch that they did not choose."""
+        return self._use() if is_users(sys._getframe(1)) else self is other
+
+    def __getattr__(self, attribute: str) -> Any:
+        if attribute.startswith("_"):  # the protocols that copy, inspect and dataclasses ask about
+            raise AttributeError(attribute)
+        self._use()
+
+    def _use(self, *args: object, **kwargs: object) -> NoReturn:
+        raise AbsentError(self)
+
+    @classmethod
+    def __torch_function__(cls, function: object, types: object, args: Any = (), kwargs: Any = None) -> NoReturn:
+        given = [*args, *(kwargs or {}).values()]
+        flat = [item for value in given for item in (value if isinstance(value, list | tuple) else [value])]
+        raise AbsentError(next(value for value in flat if isinstance(value, cls)))
+
+
+_BINARY = "add sub mul matmul truediv floordiv mod divmod pow lshift rshift and or xor"
+_OTHER = "lt le gt ge neg pos abs invert bool int float index round len iter contains call getitem setitem"
+for _name in [*_OTHER.split(), *(side + name for name in _BINARY.split() for side in ("", "r"))]:
+    setattr(Absent, f"__{_name}__", Absent._use)
+
+
+def missing_package(name: str, package: str) -> Absent:
+    return Absent(name, f"it needs `{package}`, which is neither installed nor in the project", package)
+
+
+def one_line(error: BaseException) -> str:
+    text = str(error).strip().partition("\n")[0]
+    if isinstance(error, LoadError | AbsentError):
+        return text
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__

@@ -1,0 +1,106 @@
+"""Find things on disk: a project's roots, the file that an import means, and a folder's model files."""
+
+import os
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+from attnspec.loader.absent import LoadError
+from attnspec.loader.sources import home, shown
+
+MAX_FILES = 2000  # Python files and notebooks in a folder
+MAX_ANCESTORS = 5
+_MARKERS = (".git", "pyproject.toml", "setup.py", "requirements.txt")
+_NOT_SOURCE = {"__pycache__", "site-packages", "node_modules", "build", "dist", "tests", "test", "wandb"}
+_STARTUP = {"os", "io", "abc", "site", "codecs", "stat", "math", *sys.builtin_module_names}  # no script can shadow them
+
+
+def _ancestors(path: Path) -> list[Path]:
+    folders = []
+    for folder in path.parents:
+        folders.append(folder)
+        if (folder / ".git").exists() or (len(folders) > MAX_ANCESTORS and not _is_package(folder)):
+            break
+    return folders
+
+
+def _is_package(folder: Path) -> bool:
+    return (folder / "__init__.py").is_file()
+
+
+def project_folder(path: Path) -> Path:
+    """The nearest folder that looks like a repository's root; or else the one that the user works in."""
+    folders = _ancestors(path)
+    marked = (folder for folder in folders if any((folder / marker).exists() for marker in _MARKERS))
+    outside_packages = next((folder for folder in folders if not _is_package(folder)), path.parent)
+    return next(marked, home() if home() in folders else outside_packages)
+
+
+def roots_of(path: Path) -> list[Path]:
+    """Where a file's absolute imports may start, likeliest first."""
+    folders = _ancestors(path)
+    return list(dict.fromkeys([*folders, project_folder(path) / "src", folders[-1].parent, home()]))
+
+
+def file_at(stem: Path) -> Path | None:
+    """The file of the module at this path. A folder without an `__init__.py` gives the one that it would have."""
+    for path in (stem / "__init__.py", Path(f"{stem}.py"), Path(f"{stem}.ipynb")):
+        if os.path.isfile(path):
+            return path
+    return stem / "__init__.py" if os.path.isdir(stem) else None
+
+
+def _origin(package: str) -> str | None:
+    try:
+        spec = find_spec(package)
+    except (ImportError, ValueError):
+        return "" if package in sys.modules else None
+    if spec and not spec.origin:  # any folder on sys.path passes for a namespace package
+        return "" if any("-packages" in folder for folder in spec.submodule_search_locations or ()) else None
+    return spec and spec.origin
+
+
+def is_installed(package: str) -> bool:
+    return _origin(package) is not None
+
+
+def locate(name: str, roots: list[Path], importer: Path) -> Path | None:
+    """The project's file for `import name`, or None where it means an installed module or nothing."""
+    parts = name.split(".")
+    if parts[0] in _STARTUP or parts[0] == "attnspec":
+        return None
+    folders = dict.fromkeys([*roots, importer.parent])
+    found = [(root, path) for root in folders if (path := file_at(root.joinpath(*parts))) and path != importer]
+    if not found:
+        return None
+    origin = _origin(parts[0])
+    for root, path in sorted(found, key=lambda entry: not entry[1].exists()):
+        if origin is None:
+            return path if path.exists() or any(path.parent.glob("*.py")) or any(path.parent.glob("*/*.py")) else None
+        # As in Python, a script's own folder comes before what is installed; the inside of a package does not.
+        top = file_at(root / parts[0])
+        run_from = root in (roots[0], project_folder(importer)) and not _is_package(root)
+        if (
+            top
+            and top.suffix == ".py"
+            and top.exists()
+            and (run_from or (str(top) == origin and "-packages" not in origin))
+        ):
+            return path
+    return None
+
+
+def sources_in(folder: Path) -> list[Path]:
+    paths: list[Path] = []
+    for parent, folders, files in os.walk(folder):
+        folders[:] = sorted(name for name in folders if _may_hold_source(Path(parent, name)))
+        names = (name for name in sorted(files) if not name.startswith((".", "test_")))
+        paths += [Path(parent, name) for name in names if name.endswith((".py", ".ipynb"))]
+        if len(paths) > MAX_FILES:
+            raise LoadError(f"{shown(folder)} holds over {MAX_FILES} Python files. Name a smaller folder, or the file.")
+    return paths
+
+
+def _may_hold_source(folder: Path) -> bool:
+    environment = any(os.path.exists(folder / mark) for mark in ("pyvenv.cfg", "conda-meta"))
+    return not (folder.name.startswith(".") or folder.name in _NOT_SOURCE or environment)
