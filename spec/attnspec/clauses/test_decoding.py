@@ -1,0 +1,90 @@
+"""§6.1: greedy and beam search, and the key/value cache that makes them quick."""
+
+from attnspec.offers import caches, searches, toys
+from attnspec.offers.caches import why_cache, why_reorder
+from attnspec.offers.searches import why_cap, why_full, why_missed, why_penalty, why_unstopped
+from attnspec.rules import NotApplicable, clause
+
+
+def assert_finds(search, script, best):
+    found, toy = search.run(script)
+    assert found is not None, "It does not stop."
+    assert found == best, f"output={toy.ids(found)}, but should be {toy.ids(best)}."
+
+
+@clause("cache.equals-uncached", paper="3.2.3", why=why_cache)
+def test_a_cache_changes_nothing(cache):
+    """Decoding with a cache gives the logits that decoding the whole target at once gives."""
+    for feed in cache.feeds:
+        wrong = cache.differ(cache.cached(cache.target, feed=feed), cache.uncached(cache.target)).any(axis=0)
+        assert not wrong.any(), f"Fed {feed} tokens at a time, the logits first differ at position {wrong.argmax()}."
+
+
+@clause("cache.reorder", paper="6.1", why=why_reorder)
+def test_a_cache_follows_its_hypotheses(cache):
+    """After a reorder, sample i goes on as if its earlier tokens had been those of sample rows[i]."""
+    if cache.reorder is None:
+        raise NotApplicable
+    rows, turn = caches.ROWS, caches.TURN
+    spliced = cache.target.clone()
+    spliced[:, :turn] = cache.target[rows, :turn]
+    moved, direct = cache.cached(cache.target, cache.one_source, rows=rows), cache.cached(spliced, cache.one_source)
+    wrong = cache.differ(moved, direct)[:, turn:].any(axis=1)
+    assert not wrong.any(), f"After a reorder by rows={rows}, sample {wrong.argmax()} has another past."
+
+
+@clause("search.greedy", paper="3")
+def test_greedy_search_takes_the_likeliest_token(search):
+    """Greedy search takes the likeliest next token, given all before it, until that is the end token."""
+    search.only("greedy")
+    for script in toys.MAZES:
+        assert_finds(search, script, toys.likeliest_steps(script))
+
+
+@clause("search.beam", paper="6.1", why=why_missed)
+def test_beam_search_equals_exhaustive_search(search):
+    """Where the best ending's prefixes all fit in a beam of 4, beam search finds what exhaustive search finds."""
+    search.only("beam")
+    for script in toys.MAZES:
+        assert_finds(search, script, toys.exhaustive(script, searches.accepted_scores(search.alpha)[0]))
+
+
+@clause("search.length-penalty", paper="6.1", why=why_penalty)
+def test_endings_are_ranked_with_the_length_penalty(search):
+    """Finished hypotheses are ranked by log-probability divided by ((5+length)/6)^α.
+
+    The start and end tokens may be counted in the length or not.
+    """
+    search.only("beam")
+    assert search.penalty is not None, "Given two endings, it does not follow both and return one."
+    right = any(map(search.ranks_by, searches.accepted_scores(search.alpha)))
+    assert right, f"It penalises 6 tokens {search.penalty[0]:.2f} times as much as 2."
+
+
+@clause("search.not-too-early", paper="6.1", why=why_missed)
+def test_a_finished_hypothesis_can_still_be_overtaken(search):
+    """Beam search goes on while an unfinished hypothesis could still outscore the best finished one."""
+    search.only("beam")
+    best = toys.exhaustive(searches.OVERTAKE, searches.accepted_scores(search.alpha)[0])
+    assert_finds(search, searches.OVERTAKE, best)
+
+
+@clause("search.many-endings", paper="6.1", why=why_full)
+def test_poor_endings_do_not_stop_the_search(search):
+    """However many poor hypotheses have ended, beam search goes on with a better one."""
+    search.only("beam")
+    assert_finds(search, searches.EXITS, searches.LONG)
+
+
+@clause("search.stops", paper="6.1", why=why_unstopped)
+def test_the_search_stops_early_when_it_can(search):
+    """The search stops once nothing is left to find, long before the length cap."""
+    toy = search.run(toys.MAZES[0]).toy
+    assert toy.steps <= 2 * toy.depth, f"It takes {toy.steps} steps where all has ended after {toy.depth + 1}."
+
+
+@clause("search.length-cap", paper="6.1", why=why_cap)
+def test_an_output_is_at_most_50_longer_than_its_input(search):
+    """If the model never ends, the search stops at the input's length + 50, give or take the start or end token."""
+    for length in 3, 9:
+        assert abs(search.steps_without_end(length) - (length + 50)) <= 1
