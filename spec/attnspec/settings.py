@@ -130,6 +130,8 @@ def selection(names: Iterable[str]) -> tuple[str, ...]:
     for name in chosen:
         known = {each for clause in catalogue().values() for each in (clause.id, clause.topic)}
         require_known(name, known, "clause or topic")
+        if all(clause.needs_pytest for clause in catalogue().values() if clause.selected([name])):
+            raise SettingError(f"{name} runs only under `make spec`, so it cannot be selected")
     return chosen
 
 

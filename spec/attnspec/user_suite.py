@@ -4,7 +4,9 @@ import sys
 import warnings
 from collections.abc import Callable, Iterable
 from contextlib import chdir
+from importlib import import_module
 from pathlib import Path
+from typing import Any
 from urllib.parse import quote
 
 import pytest
@@ -27,7 +29,7 @@ def suite(
     select: str | Iterable[str] = (),
     dtype: str | None = None,
     device: str = "cpu",
-    **limits: float,
+    **limits: Any,
 ) -> Callable[..., None]:
     """A test function with a case for each clause, and one named `complete` that fails if anything was not checked.
 
@@ -48,6 +50,8 @@ def suite(
 
     def test(attnspec_target: str, attnspec_clause: str) -> None:
         if attnspec_target not in results:
+            if len(found) > 1:
+                import_module("torch")  # once here, and not again in each target's fork
             with chdir(start):  # other tests may have moved
                 [(_, result)] = check_all([attnspec_target], options, bounds)
             results[attnspec_target] = settings.waive(result)

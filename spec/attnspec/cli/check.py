@@ -9,6 +9,7 @@ from attnspec.report import FORMATS, Run, render
 from attnspec.report.terminal import emit, progress, show
 from attnspec.result import Options, Result, exit_status
 from attnspec.settings import SettingError, find_settings, selection
+from attnspec.workers import check_all
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -75,10 +76,8 @@ def run(arguments: Namespace) -> int:
 
 
 def _check(targets: Sequence[str], options: Options, arguments: Namespace) -> list[Result]:
-    from attnspec.workers import check_all
-
     done: dict[int, Result] = {}
-    for index, result in progress(check_all(list(targets), options, limits(arguments)), len(targets)):
+    for index, result in progress(check_all(targets, options, limits(arguments)), len(targets)):
         if arguments.format != "html":  # no other format draws them, and a class has many
             result.pictures = []
         done[index] = result

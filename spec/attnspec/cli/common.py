@@ -3,15 +3,12 @@
 import math
 import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from typing import TYPE_CHECKING
 
 from attnspec.report.words import printable_lines
-
-if TYPE_CHECKING:
-    from attnspec.workers import Limits
+from attnspec.workers import Limits
 
 
-def positive(text: str) -> float:
+def _positive(text: str) -> float:
     try:
         if 0 < float(text) < math.inf:
             return float(text)
@@ -21,18 +18,15 @@ def positive(text: str) -> float:
 
 
 def add_limits(parser: ArgumentParser) -> None:
-    parser.add_argument("--timeout", type=positive, metavar="SECONDS", help="stop a target that takes longer")
-    parser.add_argument(
-        "--memory", type=positive, metavar="GB", dest="memory_gb", help="stop a target that takes more memory"
-    )
+    flags = (("--timeout", "timeout", "SECONDS", "longer"), ("--memory", "memory_gb", "GB", "more memory"))
+    for flag, field, unit, excess in flags:
+        text = f"stop a target that takes {excess} (default: %(default)g)"
+        parser.add_argument(flag, dest=field, type=_positive, default=getattr(Limits, field), metavar=unit, help=text)
 
 
-def limits(arguments: Namespace) -> "Limits":
+def limits(arguments: Namespace) -> Limits:
     """From the flags of `add_limits`, and `--jobs` where the command has it."""
-    from attnspec.workers import Limits
-
-    names = ("timeout", "memory_gb", "jobs")
-    return Limits(**{name: value for name, value in vars(arguments).items() if name in names and value is not None})
+    return Limits(arguments.timeout, arguments.memory_gb, getattr(arguments, "jobs", None))
 
 
 def usage_error(arguments: Namespace, message: object) -> int:

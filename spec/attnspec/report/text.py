@@ -115,8 +115,13 @@ def _with_components(cause: str, findings: Iterable[Finding]) -> str:
 
 
 def _assumed(result: Result) -> list[str]:
-    rows = dict.fromkeys((c.name, " ".join(c.assumed.split())) for c in result.components if c.assumed)
-    lines = [text if text.startswith(f"{name}(") else f"{name}: {text}" for name, text in rows]
+    """A line for each assumption, naming the components that share it."""
+    sharing: dict[str, dict[str, None]] = {}
+    for component in result.components:
+        if component.assumed:
+            sharing.setdefault(" ".join(component.assumed.split()), {})[component.name] = None
+    labelled = ((", ".join(names), text) for text, names in sharing.items())
+    lines = [text if text.startswith(f"{label}(") else f"{label}: {text}" for label, text in labelled]
     return [("         " if index else "assumed: ") + line for index, line in enumerate(lines)]
 
 
