@@ -23,7 +23,7 @@ def _size(limit: int, default: Any = ..., **options: Any) -> Any:
 
 
 def _text(what: str, **options: Any) -> Any:
-    return Field(None, description=f"{what}, in quotes", **options)
+    return Field(default=None, description=f"{what}, in quotes", **options)
 
 
 def _refusal(key: str, remedy: str) -> PydanticCustomError:
@@ -50,7 +50,7 @@ class Section(BaseModel):
         spellings = cls.spellings()
         first: dict[str, str] = {}
         for key, value in given.items():
-            other = first.setdefault(spellings.get(key, key), key)
+            other = first.setdefault(spellings.get(key) or key, key)
             if other != key and given[other] != value:
                 raise _refusal(key, f"disagrees with {other}, which is the same setting; keep one of them")
         return {key: given[key] for key in first.values()}
@@ -87,9 +87,9 @@ class Api(Section):
     model: str | None = _text("a model's name", validation_alias=AliasChoices("model_name", "model_id", "model"))
     embedding_model: str | None = _text("a model's name")
     api_key: SecretStr | None = _text("the key", strict=False)
-    timeout: float = Field(30.0, gt=0, le=3600, description="seconds, above 0 and at most 3600, without quotes")
+    timeout: float = Field(default=30.0, gt=0, le=3600, description="seconds, above 0 and up to 3600, without quotes")
     max_tokens: int = _size(2**20, 128)
-    allow_http: bool = Field(False, description="true or false, without quotes")
+    allow_http: bool = Field(default=False, description="true or false, without quotes")
 
 
 class Env(Section):
@@ -125,7 +125,7 @@ def read_text(path: Path) -> str:
         with path.open(encoding="utf-8-sig") as file:
             text = file.read(MAX_BYTES + 1)
         if len(text) <= MAX_BYTES:
-            return text
+            return text.replace("\xa0", " ")  # what a web page gives for a space
         problem = "larger than the limit of 1 MiB; check that it is the right file"
     except OSError as error:
         problem = f"{error.strerror}; check the path"
