@@ -38,8 +38,7 @@ class Source:
         return self.path.suffix == ".ipynb"
 
     def where(self, line: int) -> str:
-        path, cell, line = cite(str(self.path), line)
-        return f"{path} cell {cell} line {line}" if cell else f"{path}:{line}"
+        return place(str(self.path), line)
 
 
 def home() -> Path:
@@ -64,6 +63,11 @@ def cite(filename: str, line: int) -> tuple[str, int | None, int]:
         return shown(Path(filename)), None, line
     start, cell = cells[max(bisect_right(cells, line, key=lambda entry: entry[0]) - 1, 0)]
     return shown(Path(filename)), cell, line - start + 1
+
+
+def place(filename: str, line: int) -> str:
+    path, cell, line = cite(filename, line)
+    return f"{path} cell {cell} line {line}" if cell else f"{path}:{line}"
 
 
 def read(path: Path) -> Source:
