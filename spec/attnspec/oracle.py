@@ -3,13 +3,15 @@
 A mask is True where a query may see a key.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
+Map = Callable[[Array], Array]
 
 
 class Weights(NamedTuple):
@@ -23,6 +25,28 @@ class Weights(NamedTuple):
     b_k: Array
     b_v: Array
     b_o: Array
+
+
+class FeedForward(NamedTuple):
+    w_1: Array  # (d_model, d_ff)
+    b_1: Array
+    w_2: Array  # (d_ff, d_model)
+    b_2: Array
+
+
+class Norm(NamedTuple):
+    gain: Array
+    bias: Array
+
+
+class Layer(NamedTuple):
+    attention: Weights
+    feed_forward: FeedForward
+    norms: tuple[Norm, ...]  # one for each sub-layer, in order
+    cross_attention: Weights | None = None
+
+
+Wiring = tuple[Array, Array, Array, Weights]  # what an attention takes its queries, keys and values from
 
 
 def project(x: Array, w: Array, b: Array) -> Array:
@@ -58,35 +82,6 @@ def merge(heads: Array) -> Array:
     return np.concatenate(list(heads.swapaxes(0, 1)), axis=-1)
 
 
-class Steps(NamedTuple):
-    """The steps of multi-head attention. A deviation is these steps with one replaced."""
-
-    project: Callable[[Array, Array, Array], Array] = project
-    split: Callable[[Array, int], Array] = split
-    scores: Callable[[Array, Array], Array] = scores
-    hide: Callable[[Array, Array], Array] = hide
-    softmax: Callable[[Array], Array] = softmax
-    merge: Callable[[Array], Array] = merge
-    output: Callable[[Array, Array, Array], Array] = project
-
-
-PAPER = Steps()
-
-
-def attention(q: Array, k: Array, v: Array, mask: Array, steps: Steps = PAPER) -> Array:
-    """Eq. 1, on (B, h, L, d) arrays and a mask that broadcasts to (B, h, L_q, L_k)."""
-    heads: Array = steps.softmax(steps.hide(steps.scores(q, k), mask)) @ v
-    return heads
-
-
-def multi_head(q: Array, k: Array, v: Array, mask: Array, w: Weights, h: int, steps: Steps = PAPER) -> Array:
-    """§3.2.2, on (B, L, d_model) arrays."""
-    q = steps.split(steps.project(q, w.w_q, w.b_q), h)
-    k = steps.split(steps.project(k, w.w_k, w.b_k), h)
-    v = steps.split(steps.project(v, w.w_v, w.b_v), h)
-    return steps.output(steps.merge(attention(q, k, v, mask, steps)), w.w_o, w.b_o)
-
-
 def causal(length: int) -> Array:
     """§3.2.3: a position sees up to and including itself."""
     return np.tri(length, dtype=bool)
@@ -97,14 +92,14 @@ def relu(x: Array) -> Array:
     return rectified
 
 
-def feed_forward(x: Array, w_1: Array, b_1: Array, w_2: Array, b_2: Array) -> Array:
-    """Eq. 2"""
-    return project(relu(project(x, w_1, b_1)), w_2, b_2)
-
-
 def layer_norm(x: Array, gain: Array, bias: Array, epsilon: float) -> Array:
     normalised: Array = gain * (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + epsilon) + bias
     return normalised
+
+
+def add_and_norm(x: Array, skip: Array, sublayer: Map, norm: Map) -> Array:
+    """§3.1: LayerNorm(x + Sublayer(x)), where the skip is x."""
+    return norm(skip + sublayer(x))
 
 
 def frequencies(d_model: int) -> Array:
@@ -113,6 +108,118 @@ def frequencies(d_model: int) -> Array:
     return rates
 
 
-def sinusoids(length: int, d_model: int) -> Array:
-    angles = np.arange(length)[:, None] * frequencies(d_model)
-    return np.where(np.arange(d_model) % 2 == 0, np.sin(angles), np.cos(angles))
+def interleave(angles: Array) -> Array:
+    """§3.5: sines in the even columns, cosines in the odd ones."""
+    return np.where(np.arange(angles.shape[-1]) % 2 == 0, np.sin(angles), np.cos(angles))
+
+
+def attend(q: Array, k: Array, v: Array, mask: Array, steps: "Steps") -> Array:
+    """The order of Eq. 1's steps."""
+    heads: Array = steps.softmax(steps.hide(steps.scores(q, k), mask)) @ v
+    return heads
+
+
+def heads(x: Array, w: Array, b: Array, h: int, steps: "Steps") -> Array:
+    """§3.2.2: every head projects the whole of x."""
+    return steps.split(steps.project(x, w, b), h)
+
+
+class Steps(NamedTuple):
+    """The steps of the model. A deviation is these steps with one replaced."""
+
+    # Attention
+    project: Callable[[Array, Array, Array], Array] = project
+    split: Callable[[Array, int], Array] = split
+    scores: Callable[[Array, Array], Array] = scores
+    hide: Callable[[Array, Array], Array] = hide
+    softmax: Map = softmax
+    merge: Map = merge
+    output: Callable[[Array, Array, Array], Array] = project
+    attend: Callable[..., Array] = attend
+    heads: Callable[..., Array] = heads
+    wire: Callable[[Array, Array, Array, Weights], Wiring] = lambda q, k, v, w: (q, k, v, w)
+    biases: Callable[[Weights], Weights] = lambda w: w
+    causal: Callable[[int], Array] = causal
+    # Feed-forward
+    linear: Callable[[Array, Array, Array], Array] = project
+    activation: Map = relu
+    finish: Map = lambda x: x
+    # Layers
+    norm: Callable[[Array, Array, Array], Array] = partial(layer_norm, epsilon=1e-6)
+    norms: Callable[[list[Map]], list[Map]] = lambda norms: norms
+    skip: Callable[[list[Array]], Array] = lambda inputs: inputs[-1]  # of the sub-layers so far
+    add_and_norm: Callable[[Array, Array, Map, Map], Array] = add_and_norm
+    cross: Callable[[Array, Array, Weights, Weights], Wiring] = lambda x, memory, _, w: (x, memory, memory, w)
+    cross_mask: Map = lambda mask: mask
+    # Inputs
+    embedding_scale: Callable[[int], float] = np.sqrt
+    frequencies: Callable[[int], Array] = frequencies
+    waves: Map = interleave
+    add_positions: Callable[[Array, Callable[[int], Array]], Array] = lambda x, table: x + table(x.shape[1])
+
+
+PAPER = Steps()
+
+
+def attention(q: Array, k: Array, v: Array, mask: Array, steps: Steps = PAPER) -> Array:
+    """Eq. 1, on (B, h, L, d) arrays and a mask that broadcasts to (B, h, L_q, L_k)."""
+    return steps.attend(q, k, v, mask, steps)
+
+
+def multi_head(q: Array, k: Array, v: Array, mask: Array, w: Weights, h: int, steps: Steps = PAPER) -> Array:
+    """§3.2.2, on (B, L, d_model) arrays."""
+    q, k, v, w = steps.wire(q, k, v, steps.biases(w))
+    q = steps.heads(q, w.w_q, w.b_q, h, steps)
+    k = steps.heads(k, w.w_k, w.b_k, h, steps)
+    v = steps.heads(v, w.w_v, w.b_v, h, steps)
+    return steps.output(steps.merge(attention(q, k, v, mask, steps)), w.w_o, w.b_o)
+
+
+def feed_forward(x: Array, w_1: Array, b_1: Array, w_2: Array, b_2: Array, steps: Steps = PAPER) -> Array:
+    """Eq. 2"""
+    return steps.finish(steps.linear(steps.activation(steps.linear(x, w_1, b_1)), w_2, b_2))
+
+
+def _layer(x: Array, attentions: Sequence[Map], w: Layer, steps: Steps) -> Array:
+    def norm(weights: Norm) -> Map:
+        return lambda y: steps.norm(y, weights.gain, weights.bias)
+
+    inputs = [x]
+    sublayers = [*attentions, lambda y: feed_forward(y, *w.feed_forward, steps)]
+    for sublayer, its_norm in zip(sublayers, steps.norms([*map(norm, w.norms)]), strict=True):
+        inputs.append(steps.add_and_norm(inputs[-1], steps.skip(inputs), sublayer, its_norm))
+    return inputs[-1]
+
+
+def encoder_layer(x: Array, mask: Array, w: Layer, h: int, steps: Steps = PAPER) -> Array:
+    """§3.1: self-attention, then feed-forward."""
+    return _layer(x, [lambda y: multi_head(y, y, y, mask, w.attention, h, steps)], w, steps)
+
+
+def decoder_layer(x: Array, memory: Array, memory_mask: Array, w: Layer, h: int, steps: Steps = PAPER) -> Array:
+    """§3.1: causal self-attention, attention to the encoder's output, then feed-forward."""
+
+    def to_self(y: Array) -> Array:
+        return multi_head(y, y, y, steps.causal(y.shape[1]), w.attention, h, steps)
+
+    def to_memory(y: Array) -> Array:
+        assert w.cross_attention is not None
+        q, k, v, weights = steps.cross(y, memory, w.attention, w.cross_attention)
+        return multi_head(q, k, v, steps.cross_mask(memory_mask), weights, h, steps)
+
+    return _layer(x, [to_self, to_memory], w, steps)
+
+
+def embedding(tokens: Array, table: Array, steps: Steps = PAPER) -> Array:
+    """§3.4"""
+    embedded: Array = table[tokens] * steps.embedding_scale(table.shape[1])
+    return embedded
+
+
+def sinusoids(length: int, d_model: int, steps: Steps = PAPER) -> Array:
+    return steps.waves(np.arange(length)[:, None] * steps.frequencies(d_model))
+
+
+def positions(x: Array, steps: Steps = PAPER) -> Array:
+    """§3.5: the sinusoids, added to (B, L, d_model) embeddings."""
+    return steps.add_positions(x, lambda length: sinusoids(length, x.shape[-1], steps))
