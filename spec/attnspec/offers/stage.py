@@ -85,7 +85,8 @@ def _config(changes: Mapping[str, Any]) -> bytes:
 def _environment(changes: Mapping[str, str | None]) -> Iterator[None]:
     kept = {name: value for name, value in os.environ.items() if not AMBIENT.fullmatch(name)}
     # With any proxy variable set, Python does not go on to ask macOS or Windows for the user's proxy.
-    variables = {**kept, "NO_PROXY": "nowhere.invalid", **table()["env"], **changes}
+    # No stub needs the system's certificates, and loading them would be most of a case's time.
+    variables = {**kept, "NO_PROXY": "nowhere.invalid", "SSL_CERT_DIR": "nowhere", **table()["env"], **changes}
     with mock.patch.dict(os.environ, {name: v for name, v in variables.items() if v is not None}, clear=True):
         yield
 
