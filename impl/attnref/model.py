@@ -4,9 +4,6 @@ Shapes: B samples, L positions (L_q queries and L_k keys, or S source and T targ
 The batch comes first. A mask is boolean, and True where a query may see a key.
 """
 
-# Each sub-layer keeps its own `x = ...` line, the last one too.
-# ruff: noqa: RET504
-
 import math
 
 import torch
@@ -125,7 +122,7 @@ class MultiHeadAttention(nn.Module):
 
     def split(self, x: Tensor) -> Tensor:
         """(B, L, h·d) → (B, h, L, d). Cut each position's vector first; only then move the heads forward."""
-        return x.unflatten(-1, (self.n_heads, -1)).transpose(1, 2)
+        return torch.unflatten(x, -1, (self.n_heads, -1)).transpose(1, 2)
 
     def concat(self, heads: Tensor) -> Tensor:
         """(B, h, L, d) → (B, L, h·d). Unlike `view`, `flatten` copies when the transpose makes it necessary."""
@@ -208,8 +205,8 @@ class EncoderLayer(nn.Module):
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         x = self.norm_1(x + self.dropout(self.self_attention(x, mask=mask, need_weights=False)[0]))
-        x = self.norm_2(x + self.dropout(self.feed_forward(x)))
-        return x  # (B, S, d_model)
+        out: Tensor = self.norm_2(x + self.dropout(self.feed_forward(x)))
+        return out  # (B, S, d_model)
 
 
 class DecoderLayer(nn.Module):
@@ -243,8 +240,8 @@ class DecoderLayer(nn.Module):
         x = self.norm_1(x + self.dropout(seen))
         seen, _ = self.cross_attention(x, memory, mask=memory_mask, need_weights=False, cache=cache)
         x = self.norm_2(x + self.dropout(seen))
-        x = self.norm_3(x + self.dropout(self.feed_forward(x)))
-        return x  # (B, T, d_model)
+        out: Tensor = self.norm_3(x + self.dropout(self.feed_forward(x)))
+        return out  # (B, T, d_model)
 
 
 class Encoder(nn.Module):

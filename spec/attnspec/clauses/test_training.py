@@ -21,7 +21,7 @@ def test_the_rate_rises_linearly_and_then_falls_as_the_root(schedule):
 def test_the_base_model_peaks_at_step_4000():
     """For the base model, Eq. 3 gives 1.7469e-7 at step 1 and peaks at step 4000, with 6.9877e-4."""
     rates = schedules.equation_3(torch.arange(1.0, 100_001).double().numpy(), d_model=512, warmup=4000)
-    assert (f"{rates[0]:.4e}", rates.argmax() + 1, f"{rates.max():.4e}") == ("1.7469e-07", 4000, "6.9877e-04")
+    assert (f"{rates[0]:.4e}", int(rates.argmax()) + 1, f"{rates.max():.4e}") == ("1.7469e-07", 4000, "6.9877e-04")
 
 
 @clause("loss.shift", paper="3.1", why=why_loss)

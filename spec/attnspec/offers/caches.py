@@ -123,8 +123,9 @@ def why_cache(cache: Cache) -> Iterator[Diagnosis]:
     explained = {feed: np.array_equal(seen[feed], triangle) for feed in seen}
     for feed in seen:
         # The i-th token of a call sees the first i + 1 keys; its own token still reaches it by the skip connection.
-        top_left = triangle[np.concatenate([np.arange(size) for size in feed])] | np.eye(len(triangle), dtype=bool)
-        if np.array_equal(seen[feed], top_left):
+        always = triangle[np.concatenate([np.arange(size) for size in feed])] | np.eye(len(triangle), dtype=bool)
+        unless_alone = np.where(np.repeat(feed, feed)[:, None] == 1, triangle, always)  # a lone token gets no mask
+        if not explained[feed] and any(np.array_equal(seen[feed], top_left) for top_left in (always, unless_alone)):
             explained[feed] = True
             picture = Picture("Cached decoding", "mask", (triangle * 1.0).tolist(), (seen[feed] * 1.0).tolist())
             message = f"In {name}, a new token sees only the first keys, as if there were no cached ones before it."

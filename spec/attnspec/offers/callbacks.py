@@ -26,8 +26,9 @@ def place_of(function: Callable[..., Any], role: str) -> Place:
     if not callable(function):
         raise TypeError(f"{role}={function!r}, but should be a function")
     function = inspect.unwrap(getattr(function, "func", function))
-    name = getattr(function, "__name__", "")
-    code = getattr(function.__init__ if inspect.isclass(function) else function, "__code__", None)
+    name = getattr(function, "__name__", type(function).__name__)
+    body = function.__init__ if inspect.isclass(function) else getattr(function, "forward", function)
+    code = getattr(body, "__code__", None) or getattr(type(function).__call__, "__code__", None)
     return Place(name if name.isidentifier() else role, *((code.co_filename, code.co_firstlineno) if code else ()))
 
 

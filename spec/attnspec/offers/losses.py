@@ -75,6 +75,12 @@ class Loss:
     def follows(self, recipe: "Recipe") -> bool:
         return all(same(run.value, recipe.value(run, self.pad_id)) for run in self.runs)
 
+    @cached_property
+    def fits(self) -> list["Recipe"]:
+        """The recipes with the fewest deviations, two at most, that give the subject's values."""
+        levels = (list(filter(self.follows, recipes(self.smoothing, deviations))) for deviations in range(3))
+        return next(filter(None, levels), [])
+
 
 def same(a: float, b: float) -> bool:
     return abs(a - b) <= 2e-5 * abs(b)
@@ -104,28 +110,40 @@ READINGS = (
     Choice(softmax, "softmax-before-loss", "uses probabilities where their logarithms belong"),
     Choice(lambda z: z, "takes-log-probabilities"),
 )
-# From ε and V: the target's mass on the right class, on each other class, and on the padding class.
+SHARES: dict[str, Callable[[float], float]] = {
+    "ε/V": lambda e: e / VOCABULARY,
+    "ε/(V−1)": lambda e: e / (VOCABULARY - 1),
+    "ε/(V−2)": lambda e: e / (VOCABULARY - 2),
+    "ε": lambda e: e,
+    "nothing": lambda e: 0,
+}
+
+
+def _spread(keeps: str, share: str, shared_by_label: bool, shared_by_pad: bool) -> Choice:
+    """From ε: the target's mass on the label, on each other class, and on the padding class."""
+
+    def masses(e: float) -> tuple[float, float, float]:
+        other = SHARES[share](1 - e if keeps == "ε" else e)
+        return {"1−ε": 1 - e, "1": 1, "ε": e}[keeps] + shared_by_label * other, other, shared_by_pad * other
+
+    label, other, pad = masses(0.1)
+    total = label + pad + (VOCABULARY - 2) * other
+    if keeps == "ε":
+        return Choice(masses, "smoothing-mass", "has ε and 1−ε swapped")
+    words = (
+        f"gives the label {keeps}{f' + {share}' * shared_by_label} and each other class {share}"
+        f"{', but padding nothing' * (other != pad)}. With ε=0.1 and V={VOCABULARY} that sums to {total:.4g}"
+    )
+    return Choice(masses) if same(total, 1) else Choice(masses, "smoothing-mass", words)
+
+
 SPREADS = (
-    Choice(lambda e, v: (1 - e + e / v, e / v, e / v)),
-    Choice(lambda e, v: (1 - e, e / (v - 1), e / (v - 1))),
-    Choice(lambda e, v: (1 - e, e / (v - 2), 0)),
-    Choice(lambda e, v: (1 - e + e / (v - 1), e / (v - 1), 0)),
-    *(
-        Choice(how, "smoothing-mass", words)
-        for words, how in {
-            "gives the right class 1−ε and the others ε/V each": lambda e, v: (1 - e, e / v, e / v),
-            "gives the right class 1−ε and the others ε each": lambda e, v: (1 - e, e, e),
-            "adds ε to every class, without dividing by V": lambda e, v: (1, e, e),
-            "adds ε/V to every class and takes nothing from the right one": lambda e, v: (1 + e / v, e / v, e / v),
-            "adds ε/(V−1) to the right class too": lambda e, v: (1 - e + e / (v - 1), e / (v - 1), e / (v - 1)),
-            "takes ε from the right class and gives it to none": lambda e, v: (1 - e, 0, 0),
-            "drops the padding class's share of ε/(V−1)": lambda e, v: (1 - e, e / (v - 1), 0),
-            "drops the padding class's share of ε/V": lambda e, v: (1 - e + e / v, e / v, 0),
-            "divides ε by V−2 and gives it to V−1 classes": lambda e, v: (1 - e, e / (v - 2), e / (v - 2)),
-            "has ε and 1−ε swapped": lambda e, v: (e + (1 - e) / v, (1 - e) / v, (1 - e) / v),
-            "gives the right class ε and the others 1−ε": lambda e, v: (e, (1 - e) / (v - 1), (1 - e) / (v - 1)),
-        }.items()
-    ),
+    *(_spread("1−ε", share, *sharers) for share in list(SHARES)[:-1] for sharers in product((True, False), repeat=2)),
+    _spread("1−ε", "nothing", False, False),
+    *(_spread("1", share, True, True) for share in ("ε/V", "ε")),
+    _spread("ε", "ε/V", True, True),
+    _spread("ε", "ε/(V−1)", False, True),
+    _spread("ε", "ε/(V−2)", False, False),
 )
 # From which labels and which inputs are real: the positions that are summed.
 SUMS = (
@@ -160,9 +178,9 @@ class Recipe(NamedTuple):
         places = np.arange(run.logits.shape[1]) + run.offset
         scored = (places + self.shift.how >= 0) & (places + self.shift.how < run.target.shape[1])
         labels, inputs = run.target[:, places[scored] + self.shift.how], run.target[:, places[scored].clip(0)]
-        right, other, pad = self.spread.how(self.epsilon.how, VOCABULARY)
+        right, other, pad = self.spread.how(self.epsilon.how)
         classes = np.arange(VOCABULARY)
-        q = np.where(classes == labels[..., None], right, np.where(classes == pad_id, pad, other))
+        q = np.where(classes == labels[..., None], right, other) * ((classes != pad_id) | (pad == other))
         losses = -(q * self.reading.how(run.logits[:, scored])).sum(-1)
         if self.divergence.how:
             losses += (q * np.log(np.where(q > 0, q, 1))).sum(-1)
@@ -187,22 +205,19 @@ def recipes(smoothing: float, deviations: int = 0) -> Iterator[Recipe]:
 
 
 def why_loss(loss: Loss) -> Iterator[Diagnosis]:
-    """Name the fewest deviations that give the subject's values, if no others as few do."""
-    name = loss.place.component
-    fits: list[Recipe] = []
-    for deviations in range(4):
-        if fits := [recipe for recipe in recipes(loss.smoothing, deviations) if loss.follows(recipe)]:
-            break
-    if len({recipe.causes for recipe in fits}) == 1:
-        if "takes-log-probabilities" in fits[0].causes:
-            raise Unchecked("it takes log-probabilities. If your model ends in log_softmax, apply that in the adapter.")
-        for choice in fits[0]:
-            if choice.cause:
-                total = ""
-                if choice is fits[0].spread:
-                    right, other, pad = choice.how(fits[0].epsilon.how, VOCABULARY)
-                    total = f" With V={VOCABULARY} the target sums to {right + pad + (VOCABULARY - 2) * other:.4g}."
-                yield Diagnosis(choice.cause, f"{name} {choice.words}.{total}", loss.place)
-    elif not same(more := loss.run(padding=5).value, less := loss.run(padding=2).value) and np.isfinite(more + less):
+    name, causes = loss.place.component, {recipe.causes for recipe in loss.fits}
+    if causes == {frozenset({"takes-log-probabilities"})}:
+        raise Unchecked("it takes log-probabilities. If your model ends in log_softmax, apply that in the adapter.")
+    if len(causes) == 1:
+        named = (choice for choice in loss.fits[0] if choice.words)
+        yield from (Diagnosis(choice.cause, f"{name} {choice.words}.", loss.place) for choice in named)
+        return
+    # No one recipe gives its values, but these two faults can be seen directly.
+    values = {shift.how: loss.run(ahead=shift.how).value for shift in SHIFTS}
+    for shift in SHIFTS[1:]:
+        if all(0 < 2 * values[shift.how] < value for ahead, value in values.items() if ahead != shift.how):
+            yield Diagnosis(shift.cause, f"{name} {shift.words}.", loss.place)
+    less, more = loss.run(padding=2).value, loss.run(padding=5).value
+    if np.isfinite(more + less) and not same(more, less):
         message = f"{name} goes from {less:.5g} to {more:.5g} when three more columns of padding are added."
         yield Diagnosis("padding-in-loss", message, loss.place)
