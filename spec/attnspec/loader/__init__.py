@@ -13,9 +13,9 @@ from types import ModuleType
 
 from attnspec.loader import syntax
 from attnspec.loader.absent import Absent, AbsentError, LoadError, one_line
-from attnspec.loader.imports import Scope
 from attnspec.loader.project import Project, may_hold_parts
-from attnspec.loader.search import file_at, is_installed, sources_in
+from attnspec.loader.scope import Scope
+from attnspec.loader.search import file_at, is_installed, origin_of, sources_in
 from attnspec.loader.sources import cite, home, read, shown
 
 __all__ = ["Absent", "AbsentError", "LoadError", "Program", "cite", "find", "load", "opened", "path_of"]
@@ -90,8 +90,7 @@ def load(path: str | os.PathLike[str]) -> ModuleType:
             return _installed(module)
         raise LoadError(f"there is no file named {path}.")
     if isinstance(scope := caller.f_builtins, Scope):
-        scope.imported.append(scope.project.entry(file.resolve(), scope.asks))
-        return scope.imported[-1]
+        return scope.adopt(scope.project.entry(file.resolve(), scope.asks))
     return (_open[-1] if _open else Project()).entry(file.resolve())
 
 
@@ -103,10 +102,14 @@ def path_of(module: ModuleType) -> str:
 
 
 def _installed(name: str) -> ModuleType:
+    cached = sys.dont_write_bytecode
+    sys.dont_write_bytecode = cached or "-packages" not in (origin_of(name.partition(".")[0]) or "")  # an editable one
     try:
         return import_module(name)
     except (Exception, SystemExit) as error:
         raise LoadError(f"importing {name} failed with {one_line(error)}") from error
+    finally:
+        sys.dont_write_bytecode = cached
 
 
 def _folder(project: Project, folder: Path, asks: list[str]) -> list[ModuleType]:

@@ -71,10 +71,6 @@ for _name in [*_OTHER.split(), *(side + name for name in _BINARY.split() for sid
     setattr(Absent, f"__{_name}__", Absent._use)
 
 
-def missing_package(name: str, package: str) -> Absent:
-    return Absent(name, f"it needs `{package}`, which is neither installed nor in the project", package)
-
-
 def one_line(error: BaseException) -> str:
     text = str(error).strip().partition("\n")[0]
     if isinstance(error, LoadError | AbsentError):

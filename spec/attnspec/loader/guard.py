@@ -24,7 +24,7 @@ MAX_CONFIG_BYTES = 100_000
 CONFIG_SUFFIXES = {".json", ".yaml", ".yml", ".toml", ".ini", ".cfg"}
 
 _LIGHT = sys.stdlib_module_names | {
-    *("attnspec", "torch", "numpy", "einops", "packaging", "typing_extensions", "yaml", "toml", "tomli"),
+    *("torch", "numpy", "einops", "packaging", "typing_extensions", "yaml", "toml", "tomli"),
     *("addict", "attr", "attrs", "box", "easydict", "ml_collections", "munch", "omegaconf", "pydantic", "yacs"),
 }
 _WORK = re.compile(
@@ -33,7 +33,7 @@ _WORK = re.compile(
     r"|torch\.(optim|hub|serialization|utils\.(data|tensorboard)|compile$|onnx|multiprocessing|.*\.backward$)"
     r"|torch\.(.*\.)?(set_(default|grad|num|detect|float32)|use_deterministic|init_process_group)"
 )
-_SETTINGS = re.compile(r"logg|Config\.__init__")  # harmless in any package that is loaded already
+_HARMLESS = re.compile(r"^attnspec\.loader\.|logg|Config\.__init__")  # in any package that is loaded already
 _WRITES = {"os.mkdir", "os.remove", "os.rename", "os.rmdir", "os.truncate", "shutil.rmtree"}
 _EFFECTS = re.compile(
     r"(socket|subprocess|urllib|http|ftplib|smtplib|shutil|sqlite3|webbrowser|tempfile)\."
@@ -79,7 +79,7 @@ class Guard:
                 self._called(name)
 
     def _called(self, name: str) -> None:
-        foreign = name.partition(".")[0] not in _LIGHT and not _SETTINGS.search(name)
+        foreign = name.partition(".")[0] not in _LIGHT and not _HARMLESS.search(name)
         if self.refusal or (not self.any_package and (foreign or _WORK.match(name))):
             self.refuse(f"it calls {name.removesuffix('.__init__')}")
 

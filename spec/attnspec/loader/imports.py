@@ -1,232 +1,119 @@
-"""The builtins of one user module: imports that find the project's files first and put off heavy packages."""
+"""Top-level import statements. What is missing becomes Absent, and a package not yet loaded waits for its first use."""
 
 import ast
-import builtins
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
-from importlib import import_module
-from pathlib import Path
 from types import FunctionType, ModuleType
-from typing import TYPE_CHECKING, Any
 
-from attnspec.loader import syntax
-from attnspec.loader.absent import HOOK, Absent, AbsentError, LoadError, missing_package, one_line
-from attnspec.loader.guard import before_import, under
-from attnspec.loader.search import file_at, is_installed, locate
-from attnspec.loader.sources import home
-
-if TYPE_CHECKING:
-    from attnspec.loader.project import Project
+from attnspec.loader.absent import Absent, AbsentError, LoadError, one_line
+from attnspec.loader.scope import Scope
+from attnspec.loader.search import is_installed
+from attnspec.loader.syntax import Import, bound_name
 
 _EAGER = {"torch", "torch.nn", "torch.nn.functional", "numpy", "dataclasses", "typing", "math"}
 
 
-class Scope(dict[str, Any]):
-    """Python looks here for any name that the module's globals lack, which is when a deferred import happens."""
-
-    def __init__(self, project: "Project", module: ModuleType, path: Path, roots: list[Path]) -> None:
-        super().__init__(vars(builtins), __import__=self._import, open=self._open)
-        self.project, self.globals, self.path, self.roots = project, vars(module), path, roots
-        self.imported: list[ModuleType] = []  # the project's own
-        self.asks: set[str] = set()
-        self.deferred: dict[str, Callable[[], object]] = {}
-        self._stars: list[Absent] = []  # `from missing import *` may have been the source of any name
-        self.globals.update(__builtins__=self, __getattr__=self._attribute)
-
-    def __missing__(self, name: str) -> Any:
-        if self.path.suffix == ".ipynb" and name not in self.deferred and HOOK in self:
-            self[HOOK].run_ahead(name)
-        if name in self.deferred and name not in self.globals:
-            self.globals[name] = self.deferred[name]()
-            del self.deferred[name]
-        if name not in self.globals and self._stars:
-            return Absent(name, self._stars[-1].reason, self._stars[-1].package)
-        return self.globals[name]
-
-    def _attribute(self, name: str) -> Any:
-        if not name.startswith("__"):
-            if name not in self.deferred and HOOK in self:
-                self[HOOK].run_ahead(name)
-            if name in self.globals or name in self.deferred:
-                return self.__missing__(name)
-            if self.path.stem == "__init__" and (child := file_at(self.path.parent / name)):
-                return self._module(child)
-        raise AttributeError(f"{self.path.name} defines no {name!r}")
-
-    def _open(self, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
-        """Read relative paths from wherever in the project the user would have run the script."""
-        if isinstance(file, str | Path) and set(mode) <= set("rbt") and not Path(file).exists():
-            file = next((root / file for root in (*self.roots, home()) if (root / file).is_file()), file)
-        return open(file, mode, *args, **kwargs)
-
-    def is_projects(self, name: str) -> bool:
-        """Whether the name holds one of the project's modules, classes or functions."""
-        value = self.globals.get(name)
-        if not isinstance(value, ModuleType | type | FunctionType):
-            return False
-        return self.project.owns(value.__name__ if isinstance(value, ModuleType) else value.__module__)
-
-    def is_library(self, name: str) -> bool:
-        if name not in self.globals:
-            return name in self.deferred
-        value = self.globals[name]
-        library = isinstance(value, ModuleType | type | FunctionType) or value is sys.modules["os"].environ
-        return library and not self.is_projects(name)
-
-    @staticmethod
-    def extends_path(node: ast.AST) -> bool:
-        return ast.unparse(node).startswith("sys.path")
-
-    @contextmanager
-    def taking_paths(self) -> Iterator[None]:
-        """What the block adds to sys.path serves the user's imports, and never ours."""
-        before = sys.path[:]
+def run_import(scope: Scope, node: Import, trying: bool, settled: set[str]) -> None:
+    """Inside a `try`, what is missing is raised as well."""
+    for alias in node.names:
+        name = bound_name(alias)
+        module = "." * node.level + (node.module or "") if isinstance(node, ast.ImportFrom) else alias.name
         try:
-            yield
-        finally:
-            self._take_paths(before)
-            sys.path[:] = before
+            if name == "*":
+                _star(scope, scope.import_module(module), settled)
+            elif name not in settled:
+                (_plain if isinstance(node, ast.Import) else _from)(scope, module, alias, trying)
+        except Exception as error:
+            if name == "*":
+                scope.stars.append(_unimported(name, module, error))
+            elif not isinstance(scope.globals.get(name), type | FunctionType | ModuleType):
+                scope.globals[name] = _unimported(name, module, error)
+            if trying:
+                raise
 
-    def _take_paths(self, known: Sequence[str]) -> None:
-        for entry in sys.path:
-            if entry not in known and (folder := (self.path.parent / entry).resolve()) not in self.roots:
-                self.roots.insert(1, folder)
 
-    def _module(self, path: Path) -> ModuleType:
-        module = self.project.module(path, self.roots, self.asks)
-        self.imported.append(module)
-        return module
+def _is_outside(scope: Scope, module: str) -> bool:
+    """Whether it is installed, and worth putting off."""
+    package = module.partition(".")[0]
+    return bool(package) and module not in _EAGER and not scope.find(module, 0) and is_installed(package)
 
-    def _find(self, name: str, level: int) -> Path | None:
-        if not level:
-            self._take_paths(self.project.sys_path)
-            return locate(name, self.roots, self.path)
-        base = self.path.parents[min(level, len(self.path.parents)) - 1]
-        if path := file_at(base.joinpath(*name.split("."))) if name else base / "__init__.py":
-            return path
-        raise ModuleNotFoundError(f"No module named {'.' * level + name!r}", name="." * level + name)
 
-    def _import(
-        self, name: str, globals: Any = None, locals: Any = None, fromlist: Any = None, level: int = 0
-    ) -> ModuleType:
-        path = None if fromlist == [] else self._find(name, level)  # C extensions import with an empty list
-        if path is None:
-            before_import(name)
-            with under(None):
-                return builtins.__import__(name, None, None, fromlist or ())
-        module = self._module(path)
-        if not fromlist and "." in name:  # `import a.b` gives `a`, which finds `b` when asked
-            folder = path.parents[name.count(".") - (path.stem != "__init__")]
-            return self._module(folder / "__init__.py")
-        return module
+def _plain(scope: Scope, module: str, alias: ast.alias, trying: bool) -> None:
+    name = bound_name(alias)
+    earlier = None if alias.asname else scope.deferred.get(name)
 
-    def run_import(self, node: ast.Import | ast.ImportFrom, trying: bool, settled: set[str]) -> None:
-        """A top-level import. What is missing becomes Absent, and is raised as well inside a `try`."""
-        for alias in node.names:
-            name = syntax.bound_name(alias)
-            module, level = (node.module or "", node.level) if isinstance(node, ast.ImportFrom) else (alias.name, 0)
-            if name in settled:
-                continue
-            fetch = partial(self._fetch, module, level, alias, isinstance(node, ast.ImportFrom))
-            try:
-                if name == "*":
-                    self._star(self._import(module, fromlist=("*",), level=level), settled)
-                elif self._can_wait(node, alias, module, level, trying):
-                    self._defer(
-                        name,
-                        fetch
-                        if name not in self.deferred or alias.asname
-                        else partial(_both, self.deferred[name], fetch),
-                        module,
-                    )
-                elif not self._share_deferred(name, alias.name, node, module, level):
-                    self.globals[name] = fetch()
-            except Exception as error:
-                absent = _unimported(name, module, error)
-                if name == "*":
-                    self._stars.append(absent)
-                elif not isinstance(self.globals.get(name), type | FunctionType | ModuleType):
-                    self.globals[name] = absent
-                if trying:
-                    raise
+    def fetch() -> object:
+        if earlier:  # `import a.b` and `import a.c` bind one name, and both must have happened
+            earlier()
+        return scope.import_module(module) if alias.asname else scope["__import__"](module)
 
-    def _fetch(self, module: str, level: int, alias: ast.alias, is_from: bool) -> object:
-        if not is_from:
-            return (
-                self._import(module, fromlist=("*",) if alias.asname and self._find(module, 0) else None)
-                if not alias.asname or self._find(module, 0)
-                else self._library(module)
-            )
-        source = self._import(module, fromlist=(alias.name,), level=level)
+    in_use = not alias.asname and (name in scope.globals or name in _EAGER)
+    if module in sys.modules or in_use or (trying and "." in module) or not _is_outside(scope, module):
+        if in_use and name in sys.modules and name not in scope.globals:
+            scope.globals[name] = scope["__import__"](name)  # torch is there even if its tensorboard is not
+        scope.globals[name] = fetch()
+    else:
+        _defer(scope, name, module, fetch)
+
+
+def _from(scope: Scope, module: str, alias: ast.alias, trying: bool) -> None:
+    name, bare = bound_name(alias), module.lstrip(".")
+    source = partial(scope["__import__"], bare, fromlist=(alias.name,), level=len(module) - len(bare))
+
+    def fetch() -> object:
+        holder = source()
         try:
-            return getattr(source, alias.name)
+            return getattr(holder, alias.name)
         except AttributeError:
-            raise ImportError(f"{module or 'the package'} has no {alias.name}", name=module) from None
+            raise ImportError(f"it has no {alias.name}", name=module) from None
 
-    def _library(self, module: str) -> ModuleType:
-        self._import(module)
-        return import_module(module)
-
-    def _can_wait(self, node: syntax.Import, alias: ast.alias, module: str, level: int, trying: bool) -> bool:
-        package = module.partition(".")[0]
-        if module in _EAGER or self._find(module, level) or not is_installed(package):
-            return False
-        if isinstance(node, ast.ImportFrom):  # inside a `try`, the fallback depends on whether the name is there
-            return not trying and alias.name not in getattr(sys.modules.get(module), "__dict__", ())
-        if trying and module != package:
-            return False
-        return module not in sys.modules and (bool(alias.asname) or package not in {*self.globals, *_EAGER})
-
-    def _defer(self, name: str, fetch: Callable[[], object], module: str) -> None:
-        def resolve() -> object:
-            try:
-                return fetch()
-            except Exception as error:
-                return _unimported(name, module, error)
-
-        self.globals.pop(name, None)
-        self.pop(name, None)
-        self.deferred[name] = resolve
-
-    def _share_deferred(self, name: str, wanted: str, node: syntax.Import, module: str, level: int) -> bool:
-        """Take over, still deferred, an import that one of the project's modules has put off."""
-        if isinstance(node, ast.ImportFrom) and (path := self._find(module, level)):
-            scope = vars(self._module(path))["__builtins__"]
-            if wanted in scope.deferred and wanted not in scope.globals:
-                self._defer(name, partial(scope.__missing__, wanted), module)
-                return True
-        return False
-
-    def _star(self, module: ModuleType, settled: set[str]) -> None:
-        scope = vars(module).get("__builtins__")
-        waiting = {}
-        if isinstance(scope, Scope):
-            waiting = {name: None for name in scope.deferred if name not in scope.globals}
-            self._stars += scope._stars
-        listed = vars(module).get("__all__")
-        public = [name for name in (*vars(module), *waiting) if not name.startswith("_")]
-        for name in listed if isinstance(listed, list | tuple) else public:
-            if name in waiting and name not in self.globals:
-                self._defer(name, partial(getattr, module, name), module.__name__)
-            elif name not in settled and name not in waiting and hasattr(module, name):
-                self.globals[name] = getattr(module, name)
+    if _is_outside(scope, module):  # inside a `try`, the fallback depends on whether the name is there
+        wait = not trying and alias.name not in getattr(sys.modules.get(module), "__dict__", ())
+    else:
+        wait = alias.name in _waiting(source())
+    if wait:
+        _defer(scope, name, module, fetch)
+    else:
+        scope.globals[name] = fetch()
 
 
-def _both(first: Callable[[], object], second: Callable[[], object]) -> object:
-    """`import a.b` and `import a.c` bind the same name, and both must have happened."""
-    first()
-    return second()
+def _star(scope: Scope, module: ModuleType, settled: set[str]) -> None:
+    if isinstance(its := vars(module).get("__builtins__"), Scope):
+        scope.stars += its.stars
+    waiting, listed = _waiting(module), vars(module).get("__all__")
+    public = [name for name in (*vars(module), *waiting) if not name.startswith("_")]
+    for name in listed if isinstance(listed, list | tuple) else public:
+        if name in waiting:
+            if name not in scope.globals:
+                _defer(scope, name, module.__name__, partial(getattr, module, name))
+        elif name not in settled and hasattr(module, name):
+            scope.globals[name] = getattr(module, name)
+
+
+def _waiting(module: ModuleType) -> list[str]:
+    """The imports that one of the project's modules has put off."""
+    scope = vars(module).get("__builtins__")
+    return [name for name in scope.deferred if name not in scope.globals] if isinstance(scope, Scope) else []
+
+
+def _defer(scope: Scope, name: str, module: str, fetch: Callable[[], object]) -> None:
+    def resolve() -> object:
+        try:
+            return fetch()
+        except Exception as error:
+            return _unimported(name, module, error)
+
+    scope.globals.pop(name, None)
+    scope.pop(name, None)
+    scope.deferred[name] = resolve
 
 
 def _unimported(name: str, module: str, error: Exception) -> Absent:
     if isinstance(error, ModuleNotFoundError):
-        return missing_package(name, error.name or module)
+        package = error.name or module
+        return Absent(name, f"it needs `{package}`, which is neither installed nor in the project", package)
     if isinstance(error, LoadError | AbsentError):
         return Absent(name, one_line(error).rstrip("."))
-    return Absent(
-        name,
-        f"importing it from `{module}` failed with {one_line(error)}",
-        module if is_installed(module.partition(".")[0]) else None,
-    )
+    reason = f"importing it from `{module}` failed with {one_line(error)}"
+    return Absent(name, reason, module if is_installed(module.partition(".")[0]) else None)

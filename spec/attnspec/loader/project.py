@@ -12,10 +12,10 @@ from types import ModuleType
 from typing import Any
 
 from attnspec.loader import syntax
-from attnspec.loader.absent import LoadError, one_line
+from attnspec.loader.absent import Absent, LoadError, one_line
 from attnspec.loader.guard import under, watch_files
-from attnspec.loader.imports import Scope
 from attnspec.loader.runner import Runner
+from attnspec.loader.scope import Scope
 from attnspec.loader.search import project_folder, roots_of
 from attnspec.loader.sources import Source, read, shown
 
@@ -29,6 +29,7 @@ class Project:
         self._modules: dict[Path, ModuleType] = {}
         self._runners: dict[ModuleType, Runner] = {}
         self._names: set[str] = set()
+        self._asked: set[str] = set()
         self._lines_before: dict[str, Any] = {}
         self._unreadable: dict[str, str] = {}
 
@@ -52,19 +53,28 @@ class Project:
         return module
 
     def module(self, path: Path, roots: list[Path], asks: Iterable[str]) -> ModuleType:
+        """`asks` are the names that the importer may look up, in this module or through it in any other."""
         path = path.resolve()
         with under(None):
+            self._ask(set(asks) - self._asked)
             if path not in self._modules:
-                self._load(path, roots, asks)
-            elif runner := self._runners.get(self._modules[path]):
-                runner.want(asks)
+                self._load(path, roots)
         return self._modules[path]
+
+    def _ask(self, names: set[str]) -> None:
+        self._asked |= names
+        arrived: dict[Absent, object] = {}
+        for runner in list(self._runners.values()) if names else ():
+            arrived |= runner.want(names)
+        for module in self._modules.values() if arrived else ():  # `from settings import *` made copies
+            stand_ins = {name: value for name, value in vars(module).items() if isinstance(value, Absent)}
+            vars(module).update({name: arrived.get(value, value) for name, value in stand_ins.items()})
 
     def reached(self, entries: list[ModuleType]) -> list[ModuleType]:
         """The entries and what they import, without folders that have no `__init__.py`."""
         modules = list(entries)
         for module in modules:
-            modules += [new for new in dict.fromkeys(vars(module)["__builtins__"].imported) if new not in modules]
+            modules += [new for new in vars(module)["__builtins__"].imported if new not in modules]
         return [module for module in modules if Path(str(module.__file__)).exists()]
 
     def broken(self) -> dict[str, str]:
@@ -82,13 +92,12 @@ class Project:
                 self._unreadable[shown(path)] = str(error)
             raise
 
-    def _load(self, path: Path, roots: list[Path], asks: Iterable[str]) -> None:
+    def _load(self, path: Path, roots: list[Path]) -> None:
         source = self._read(path)
         stem = path.parent.name if path.stem == "__init__" else path.stem
         module = ModuleType(re.sub(r"\W|^(?=\d)", "_", stem) + f"__{next(_serial)}", ast.get_docstring(source.tree))
         module.__file__ = str(path)
-        scope = Scope(self, module, path, roots)
-        scope.asks = syntax.asks_of_imports(source.tree).union(asks if path.stem == "__init__" else ())
+        scope = Scope(self, module, source, roots)
         self._modules[path] = sys.modules[module.__name__] = module
         self._names.add(module.__name__)
         self._lines_before[str(path)] = linecache.cache.get(str(path))
@@ -98,7 +107,7 @@ class Project:
             _run_whole(source, scope)
             return
         runner = self._runners[module] = Runner(source, scope, project_folder(path))
-        runner.want(asks)
+        runner.want(self._asked)
         runner.run()
         _hide_superseded(source.tree, runner.classes, lines)
 

@@ -17,7 +17,9 @@ from attnspec.loader import syntax
 from attnspec.loader.absent import HOOK, Absent, AbsentError, one_line
 from attnspec.loader.definitions import Namespace, Rewriter, may_be_module
 from attnspec.loader.guard import Guard, Refused, under
-from attnspec.loader.imports import Scope
+from attnspec.loader.imports import run_import
+from attnspec.loader.needs import Needs
+from attnspec.loader.scope import Scope
 from attnspec.loader.sources import Source
 
 Failure = (Exception, Refused, SystemExit)
@@ -31,12 +33,14 @@ class Runner:
         self.flags = 0
         self.broken: dict[str, str] = {}
         self.classes: dict[str, ast.ClassDef] = {}  # the statement that last defined each
-        self._needs = syntax.Needs(source.tree)
+        self._needs = Needs(source.tree)
         self._rewriter = Rewriter(self)
         self._ahead = list(source.tree.body)
         self._mains: list[ast.stmt] = []
         self._settled: set[str] = set()  # names that the `__main__` block may not touch
-        self._skipped: list[tuple[ast.stmt, dict[str, object]]] = []  # with what their names held afterwards
+        # Each statement that was passed over, with what it would have read and what stands for its names.
+        self._skipped: dict[ast.stmt, tuple[Namespace, dict[str, Absent]]] = {}
+        self._awaited: dict[Absent, object] = {}  # the values that came later for such stand-ins
         scope[HOOK] = self
 
     # Called from the rewritten code, and by the guard.
@@ -69,13 +73,20 @@ class Runner:
             self._statement(self._mains.pop(0))
         self._settled = set()
 
-    def want(self, names: Iterable[str]) -> None:
-        """Another module asks for these, so statements that were passed over may be needed after all."""
-        self._needs.add(names)
-        skipped, self._skipped = self._skipped, []
-        due = [node for node, held in skipped if all(self.globals.get(name) is held[name] for name in held)]
-        self._skipped = [entry for entry in skipped if entry[0] in due and not self._is_needed(entry[0])]
-        self._block([node for node in due if self._is_needed(node)])
+    def want(self, names: Iterable[str]) -> dict[Absent, object]:
+        """Another module asks for these. What is needed after all runs now, on the values that it had then."""
+        self._needs.ask(names)
+        due = {node: self._skipped.pop(node) for node in list(self._skipped) if self._needs.includes(node)}
+        for node, (inputs, stand_ins) in due.items():
+            present = {name: self.globals[name] for name in (*inputs, *stand_ins)}
+            self.globals.update({name: self._arrived(value) for name, value in inputs.items()})
+            self._statement(node)
+            self._awaited.update({value: self.globals[name] for name, value in stand_ins.items()})
+            self.globals.update({name: self._arrived(value) for name, value in present.items()})
+        return self._awaited
+
+    def _arrived(self, value: object) -> object:
+        return self._awaited.get(value, value) if isinstance(value, Absent) else value
 
     def run_ahead(self, name: str) -> None:
         """Run now the later statement that defines a name: cells are out of order, or imports go in a circle."""
@@ -146,7 +157,7 @@ class Runner:
                 if any(alias.name == "annotations" for alias in node.names):
                     self.flags = __future__.annotations.compiler_flag
             elif isinstance(node, syntax.Import):
-                self.scope.run_import(node, trying, self._settled)
+                run_import(self.scope, node, trying, self._settled)
             elif isinstance(node, syntax.Definition):
                 self._define(node)
             elif isinstance(node, ast.With):
@@ -202,22 +213,18 @@ class Runner:
 
     def _with(self, node: ast.With, trying: bool) -> None:
         """Whole if it can be, as when it reads a config; otherwise its body alone."""
-        error: BaseException = Refused("no definition needs it")
-        if self._is_needed(node) and not any(
-            isinstance(child, syntax.Definition | syntax.Import) for child in ast.walk(node)
-        ):
-            try:
-                self._assign(node, trying)
-                return
-            except Failure as failure:
-                error = failure
-        elif not self._is_needed(node):
-            self._give_up(node, error)
-            self._remember(node)
-            return
-        for name in set().union(*map(syntax.binds, node.items)) - self._settled:
-            self.globals[name] = self._absent(name, node, error)
-        self._block(node.body, trying)
+        try:
+            if any(isinstance(child, syntax.Definition | syntax.Import) for child in syntax.in_scope(node)):
+                raise Refused("it holds definitions")
+            if syntax.binds(node) & self._settled:
+                raise Refused("it would replace a value")
+            self._assign(node, trying)
+        except Failure as error:
+            if trying and isinstance(error, OSError):
+                raise
+            for name in set().union(*map(syntax.binds, node.items)) - self._settled:
+                self.globals[name] = self._absent(name, node, error)
+            self._block(node.body, trying)
 
     def _define(self, node: syntax.Definition) -> None:
         if node.name not in self._settled:
@@ -228,27 +235,28 @@ class Runner:
                 self.classes[node.name] = node
 
     def _is_needed(self, node: ast.stmt) -> bool:
-        affected = self._needs.affected(node)
-        if isinstance(node, ast.Expr):  # a library's own function, such as torch.manual_seed, sets nothing of ours
-            affected = {name for name in affected if not self.scope.is_library(name)}
-            return bool(affected & self._needs.names) or self.scope.extends_path(node)
-        if affected & self._needs.names or any(map(self.scope.is_projects, syntax.changes(node))):
+        if not syntax.has_call(node):  # it costs nothing, unless it would import a package or lacks a value
+            inputs = syntax.reads(node)
+            held = (self.globals.get(name) for name in inputs)
+            if not inputs & self.scope.deferred.keys() and not any(isinstance(value, Absent) for value in held):
+                return True
+        receivers = (
+            syntax.root(call) or "" for call in syntax.bare_calls(node) if isinstance(call.func, ast.Attribute)
+        )
+        if any(name in self.globals and not self.scope.is_library(name) for name in receivers):
             return True
-        return not syntax.has_call(node) and not syntax.reads(node) & self.scope.deferred.keys()
+        return "sys.path" in ast.unparse(node) or self._needs.includes(node)
 
     def _assign(self, node: ast.stmt, trying: bool) -> None:
-        if (syntax.binds(node) | set(map(syntax.root, syntax.stores(node)))) & self._settled and not isinstance(
-            node, ast.With
-        ):
+        if (syntax.binds(node) | syntax.patches(node)) & self._settled:
             return
         for target in syntax.stores(node):
-            if self.scope.is_library(syntax.root(target) or "") and not self.scope.extends_path(target):
+            if self.scope.is_library(syntax.root(target) or "") and not ast.unparse(target).startswith("sys.path"):
                 if ast.unparse(target).startswith(("torch.", "nn.", "F.")) and self._assigns_code(node):
                     self.broken[ast.unparse(target)] = f"{self.source.where(node.lineno)} patches torch itself"
                 raise Refused("it changes a library's settings")
         if not self._is_needed(node):
-            self._give_up(node, Refused("no definition needs it"), needed=False)
-            self._remember(node)
+            self._skip(node)
         elif isinstance(node, ast.AnnAssign):
             if node.value:
                 self._assign(ast.copy_location(ast.Assign([node.target], node.value), node), trying)
@@ -258,8 +266,12 @@ class Runner:
                 node.value = self._rewriter.entries(node.value, may_build=False)
             self._execute(node, self.globals)
 
-    def _remember(self, node: ast.stmt) -> None:
-        self._skipped.append((node, {name: self.globals.get(name) for name in syntax.binds(node)}))
+    def _skip(self, node: ast.stmt) -> None:
+        inputs = {name: self.globals[name] for name in syntax.reads(node) & self.globals.keys()}
+        self._give_up(node, Refused("no definition needs it"))
+        held = {name: self.globals.get(name) for name in syntax.binds(node)}
+        if stand_ins := {name: value for name, value in held.items() if isinstance(value, Absent)}:
+            self._skipped[node] = inputs, stand_ins
 
     def _assigns_code(self, node: ast.stmt) -> bool:
         value = getattr(node, "value", node)
@@ -267,7 +279,7 @@ class Runner:
             self.globals.get(getattr(value, "id", "")), type | FunctionType
         )
 
-    def _give_up(self, node: ast.stmt, error: BaseException, needed: bool = True) -> None:
+    def _give_up(self, node: ast.stmt, error: BaseException) -> None:
         """Make Absent whatever the statement would have set, so that no stale value is checked in its place."""
         if isinstance(node, syntax.Import):
             return
@@ -277,11 +289,20 @@ class Runner:
             if child := defined.get(name):
                 if may_be_module(child) if isinstance(child, ast.ClassDef) else syntax.PART.match(f"def {name}"):
                     self.broken[name] = absent.reason
-            elif isinstance(held, type | FunctionType | ModuleType) and not _wraps(node, name):
-                continue  # `attention = Attention()` in a demonstration does not cost the function of that name
+            elif isinstance(held, type | FunctionType | ModuleType):
+                if not _wraps(node, name):
+                    continue  # `attention = Attention()` in a demonstration does not cost the function of that name
+                self._break(name, absent)
             self.globals[name] = absent
-        for target in syntax.stores(node) if needed else ():
+        for name in self._needs.patched(node) - self._settled:
+            self._break(name, self._absent(name, node, error))
+        for target in syntax.stores(node):
             self._spoil(target, self._absent(ast.unparse(target), node, error))
+
+    def _break(self, name: str, absent: Absent) -> None:
+        held = self.globals.get(name)
+        if self.scope.is_projects(name) and (hasattr(held, "forward") or syntax.PART.match(f"def {name}")):
+            self.broken[name] = f"it is changed later, and {absent.reason}"
 
     def _spoil(self, target: ast.Attribute | ast.Subscript, absent: Absent) -> None:
         name = syntax.root(target) or ""

@@ -50,7 +50,7 @@ def file_at(stem: Path) -> Path | None:
     return stem / "__init__.py" if os.path.isdir(stem) else None
 
 
-def _origin(package: str) -> str | None:
+def origin_of(package: str) -> str | None:
     try:
         spec = find_spec(package)
     except (ImportError, ValueError):
@@ -61,7 +61,7 @@ def _origin(package: str) -> str | None:
 
 
 def is_installed(package: str) -> bool:
-    return _origin(package) is not None
+    return origin_of(package) is not None
 
 
 def locate(name: str, roots: list[Path], importer: Path) -> Path | None:
@@ -73,7 +73,7 @@ def locate(name: str, roots: list[Path], importer: Path) -> Path | None:
     found = [(root, path) for root in folders if (path := file_at(root.joinpath(*parts))) and path != importer]
     if not found:
         return None
-    origin = _origin(parts[0])
+    origin = origin_of(parts[0])
     for root, path in sorted(found, key=lambda entry: not entry[1].exists()):
         if origin is None:
             return path if path.exists() or any(path.parent.glob("*.py")) or any(path.parent.glob("*/*.py")) else None

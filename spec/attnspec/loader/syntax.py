@@ -1,11 +1,11 @@
-"""What can be told from a module's syntax alone: what a statement binds and reads, and which names are needed."""
+"""What can be told from a module's syntax alone: what a statement binds, changes and reads."""
 
 import ast
 import re
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
-Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
+Function = ast.FunctionDef | ast.AsyncFunctionDef
+Definition = Function | ast.ClassDef
 Import = ast.Import | ast.ImportFrom
 
 OFFERS = {"component", "mask_builder", "functions", "library", "training", "decoding", "client"}
@@ -15,16 +15,16 @@ PART = re.compile(
     r"|^def\s+\w*(?i:attention|attn|sdpa|mask|position|sinusoid|pos_?enc)",
     re.MULTILINE,
 )
-_CONFIG = re.compile(r"conf|cfg|args|param|hp|opt(s|ions?)?$|settings|flags|namespace|dict$", re.IGNORECASE)
 _OWN_SCOPE = Definition | ast.Lambda | ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
 
 
 def in_scope(node: ast.AST) -> Iterator[ast.AST]:
     """The node and those below it, without entering definitions or comprehensions."""
-    yield node
-    if not isinstance(node, _OWN_SCOPE):
-        for child in ast.iter_child_nodes(node):
-            yield from in_scope(child)
+    queue = [node]
+    while queue:
+        yield (node := queue.pop())
+        if not isinstance(node, _OWN_SCOPE):
+            queue += reversed([*ast.iter_child_nodes(node)])
 
 
 def root(node: ast.AST) -> str | None:
@@ -56,29 +56,47 @@ def stores(statement: ast.AST) -> list[ast.Attribute | ast.Subscript]:
     return [node for node in nodes if isinstance(node.ctx, ast.Store)]
 
 
-def changes(statement: ast.AST) -> set[str]:
-    """The names whose objects it may alter: `a.x = 1`, `a.update()`, `fill(a)`."""
-    altered: list[ast.AST] = [*stores(statement)]
-    for node in in_scope(statement):
-        if isinstance(node, ast.Expr) and isinstance(call := node.value, ast.Call) and root(call) != "print":
-            given = [*call.args, *(keyword.value for keyword in call.keywords)]
-            altered += [call.func] if isinstance(call.func, ast.Attribute) else []
-            altered += [value for value in given if isinstance(value, ast.Name | ast.Attribute)]
-    return {name for node in altered if (name := root(node))}
+def patches(statement: ast.AST) -> set[str]:
+    """The names on whose objects it sets something: `a.x = 1`, `a[0] = 1`, `setattr(a, "x", 1)`."""
+    calls = (node for node in in_scope(statement) if isinstance(node, ast.Call) and root(node) == "setattr")
+    return {
+        name for node in (*stores(statement), *(arg for call in calls for arg in call.args[:1])) if (name := root(node))
+    }
+
+
+def bare_calls(statement: ast.AST) -> list[ast.Call]:
+    """The calls that it makes for their effect."""
+    values = (node.value for node in in_scope(statement) if isinstance(node, ast.Expr))
+    return [value for value in values if isinstance(value, ast.Call) and root(value) != "print"]
+
+
+def given(call: ast.Call) -> set[str]:
+    values = (*call.args, *(keyword.value for keyword in call.keywords))
+    return {name for value in values if isinstance(value, ast.Name | ast.Attribute) and (name := root(value))}
+
+
+def parameters(function: Function) -> set[str]:
+    return {argument.arg for argument in ast.walk(function.args) if isinstance(argument, ast.arg)}
 
 
 def reads(node: ast.AST) -> set[str]:
     """The global names that it may read, now or when called."""
-    if isinstance(node, ast.Name):
-        return {node.id} if isinstance(node.ctx, ast.Load) else set()
-    if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
-        local = {argument.arg for argument in ast.walk(node.args) if isinstance(argument, ast.arg)}
-        local = local.union(*map(binds, node.body)) - declared_global(node)
-        return set().union(*map(reads, node.body)) - local | set().union(*map(reads, [node.args, *node.decorator_list]))
-    return set().union(*map(reads, ast.iter_child_nodes(node)))
+    names, queue = set(), [node]
+    while queue:
+        if isinstance(node := queue.pop(), ast.Name):
+            names.add(node.id)
+        elif isinstance(node, Function):
+            local = parameters(node).union(*map(binds, node.body)) - declared_global(node)
+            names |= set().union(*map(reads, node.body)) - local
+            queue += [node.args, *node.decorator_list]
+        elif isinstance(node, ast.Assign):
+            queue += [node.value, *(target for target in node.targets if not isinstance(target, ast.Name))]
+        else:
+            queue += ast.iter_child_nodes(node)
+    return names
 
 
-def declared_global(function: ast.FunctionDef | ast.AsyncFunctionDef) -> set[str]:
+def declared_global(function: Function) -> set[str]:
     nodes = (node for statement in function.body for node in in_scope(statement))
     return {name for node in nodes if isinstance(node, ast.Global) for name in node.names}
 
@@ -119,49 +137,4 @@ def asks_of_imports(tree: ast.Module) -> set[str]:
     nodes = list(ast.walk(tree))
     names = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
     names |= {node.name for node in nodes if isinstance(node, ast.alias)}
-    return names | reads(tree) if "*" in names else names
-
-
-class Needs:
-    """The top-level names that a module's definitions, its importers or the binder can need."""
-
-    def __init__(self, tree: ast.Module) -> None:
-        self.names: set[str] = set()
-        self._inputs: dict[str, set[str]] = defaultdict(set)
-        nodes = [node for node in in_scope(tree) if isinstance(node, ast.stmt)]
-        definitions = [node for node in nodes if isinstance(node, Definition)]
-        classes = {node.name for node in definitions if isinstance(node, ast.ClassDef)}
-        # What a call of each function would set for the rest of the module.
-        self._sets = {
-            node.name: declared_global(node) | set().union(*map(changes, node.body)) & reads(node)
-            for node in definitions
-            if not isinstance(node, ast.ClassDef)
-        }
-        seeds = {node.name for node in definitions}.union(*map(reads, definitions))
-        for node in nodes:
-            if isinstance(node, ast.If):
-                seeds |= reads(node.test)
-            elif not isinstance(node, Definition | Import | ast.Try):
-                for name in self.affected(node):
-                    self._inputs[name] |= reads(node)
-            if isinstance(node, ast.Assign | ast.AnnAssign) and _holds_config(node, classes):
-                seeds |= binds(node)
-        self.add({"sys", *seeds})
-
-    def affected(self, statement: ast.stmt) -> set[str]:
-        calls = (node.value for node in in_scope(statement) if isinstance(node, ast.Expr))
-        called = [self._sets.get(root(call) or "", set()) for call in calls if isinstance(call, ast.Call)]
-        return binds(statement).union(changes(statement), *called)
-
-    def add(self, names: Iterable[str]) -> None:
-        queue = list(names)
-        while queue:
-            if (name := queue.pop()) not in self.names:
-                self.names.add(name)
-                queue += self._inputs.get(name, ())
-
-
-def _holds_config(statement: ast.Assign | ast.AnnAssign, classes: set[str]) -> bool:
-    value = statement.value
-    maker = ast.unparse(value.func).rpartition(".")[2] if isinstance(value, ast.Call) else ""
-    return isinstance(value, ast.Dict) or maker in classes or any(map(_CONFIG.search, [maker, *binds(statement)]))
+    return names | {node.id for node in nodes if isinstance(node, ast.Name)} if "*" in names else names

@@ -78,6 +78,7 @@ def main(work: Callable[[str], object], target: str, scratch: Path, timeout: flo
 def _attempt(work: Callable[[str], object], target: str, timeout: float, stack: int) -> bytes:
     try:
         preload()
+        sys.addaudithook(_no_network)
         sys.modules["torch"].set_num_threads(1)
         faulthandler.dump_traceback_later(min(timeout, 1e6), file=stack)  # the parent takes that as time being up
         return pickle.dumps(work(target))
@@ -143,7 +144,6 @@ def _cut_off(scratch: Path) -> None:
     leave_home(str(folder))
     tempfile.tempdir = str(folder)
     os.environ.update(TMPDIR=str(folder), HF_HUB_OFFLINE="1", MPLBACKEND="agg", PYTHONBREAKPOINT="0")
-    sys.addaudithook(_no_network)
 
 
 def _no_network(event: str, args: tuple[Any, ...]) -> None:

@@ -1,0 +1,138 @@
+"""The builtins of one user module: its imports find the project's files first, and its names may come late."""
+
+import builtins
+import importlib
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property, partial
+from pathlib import Path
+from types import FunctionType, ModuleType
+from typing import TYPE_CHECKING, Any
+
+from attnspec.loader.absent import HOOK, Absent
+from attnspec.loader.guard import before_import, under
+from attnspec.loader.search import file_at, locate
+from attnspec.loader.sources import Source, home
+from attnspec.loader.syntax import asks_of_imports
+
+if TYPE_CHECKING:
+    from attnspec.loader.project import Project
+
+
+class Scope(dict[str, Any]):
+    """Python looks here for any name that the module's globals lack, which is when a deferred import happens."""
+
+    def __init__(self, project: "Project", module: ModuleType, source: Source, roots: list[Path]) -> None:
+        super().__init__(vars(builtins), __import__=self._import, open=self._open)
+        self.project, self.globals, self.source, self.roots = project, vars(module), source, roots
+        self.path = source.path
+        self.imported: list[ModuleType] = []  # the project's own
+        self.deferred: dict[str, Callable[[], object]] = {}
+        self.stars: list[Absent] = []  # `from missing import *` may have been the source of any name
+        self.globals.update(__builtins__=self, __getattr__=self._attribute)
+
+    @cached_property
+    def asks(self) -> set[str]:
+        return asks_of_imports(self.source.tree)
+
+    def __missing__(self, name: str) -> Any:
+        if self.source.is_notebook and name not in self.deferred and HOOK in self:
+            self[HOOK].run_ahead(name)
+        if name in self.deferred and name not in self.globals:
+            self.globals[name] = self.deferred[name]()
+            del self.deferred[name]
+        if name not in self.globals and self.stars:
+            return Absent(name, self.stars[-1].reason, self.stars[-1].package)
+        return self.globals[name]
+
+    def _attribute(self, name: str) -> Any:
+        if not name.startswith("__"):
+            if name not in self.deferred and HOOK in self:
+                self[HOOK].run_ahead(name)
+            if name in self.globals or name in self.deferred:
+                return self.__missing__(name)
+            if self.path.stem == "__init__" and (child := file_at(self.path.parent / name)):
+                return self._module(child)
+        raise AttributeError(f"{self.path.name} defines no {name!r}")
+
+    def _open(self, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+        """Read relative paths from wherever in the project the user would have run the script."""
+        if isinstance(file, str | Path) and set(mode) <= set("rbt") and not Path(file).exists():
+            file = next((root / file for root in (*self.roots, home()) if (root / file).is_file()), file)
+        return open(file, mode, *args, **kwargs)
+
+    def is_projects(self, name: str) -> bool:
+        """Whether the name holds one of the project's modules, classes or functions."""
+        value = self.globals.get(name)
+        if not isinstance(value, ModuleType | type | FunctionType):
+            return False
+        return self.project.owns(value.__name__ if isinstance(value, ModuleType) else value.__module__)
+
+    def is_library(self, name: str) -> bool:
+        if name not in self.globals:
+            return name in self.deferred
+        value = self.globals[name]
+        library = isinstance(value, ModuleType | type | FunctionType) or value is sys.modules["os"].environ
+        return library and not self.is_projects(name)
+
+    @contextmanager
+    def taking_paths(self) -> Iterator[None]:
+        """What the block adds to sys.path serves the user's imports, and never ours."""
+        before = sys.path[:]
+        try:
+            yield
+        finally:
+            self._take_paths(before)
+            sys.path[:] = before
+
+    def _take_paths(self, known: Sequence[str]) -> None:
+        for entry in sys.path:
+            if entry not in known and (folder := (self.path.parent / entry).resolve()) not in self.roots:
+                self.roots.insert(1, folder)
+
+    def _module(self, path: Path) -> ModuleType:
+        return self.adopt(self.project.module(path, self.roots, self.asks))
+
+    def adopt(self, module: ModuleType) -> ModuleType:
+        if module not in self.imported:
+            self.imported.append(module)
+        return module
+
+    def find(self, name: str, level: int) -> Path | None:
+        """The project's file for an import, or None if it has none. A relative import must have one."""
+        if not level:
+            self._take_paths(self.project.sys_path)
+            return locate(name, self.roots, self.path)
+        base = self.path.parents[min(level, len(self.path.parents)) - 1]
+        if path := file_at(base.joinpath(*name.split("."))) if name else base / "__init__.py":
+            return path
+        raise ModuleNotFoundError(f"No module named {'.' * level + name!r}", name="." * level + name)
+
+    def import_module(self, name: str, package: object = None) -> ModuleType:
+        """As importlib's, with relative names taken from this file."""
+        bare = name.lstrip(".")
+        if path := self.find(bare, len(name) - len(bare)):
+            return self._module(path)
+        before_import(name)
+        with under(None):
+            return importlib.import_module(name)
+
+    def _import(
+        self, name: str, globals: Any = None, locals: Any = None, fromlist: Any = None, level: int = 0
+    ) -> ModuleType:
+        if fromlist == []:  # a C extension, for its own use
+            return builtins.__import__(name)
+        if path := self.find(name, level):
+            module = self._module(path)
+            if fromlist or "." not in name:
+                return module
+            # `import a.b` gives `a`, which finds `b` when asked.
+            return self._module(path.parents[name.count(".") - (path.stem != "__init__")] / "__init__.py")
+        before_import(name)
+        with under(None):
+            module = builtins.__import__(name, None, None, fromlist or ())
+        if module is importlib:
+            module = ModuleType("importlib")
+            vars(module).update(import_module=self.import_module, __getattr__=partial(getattr, importlib))
+        return module
