@@ -87,24 +87,21 @@ def _drop_last_key(scores: Array, mask: Array) -> Array:
     return oracle.hide(scores, mask & (np.arange(scores.shape[-1]) < scores.shape[-1] - 1))
 
 
-def _mixed_up() -> Iterator[Deviation]:
-    def inputs(order: str) -> Deviation:
-        def wire(q: Array, k: Array, v: Array, w: Weights) -> oracle.Wiring:
-            given = {"q": q, "k": k, "v": v}
-            return given[order[0]], given[order[1]], given[order[2]], w
+def _mixed_inputs(order: str) -> Deviation:
+    def wire(q: Array, k: Array, v: Array, w: Weights) -> oracle.Wiring:
+        given = {"q": q, "k": k, "v": v}
+        return given[order[0]], given[order[1]], given[order[2]], w
 
-        return Deviation("qkv-mixed-up", f"makes Q, K and V from the inputs {', '.join(order)}", wire=wire)
+    return Deviation("qkv-mixed-up", f"makes Q, K and V from the inputs {', '.join(order)}", wire=wire)
 
-    def weights(order: str) -> Deviation:
-        def wire(q: Array, k: Array, v: Array, w: Weights) -> oracle.Wiring:
-            pairs = list(zip("qkv", order, strict=True))
-            return q, k, v, w._replace(**{f"{p}_{own}": getattr(w, f"{p}_{used}") for own, used in pairs for p in "wb"})
 
-        says = f"makes Q, K and V with the weights {', '.join(f'w_{used}' for used in order)}"
-        return Deviation("qkv-mixed-up", says, wire=wire)
+def _mixed_weights(order: str) -> Deviation:
+    def wire(q: Array, k: Array, v: Array, w: Weights) -> oracle.Wiring:
+        pairs = list(zip("qkv", order, strict=True))
+        return q, k, v, w._replace(**{f"{p}_{own}": getattr(w, f"{p}_{used}") for own, used in pairs for p in "wb"})
 
-    for order in ("qkk", "qvv", "qqv", "qkq", "kkv", "qqq", "qvk", "kqv"):
-        yield from (inputs(order), weights(order))
+    says = f"makes Q, K and V with the weights {', '.join(f'w_{used}' for used in order)}"
+    return Deviation("qkv-mixed-up", says, wire=wire)
 
 
 def _shared_projection(x: Array, w: Array, b: Array, h: int, steps: Steps) -> Array:
@@ -210,8 +207,11 @@ ATTENTION = (
     Deviation("key-dropped", "never attends to the last key", hide=_drop_last_key),
 )
 
+_ORDERS = ("qkk", "qvv", "qqv", "qkq", "kkv", "qqq", "qvk", "kqv")
+INPUTS = tuple(map(_mixed_inputs, _ORDERS))  # in a layer, these are CROSS_ATTENTION's faults
+
 HEADS = (
-    *_mixed_up(),
+    *map(_mixed_weights, _ORDERS),
     Deviation(
         "heads-split",
         "reshapes straight to (B, h, L, d_k), which mixes positions with heads",
@@ -291,7 +291,7 @@ CROSS_ATTENTION = (
     Deviation(
         "cross-attention-mask",
         "gives cross-attention the causal mask",
-        cross_mask=lambda mask: np.tri(*mask.shape[-2:], dtype=bool),
+        cross_mask=lambda mask: oracle.causal(mask.shape[-2]),
     ),
     Deviation("cross-attention-mask", "makes cross-attention causal as well", cross_mask=np.tril),
     Deviation("padding-leaks", "does not hide the memory's padding", cross_mask=np.ones_like),

@@ -34,7 +34,7 @@ _LAYER = _HEADS + known.FEED_FORWARD + known.NORM + known.LAYER
 _INNER = ("attention", "multi_head", "feed_forward", "layer_norm")
 FORMULAS = {
     "attention": Formula(oracle.attention, known.ATTENTION, known.SCALES),
-    "multi_head": Formula(oracle.multi_head, _HEADS + known.BIASES, known.SCALES, ("attention",)),
+    "multi_head": Formula(oracle.multi_head, _HEADS + known.INPUTS + known.BIASES, known.SCALES, ("attention",)),
     "causal_mask": Formula(lambda length, steps: steps.causal(length).astype(np.float64), known.CAUSAL),
     "feed_forward": Formula(oracle.feed_forward, known.FEED_FORWARD),
     "layer_norm": Formula(lambda x, gain, bias, steps: steps.norm(x, gain, bias), known.NORM),

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import combinations, product
+from itertools import chain, combinations, product
 
 import numpy as np
 
@@ -58,12 +58,16 @@ def _compatible(theory: Theory) -> bool:
     return len(steps) == len(set(steps))
 
 
-def _tiers(deviations: Sequence[Deviation], families: Sequence[Family], wrong: Witness) -> Iterator[list[Theory]]:
+def _tiers(
+    deviations: Sequence[Deviation], families: Sequence[Family], wrong: Witness, heavy: bool
+) -> Iterator[list[Theory]]:
     """Theories in groups of equal weight, lightest first. The paper's open choices weigh least."""
     faults = [d for d in deviations if is_fault(d)]
     variants = [d for d in deviations if d.cause and not is_fault(d)]
     choices = [(d,) for d in deviations if not d.cause]
     for n_faults, n_variants in (*product([0], range(5)), *product([1], range(3)), (2, 0)):
+        if n_faults and n_variants and not heavy:
+            return
         if n_faults == 2:  # one measured fault is lighter than any two
             yield from ([_measured(family, wrong)] for family in families)
         named = [a + b for a in combinations(faults, n_faults) for b in combinations(variants, n_variants)]
@@ -81,9 +85,17 @@ def _measured(family: Family, witness: Witness) -> Theory:
 
 
 def explain(
-    witnesses: Sequence[Witness], deviations: Sequence[Deviation], families: Sequence[Family], tolerance: float
+    witnesses: Sequence[Witness],
+    deviations: Sequence[Deviation],
+    families: Sequence[Family],
+    tolerance: float,
+    inherited: Theory | None = (),
 ) -> list[Theory]:
-    """The lightest theories that fit every witness. More than one are rivals, which differ in their causes."""
+    """The lightest theories that fit every witness. More than one are rivals, which differ in their causes.
+
+    `inherited` is what was found in the functions that the subject may be built from, and is tried first. It is None
+    if one of them is unexplained; the heavy theories, which are many, are then not worth trying.
+    """
     misfits = [witness.misfit(applied(())) for witness in witnesses]
     wrong = [witness for witness, misfit in zip(witnesses, misfits, strict=True) if misfit > tolerance]
     if not wrong:
@@ -98,7 +110,8 @@ def explain(
                 return np.inf
         return worst if any(np.isfinite(witness.predict(steps)).any() for witness in wrong) else np.inf
 
-    for tier in _tiers(deviations, families, wrong[0]):
+    first = [inherited] if inherited and _compatible(inherited) else []
+    for tier in chain([first], _tiers(deviations, families, wrong[0], heavy=inherited is not None)):
         fits = sorted(((fit(theory), theory) for theory in tier), key=lambda pair: pair[0])
         if fits and fits[0][0] <= limit:
             rivals: dict[frozenset[str | None], Theory] = {}

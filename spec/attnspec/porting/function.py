@@ -49,7 +49,7 @@ class Function:
             if answer.in_doubt or not case.hazard
         }
         certain = [
-            Diagnosis("crash", f"On {case.id}, {self.place.component} {failure.text}.", failure.place)
+            Diagnosis("crash", f"On {case.id}, {self.place.component} {failure.text}.", self._blamed(failure.place))
             for case, failure in failures.items()
             if self._witnesses and not failure.in_doubt
         ]
@@ -61,8 +61,7 @@ class Function:
 
     def causes(self) -> list[Diagnosis]:
         """A mistake that it inherits from a function that it is built from is that function's."""
-        parts = [other for other in self.beside if other.name in FORMULAS[self.name].built_from]
-        inherited = {found.cause: found for part in reversed(parts) for found in part.causes()}
+        inherited = {found.cause: found for part in reversed(self._parts) for found in part.causes()}
         faults = [found for found in inherited.values() if causes()[found.cause].level == "fault"]
         own = list(self._own_causes())
         if faults and [found.cause for found in own] == ["unexplained"]:
@@ -104,7 +103,19 @@ class Function:
     @cached_property
     def _theories(self) -> list[Theory]:
         formula = FORMULAS[self.name]
-        return explain(list(self._witnesses.values()), formula.deviations, formula.families, self.tolerance)
+        inherited = None
+        if all(len(part._theories) == 1 for part in self._parts):
+            inherited = tuple(dict.fromkeys(d for part in self._parts for d in part._theories[0] if d.cause))
+        return explain(list(self._witnesses.values()), formula.deviations, formula.families, self.tolerance, inherited)
+
+    @property
+    def _parts(self) -> list["Function"]:
+        return [other for other in self.beside if other.name in FORMULAS[self.name].built_from]
+
+    def _blamed(self, place: Place) -> Place:
+        """A line that raises in a function that this one is built from is that function's."""
+        theirs = (a.place for part in self._parts for a in part._answers.values() if isinstance(a, Failure))
+        return next((other for other in theirs if (other.file, other.line) == (place.file, place.line)), place)
 
     @cached_property
     def _paper(self) -> Steps:

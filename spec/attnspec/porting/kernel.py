@@ -189,7 +189,7 @@ class Kernel:
         difference = self._witness(self._wrong[0]).difference(PAPER)
         theories = []
         if any(trial.short for trial in self._wrong):
-            deviations = known.ATTENTION + (known.HEADS if self.weights else ())
+            deviations = known.ATTENTION + (known.HEADS + known.INPUTS if self.weights else ())
             if set(self.support.masks) == {"none"}:
                 deviations = tuple(d for d in deviations if not str(d.cause).startswith("mask-"))
             deviations += known.CAUSAL if self.support.causal else ()
