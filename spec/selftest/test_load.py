@@ -194,6 +194,20 @@ def test_a_patch_that_cannot_be_applied_leaves_the_class_broken(tmp_path, patch)
         assert list(program.broken) == ["Net"]
 
 
+def test_a_script_that_only_uses_a_class_leaves_it_whole(tmp_path):
+    code = """
+        class Net(nn.Module):
+            def forward(self): return 7
+        def train(cls, options):
+            options.model = cls()
+        train(Net, None)
+        for line in open("data.txt"):
+            def show_attention(): pass
+    """
+    with loaded(tmp_path, code, FILES) as module:
+        assert module.Net()() == 7
+
+
 def test_a_patch_to_torch_is_reported_and_not_applied(tmp_path):
     write(tmp_path, {"model.py": HEAD + "torch.nn.functional.softmax = lambda x, dim: x"})
     softmax = torch.nn.functional.softmax
@@ -216,6 +230,7 @@ def test_missing_packages_are_no_obstacle_until_used(tmp_path):
             def __init__(self, width: int = 3):
                 super().__init__()
                 self.save_hyperparameters()
+                self.accuracy = pl.metrics.Accuracy(task="binary")
                 self.linear = nn.Linear(self.hparams.width, 2)
             @checked(strict=True)
             def forward(self, x: Float[torch.Tensor, "b d"]) -> Removed:
@@ -229,6 +244,8 @@ def test_missing_packages_are_no_obstacle_until_used(tmp_path):
         assert inspect.signature(module.Net).parameters["width"].annotation is int
         with pytest.raises(AbsentError, match="no_plots"):
             module.Net().draw()
+        with pytest.raises(AbsentError, match="no_lightning"):
+            module.Net().accuracy(1)
 
 
 def test_a_name_from_a_missing_star_import_names_the_package(tmp_path):
@@ -247,7 +264,10 @@ def test_an_installed_package_is_imported_only_when_touched(tmp_path, monkeypatc
         from heavy import Thing
         from common import *
         from common import Again
+        from heavy import Thing as Collator
         tokenizer = Thing()
+        class Masker(Collator):
+            pass
         def f(x: Thing = None):
             return tokenizer, Thing, Again, Other, heavy.sub.X, sub.X
     """
@@ -255,6 +275,7 @@ def test_an_installed_package_is_imported_only_when_touched(tmp_path, monkeypatc
         with loaded(tmp_path / "a", code, {"common.py": "from heavy import Thing as Other, Thing as Again"}) as module:
             assert "heavy" not in sys.modules
             assert module.f()[1:] == (*[sys.modules["heavy"].Thing] * 3, 7, 7)
+            assert issubclass(module.Masker, module.Thing)
     finally:
         sys.modules.pop("heavy", None), sys.modules.pop("heavy.sub", None)
 

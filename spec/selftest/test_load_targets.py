@@ -76,6 +76,13 @@ def test_inside_a_package_an_installed_name_means_what_is_installed(tmp_path):
         assert names(program.modules) == ["pkg/model.py"]
 
 
+def test_a_package_and_a_module_in_it_may_share_a_name(tmp_path):
+    files = {"net/net.py": NET, "net/part.py": PART, "net/model.py": "from net import part\nfrom net import Net"}
+    write(tmp_path, files)
+    with opened("net/model.py") as program:
+        assert set(names(program.modules)) == set(files)
+
+
 def test_a_circle_through_a_packages_init_resolves(tmp_path):
     files = {
         "pkg/__init__.py": "SIZE = 7\nfrom .base import Base\nfrom .heir import Heir",

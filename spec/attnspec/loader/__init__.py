@@ -134,17 +134,17 @@ def _is_adapter(path: Path) -> bool:
 
 
 def _require(program: Program, name: str, target: str) -> None:
-    """Raise unless an entry defines the name, and leave only such entries."""
-    holders = []
+    """Raise unless an entry defines the name, and keep one entry for each thing of that name."""
+    holders: dict[int, ModuleType] = {}
     for entry in program.entries:
         with suppress(AttributeError):
             try:
-                found = reduce(getattr, name.split("."), entry)
+                found: object = reduce(getattr, name.split("."), entry)
             except AbsentError as error:
                 found = error.absent
             if isinstance(found, Absent):
                 raise LoadError(f"{name} could not be defined: {found.reason}.")
-            holders.append(entry)
+            holders.setdefault(id(found), entry)
     if not holders:
         classes = {
             key: None
@@ -154,4 +154,4 @@ def _require(program: Program, name: str, target: str) -> None:
         }
         listed = f"Its classes are {', '.join(classes)}." if classes else "It has no classes."
         raise LoadError(f"{target.partition(f':{name}')[0]} defines no {name}. {listed}")
-    program.entries = holders
+    program.entries = list(holders.values())

@@ -1,5 +1,7 @@
 """What stands in for a value that loading did not produce, and the errors of loading."""
 
+import linecache
+import re
 import sys
 from types import FrameType
 from typing import Any, NoReturn
@@ -53,7 +55,17 @@ class Absent:
     def __getattr__(self, attribute: str) -> Any:
         if attribute.startswith("_"):  # the protocols that copy, inspect and dataclasses ask about
             raise AttributeError(attribute)
-        self._use()
+        return Absent(f"{self.name}.{attribute}", self.reason, self.package) if self._is_only_kept() else self._use()
+
+    def __call__(self, *args: object, **kwargs: object) -> "Absent":
+        return Absent(f"{self.name}()", self.reason, self.package) if self._is_only_kept() else self._use()
+
+    def _is_only_kept(self) -> bool:
+        """As in `self.writer = SummaryWriter()`: the model is fine unless it goes on to use that object."""
+        frame = sys._getframe(2)
+        line = linecache.getline(frame.f_code.co_filename, frame.f_lineno) if self.package and is_users(frame) else ""
+        kept = re.match(r"\s*self\.\w+\s*=\s*((?:\w+\.)*[A-Z]\w*)\(", line)
+        return kept is not None and f"{kept[1]}.".startswith(f"{self.name}.")
 
     def _use(self, *args: object, **kwargs: object) -> NoReturn:
         raise AbsentError(self)
@@ -66,7 +78,7 @@ class Absent:
 
 
 _BINARY = "add sub mul matmul truediv floordiv mod divmod pow lshift rshift and or xor"
-_OTHER = "lt le gt ge neg pos abs invert bool int float index round len iter contains call getitem setitem"
+_OTHER = "lt le gt ge neg pos abs invert bool int float index round len iter contains getitem setitem"
 for _name in [*_OTHER.split(), *(side + name for name in _BINARY.split() for side in ("", "r"))]:
     setattr(Absent, f"__{_name}__", Absent._use)
 

@@ -13,7 +13,7 @@ from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
 from attnspec.loader.absent import HOOK, Absent, AbsentError
-from attnspec.loader.syntax import Definition, has_call, in_scope
+from attnspec.loader.syntax import Definition, has_call, in_scope, root
 
 if TYPE_CHECKING:
     from attnspec.loader.runner import Runner
@@ -21,11 +21,20 @@ if TYPE_CHECKING:
 Namespace = dict[str, Any]
 # These keep the meaning, take seconds, and hide the operations from the trace.
 _COMPILERS = re.compile(r"(torch\.)?(jit\.(script|script_method)|compiler\.disable|_dynamo\.\w+)|torch\.compile")
+_PLAIN_TYPES = {"int", "float", "bool", "str"}
+_PIPELINE = re.compile(r"Data|Collator|Tokeniz|Trainer|Callback")
 _MODULE_LIKE = re.compile(r"Module|Model|\bdef forward\(|\bnn\.")
 
 
 def may_be_module(definition: ast.ClassDef) -> bool:
     return bool(definition.bases and _MODULE_LIKE.search(ast.unparse(definition).partition("(")[2]))
+
+
+def is_pipeline(definition: Definition, unloaded: set[str]) -> bool:
+    """A class for data or training, not worth importing its base's package for until it is used."""
+    if not isinstance(definition, ast.ClassDef) or may_be_module(definition):
+        return False
+    return any(root(base) in unloaded and _PIPELINE.search(ast.unparse(base)) for base in definition.bases)
 
 
 class Rewriter:
@@ -70,7 +79,7 @@ class Rewriter:
             node.bases = [self._base(base, original) for base in node.bases]
             node.body = [member for statement in node.body for member in self._member(statement)]
             return node
-        node.args = arguments = copy.deepcopy(node.args)
+        node.args = arguments = copy.copy(node.args)
         positional = [*arguments.posonlyargs, *arguments.args]
         pairs = zip(positional[len(positional) - len(arguments.defaults) :], arguments.defaults, strict=True)
         arguments.defaults = [self.value(default, argument.arg) for argument, default in pairs]
@@ -78,10 +87,17 @@ class Rewriter:
             default and self.value(default, argument.arg)
             for argument, default in zip(arguments.kwonlyargs, arguments.kw_defaults, strict=True)
         ]
-        for argument in filter(None, [*positional, *arguments.kwonlyargs, arguments.vararg, arguments.kwarg]):
-            argument.annotation = argument.annotation and self._annotation(argument.annotation)
+        for group in ("posonlyargs", "args", "kwonlyargs"):
+            setattr(arguments, group, [self._argument(argument) for argument in getattr(arguments, group)])
+        arguments.vararg = arguments.vararg and self._argument(arguments.vararg)
+        arguments.kwarg = arguments.kwarg and self._argument(arguments.kwarg)
         node.returns = node.returns and self._annotation(node.returns)
         return node
+
+    def _argument(self, node: ast.arg) -> ast.arg:
+        return (
+            ast.copy_location(ast.arg(node.arg, self._annotation(node.annotation)), node) if node.annotation else node
+        )
 
     def _member(self, node: ast.stmt) -> list[ast.stmt]:
         if isinstance(node, Definition):
@@ -98,7 +114,7 @@ class Rewriter:
 
     def _annotation(self, node: ast.expr) -> ast.expr:
         """As it is where it can be evaluated with what is loaded already, and otherwise as text."""
-        if self.runner.flags:
+        if self.runner.flags or isinstance(node, ast.Constant) or getattr(node, "id", None) in _PLAIN_TYPES:
             return node
         try:
             known = {**self.runner.globals, "__builtins__": builtins}

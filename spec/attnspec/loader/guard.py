@@ -113,8 +113,8 @@ def under(guard: Guard | None) -> Iterator[None]:
         if guard:
             _prepare(stack)
         _guards.append(guard)
-        sys.settrace(guard and guard.trace)
-        sys.setprofile(guard and guard.profile)
+        sys.settrace(guard.trace if guard else None)
+        sys.setprofile(guard.profile if guard else None)
         try:
             yield
         finally:

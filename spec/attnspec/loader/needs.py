@@ -15,7 +15,6 @@ from attnspec.loader.syntax import (
     declared_global,
     given,
     in_scope,
-    parameters,
     patches,
     reads,
     root,
@@ -53,13 +52,15 @@ class Needs:
         """The names on whose objects it surely sets something, itself or through this module's functions."""
         names = patches(statement).union(*(facts[0] for facts in self._reached(statement)))
         for call in bare_calls(statement):
-            if (function := self._functions.get(root(call) or "")) and _patched_by(function) & parameters(function):
-                names |= given(call)
+            if function := self._functions.get(root(call) or ""):
+                values = dict(zip((argument.arg for argument in function.args.args), call.args, strict=False))
+                values |= {keyword.arg: keyword.value for keyword in call.keywords if keyword.arg}
+                names |= {root(values[name]) or "" for name in _patched_by(function) & values.keys()}
         return names
 
     @cached_property
     def _seeds(self) -> set[str]:
-        classes = {node.name for node in self._statements if isinstance(node, ast.ClassDef)}
+        classes = {node.name for node in self._statements if isinstance(node, ast.ClassDef) and _is_record(node)}
         seeds = set()
         for node in self._statements:
             if isinstance(node, Definition):
@@ -105,6 +106,10 @@ class Needs:
 
 def _patched_by(function: Function) -> set[str]:
     return set().union(*map(patches, function.body))
+
+
+def _is_record(definition: ast.ClassDef) -> bool:
+    return all(node.name in ("__init__", "__post_init__") for node in definition.body if isinstance(node, Function))
 
 
 def _holds_config(statement: ast.Assign | ast.AnnAssign, classes: set[str]) -> bool:

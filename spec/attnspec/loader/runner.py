@@ -7,15 +7,17 @@ import copy
 import sys
 import tempfile
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import cached_property, partial
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from attnspec.loader import syntax
 from attnspec.loader.absent import HOOK, Absent, AbsentError, one_line
-from attnspec.loader.definitions import Namespace, Rewriter, may_be_module
+from attnspec.loader.definitions import Namespace, Rewriter, is_pipeline, may_be_module
 from attnspec.loader.guard import Guard, Refused, under
 from attnspec.loader.imports import run_import
 from attnspec.loader.needs import Needs
@@ -35,7 +37,7 @@ class Runner:
         self.classes: dict[str, ast.ClassDef] = {}  # the statement that last defined each
         self._needs = Needs(source.tree)
         self._rewriter = Rewriter(self)
-        self._ahead = list(source.tree.body)
+        self._ahead = dict.fromkeys(source.tree.body)
         self._mains: list[ast.stmt] = []
         self._settled: set[str] = set()  # names that the `__main__` block may not touch
         # Each statement that was passed over, with what it would have read and what stands for its names.
@@ -57,8 +59,10 @@ class Runner:
     # The whole module.
 
     def run(self) -> None:
-        while self._ahead:
-            self._statement(self._ahead.pop(0))
+        for node in self.source.tree.body:
+            if node in self._ahead:
+                del self._ahead[node]
+                self._statement(node)
         for name, (line, code, reason) in self.source.lost.items():
             if not any(node.lineno > line and name in syntax.binds(node) for node in self.source.tree.body):
                 self.globals[name] = Absent(name, reason)
@@ -90,21 +94,26 @@ class Runner:
 
     def run_ahead(self, name: str) -> None:
         """Run now the later statement that defines a name: cells are out of order, or imports go in a circle."""
+        with under(None):
+            if node := next((node for node in self._binders.get(name, ()) if node in self._ahead), None):
+                del self._ahead[node]
+                self._statement(node)
+
+    @cached_property
+    def _binders(self) -> dict[str, list[ast.stmt]]:
+        binders = defaultdict(list)
         for node in self._ahead:
-            if name in syntax.binds(node):
-                self._ahead.remove(node)
-                with under(None):
-                    self._statement(node)
-                return
+            for name in syntax.binds(node):
+                binders[name].append(node)
+        return binders
 
     # Running code.
 
     def compiled(self, node: ast.stmt | ast.expr) -> CodeType:
-        path = str(self.source.path)
+        tree, mode = (ast.Expression(node), "eval") if isinstance(node, ast.expr) else (ast.Module([node], []), "exec")
         with warnings.catch_warnings(action="ignore"):
-            if isinstance(node, ast.expr):
-                return compile(ast.Expression(node), path, "eval", self.flags, dont_inherit=True)
-            return compile(ast.Module([node], []), path, "exec", self.flags, dont_inherit=True)
+            code: CodeType = compile(tree, str(self.source.path), mode, self.flags, dont_inherit=True)
+        return code
 
     def _execute(
         self, node: ast.stmt | ast.expr, local: Namespace, any_package: bool = False, may_build: bool = False
@@ -162,7 +171,7 @@ class Runner:
                 self._define(node)
             elif isinstance(node, ast.With):
                 self._with(node, trying)
-            elif not isinstance(node, _NOT_RUN):
+            elif syntax.bare_calls(node) if isinstance(node, ast.Expr) else not isinstance(node, _NOT_RUN):
                 self._assign(node, trying)
         except Failure as error:
             if not isinstance(node, ast.If | ast.Try):
@@ -226,13 +235,25 @@ class Runner:
                 self.globals[name] = self._absent(name, node, error)
             self._block(node.body, trying)
 
-    def _define(self, node: syntax.Definition) -> None:
-        if node.name not in self._settled:
+    def _define(self, node: syntax.Definition, at_once: bool = False) -> None:
+        if node.name in self._settled:
+            return
+        if at_once or not is_pipeline(node, self.scope.deferred.keys() - self.globals.keys()):
             with under(None):
                 exec(self.compiled(self._rewriter.definition(node)), self.globals)
             self.broken.pop(node.name, None)
             if isinstance(node, ast.ClassDef):
                 self.classes[node.name] = node
+        else:
+            self.globals.pop(node.name, None)
+            self.scope.deferred[node.name] = partial(self._define_late, node)
+
+    def _define_late(self, node: syntax.Definition) -> object:
+        try:
+            self._define(node, at_once=True)
+        except Failure as error:
+            return self._absent(node.name, node, error)
+        return self.globals[node.name]
 
     def _is_needed(self, node: ast.stmt) -> bool:
         if not syntax.has_call(node):  # it costs nothing, unless it would import a package or lacks a value
@@ -287,7 +308,8 @@ class Runner:
         for name in syntax.binds(node) - self._settled:
             held, absent = self.globals.get(name), self._absent(name, node, error)
             if child := defined.get(name):
-                if may_be_module(child) if isinstance(child, ast.ClassDef) else syntax.PART.match(f"def {name}"):
+                is_part = child is node and syntax.names_a_part(name)
+                if may_be_module(child) if isinstance(child, ast.ClassDef) else is_part:
                     self.broken[name] = absent.reason
             elif isinstance(held, type | FunctionType | ModuleType):
                 if not _wraps(node, name):
@@ -301,7 +323,7 @@ class Runner:
 
     def _break(self, name: str, absent: Absent) -> None:
         held = self.globals.get(name)
-        if self.scope.is_projects(name) and (hasattr(held, "forward") or syntax.PART.match(f"def {name}")):
+        if self.scope.is_projects(name) and (hasattr(held, "forward") or syntax.names_a_part(name)):
             self.broken[name] = f"it is changed later, and {absent.reason}"
 
     def _spoil(self, target: ast.Attribute | ast.Subscript, absent: Absent) -> None:

@@ -2,10 +2,11 @@
 
 import builtins
 import importlib
+import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any
@@ -27,6 +28,7 @@ class Scope(dict[str, Any]):
         super().__init__(vars(builtins), __import__=self._import, open=self._open)
         self.project, self.globals, self.source, self.roots = project, vars(module), source, roots
         self.path = source.path
+        self._locate = cache(partial(locate, importer=self.path))
         self.imported: list[ModuleType] = []  # the project's own
         self.deferred: dict[str, Callable[[], object]] = {}
         self.stars: list[Absent] = []  # `from missing import *` may have been the source of any name
@@ -73,7 +75,7 @@ class Scope(dict[str, Any]):
         if name not in self.globals:
             return name in self.deferred
         value = self.globals[name]
-        library = isinstance(value, ModuleType | type | FunctionType) or value is sys.modules["os"].environ
+        library = isinstance(value, ModuleType | type | FunctionType) or value is os.environ
         return library and not self.is_projects(name)
 
     @contextmanager
@@ -103,11 +105,18 @@ class Scope(dict[str, Any]):
         """The project's file for an import, or None if it has none. A relative import must have one."""
         if not level:
             self._take_paths(self.project.sys_path)
-            return locate(name, self.roots, self.path)
+            return self._locate(name, tuple(self.roots))
         base = self.path.parents[min(level, len(self.path.parents)) - 1]
         if path := file_at(base.joinpath(*name.split("."))) if name else base / "__init__.py":
             return path
         raise ModuleNotFoundError(f"No module named {'.' * level + name!r}", name="." * level + name)
+
+    def _own_package(self, name: str, members: Sequence[str]) -> Path | None:
+        """In transformer/, `from transformer import encoder` means the folder, though transformer.py lies closer."""
+        for folder in self.path.parents:
+            if folder.name == name and any(each != name and f"{each}.py" in os.listdir(folder) for each in members):
+                return folder / "__init__.py"
+        return None
 
     def import_module(self, name: str, package: object = None) -> ModuleType:
         """As importlib's, with relative names taken from this file."""
@@ -123,7 +132,7 @@ class Scope(dict[str, Any]):
     ) -> ModuleType:
         if fromlist == []:  # a C extension, for its own use
             return builtins.__import__(name)
-        if path := self.find(name, level):
+        if path := (not level and self._own_package(name, fromlist or ())) or self.find(name, level):
             module = self._module(path)
             if fromlist or "." not in name:
                 return module

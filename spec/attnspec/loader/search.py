@@ -42,12 +42,12 @@ def roots_of(path: Path) -> list[Path]:
     return list(dict.fromkeys([*folders, project_folder(path) / "src", folders[-1].parent, home()]))
 
 
-def file_at(stem: Path) -> Path | None:
+def file_at(stem: str | Path) -> Path | None:
     """The file of the module at this path. A folder without an `__init__.py` gives the one that it would have."""
-    for path in (stem / "__init__.py", Path(f"{stem}.py"), Path(f"{stem}.ipynb")):
-        if os.path.isfile(path):
-            return path
-    return stem / "__init__.py" if os.path.isdir(stem) else None
+    for ending in (f"{os.sep}__init__.py", ".py", ".ipynb"):
+        if os.path.isfile(f"{stem}{ending}"):
+            return Path(f"{stem}{ending}")
+    return Path(stem, "__init__.py") if os.path.isdir(stem) else None
 
 
 def origin_of(package: str) -> str | None:
@@ -57,26 +57,28 @@ def origin_of(package: str) -> str | None:
         return "" if package in sys.modules else None
     if spec and not spec.origin:  # any folder on sys.path passes for a namespace package
         return "" if any("-packages" in folder for folder in spec.submodule_search_locations or ()) else None
-    return spec and spec.origin
+    return spec.origin if spec else None
 
 
 def is_installed(package: str) -> bool:
     return origin_of(package) is not None
 
 
-def locate(name: str, roots: list[Path], importer: Path) -> Path | None:
+def locate(name: str, roots: tuple[Path, ...], importer: Path) -> Path | None:
     """The project's file for `import name`, or None where it means an installed module or nothing."""
     parts = name.split(".")
     if parts[0] in _STARTUP or parts[0] == "attnspec":
         return None
     folders = dict.fromkeys([*roots, importer.parent])
-    found = [(root, path) for root in folders if (path := file_at(root.joinpath(*parts))) and path != importer]
+    found = [(root, path) for root in folders if (path := file_at(os.path.join(root, *parts))) and path != importer]
     if not found:
         return None
     origin = origin_of(parts[0])
     for root, path in sorted(found, key=lambda entry: not entry[1].exists()):
-        if origin is None:
-            return path if path.exists() or any(path.parent.glob("*.py")) or any(path.parent.glob("*/*.py")) else None
+        if origin is None and (path.exists() or any(path.parent.glob("*.py")) or any(path.parent.glob("*/*.py"))):
+            return path
+        if origin is None:  # a folder of data or logs, such as wandb/
+            continue
         # As in Python, a script's own folder comes before what is installed; the inside of a package does not.
         top = file_at(root / parts[0])
         run_from = root in (roots[0], project_folder(importer)) and not _is_package(root)

@@ -145,7 +145,8 @@ def _code_cells(path: Path, data: bytes) -> list[tuple[int, str]]:
 
 def _notebook(path: Path, data: bytes) -> Source:
     lines: list[str] = []
-    starts, lost = [], {}
+    starts: list[tuple[int, int]] = []
+    lost: dict[str, tuple[int, str, str]] = {}
     for number, code in _code_cells(path, data):
         code = textwrap.dedent(re.sub(r"\r\n?", "\n", code))
         if code.lstrip().startswith("%%") and not _PYTHON_CELL.match(code.lstrip()):

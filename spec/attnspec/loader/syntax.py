@@ -18,6 +18,10 @@ PART = re.compile(
 _OWN_SCOPE = Definition | ast.Lambda | ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
 
 
+def names_a_part(function: str) -> bool:
+    return bool(PART.match(f"def {function}"))
+
+
 def in_scope(node: ast.AST) -> Iterator[ast.AST]:
     """The node and those below it, without entering definitions or comprehensions."""
     queue = [node]

@@ -19,7 +19,8 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from attnspec.loader import Absent, AbsentError, LoadError
-from attnspec.loader.absent import is_users, one_line
+from attnspec.loader.absent import one_line
+from attnspec.loader.scope import Scope
 from attnspec.loader.sources import leave_home, place
 
 OUTCOME, STACK = "outcome.pickle", "stack.txt"  # what the child leaves in its scratch folder
@@ -92,7 +93,7 @@ def _reason(error: BaseException) -> str:
     if isinstance(error, LoadError):
         return str(error)
     frames = list(traceback.walk_tb(error.__traceback__))
-    users = [(frame, line) for frame, line in frames if is_users(frame)]
+    users = [(frame, line) for frame, line in frames if isinstance(frame.f_builtins, Scope)]
     frame, line = (users or frames)[-1]
     at = place(frame.f_code.co_filename, line)
     if isinstance(error, SystemExit):

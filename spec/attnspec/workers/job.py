@@ -46,7 +46,9 @@ class Job(Generic[T]):
                 f"Allow more with `--timeout`, or {NARROW}."
             )
         elif age > 0.2 and self._resident() > self._limits.memory_gb * 2**30:
-            self._overran = f"the code took over {self._limits.memory_gb:g} GB of memory. To build less, {NARROW}."
+            self._overran = (
+                f"the code took over {self._limits.memory_gb:g} GB of memory. Allow more with `--memory`, or {NARROW}."
+            )
         return self._overran is not None
 
     def outcome(self) -> T | Stopped:
