@@ -139,6 +139,15 @@ def test_a_kernel_gets_only_what_it_supports_and_is_not_blamed_for_the_rest():
         assert (result.verdict, result.findings) == ("incomplete", [])
 
 
+def test_another_layout_is_not_checked():
+    result = check(lambda *inputs: sdpa(*inputs).transpose(1, 2))
+    assert (result.verdict, result.findings) == ("incomplete", [])
+
+
+def test_random_outputs_are_not_taken_for_a_leak():
+    assert named(check(partial(sdpa, dropout_p=0.1))) == ["unexplained"]
+
+
 def test_a_numpy_kernel_runs_in_numpys_types():
     assert check(oracle.attention, "float16", Support(masks=["any"], max_length=17), arrays="numpy").verdict == "pass"
 

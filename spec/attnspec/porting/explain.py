@@ -112,11 +112,11 @@ def explain(
 
     first = [inherited] if inherited and _compatible(inherited) else []
     for tier in chain([first], _tiers(deviations, families, wrong[0], heavy=inherited is not None)):
-        fits = sorted(((fit(theory), theory) for theory in tier), key=lambda pair: pair[0])
-        if fits and fits[0][0] <= limit:
+        fits = {theory: fit(theory) for theory in tier}
+        if (best := min(fits.values(), default=np.inf)) <= limit:
             rivals: dict[frozenset[str | None], Theory] = {}
-            for misfit, theory in fits:
-                if misfit <= FAR_CLOSER * max(fits[0][0], 1e-14):
+            for theory, misfit in fits.items():
+                if misfit <= FAR_CLOSER * max(best, 1e-14):
                     rivals.setdefault(frozenset(deviation.cause for deviation in theory), theory)
             return list(rivals.values())
     return []

@@ -16,7 +16,7 @@ from attnspec.porting.kernel_cases import Support, Trial, trials
 from attnspec.result import Options
 from attnspec.rules import ANY_FAULT, Diagnosis, NotApplicable, Unchecked
 from attnspec.subject import Place
-from attnspec.tolerance import bound, epsilon, rounded, row_errors
+from attnspec.tolerance import bound, epsilon, error, rounded, row_errors
 
 SPIKE = 32  # makes one key in 1025 show in bfloat16, and overflows no score in float16
 Inputs = tuple[Array, ...]  # the queries' source, then whatever keys and values come from
@@ -123,7 +123,8 @@ class Kernel:
         for trial, answer in answers.items():
             rows = self._inputs(trial)[0].shape[:-1]
             if not isinstance(answer, Failure) and answer.shape[:-1] != rows:  # another layout, perhaps
-                answers[trial] = Failure(f"returns the shape {answer.shape}, which should begin {rows}", self.place)
+                text = f"returns the shape {answer.shape}, which should begin {rows}"
+                return {trial: Failure(text, self.place)}  # where two sizes are equal, it would look merely wrong
         return answers
 
     @cached_property
@@ -148,6 +149,10 @@ class Kernel:
         """The first key that moves a row which cannot see it, or leaves still a row which can."""
         found = (found for trial in self._misfits for key in trial.edges() for found in self._probe(trial, key))
         return [first] if (first := next(found, None)) else []
+
+    def _repeats(self, trial: Trial) -> bool:
+        again = self._run(trial, self._inputs(trial))
+        return not isinstance(again, Failure) and error(again, self._witness(trial).observed) <= self.tolerance
 
     def _probe(self, trial: Trial, key: int) -> Iterator[Diagnosis]:
         # Scores are linear in the key, so with one of the two signs it gets at least an even share of the weight.
@@ -175,7 +180,8 @@ class Kernel:
             query = np.argwhere(rows)[0][-1]
             return Diagnosis(cause, f"At {trial}, {self.place.component}'s query {query} {says} {key}.", self.place)
 
-        if (leaks := moved > self.tolerance).any():
+        # A kernel that gives other numbers on every call moves every row, whatever it sees.
+        if (leaks := moved > self.tolerance).any() and self._repeats(trial):
             future = trial.masking == "causal" or (self.support.causal and trial.masking == "none")
             cause = "causal-sees-future" if future else "padding-leaks" if trial.masking == "padding" else None
             yield found(cause or "mask-ignored", leaks, "is moved by the hidden key")
