@@ -6,6 +6,7 @@ tensors that one call allocates, from torch's profiler; the weights, which are t
 
 import argparse
 import math
+import os
 import time
 from functools import partial
 from itertools import accumulate
@@ -129,6 +130,7 @@ def main():
     parser.add_argument("--quick", action="store_true", help="short lengths and few rounds")
     quick = parser.parse_args().quick
     budget = 1 if quick else 6
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler prints a line at each start and stop
     torch.set_num_threads(1)
     torch.manual_seed(0)
     ours, builtin = attnref.Transformer(VOCABULARY, max_seq_len=LONGEST), Builtin()

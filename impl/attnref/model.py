@@ -236,10 +236,12 @@ class DecoderLayer(nn.Module):
         memory_mask: Tensor | None = None,
         cache: Cache | None = None,
     ) -> Tensor:
-        seen, _ = self.self_attention(x, mask=mask, causal=True, need_weights=False, cache=cache)
-        x = self.norm_1(x + self.dropout(seen))
-        seen, _ = self.cross_attention(x, memory, mask=memory_mask, need_weights=False, cache=cache)
-        x = self.norm_2(x + self.dropout(seen))
+        x = self.norm_1(
+            x + self.dropout(self.self_attention(x, mask=mask, causal=True, need_weights=False, cache=cache)[0])
+        )
+        x = self.norm_2(
+            x + self.dropout(self.cross_attention(x, memory, mask=memory_mask, need_weights=False, cache=cache)[0])
+        )
         out: Tensor = self.norm_3(x + self.dropout(self.feed_forward(x)))
         return out  # (B, T, d_model)
 
