@@ -266,6 +266,7 @@ def test_an_installed_package_is_imported_only_when_touched(tmp_path, monkeypatc
         from common import Again
         from heavy import Thing as Collator
         tokenizer = Thing()
+        config = dict(collate=Thing)
         class Masker(Collator):
             pass
         def f(x: Thing = None):

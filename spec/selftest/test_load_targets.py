@@ -81,6 +81,11 @@ def test_a_package_and_a_module_in_it_may_share_a_name(tmp_path):
     write(tmp_path, files)
     with opened("net/model.py") as program:
         assert set(names(program.modules)) == set(files)
+    for text, expected in (("class Net: pass", "net/net.py"), ("def net(): pass", "net")):
+        write(tmp_path, {"net/net.py": text, "net/model.py": "from net import net"})
+        with opened("net/model.py") as program:
+            imported = program.entries[0].net
+            assert (imported.__name__ if callable(imported) else path_of(imported)) == expected
 
 
 def test_a_circle_through_a_packages_init_resolves(tmp_path):

@@ -53,7 +53,9 @@ class Absent:
         return self._use() if is_users(sys._getframe(1)) else self is other
 
     def __getattr__(self, attribute: str) -> Any:
-        if attribute.startswith("_"):  # the protocols that copy, inspect and dataclasses ask about
+        if attribute.startswith("_") and not is_users(
+            sys._getframe(1)
+        ):  # the protocols that copy, inspect and dataclasses ask about
             raise AttributeError(attribute)
         return Absent(f"{self.name}.{attribute}", self.reason, self.package) if self._is_only_kept() else self._use()
 
@@ -78,7 +80,7 @@ class Absent:
 
 
 _BINARY = "add sub mul matmul truediv floordiv mod divmod pow lshift rshift and or xor"
-_OTHER = "lt le gt ge neg pos abs invert bool int float index round len iter contains getitem setitem"
+_OTHER = "lt le gt ge neg pos abs invert bool int float index round len iter contains fspath getitem setitem"
 for _name in [*_OTHER.split(), *(side + name for name in _BINARY.split() for side in ("", "r"))]:
     setattr(Absent, f"__{_name}__", Absent._use)
 

@@ -30,7 +30,8 @@ _LIGHT = sys.stdlib_module_names | {
 _WORK = re.compile(
     r"time\.sleep|builtins\.(input|breakpoint)|(posix|nt)\.(_exit|abort|read)|_?(thread|signal|multiprocessing|asyncio)"
     r"|(concurrent|getpass|pdb|select|atexit)\."
-    r"|torch\.(optim|hub|serialization|utils\.(data|tensorboard)|compile$|onnx|multiprocessing|.*\.backward$)"
+    r"|torch\.(optim|hub|nn\.parallel|serialization|utils\.(data|tensorboard)|onnx|multiprocessing)"
+    r"|torch\.(compile|.*\.backward)$"
     r"|torch\.(.*\.)?(set_(default|grad|num|detect|float32)|use_deterministic|init_process_group)"
 )
 _HARMLESS = re.compile(r"^attnspec\.loader\.|logg|Config\.__init__")  # in any package that is loaded already

@@ -112,7 +112,8 @@ def _defer(scope: Scope, name: str, module: str, fetch: Callable[[], object]) ->
 def _unimported(name: str, module: str, error: Exception) -> Absent:
     if isinstance(error, ModuleNotFoundError):
         package = error.name or module
-        return Absent(name, f"it needs `{package}`, which is neither installed nor in the project", package)
+        reason = f"it needs `{package}`, which is neither installed nor in the project"
+        return Absent(name, reason, None if package.startswith(".") else package)
     if isinstance(error, LoadError | AbsentError):
         return Absent(name, one_line(error).rstrip("."))
     reason = f"importing it from `{module}` failed with {one_line(error)}"

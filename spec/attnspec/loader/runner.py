@@ -9,7 +9,7 @@ import tempfile
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import cached_property, partial
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
@@ -119,10 +119,8 @@ class Runner:
         self, node: ast.stmt | ast.expr, local: Namespace, any_package: bool = False, may_build: bool = False
     ) -> Any:
         code = self.compiled(node)
-        with (
-            self.scope.taking_paths(),
-            under(Guard(self.folder, any_package, may_build) if syntax.has_call(node) else None),
-        ):
+        guard = under(Guard(self.folder, any_package, may_build)) if syntax.has_call(node) else nullcontext()
+        with self.scope.taking_paths(), guard:
             return eval(code, self.globals, local)
 
     def value(

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from attnspec.loader.absent import HOOK, Absent
 from attnspec.loader.guard import before_import, under
-from attnspec.loader.search import file_at, locate
+from attnspec.loader.search import defines, file_at, locate
 from attnspec.loader.sources import Source, home
 from attnspec.loader.syntax import asks_of_imports
 
@@ -114,7 +114,11 @@ class Scope(dict[str, Any]):
     def _own_package(self, name: str, members: Sequence[str]) -> Path | None:
         """In transformer/, `from transformer import encoder` means the folder, though transformer.py lies closer."""
         for folder in self.path.parents:
-            if folder.name == name and any(each != name and f"{each}.py" in os.listdir(folder) for each in members):
+            if folder.name != name:
+                continue
+            modules = [folder / f"{each}.py" for each in members if f"{each}.py" in os.listdir(folder)]
+            # `from attention import attention` may be a function of attention/attention.py.
+            if any(path.stem != name or not defines(path, name) for path in modules):
                 return folder / "__init__.py"
         return None
 

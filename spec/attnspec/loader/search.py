@@ -1,6 +1,7 @@
 """Find things on disk: a project's roots, the file that an import means, and a folder's model files."""
 
 import os
+import re
 import sys
 from importlib.util import find_spec
 from pathlib import Path
@@ -48,6 +49,10 @@ def file_at(stem: str | Path) -> Path | None:
         if os.path.isfile(f"{stem}{ending}"):
             return Path(f"{stem}{ending}")
     return Path(stem, "__init__.py") if os.path.isdir(stem) else None
+
+
+def defines(path: Path, name: str) -> bool:
+    return bool(re.search(rf"^(def |class )?{name}\b", path.read_text("utf-8", "replace"), re.MULTILINE))
 
 
 def origin_of(package: str) -> str | None:

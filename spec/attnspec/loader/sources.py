@@ -4,6 +4,7 @@ import ast
 import json
 import os
 import re
+import sys
 import textwrap
 import warnings
 from bisect import bisect_right
@@ -80,9 +81,13 @@ def read(path: Path) -> Source:
     except OSError as error:
         raise LoadError(f"{name} cannot be read: {error.strerror}.") from error
     except SyntaxError as error:
-        raise LoadError(f"{name}:{error.lineno} has a syntax error: {error.msg}.") from error
+        raise LoadError(f"{name}:{error.lineno} {_rejected(error)}.") from error
     except (ValueError, RecursionError) as error:
         raise LoadError(f"{name} is not Python source in UTF-8: {error}.") from error
+
+
+def _rejected(error: SyntaxError) -> str:
+    return f"has a syntax error under Python {sys.version_info.major}.{sys.version_info.minor}: {error.msg}"
 
 
 def _decoded(name: str, data: bytes) -> str:
@@ -155,7 +160,7 @@ def _notebook(path: Path, data: bytes) -> Source:
         try:
             lines += [*_python(code)[0].split("\n"), ""]
         except SyntaxError as error:
-            reason = f"{shown(path)} cell {number} line {error.lineno} has a syntax error: {error.msg}"
+            reason = f"{shown(path)} cell {number} line {error.lineno} {_rejected(error)}"
             lost |= {match[1]: (len(lines) + 1, match[0], reason) for match in _DEFINITION.finditer(code)}
             lines.append("")
     _cells[str(path)] = starts

@@ -4,6 +4,8 @@ import ast
 import re
 from collections.abc import Iterator
 
+from attnspec.loader.absent import HOOK
+
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 Definition = Function | ast.ClassDef
 Import = ast.Import | ast.ImportFrom
@@ -106,7 +108,8 @@ def declared_global(function: Function) -> set[str]:
 
 
 def has_call(node: ast.AST) -> bool:
-    return any(isinstance(child, ast.Call | ast.While | ast.For) for child in ast.walk(node))
+    """Or a loop. The loader's own calls, put in by rewriting, do not count."""
+    return any(isinstance(child, ast.Call | ast.While | ast.For) and root(child) != HOOK for child in ast.walk(node))
 
 
 def is_main_guard(statement: ast.stmt) -> bool:
