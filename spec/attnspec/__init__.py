@@ -10,6 +10,7 @@ _HOMES = {
     "load": "attnspec.loader",
     "component": "attnspec.adapter",
     "mask_builder": "attnspec.adapter",
+    "unchecked": "attnspec.adapter",
     "Sizes": "attnspec.cases",
     "functions": "attnspec.porting",
     "library": "attnspec.offers.library",

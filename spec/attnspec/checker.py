@@ -25,6 +25,12 @@ def subject_of(target: str, options: Options) -> Iterator[Subject]:
         programs = [stack.enter_context(opened(str(path))) for path in SHIPPED.get(target, [target])]
         values = [value for program in programs for entry in program.entries for value in vars(entry).values()]
         offers = [value for value in values if isinstance(value, Offer)]
+        if not offers:
+            from attnspec.bind.program import (
+                Binder,
+            )  # it imports torch, which an adapter of plain functions does without
+
+            offers = list(Binder(programs[0]).bind_all().offers())
         yield joined(offer.subject(options) for offer in offers)
 
 

@@ -57,7 +57,9 @@ def findings(judgements: Iterable[Judgement]) -> list[Finding]:
     for clause, diagnosis in pairs:
         if not diagnosis.unless & explaining:
             found = _finding(clause, diagnosis)
-            unique.setdefault((found.cause, diagnosis.place if found.level == "fault" else found.component), found)
+            where = diagnosis.place if found.level == "fault" else found.component
+            # Where nothing is known but the clause, two clauses are two findings.
+            unique.setdefault((found.cause, where, clause.statement in found.message and clause.id), found)
     order = ("fault", "hazard", "variant")
     return sorted(unique.values(), key=lambda f: (order.index(f.level), f.file or "", f.cell or 0, f.line or 0))
 

@@ -12,7 +12,8 @@ from attnspec.result import Component, Options
 
 KINDS = (
     # Observed in torch code; see attnspec.parts.
-    *("attention", "feed_forward", "norm", "layer", "stack", "embedding", "model", "mask_builder", "resizable"),
+    *("attention", "feed_forward", "norm", "layer", "stack", "embedding", "logits"),
+    *("dependence", "model", "run", "mask_builder", "resizable"),
     # Plain functions on arrays; see attnspec.porting.
     *("function", "kernel"),
     # See attnspec.offers.

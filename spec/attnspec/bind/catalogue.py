@@ -1,0 +1,182 @@
+"""The definitions in a program, what each one refers to, and how an adapter would write its name."""
+
+import ast
+import dis
+import keyword
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+from torch import nn
+
+from attnspec.cases import INPUTS
+from attnspec.loader import Absent, Program
+from attnspec.observe.source import functions_of, syntax_of
+
+Path = tuple[tuple[bool, str], ...]  # steps into a config: whether by key, and the name
+_TAKEN = {"s", "module", "encoded", "torch", "attnspec", "nn", "copy", "instance", *INPUTS}
+_ATTENTION = r"(?s)^(?=.*(softmax|Softmax|\.exp\())(?=.*(matmul|bmm|einsum| @ ))|scaled_dot_product_attention\(|MultiheadAttention\(|nn\.Transformer"
+_SINUSOIDS = r"(?s)^(?=.*\bsin\()(?=.*\bcos\()"
+_NAMES = r"(?i)attention|attn|(layer|rms)_?norm|feed_?forward|ffn|position"
+
+
+@dataclass(eq=False)
+class Definition:
+    name: str
+    value: Any
+    text: str  # an expression for it
+    catalogue: "Catalogue" = field(repr=False)
+
+    @property
+    def is_class(self) -> bool:
+        return isinstance(self.value, type)
+
+    @property
+    def is_module(self) -> bool:
+        return self.is_class and issubclass(self.value, nn.Module)
+
+    @cached_property
+    def functions(self) -> list[FunctionType]:
+        return list(functions_of(self.value)) if self.is_class else [self.value]
+
+    @cached_property
+    def trees(self) -> list[ast.FunctionDef]:
+        return [tree for tree in map(syntax_of, self.functions) if tree]
+
+    @cached_property
+    def source(self) -> str:
+        """Its code, without comments and docstrings."""
+        bodies = (tree.body[bool(ast.get_docstring(tree)) :] for tree in self.trees)
+        return "\n".join(ast.unparse(statement) for body in bodies for statement in body)
+
+    @cached_property
+    def globals(self) -> list[tuple[dict[str, Any], str]]:
+        """The global names that its code reads, each with its namespace."""
+        return [(f.__globals__, name) for f in self.functions for name in _global_names(f.__code__)]
+
+    @cached_property
+    def refers_to(self) -> list["Definition"]:
+        values = [scope.get(name) for scope, name in self.globals]
+        attributes = {node.attr for tree in self.trees for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
+        modules = [value for value in values if any(value is module for module in self.catalogue.modules)]
+        values += [vars(module).get(name) for module in modules for name in attributes]
+        values += list(self.value.__mro__) if self.is_class else []
+        found = (self.catalogue.definitions.get(id(value)) for value in values)
+        return [other for other in dict.fromkeys(found) if other and other is not self]
+
+    @cached_property
+    def reach(self) -> list["Definition"]:
+        """Itself and all that it refers to, however indirectly."""
+        reach = [self]
+        for definition in reach:
+            reach += [other for other in definition.refers_to if other not in reach]
+        return reach
+
+    @cached_property
+    def has_attention(self) -> bool:
+        return bool(re.search(_ATTENTION, self.source))
+
+    @cached_property
+    def has_sinusoids(self) -> bool:
+        return bool(re.search(_SINUSOIDS, self.source))
+
+    @cached_property
+    def looks_like_a_part(self) -> bool:
+        """If so, and it cannot be bound, the run is incomplete."""
+        if any(re.search(r"nn\.(LSTM|GRU|RNN)", other.source) for other in self.reach):
+            return False
+        if not self.is_module:
+            return self.has_attention
+        return any(other.has_attention for other in self.reach) or bool(re.search(_NAMES, self.name))
+
+
+def _global_names(code: CodeType) -> Iterator[str]:
+    yield from {step.argval: None for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"}
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _global_names(constant)
+
+
+def paths(trees: list[ast.FunctionDef], roots: set[str]) -> list[Path]:
+    """What the code reads from a config that goes by one of these names: `cfg.a.b`, `self.cfg["a"]`, `cfg.get("a")`."""
+
+    def path(node: ast.AST) -> Path | None:
+        match node:
+            case ast.Name(name) | ast.Attribute(ast.Name("self"), name) if name in roots:
+                return ()
+            case ast.Subscript(base, ast.Constant(str(key))):
+                step = True, key
+            case ast.Call(ast.Attribute(base, "get" | "pop"), [ast.Constant(str(key)), *_]):
+                step = True, key
+            case ast.Call(ast.Name("getattr"), [base, ast.Constant(str(key)), *_]) | ast.Attribute(
+                base, key, ast.Load()
+            ):
+                step = False, key
+            case _:
+                return None
+        start = path(base)
+        return None if start is None or step in ((False, "get"), (False, "pop")) else (*start, step)
+
+    found = dict.fromkeys(filter(None, (path(node) for tree in trees for node in ast.walk(tree))))
+    return list(found)
+
+
+def follow(value: object, path: Path) -> object:
+    """The value at a path, or an Absent."""
+    for by_key, name in path:
+        if isinstance(value, Absent):
+            break
+        try:
+            value = value[name] if by_key else getattr(value, name)  # type: ignore[index]
+        except Exception:
+            return Absent(name, "it is not there")
+    return value
+
+
+def written(path: Path) -> str:
+    return "".join(f"[{name!r}]" if by_key else f".{name}" for by_key, name in path)
+
+
+class Catalogue:
+    def __init__(self, program: Program) -> None:
+        self.program, self.modules = program, program.modules
+        self.aliases: dict[str, ModuleType] = {}
+        self.definitions: dict[int, Definition] = {}
+        for module in program.modules:
+            stem = re.sub(r"\W|^(?=\d)", "_", module.__name__.rpartition(".")[2]).strip("_").lower()
+            alias = stem if stem.isidentifier() else "code"
+            while alias in self.aliases or alias in _TAKEN or keyword.iskeyword(alias):
+                alias += "_"
+            self.aliases[alias] = module
+        for alias, module in self.aliases.items():
+            for name, value in list(vars(module).items()):
+                if type(value) is FunctionType or issubclass(type(value), type):
+                    home = getattr(value, "__module__", None) or ""
+                    if home == module.__name__ or home.startswith(f"{module.__name__}."):
+                        self.add(name, value, f"{alias}.{name}")
+
+    def add(self, name: str, value: object, text: str) -> Definition:
+        return self.definitions.setdefault(id(value), Definition(name, value, text, self))
+
+    def alias_of(self, scope: dict[str, Any]) -> str | None:
+        return next((alias for alias, module in self.aliases.items() if vars(module) is scope), None)
+
+    def values(self) -> Iterator[tuple[str, object]]:
+        """Every global that could be a config, with an expression for it."""
+        for alias, module in self.aliases.items():
+            for name, value in vars(module).items():
+                own = id(value) in self.definitions or id(type(value)) in self.definitions
+                plain = type(value) is dict or type(value).__name__ in ("Namespace", "SimpleNamespace")
+                if (own or plain) and not name.startswith("__") and not isinstance(value, FunctionType):
+                    yield f"{alias}.{name}", value
+
+    def asked(self) -> list[Definition]:
+        """What the target's own files define; or, if that is no module, what they import from the project."""
+        held = [self.definitions.get(id(value)) for entry in self.program.entries for value in vars(entry).values()]
+        found = [definition for definition in dict.fromkeys(held) if definition]
+        homes = tuple(f"{self.alias_of(vars(entry))}." for entry in self.program.entries)
+        own = [definition for definition in found if definition.text.startswith(homes)]
+        return own if any(d.is_module or d.has_attention for d in own) else found

@@ -1,0 +1,219 @@
+"""Bind one class or function: search for a call, settle its masks, and decide what else to try on it."""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from types import ModuleType
+
+from torch import nn
+
+from attnspec.bind import names
+from attnspec.bind.calls import Plan, plans
+from attnspec.bind.catalogue import Definition
+from attnspec.bind.masks import settle
+from attnspec.bind.script import Binding, Unbound
+from attnspec.bind.search import Found, Search
+from attnspec.bind.slots import is_named, parameters
+from attnspec.bind.trials import GOOD, Exhausted, Guess, Trial
+from attnspec.loader import AbsentError
+from attnspec.observe.frames import raised_at
+from attnspec.observe.graph import Unreadable, is_dense
+from attnspec.observe.observation import describe, is_refusal
+from attnspec.observe.scores import Scores
+from attnspec.observe.source import functions_of, text_at
+from attnspec.observe.wiring import Wiring
+
+
+def bindings(search: Search, found: Found, definition: Definition) -> Iterator[Binding | Unbound]:
+    """For a call that ran. One attention is also bound on a single sequence, and with each causal flag turned."""
+    assert found.plan and found.trial.run
+    built = search.bench.specimen(found.trial.guess).module
+    alone = is_alone(found.trial)
+    yield from _with_masks(search, found, alone, _meant_causal(found, definition, built))
+    if not alone:
+        return
+    with suppress(Exhausted):
+        if {"memory", "k"} & set(found.trial.guess.inputs):
+            guess, search.best = found.trial.guess, None
+            if "k" in guess.inputs:
+                single = [found.plan]
+            else:
+                single = [
+                    p for p in plans(built, guess.sizes, found.plan.layout) if Guess("", "", p.body()).inputs == ["x"]
+                ]
+            if "k" not in guess.inputs and single:
+                search.calls(found.choice, guess, single)
+                if search.best and search.best.trial.rank[:2] == GOOD[:2]:
+                    found = search.best
+                    yield from (b for b in _with_masks(search, found, True, False) if isinstance(b, Binding))
+        for name, turned in _turned_flags(search, found):
+            if turned.trial.sites and is_alone(turned.trial):
+                asked = (
+                    "causal" in name
+                    and turned.trial.guess != found.trial.guess
+                    and f"{name}=False" not in turned.trial.guess.build
+                )
+                yield from (
+                    b
+                    for b in _with_masks(search, turned, True, asked and _says_true(turned, name))
+                    if isinstance(b, Binding)
+                )
+
+
+def _says_true(found: Found, name: str) -> bool:
+    values = {argument.name: value for argument, value in (found.plan.values if found.plan else {}).items()}
+    return values.get(name) == "True" or f"{name}=True" in found.trial.guess.build
+
+
+def _turned_flags(search: Search, found: Found) -> Iterator[tuple[str, Found]]:
+    plan, guess = found.plan, found.trial.guess
+    assert plan
+    if "k" in guess.inputs:  # a causal flag is for a sequence against itself
+        guess = replace(guess, sizes=replace(guess.sizes, S=guess.sizes.L))
+    for slot in search.template.all_slots() if search.template else ():
+        if slot.role == "flag" and re.search("causal|mask|decoder|autoregress", names.words(slot.name)):
+            choice = {**found.choice, slot: slot.options[1]}
+            yield (
+                slot.name,
+                Found(plan, search.attempt(search.guess(choice, guess.sizes, list(guess.settings)), plan), choice),
+            )
+    for argument, options in plan.alternatives.items():
+        if set(options) == {"True", "False"} and re.search("causal|mask|future", argument.name):
+            other = plan.given(argument, options[1])
+            yield argument.name, Found(other, search.attempt(guess, other), found.choice)
+
+
+def is_alone(trial: Trial) -> bool:
+    return bool(trial.run and len(trial.sites or ()) == 1 and Wiring(trial.run, None).alone)
+
+
+def _with_masks(search: Search, found: Found, alone: bool, causal: bool) -> Iterator[Binding | Unbound]:
+    plan, trial = found.plan, found.trial
+    assert plan and trial.run
+    guess, padding = trial.guess, trial.run.padding()
+    if not {1, 2, 3}.isdisjoint(padding.values()):
+        trial = search.attempt(guess, plan, "open", padding)
+    if (
+        alone
+        and "memory" in guess.inputs
+        and trial.sites
+        and not Scores(trial.sites[0]).sees.all()
+        and plan.masks == ()
+    ):
+        causal = False
+    masks = settle(
+        plan, trial, lambda plan, scenario: search.attempt(guess, plan, scenario, padding), alone, bool(padding)
+    )
+    for argument in masks.puzzling:
+        reason = f"No shape or polarity of `{argument.name}` hid what a mask should."
+        yield Unbound(guess.name, f"{reason} Run `attnspec bind`, and pass the mask in the adapter that it prints.")
+    if masks.puzzling and not alone:
+        return
+    remarks = [
+        plan.layout,
+        *(
+            f"{argument.name}: {form.polarity}"
+            for argument, form in masks.forms.items()
+            if not form.content.endswith("lengths")
+        ),
+    ]
+    remarks += [f"padding id {' and '.join(map(str, dict.fromkeys(padding.values())))}"] * bool(padding)
+    final = _with_projection(search, guess, masks.plan)
+    yield Binding(
+        replace(guess, body=final.body()),
+        options={
+            "causal": causal
+            and not masks.forms.keys() & {a for a, f in masks.forms.items() if f.content in ("mask", "causal")}
+        },
+        remarks=remarks,
+    )
+    # What it hides of its own accord when it is given no mask.
+    if (
+        masks.forms
+        and trial.sites
+        and trial.guess.body != masks.plan.body()
+        and not {"memory", "source"} & set(guess.inputs)
+    ):
+        opened = search.attempt(guess, masks.plan, "open", padding).sites or ()
+        if (
+            [Scores(site).sees.all() for site in opened] != [Scores(site).sees.all() for site in trial.sites]
+            and plan.masks
+            and all(plan.values[a] in (None, "None") for a in plan.masks)
+        ):
+            yield Binding(trial.guess, remarks=[plan.layout])
+
+
+def _with_projection(search: Search, guess: Guess, plan: Plan) -> Plan:
+    """A model that has `encode` and `decode` keeps its last linear map in a third method."""
+    built = search.bench.specimen(guess).module
+    for function in functions_of(type(built)) if len(plan.methods) > 1 else ():
+        if re.search("proj|logit|head|out|linear|generator", function.__name__) and len(parameters(function)) == 2:
+            wrapped = replace(plan, around=f"module.{function.__name__}({{}})")
+            if search.attempt(guess, wrapped).sites:
+                return wrapped
+    return plan
+
+
+def _meant_causal(found: Found, definition: Definition, built: object) -> bool:
+    """A model on one sequence that feeds its own output back in a loop, or a class that says that it is causal."""
+    assert found.plan and found.trial.run
+    inputs = set(found.trial.guess.inputs)
+    if inputs & {"memory", "source", "k"} or any(set(o) == {"True", "False"} for o in found.plan.alternatives.values()):
+        return False
+    ran = {call.name for node in found.trial.run.tape.nodes for call in node.call.chain()}
+    declared = any(re.search("(?<!non)(?<!non_)causal", names.words(name)) for name in ran if name[:1].isupper())
+    generates = re.search(r"(?s)\b(for|while)\b.*\bself(\.forward)?\(.*(multinomial|argmax).*cat\(", definition.source)
+    switchable = any(
+        slot == "causal"
+        for function in definition.functions
+        for slot in (p.name for p in parameters(function) if is_named(p))
+    )
+    return bool((declared and not switchable) or (generates and "tokens" in inputs and isinstance(built, nn.Module)))
+
+
+def is_certain_crash(search: Search, found: Found) -> bool:
+    """Whether the best call's exception is the code's own fault, whatever a caller passes. In doubt it is not."""
+    trial, error = found.trial, found.trial.error
+    if error is None or isinstance(error, Unreadable | AbsentError) or is_refusal(error) or search.bench.left < 0:
+        return False
+    place = raised_at(error, "")
+    slots = list(search.template.all_slots()) if search.template else []
+    if not place.file or found.choice or search.around.needed or not all(slot.sure for slot in slots):
+        return False
+    if isinstance(error, NameError) and not isinstance(error, UnboundLocalError):
+        return "import *" not in "".join(text_at(replace(place, line=n)) for n in range(place.line or 0))
+    if isinstance(error, AttributeError):
+        return (
+            isinstance(error.obj, ModuleType)
+            or "before Module.__init__" in str(error)
+            or ("object has no attribute" in str(error) and place.component in str(error))
+        )
+    run, plan = trial.run, found.plan
+    if not run or not plan or plan.layout != "batch-first" or plan.alternatives or "None" in str(error):
+        return False
+    masks = [node for node in run.tape.inputs.values() if not node.roots and not node.ids]
+    plain = sum(slot.role in ("d_model", "hidden") for slot in slots) <= 1 and not any(
+        slot.role == "built" for slot in slots
+    )
+    touched = "mask" in text_at(place) or any(node.follows(mask) for node in run.graph.live for mask in masks)
+    return (
+        plain
+        and not touched
+        and any(map(is_dense, run.graph.live))
+        and isinstance(error, RuntimeError | TypeError | IndexError | ValueError)
+    )
+
+
+def why_not(found: Found | None, name: str) -> str:
+    """What stopped the best guess, and what to type next."""
+    if found is None or found.trial.error is None:
+        return "It has no `forward` whose call could be worked out. Write an adapter: see docs/adapters.md."
+    error, guess = found.trial.error, found.trial.guess
+    tried = Binding(guess).assumed.removesuffix(", called as ")
+    if isinstance(error, Unreadable):
+        return f"It ran as {tried}, but {error}."
+    place = raised_at(error, name)
+    what = f"{describe(error).rstrip('.')}{f' at line {place.line} of {place.component}' if place.line else ''}"
+    remedy = f"Give the constructor call, as in `attnspec check 'FILE:{name}(...)'`, or write an adapter."
+    return f"The best guess, {tried}, raised {what}. {remedy}"

@@ -1,0 +1,128 @@
+"""Bind the functions that take no sequence of vectors: mask builders, and tables of positions."""
+
+import ast
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import islice, product
+from types import FunctionType
+
+import numpy as np
+import torch
+
+from attnspec.bind import names
+from attnspec.bind.catalogue import Catalogue
+from attnspec.bind.constructors import REQUIRED
+from attnspec.bind.script import Binding
+from attnspec.bind.slots import is_named, parameters
+from attnspec.bind.trials import Bench, Guess
+from attnspec.observe.source import parsed
+from attnspec.observe.tape import tensors_in
+from attnspec.oracle import Array
+
+_TURNED = r"~|== ?(0|False)|!=|logical_not|1(\.0?)? ?-|\.eq\(|masked_fill|where|\.m?T\b|transpose"
+_TRIES = 24
+
+
+def _arguments(function: object, options: dict[str | None, list[str]], skip: int) -> Iterator[str]:
+    required = [
+        p
+        for p in parameters(function)[skip:]
+        if is_named(p) and (p.default is REQUIRED or names.setting(p.name) == "device")
+    ]
+    lists = []
+    for parameter in required:
+        role = (
+            "tokens"
+            if re.fullmatch(r"(seq|sequence|x|ids)(_?[qk])?", parameter.name)
+            else names.setting(parameter.name)
+        )
+        lists.append([f"{parameter.name}={option}" for option in options.get(role, options[None])])
+    return (", ".join(chosen) for chosen in islice(product(*lists), _TRIES))
+
+
+def bind_builder(
+    function: FunctionType, guess: Guess, callee: str, bench: Bench, catalogue: Catalogue, polarities: set[bool]
+) -> Iterator[Binding]:
+    """`polarities` says whether True keeps, for each mask that the program's attentions take."""
+    length = ["tokens.size(1)", "tokens"]
+    options = {"device": ['"cpu"'], "padding": ["0"], "max_len": length, "N": length, "d_model": length, "h": ["1"]}
+    keeps = polarities.copy().pop() if len(polarities) == 1 and not _is_turned(function, catalogue) else None
+    for arguments in _arguments(function, {None: length[::-1], **options}, skip=callee != "module"):
+        call = f"{callee}({arguments})"
+        trial = bench.attempt(replace(guess, body=(f"return {call}",)))
+        if trial.error or not trial.run or "tokens" not in trial.guess.inputs:
+            continue
+        padding = trial.run.padding().get("tokens", 0)
+        run = bench.attempt(trial.guess, "masked", {"tokens": padding}).run
+        for number, node in enumerate(run.results if run else ()):
+            picked = call if run and len(run.results) == 1 else f"{call}[{number}]"
+            if read := _reading(picked, node.value.numpy(), guess.sizes.B, guess.sizes.L, keeps):
+                yield Binding(replace(guess, body=(f"return {read}",)), "mask_builder", {"padding": padding})
+        return
+
+
+def _reading(call: str, mask: Array, batch: int, length: int, keeps: bool | None) -> str | None:
+    """An expression that is True where a query may see a key; None if this is no mask."""
+    if mask.shape == (batch, length):
+        call, mask = f"{call}[:, None]", mask[:, None]
+    if (
+        not 2 <= mask.ndim <= 4
+        or mask.shape[-1] != length
+        or mask.shape[-2] not in (1, length)
+        or len(np.unique(mask)) != 2
+    ):
+        return None
+    if mask.ndim > 2 and len(mask) not in (1, batch):
+        return None
+    if mask.min() < 0:
+        return f"{call} == 0"
+    corner = mask.reshape(-1, *mask.shape[-2:])[0, -1, 0]  # the last query may always see the first key
+    return f"{call} != 0" if (corner if keeps is None else keeps) else f"{call} == 0"
+
+
+def _is_turned(function: FunctionType, catalogue: Catalogue) -> bool:
+    """Whether a caller may change the result before an attention gets it. If so, its polarity proves nothing."""
+    for module in catalogue.modules:
+        files = {f.__code__.co_filename for d in catalogue.definitions.values() for f in d.functions}
+        for file in files | {getattr(module, "__file__", None) or ""}:
+            lines = [
+                ast.unparse(n) for n in ast.walk(parsed(file)) if isinstance(n, ast.Assign | ast.Return | ast.Expr)
+            ]
+            uses = [line for line in lines if f"{function.__name__}(" in line]
+            held = [name for line in uses if " = " in line for name in re.findall(r"\w+", line.partition(" = ")[0])]
+            later = (rf"(~|1 - |logical_not\(){name}\b|\b{name}( == |\.logical_not|\.eq)" for name in held)
+            if any(re.search(_TURNED, line) for line in uses) or any(
+                re.search(p, line) and "masked_fill" not in line for p in later for line in lines
+            ):
+                return True
+    return False
+
+
+def bind_table(function: object, guess: Guess, bench: Bench, skip: int = 0) -> Binding | None:
+    """A function or module that returns the positions' table, from sizes, from x or from token ids."""
+    length, width = ["x.size(1)", "torch.arange(x.size(1))"], ["x.size(2)"]
+    options = {
+        "device": ['"cpu"'],
+        "max_len": length,
+        "N": length,
+        "d_model": width,
+        "hidden": width,
+        "base": ["10000"],
+    }
+    inputs = (
+        ["x", "torch.ones(x.shape[:2], dtype=torch.long)", "x.transpose(0, 1)"]
+        if not isinstance(function, FunctionType)
+        else []
+    )
+    for arguments in _arguments(function, {None: [*inputs, *length, *width], **options}, skip):
+        table = f"torch.as_tensor(module({arguments}))"
+        trial = bench.attempt(replace(guess, body=(f"return {table}, x",)))
+        result = next(tensors_in([n.value for n in trial.run.results if not n.roots]), None) if trial.run else None
+        sizes = guess.sizes
+        if result is not None and result.is_floating_point() and result.dim() > 1 and result.shape[-1] == sizes.d_model:
+            table += ".transpose(0, 1)" if result.dim() == 3 and len(result) == sizes.L else ""
+            added = replace(guess, body=(f"return x + {table}[..., : x.size(1), :].to(x.dtype)",))
+            if not bench.attempt(added).error and not torch.equal(result, result.flip(-2)) or result.dim() == 3:
+                return Binding(added, remarks=["it returns the table"])
+    return None

@@ -1,0 +1,75 @@
+"""What a name suggests. This only orders the guesses."""
+
+import re
+from functools import cache
+
+_COUNT = r"(n|nb|no|num|number|total)_?(of_)?"
+_WIDTH = r"(dims?|dimension|size|width|depth|channels|features|units|len)"
+_SETTINGS = {
+    "dropout": r"drop|^(p|dp|rate|prob)$",
+    "epsilon": r"eps",
+    "device": r"device",
+    "padding": r"pad(?!.*(size|len))",
+    "scale": r"scal|temp",
+    "base": r"base|theta",
+    "ratio": r"ratio|mult|factor|expan(d|sion)(?!_" + _WIDTH + ")",
+    "max_len": r"max.*(len|seq|pos|token|step|sent|word|time)|block_size|context|ctx|position|len(gth)?s?$|seq|steps|pad",
+    "vocab": rf"voc|^{_COUNT}(src_|tgt_|trg_)?(tokens?|words?|embeddings|chars|symbols)$|(dict|token|word)s?_(size|num|count)|^v$",
+    "kv_heads": r"(kv|key_value).*(head|group)|groups?$",
+    "d_v": rf"^(d|dim|depth|size)_?(v|values?)$|^(v|values?)_?(head_)?{_WIDTH}$",
+    "d_k": rf"^(d|dim|depth|size)_?(k|q|qk|kq|kv|qkv|keys?|query|h)$|^(k|q|qk|kq|qkv|keys?|query)_?{_WIDTH}$|head_?{_WIDTH}|^(d|dim|size|depth)_?(per_)?head|per_head",
+    "h": r"head|^(h|nh|n_h)$",
+    "d_ff": r"ff|feed_?forward|inner|intermediate|filter|^(d_)?(mlp|pf|fc|dense|forward|expan\w+?|mid\w*?)(_|$)|_(mlp|fc)$",
+    "N": rf"^{_COUNT}.*(layer|block|enc|dec|stack)|(layers?|blocks?|stacks?)_?(num|count|n)$|(layers|blocks)$|^(n|nx|n_x|depth|l)$",
+    "hidden": r"hid",
+    "d_model": rf"model|emb|^(d|c|e|n_state)$|^d_|{_WIDTH}",
+    "classes": r"class|label|outputs?$",
+}
+_ARGUMENTS = {
+    "flag": r"^(is|use|return|need|with|output|get|apply)_|train|causal$|^masked$|verbose",
+    "mask": r"mask|pad|valid|lens$|lengths?$|keep|allow|visible|blocked|hide|ignore|forbid",
+    "weight": r"^w_?[qkvo]$|^[qkvo]_(proj_)?(weight|w)$|^w_?(query|key|value|out)$",
+    "positions": r"(^|_)pos(ition)?s?(_ids?)?$(?<!start_pos)",
+    "segments": r"seg|type",
+    "zero": r"start|offset|(layer|step)_?(idx|id|index)?$",
+    "none": r"cache|past|^state|label|freqs|^(cos|sin)$|rope|rotary",
+}
+_SIDES = {
+    "value": r"^(v|val|values?)(_|$)|_(v|values?)$",
+    "key": r"^(k|keys?)(_|$)|_(k|keys?)$",
+    "query": r"^(q|query|queries)(_|$)|_(q|query|queries)$",
+    "source": r"src|source|mem|context|ctx|cross|kv|(^|_)e(nc\w*)?(_|$)(?!.*dec)|dec\w*_enc",
+    "target": r"tgt|trg|tar|dec|self|causal|look|future|subsequent|peak|^y$",
+}
+
+
+@cache
+def words(name: str) -> str:
+    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", name).lower().strip("_")
+
+
+def _first(table: dict[str, str], name: str) -> str | None:
+    return next((meaning for meaning, pattern in table.items() if re.search(pattern, words(name))), None)
+
+
+@cache
+def setting(name: str) -> str | None:
+    """The role of a constructor's parameter, a config's field or a global."""
+    return _first(_SETTINGS, name)
+
+
+def argument(name: str) -> str | None:
+    """The role of a parameter of `forward` that is no sequence."""
+    return _first(_ARGUMENTS, name)
+
+
+def side(name: str) -> str | None:
+    """Which sequence a parameter of `forward` belongs to."""
+    return _first(_SIDES, name)
+
+
+def likeness(a: str, b: str) -> int:
+    """How many words of one name begin like words of the other."""
+    stems = [{word.replace("attn", "att")[:3] for word in words(name).split("_") if word} for name in (a, b)]
+    initials = "".join(word[:1] for word in words(b).split("_"))
+    return len(stems[0] & stems[1]) + (len(words(a)) > 1 and words(a).rstrip("n") in initials)

@@ -1,0 +1,33 @@
+"""§5.4: residual dropout."""
+
+from attnspec.diagnose import model as why
+from attnspec.diagnose import parts, wiring
+from attnspec.rules import NotApplicable, clause
+
+
+@clause("dropout.evaluation", paper="5.4", why=why.random_in_eval)
+def test_evaluation_is_deterministic(model):
+    """In evaluation mode nothing is dropped, whatever the rate."""
+    assert not model.random_in_eval()
+
+
+@clause("dropout.training", paper="5.4", why=why.idle_in_training)
+def test_training_drops_out(model):
+    """In training mode every dropout works, also after an evaluation."""
+    assert not model.idle_in_training()
+
+
+@clause("dropout.sub-layers", paper="5.4", why=wiring.dropout)
+def test_each_sub_layers_output_is_dropped(layer):
+    """Dropout is applied to each sub-layer's output, before the sum and the norm."""
+    if not layer.has_dropout:
+        raise NotApplicable
+    assert all(sublayer.dropped == ["branch"] for sublayer in layer.sublayers)
+
+
+@clause("dropout.embeddings", paper="5.4", why=parts.embedding_dropout)
+def test_the_sum_of_embeddings_and_positions_is_dropped(embedding):
+    """Dropout is applied to the sum of the embeddings and the positions."""
+    if embedding.dropped is None:
+        raise NotApplicable
+    assert embedding.dropped

@@ -1,0 +1,245 @@
+"""Measure one attention, stage by stage, for the clauses."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+import torch
+
+from attnspec.cases import Scenario
+from attnspec.observe.graph import ACTIVATIONS, Gather, Graph, array, on_source_side, settled
+from attnspec.observe.scores import Scores
+from attnspec.observe.sites import Feed, Site
+from attnspec.observe.source import behind
+from attnspec.observe.specimen import made_twice
+from attnspec.observe.tape import MOVES, RESHAPES, Node, tensors_in
+from attnspec.oracle import Array, Weights, merge, split
+from attnspec.parts import Attention, Function, Masking, Projection, Role
+from attnspec.result import Stage
+from attnspec.subject import Place
+
+
+def observe_attention(
+    site: Site, role: Role, masking: Callable[[Scenario], Masking], scenarios: tuple[Scenario, ...]
+) -> Attention:
+    graph, scores = site.graph, Scores(site)
+    queries, keys, values = site.rows[0], site.rows[1][:, :, 0], site.rows[2][:, :, 0]
+    operands = (queries, keys, values)
+    projections = _projections(site, operands, role == "alone")
+    gains = [projection.gain or 1 for projection in projections]
+
+    given = site.fed(lambda zeros: graph.random.standard_normal(zeros.shape))
+    q, k, v, logits, softmax, weights, heads = site.read(
+        given, *operands, scores.logits, scores.softmax, site.weights, site.heads
+    )
+
+    def run(*inputs: Array) -> Array:
+        fed = {feed.source: graph.native(feed.source, x) for feed, x in zip(site.feeds, inputs, strict=True)}
+        return _result(site, fed)
+
+    def score(q: Array, k: Array) -> Array:
+        fed = queries.scatter(q * gains[0]) | keys.scatter(k * gains[1])
+        bias = site.read(fed | keys.scatter(0), scores.logits)[0]
+        with np.errstate(invalid="ignore"):
+            scored: Array = site.read(fed, scores.logits)[0] - bias
+        return scored
+
+    def combine(heads: Array) -> Array:
+        return _result(site, site.heads.scatter(heads * gains[2]))
+
+    any_heads = graph.random.standard_normal(heads.shape)
+
+    def spoiled_heads(chosen: Array) -> list[Array]:
+        return [np.isnan(combine(split(site.spoiled(merge(any_heads), chosen), site.h))).any(-1)]
+
+    def recover() -> Weights:
+        maps = [
+            _affine(_projector(site, feed, operand, gain), graph.sequence(feed.source).shape)
+            for feed, operand, gain in zip(site.feeds, operands, gains, strict=True)
+        ]
+        maps.append(_affine(lambda joined: combine(split(joined, site.h)), merge(heads).shape))
+        return Weights(*(w for w, _ in maps), *(b for _, b in maps))
+
+    x_q, x_k, x_v = (graph.sequence(feed.source, given[feed.source]) for feed in site.feeds)
+    ways = [
+        graph.between(map(settled, feed.denses), operand.nodes)
+        for feed, operand in zip(site.feeds, operands, strict=False)
+    ]
+    scalings = [node for node in (*ways[0], *ways[1], *scores.before) if _scales(node)]
+    factors = [node for node in (*ways[0], *ways[1], *scores.before) if node.op in ("mul", "div")]
+    joining = graph.between(site.mixes, [site.out])
+    late = [node for node in graph.between(scores.softmax.nodes, site.weights.nodes) if node.op not in MOVES]
+    odd = [node for node in scores.before if node.op not in MOVES and node not in scalings + scores.maskings]
+    place = Place(site.call.owner().name, site.products[0].place.file, site.products[0].place.line)
+    called = site.call.owner().site if site.call.owner().site.file else place
+    return Attention(
+        place=place,
+        places={
+            "call": called,
+            "outer": place if called.file is None or site.call.owner().site != site.products[0].place else called,
+            "top": graph.tape.stack.outermost(site.call),
+            "scale": (scalings or site.products)[-1].place,
+            "scores": (odd or scores.maskings or site.products)[-1].place,
+            "softmax": (scores.anchors or site.weights.nodes)[0].place,
+            "weights": (late or site.mixes)[0].place,
+            "merge": next((n for n in joining if n.op in RESHAPES | {"cat", "sum", "mean"}), site.out).place,
+            "output": next((n for n in joining if n.op in ACTIVATIONS), site.out).place,
+        },
+        shapes=_shapes(site, scores),
+        sizes=replace(
+            graph.sizes, L=site.L, S=site.S, d_model=site.d_model, h=site.h, d_k=q.shape[-1], d_v=v.shape[-1]
+        ),
+        role=role,
+        projections=projections,
+        inputs=(x_q, x_k, x_v),
+        q=q / gains[0],
+        k=k / gains[1],
+        v=v / gains[2],
+        score=score,
+        factor=scores.factor * gains[0] * gains[1],
+        bias=scores.bias,
+        visible=scores.sees,
+        score_ops={node.op for node in scores.before},
+        scale_is_learned=any(c.learned for node in factors for c in node.constants),
+        bias_is_learned=any(c.learned for n in scores.maskings for c in n.constants)
+        or any(len(node.live_parents) > 1 for node in scores.before if node.op == "add"),
+        logits=logits,
+        softmax=softmax,
+        softmax_ops=sorted({node.op for node in scores.anchors}) * (len(scores.anchors) // len(scores.logits.nodes)),
+        weights=weights,
+        heads=heads / gains[2],
+        any_heads=any_heads,
+        output=run(x_q, x_k, x_v),
+        run=run,
+        combine=combine,
+        merged_from=site.place_of(site.where_from(spoiled_heads)[0]),
+        has_w_o=bool(site.w_o),
+        recover=recover,
+        masking=cache(masking),
+        scenarios=scenarios,
+        behind=behind,
+    )
+
+
+def _result(site: Site, given: dict[Node, torch.Tensor]) -> Array:
+    """The output as (B, L, ·). A bare attention function leaves its heads unmerged."""
+    if site.graph.axes(site.out):
+        return site.graph.sequence(site.out, site.graph.replay(given, [site.out])[0])
+    if site.w_o:
+        return array(site.graph.replay(given, [site.out])[0]).reshape(site.B, site.L, -1)
+    return merge(site.read(given, site.heads)[0])
+
+
+def _scales(node: Node) -> bool:
+    return node.op in ("mul", "div") and all(c.value.numel() == 1 for c in node.constants)
+
+
+def _projector(site: Site, feed: Feed, operand: Gather, gain: float) -> Function:
+    return lambda x: merge(site.read({feed.source: site.graph.native(feed.source, x)}, operand)[0]) / gain
+
+
+def _affine(function: Function, shape: tuple[int, ...]) -> tuple[Array, Array]:
+    """The matrix and bias of a map that is applied at each position, from its values on a basis."""
+    rows, width = shape[0] * shape[1], shape[2]
+    bias = function(np.zeros(shape))[0, 0]
+    basis = np.eye(-(-width // rows) * rows, width).reshape(-1, *shape)
+    return np.concatenate([function(x).reshape(rows, -1) for x in basis])[:width] - bias, bias
+
+
+def _projections(
+    site: Site, operands: tuple[Gather, Gather, Gather], alone: bool
+) -> tuple[Projection, Projection, Projection]:
+    graph = site.graph
+    vector = graph.random.standard_normal(max(graph.sequence(source).shape[2] for source in site.sources))
+    uniform = site.read(site.fed(lambda zeros: zeros + vector[: zeros.shape[2]]), *site.rows)
+    spoiled = site.read(site.fed(lambda zeros: np.where(np.arange(zeros.shape[2]), zeros, np.nan)), *operands)
+    reads, should_read, blamed = _inputs(site, alone)
+
+    def projection(i: int) -> Projection:
+        feed, operand = site.feeds[i], operands[i]
+        starts = [settled(dense) for dense in feed.denses] or [feed.source]
+        way = graph.between(starts, operand.nodes)
+        made = Gather(starts, np.arange(sum(node.value.numel() for node in starts)))
+
+        def after(numbers: Array) -> Array:
+            return site.read(made.scatter(numbers), operand)[0]
+
+        signs = graph.random.choice([-1.0, 1.0], len(made.index))
+        gain = float(np.sqrt(np.mean((after(signs) - after(0 * signs)) ** 2)))
+        dense = (feed.denses or operand.nodes)[0]
+        return Projection(
+            name="QKV"[i],
+            place=dense.place,
+            changed_at=next((node for node in way if node.op not in MOVES and not _scales(node)), dense).place,
+            split_at=next((node for node in way if node.op in RESHAPES), operand.nodes[0]).place,
+            passed_at=blamed,
+            made_at=lambda: made_twice(dense.call, dense.place),
+            reads=reads[i],
+            should_read=should_read[i],
+            projected=bool(feed.denses),
+            after=after,
+            width=len(made.index),
+            gain=gain * _weight_gain(dense),
+            positions=site.labels[i],
+            uniform=uniform[i] / (gain * _weight_gain(dense) or 1),
+            whole=bool(np.isnan(spoiled[i]).any(-1).all()),
+        )
+
+    return projection(0), projection(1), projection(2)
+
+
+def _weight_gain(dense: Node) -> float:
+    """A constant by which the weights are multiplied on their way into the map."""
+    scaled = (c for c in dense.constants if c.learned and c.op in ("mul", "div") and len(c.parents) == 1)
+    return next((float(c.value.norm() / c.parents[0].value.norm()) for c in scaled), 1.0)
+
+
+def _inputs(site: Site, alone: bool) -> tuple[list[str], list[str], Place | None]:
+    """What Q, K and V read, what they should, and the call that is to blame if it is not the attention itself."""
+    graph, sources = site.graph, [feed.source for feed in site.feeds]
+    roots = [name for name in ("x", "q", "memory", "k", "values", "v") if name in graph.tape.inputs]
+    if len(roots) > 1 and alone:
+        return [min(source.roots) for source in sources], (roots + roots[-1:] * 2)[:3], None
+
+    distinct: list[Node] = []
+
+    def name(node: Node) -> str:
+        if not any(_same(graph, node, other) for other in distinct):
+            distinct.append(node)
+        number = next(i for i, other in enumerate(distinct) if _same(graph, node, other))
+        return f"{'the memory' if on_source_side(node) != on_source_side(sources[0]) else 'sequence'} {number + 1}"
+
+    reads = [name(source) for source in sources]
+    passed = [graph.tape.known(t) for t in tensors_in(list(site.call.owner().arguments.values()))]
+    arguments = [name(nodes[0]) for nodes in passed if nodes and nodes[0].roots and graph.axes(nodes[0])]
+    others = [read for read in (*reads[1:], *arguments) if read.startswith("the memory")]
+    should_read = [reads[0], *[others[0] if others else reads[0]] * 2]
+    callers_fault = len(arguments) > 2 and sorted(arguments) == sorted(reads)
+    return reads, should_read, site.call.owner().site if callers_fault else None
+
+
+def _same(graph: Graph, a: Node, b: Node) -> bool:
+    x, y = graph.sequence(a), graph.sequence(b)
+    return a is b or (x.shape == y.shape and np.allclose(x, y, rtol=1e-5, atol=1e-6, equal_nan=True))
+
+
+def _shapes(site: Site, scores: Scores) -> list[Stage]:
+    def stage(name: str, symbols: str, node: Node) -> Stage:
+        return Stage(name, symbols, node.shape, node.place.file, node.place.line)
+
+    stages = [replace(stage("input", "(B, L, d_model)", site.feeds[0].source), file=None, line=None)]
+    for name, width, feed in zip("qkv", ("d_k", "d_k", "d_v"), site.feeds, strict=True):
+        stages += [stage(f"{name} projected", f"(B, L, h·{width})", dense) for dense in feed.denses[:1]]
+    for name, width, rows in zip("qkv", ("d_k", "d_k", "d_v"), site.rows, strict=True):
+        node, last = rows.nodes[0], rows.index.shape[-1]
+        if node.shape[-1] != last and node.live_parents:  # K, before it is transposed for the product
+            node = node.live_parents[0]
+        stages.append(stage(f"{name} split", f"(B, h, L, {width})", node))
+    stages += [
+        stage("scores", "(B, h, L, L)", site.products[0]),
+        stage("weights", "(B, h, L, L)", scores.softmax.nodes[0]),
+        stage("weights · V", "(B, h, L, d_v)", site.mixes[0]),
+        *(stage("concatenated", "(B, L, h·d_v)", dense.live_parents[0]) for dense in site.w_o[:1]),
+    ]
+    return [*stages, stage("output", "(B, L, d_model)", site.out)] if site.w_o else stages

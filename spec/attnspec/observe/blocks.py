@@ -1,0 +1,169 @@
+"""Find the norms and feed-forward networks in a graph, however they are written."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from attnspec.observe.frames import Call, common
+from attnspec.observe.graph import ACTIVATIONS, Gather, Graph, array, dominator, is_dense, settled, upstream
+from attnspec.observe.sites import Site
+from attnspec.observe.tape import MOVES, Node
+from attnspec.parts import FeedForward, Function, Norm
+from attnspec.subject import Place
+
+_NORMS = frozenset({"layer_norm", "rms_norm", "batch_norm", "group_norm", "instance_norm", "normalize"})
+_REDUCTIONS = frozenset(
+    {"mean", "var", "std", "sum", "norm", "vector_norm", "linalg_vector_norm", "var_mean", "std_mean"}
+)
+
+
+@dataclass(eq=False)
+class Block:
+    """A stretch of the graph from one sequence to another. `key` is the step that makes it what it is."""
+
+    graph: Graph
+    kind: str
+    start: Node
+    end: Node
+    key: Node
+    call: Call
+
+    @cached_property
+    def inside(self) -> list[Node]:
+        return self.graph.between([self.start], [self.end])
+
+    @cached_property
+    def weights(self) -> list[Node]:
+        constants = [c for node in self.inside for c in node.constants if c.learned]
+        leaves = (node for node in self.graph.tape.nodes if node.learned and not node.parents)
+        return [leaf for leaf in leaves if any(c.follows(leaf) and not _from_input(self.graph, c) for c in constants)]
+
+    @property
+    def identity(self) -> frozenset[int]:
+        return frozenset(leaf.tensor.data_ptr() for leaf in self.weights)
+
+
+def _from_input(graph: Graph, node: Node) -> bool:
+    return bool(graph.live) and node.follows(graph.live[0])
+
+
+def attention_block(site: Site) -> Block:
+    block = Block(site.graph, "attention", site.feeds[0].source, site.out, site.mixes[0], site.call)
+    block.inside = sorted(site.inside, key=lambda node: node.number)
+    return block
+
+
+def find_norms(graph: Graph, taken: set[Node]) -> Iterator[Block]:
+    for node in graph.live:
+        start = None if node in taken else _norm_input(graph, node)
+        end = start and _to_sequence(graph, _with_gain(node))
+        if start and end:
+            block = Block(graph, "norm", start, end, node, node.call)
+            taken = taken | set(block.inside)
+            yield block
+
+
+def _norm_input(graph: Graph, node: Node) -> Node | None:
+    """A norm is one of torch's, or a sequence divided by a statistic of itself."""
+    if node.op in _NORMS:
+        return graph.origin(node.live_parents[0])
+    if node.op not in ("div", "mul") or len(node.live_parents) != 2 or not (start := dominator(node.live_parents)):
+        return None
+    steps = graph.between([start], [node])
+    if not any(step.op in _REDUCTIONS for step in steps) or any(is_dense(step) for step in steps):
+        return None
+    if start.op == "sub" and len(start.live_parents) == 2:  # the mean is taken off first
+        start = dominator(start.live_parents) or start
+    return graph.origin(start)
+
+
+def _with_gain(node: Node) -> Node:
+    while len(node.children) == 1 and len((child := node.children[0]).live_parents) == 1:
+        small = all(sum(side > 1 for side in constant.shape) <= 1 for constant in child.constants)
+        if not (child.op in ("mul", "add", "addcmul") and small) and child.op not in ("to", "type_as", "type", "float"):
+            break
+        node = child
+    return node
+
+
+def _to_sequence(graph: Graph, node: Node) -> Node | None:
+    """The value as a sequence, if it was flattened on the way."""
+    while not graph.axes(node):
+        if len(node.children) != 1 or node.children[0].op not in MOVES:
+            return None
+        node = node.children[0]
+    return node
+
+
+def find_feed_forwards(graph: Graph, taken: set[Node]) -> Iterator[Block]:
+    """Two or more dense maps in a row, which end at the width where they began."""
+    free = [node for node in graph.live if is_dense(node) and node not in taken]
+    starts: dict[Node, Node | None] = {}
+    for dense in free:
+        reached = upstream(dense.live_parents, lambda node: is_dense(node) or node in taken)
+        if not all(node in starts for node in reached):
+            starts[dense] = graph.origin(dense.live_parents[0])
+            continue
+        start, *others = {starts[node] for node in reached}
+        starts[dense] = None if others else start
+        last = settled(dense)
+        while len(last.children) == 1 and last.children[0].op in ACTIVATIONS | {"dropout"}:
+            last = last.children[0]
+        while last.op == "dropout":
+            last = last.live_parents[0]
+        end = _to_sequence(graph, last)
+        if start and end and not others and graph.sequence(start).shape == graph.sequence(end).shape:
+            steps = graph.between([start], [dense])
+            for step in steps:
+                starts.pop(step, None)
+            yield Block(graph, "feed-forward", start, end, dense, common(*(n.call for n in steps if is_dense(n))))
+
+
+def observe_norm(block: Block) -> Norm:
+    graph = block.graph
+    return Norm(
+        place=block.key.place,
+        op=block.key.op,
+        input=graph.random.standard_normal(graph.sequence(block.start).shape),
+        run=graph.function(block.start, block.end),
+        parameters=[array(leaf.value).ravel() for leaf in block.weights],
+        statistics_at=next((node for node in block.inside if node.op in _REDUCTIONS), block.key).place,
+    )
+
+
+def observe_feed_forward(block: Block) -> FeedForward:
+    graph = block.graph
+    firsts = [settled(node) for node in upstream(block.key.live_parents, is_dense)]
+    hidden, last = block.key.live_parents[0], settled(block.key)
+
+    def between(starts: list[Node], end: Node) -> tuple[Function, int]:
+        flat = Gather(starts, np.arange(sum(node.value.numel() for node in starts)))
+        return lambda numbers: array(graph.replay(flat.scatter(numbers), [end])[0]).ravel(), len(flat.index)
+
+    activation, hidden_width = between(firsts, hidden)
+    ending, ending_width = between([last], block.end)
+    active = [node for node in graph.between(firsts, [hidden]) if node.op not in MOVES]
+    late = [node for node in graph.between([last], [block.end]) if node.op not in MOVES]
+    return FeedForward(
+        place=Place(block.call.owner().name, *_line((active or [block.key])[0].place, block)),
+        last_place=(late or [block.key])[0].place,
+        input=graph.random.standard_normal(graph.sequence(block.start).shape),
+        run=graph.function(block.start, block.end),
+        activation=activation,
+        hidden_width=hidden_width,
+        gated=hidden_width > hidden.value.numel(),
+        ending=ending,
+        ending_width=ending_width,
+    )
+
+
+def _line(place: Place, block: Block) -> tuple[str | None, int | None]:
+    """The line in the network's own class, not in an activation's."""
+    node = next(node for node in block.inside if node.place == place)
+    for call in node.call.chain():
+        if call.module is block.call.owner().module:
+            break
+        place = call.site
+    return place.file, place.line

@@ -1,0 +1,30 @@
+"""Run a function that builds a mask."""
+
+import numpy as np
+
+from attnspec.cases import case
+from attnspec.observe.masking import TRIANGLE
+from attnspec.observe.observation import describe
+from attnspec.observe.source import behind
+from attnspec.observe.specimen import Pass, Recipe, Specimen
+from attnspec.parts import MaskBuilder
+from attnspec.result import Component
+from attnspec.subject import Subject
+
+
+def observe_builder(recipe: Recipe, padding: int, assumed: str | None) -> Subject:
+    s = recipe.sizes
+    try:
+        run = Pass(Specimen(recipe, s), recipe.call, case(s, "masked", {"tokens": padding}), 0)
+        if run.error:
+            raise run.error
+        allows = run.results[0].value.numpy().astype(bool)
+        allows = np.broadcast_to(allows[:, 0] if allows.ndim == 4 else allows, (s.B, s.L, s.L))
+    except Exception as error:
+        return Subject([Component(recipe.name, "mask", False, f"{describe(error)}.", assumed)])
+    lines = [node for node in run.tape.nodes if node.place.file]
+    marked = [node for node in lines if node.op in ("tril", "triu", "le", "lt", "ge", "gt")]
+    marked = marked or [node for node in lines if node.op in ("eq", "ne")]
+    place = behind((marked or lines)[0].place, TRIANGLE) if lines else run.place()
+    part = MaskBuilder(place, allows, run.inputs["keep"])
+    return Subject([Component(recipe.name, "mask", True, None, assumed)], [("mask_builder", part)])

@@ -1,0 +1,108 @@
+"""The bottom of a stack: how tokens' embeddings and positions are combined."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from attnspec.observe.graph import Unreadable, is_dense
+from attnspec.observe.source import assignment, behind
+from attnspec.observe.specimen import members
+from attnspec.observe.tape import MOVES, Node
+from attnspec.observe.wiring import Wiring, same
+from attnspec.oracle import Array
+from attnspec.parts import Embedding
+from attnspec.subject import Place
+
+
+def observe_embeddings(wiring: Wiring, fixed_length: bool) -> Iterator[Embedding]:
+    graph = wiring.graph
+    entries = [stack[0][0].entry for stack in wiring.stacks]
+    firsts = [entry for entry in entries if not any(entry.follows(site.out) for site in wiring.run.sites)]
+    if not wiring.stacks and not wiring.networks and not any(is_dense(node) for node in graph.live):
+        firsts = [wiring.run.output] if graph.axes(wiring.run.output) else []
+    for entry in firsts:
+        root = next(node for node in graph.live if entry.follows(node) and not node.live_parents)
+        if (embedding := _observe(wiring, root, entry, fixed_length)) is not None:
+            yield embedding
+
+
+def _observe(wiring: Wiring, root: Node, entry: Node, fixed_length: bool) -> Embedding | None:
+    graph = wiring.graph
+    way = graph.between([root], [entry])
+    glue = [node for node in way if node not in wiring.taken]
+    sums = [node for node in glue if node.op in ("add", "sub", "cat") and any(c.real for c in node.constants)]
+    if root.op == "input" and not sums:
+        return None
+
+    # The stretch around the last sum that holds no norm and no dense map.
+    fences = [n.end for n in wiring.norms if entry.follows(n.end)] + [node for node in way if is_dense(node)]
+    pivot = sums[-1] if sums else root
+    base = max((node for node in (root, *fences) if pivot.follows(node)), key=lambda node: node.number)
+    tops = [n.start for n in wiring.norms if entry.follows(n.end)] + [n.live_parents[0] for n in way if is_dense(n)]
+    top = min((node for node in (entry, *tops) if node.follows(pivot)), key=lambda node: node.number)
+    if not graph.axes(base) or not graph.axes(top) or graph.sequence(base).shape != graph.sequence(top).shape:
+        raise Unreadable(f"the embeddings at line {top.place.line} are not laid out as the tokens are")
+
+    addends = [c for node in sums if node.follows(base) for c in node.constants if c.real]
+    trained = [
+        c for c in addends if any(c.follows(leaf) for leaf in graph.tape.nodes if leaf.tracked and not leaf.parents)
+    ]
+
+    def bottom(embedded: Array, without: list[Node]) -> Array:
+        given = {node: torch.zeros_like(node.value) for node in without} | {base: graph.native(base, embedded)}
+        return graph.sequence(top, graph.replay(given, [top])[0])
+
+    noise = graph.random.standard_normal(graph.sequence(base).shape)
+    table, fixed = bottom(0 * noise, []), bottom(0 * noise, trained)
+    learned = not same(table - fixed, np.broadcast_to((table - fixed)[:1, :1], table.shape))
+    moved = bottom(noise, []) - table
+    gain = float((moved * noise).sum() / (noise * noise).sum())
+    if np.abs(moved - gain * noise).max() > 1e-4 * np.abs(moved).max() + 1e-5 * np.abs(table).max():
+        if not wiring.stacks:
+            return None  # a rotation, say, which is judged in the attention that uses it
+        raise Unreadable(f"what is done to the embeddings up to line {top.place.line} is no scaling and sum")
+
+    scalings = [n for n in graph.between([base], [top]) if n.op not in MOVES and n not in sums]
+    norms = [norm for norm in wiring.norms if entry.follows(norm.end) and norm.start.follows(root)]
+    readers = [stack[0][0].block.key for stack in wiring.stacks if stack[0][0].entry is entry]
+    dropouts = [n for n in graph.between([pivot], readers) if n.rate and (n in way or graph.origin(n) is entry)]
+    has_dropout = wiring.stacks and root.op != "input" and any(d.rate for d in wiring.run.tape.dropouts)
+    return Embedding(
+        place=(scalings or [root if root.op != "input" else pivot])[0].place,
+        table_place=pivot.place if sums else _stack_line(wiring, root),
+        gain=gain if base is root and root.op != "input" else None,
+        table=table if learned else fixed,
+        learned=learned,
+        feeds_stack=bool(wiring.stacks),
+        from_tokens=root.op != "input",
+        norm=norms[0].key.place if norms else None,
+        dropped=bool(dropouts) if has_dropout else None,
+        loose=_loose(wiring, addends),
+        fixed_length=fixed_length,
+        behind=behind,
+    )
+
+
+def _stack_line(wiring: Wiring, root: Node) -> Place:
+    """Where positions were computed and dropped; else the embedding's line in the module that runs the stack."""
+    dead = (n for n in wiring.graph.live if n.op == "add" and n.follows(root) and not wiring.run.output.follows(n))
+    node = next(dead, root)
+    holders = {call for site in wiring.run.sites for call in site.call.chain()}
+    place = node.place
+    for call in node.call.chain():
+        if call in holders or node is not root:
+            break
+        place = call.site if call.site.file else place
+    return place
+
+
+def _loose(wiring: Wiring, addends: list[Node]) -> Place | None:
+    """A table kept as a plain attribute stays behind when the model moves to another device."""
+    nodes = [node for node in wiring.graph.tape.nodes if any(addend.follows(node) for addend in addends)]
+    if any(node.op in ("to", "type_as", "cuda") for node in nodes):
+        return None
+    for owner, name, member in members(wiring.root):
+        if name in vars(owner) and (node := next((n for n in nodes if n.tensor is member and n.real), None)):
+            return assignment(owner, name, node.place)
+    return None

@@ -1,0 +1,246 @@
+"""Questions about a tape's graph: which values are sequences, what is a matrix product, where each number went."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from math import prod
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from attnspec.cases import SOURCE_SIDE, Sizes
+from attnspec.observe.tape import MOVES, REARRANGEMENTS, Node, Tape
+from attnspec.oracle import Array
+
+PRODUCTS = frozenset({"matmul", "bmm", "mm", "einsum", "baddbmm", "addmm", "linear", "conv1d", "tensordot"})
+ACTIVATIONS = frozenset(
+    "relu relu6 gelu silu elu selu celu leaky_relu prelu mish tanh sigmoid softplus hardtanh hardswish".split()
+)
+
+
+class Unreadable(Exception):
+    """The code does something that cannot be read as one of the paper's parts. That is never a fault."""
+
+
+def array(tensor: Tensor) -> Array:
+    return tensor.detach().double().numpy()
+
+
+def is_product(node: Node) -> bool:
+    """A sum of products of two live values, as QKᵀ is."""
+    if node.op == "sum" and node.live_parents:
+        inner = node.live_parents[0]
+        return inner.op == "mul" and len({parent.shape for parent in inner.live_parents}) == 2
+    return node.op in PRODUCTS and len(node.live_parents) >= 2
+
+
+def is_dense(node: Node) -> bool:
+    """A live value times a matrix of weights."""
+    weights = (c.learned or (c.op == "leaf" and len(c.shape) == 2) for c in node.constants)
+    return node.op in PRODUCTS and len(node.live_parents) == 1 and any(weights)
+
+
+def settled(dense: Node) -> Node:
+    """A dense map's result, with its bias if that is added in a step of its own."""
+    match dense.children:
+        case [child] if child.op == "add" and len(child.live_parents) == 1 and child.constants:
+            bias = child.constants[0]
+            return child if bias.learned and bias.value.numel() < child.value.numel() // 2 else dense
+    return dense
+
+
+def upstream(nodes: Iterable[Node], stop: Callable[[Node], bool]) -> list[Node]:
+    """The nearest live ancestors, these nodes included, at which `stop` holds or the graph begins."""
+    pending, seen, found = list(nodes), set(), []
+    while pending:
+        node = pending.pop()
+        if node not in seen:
+            seen.add(node)
+            if stop(node) or not node.live_parents:
+                found.append(node)
+            else:
+                pending += node.live_parents
+    return sorted(found, key=lambda node: node.number)
+
+
+def dominator(nodes: Iterable[Node]) -> Node | None:
+    """The last live value that every path to these nodes passes through."""
+    frontier = set(nodes)
+    while len(frontier) > 1:
+        last = max(frontier, key=lambda node: node.number)
+        if not last.live_parents:
+            return None
+        frontier = frontier - {last} | set(last.live_parents)
+    return frontier.pop()
+
+
+def on_source_side(node: Node) -> bool:
+    return node.roots <= SOURCE_SIDE
+
+
+@dataclass
+class Contraction:
+    """A product as (G, M, C) × (G, N, C) → (G, M, N). The arrays hold flat positions in each of the three values."""
+
+    left: Node
+    right: Node
+    in_left: Array
+    in_right: Array
+    in_result: Array
+
+    def swapped(self) -> "Contraction":
+        return Contraction(self.right, self.left, self.in_right, self.in_left, self.in_result.swapaxes(1, 2))
+
+
+def contraction(node: Node) -> Contraction:
+    left, right = (node.live_parents[0] if node.op == "sum" else node).live_parents[-2:]
+    a, b, out = _subscripts(node, len(left.shape), len(right.shape))
+    size: dict[str, int] = {}
+    for labels, shape in ((a, left.shape), (b, right.shape)):
+        size |= {label: max(n, size.get(label, 1)) for label, n in zip(labels, shape, strict=True)}
+    groups = [x for x in out if x in a and x in b]
+    rows, columns = [x for x in out if x not in b], [x for x in out if x not in a]
+    summed = [x for x in a if x not in out]
+    if set(summed) != set(b) - set(out) or prod(size[x] for x in out) != node.value.numel():
+        raise Unreadable(f"the product at line {node.place.line} is no plain matrix product")
+
+    def positions(labels: str, shape: Iterable[int], *axes: list[str]) -> Array:
+        flat = np.arange(prod(shape)).reshape(tuple(shape))
+        whole = np.broadcast_to(flat, [size[x] for x in labels]).transpose([labels.index(x) for y in axes for x in y])
+        return whole.reshape([prod(size[x] for x in axis) for axis in axes])
+
+    return Contraction(
+        left,
+        right,
+        positions(a, left.shape, groups, rows, summed),
+        positions(b, right.shape, groups, columns, summed),
+        positions(out, [size[x] for x in out], groups, rows, columns),
+    )
+
+
+def _subscripts(node: Node, left: int, right: int) -> tuple[str, str, str]:
+    """The product in einsum's notation, with no ellipsis."""
+    if node.op == "sum":
+        labels = "abcdefgh"[: max(left, right)]
+        axis = node.kwargs.get("dim", node.kwargs.get("axis", node.args[-1]))
+        if isinstance(axis, int):
+            return labels[-left:], labels[-right:], labels.replace(labels[axis], "")
+    equation = node.args[0] if node.op == "einsum" else "...mc,...cn->...mn"
+    terms = re.split(",|->", str(equation).replace(" ", ""))
+    if len(terms) != 3 or min(left, right) < 2 or node.op in ("sum", "linear", "conv1d", "tensordot"):
+        raise Unreadable(f"the product at line {node.place.line} is no plain matrix product")
+    widths = [rank - len(term.replace("...", "")) for term, rank in zip(terms, (left, right), strict=False)]
+    a, b, out = (t.replace("...", "012345"[6 - n :]) for t, n in zip(terms, (*widths, max(widths)), strict=True))
+    return a, b, out
+
+
+class Graph:
+    """A tape, with the sizes that tell its axes apart."""
+
+    def __init__(self, tape: Tape, sizes: Sizes) -> None:
+        self.tape, self.sizes = tape, sizes
+        self.random = np.random.default_rng(3762)
+        self.between, self.replay = tape.between, tape.replay
+
+    @cached_property
+    def live(self) -> list[Node]:
+        return [node for node in self.tape.nodes if node.roots]
+
+    def axes(self, node: Node) -> tuple[int, ...] | None:
+        """The order of axes that makes a value (B, length, width), if it is a batch of sequences."""
+        shape, s = node.shape, self.sizes
+        if node.op == "input":
+            return (0, 2, 1, 3) if len(shape) == 4 else (0, 1, 2)
+        if len(shape) == 2 and s.B == 1:
+            shape = (1, *shape)
+        if len(shape) != 3 or s.B not in shape[:2]:
+            return None
+        batch = shape.index(s.B)
+        first, second = (axis for axis in range(3) if axis != batch)
+        if shape[second] in (s.L, s.S) and shape[first] not in (s.L, s.S):
+            first, second = second, first
+        return (batch, first, second) if shape[first] > 1 else None
+
+    def sequence(self, node: Node, value: Tensor | None = None) -> Array:
+        """A value as (B, length, width)."""
+        axes = self.axes(node)
+        if axes is None:
+            raise Unreadable(f"the value at line {node.place.line} is not laid out as a batch of sequences")
+        data = array(node.value if value is None else value)
+        data = (data[None] if data.ndim == 2 else data).transpose(axes)
+        return data.reshape(*data.shape[:2], -1)
+
+    def native(self, node: Node, sequence: Array) -> Tensor:
+        """The inverse of `sequence`."""
+        axes = self.axes(node) or ()
+        shape = (1, *node.shape) if len(node.shape) == 2 else node.shape
+        data = sequence.reshape([shape[axis] for axis in axes]).transpose(np.argsort(axes)).reshape(node.shape)
+        return torch.tensor(data, dtype=node.value.dtype)
+
+    def noise(self, node: Node) -> Tensor:
+        return torch.tensor(self.random.standard_normal(node.shape), dtype=node.value.dtype)
+
+    def function(self, start: Node, end: Node) -> Callable[[Array], Array]:
+        """What lies between two sequences, as a function on (B, length, width) arrays."""
+        return lambda x: self.sequence(end, self.replay({start: self.native(start, x)}, [end])[0])
+
+    def origin(self, node: Node) -> Node | None:
+        """The earliest sequence of which this value is only a rearrangement."""
+        found = node if self.axes(node) else None
+        while node.op in MOVES and len(set(node.live_parents)) == 1 and node.op not in ("cat", "pad", "setitem"):
+            node = node.live_parents[0]
+            found = node if self.axes(node) else found
+        return found
+
+    def last_sequence(self, node: Node) -> Node | None:
+        """This value or, if it is flattened, pooled or cut to one position, the sequence that it was made from."""
+        return next((n for n in reversed(self.live) if node.follows(n) and self.axes(n)), None)
+
+    def carry(self, labels: Mapping[Node, Array], ends: list[Node]) -> dict[Node, Array]:
+        """Follow labels, one on each number, through rearrangements and elementwise steps. −1 is no label."""
+        held = {node: torch.tensor(label).reshape(node.shape).double() for node, label in labels.items()}
+
+        def read(node: Node) -> Tensor:
+            return held[node] if node in held else torch.full(node.shape, -1.0).double() if node.real else node.value
+
+        for node in self.between(labels, ends):
+            if node.op in REARRANGEMENTS:
+                held[node] = node.again(read)
+            elif fitting := [p for p in node.live_parents if p in held and p.value.numel() == node.value.numel()]:
+                held[node] = held[fitting[0]].reshape(node.shape)
+        return {node: label.long().numpy() for node, label in held.items()}
+
+
+@dataclass
+class Gather:
+    """Numbers picked from several values, as one array. `index` counts through the values one after another."""
+
+    nodes: list[Node]
+    index: Array
+
+    def __call__(self, values: Iterable[Tensor]) -> Array:
+        picked: Array = np.concatenate([array(value).ravel() for value in values])[self.index]
+        return picked
+
+    def __getitem__(self, key: object) -> "Gather":
+        return Gather(self.nodes, self.index[key])  # type: ignore[call-overload]
+
+    def scatter(self, numbers: Array | float) -> dict[Node, Tensor]:
+        """The values that would give these numbers."""
+        counts = [node.value.numel() for node in self.nodes]
+        flat = np.zeros(sum(counts))
+        flat[self.index] = numbers
+        pieces = zip(self.nodes, np.split(flat, np.cumsum(counts)[:-1]), strict=True)
+        return {node: torch.tensor(piece.reshape(node.shape), dtype=node.value.dtype) for node, piece in pieces}
+
+    @staticmethod
+    def of(pieces: Iterable[tuple[Node, Array]]) -> "Gather":
+        """Join, along the first axis, arrays of flat positions in each value."""
+        pieces = list(pieces)
+        nodes = list(dict.fromkeys(node for node, _ in pieces))
+        offsets = dict(zip(nodes, np.cumsum([0] + [node.value.numel() for node in nodes]), strict=False))
+        if len({index.shape[1:] for _, index in pieces}) != 1:
+            raise Unreadable(f"the heads at line {nodes[0].place.line} differ in size")
+        return Gather(nodes, np.concatenate([index + offsets[node] for node, index in pieces]))

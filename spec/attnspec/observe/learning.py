@@ -1,0 +1,128 @@
+"""Parameters and gradients: what is registered, what is used, and what can learn."""
+
+import ast
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+
+from attnspec.observe.graph import array, is_dense
+from attnspec.observe.source import assignment, is_read, methods, parsed
+from attnspec.observe.specimen import Pass, members
+from attnspec.observe.tape import Node
+from attnspec.observe.wiring import Wiring
+from attnspec.parts import Event, Logits
+from attnspec.subject import Place
+
+
+def _weights(run: Pass) -> list[Node]:
+    return [node for node in run.tape.nodes if node.op == "leaf" and node.tracked]
+
+
+def unregistered(run: Pass, module: object) -> Iterator[Event]:
+    if not isinstance(module, nn.Module):
+        return
+    registered = {id(parameter) for parameter in module.parameters()}
+    strays = [node for node in _weights(run) if id(node.tensor) not in registered and run.output.follows(node)]
+    plain = [(owner, name, member) for owner, name, member in members(module) if name in vars(owner)]
+    for node in strays:
+        for owner, name, member in plain:
+            if any(node.tensor is t for t in (member.parameters() if isinstance(member, nn.Module) else [member])):
+                yield Event(assignment(owner, name, node.place), f"keeps `{name}` where torch does not register it")
+                break
+        else:
+            yield Event(node.place, "makes new weights in every forward pass")
+
+
+def unused(run: Pass, module: object) -> Iterator[Event]:
+    """Parameters that no path can use. One that another method, branch or file may use is left alone."""
+    if not isinstance(module, nn.Module):
+        return
+    touched = {id(node.tensor): node for node in _weights(run)}
+    useful = {key for key, node in touched.items() if any(result.follows(node) for result in run.results)}
+    called = {id(call.module) for node in run.graph.live for call in node.call.chain()}
+    vocabularies = {len(c.value) for node in run.tape.lookups for c in node.constants if c.real}
+    for owner, name, member in members(module):
+        tensors = list(member.parameters()) if isinstance(member, nn.Module) else [member]
+        tensors = [tensor for tensor in tensors if isinstance(tensor, nn.Parameter) and tensor.requires_grad]
+        in_use = owner is module or any(id(parameter) in useful for parameter in owner.parameters())
+        if not tensors or any(id(t) in useful for t in tensors) or id(owner) not in called or not in_use:
+            continue
+        place = assignment(owner, name, Place(""))
+        if not place.file or (owner is module and vocabularies & {len(t) for t in tensors if t.dim() == 2}):
+            continue  # an output projection is often applied by the training loop
+        dropped = [n for n in run.graph.live if any(c.tensor is t for c in n.constants for t in tensors)]
+        if dropped and not _kept(owner, dropped[0].place):
+            yield Event(dropped[0].place, f"computes `{name}` and does not use the result")
+        elif not dropped and not is_read(owner, name) and not _named_elsewhere(place.file, name):
+            yield Event(place, f"never uses `{name}`")
+
+
+def _kept(owner: nn.Module, place: Place) -> bool:
+    """Whether the method at this line branches or stores things, so that a dropped value may have another use."""
+    holding = (
+        m for file, m in methods(owner) if file == place.file and m.lineno <= (place.line or 0) <= (m.end_lineno or 0)
+    )
+    nodes = [node for method in holding for node in ast.walk(method)]
+    stores = any(isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store) for node in nodes)
+    return stores or sum(isinstance(node, ast.Return) for node in nodes) > 1
+
+
+def _named_elsewhere(file: str, name: str) -> bool:
+    reads = (node for node in ast.walk(parsed(file)) if isinstance(node, ast.Attribute) and node.attr == name)
+    return any(getattr(node.value, "id", None) != "self" for node in reads)
+
+
+def cuts(run: Pass) -> Iterator[Event]:
+    """Where leaving the autograd graph changes a gradient. Detaching the maximum in a softmax changes none."""
+    suspects = [n for n in run.tape.nodes if n.real and not n.tracked and any(p.tracked for p in n.parents)]
+    suspects = [node for node in suspects if run.output.follows(node)]
+    starts = _weights(run) + [node for node in run.tape.inputs.values() if node.roots]
+    direction = run.graph.noise(run.output)
+
+    def gradient(fixed: list[Node]) -> Tensor:
+        given = {node: node.value.clone().requires_grad_() for node in starts}
+        with torch.enable_grad():
+            (output,) = run.graph.replay(given | {node: node.value for node in fixed}, [run.output])
+            total = (output * direction).sum() + 0 * sum(value.sum() for value in given.values())
+        return torch.cat([part.flatten() for part in torch.autograd.grad(total, list(given.values()))])
+
+    for place in dict.fromkeys(node.place for node in suspects):
+        whole = gradient([])
+        lost = float((gradient([node for node in suspects if node.place == place]) - whole).norm() / whole.norm())
+        if lost > 1e-3:
+            yield Event(place, f"{lost:.0%}")
+
+
+def backward_error(run: Pass) -> Event | None:
+    weights = [node.tensor for node in _weights(run) if node.tensor.is_leaf]
+    try:
+        if weights and run.output.tracked:
+            with torch.enable_grad():
+                torch.autograd.grad(run.output.tensor.sum(), weights, allow_unused=True, retain_graph=True)
+    except RuntimeError as error:
+        written = [node for node in run.tape.written if node.roots and str(list(node.shape)) in str(error)]
+        if "inplace operation" in str(error) and (written := written or run.tape.written):
+            return Event(written[0].place, str(error).partition(":")[0])
+    return None
+
+
+def observe_logits(wiring: Wiring) -> Logits | None:
+    """The map from a stack's output back to the vocabulary."""
+    run = wiring.run
+    tables = [leaf for node in run.tape.lookups for leaf in _weights(run) if node.follows(leaf)]
+    heads = [n for n in run.graph.live if is_dense(n) and n not in wiring.taken and run.output.follows(n)]
+    if not (tables and heads and wiring.stacks and any(len(table.value) in heads[-1].shape for table in tables)):
+        return None
+    head = heads[-1]
+    matrices = [leaf for leaf in _weights(run) if len(leaf.shape) == 2 and any(c.follows(leaf) for c in head.constants)]
+    way = run.graph.between([wiring.stacks[-1][-1][-1].result], [run.output])
+    scalings = [n for n in way if n.op in ("mul", "div") and n not in wiring.taken and len(n.live_parents) == 1]
+    softmaxes = [node for node in way if node.op in ("softmax", "exp", "div")]
+    return Logits(
+        place=head.place,
+        matrices=len({leaf.tensor.data_ptr() for leaf in tables + matrices}),
+        scaled_at=scalings[0].place if scalings else None,
+        values=array(run.output.value),
+        last_place=(softmaxes or [run.output])[0].place,
+    )

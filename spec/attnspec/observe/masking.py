@@ -1,0 +1,155 @@
+"""What an attention hides, against what its caller asked it to hide, and the lines that decide it."""
+
+from collections.abc import Collection
+from typing import Literal
+
+import numpy as np
+
+from attnspec.observe.frames import common
+from attnspec.observe.graph import Unreadable, on_source_side
+from attnspec.observe.scores import Scores
+from attnspec.observe.sites import Site
+from attnspec.observe.source import behind
+from attnspec.observe.specimen import Pass
+from attnspec.observe.tape import Node, tensors_in
+from attnspec.oracle import Array
+from attnspec.parts import Masking
+from attnspec.subject import Place
+
+# The inputs through which each sequence's padding can arrive; a token input counts once its padding id is known.
+_PADDING = {
+    False: ("keep", {"mask", "keep", "lengths", "tokens"}),
+    True: ("source_keep", {"memory_mask", "source_keep", "source_lengths", "source"}),
+}
+TRIANGLE = r"tri[lu]?\b|tri[lu]_|[<>]=? ?[\w.]+(\[|\.unsqueeze|\.view)"
+
+
+def offered(run: Pass, padding: Collection[str]) -> set[str]:
+    """The inputs that can hide something in this call."""
+    return {name for name in run.tensors if name not in ("tokens", "source") or name in padding}
+
+
+def is_padded(site: Site, names: set[str]) -> bool:
+    return bool(names & _PADDING[on_source_side(site.feeds[1].source)][1])
+
+
+def asked(site: Site, inputs: dict[str, Array], names: set[str]) -> tuple[Array, Array]:
+    """What these inputs allow each query to see, (B, 1, L, S), and which queries are real, (B, L)."""
+    sides = [on_source_side(feed.source) for feed in site.feeds[:2]]
+
+    def keep(side: bool, length: int) -> Array:
+        name, carriers = _PADDING[side]
+        if not names & carriers:
+            return np.ones((site.B, length), bool)
+        return _cropped(inputs[name], (length,))
+
+    given = np.repeat(keep(sides[1], site.S)[:, None], site.L, axis=1)
+    for name in {(False, False): ("mask", "causal"), (False, True): ("memory_mask",)}.get((sides[0], sides[1]), ()):
+        if name in names:
+            given = given & _cropped(inputs[name], (site.L, site.S))
+    return given[:, None], keep(sides[0], site.L)
+
+
+def _cropped(mask: Array, lengths: tuple[int, ...]) -> Array:
+    """A model may drop its input's last token, as teacher forcing does."""
+    if any(have - need not in (0, 1) for have, need in zip(mask.shape[-len(lengths) :], lengths, strict=True)):
+        raise Unreadable("its attention runs over a sequence of another length than its input's")
+    return mask[(..., *map(slice, lengths))]
+
+
+def observe_masking(run: Pass, site: Site, names: set[str]) -> Masking:
+    scores = Scores(site)
+    if scores.sees.shape[-1] != site.S:
+        raise Unreadable("its queries do not meet every key")
+    given, real = asked(site, run.inputs, names)
+    early = [node for node in scores.maskings if node in scores.before]
+    late = [node for node in scores.maskings if node not in scores.before]
+    steps = (late if scores.cleared.any() else early) or scores.maskings
+    applied_at = steps[-1].place if steps else (scores.anchors or site.mixes)[0].place
+    made = [n for n in run.tape.nodes if not n.roots and not n.learned and any(step.follows(n) for step in steps)]
+    made = [node for node in made if any(c.follows(node) for step in steps for c in step.constants)]
+
+    def last(*ops: str) -> Place | None:
+        return next((node.place for node in reversed(made) if node.op in ops and node.place.file), None)
+
+    how: Literal["none", "fill", "product", "after"] = "fill" if steps else "none"
+    if scores.cleared.any():
+        how = "after"
+    elif any(node.op == "mul" for node in early) and (scores.bias[scores.marked] == 0).all():
+        how = "product"
+    fills = [value for node in early if node.op in ("masked_fill", "setitem") for value in node.args[1:]]
+    fills += [node.kwargs.get("value") for node in early]
+    triangle = last("tril", "triu", "tril_indices", "triu_indices", "le", "lt", "ge")
+    leaves = [node.place for node in made if node.op == "leaf" and node.value.numel() > 1]
+    found = (behind(place, TRIANGLE) for place in (*leaves, applied_at))
+    return Masking(
+        given=np.broadcast_to(given, scores.sees.shape),
+        real=real,
+        sees=scores.sees,
+        weights=scores.level,
+        bias=scores.bias,
+        how=how,
+        fill=min((float(value) for value in fills if isinstance(value, int | float)), default=0.0),
+        applied_at=applied_at,
+        built_at=triangle or next((p for p in found if p not in (*leaves, applied_at)), last("eq", "ne") or applied_at),
+        padding_at=last("eq", "ne") or applied_at,
+        hides_padded_queries=_on_queries(run, made),
+        drops_triangle=_drops_triangle(run, site),
+        spread_at=last("repeat", "tile", "cat") or last("view", "reshape", "getitem", "expand") or applied_at,
+        lost=lambda kind: _lost(run, site, scores, kind, made),
+    )
+
+
+def _on_queries(run: Pass, made: list[Node]) -> bool:
+    """Whether padding reaches the mask as a column of queries and never as a row of keys."""
+    tokens = [node for node in made if any(node.follows(ids) for ids in run.tape.inputs.values() if ids.ids)]
+    thin = [node.shape[-2:] for node in tokens if len(node.shape) > 2 and node.children == [] and 1 in node.shape[-2:]]
+    return bool(thin) and thin[-1][1] == 1 and thin[-1][0] > 1
+
+
+def _drops_triangle(run: Pass, site: Site) -> bool:
+    """Whether the code masks these scores with a triangle and drops the result, or makes one and never uses it."""
+    for node in run.tape.nodes:
+        beside = node.live_parents and node.live_parents[0] in (*site.products, *site.path)
+        masks = node.constants if beside else [node] if node.op in ("tril", "triu") else []
+        if any(_is_mask(run, mask, "causal", site.S, False) for mask in masks) and not run.output.follows(node):
+            return bool(beside) or not any(r.follows(node) for r in run.results)
+    return False
+
+
+def _lost(run: Pass, site: Site, scores: Scores, kind: str, made: list[Node]) -> tuple[bool, Place]:
+    """Follow a mask that had no effect down the calls, to the line that lets go of it."""
+    weights = site.weights.nodes
+    for node in run.graph.live:
+        beside = node.live_parents and node.live_parents[0] in (*site.products, *site.path)
+        if beside and node.op in ("masked_fill", "where", "add") and not any(w.follows(node) for w in weights):
+            return True, node.place
+
+    source = on_source_side(site.feeds[1].source)
+    masks = [n for n in run.tape.nodes[: site.out.number] if _is_mask(run, n, kind, site.S, source)]
+    tensors = {id(node.tensor) for node in masks}
+    inner = (scores.anchors or site.mixes)[0]
+    below, owner = inner.place, set(site.call.owner().chain()) - {site.call.owner()}
+    for call in inner.call.chain():
+        held = any(id(t) in tensors for t in tensors_in(list(call.arguments.values())))
+        builds = any(common(node.call, inner.call) is call for node in masks if node.op != "input")
+        if held or builds:
+            inside = call not in owner
+            if builds and not held and made and made[-1].place.file and not inside:
+                combined = [n for n in made if common(n.call, inner.call) is call and n.call is not call]
+                dropped = [n for n in masks if any(n.call is m.call for m in combined)]
+                return False, dropped[-1].place if dropped else below
+            return inside and held, below
+        below = call.site if call.site.file else below
+    own = [node.place for node in made if node.place.file and node.call not in set(inner.call.chain())]
+    return False, own[-1] if own else inner.place
+
+
+def _is_mask(run: Pass, node: Node, kind: str, length: int, source: bool) -> bool:
+    if node.roots or node.learned or node.ids or not node.shape:
+        return False
+    if kind == "causal":
+        square = node.shape[-2:] == (length, length)
+        return square and bool((node.value[..., 0, -1] != node.value[..., -1, 0]).all())
+    carriers = [run.tape.inputs[name] for name in _PADDING[source][1] if name in run.tape.inputs]
+    return any(map(node.follows, carriers))

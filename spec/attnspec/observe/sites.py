@@ -1,0 +1,245 @@
+"""Find each attention in a graph, and put its values in the paper's order, (B, h, L, ·), whatever the code's layout.
+
+An attention is two products of live values, the first feeding the second. Which sample and position a row belongs to
+is measured, by putting NaN at positions of the input and seeing where it arrives.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from attnspec.observe.frames import Call, common
+from attnspec.observe.graph import (
+    ACTIVATIONS,
+    Contraction,
+    Gather,
+    Graph,
+    Unreadable,
+    contraction,
+    dominator,
+    is_dense,
+    is_product,
+    settled,
+    upstream,
+)
+from attnspec.observe.tape import MOVES, Node
+from attnspec.oracle import Array
+
+NOWHERE = -1  # the label of a row that belongs to no one position
+
+
+@dataclass
+class Feed:
+    """How Q, K or V comes from a sequence."""
+
+    source: Node
+    denses: list[Node]  # none if it is not projected
+
+
+@dataclass
+class Mix:
+    """weights · V, with the products that its weights come from."""
+
+    node: Node
+    form: Contraction  # the weights are on the left
+    products: list[Node]
+
+
+def positions(coded: Callable[[Array], list[Array]], count: int) -> list[Array]:
+    """Which of `count` positions each result depends on, or NOWHERE. `coded` gets a choice of them to spoil."""
+    labels: list[Array] = []
+    for bit in range(max(count - 1, 1).bit_length()):
+        chosen = np.arange(count) >> bit & 1 == 1
+        ones, zeros = coded(chosen), coded(~chosen)
+        labels = labels or [np.zeros(one.shape, int) for one in ones]
+        for label, one, zero in zip(labels, ones, zeros, strict=True):
+            label[...] = np.where((one == zero) | (label == NOWHERE), NOWHERE, label | one.astype(int) << bit)
+    return labels
+
+
+def find_sites(graph: Graph) -> list["Site"]:
+    mixes: list[Mix] = []
+    for node in filter(is_product, graph.live):
+        form = contraction(node)
+        for oriented in (form, form.swapped()):
+            reached = upstream([oriented.left], lambda n: is_product(n) or is_dense(n))
+            if products := [n for n in reached if is_product(n) and all(n is not mix.node for mix in mixes)]:
+                mixes.append(Mix(node, oriented, products))
+                break
+    used = {node for mix in mixes for node in (mix.node, *mix.products)}
+    # Scores that are computed and dropped belong to no mix either; only a product that is used can hide an attention.
+    if stray := [node for node in graph.live if is_product(node) and node not in used and node.children]:
+        raise Unreadable(f"the product at line {stray[0].place.line} is not part of softmax(QKᵀ)V")
+
+    sites: list[Site] = []
+    while mixes:
+        cone = _cone(graph, [mix.node for mix in mixes if not any(_after(mix, other) for other in mixes)])
+        joined = [node for node in cone if node.follows(mixes[0].node)]
+        heads = [mix for mix in mixes if any(node.follows(mix.node) for node in joined)]
+        sites.append(Site(graph, heads, joined, {dense for site in sites for dense in site.w_o}))
+        mixes = [mix for mix in mixes if all(mix is not head for head in heads)]
+    return sites
+
+
+def _after(mix: Mix, other: Mix) -> bool:
+    return mix is not other and mix.node.follows(other.node)
+
+
+def _cone(graph: Graph, mixes: list[Node]) -> list[Node]:
+    """What is made of these results alone, by rearranging, adding and at most one dense map."""
+    depth = dict.fromkeys(mixes, 0)
+    for node in graph.live:
+        if node.live_parents and all(parent in depth for parent in node.live_parents):
+            denses = max(depth[parent] for parent in node.live_parents) + is_dense(node)
+            joins = node.op in ("add", "sum", "mean") and (node.op == "add" or not graph.axes(node.live_parents[0]))
+            scales = node.op in ("mul", "div") and len(node.live_parents) == 1
+            if denses <= 1 and (node.op in MOVES | ACTIVATIONS or joins or scales or is_dense(node)):
+                depth[node] = denses
+    return list(depth)
+
+
+class Site:
+    """One attention, with all its heads, from the sequences that it reads to the one that it gives."""
+
+    def __init__(self, graph: Graph, mixes: list[Mix], cone: list[Node], taken: set[Node]) -> None:
+        self.graph = graph
+        self.mixes = [mix.node for mix in mixes]
+        self.products = list(dict.fromkeys(node for mix in mixes for node in mix.products))
+        self.w_o = [node for node in cone if is_dense(node)]
+        self.out = self._result(cone)
+
+        # One row for each query of each head, in the order of the code.
+        weights = Gather.of((m.form.left, m.form.in_left.reshape(-1, m.form.in_left.shape[2])) for m in mixes)
+        heads = Gather.of((m.node, m.form.in_result.reshape(-1, m.form.in_result.shape[2])) for m in mixes)
+        values = Gather.of((m.form.right, m.form.in_right.swapaxes(1, 2)) for m in mixes)
+        group = np.repeat(
+            np.arange(len(values.index)), [m.form.in_left.shape[1] for m in mixes for _ in m.form.in_left]
+        )
+        self.path = graph.between(self.products, weights.nodes)
+        self._carried = graph.carry(self._score_labels(), weights.nodes)
+        if not all(node in self._carried for node in weights.nodes):
+            raise Unreadable(f"the weights at line {self.mixes[0].place.line} cannot be followed back to the scores")
+        cells = weights(torch.tensor(self._carried[node]) for node in weights.nodes).astype(int)
+        queries, keys = self._operands(cells)
+
+        self.feeds = [self._feed(gather.nodes, taken) for gather in (queries, keys, values)]
+        self.sources = list(dict.fromkeys(feed.source for feed in self.feeds))
+        self.B, self.L, self.d_model = graph.sequence(self.feeds[0].source).shape
+        self.S = graph.sequence(self.feeds[1].source).shape[1]
+        self._stride = max(graph.sequence(source).shape[1] for source in self.sources)
+        if len(cells) % (self.B * self.L):
+            raise Unreadable(f"the attention at line {self.mixes[0].place.line} has no row for some queries")
+        self.h = len(cells) // (self.B * self.L)
+
+        rows = [queries, keys, values[group]]
+        labels = self._locate(rows)
+        order = self._order(labels[0], square=mixes[0].form.in_left.shape[1] == self.L)
+        self.rows = [gather[order] for gather in rows]  # (B, h, L, d_k), and (B, h, L, keys, ·) for K and V
+        self.labels = [self.place_of(label[order]) for label in labels]  # the same, with (sample, position) last
+        self.weights, self.heads, self._cells = weights[order], heads[order], cells[order]
+
+    @cached_property
+    def call(self) -> Call:
+        return common(*(n.call for n in (*self.mixes, *self.products, *(d for f in self.feeds for d in f.denses))))
+
+    @cached_property
+    def inside(self) -> set[Node]:
+        return set(self.graph.between(self.sources, [self.out]))
+
+    def place_of(self, label: Array) -> Array:
+        return np.where(label[..., None] == NOWHERE, NOWHERE, np.stack(np.divmod(label, self._stride), -1))
+
+    def spoiled(self, sequence: Array, chosen: Array) -> Array:
+        """A (B, length, ·) array with NaN at the chosen positions, which are counted as `positions` counts them."""
+        return np.where(chosen.reshape(self.B, self._stride)[:, : sequence.shape[1], None], np.nan, sequence)
+
+    def where_from(self, coded: Callable[[Array], list[Array]]) -> list[Array]:
+        return positions(coded, self.B * self._stride)
+
+    def fed(self, make: Callable[[Array], Array]) -> dict[Node, Tensor]:
+        """New values for the sources; `make` gets zeros of each one's shape, (B, length, width)."""
+        graph = self.graph
+        return {node: graph.native(node, make(np.zeros(graph.sequence(node).shape))) for node in self.sources}
+
+    def read(self, given: dict[Node, Tensor], *gathers: Gather) -> list[Array]:
+        values = iter(self.graph.replay(given, [node for gather in gathers for node in gather.nodes]))
+        return [gather([next(values) for _ in gather.nodes]) for gather in gathers]
+
+    def cells(self, nodes: list[Node]) -> Gather:
+        """Values on the way from the scores to the weights, as (B, h, L, keys)."""
+        if not all(node in self._carried for node in nodes):
+            raise Unreadable(f"the scores cannot be followed through line {nodes[0].place.line}")
+        labels = np.concatenate([self._carried[node].ravel() for node in nodes])
+        where = np.zeros(sum(node.value.numel() for node in self.products) + 1, int)
+        where[labels] = np.arange(len(labels))
+        return Gather(nodes, where[self._cells])
+
+    def _score_labels(self) -> dict[Node, Array]:
+        ends = np.cumsum([node.value.numel() for node in self.products])
+        return {n: np.arange(end - n.value.numel(), end) for n, end in zip(self.products, ends, strict=True)}
+
+    def _operands(self, cells: Array) -> tuple[Gather, Gather]:
+        """Each row's query and keys. The query is the factor that stays the same along the row."""
+        forms = [contraction(node) for node in self.products]
+        sides = []
+        for oriented in (forms, [form.swapped() for form in forms]):
+            vectors = Gather.of((form.left, form.in_left.reshape(-1, form.in_left.shape[2])) for form in oriented)
+            of_cell, first = [], 0
+            for form in oriented:
+                groups, rows, _ = form.in_result.shape
+                numbers = np.empty(form.in_result.size, int)
+                numbers[form.in_result] = first + np.arange(groups * rows).reshape(groups, rows, 1)
+                of_cell.append(numbers)
+                first += groups * rows
+            sides.append((vectors, np.concatenate(of_cell)[cells]))
+        for (queries, query), (keys, key) in (sides, sides[::-1]):
+            if cells.min() >= 0 and (query == query[:, :1]).all():
+                return queries[query[:, 0]], keys[key]
+        raise Unreadable(f"the rows of the weights at line {self.mixes[0].place.line} belong to no one query")
+
+    def _feed(self, operands: list[Node], taken: set[Node]) -> Feed:
+        reached = upstream(operands, lambda node: is_dense(node) or is_product(node))
+        denses = reached if all(is_dense(node) and node not in taken for node in reached) else []
+        node = dominator(dense.live_parents[0] for dense in denses) if denses else dominator(operands)
+        if not denses and len(reached) == 1 and reached[0].op == "input":
+            node = reached[0]
+        while node and not self.graph.origin(node):
+            node = dominator(node.live_parents) if node.live_parents else None
+        source = node and self.graph.origin(node)
+        if not source:
+            raise Unreadable(f"the input of the attention at line {self.mixes[0].place.line} is no batch of sequences")
+        return Feed(source, denses)
+
+    def _result(self, cone: list[Node]) -> Node:
+        ends = [*self.mixes, *map(settled, self.w_o)]
+        whole = [node for node in cone if all(map(node.follows, ends))]
+        if not whole:
+            raise Unreadable(f"the heads at line {self.mixes[0].place.line} are never joined")
+        out = settled(next((node for node in whole if self.graph.axes(node)), whole[-1]))
+        # What only rearranges or squashes the result still belongs to the attention.
+        while len(out.children) == 1 and out.children[0] in cone and out.children[0].op in MOVES | ACTIVATIONS:
+            if out.children[0].op in ("dropout", "getitem") or not self.graph.axes(out.children[0]):
+                break
+            out = out.children[0]
+        return out
+
+    def _locate(self, rows: list[Gather]) -> list[Array]:
+        firsts = [gather[..., :1] for gather in rows]
+
+        def coded(chosen: Array) -> list[Array]:
+            given = self.fed(lambda zeros: self.spoiled(zeros + np.arange(zeros.shape[2]), chosen))
+            return [np.isnan(numbers[..., 0]) for numbers in self.read(given, *firsts)]
+
+        return self.where_from(coded)
+
+    def _order(self, query: Array, square: bool) -> Array:
+        """The rows as (B, h, L). Where the split has scrambled them, the code's own order is all there is."""
+        natural = np.arange(len(query)).reshape(self.B, self.h, self.L)
+        measured = np.argsort(query, kind="stable").reshape(self.B, self.L, self.h).swapaxes(1, 2)
+        expected = np.arange(self.B)[:, None, None] * self._stride + np.arange(self.L)
+        whole_rows = (np.diff(measured, axis=2) == 1).all() or not square
+        return measured if (query[measured] == expected).all() and whole_rows else natural

@@ -1,0 +1,256 @@
+"""Build a component, give it weights that make faults visible, and record it on the fixed cases."""
+
+import inspect
+import re
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from copy import copy
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from attnspec.cases import VECTORS, Scenario, Sizes, case
+from attnspec.observe.frames import Call
+from attnspec.observe.graph import Graph, Unreadable
+from attnspec.observe.lenient import Lenient
+from attnspec.observe.sites import Site, find_sites
+from attnspec.observe.source import assignment, behind, text_at
+from attnspec.observe.tape import Node, Tape, tensors_in
+from attnspec.oracle import Array
+from attnspec.subject import Place
+
+Setting = tuple[Any, str, object]  # an object or dict, a name in it, and the value that it is to have
+_UNSET = object()
+
+
+@dataclass
+class Recipe:
+    """All that an adapter says about one component."""
+
+    name: str
+    build: Callable[[Sizes], Any]
+    call: Callable[..., Any]
+    sizes: Sizes = field(default_factory=Sizes)
+    settings: Callable[[Sizes], list[Setting]] = lambda _: []
+    causal: bool = False  # it is meant to be causal
+    certain: bool = False  # the call is valid, so an exception is a fault
+    partial: bool = False  # it is checked inside a larger component too
+
+
+@contextmanager
+def _set(holder: Any, name: str, value: object) -> Iterator[None]:
+    def put(item: object) -> None:
+        if isinstance(holder, dict):
+            holder.pop(name) if item is _UNSET else holder.update({name: item})
+        else:
+            delattr(holder, name) if item is _UNSET else setattr(holder, name, item)
+
+    old = holder.get(name, _UNSET) if isinstance(holder, dict) else getattr(holder, name, _UNSET)
+    put(value)
+    try:
+        yield
+    finally:
+        put(old)
+
+
+def members(root: object) -> Iterator[tuple[nn.Module, str, nn.Module | Tensor]]:
+    """Every module and tensor that a module holds, registered or not, with its owner and attribute."""
+    pending, seen = [root] if isinstance(root, nn.Module) else [], set()
+    while pending:
+        owner = pending.pop()
+        if id(owner) in seen:
+            continue
+        seen.add(id(owner))
+        plain = {name: value for name, value in vars(owner).items() if name not in _MODULE_FIELDS}
+        for name, value in (
+            *owner._modules.items(),
+            *owner._parameters.items(),
+            *owner._buffers.items(),
+            *plain.items(),
+        ):
+            for member in _held(value):
+                yield owner, name, member
+                if isinstance(member, nn.Module):
+                    pending.append(member)
+
+
+_MODULE_FIELDS = frozenset(vars(nn.Module()))
+
+
+def _held(value: object) -> Iterator[nn.Module | Tensor]:
+    if isinstance(value, nn.Module | Tensor):
+        yield value
+    elif isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _held(item)
+
+
+def made_twice(call: Call, otherwise: Place) -> Place:
+    """The line that put one of the modules around this call in a second place, if any did."""
+    modules = [c.module for c in call.chain() if c.module is not None]
+    held = list(members(modules[-1])) if modules else []
+    for module in reversed(modules):
+        holders = [(owner, name) for owner, name, member in held if member is module]
+        if len(holders) > 1:
+            owner, name = holders[-1]
+            while isinstance(owner, nn.ModuleList | nn.Sequential) and any(member is owner for *_, member in held):
+                owner, name = next((o, n) for o, n, member in held if member is owner)
+            return behind(assignment(owner, name, otherwise), r"\] ?\* ?\w|\w ?\* ?\[|\bfor\b")
+    return otherwise
+
+
+def _enliven(module: object) -> None:
+    """At a small initialisation a wrong scale barely shows, and at gain 1 one norm looks like any other."""
+    held = (member for _, _, member in members(module) if isinstance(member, Tensor))
+    for weight in {id(t): t for t in held if t.requires_grad and t.is_leaf and not nn.parameter.is_lazy(t)}.values():
+        data, sides = weight.data, [side for side in weight.shape if side > 1]
+        if len(sides) > 1:
+            data.normal_(std=(sides[-1] if len(sides) == 2 else max(sides)) ** -0.5)
+        else:
+            data.nan_to_num_().clamp_(-1, 1).add_(torch.randn_like(data), alpha=0.2)
+
+
+class Specimen:
+    """One built instance."""
+
+    def __init__(self, recipe: Recipe, sizes: Sizes) -> None:
+        self.recipe, self.sizes, self.name = recipe, sizes, recipe.name
+        self.building = Lenient(recipe.name).start()
+        with self.conditions():
+            self.module = self._build()
+            _enliven(self.module)
+
+    def _build(self) -> Any:
+        if not torch.accelerator.is_available():  # watching slows a constructor that fills a table in a loop
+            with suppress(AssertionError, RuntimeError):
+                return self.recipe.build(self.sizes)
+        with self.building:
+            return self.recipe.build(self.sizes)
+
+    @contextmanager
+    def conditions(self, seed: int = 0) -> Iterator[None]:
+        with ExitStack() as stack:
+            for setting in self.recipe.settings(self.sizes):
+                stack.enter_context(_set(*setting))
+            torch.default_generator.manual_seed(seed)
+            stack.enter_context(torch.enable_grad())
+            yield
+
+    def train(self, mode: bool) -> None:
+        for module in self._roots:
+            module.train(mode)
+
+    @cached_property
+    def _roots(self) -> list[nn.Module]:
+        """The module, and those that it holds unregistered, which its `train` does not reach."""
+        plain = [member for owner, name, member in members(self.module) if name in vars(owner)]
+        return [module for module in (self.module, *plain) if isinstance(module, nn.Module)]
+
+    def resized(self, sizes: Sizes) -> "Specimen":
+        """The same instance, to be called on inputs of other sizes."""
+        other = copy(self)
+        other.sizes = sizes
+        return other
+
+    def record(self, call: Callable[..., Any], scenario: Scenario, padding: dict[str, int], seed: int = 0) -> "Pass":
+        self.train(False)
+        return Pass(self, call, case(self.sizes, scenario, padding), seed)
+
+
+def wanted_by(call: Callable[..., Any]) -> list[str]:
+    """The inputs that an adapter's function asks for: its parameters after the first."""
+    return list(inspect.signature(call).parameters)[1:]
+
+
+def as_tensors(inputs: dict[str, Array], names: list[str]) -> dict[str, Tensor]:
+    """Vectors take part in gradients, and are no leaves, which torch would refuse to change in place."""
+    return {name: torch.tensor(inputs[name], requires_grad=name in VECTORS).clone() for name in names}
+
+
+class Rehearsal:
+    """One call that is not recorded."""
+
+    def __init__(
+        self,
+        specimen: Specimen,
+        call: Callable[..., Any],
+        training: bool = False,
+        padding: dict[str, int] | None = None,
+        seed: int = 0,
+    ) -> None:
+        self.mode, self.error = Lenient(specimen.name).start(), None
+        self.results: list[Tensor] = []
+        specimen.train(training)
+        with specimen.conditions(seed):
+            tensors = as_tensors(case(specimen.sizes, "open", padding or {}), wanted_by(call))
+            try:
+                with self.mode:
+                    self.results = list(tensors_in(call(specimen.module, **tensors)))
+            except Exception as error:
+                self.error = error
+
+
+class Pass:
+    """One recorded call. If it raised, `error` is set and the tape holds what came before."""
+
+    def __init__(self, specimen: Specimen, call: Callable[..., Any], inputs: dict[str, Array], seed: int) -> None:
+        self.inputs, self.error, self.tape = inputs, None, Tape(specimen.name).start()
+        self.graph = Graph(self.tape, specimen.sizes)
+        self.results: list[Node] = []
+        with specimen.conditions(seed):
+            self.tensors = as_tensors(inputs, wanted_by(call))
+            for name, tensor in self.tensors.items():
+                self.tape.add_input(name, tensor)
+            try:
+                with self.tape:
+                    result = call(specimen.module, **self.tensors)
+                self.results = [self.tape.node(tensor) for tensor in tensors_in(result)]
+            except Exception as error:
+                self.error = error
+
+    @cached_property
+    def output(self) -> Node:
+        """Of all that the call returned, the value that the most work went into."""
+        live = [node for node in self.results if node.roots and node.shape]
+        if not live:
+            raise Unreadable("it returned no tensor that is computed from its input")
+        sequences = [node for node in live if self.graph.axes(node) or len(node.shape) == 2] or live
+        return max(sequences, key=lambda node: node.ancestry.bit_count())
+
+    @cached_property
+    def sites(self) -> list[Site]:
+        return find_sites(self.graph)
+
+    def padding(self) -> dict[str, int]:
+        """The ids that the code takes for padding: those that it compares its tokens with to make a mask."""
+        found: dict[str, int] = {}
+        for node in self.tape.nodes:
+            ids = node.parents[0].ids if node.parents else None
+            if ids and node.value.dtype == torch.bool and (value := _compared_with(node)) is not None:
+                mask = any(mix.follows(node) for mix in self.graph.live if mix.op == "softmax")
+                if mask or re.search("pad|mask", text_at(node.place) + node.call.code.co_name, re.IGNORECASE):
+                    found.setdefault(ids, value)
+        # A model that knows a padding id for one sequence has one for the other.
+        return {name: found.get(name, id_) for id_ in list(found.values())[:1] for name in ("tokens", "source")}
+
+    def place(self) -> Place:
+        """The outermost line of the user's."""
+        calls = (call for node in self.tape.nodes for call in node.call.chain() if call.caller is self.tape.stack.root)
+        call = next(calls, None)
+        if call is None or not (call.code.co_filename and any(n.place.file for n in self.tape.nodes)):
+            return self.tape.stack.root.site
+        return Place(call.name, call.code.co_filename, call.code.co_firstlineno)
+
+
+def _compared_with(node: Node) -> int | None:
+    if node.op in ("bool", "to", "logical_not"):
+        return 0
+    other = node.args[1] if len(node.args) > 1 else None
+    if isinstance(other, Node) and other.value.numel() and (other.value == other.value.flatten()[0]).all():
+        other = other.value.flatten()[0].item()
+    if isinstance(other, int | float) and (node.op in ("eq", "ne") or (node.op == "gt" and other == 0)):
+        return int(other)
+    return None
