@@ -182,6 +182,15 @@ def test_a_folder_finds_its_model_files(tmp_path):
         assert list(program.broken) == ["old.py"]
 
 
+def test_a_file_among_installed_packages_imports_them_as_usual(tmp_path, monkeypatch):
+    write(
+        tmp_path, {"site-packages/setup.py": "", "site-packages/heavy.py": "", "site-packages/a/N.PY": "import heavy"}
+    )
+    monkeypatch.syspath_prepend(tmp_path / "site-packages")
+    with opened("site-packages/a/N.PY") as program:
+        assert program.modules == program.entries
+
+
 def test_a_folder_past_the_limit_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(search, "MAX_FILES", 2)
     write(tmp_path, {f"{name}.py": NET for name in "abc"})

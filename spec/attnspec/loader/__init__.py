@@ -40,7 +40,7 @@ def find(target: str) -> tuple[Path | str, str | None, str | None]:
     place, name, arguments = named.groups() if named else (target, None, None)
     path = home() / os.path.expanduser(place)
     if place and os.path.exists(path):
-        if not path.is_dir() and not (path.is_file() and path.suffix in (".py", ".ipynb", "")):
+        if not path.is_dir() and not (path.is_file() and path.suffix.lower() in (".py", ".ipynb", "")):
             raise LoadError(f"{place} is not a .py file, a notebook or a folder.")
         return path.resolve(), name, arguments
     if re.fullmatch(_DOTTED, place) and not place.endswith((".py", ".ipynb")):

@@ -17,7 +17,7 @@ from attnspec.loader.guard import under, watch_files
 from attnspec.loader.runner import Runner
 from attnspec.loader.scope import Scope
 from attnspec.loader.search import project_folder, roots_of
-from attnspec.loader.sources import MAX_BYTES, Source, read, shown
+from attnspec.loader.sources import MAX_NOTEBOOK_BYTES, Source, is_notebook, read, shown
 
 _serial = itertools.count(1)
 
@@ -116,10 +116,10 @@ def may_hold_parts(path: Path) -> bool:
     """From the bytes, so that it can be told of a file that does not parse."""
     try:
         with path.open(encoding="latin-1") as file:
-            text = file.read(MAX_BYTES[".ipynb"]).replace("\0", "")
+            text = file.read(MAX_NOTEBOOK_BYTES).replace("\0", "")
     except OSError:
         return True
-    return bool(syntax.PART.search(re.sub(r'\\n|^\s*"', "\n", text, flags=re.M) if path.suffix == ".ipynb" else text))
+    return bool(syntax.PART.search(re.sub(r'\\n|^\s*"', "\n", text, flags=re.M) if is_notebook(path) else text))
 
 
 def _run_whole(source: Source, scope: Scope) -> None:

@@ -86,11 +86,15 @@ class Scope(dict[str, Any]):
             yield
         finally:
             self._take_paths(before)
-            sys.path[:] = before
+            sys.path[:] = [*before, *(entry for entry in sys.path if entry not in before and _is_installed(entry))]
 
     def _take_paths(self, known: Sequence[str]) -> None:
         for entry in sys.path:
-            if entry not in known and (folder := (self.path.parent / entry).resolve()) not in self.roots:
+            if (
+                entry not in known
+                and not _is_installed(entry)
+                and (folder := (self.path.parent / entry).resolve()) not in self.roots
+            ):
                 self.roots.insert(1, folder)
 
     def _module(self, path: Path) -> ModuleType:
@@ -149,3 +153,8 @@ class Scope(dict[str, Any]):
             module = ModuleType("importlib")
             vars(module).update(import_module=self.import_module, __getattr__=partial(getattr, importlib))
         return module
+
+
+def _is_installed(entry: object) -> bool:
+    """Some packages put their vendored code on sys.path."""
+    return "-packages" in str(entry)

@@ -86,13 +86,10 @@ def locate(name: str, roots: tuple[Path, ...], importer: Path) -> Path | None:
             continue
         # As in Python, a script's own folder comes before what is installed; the inside of a package does not.
         top = file_at(root / parts[0])
+        if top and str(top) == origin:  # the project is itself installed, or on sys.path
+            return None if "-packages" in origin else path
         run_from = root in (roots[0], project_folder(importer)) and not _is_package(root)
-        if (
-            top
-            and top.suffix == ".py"
-            and top.exists()
-            and (run_from or (str(top) == origin and "-packages" not in origin))
-        ):
+        if top and top.suffix == ".py" and top.exists() and run_from:
             return path
     return None
 
@@ -102,7 +99,7 @@ def sources_in(folder: Path) -> list[Path]:
     for parent, folders, files in os.walk(folder):
         folders[:] = sorted(name for name in folders if _may_hold_source(Path(parent, name)))
         names = (name for name in sorted(files) if not name.startswith((".", "test_")))
-        paths += [Path(parent, name) for name in names if name.endswith((".py", ".ipynb"))]
+        paths += [Path(parent, name) for name in names if name.lower().endswith((".py", ".ipynb"))]
         if len(paths) > MAX_FILES:
             raise LoadError(f"{shown(folder)} holds over {MAX_FILES} Python files. Name a smaller folder, or the file.")
     return paths

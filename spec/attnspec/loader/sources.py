@@ -14,7 +14,8 @@ from pathlib import Path
 
 from attnspec.loader.absent import LoadError
 
-MAX_BYTES = {".py": 5_000_000, ".ipynb": 200_000_000}  # notebooks carry their pictures
+MAX_BYTES = 5_000_000
+MAX_NOTEBOOK_BYTES = 200_000_000  # they carry their pictures
 
 _MAGIC = re.compile(r"\s*([%!?]|[\w, ]+=\s*[%!]|[\w.]+\?+\s*$|(pip3?|conda|cd|ls|mkdir|cat|rm|cp|mv)\s+[^\s=(])")
 _TIMED = re.compile(r"(\s*)%time\s+(.*)")
@@ -36,10 +37,14 @@ class Source:
 
     @property
     def is_notebook(self) -> bool:
-        return self.path.suffix == ".ipynb"
+        return is_notebook(self.path)
 
     def where(self, line: int) -> str:
         return place(str(self.path), line)
+
+
+def is_notebook(path: Path) -> bool:
+    return path.suffix.lower() == ".ipynb"
 
 
 def home() -> Path:
@@ -74,10 +79,10 @@ def place(filename: str, line: int) -> str:
 def read(path: Path) -> Source:
     name = shown(path)
     try:
-        if path.stat().st_size > (limit := MAX_BYTES.get(path.suffix, MAX_BYTES[".py"])):
+        if path.stat().st_size > (limit := MAX_NOTEBOOK_BYTES if is_notebook(path) else MAX_BYTES):
             raise LoadError(f"{name} is over the limit of {limit // 10**6} MB. Move the model to a smaller file.")
         data = path.read_bytes()
-        return _notebook(path, data) if path.suffix == ".ipynb" else Source(path, *_python(_decoded(name, data)))
+        return _notebook(path, data) if is_notebook(path) else Source(path, *_python(_decoded(name, data)))
     except OSError as error:
         raise LoadError(f"{name} cannot be read: {error.strerror}.") from error
     except SyntaxError as error:
