@@ -1,5 +1,6 @@
 """The clauses inside a user's own pytest suite: `test_model = suite("model.py")`."""
 
+import os
 import sys
 import warnings
 from collections.abc import Callable, Iterable
@@ -72,7 +73,7 @@ def suite(
 
 def _together(target: str) -> list[pytest.MarkDecorator]:
     """With `--dist loadgroup`, one worker gets all of a target's cases. Without xdist the mark is unknown."""
-    return [pytest.mark.xdist_group(quote(target))] if "xdist.plugin" in sys.modules else []
+    return [pytest.mark.xdist_group(quote(target))] if "PYTEST_XDIST_WORKER" in os.environ else []
 
 
 def _conclude(result: Result, name: str) -> None:

@@ -116,7 +116,7 @@ def run_listing_imports(*arguments, **how):
     return done, set(done.stderr.decode().split())
 
 
-@pytest.mark.parametrize("line", ["--help", "check --help", "explain", "explain scale-d-model"])
+@pytest.mark.parametrize("line", ["--help", "check --help", "explain", "explain attention.scale"])
 def test_help_and_explain_import_nothing_heavy(line):
     done, modules = run_listing_imports(*line.split())
     assert done.returncode == 0 and "attnspec.cli" in modules

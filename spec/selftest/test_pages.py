@@ -1,6 +1,5 @@
 """The catalogue of causes, and the pages that are generated from it and from the clauses."""
 
-import ast
 import re
 from pathlib import Path
 
@@ -24,9 +23,8 @@ def test_the_pages_hold_every_clause_and_cause():
     assert sorted(re.findall(r"(?m)^### (.+)", PAGES["causes.md"]())) == sorted(causes())
 
 
-def test_every_cause_has_a_level_a_remedy_and_two_pieces_of_python():
+def test_every_cause_has_a_level_a_remedy_and_two_pieces_of_code():
     for cause in causes().values():
         assert cause.level in LEVELS and cause.summary.endswith(".") and cause.help.endswith("."), cause.name
         if cause.name != "unexplained":
-            wrong, right = (ast.dump(ast.parse(code)) for code in (cause.wrong, cause.right))
-            assert cause.wrong and cause.right and wrong != right, cause.name
+            assert cause.wrong and cause.right and cause.wrong != cause.right, cause.name

@@ -6,13 +6,12 @@ from collections.abc import Iterable
 
 from attnspec.causes import Cause, causes
 from attnspec.cli.common import usage_error
+from attnspec.report.clause_code import code_of, typical_causes
 from attnspec.report.terminal import show
 from attnspec.report.text import columns
 from attnspec.report.words import LEVELS, examples
 from attnspec.rules import Clause, catalogue
 from attnspec.settings import SettingError, require_known
-
-FAILS = {"fault": "fails the run", "variant": "fails the run with --strict", "hazard": "fails the run with --strict"}
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -54,11 +53,13 @@ def _indented(lines: Iterable[str]) -> str:
 
 
 def _cause(cause: Cause) -> str:
-    blocks = [f"{cause.name}  {cause.level}  ({FAILS[cause.level]})\n  {cause.summary}\n  help: {cause.help}"]
-    blocks += [f"{label}:\n{_indented(code.splitlines())}" for label, code in examples(cause)]
-    return "\n\n".join(blocks)
+    fails = "fails the run" if cause.level == "fault" else "fails the run with --strict"
+    code = [f"  {label}:\n{_indented(code.splitlines())}" for label, code in examples(cause)]
+    return "\n".join([f"{cause.name}  {cause.level}  [{fails}]", f"  {cause.summary}", *code, f"  help: {cause.help}"])
 
 
 def _clause(clause: Clause) -> str:
     statement = textwrap.fill(clause.statement, 100, initial_indent="  ", subsequent_indent="  ")
-    return f"{clause.id}  [{clause.source}]\n{statement}"
+    test = f"checked by {clause.module}:\n{_indented(code_of(clause).splitlines())}"
+    typical = map(_cause, typical_causes().get(clause.id, []))
+    return "\n\n".join([f"{clause.id}  [{clause.source}]\n{statement}", test, *typical])

@@ -13,11 +13,11 @@ SPELT |= {"ε": "eps", "α": "alpha", "β": "beta", "ᵀ": "^T", "²": "^2", "�
 STYLES = {
     r"^\S.*?(?=  (?:fault|hazard|variant)  \S+  \[)|^== .*|^\d+ (?:component|target).*": "bold",
     r"^(?:target|cause) +(?:verdict|level) .*": "bold underline",
-    r"(?<=  )fault  [a-z-]+(?=  \[)|(?<=  )(?:fault|fail)(?=  |$)|(?<=: )fail$|^wrong:$": "bold red",
+    r"(?<=  )fault  [a-z-]+(?=  \[)|(?<=  )(?:fault|fail)(?=  |$)|(?<=: )fail$|^  wrong:$": "bold red",
     r"(?<=  )hazard  [a-z-]+(?=  \[)|(?<=  )(?:hazard|incomplete)(?=  |$)|(?<=: )incomplete$": "bold yellow",
     r"^(?:not checked|stale):": "bold yellow",
     r"(?<=  )variant  [a-z-]+(?=  \[)|(?<=  )variant(?=  )|^variants:|^ *help:": "cyan",
-    r"(?<=  )pass$|(?<=: )pass$|^right:$": "bold green",
+    r"(?<=  )pass$|(?<=: )pass$|^  right:$": "bold green",
     r"^    \d+ \||(?<=  )\[[^]\n]*\]$|^assumed: .*(?:\n {9}.*)*|^(?:waived|note):": "dim",
 }
 
