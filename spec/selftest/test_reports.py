@@ -188,11 +188,13 @@ def test_the_page_is_self_contained_and_shows_lines_shapes_and_heat_maps():
     table = ShapeTable("Attention", [Stage("Q", "(B, h, L, d_k)", (2, 8, 10, 64))])
     positions = Picture("Positions", "positions", [[0.0, 1.0]], [[-1.0, math.inf]])
     record = result(finding(picture=CAUSAL), shapes=[table], pictures=[positions])
+    record.components.append(Component("Attention", "multi-head", True, assumed="Attention(24, 4)"))
     for page in (render(Run([record]), "html"), render(Run([record, record]), "html"), html.fragment(record)):
         links = [value for _, given in tags(page) for key, value in given.items() if key in ("src", "href")]
         assert sum(link.startswith("data:image/png") for link in links) == 6 * page.count("<section")
         assert all(link.startswith(("data:", "#")) for link in links)
         assert "<mark>e = q @ k / width</mark>" in page and "(2, 8, 10, 64)" in page
+        assert "Attention(24, 4)" in page
     assert not {"html", "body"} & {tag for tag, _ in tags(html.fragment(record))}
 
 
