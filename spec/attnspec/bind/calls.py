@@ -149,9 +149,9 @@ def _assignments(arguments: list[Argument], inputs: tuple[str, ...]) -> list[dic
     return [dict(zip(arguments, order, strict=True)) for order in orders[: 1 if plain else None]]
 
 
-def _candidates(signature: Signature, tokens: bool, weights: bool) -> Iterator[dict[Argument, str]]:
+def _candidates(signature: Signature, tokens: bool, per_head: bool) -> Iterator[dict[Argument, str]]:
     for count in range(min(len(signature.sequences), 3), 0, -1):
-        heads = [("q", "k", "v")] if count == 3 and not weights else []
+        heads = [("q", "k", "v")] if count == 3 and per_head else []
         tables = (_TOKENS[count], _VECTORS[count]) if tokens else (heads + _VECTORS[count], _TOKENS[count][:1])
         for inputs in (*tables[0], *tables[1]):
             yield from _assignments(signature.sequences[:count], inputs)
@@ -191,13 +191,12 @@ def entry_points(built: object, sizes: Sizes) -> list[Signature]:
 
 def plans(built: object, sizes: Sizes, layout: str) -> Iterator[Plan]:
     signatures = entry_points(built, sizes)
-    is_module = isinstance(built, nn.Module)
     tokens = isinstance(built, nn.Module) and any(
         isinstance(module, nn.Embedding) or "embed" in type(module).__name__.lower() for module in built.modules()
     )
     if len(signatures) == 1:
         weights = isinstance(built, nn.Module) and any(p.dim() > 1 for p in built.parameters())
-        for chosen in _candidates(signatures[0], tokens, is_module and weights):
+        for chosen in _candidates(signatures[0], tokens, not weights and layout != "unbatched"):
             yield _plan(signatures, chosen, layout)
     elif signatures and signatures[0].sequences:
         encode, decode = signatures

@@ -20,6 +20,7 @@ Path = tuple[tuple[bool, str], ...]  # steps into a config: whether by key, and 
 _TAKEN = {"s", "module", "encoded", "torch", "attnspec", "nn", "copy", "instance", *INPUTS}
 _ATTENTION = r"(?s)^(?=.*(softmax|Softmax|\.exp\())(?=.*(matmul|bmm|einsum| @ ))|scaled_dot_product_attention\(|MultiheadAttention\(|nn\.Transformer"
 _SINUSOIDS = r"(?s)^(?=.*\bsin\()(?=.*\bcos\()"
+_WHOLES = r"(?i)encoder|decoder|transformer|block|layer$|stack|seq2seq|gpt|bert"
 _NAMES = r"(?i)attention|attn|(layer|rms)_?norm|feed_?forward|ffn|position"
 
 
@@ -77,7 +78,8 @@ class Definition:
 
     @cached_property
     def has_attention(self) -> bool:
-        return bool(re.search(_ATTENTION, self.source))
+        products = len(re.findall(r"matmul|bmm|einsum| @ ", self.source))
+        return bool(re.search(_ATTENTION, self.source) or (products > 1 and re.search("(?i)att", self.name)))
 
     @cached_property
     def has_sinusoids(self) -> bool:
@@ -90,7 +92,11 @@ class Definition:
             return False
         if not self.is_module:
             return self.has_attention
-        return any(other.has_attention for other in self.reach) or bool(re.search(_NAMES, self.name))
+        if any(other.has_attention for other in self.reach) or re.search(_NAMES, self.name):
+            return True
+        # One that is assembled from built parts names none of them itself.
+        nearby = any(other.has_attention for other in self.catalogue.definitions.values())
+        return nearby and bool(re.search(_WHOLES, self.name)) and not re.search(r"nn\.(Conv2d|Linear)", self.source)
 
 
 def _global_names(code: CodeType) -> Iterator[str]:

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
 from types import ModuleType
 
@@ -11,11 +10,12 @@ from torch import nn
 from attnspec.bind import names
 from attnspec.bind.calls import Plan, plans
 from attnspec.bind.catalogue import Definition
-from attnspec.bind.masks import settle
+from attnspec.bind.constructors import CAUSAL_FLAG
+from attnspec.bind.masks import Masks, settle
 from attnspec.bind.script import Binding, Unbound
 from attnspec.bind.search import Found, Search
 from attnspec.bind.slots import is_named, parameters
-from attnspec.bind.trials import GOOD, Exhausted, Guess, Trial
+from attnspec.bind.trials import Guess, Trial
 from attnspec.loader import AbsentError
 from attnspec.observe.frames import raised_at
 from attnspec.observe.graph import Unreadable, is_dense
@@ -27,121 +27,79 @@ from attnspec.observe.wiring import Wiring
 
 def bindings(search: Search, found: Found, definition: Definition) -> Iterator[Binding | Unbound]:
     """For a call that ran. One attention is also bound on a single sequence, and with each causal flag turned."""
-    assert found.plan and found.trial.run
     built = search.bench.specimen(found.trial.guess).module
     alone = is_alone(found.trial)
-    yield from _with_masks(search, found, alone, _meant_causal(found, definition, built))
-    if not alone:
-        return
-    with suppress(Exhausted):
-        if {"memory", "k"} & set(found.trial.guess.inputs):
-            guess, search.best = found.trial.guess, None
-            if "k" in guess.inputs:
-                single = [found.plan]
-            else:
-                single = [
-                    p for p in plans(built, guess.sizes, found.plan.layout) if Guess("", "", p.body()).inputs == ["x"]
-                ]
-            if "k" not in guess.inputs and single:
-                search.calls(found.choice, guess, single)
-                if search.best and search.best.trial.rank[:2] == GOOD[:2]:
-                    found = search.best
-                    yield from (b for b in _with_masks(search, found, True, False) if isinstance(b, Binding))
-        for name, turned in _turned_flags(search, found):
-            if turned.trial.sites and is_alone(turned.trial):
-                asked = (
-                    "causal" in name
-                    and turned.trial.guess != found.trial.guess
-                    and f"{name}=False" not in turned.trial.guess.build
-                )
-                yield from (
-                    b
-                    for b in _with_masks(search, turned, True, asked and _says_true(turned, name))
-                    if isinstance(b, Binding)
-                )
+    ways = [(found, _meant_causal(found, definition, built))]
+    if alone:
+        found = _on_one_sequence(search, found, built) or found
+        ways += [(found, False)] * (found is not ways[0][0]) + list(_turned_flags(search, found))
+    settled = [(way, causal, _settled(search, way, alone)) for way, causal in ways]
+    understood = {argument for *_, masks in settled for argument in masks.forms}
+    puzzling = [argument for argument in settled[0][2].puzzling if argument not in understood]
+    for argument in puzzling:
+        reason = f"No shape or polarity of `{argument.name}` hid what a mask should."
+        yield Unbound(definition.name, f"{reason} Run `attnspec bind`, and pass the mask in the adapter it prints.")
+    if alone or not puzzling:  # in a model, a mask that is left out would look like a fault
+        for way, causal, masks in settled:
+            yield from _written(search, way, causal, masks)
 
 
-def _says_true(found: Found, name: str) -> bool:
-    values = {argument.name: value for argument, value in (found.plan.values if found.plan else {}).items()}
-    return values.get(name) == "True" or f"{name}=True" in found.trial.guess.build
+def _on_one_sequence(search: Search, found: Found, built: object) -> Found | None:
+    guess, search.best = found.trial.guess, None
+    if found.plan and "memory" in guess.inputs:
+        every = plans(built, guess.sizes, found.plan.layout)
+        search.calls(found.choice, guess, [plan for plan in every if Guess("", "", plan.body()).inputs == ["x"]])
+    return search.best if search.best and is_alone(search.best.trial) else None
 
 
-def _turned_flags(search: Search, found: Found) -> Iterator[tuple[str, Found]]:
+def _turned_flags(search: Search, found: Found) -> Iterator[tuple[Found, bool]]:
+    """Each with whether it asks for a causal attention."""
     plan, guess = found.plan, found.trial.guess
     assert plan
     if "k" in guess.inputs:  # a causal flag is for a sequence against itself
         guess = replace(guess, sizes=replace(guess.sizes, S=guess.sizes.L))
+    ways = []
     for slot in search.template.all_slots() if search.template else ():
-        if slot.role == "flag" and re.search("causal|mask|decoder|autoregress", names.words(slot.name)):
+        if slot.role == "flag" and re.search(CAUSAL_FLAG, names.words(slot.name)):
             choice = {**found.choice, slot: slot.options[1]}
-            yield (
-                slot.name,
-                Found(plan, search.attempt(search.guess(choice, guess.sizes, list(guess.settings)), plan), choice),
-            )
+            ways.append((slot.name, slot.options[1], search.guess(choice, guess.sizes, list(guess.settings)), plan))
     for argument, options in plan.alternatives.items():
-        if set(options) == {"True", "False"} and re.search("causal|mask|future", argument.name):
-            other = plan.given(argument, options[1])
-            yield argument.name, Found(other, search.attempt(guess, other), found.choice)
+        if set(options) == {"True", "False"} and re.search(CAUSAL_FLAG, argument.name):
+            ways.append((argument.name, options[1], guess, plan.given(argument, options[1])))
+    for name, value, other, its_plan in ways:
+        if is_alone(trial := search.attempt(other, its_plan)):
+            yield Found(its_plan, trial, found.choice), "causal" in name and value == "True"
 
 
 def is_alone(trial: Trial) -> bool:
     return bool(trial.run and len(trial.sites or ()) == 1 and Wiring(trial.run, None).alone)
 
 
-def _with_masks(search: Search, found: Found, alone: bool, causal: bool) -> Iterator[Binding | Unbound]:
+def _settled(search: Search, found: Found, alone: bool) -> Masks:
+    assert found.plan and found.trial.run
+    guess, padding = found.trial.guess, found.trial.run.padding()
+    if not {1, 2, 3}.isdisjoint(padding.values()):
+        found.trial = search.attempt(guess, found.plan, "open", padding)
+    return settle(found.plan, found.trial, lambda plan, case: search.attempt(guess, plan, case, padding), alone)
+
+
+def _written(search: Search, found: Found, causal: bool, masks: Masks) -> Iterator[Binding]:
     plan, trial = found.plan, found.trial
     assert plan and trial.run
     guess, padding = trial.guess, trial.run.padding()
-    if not {1, 2, 3}.isdisjoint(padding.values()):
-        trial = search.attempt(guess, plan, "open", padding)
-    if (
-        alone
-        and "memory" in guess.inputs
-        and trial.sites
-        and not Scores(trial.sites[0]).sees.all()
-        and plan.masks == ()
-    ):
-        causal = False
-    masks = settle(
-        plan, trial, lambda plan, scenario: search.attempt(guess, plan, scenario, padding), alone, bool(padding)
-    )
-    for argument in masks.puzzling:
-        reason = f"No shape or polarity of `{argument.name}` hid what a mask should."
-        yield Unbound(guess.name, f"{reason} Run `attnspec bind`, and pass the mask in the adapter that it prints.")
-    if masks.puzzling and not alone:
-        return
-    remarks = [
-        plan.layout,
-        *(
-            f"{argument.name}: {form.polarity}"
-            for argument, form in masks.forms.items()
-            if not form.content.endswith("lengths")
-        ),
-    ]
+    remarks = [plan.layout]
+    remarks += [f"{a.name}: {form.polarity}" for a, form in masks.forms.items() if not form.content.endswith("lengths")]
     remarks += [f"padding id {' and '.join(map(str, dict.fromkeys(padding.values())))}"] * bool(padding)
-    final = _with_projection(search, guess, masks.plan)
-    yield Binding(
-        replace(guess, body=final.body()),
-        options={
-            "causal": causal
-            and not masks.forms.keys() & {a for a, f in masks.forms.items() if f.content in ("mask", "causal")}
-        },
-        remarks=remarks,
-    )
-    # What it hides of its own accord when it is given no mask.
-    if (
-        masks.forms
-        and trial.sites
-        and trial.guess.body != masks.plan.body()
-        and not {"memory", "source"} & set(guess.inputs)
-    ):
+    callers = any(form.content in ("mask", "causal", "memory_mask") for form in masks.forms.values())
+    body = _with_projection(search, guess, masks.plan).body()
+    yield Binding(replace(guess, body=body), options={"causal": causal and not callers}, remarks=remarks)
+
+    # Given no mask, it may make one of its own, which a mask that hides nothing would replace.
+    left_out = all(plan.values[argument] in (None, "None") for argument in plan.masks)
+    if masks.forms and left_out and any(not Scores(site).sees.all() for site in trial.sites or ()):
         opened = search.attempt(guess, masks.plan, "open", padding).sites or ()
-        if (
-            [Scores(site).sees.all() for site in opened] != [Scores(site).sees.all() for site in trial.sites]
-            and plan.masks
-            and all(plan.values[a] in (None, "None") for a in plan.masks)
-        ):
-            yield Binding(trial.guess, remarks=[plan.layout])
+        if all(Scores(site).sees.all() for site in opened):
+            yield Binding(guess, remarks=[plan.layout, "given no mask"])
 
 
 def _with_projection(search: Search, guess: Guess, plan: Plan) -> Plan:

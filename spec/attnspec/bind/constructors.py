@@ -13,6 +13,7 @@ from attnspec.cases import Sizes
 from attnspec.loader import Absent
 
 WIDTHS = ("d_model", "h", "d_k", "d_v", "d_ff")
+CAUSAL_FLAG = "causal|mask|decoder|autoregress|future"
 REQUIRED = inspect.Parameter.empty
 _OPTIONS: dict[str, list[Option]] = {
     "d_model": ["s.d_model", "s.d_k"],
@@ -62,7 +63,7 @@ def options_for(name: str, known: Known, hint: str = "") -> Slot:
         replaceable &= role in ("dropout", "scale", "device") or (isinstance(value, int) and value > 0)
         if role and (replaceable or (value is None and role in ("d_k", "d_v"))):
             return Slot(name, [_OPTIONS[role][0], known.text, *_OPTIONS[role][1:]], role)
-        if isinstance(value, bool) and re.search("causal|mask|decoder|autoregress", names.words(name)):
+        if isinstance(value, bool) and re.search(CAUSAL_FLAG, names.words(name)):
             return Slot(name, [known.text, str(not value)], "flag")
         return Slot(name, [known.text, "s.h"] if value == 1 and not role else [known.text])
     if hint == "bool" or (

@@ -48,7 +48,7 @@ _SHAPES = {
     "causal": ("{}", "{}[None]", "{}[None, None]"),
 }
 _MISSHAPEN = r"(?i)shape|size|dim|expand|broadcast|unpack"
-_OTHER_MASKS = r"head|layer|token|loss|label|channel|drop|mlm"
+_OTHER_MASKS = r"head|layer|token|loss|label|channel|drop|mlm|quer|^q_"
 
 
 class Fit(IntEnum):
@@ -187,9 +187,10 @@ class Masks:
     puzzling: list[Argument]  # they have an effect that no form explains
 
 
-def settle(plan: Plan, usual: Trial, attempt: Attempt, alone: bool, padded: bool) -> Masks:
+def settle(plan: Plan, usual: Trial, attempt: Attempt, alone: bool) -> Masks:
     """Give each mask parameter the form that hides what it should. One that has no effect is passed all the same."""
     found, idle = Masks(plan, {}, []), {}
+    padded = bool(usual.run and usual.run.padding())
     for argument in plan.masks:
         start = found.plan
         before = _grids(
@@ -220,7 +221,8 @@ def settle(plan: Plan, usual: Trial, attempt: Attempt, alone: bool, padded: bool
         if best:
             found.plan, found.forms[argument] = start.given(argument, best.text), best
         elif Fit.OTHER in fits.values() or Fit.NO_EFFECT not in fits.values():
-            found.puzzling += [argument] * ("mask" in argument.name.lower() or argument.required)
+            named = "mask" in argument.name.lower() and not re.search(_OTHER_MASKS, argument.name)
+            found.puzzling += [argument] * named
         elif "mask" in argument.name.lower() and not re.search(_OTHER_MASKS, argument.name):
             idle[argument] = [form for form in fits if fits[form] is Fit.NO_EFFECT]
 

@@ -272,7 +272,9 @@ def _is_factory(definition: Definition) -> bool:
     """A function that makes one of the program's attention-holding modules, returns it, and does no other work."""
     if definition.is_class or not definition.trees or re.search(_BUSY, definition.source):
         return False
-    made = {d.name for d in definition.refers_to if d.is_module and any(other.has_attention for other in d.reach)}
+    made = {d.name for d in definition.refers_to if d.is_module}
+    if not any(other.has_attention for other in definition.reach[1:]):
+        return False
 
     def makes(node: ast.AST | None) -> bool:
         return any(getattr(n, "id", getattr(n, "attr", None)) in made for n in (ast.walk(node) if node else ()))

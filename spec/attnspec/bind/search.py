@@ -221,7 +221,7 @@ def _scaled(trial: Trial) -> bool:
     site = trial.sites[0]
     scores, graph = Scores(site), trial.run.graph
     ones = site.fed(lambda zeros: zeros + 1)
-    logits = site.read(ones, scores.logits)[0] - scores.bias
+    logits = site.read(ones, scores.logits)[0] - np.where(scores.sees, scores.bias, 0)
     raw = [
         site.read({node: graph.native(node, np.ones(graph.sequence(node).shape)) for node in site.sources}, rows)[0]
         for rows in site.rows[:2]

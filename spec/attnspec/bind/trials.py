@@ -65,7 +65,8 @@ class Trial:
         sites, inputs = self.sites, set(self.guess.inputs)
         roots = [[feed.source.roots for feed in site.feeds] for site in sites]
         two = bool(inputs & {"memory", "source", "k"})
-        reads_both = not two or any(on_source_side(feed.source) for site in sites for feed in site.feeds)
+        sides = {on_source_side(feed.source) for site in sites for feed in site.feeds}
+        reads_both = not two or len(sides) == 2
         if "values" in inputs or "v" in inputs:
             reads_both = len(sites) == 1
             directed = roots == [[{"x"}, {"memory"}, {"values"}]] or roots == [[{"q"}, {"k"}, {"v"}]]

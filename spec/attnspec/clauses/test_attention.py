@@ -66,7 +66,9 @@ def test_each_head_is_equation_1(attention):
     if not why.has_papers_scores(attention) or attention.k.shape[2] != attention.visible.shape[3]:
         raise NotApplicable
     rows = attention.visible.any(-1)
-    assert close(attention.heads[rows], oracle.attention(attention.q, attention.k, attention.v, attention.visible)[rows])
+    assert close(
+        attention.heads[rows], oracle.attention(attention.q, attention.k, attention.v, attention.visible)[rows]
+    )
 
 
 @clause("attention.permutation", paper="3.2.1", why=echo("depends on where its inputs stand, with nothing masked."))
@@ -74,7 +76,9 @@ def test_attention_knows_no_order(attention):
     """Reordering the queries reorders the outputs; reordering keys and values together changes nothing."""
     if not attention.visible.all() or why.has_positions(attention):
         raise NotApplicable
-    assert close(attention.run(*(np.roll(x, 1, axis=1) for x in attention.inputs)), np.roll(attention.output, 1, axis=1))
+    assert close(
+        attention.run(*(np.roll(x, 1, axis=1) for x in attention.inputs)), np.roll(attention.output, 1, axis=1)
+    )
 
 
 @clause("attention.samples", paper="3.2.1", why=echo("lets one sample of a batch move another."))
@@ -82,7 +86,9 @@ def test_samples_are_independent(attention):
     """A sample's output does not depend on the other samples of its batch."""
     others = (np.arange(attention.sizes.B) > 0)[:, None, None]
     rows = attention.visible.any(-1).all(1)[0]
-    assert close(attention.run(*(np.where(others, 1 - 2 * x, x) for x in attention.inputs))[0, rows], attention.output[0, rows])
+    assert close(
+        attention.run(*(np.where(others, 1 - 2 * x, x) for x in attention.inputs))[0, rows], attention.output[0, rows]
+    )
 
 
 @clause("attention.stable", source="PyTorch", why=why.unstable)

@@ -57,7 +57,10 @@ def test_w_o_combines_the_heads(attention):
     heads = attention.any_heads
     assert is_affine(lambda flat: attention.combine(flat.reshape(heads.shape)), heads.size)
     assert attention.has_w_o or attention.sizes.h == 1
-    alone = [attention.combine(heads[:, :1] * (np.arange(attention.sizes.h) == i)[:, None, None]) for i in (-1, 0, attention.sizes.h - 1)]
+    alone = [
+        attention.combine(heads[:, :1] * (np.arange(attention.sizes.h) == i)[:, None, None])
+        for i in (-1, 0, attention.sizes.h - 1)
+    ]
     assert attention.sizes.h == 1 or not any(close(alone[i], alone[j]) for i, j in ((0, 1), (0, 2), (1, 2)))
 
 

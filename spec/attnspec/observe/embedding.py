@@ -19,7 +19,7 @@ def observe_embeddings(wiring: Wiring, fixed_length: bool) -> Iterator[Embedding
     graph = wiring.graph
     entries = [stack[0][0].entry for stack in wiring.stacks]
     firsts = [entry for entry in entries if not any(entry.follows(site.out) for site in wiring.run.sites)]
-    if not wiring.stacks and not wiring.networks and not any(is_dense(node) for node in graph.live):
+    if not wiring.run.sites and not wiring.networks and not any(is_dense(node) for node in graph.live):
         firsts = [wiring.run.output] if graph.axes(wiring.run.output) else []
     for entry in firsts:
         root = next(node for node in graph.live if entry.follows(node) and not node.live_parents)

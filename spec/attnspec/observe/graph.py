@@ -206,8 +206,8 @@ class Graph:
             return held[node] if node in held else torch.full(node.shape, -1.0).double() if node.real else node.value
 
         for node in self.between(labels, ends):
-            if node.op in REARRANGEMENTS:
-                held[node] = node.again(read)
+            if node.op in REARRANGEMENTS and (node.op != "setitem" or node.args[-1] in node.live_parents):
+                held[node] = node.again(read).clamp(min=-1)
             elif fitting := [p for p in node.live_parents if p in held and p.value.numel() == node.value.numel()]:
                 held[node] = held[fitting[0]].reshape(node.shape)
         return {node: label.long().numpy() for node, label in held.items()}

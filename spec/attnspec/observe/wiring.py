@@ -63,7 +63,9 @@ class Wiring:
         if not run.sites:
             self.networks = [n for n in networks if n.start.op == "input" or any(n.start is m.end for m in self.norms)]
         self.stacks = [stack for side in sides for stack in _stacks(_layers(side))]
-        self.alone = len(run.sites) == 1 and not self.networks
+        self.alone = len(run.sites) == 1 and not self.networks and not run.tape.lookups
+        if self.alone and not steps[0].join and not any(norm.start.follows(run.sites[0].out) for norm in self.norms):
+            self.stacks = []  # with neither a sum nor a norm after it, it is no sub-layer
         for stack in self.stacks:
             for layer in stack:
                 self._assign_norms(layer, [step for layer in stack for step in layer])
