@@ -11,6 +11,7 @@ _HOMES = {
     "component": "attnspec.adapter",
     "mask_builder": "attnspec.adapter",
     "unchecked": "attnspec.adapter",
+    "copied": "attnspec.adapter",
     "Sizes": "attnspec.cases",
     "functions": "attnspec.porting",
     "library": "attnspec.offers.library",

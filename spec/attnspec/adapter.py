@@ -1,13 +1,17 @@
 """What an adapter file says of torch code: how to build a component and how to call it. The rest is observed."""
 
 from collections.abc import Callable
+from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+from torch import Tensor, nn
+
 from attnspec.cases import INPUTS, Sizes
+from attnspec.observe.assembly import observe
 from attnspec.observe.builders import observe_builder
-from attnspec.observe.observation import observe
-from attnspec.observe.specimen import Recipe, Setting, wanted_by
+from attnspec.observe.specimen import Recipe, Setting, members, wanted_by
 from attnspec.result import Component, Options
 from attnspec.subject import Offer, Subject
 
@@ -23,7 +27,7 @@ class TorchComponent(Offer):
     def subject(self, options: Options) -> Subject:
         if self.padding is not None:
             return observe_builder(self.recipe, self.padding, self.assumed)
-        return observe(self.recipe, self.assumed)
+        return observe(self.recipe, self.assumed, options)
 
 
 @dataclass
@@ -35,6 +39,20 @@ class unchecked(Offer):
 
     def subject(self, options: Options) -> Subject:
         return Subject([Component(self.name, "unknown", False, self.reason)])
+
+
+def copied(module: nn.Module) -> nn.Module:
+    """A float32 copy on the CPU, for `build` to return when an instance must stay as it is."""
+
+    def fresh(tensor: Tensor) -> Tensor:
+        data = tensor.detach().to("cpu", torch.float32 if tensor.is_floating_point() else None, copy=True)
+        return (
+            nn.Parameter(data, tensor.requires_grad)
+            if isinstance(tensor, nn.Parameter)
+            else data.requires_grad_(tensor.is_leaf and tensor.requires_grad)
+        )
+
+    return deepcopy(module, {id(held): fresh(held) for *_, held in members(module) if isinstance(held, Tensor)})
 
 
 def component(

@@ -25,6 +25,10 @@ class Sizes:
     max_len: int = 64
     dropout: float = 0.125
 
+    def other_length(self) -> "Sizes":
+        step = -1 if self.L > Sizes.L else 1
+        return replace(self, L=self.L + step, S=self.S + step)
+
     def unequal_widths(self) -> list["Sizes"]:
         """With d_k ≠ d_v. The later ones suit code that needs h·d_v or h·d_k to be d_model."""
         wider = (self.d_k + 4, self.d_v + 2)

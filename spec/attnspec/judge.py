@@ -39,6 +39,10 @@ def judge(clause: Clause, test: Callable[..., Any], parts: Iterable[Part], **fix
             continue
         except Unchecked as error:
             judgement.unchecked.append((part, str(error)))
+        except Exception as error:
+            if fixtures or clause.needs_pytest:
+                raise
+            judgement.unchecked.append((part, f"The clause {clause.id} stopped with {error!r}. Please report it."))
         judgement.applied += 1
     return judgement
 
@@ -51,13 +55,17 @@ def _unexplained(clause: Clause, part: Part, error: AssertionError) -> Diagnosis
 def findings(judgements: Iterable[Judgement]) -> list[Finding]:
     """One finding for one mistake: repeats go, and so does whatever another fault explains."""
     pairs = [(judgement.clause, diagnosis) for judgement in judgements for diagnosis in judgement.diagnoses]
-    faults = {d.cause for _, d in pairs if causes()[d.cause].level == "fault" and d.unless != ANY_FAULT}
-    explaining = faults | ANY_FAULT if faults else faults
+    faults = {(d.cause, d.unless) for _, d in pairs if causes()[d.cause].level == "fault" and d.unless != ANY_FAULT}
+
+    def is_explained(diagnosis: Diagnosis) -> bool:
+        others = {cause for cause, unless in faults if diagnosis.cause not in unless}  # or each would hide the other
+        return bool(faults) if diagnosis.unless == ANY_FAULT else not others.isdisjoint(diagnosis.unless)
+
     unique: dict[object, Finding] = {}
     for clause, diagnosis in pairs:
-        if not diagnosis.unless & explaining:
+        if not is_explained(diagnosis):
             found = _finding(clause, diagnosis)
-            where = diagnosis.place if found.level == "fault" else found.component
+            where = (found.file, found.cell, found.line) if found.level == "fault" and found.line else found.component
             # Where nothing is known but the clause, two clauses are two findings.
             unique.setdefault((found.cause, where, clause.statement in found.message and clause.id), found)
     order = ("fault", "hazard", "variant")

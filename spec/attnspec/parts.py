@@ -51,6 +51,7 @@ class Masking:
     built_at: Place
     padding_at: Place
     hides_padded_queries: bool  # and not padded keys
+    from_target: bool  # it is made from the main sequence's masks or tokens
     drops_triangle: bool  # the attention makes or holds a causal mask that has no effect
     spread_at: Place  # where it is repeated for the heads
     lost: Callable[[Literal["causal", "padding"]], tuple[bool, Place]]  # inside the attention or not, and where
@@ -108,6 +109,7 @@ class FeedForward:
     activation: Function  # between the two maps, on flat arrays
     hidden_width: int
     gated: bool
+    normed: bool
     ending: Function  # after the second map
     ending_width: int
 
@@ -137,10 +139,12 @@ class Sublayer:
     normed_output: Array | None  # a norm on the branch
     sum: Array | None
     skip: Array | None
+    routed: bool  # a mixture of experts
     gated: bool  # a learned factor is on the way to the sum
     extra_terms: bool  # a third tensor joins the sum
     entangled: bool  # its input is made from x, but is not x
     norm_after: bool
+    dropped_at: Place
     dropped: list[Literal["branch", "stream"]]
     weights: frozenset[int]  # which parameters it uses
     made_at: Callable[[], Place]  # where its module was put in a second place
@@ -181,7 +185,7 @@ class Embedding:
     norm: Place | None
     dropped: bool | None  # None if the component has no dropout
     loose: Place | None  # a table that is neither buffer nor parameter
-    fixed_length: bool
+    fixed_length: Callable[[], bool]
     behind: Callable[[Place, str], Place]
     attentions: list[Attention] = field(default_factory=list, repr=False)  # they may have positions of their own
 
@@ -237,6 +241,7 @@ class Run:
     crash: Event | None
     views: list[Place]
     devices: list[Place]
+    mismatch: Event | None = None
 
 
 @dataclass
@@ -244,6 +249,7 @@ class MaskBuilder:
     place: Place
     allows: Array  # (B, L, L), read with the polarity of the attention that it is for
     keep: Array  # (B, L)
+    composite: bool  # it calls other builders
 
 
 @dataclass

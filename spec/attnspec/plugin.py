@@ -31,6 +31,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     if config.getoption("update_snapshots") and config.getoption("subject") != REFERENCE:
         raise pytest.UsageError("only the reference may update the snapshots")
+    # A subject has no use for the snapshots of parts that it lacks.
+    config.option.warn_unused_snapshots |= config.getoption("subject") != REFERENCE
     torch.set_num_threads(1)
     storage = TemporaryDirectory()
     config.add_cleanup(storage.cleanup)

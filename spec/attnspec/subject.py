@@ -8,12 +8,15 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from attnspec.result import Component, Options
+from attnspec.result import Component, Options, Picture, ShapeTable
 
-KINDS = (
-    # Observed in torch code; see attnspec.parts.
+# Observed in torch code; see attnspec.parts.
+TORCH_KINDS = (
     *("attention", "feed_forward", "norm", "layer", "stack", "embedding", "logits"),
     *("dependence", "model", "run", "mask_builder", "resizable"),
+)
+KINDS = (
+    *TORCH_KINDS,
     # Plain functions on arrays; see attnspec.porting.
     *("function", "kernel"),
     # See attnspec.offers.
@@ -40,6 +43,9 @@ class Part(Protocol):
 class Subject:
     components: list[Component] = field(default_factory=list)
     parts: list[tuple[str, Part]] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    shapes: list[ShapeTable] = field(default_factory=list)
+    pictures: list[Picture] = field(default_factory=list)
 
     def of(self, kind: str) -> list[Part]:
         return [part for its_kind, part in self.parts if its_kind == kind]
@@ -56,6 +62,6 @@ class Offer(ABC):
 def joined(subjects: Iterable[Subject]) -> Subject:
     whole = Subject()
     for subject in subjects:
-        whole.components += subject.components
-        whole.parts += subject.parts
+        for name, items in vars(subject).items():
+            getattr(whole, name).extend(items)
     return whole

@@ -11,7 +11,7 @@ from torch import nn
 from attnspec.bind import names
 from attnspec.bind.constructors import REQUIRED, Known, options_for
 from attnspec.bind.slots import annotation, is_named, parameters
-from attnspec.cases import Sizes
+from attnspec.cases import TOKENS, VECTORS, Sizes
 
 _TOKENS = {1: [("tokens",)], 2: [("source", "tokens"), ("tokens", "memory"), ("tokens", "tokens")]}
 _TOKENS[3] = [("tokens", "source", "memory"), ("source", "tokens", "tokens")]
@@ -49,6 +49,21 @@ class Plan:
     layout: str = "batch-first"
     alternatives: Mapping[Argument, list[str]] = field(default_factory=dict)
     around: str = "{}"
+
+    @property
+    def inputs(self) -> set[str]:
+        """The sequences that it passes."""
+        return {
+            name
+            for value in self.values.values()
+            for name in (*VECTORS, *TOKENS)
+            if re.match(rf"{name}\b", value or "")
+        }
+
+    @property
+    def needs_memory(self) -> bool:
+        passed = (argument for argument, value in self.values.items() if re.match("memory|source|encoded", value or ""))
+        return any(argument.required and names.side(argument.name) == "source" for argument in passed)
 
     def given(self, argument: Argument, value: str | None) -> "Plan":
         return replace(self, values={**self.values, argument: value})
@@ -124,6 +139,7 @@ _FILLERS = {
     "positions": "torch.arange({of}.size(1)).expand({of}.shape[:2])",
     "segments": "torch.zeros({of}.shape[:2], dtype=torch.long)",
     "zero": "0",
+    "padding": "0",
     "none": "None",
 }
 
@@ -154,11 +170,17 @@ def _candidates(signature: Signature, tokens: bool, per_head: bool) -> Iterator[
         heads = [("q", "k", "v")] if count == 3 and per_head else []
         tables = (_TOKENS[count], _VECTORS[count]) if tokens else (heads + _VECTORS[count], _TOKENS[count][:1])
         for inputs in (*tables[0], *tables[1]):
-            yield from _assignments(signature.sequences[:count], inputs)
+            optional = not signature.sequences[count - 1].required
+            if not (
+                optional
+                and len(set(inputs)) == 1 < count
+                and ("tokens" in inputs or names.side(signature.sequences[count - 1].name) not in ("key", "value"))
+            ):
+                yield from _assignments(signature.sequences[:count], inputs)
 
 
 def _plan(signatures: list[Signature], chosen: dict[Argument, str], layout: str) -> Plan:
-    spare = [a for s in signatures for a in s.sequences if a not in chosen and a.required]
+    spare = [a for s in signatures for a in s.sequences if a not in chosen and a.required and not names.side(a.name)]
     masks = spare + [argument for signature in signatures for argument in signature.masks]
     others = {argument: options for signature in signatures for argument, options in signature.others.items()}
     main = next((name for name in ("tokens", "x", "q") if name in chosen.values()), "tokens")
@@ -184,8 +206,13 @@ def entry_points(built: object, sizes: Sizes) -> list[Signature]:
         return [Signature.of("module", built.forward, sizes)]
     if type(built).__call__ is not nn.Module.__call__:
         return [Signature.of("module", built.__call__, sizes)]
-    if all(callable(getattr(built, name, None)) for name in ("encode", "decode")):
-        return [Signature.of(f"module.{name}", getattr(built, name), sizes) for name in ("encode", "decode")]
+    for pair in (("encode", "decode"), ("encoder", "decoder")):
+        halves = [getattr(built, name, None) for name in pair]
+        if all(map(callable, halves)):
+            return [
+                Signature.of(f"module.{name}", getattr(half, "forward", half), sizes)
+                for name, half in zip(pair, halves, strict=True)
+            ]
     return []
 
 

@@ -17,6 +17,7 @@ from attnspec.loader import Absent, Program
 from attnspec.observe.source import functions_of, syntax_of
 
 Path = tuple[tuple[bool, str], ...]  # steps into a config: whether by key, and the name
+NOT_THERE = Absent("a field", "the config has none of that name")
 _TAKEN = {"s", "module", "encoded", "torch", "attnspec", "nn", "copy", "instance", *INPUTS}
 _ATTENTION = r"(?s)^(?=.*(softmax|Softmax|\.exp\())(?=.*(matmul|bmm|einsum| @ ))|scaled_dot_product_attention\(|MultiheadAttention\(|nn\.Transformer"
 _SINUSOIDS = r"(?s)^(?=.*\bsin\()(?=.*\bcos\()"
@@ -138,7 +139,7 @@ def follow(value: object, path: Path) -> object:
         try:
             value = value[name] if by_key else getattr(value, name)  # type: ignore[index]
         except Exception:
-            return Absent(name, "it is not there")
+            return NOT_THERE
     return value
 
 

@@ -18,7 +18,7 @@ from attnspec.bind.slots import is_named, parameters
 from attnspec.bind.trials import Guess, Trial
 from attnspec.loader import AbsentError
 from attnspec.observe.frames import raised_at
-from attnspec.observe.graph import Unreadable, is_dense
+from attnspec.observe.graph import Mismatch, Unreadable, is_dense
 from attnspec.observe.observation import describe, is_refusal
 from attnspec.observe.scores import Scores
 from attnspec.observe.source import functions_of, text_at
@@ -29,7 +29,7 @@ def bindings(search: Search, found: Found, definition: Definition) -> Iterator[B
     """For a call that ran. One attention is also bound on a single sequence, and with each causal flag turned."""
     built = search.bench.specimen(found.trial.guess).module
     alone = is_alone(found.trial)
-    ways = [(found, _meant_causal(found, definition, built))]
+    ways = [(found, _meant_causal(found, definition, built) and not _has_switch(search))]
     if alone:
         found = _on_one_sequence(search, found, built) or found
         ways += [(found, False)] * (found is not ways[0][0]) + list(_turned_flags(search, found))
@@ -44,11 +44,15 @@ def bindings(search: Search, found: Found, definition: Definition) -> Iterator[B
             yield from _written(search, way, causal, masks)
 
 
+def _has_switch(search: Search) -> bool:
+    return any(slot.role == "flag" and re.search(CAUSAL_FLAG, names.words(slot.name)) for slot in search.slots)
+
+
 def _on_one_sequence(search: Search, found: Found, built: object) -> Found | None:
     guess, search.best = found.trial.guess, None
     if found.plan and "memory" in guess.inputs:
         every = plans(built, guess.sizes, found.plan.layout)
-        search.calls(found.choice, guess, [plan for plan in every if Guess("", "", plan.body()).inputs == ["x"]])
+        search.calls(found.choice, guess, [plan for plan in every if plan.inputs == {"x"}])
     return search.best if search.best and is_alone(search.best.trial) else None
 
 
@@ -59,10 +63,10 @@ def _turned_flags(search: Search, found: Found) -> Iterator[tuple[Found, bool]]:
     if "k" in guess.inputs:  # a causal flag is for a sequence against itself
         guess = replace(guess, sizes=replace(guess.sizes, S=guess.sizes.L))
     ways = []
-    for slot in search.template.all_slots() if search.template else ():
+    for slot in search.slots:
         if slot.role == "flag" and re.search(CAUSAL_FLAG, names.words(slot.name)):
             choice = {**found.choice, slot: slot.options[1]}
-            ways.append((slot.name, slot.options[1], search.guess(choice, guess.sizes, list(guess.settings)), plan))
+            ways.append((slot.name, slot.options[1], search.guess(choice, guess.sizes, guess.settings), plan))
     for argument, options in plan.alternatives.items():
         if set(options) == {"True", "False"} and re.search(CAUSAL_FLAG, argument.name):
             ways.append((argument.name, options[1], guess, plan.given(argument, options[1])))
@@ -96,7 +100,9 @@ def _written(search: Search, found: Found, causal: bool, masks: Masks) -> Iterat
 
     # Given no mask, it may make one of its own, which a mask that hides nothing would replace.
     left_out = all(plan.values[argument] in (None, "None") for argument in plan.masks)
-    if masks.forms and left_out and any(not Scores(site).sees.all() for site in trial.sites or ()):
+    if callers and left_out and causal and guess.body != masks.plan.body() and "True" in f"{guess.build}{guess.body}":
+        yield Binding(guess, options={"causal": True}, remarks=[plan.layout, "given no mask"])
+    elif masks.forms and left_out and any(not Scores(site).sees.all() for site in trial.sites or ()):
         opened = search.attempt(guess, masks.plan, "open", padding).sites or ()
         if all(Scores(site).sees.all() for site in opened):
             yield Binding(guess, remarks=[plan.layout, "given no mask"])
@@ -133,10 +139,12 @@ def _meant_causal(found: Found, definition: Definition, built: object) -> bool:
 def is_certain_crash(search: Search, found: Found) -> bool:
     """Whether the best call's exception is the code's own fault, whatever a caller passes. In doubt it is not."""
     trial, error = found.trial, found.trial.error
+    if isinstance(error, Mismatch):
+        return True
     if error is None or isinstance(error, Unreadable | AbsentError) or is_refusal(error) or search.bench.left < 0:
         return False
     place = raised_at(error, "")
-    slots = list(search.template.all_slots()) if search.template else []
+    slots = search.slots
     if not place.file or found.choice or search.around.needed or not all(slot.sure for slot in slots):
         return False
     if isinstance(error, NameError) and not isinstance(error, UnboundLocalError):
@@ -151,9 +159,8 @@ def is_certain_crash(search: Search, found: Found) -> bool:
     if not run or not plan or plan.layout != "batch-first" or plan.alternatives or "None" in str(error):
         return False
     masks = [node for node in run.tape.inputs.values() if not node.roots and not node.ids]
-    plain = sum(slot.role in ("d_model", "hidden") for slot in slots) <= 1 and not any(
-        slot.role == "built" for slot in slots
-    )
+    widths = sum(slot.role in ("d_model", "hidden") for slot in slots)
+    plain = (widths <= 1 or isinstance(error, TypeError)) and not any(slot.role == "built" for slot in slots)
     touched = "mask" in text_at(place) or any(node.follows(mask) for node in run.graph.live for mask in masks)
     return (
         plain

@@ -9,25 +9,24 @@ from dataclasses import dataclass, replace
 from attnspec.bind import names
 from attnspec.bind.catalogue import Catalogue, Definition, Path, follow, paths, written
 from attnspec.bind.slots import Option, Slot, Template, annotation, is_named, parameters
-from attnspec.cases import Sizes
 from attnspec.loader import Absent
 
 WIDTHS = ("d_model", "h", "d_k", "d_v", "d_ff")
 CAUSAL_FLAG = "causal|mask|decoder|autoregress|future"
 REQUIRED = inspect.Parameter.empty
-_OPTIONS: dict[str, list[Option]] = {
+OPTIONS: dict[str, list[Option]] = {
     "d_model": ["s.d_model", "s.d_k"],
     "hidden": ["s.d_model", "s.d_ff"],
     "d_k": ["s.d_k", "s.d_model"],
     "d_v": ["s.d_v", "s.d_model"],
-    "d_ff": ["s.d_ff", "s.d_model"],
+    "d_ff": ["s.d_ff"],
     "h": ["s.h"],
     "kv_heads": ["s.h // 2", "s.h"],
     "N": ["s.N"],
     "vocab": ["s.vocab", "range(s.vocab)"],
     "max_len": ["s.max_len"],
     "dropout": ["s.dropout", "torch.nn.Dropout(s.dropout)"],
-    "scale": ["s.d_k**-0.5", "s.d_k**0.5", "s.d_model**-0.5", "s.d_model**0.5", "True"],
+    "scale": ["True", "s.d_k**-0.5", "s.d_k**0.5", "s.d_model**-0.5", "s.d_model**0.5"],
     "device": ['"cpu"', 'torch.device("cpu")'],
     # These are given only where there is no default.
     "epsilon": ["1e-6"],
@@ -37,9 +36,19 @@ _OPTIONS: dict[str, list[Option]] = {
     "classes": ["11"],
 }
 _KEPT = ("epsilon", "padding", "ratio", "base", "classes")
+_STOCK = {
+    "(?i)embed": "torch.nn.Embedding(s.vocab, s.d_model)",
+    "(?i)norm": "torch.nn.LayerNorm(s.d_model)",
+    "(?i)generator|Linear": "torch.nn.Linear(s.d_model, s.vocab)",
+    "(?i)feed_?forward": "torch.nn.Sequential(torch.nn.Linear(s.d_model, s.d_ff), torch.nn.ReLU(), torch.nn.Linear(s.d_ff, s.d_model))",
+}
 _GUESSES = ("d_model", "h", "d_ff", "N", "vocab", "max_len", "dropout")
 _CONFIG = r"^(config\w*|\w*_config|cfg|conf|args?|opts?|options|hp|hps|h?params|hyper\w*|settings|c)$"
 _FLAG = r"bias|^(is|use|has|with|apply|pre|share|tie)_?|mask|causal|norm_first|sharing|batch_first"
+
+
+def is_config(name: str) -> bool:
+    return bool(re.search(_CONFIG, names.words(name)))
 
 
 def is_number(value: object) -> bool:
@@ -54,15 +63,24 @@ class Known:
     text: Option = None
 
 
+def _is_replaceable(role: str, value: object) -> bool:
+    """Whether a value that the code has is of the kind that its name suggests. 10000 is the sinusoids' base."""
+    if role == "device" or value is None:
+        return role in ("device", "d_k", "d_v", "vocab")
+    if role == "dropout" or not isinstance(value, int) or role in (*_KEPT, "scale") or isinstance(value, bool):
+        return role == "dropout" and is_number(value)
+    return role == "vocab" or (0 < value <= (96 if role in ("N", "h") else 1 << 20) and value != 10000)
+
+
 def options_for(name: str, known: Known, hint: str = "") -> Slot:
     """The small size if the name suggests one, and else what the code has."""
     role, value = names.setting(name), known.value
     required = value is REQUIRED or isinstance(value, Absent)
     if not required:
-        replaceable = role == "device" or (is_number(value) and role not in (None, *_KEPT))
-        replaceable &= role in ("dropout", "scale", "device") or (isinstance(value, int) and value > 0)
-        if role and (replaceable or (value is None and role in ("d_k", "d_v"))):
-            return Slot(name, [_OPTIONS[role][0], known.text, *_OPTIONS[role][1:]], role)
+        if role and _is_replaceable(role, value):
+            return Slot(name, [OPTIONS[role][0], known.text, *OPTIONS[role][1:]], role)
+        if role == "scale" and is_number(value):
+            return Slot(name, [known.text, *OPTIONS[role]], role)
         if isinstance(value, bool) and re.search(CAUSAL_FLAG, names.words(name)):
             return Slot(name, [known.text, str(not value)], "flag")
         return Slot(name, [known.text, "s.h"] if value == 1 and not role else [known.text])
@@ -72,9 +90,9 @@ def options_for(name: str, known: Known, hint: str = "") -> Slot:
         and hint != "int"
         and not re.search("dim|size", name)
     ):
-        return Slot(name, ["False", "True", "None"], "flag", sure=False)
+        return Slot(name, [str(first := "causal" in name), str(not first), "None"], "flag", sure=False)
     if role:
-        return Slot(name, [*_OPTIONS[role], *(["None"] if role == "vocab" else [])], role)
+        return Slot(name, [*OPTIONS[role], *(["None"] if role == "vocab" else [])], role)
     if re.search("activ|^act", name):
         return Slot(name, ['"relu"', "torch.nn.ReLU()", "torch.nn.ReLU"], sure=False)
     if re.search("dtype", name):
@@ -119,7 +137,7 @@ def constructor(definition: Definition, within: tuple[Definition, ...] = ()) -> 
     slots = []
     for parameter in _signature(definition):
         slot = options_for(parameter.name, Known(parameter.default), annotation(parameter))
-        if parameter.default is REQUIRED or isinstance(parameter.default, Absent) or re.search(_CONFIG, parameter.name):
+        if parameter.default is REQUIRED or isinstance(parameter.default, Absent) or is_config(parameter.name):
             built = [*_configs(definition, parameter), *_parts(definition, parameter, (*within, definition))]
             if built and annotation(parameter) not in ("int", "float", "bool"):
                 slot = Slot(slot.name, [*built, *slot.options], "built", sure=len(built) == 1)
@@ -131,15 +149,19 @@ def constructor(definition: Definition, within: tuple[Definition, ...] = ()) -> 
 def _configs(definition: Definition, parameter: inspect.Parameter) -> Iterator[Template]:
     """The user's own config class if it takes sizes, then a namespace or dict with just the fields that are read."""
     own = paths(definition.trees, {parameter.name})
-    if not re.search(_CONFIG, parameter.name) and not any(
+    if not is_config(parameter.name) and not any(
         names.setting(path[-1][1]) in (*WIDTHS, "hidden") and path[-1][1] != "size" for path in own
     ):
         return
     if not own and parameter.name == "c":
         return
     modules = [d for d in definition.reach if d.is_module or d is definition]
-    takers = {p.name for d in modules for p in _signature(d) if re.search(_CONFIG, p.name) and p.name != "c"}
-    read = paths([tree for d in definition.reach for tree in d.trees], takers | {parameter.name})
+    takers = {p.name for d in modules for p in _signature(d) if is_config(p.name) and p.name != "c"}
+    trees = [tree for d in definition.reach for tree in d.trees]
+    roots = takers | {parameter.name}
+    kept = (node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Assign))
+    roots |= {getattr(node.targets[0], "attr", "") for node in kept if getattr(node.value, "id", None) in roots}
+    read = paths(trees, roots)
     catalogue = definition.catalogue
     for other in catalogue.definitions.values():
         if other.is_class and not other.is_module and read and not read[0][0][0]:
@@ -181,14 +203,23 @@ def _parts(definition: Definition, parameter: inspect.Parameter, within: tuple[D
     if len(within) > 3 or counted or role in ("h", "dropout", "device", "padding"):
         return
     modules = [d for d in definition.catalogue.definitions.values() if d.is_module and d not in within]
-    kin = {d: 2 * (d.name == hint) + names.likeness(name, d.name) for d in modules}
+    kin = {
+        d: 2 * (d.name == hint or d.name.lower() == name.lower().replace("_", "")) + names.likeness(name, d.name)
+        for d in modules
+    }
     ranked = sorted(
         (d for d in modules if kin[d]), key=lambda d: (-kin[d], -names.likeness(definition.name, d.name), -len(d.reach))
     )
     plural = "ModuleList" in hint or name.endswith("s")
-    for other in ranked[:2]:
-        template = constructor(other, within)
-        yield replace(template, form="torch.nn.ModuleList([{} for _ in range(s.N)])") if plural else template
+    stock = [Template("", [], form=text) for pattern, text in _STOCK.items() if re.search(pattern, f"{hint} {name}")]
+    typed = bool(re.search("Embedding|Linear|LayerNorm", hint)) and all(d.name != hint for d in modules)
+    own = [constructor(other, within) for other in ranked[:2]]
+    for template in stock + own if typed else own + stock * (role is None or "Module" in hint):
+        yield (
+            replace(template, form=f"torch.nn.ModuleList([{template.form} for _ in range(s.N)])")
+            if plural
+            else template
+        )
 
 
 def with_arguments(template: Template, definition: Definition, text: str) -> dict[str, object]:
@@ -217,81 +248,3 @@ def with_arguments(template: Template, definition: Definition, text: str) -> dic
         if i >= first or (slot.name not in typed | named and "" not in named)
     ]
     return {name: node.value for name, node in (typed | named).items() if isinstance(node, ast.Constant)}
-
-
-def own_sizes(values: dict[str, object]) -> Sizes | None:
-    """Sizes that agree with the widths that the code, or the user, has fixed."""
-    fixed: dict[str, int] = {}
-    for name, value in values.items():
-        if isinstance(value, int) and is_number(value) and value > 0:
-            fixed.setdefault(names.setting(name) or "", value)
-    if "hidden" in fixed:
-        fixed.setdefault("d_ff" if "d_model" in fixed else "d_model", fixed["hidden"])
-    if fixed.keys().isdisjoint(WIDTHS):
-        return None
-    usual = Sizes()
-    divides = next(h for h in (usual.h, 2, 3, 1) if fixed.get("d_model", 0) % h == 0)
-    h = fixed.get("h") or (max(fixed["d_model"] // fixed["d_k"], 1) if {"d_model", "d_k"} <= fixed.keys() else divides)
-    d_model = fixed.get("d_model", h * fixed.get("d_k", usual.d_k))
-    d_k = fixed.get("d_k", max(d_model // h, 1))
-    return replace(usual, d_model=d_model, h=h, d_k=d_k, d_v=fixed.get("d_v", d_k), d_ff=fixed.get("d_ff", usual.d_ff))
-
-
-@dataclass
-class Surroundings:
-    """The globals, and the fields of global configs, that a definition's code reads."""
-
-    values: dict[str, object]
-    needed: list[str]  # settings for what the loader could not give a value
-    helpful: list[str]  # settings that make it small, and its dropout visible
-
-
-def surroundings(definition: Definition) -> Surroundings:
-    catalogue, found = definition.catalogue, Surroundings({}, [], [])
-    used = [
-        d for d in definition.reach if d.is_class or d is definition or not re.search(r"train|main|eval|test", d.name)
-    ]
-    for other in used:
-        for scope, name in other.globals:
-            alias = catalogue.alias_of(scope)
-            if (
-                alias is None
-                or name not in scope
-                or isinstance(scope[name], type(ast))
-                and scope[name] not in catalogue.modules
-            ):
-                continue
-            inner = paths(other.trees, {name})
-            if isinstance(scope[name], Absent) and inner and re.search(_CONFIG, names.words(name)):
-                everywhere = paths([tree for d in used for tree in d.trees], {name})
-                found.needed.append(f"({alias}, {name!r}, {namespace(catalogue, everywhere).text({})})")
-                continue
-            for path in [(), *inner]:
-                full = ((False, name), *path)
-                _consider(
-                    found,
-                    f"{alias}{written(full[:-1])}",
-                    full[-1][1],
-                    follow(scope[name], path),
-                    isinstance(scope[name], Absent) and bool(path),
-                )
-    if any(
-        names.setting(name) == "padding" and is_number(value) and value not in range(Sizes.vocab)
-        for name, value in found.values.items()
-    ):
-        found.helpful = [setting for setting in found.helpful if "s.vocab" not in setting]
-    found.needed, found.helpful = list(dict.fromkeys(found.needed)), list(dict.fromkeys(found.helpful))
-    return found
-
-
-def _consider(found: Surroundings, holder: str, name: str, value: object, unreachable: bool) -> None:
-    role = names.setting(name)
-    if not role or unreachable:
-        return
-    setting = f"({holder}, {name!r}, {_OPTIONS[role][0]})"
-    if isinstance(value, Absent) and value.reason != "it is not there":
-        found.needed.append(setting)
-    elif isinstance(value, int | float) and is_number(value):
-        found.values.setdefault(name, value)
-        if role == "dropout" or value > {"N": Sizes.N, "vocab": 1000, "max_len": 512}.get(role, value):
-            found.helpful.append(setting)

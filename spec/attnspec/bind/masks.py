@@ -86,10 +86,10 @@ def contents(argument: Argument, inputs: set[str], alone: bool) -> list[str]:
     return main + source if names.side(argument.name) in ("target", "query") else source + main
 
 
-def forms(content: str, heads: int, length: int) -> Iterator[list[Form]]:
+def forms(content: str, heads: int, length: int, unbatched: bool) -> Iterator[list[Form]]:
     """For each shape, its polarities."""
     polarities = list(POLARITIES)[: 1 if content.endswith("lengths") else None]
-    for shape in _SHAPES[content]:
+    for shape in ("{}[0]",) * (unbatched and content != "causal") + _SHAPES[content]:
         yield [Form(content, shape.format(content, h=heads, n=length), polarity) for polarity in polarities]
 
 
@@ -97,7 +97,7 @@ def _tries(argument: Argument, trial: Trial, alone: bool, run: Callable[[Form], 
     sizes = trial.guess.sizes
     heads = trial.sites[0].h if trial.sites else sizes.h
     for content in contents(argument, set(trial.guess.inputs), alone):
-        for polarities in forms(content, heads, sizes.S if content == "source_keep" else sizes.L):
+        for polarities in forms(content, heads, sizes.S if content == "source_keep" else sizes.L, sizes.B == 1):
             for form in polarities:
                 yield form, (tried := run(form))
                 if tried.error and re.search(_MISSHAPEN, str(tried.error)):
@@ -108,7 +108,7 @@ def get_through(plan: Plan, trial: Trial, attempt: Attempt) -> tuple[Plan, Trial
     """For masks that cannot be left out: any forms with which the call gets further."""
     alone = "values" in trial.guess.inputs or "v" in trial.guess.inputs
     for argument in (*plan.masks, *plan.masks[:-1]):
-        if trial.sites is not None:
+        if trial.rank.ran and trial.rank.readable:
             break
         start = plan
 
@@ -120,7 +120,9 @@ def get_through(plan: Plan, trial: Trial, attempt: Attempt) -> tuple[Plan, Trial
             if tried.rank > trial.rank or (tried.rank == trial.rank and plan is start and str(tried.error) != stuck):
                 plan, trial = start.given(argument, form.text), tried
             # The same error as without it: this parameter is not what stops the call.
-            if trial.sites is not None or (count == 0 and str(tried.error) == stuck):
+            if trial.sites is not None or (
+                count == 0 and str(tried.error) == stuck and tried.progress == trial.progress and "None" in stuck
+            ):
                 break
     return plan, trial
 
@@ -148,8 +150,14 @@ def _fit(form: Form, trial: Trial, usual: Trial, before: list[Array], opened: Ca
         if scores.sees.shape[-1] != site.S or (not reached and np.array_equal(scores.sees, before[number])):
             continue
         fit = _match(site, scores.sees, wanted, [before[number]], trial.run.inputs["keep"])
+        if form.content.endswith("lengths") and (scores.sees != wanted).all():  # lengths have no other polarity
+            fit = Fit.MISPLACED
         if fit is Fit.OTHER and not wanted.all() and len(own := opened()) > number and own[number].any():
             fit = _match(site, scores.sees, wanted, [own[number]], trial.run.inputs["keep"])
+        # A mask meant as 0 and 1 may hide well enough when given −1e9, and shows it in the cells that it leaves.
+        misused = form.polarity == "added to the scores" and (scores.bias[scores.sees] != 0).any() and scores.two_valued
+        if misused or len(site.mixes[0].shape) > len((usual.sites or [])[number].mixes[0].shape):
+            return Fit.RAISES  # or a mask with an axis too many has been broadcast into the scores
         if fit is Fit.EXACT and not scores.hides_properly:
             fit = Fit.LEAKY
         if fit is Fit.EXACT:
@@ -198,7 +206,7 @@ def settle(plan: Plan, usual: Trial, attempt: Attempt, alone: bool) -> Masks:
         )
         if len(before) != len(usual.sites or ()):
             before = _grids(usual)
-        if not before:
+        if not before or any(grid.shape[-1] != site.S for grid, site in zip(before, usual.sites or (), strict=True)):
             break
 
         def run(form: Form, scenario: Scenario = "masked", start: Plan = start, argument: Argument = argument) -> Trial:
@@ -227,12 +235,12 @@ def settle(plan: Plan, usual: Trial, attempt: Attempt, alone: bool) -> Masks:
             idle[argument] = [form for form in fits if fits[form] is Fit.NO_EFFECT]
 
     two = bool({"memory", "source", "k"} & set(usual.guess.inputs))
+    sides = {form.content.startswith(("memory", "source")) for form in found.forms.values()}
     for argument, running in idle.items():
         form = running[0]
         if form.content == "mask" and not (alone or two or names.side(argument.name) == "target"):
             keys = Form("keep", "keep[:, None, None]", form.polarity)
             form = keys if attempt(found.plan.given(argument, keys.text), "masked").sites else form
-        sides = {other.content in ("memory_mask", "source_keep", "source_lengths") for other in found.forms.values()}
         for_memory = re.search("mem|cross|enc", argument.name) and not two and found.forms
         if (form.content.startswith(("memory", "source")) not in sides or alone) and not for_memory:
             found.plan, found.forms[argument] = found.plan.given(argument, form.text), form

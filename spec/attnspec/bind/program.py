@@ -1,10 +1,10 @@
 """Bind a whole program: the largest components first, since they show how the smaller ones are used."""
 
 import ast
-import copy
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import reduce
 from types import FunctionType, SimpleNamespace
 from typing import Any
@@ -15,10 +15,11 @@ from torch import nn
 import attnspec
 from attnspec.bind.catalogue import Catalogue, Definition
 from attnspec.bind.components import bindings, is_certain_crash, why_not
-from attnspec.bind.constructors import constructor, surroundings, with_arguments
+from attnspec.bind.constructors import constructor, with_arguments
 from attnspec.bind.functions import bind_builder, bind_table
 from attnspec.bind.script import Binding, Unbound, adapter_file, named
 from attnspec.bind.search import Found, Search
+from attnspec.bind.surroundings import surroundings
 from attnspec.bind.trials import Bench, Exhausted, Guess
 from attnspec.loader import LoadError, Program, path_of
 from attnspec.observe.frames import GENERATED
@@ -41,7 +42,6 @@ class Binder:
             "torch": torch,
             "attnspec": attnspec,
             "SimpleNamespace": SimpleNamespace,
-            "copy": copy,
         }
         self.scope |= self.catalogue.aliases
         self.bindings: list[Binding | Unbound] = []
@@ -68,6 +68,13 @@ class Binder:
         for definition in [d for d in asked if _is_factory(d)] + [d for d in asked if not _is_factory(d)]:
             if id(definition.value) not in self.covered:
                 self._bind(definition)
+        # What could not be run whole, or has no `forward`, is still checked in its parts.
+        for definition in asked:
+            if definition.is_module and id(definition.value) not in self.covered and definition.looks_like_a_part:
+                for part in (d for d in definition.refers_to if d.is_module and d not in asked):
+                    asked.append(part)
+                    if id(part.value) not in self.covered:
+                        self._bind(part)
         self._bind_inner()
         self._bind_builders(asked)
         # A class that could not be bound alone may have been run inside another since.
@@ -88,22 +95,32 @@ class Binder:
             self._bind(self.catalogue.add(name, value, text), named_by_user=True)
         else:
             definition = self.catalogue.add(type(value).__name__, type(value), f"type({text})")
-            self._bind(definition, named_by_user=True, build=f"copy.deepcopy({text}).float().cpu()")
+            self._bind(definition, named_by_user=True, build=f"attnspec.copied({text})")
         self._bind_inner()
 
     def _search(self, definition: Definition, build: str | None = None, arguments: str | None = None) -> Search:
-        around = surroundings(definition)
+        around, attends = surroundings(definition), definition.has_attention
         if build or not (definition.is_class or _is_factory(definition) or arguments is not None):
             around.helpful = [] if build else around.helpful
-            return Search(definition.name, build or definition.text, around, Bench(self.scope))
+            return Search(definition.name, build or definition.text, around, Bench(self.scope, attends))
         template = constructor(definition)
         try:
             around.values = (with_arguments(template, definition, arguments) if arguments else {}) | around.values
         except SyntaxError as error:
             raise LoadError(f"the arguments ({arguments}) are not Python: {error.msg}.") from error
-        return Search(definition.name, template, around, Bench(self.scope))
+        return Search(definition.name, template, around, Bench(self.scope, attends))
 
     def _bind(self, definition: Definition, named_by_user: bool = False, build: str | None = None) -> None:
+        """A stumble over one definition costs only that one."""
+        try:
+            self._find(definition, named_by_user, build)
+        except LoadError:
+            raise
+        except Exception as error:
+            if definition.looks_like_a_part or named_by_user:
+                self.bindings.append(Unbound(definition.name, f"Binding stopped with {error!r}. Write an adapter."))
+
+    def _find(self, definition: Definition, named_by_user: bool, build: str | None) -> None:
         factory, likely = _is_factory(definition), definition.looks_like_a_part or named_by_user
         if not (named_by_user or factory or _is_candidate(definition)):
             return
@@ -158,10 +175,10 @@ class Binder:
         owner = self.catalogue.definitions.get(id(type(built)), definition)
         if owner is not definition and id(owner.value) in self.covered:
             return True  # a second factory for the same class
-        for binding in bindings(search, found, owner):
-            if isinstance(binding, Binding):
-                binding.guess = Guess(name, *list(vars(binding.guess).values())[1:])
-            self.bindings.append(binding)
+        made = list(bindings(search, found, owner))
+        self.bindings += [replace(b, guess=replace(b.guess, name=name)) if isinstance(b, Binding) else b for b in made]
+        if not any(isinstance(binding, Binding) for binding in made):
+            return True
 
         ran = {type(call.module) for node in run.tape.nodes for call in node.call.chain()} | {type(built)}
         classes = [
@@ -189,7 +206,7 @@ class Binder:
         if re.search("(?i)rot|rope|freq|time|step", definition.name):
             return False
         search.bench.left = 100
-        guess = search.guess({}, search.own_sizes or Guess("", "").sizes, search.around.needed + search.around.helpful)
+        guess = search.guess({})
         function, skip = (definition.value.forward, 1) if definition.is_module else (definition.value, 0)
         binding = bind_table(function if not definition.is_module else _Unbound(function), guess, search.bench, skip)
         if binding:
@@ -205,7 +222,7 @@ class Binder:
             found = search.run(thorough=kind != "positions")
             if found and found.trial.sites is not None and bool(found.trial.sites) == (kind != "positions"):
                 search.bench.left = 400
-                with suppress(Exhausted, Unreadable):
+                with suppress(Exception):
                     for binding in bindings(search, found, definition):
                         if isinstance(binding, Binding):
                             binding.options |= {"partial": True, "causal": False}
@@ -300,7 +317,9 @@ def _is_candidate(definition: Definition) -> bool:
     callable_ = any(f.__name__ in ("forward", "__call__", "decode") for f in definition.functions)
     if not definition.is_module:
         return callable_ and definition.has_attention and not re.search(_BUSY, source)
-    callable_ |= definition.value.forward is not nn.Module.forward
+    callable_ |= definition.value.forward is not nn.Module.forward or all(
+        f"self.{half} =" in source for half in ("encoder", "decoder")
+    )
     if re.search(r"nn\.(LSTM|GRU|RNN)", "".join(other.source for other in definition.reach)):
         return False
     small = (

@@ -9,7 +9,6 @@ from attnspec.cases import Sizes
 
 IMPORTS = {
     "SimpleNamespace": "from types import SimpleNamespace",
-    "copy": "import copy",
     "torch": "import torch",
     "attnspec": "import attnspec",
 }

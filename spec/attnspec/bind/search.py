@@ -1,10 +1,10 @@
-"""Search the constructors, calls and sizes of one definition for a guess that runs and reads as a Transformer's part."""
+"""Search one definition's constructors, calls and sizes for a guess that runs and reads as a Transformer's part."""
 
 import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import groupby, islice, permutations
 from math import isclose
 
 import numpy as np
@@ -12,15 +12,15 @@ from torch import nn
 
 from attnspec.bind import names
 from attnspec.bind.calls import LAYOUTS, Plan, plans
-from attnspec.bind.constructors import Surroundings, own_sizes
 from attnspec.bind.masks import get_through
-from attnspec.bind.slots import Choice, Template
+from attnspec.bind.slots import Choice, Slot, Template
+from attnspec.bind.surroundings import Surroundings, own_sizes
 from attnspec.bind.trials import GOOD, Bench, Exhausted, Guess, Trial
 from attnspec.cases import Scenario, Sizes
 from attnspec.observe.scores import Scores
 
 _WIDER = [{"d_model": d, "h": h, "d_k": d // h, "d_v": d // h} for d, h in ((96, 4), (128, 4), (512, 8), (768, 12))]
-_BUILDS = 150
+_CONSTRUCTORS = 120
 
 
 @dataclass
@@ -32,9 +32,8 @@ class Found:
 
 class Search:
     def __init__(self, name: str, template: Template | str, around: Surroundings, bench: Bench) -> None:
-        self.name, self.around, self.bench = name, around, bench
-        self.template = template if isinstance(template, Template) else None
-        self.fixed = template if isinstance(template, str) else ""
+        self.name, self.template, self.around, self.bench = name, template, around, bench
+        self.slots: list[Slot] = list(template.all_slots()) if isinstance(template, Template) else []
         self.own_sizes = own_sizes(around.values)
         self.best: Found | None = None
 
@@ -42,211 +41,171 @@ class Search:
         self, guess: Guess, plan: Plan, scenario: Scenario = "open", padding: dict[str, int] | None = None
     ) -> Trial:
         sizes = replace(guess.sizes, B=1) if plan.layout == "unbatched" else guess.sizes
-        return self.bench.attempt(replace(guess, body=plan.body(), sizes=sizes), scenario, padding)
+        trial = self.bench.attempt(replace(guess, body=plan.body(), sizes=sizes), scenario, padding)
+        trial.needs_memory = plan.needs_memory
+        return trial
 
-    def guess(self, choice: Choice, sizes: Sizes, settings: list[str]) -> Guess:
-        build = self.template.text(choice) if self.template else self.fixed
+    def guess(self, choice: Choice, sizes: Sizes | None = None, settings: tuple[str, ...] | None = None) -> Guess:
+        sizes = sizes or self.own_sizes or Sizes()
+        build = self.template if isinstance(self.template, str) else self.template.text(choice)
         if self.own_sizes:  # they are not free, so no clause may change them
             build = re.sub(r"\bs\.(d_\w+|h)\b", lambda match: str(getattr(sizes, match[1])), build)
-        return Guess(self.name, build, (), sizes, tuple(settings))
-
-    def _builds(self, thorough: bool) -> Iterator[tuple[Choice, Guess]]:
-        sizes, around = self.own_sizes or Sizes(), self.around
-        settings = around.needed + around.helpful
-        yield {}, self.guess({}, sizes, settings)
-        if not thorough:
-            return
-        slots = list(self.template.all_slots()) if self.template else []
-        if around.helpful:
-            yield {}, self.guess({}, sizes, around.needed)
-        # A key's and a value's width may be meant for all heads together.
-        totals: Choice = {slot: "s.d_model" for slot in slots if slot.role in ("d_k", "d_v")}
-        defaults: Choice = {
-            slot: None for slot in slots if None in slot.options and slot.role not in ("N", "dropout", "device")
-        }
-        choices = list(islice(self.template.choices(4), 1, _BUILDS)) if self.template else []
-        early = sum(len(choice) == 1 for choice in choices)
-        for choice in filter(None, [totals, *choices[:early], defaults]):
-            yield choice, self.guess(choice, sizes, settings)
-        for wider in _WIDER if not self.own_sizes and any(slot.role in ("d_model", "hidden") for slot in slots) else ():
-            yield {}, self.guess({}, replace(sizes, **wider), settings)
-        for choice in choices[early:]:
-            yield choice, self.guess(choice, sizes, settings)
+        return Guess(self.name, build, (), sizes, self.around.settings if settings is None else settings)
 
     def run(self, thorough: bool) -> Found | None:
         """The first guess that is good, or else the best."""
         with suppress(Exhausted):
-            for choice, guess in self._builds(thorough):
+            for choice, guess in islice(self._constructors(), None if thorough else 1):
                 try:
                     built = self.bench.specimen(guess).module
                 except Exception as error:
                     self._note(Found(None, Trial(guess, error), choice))
                     continue
-                # Another constructor is first tried with the best call so far.
-                if self.best and self.best.plan and self.best.trial.progress > 0:
-                    again = self.attempt(
-                        replace(
-                            _fitted(guess, built),
-                            sizes=_with_lengths(_fitted(guess, built).sizes, self.best.trial.guess.sizes),
-                        ),
-                        self.best.plan,
-                    )
-                    if again.rank <= self.best.trial.rank:
-                        continue
-                self._call(choice, _fitted(guess, built), built, thorough)
-                if self.best and self.best.trial.sites is not None and self._settled(self.best):
+                guess = _fitted(guess, built)
+                if self._is_promising(guess):
+                    self._call(choice, guess, built, thorough)
+                if self._is_settled():
                     break
         return self.best and self._innocent(self.best)
 
-    def _settled(self, found: Found) -> bool:
-        """With a single head, a guess at a name may simply be wrong."""
-        unsure = self.template and any(
-            slot.role == "unknown" or slot.options[1:] == ["s.h"] for slot in self.template.all_slots()
+    def _constructors(self) -> Iterator[tuple[Choice, Guess]]:
+        yield {}, self.guess({})
+        if self.around.helpful:
+            yield {}, self.guess({}, settings=tuple(self.around.needed))
+        if isinstance(self.template, str):
+            return
+        unknown = [slot for slot in self.slots if slot.role == "unknown"]
+        orders = (
+            [dict(zip(unknown, order, strict=True)) for order in permutations(s.options[0] for s in unknown[:4])]
+            if len(unknown) <= 4
+            else []
         )
-        return not unsure or (found.trial.rank >= GOOD and all(site.h > 1 for site in found.trial.sites or ()))
+        # A key's and a value's width may be meant for all the heads together.
+        totals = {slot: "s.d_model" for slot in self.slots if slot.role in ("d_k", "d_v")}
+        defaults = {
+            slot: None
+            for slot in self.slots
+            if None in slot.options and slot.role in ("d_model", "hidden", "h", "d_k", "d_v", "d_ff", "kv_heads")
+        }
+        others = list(islice(self.template.choices(3), 1, _CONSTRUCTORS))
+        first: list[Choice] = [*orders[1:], totals, *(choice for choice in others if len(choice) == 1), defaults]
+        yield from ((choice, self.guess(choice)) for choice in first if choice)
+        if not self.own_sizes and any(slot.role in ("d_model", "hidden") for slot in self.slots):
+            yield from (({}, self.guess({}, Sizes(**wider))) for wider in _WIDER)
+        yield from ((choice, self.guess(choice)) for choice in others if len(choice) > 1)
+
+    def _is_promising(self, guess: Guess) -> bool:
+        """Another constructor has to do better with the best call so far, before other calls are tried on it."""
+        best = self.best
+        if not best or not best.plan or best.trial.progress <= 0:
+            return True
+        known = best.trial.guess.sizes
+        again = self.attempt(replace(guess, sizes=replace(guess.sizes, B=known.B, L=known.L, S=known.S)), best.plan)
+        return _merit(again) > _merit(best.trial)
+
+    def _is_settled(self) -> bool:
+        """Where a name said nothing, one head or heads of width 1 may only mean that the guess was wrong."""
+        if not self.best or self.best.trial.sites is None:
+            return False
+        unsure = any(slot.role == "unknown" or slot.options[1:] == ["s.h"] for slot in self.slots)
+        return not unsure or _merit(self.best.trial) == (GOOD, True)
 
     def _note(self, found: Found) -> None:
-        def merit(found: Found) -> tuple[object, ...]:
-            return found.trial.rank, all(site.h > 1 for site in found.trial.sites or ())
-
-        if self.best is None or merit(found) > merit(self.best):
+        if self.best is None or _merit(found.trial) > _merit(self.best.trial):
             self.best = found
 
     def _call(self, choice: Choice, guess: Guess, built: object, thorough: bool) -> None:
-        for sizes in self._lengths(guess.sizes, built) if thorough else [guess.sizes]:
-            for layout in LAYOUTS if thorough else list(LAYOUTS)[:1]:
-                if self.calls(choice, replace(guess, sizes=sizes), list(plans(built, sizes, layout))):
+        for sizes in islice(self._lengths(guess, built), None if thorough else 1):
+            for layout in list(LAYOUTS)[: None if thorough else 1]:
+                self.calls(choice, replace(guess, sizes=sizes), list(plans(built, sizes, layout)))
+                rank = self.best.trial.rank if self.best else None
+                if rank and rank.complete and ((rank.whole and rank.along_time) or layout != "batch-first"):
                     return
-                if layout == "time-first" and self.best and self.best.trial.rank[0] == 2:
+
+    def calls(self, choice: Choice, guess: Guess, candidates: list[Plan]) -> None:
+        """Those that take the same inputs are tried in every order, then at equal lengths, before any with fewer."""
+        for inputs, group in groupby(candidates, key=lambda plan: plan.inputs):
+            orders, sizes = list(group), guess.sizes
+            for length in dict.fromkeys([sizes.S, sizes.L] if inputs & {"memory", "source", "k"} else [sizes.S]):
+                trials = []
+                for plan in orders:
+                    found = self._try(choice, replace(guess, sizes=replace(sizes, S=length)), plan)
+                    self._note(found)
+                    trials.append(found.trial)
+                    if found.trial.rank == GOOD:
+                        return
+                if any(trial.rank.complete for trial in trials):
+                    return
+                if all(trial.progress <= 0 or trial.sites is not None for trial in trials):
                     break
-            if self.best and self.best.trial.rank[:2] == GOOD[:2]:
-                return
 
-    def calls(self, choice: Choice, guess: Guess, candidates: list[Plan]) -> bool:
-        """Whether one of the plans is good. A call on one sequence does not stand in for one that takes two."""
-        for plan in candidates:
-            trial = self.attempt(guess, plan)
-            if trial.sites is None and plan.masks and (trial.progress > 0 or "None" in str(trial.error)):
-                plan, trial = get_through(plan, trial, lambda plan, scenario: self.attempt(guess, plan, scenario))
-            for argument, options in plan.alternatives.items():
-                for option in options[1:] if trial.sites is None and trial.progress > 0 else ():
-                    if (other := self.attempt(guess, plan.given(argument, option))).rank > trial.rank:
-                        plan, trial = plan.given(argument, option), other
-            if (
-                trial.sites is None
-                and trial.progress > 0
-                and guess.sizes.L != guess.sizes.S
-                and {"memory", "source", "k"} & set(trial.guess.inputs)
-            ):
-                equal = replace(guess, sizes=replace(guess.sizes, S=guess.sizes.L))
-                if (other := self.attempt(equal, plan)).rank[:2] == GOOD[:2] and not self._other_order(
-                    guess, plan, candidates
-                ):
-                    trial = other
-            self._note(Found(plan, trial, choice))
-            if trial.rank >= GOOD:
-                return True
-            if (
-                self.best
-                and self.best.trial.rank[:3] == GOOD[:3]
-                and _inputs(plan)
-                != _inputs(
-                    candidates[min(candidates.index(plan) + 1, len(candidates) - 1)] if plan in candidates else plan
-                )
-            ):
-                return True
-        return False
+    def _try(self, choice: Choice, guess: Guess, plan: Plan) -> Found:
+        trial = self.attempt(guess, plan)
+        if not trial.rank.ran and plan.masks and (trial.progress > 0 or re.search("None|'bool'", str(trial.error))):
+            plan, trial = get_through(plan, trial, lambda plan, scenario: self.attempt(guess, plan, scenario))
+        for argument, options in plan.alternatives.items():
+            for option in options[1:] if not trial.rank.ran and trial.progress > 0 else ():
+                if (other := self.attempt(guess, plan.given(argument, option))).rank > trial.rank:
+                    plan, trial = plan.given(argument, option), other
+        return Found(plan, trial, choice)
 
-    def _other_order(self, guess: Guess, plan: Plan, candidates: list[Plan]) -> bool:
-        """Whether the same inputs in another order work at different lengths."""
-        same = (other for other in candidates if _inputs(other) == _inputs(plan) and other is not plan)
-        return any(self.attempt(guess, other).rank >= GOOD for other in same)
-
-    def _lengths(self, sizes: Sizes, built: object) -> Iterator[Sizes]:
-        """The usual lengths; then those that the code may have fixed."""
+    def _lengths(self, guess: Guess, built: object) -> Iterator[Sizes]:
+        """The usual lengths and batch size; then those that the code may have fixed."""
+        sizes, modules = guess.sizes, list(built.modules()) if isinstance(built, nn.Module) else []
         yield sizes
-        held = {
-            name: value
-            for module in (built.modules() if isinstance(built, nn.Module) else ())
-            for name, value in vars(module).items()
-        }
-        stated = [value for name, value in (self.around.values | held).items() if names.setting(name) == "max_len"]
-        tables = [t.shape[i] for t in (built.buffers() if isinstance(built, nn.Module) else ()) for i in range(t.dim())]
-        for length in dict.fromkeys(
-            [*stated, *([sizes.max_len] if self.template and "s.max_len" in self.template.text({}) else []), *tables]
-        ):
-            if isinstance(length, int) and 1 < length <= 256 and length not in (sizes.d_model, sizes.B):
-                yield replace(sizes, L=length, S=length)
-        batches = [value for name, value in (self.around.values | held).items() if re.search("(?i)batch", name)]
-        yield from (replace(sizes, B=b) for b in batches[:1] if isinstance(b, int) and 1 < b <= 128)
+        held = self.around.values | {name: value for module in modules for name, value in vars(module).items()}
+        held = {name: value for name, value in held.items() if isinstance(value, int) and value > 1}
+        lengths = [sizes.max_len] * ("s.max_len" in f"{guess.build}{guess.settings}")
+        lengths += [value for name, value in held.items() if names.setting(name) == "max_len"]
+        lengths += [side for module in modules for table in module.buffers(False) for side in table.shape if side > 1]
+        lengths = [n for n in dict.fromkeys(lengths) if n <= 256 and n not in (sizes.d_model, sizes.B)][:2]
+        batches = [value for name, value in held.items() if re.search("(?i)batch", name) and value <= 128][:1]
+        for batch in (sizes.B, *batches):
+            for length in (sizes.L, *lengths) if batch != sizes.B else lengths:
+                yield replace(sizes, B=batch, L=length, S=length if length != sizes.L else sizes.S)
 
     def _innocent(self, found: Found) -> Found:
         """Where the caller supplies the scale, or the width to scale by, take the reading under which it is right."""
-        plan, sites = found.plan, found.trial.sites
-        if not plan or not sites or _scaled(found.trial):
+        plan, sites, guess = found.plan, found.trial.sites, found.trial.guess
+        if not plan or not sites:
             return found
-        bare = not sites[0].feeds[0].denses
-        roles = ("scale", "d_model", "hidden", "d_k") if bare else ("scale",)
-        guess = found.trial.guess
+        roles = ("scale",) if sites[0].feeds[0].denses else ("scale", "d_model", "hidden", "d_k", "unknown")
+        slots = [slot for slot in self.slots if slot.role in roles]
+        arguments = [argument for argument in plan.alternatives if names.setting(argument.name) in roles]
+        if not (slots or arguments) or _is_scaled(found.trial):
+            return found
+        choices = [{**found.choice, s: o} for s in slots for o in (*s.options, "s.d_k", "s.d_k**0.5", "s.d_k**-0.5")]
+        readings = [(choice, plan) for choice in choices]
+        readings += [(found.choice, plan.given(a, option)) for a in arguments for option in plan.alternatives[a]]
         with suppress(Exhausted):
-            for slot in (
-                (slot for slot in self.template.all_slots() if slot.role in roles or (bare and slot.role == "unknown"))
-                if self.template
-                else ()
-            ):
-                for option in (
-                    (*slot.options, "s.d_k", "s.d_k**0.5", "s.d_k**-0.5") if slot.role == "unknown" else slot.options
-                ):
-                    choice = {**found.choice, slot: option}
-                    if _scaled(trial := self.attempt(self.guess(choice, guess.sizes, list(guess.settings)), plan)):
-                        return Found(plan, trial, choice)
-            for argument, options in plan.alternatives.items():
-                for option in options if names.setting(argument.name) in roles else ():
-                    if _scaled(trial := self.attempt(guess, plan.given(argument, option))):
-                        return Found(plan.given(argument, option), trial, found.choice)
+            for choice, other in readings:
+                if _is_scaled(trial := self.attempt(self.guess(choice, guess.sizes, guess.settings), other)):
+                    return Found(other, trial, choice)
         return found
 
 
-def _inputs(plan: Plan) -> list[str]:
-    return sorted(str(value) for argument, value in plan.values.items() if argument not in plan.masks)
+def _merit(trial: Trial) -> tuple[object, ...]:
+    return trial.rank, all(site.h > 1 for site in trial.sites or ())
 
 
-def _with_lengths(sizes: Sizes, other: Sizes) -> Sizes:
-    return replace(sizes, B=other.B, L=other.L, S=other.S)
-
-
-def _scaled(trial: Trial) -> bool:
-    if not trial.sites or not trial.run:
+def _is_scaled(trial: Trial) -> bool:
+    """Whether the scores are right, for projections that give ones."""
+    if not trial.sites:
         return False
     site = trial.sites[0]
-    scores, graph = Scores(site), trial.run.graph
-    ones = site.fed(lambda zeros: zeros + 1)
-    logits = site.read(ones, scores.logits)[0] - np.where(scores.sees, scores.bias, 0)
-    raw = [
-        site.read({node: graph.native(node, np.ones(graph.sequence(node).shape)) for node in site.sources}, rows)[0]
-        for rows in site.rows[:2]
-    ]
-    width = raw[0].shape[-1]
-    products = np.full(logits.shape, width) if not site.feeds[0].denses else (raw[0][..., None, :] * raw[1]).sum(-1)
-    ratios = (logits / products)[scores.sees]
-    return bool(ratios.size) and isclose(float(np.median(ratios)), width**-0.5, rel_tol=1e-3)
+    scores, starts = Scores(site), [node for feed in site.feeds[:2] for node in feed.denses or [feed.source]]
+    (ones,) = site.read({node: node.value * 0 + 1 for node in starts}, scores.logits)
+    logits, width = ones[scores.sees] - scores.bias[scores.sees], site.rows[0].index.shape[-1]
+    return bool(logits.size) and isclose(float(np.median(logits)), width**0.5, rel_tol=1e-3)
 
 
 def _fitted(guess: Guess, built: object) -> Guess:
     """If the constructor was not told the width, the weights know it."""
     if "s.d_model" in guess.build or not isinstance(built, nn.Module):
         return guess
-    widths = [m.in_features for m in built.modules() if isinstance(m, nn.Linear)]
+    widths = [module.in_features for module in built.modules() if isinstance(module, nn.Linear)]
     widths += [t.shape[-1] for t in (*built.parameters(), *built.buffers()) if t.dim() and t.is_floating_point()]
-    told = re.search(r"\bs\.d_", guess.build)
-    if (
-        not widths
-        or guess.sizes.d_model in widths[:1]
-        or (guess.sizes.d_model != Sizes.d_model and guess.sizes.d_model in widths)
-    ):
+    known = guess.sizes.d_model != Sizes.d_model or re.search(r"\bs\.d_", guess.build)
+    if not widths or guess.sizes.d_model in (widths if known else widths[:1]):
         return guess
-    return (
-        guess
-        if told and guess.sizes.d_model in widths
-        else replace(guess, sizes=replace(guess.sizes, d_model=widths[0]))
-    )
+    return replace(guess, sizes=replace(guess.sizes, d_model=widths[0]))

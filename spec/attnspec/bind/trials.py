@@ -1,16 +1,19 @@
 """Try one guess at an adapter, and say how well it went."""
 
+import gc
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
+
+from torch import Tensor
 
 from attnspec.cases import INPUTS, Scenario, Sizes
 from attnspec.observe.frames import GENERATED
 from attnspec.observe.graph import Unreadable, on_source_side
 from attnspec.observe.sites import Site
-from attnspec.observe.specimen import Pass, Recipe, Specimen
+from attnspec.observe.specimen import MOST_PARAMETERS, Pass, Recipe, Specimen, members
 
 BUDGET = 900  # guesses for one class; a call that fails costs about a millisecond
 
@@ -37,11 +40,28 @@ class Guess:
         return "\n    ".join([f"def {name}({', '.join(['module', *self.inputs])}):", *self.body])
 
 
+class Rank(NamedTuple):
+    """How well a guess went. Higher is better."""
+
+    ran: bool
+    readable: bool = False
+    complete: bool = False  # it has the attention that its source promises, and that reads all of its inputs
+    whole: bool = False  # every query meets all the keys, in heads wider than 1
+    along_time: bool = False  # and not along the batch
+    directed: bool = False  # the queries and the output belong to the main sequence
+    progress: int = 0
+
+
+GOOD = Rank(True, True, True, True, True, True)
+
+
 @dataclass
 class Trial:
     guess: Guess
     error: BaseException | None = None
     run: Pass | None = None
+    needs_attention: bool = False
+    needs_memory: bool = False  # the call requires a second sequence, so leaving it unused is the code's doing
 
     @cached_property
     def sites(self) -> list[Site] | None:
@@ -55,41 +75,45 @@ class Trial:
     @property
     def progress(self) -> int:
         """How far the input got; −1 if nothing was built."""
-        return sum(bool(node.roots and node.place.file) for node in self.run.tape.nodes) if self.run else -1
+        return sum(bool(node.roots and node.call.caller) for node in self.run.tape.nodes) if self.run else -1
 
     @cached_property
-    def rank(self) -> tuple[int, ...]:
-        """Higher is better, and GOOD needs no further search."""
+    def rank(self) -> Rank:
         if self.sites is None or self.run is None:
-            return (isinstance(self.error, Unreadable), 0, 0, 0, self.progress)
-        sites, inputs = self.sites, set(self.guess.inputs)
-        roots = [[feed.source.roots for feed in site.feeds] for site in sites]
-        two = bool(inputs & {"memory", "source", "k"})
-        sides = {on_source_side(feed.source) for site in sites for feed in site.feeds}
-        reads_both = not two or len(sides) == 2
-        if "values" in inputs or "v" in inputs:
-            reads_both = len(sites) == 1
-            directed = roots == [[{"x"}, {"memory"}, {"values"}]] or roots == [[{"q"}, {"k"}, {"v"}]]
-        else:
-            last = self.run.graph.last_sequence(self.run.output)
-            directed = not two or (
-                not on_source_side(self.run.output)
-                and not any(on_source_side(s.feeds[0].source) and not on_source_side(s.feeds[1].source) for s in sites)
-            )
-            directed &= not two or last is None or self.run.graph.sequence(last).shape[1] <= self.guess.sizes.L
-        along_time = all((site.labels[1][0, 0, 0, :, 0] == 0).all() for site in sites)
+            return Rank(isinstance(self.error, Unreadable), progress=self.progress)
+        sites, inputs, run = self.sites, set(self.guess.inputs), self.run
+        sides = [[on_source_side(feed.source) for feed in site.feeds] for site in sites]
+        complete, directed = bool(sites) or not self.needs_attention, True
+        if inputs & {"values", "v"}:
+            roots = [[min(feed.source.roots) for feed in site.feeds] for site in sites]
+            complete, directed = len(sites) == 1, roots in ([["x", "memory", "values"]], [["q", "k", "v"]])
+        elif inputs & {"memory", "source"}:
+            reads = {side for feeds in sides for side in feeds}
+            complete = len(reads) == 2 or (reads == {False} and len(sites) > 1 and self.needs_memory)
+            last = run.graph.last_sequence(run.output)
+            short = last is None or run.graph.sequence(last).shape[1] <= self.guess.sizes.L
+            directed = short and not on_source_side(run.output) and not any(q and not k for q, k, _ in sides)
         whole = all(site.labels[1].shape[3] == site.S and site.rows[0].index.shape[-1] > 1 for site in sites)
-        return (2, reads_both, along_time + whole, directed, 0)
+        along_time = all((site.labels[1][0, 0, 0, :, 0] == 0).all() for site in sites)
+        return Rank(True, True, complete, whole, along_time if sites else not _marks_samples(run), directed)
 
 
-GOOD = (2, 1, 2, 1, 0)
+def _marks_samples(run: Pass) -> bool:
+    """Whether what it adds to its input differs from sample to sample, and not from position to position."""
+    starts = [node for node in run.graph.live if not node.live_parents]
+    if not run.graph.axes(run.output):
+        return False
+    (table,) = run.graph.replay({node: 0 * node.value for node in starts}, [run.output])
+    added = run.graph.sequence(run.output, table)
+    return bool((added == added[:, :1]).all() and (added != added[:1]).any())
 
 
 class Bench:
     """Evaluates guesses in an adapter's namespace. An instance is built once for all the calls tried on it."""
 
-    def __init__(self, scope: dict[str, Any]) -> None:
-        self.scope, self.left = scope, BUDGET
+    def __init__(self, scope: dict[str, Any], needs_attention: bool = False) -> None:
+        self.scope, self.needs_attention, self.left = scope, needs_attention, BUDGET
+        self._weight = 0
         self._built: tuple[object, Specimen | Exception] | None = None
 
     def evaluate(self, text: str) -> Any:
@@ -103,11 +127,17 @@ class Bench:
     def specimen(self, guess: Guess) -> Specimen:
         key = (guess.build, guess.settings, replace(guess.sizes, B=0, L=0, S=0))
         if not self._built or self._built[0] != key:
+            most = MOST_PARAMETERS // (4 if self._built else 1)  # only the first guess is worth a long wait
+            if self._built and self._weight > 5_000_000:
+                self._built = None
+                gc.collect()  # its tapes hold it in cycles
             self.left -= 4
             settings = self.evaluate(f"lambda s: [{', '.join(guess.settings)}]")
             recipe = Recipe(guess.name, self.evaluate(f"lambda s: {guess.build}"), print, guess.sizes, settings)
             try:
-                self._built = key, Specimen(recipe, guess.sizes)
+                self._built = key, (specimen := Specimen(recipe, guess.sizes, most))
+                self._weight = sum(t.numel() for *_, t in members(specimen.module) if isinstance(t, Tensor))
+                self.left -= self._weight // 200_000
             except Exception as error:
                 self._built = key, error
         if isinstance(self._built[1], Exception):
@@ -115,7 +145,7 @@ class Bench:
         return self._built[1].resized(guess.sizes)
 
     def attempt(self, guess: Guess, scenario: Scenario = "open", padding: dict[str, int] | None = None) -> Trial:
-        self.left -= 1
+        self.left -= 1 + self._weight // 10_000_000
         if self.left < 0:
             raise Exhausted
         try:
@@ -123,4 +153,4 @@ class Bench:
         except Exception as error:
             return Trial(guess, error)
         run = specimen.record(self.call(guess), scenario, padding or {})
-        return Trial(guess, run.error, run)
+        return Trial(guess, run.error, run, self.needs_attention)

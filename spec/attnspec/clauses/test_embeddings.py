@@ -62,7 +62,7 @@ def test_the_positions_are_the_papers_sinusoids(embedding):
 def test_a_shift_is_a_rotation(embedding):
     """For a fixed k, PE(pos + k) is a linear function of PE(pos): each pair of columns turns by its own angle."""
     _, length, width = embedding.table.shape
-    if not why.varies(embedding) or embedding.fixed_length:
+    if not why.varies(embedding) or embedding.fixed_length():
         raise NotApplicable
     pairs = embedding.table[..., 1::2] + 1j * embedding.table[..., 0 : width - 1 : 2]
     for k in (1, length - 1):

@@ -4,6 +4,7 @@ import numpy as np
 
 from attnspec import oracle
 from attnspec.diagnose import parts as why
+from attnspec.diagnose import wiring
 from attnspec.diagnose.common import close, echo, is_affine
 from attnspec.rules import clause
 
@@ -14,6 +15,12 @@ def test_there_is_a_relu_between_two_linear_maps(feed_forward):
     hidden = np.linspace(-8, 8, feed_forward.hidden_width)
     assert close(np.sort(feed_forward.activation(hidden)), oracle.relu(hidden))
     assert is_affine(feed_forward.ending, feed_forward.ending_width)
+
+
+@clause("ffn.one-network", paper="3.3", why=wiring.mixture)
+def test_all_positions_share_one_network(layer):
+    """A layer has one feed-forward network for all positions."""
+    assert not any(sublayer.routed for sublayer in layer.sublayers)
 
 
 @clause("ffn.position-wise", paper="3.3", why=echo("has a feed-forward that mixes positions."))

@@ -15,6 +15,12 @@ def test_it_runs(run):
     assert run.crash is None
 
 
+@clause("model.products", paper="3.2.1 Eq. 1", why=why.mismatch)
+def test_the_products_are_matrix_products(run):
+    """QKᵀ and weights · V are matrix products: each sums over an axis that both its factors have."""
+    assert run.mismatch is None
+
+
 @clause("model.view", source="the tutorials", why=why.views)
 def test_view_gets_a_contiguous_tensor(run):
     """`view` is never called on a tensor whose layout it cannot express, such as one just transposed."""

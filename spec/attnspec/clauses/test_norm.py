@@ -12,7 +12,7 @@ from attnspec.rules import NotApplicable, clause
 def test_each_position_is_normalised_over_its_features(norm):
     """LayerNorm(x) = gain · (x − mean) / √(variance + ε) + bias, over the features of one position."""
     x = why.widened(norm)
-    assert close(why.gain_of(norm, oracle.layer_norm(x, np.ones(1), np.zeros(1), 0), x) or 0, 1)
+    assert any(close(gain, 1) for gain in why.gains(norm, oracle.layer_norm(x, np.ones(1), np.zeros(1), 0), x))
     assert not why.has_epsilon_outside(norm)
 
 

@@ -11,7 +11,7 @@ from attnspec.oracle import Array
 from attnspec.parts import Attention, Projection
 from attnspec.rules import Diagnosis
 
-_ROOT = r"sqrt|\*\*|pow\(|scal\w* = "
+ROOT = r"sqrt|\*\*|pow\(|scal\w* = "
 
 
 def is_rotated(projection: Projection) -> bool:
@@ -96,7 +96,12 @@ def inputs(attention: Attention) -> Iterator[Diagnosis]:
     wrong = next((p for p in attention.projections if p.reads != p.should_read), None)
     if wrong:
         reads = ", ".join(f"{p.name} from {p.reads}" for p in attention.projections)
-        cause = "cross-attention-wiring" if wrong.passed_at and attention.role == "cross" else "qkv-mixed-up"
+        crossed = attention.role == "cross" or attention.projections[1].reads == attention.projections[2].reads
+        cause = (
+            "cross-attention-wiring"
+            if wrong.passed_at and attention.role in ("cross", "decoder") and crossed
+            else "qkv-mixed-up"
+        )
         text = f"computes {reads}; {wrong.name} should come from {wrong.should_read}."
         yield said(cause, wrong.passed_at or wrong.place, text)
     elif pair := twins(attention):
@@ -138,13 +143,16 @@ def distinct_heads(p: Projection) -> int:
 
 def own_matrices(attention: Attention) -> Iterator[Diagnosis]:
     h = attention.sizes.h
-    q, k, _ = attention.projections
+    q, k, v = attention.projections
     if sliced := [p for p in attention.projections if not p.whole]:
         first = min(sliced, key=lambda p: p.place.line or 0)
         text = "cuts its input into heads before projecting it, so each head sees only a slice of d_model."
         yield said("heads-share-projection", first.place, text)
     elif distinct_heads(q) < h:
         yield said("heads-share-projection", q.made_at(), f"has {h} heads but {distinct_heads(q)} different W^Q.")
+    elif distinct_heads(k) != distinct_heads(v):
+        text = f"first differs at the heads: {h} of them have {distinct_heads(k)} keys and {distinct_heads(v)} values."
+        yield said("unexplained", attention.places["mix" if distinct_heads(v) < h else "product"], text)
     else:
         yield said("grouped-query", k.place, f"shares {distinct_heads(k)} keys and values among {h} query heads.")
 
@@ -156,7 +164,9 @@ def measured_factor(attention: Attention) -> float:
 
 def scale(attention: Attention) -> Iterator[Diagnosis]:
     s, factor = attention.sizes, measured_factor(attention)
-    place = attention.behind(attention.places["scale"], _ROOT)
+    place = attention.places["scale"]
+    if place == attention.places["first scale"]:  # scaled once, so the mistake is in the number
+        place = attention.behind(place, ROOT)
     q, k = attention.q, attention.k
     products = (q @ k.swapaxes(-1, -2))[attention.visible]
     linear = all(close(attention.score(q * n, k)[attention.visible], factor * n * products) for n in (1, 4))
@@ -192,7 +202,12 @@ def scale(attention: Attention) -> Iterator[Diagnosis]:
             "⁴√d_k": s.d_k**0.25,
         }
         name = next((f" = {name}" for name, value in rivals.items() if isclose(factor * value, 1, rel_tol=1e-4)), "")
-        yield said("scale-wrong", place, f"divides its scores by {1 / factor if factor else np.inf:.4g}{name}; {paper}")
+        yield said(
+            "scale-wrong",
+            place,
+            f"divides its scores by {1 / factor if factor else np.inf:.4g}{name}; {paper}",
+            "state-mutated",
+        )
 
 
 def _row_centred(attention: Attention) -> Array:

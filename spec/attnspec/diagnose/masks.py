@@ -34,7 +34,9 @@ def built_in(attention: Attention) -> Array:
 def triangle(sees: Array) -> tuple[str, str] | None:
     """The cause, if a square grid is a triangle other than the causal one."""
     n = sees.shape[-1]
-    if (sees == ~oracle.causal(n)).all() or not sees.any():
+    if sees.any() and sees.shape[-2] != n:
+        return None
+    if not sees.any() or (sees == ~oracle.causal(n)).all():
         return "mask-inverted", "hides what it should show and shows what it should hide"
     for k in range(-n + 1, n - 1):
         if k and (sees == np.tri(n, k=k, dtype=bool)).all():
@@ -57,7 +59,7 @@ def _inverted_at(attention: Attention, masking: Masking) -> Place:
 def own_pattern(attention: Attention) -> Iterator[Diagnosis]:
     masking = attention.masking("open")
     sees, expected = masking.sees, built_in(attention)
-    found = triangle(sees) if sees.shape[-1] == sees.shape[-2] or not sees.any() else None
+    found = triangle(sees)
     if attention.role in ("cross", "encoder") or (not sees.any() and attention.role == "alone"):
         expected = np.ones_like(expected)
     distance = np.abs(np.subtract.outer(*map(np.arange, sees.shape[-2:])))
@@ -102,7 +104,7 @@ def future(attention: Attention) -> Iterator[Diagnosis]:
     if inside:
         diagnosis = said("mask-ignored", place, "has a causal mask that does not reach its softmax.")
     else:
-        diagnosis = said("causal-missing", place, "lets every position see the whole future.")
+        diagnosis = said("causal-missing", place, "lets every position see the whole future.", "cross-attention-wiring")
     yield drawn(diagnosis, oracle.causal(masking.sees.shape[-1]), masking.sees)
 
 
@@ -124,10 +126,10 @@ def given(attention: Attention) -> Iterator[Diagnosis]:
     future_leaks = (sees & ~expected)[0].any()  # sample 0 has no padding
     borrowed = (sees[:, :, None] == allowed[None, :, :1].swapaxes(1, 2)).all((-1, -2)).any(-1).all()
     too_little = (expected & ~sees).any()
-    if not own.any() or triangle(own[0, 0]) if own.shape[-1] == own.shape[-2] else not own.any():
+    if triangle(own) or (attention.role in ("cross", "encoder") and not own.all()):
         yield from own_pattern(attention)
         return
-    if borrowed and (sees != own).any():
+    if borrowed and (sees != own).any() and not (attention.role == "cross" and masking.from_target):
         diagnosis = said("mask-wrong-sample", masking.spread_at, "gives some heads the mask of another sample.")
     elif (sees == own).all() or (future_leaks and sees[0].all()):
         inside, place = masking.lost("causal" if future_leaks and attention.role != "alone" else "padding")
@@ -137,13 +139,16 @@ def given(attention: Attention) -> Iterator[Diagnosis]:
             diagnosis = said("causal-missing", place, "lets every position see the whole future.")
         else:
             diagnosis = said("padding-leaks", place, "lets real positions see padding, though there is a mask for it.")
-    elif attention.role == "cross" and too_little:
+    elif attention.role == "cross" and (too_little or masking.from_target):
         diagnosis = said(
-            "cross-attention-mask", attention.places["call"], "hides real source positions in its cross-attention."
+            "cross-attention-mask",
+            attention.places["call"],
+            "hides real source positions in its cross-attention.",
+            "padding-leaks",
         )
     elif attention.role == "encoder" and too_little and not sees[0].all():
         diagnosis = said("encoder-masked", attention.places["call"], "hides real positions from the encoder.")
-    elif sees.shape[-1] == sees.shape[-2] and (found := triangle(sees[0, 0])):
+    elif found := triangle(sees[0, 0]):
         diagnosis = said(
             found[0], masking.applied_at if attention.role == "alone" else masking.built_at, f"{found[1]}."
         )
@@ -230,4 +235,4 @@ def built(builder: MaskBuilder) -> Iterator[Diagnosis]:
         diagnosis = said("padding-leaks", place, "leaves padding visible to real positions.")
     else:
         diagnosis = said("unexplained", place, "builds a mask that is neither causal nor a padding mask.")
-    yield drawn(diagnosis, expected, allows)
+    yield drawn(replace(diagnosis, unless=ANY_FAULT) if builder.composite else diagnosis, expected, allows)

@@ -20,6 +20,11 @@ def crash(run: Run) -> Iterator[Diagnosis]:
         yield said("crash", run.crash.place, f"raises on valid input: {run.crash.text}")
 
 
+def mismatch(run: Run) -> Iterator[Diagnosis]:
+    if run.mismatch:
+        yield said("unexplained", run.mismatch.place, f"first differs here: {run.mismatch.text}.")
+
+
 def views(run: Run) -> Iterator[Diagnosis]:
     for place in run.views:
         text = "calls `view` on a tensor that is not contiguous, and torch raises: view size is not compatible."
@@ -43,8 +48,7 @@ def widths(resizable: Resizable) -> Iterator[Diagnosis]:
 
 def other_length(resizable: Resizable) -> Event | None:
     s = resizable.sizes
-    step = -1 if s.L > 5 else 1
-    return resizable.failure(replace(s, L=s.L + step, S=s.S + step)) or resizable.failure(replace(s, B=s.B - 1 or 1))
+    return resizable.failure(s.other_length()) or resizable.failure(replace(s, B=s.B - 1 or 1))
 
 
 def fixed_length(resizable: Resizable) -> Iterator[Diagnosis]:

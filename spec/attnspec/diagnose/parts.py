@@ -7,6 +7,7 @@ from math import isclose, sqrt
 import numpy as np
 
 from attnspec import oracle
+from attnspec.diagnose.attention import ROOT
 from attnspec.diagnose.common import close, is_affine, said
 from attnspec.oracle import Array
 from attnspec.parts import Embedding, FeedForward, Function, Logits, Norm
@@ -31,6 +32,8 @@ def activation(network: FeedForward) -> Iterator[Diagnosis]:
         yield said("ffn-activation-last", network.last_place, "applies an activation after its second linear map.")
     elif is_affine(network.activation, network.hidden_width):
         yield said("ffn-no-activation", network.place, "has no activation, so its two maps are one linear map.")
+    elif network.normed:
+        yield said("extra-norm", network.place, "has a norm between its two linear maps.")
     elif network.gated or _is_elementwise(network):
         yield said("ffn-other-activation", network.place, "has another activation than ReLU.")
     else:
@@ -43,17 +46,16 @@ def _is_elementwise(network: FeedForward) -> bool:
     return bool(moved.sum() <= 1)
 
 
-def gain_of(norm: Norm, normalised: Array, wide: Array) -> float | None:
-    """If the norm is gain · normalised + bias: its gain over what its parameters say, which is 1 when right."""
+def gains(norm: Norm, normalised: Array, wide: Array) -> list[float]:
+    """If the norm is gain · normalised + bias: its gain over each parameter that could be it. One should be 1."""
     x, y = (values.reshape(-1, values.shape[-1]) for values in (normalised, norm.run(wide)))
     if x.shape != y.shape:
-        return None
+        return []
     gain = ((x - x.mean(0)) * (y - y.mean(0))).mean(0) / x.var(0)
     if not close(y, gain * x + (y - gain * x).mean(0)):
-        return None
+        return []
     stated = [p + shift for p in norm.parameters if p.size in (1, gain.size) for shift in (0, 1)] + [np.ones(1)]
-    ratios = [float(np.median(gain / p)) for p in stated if p.all() and close(gain, p * np.median(gain / p))]
-    return min(ratios, key=lambda ratio: abs(ratio - 1), default=None)
+    return [float(np.median(gain / p)) for p in stated if p.all() and close(gain, p * np.median(gain / p))]
 
 
 def widened(norm: Norm) -> Array:
@@ -78,18 +80,18 @@ def has_epsilon_outside(norm: Norm) -> bool:
 
 def normalisation(norm: Norm) -> Iterator[Diagnosis]:
     wide, width = widened(norm), norm.input.shape[-1]
-    ratio = gain_of(norm, oracle.layer_norm(wide, np.ones(1), np.zeros(1), 0), wide)
+    ratios = gains(norm, oracle.layer_norm(wide, np.ones(1), np.zeros(1), 0), wide)
     if norm.op in ("batch_norm", "instance_norm") or not is_position_wise(norm.run, norm.input):
         yield said(
             "norm-axis",
             norm.statistics_at,
             "normalises across positions or samples, not over each position's features.",
         )
-    elif ratio and isclose(ratio, sqrt(1 - 1 / width), rel_tol=1e-4):
+    elif any(close(ratio, sqrt(1 - 1 / width)) for ratio in ratios):
         yield said("norm-unbiased-std", norm.statistics_at, "divides by the unbiased standard deviation.")
-    elif ratio and isclose(ratio, 1, rel_tol=1e-4):
+    elif any(close(ratio, 1) for ratio in ratios):
         yield said("norm-unbiased-std", norm.place, "adds its epsilon outside the square root.")
-    elif gain_of(norm, wide / np.sqrt((wide**2).mean(-1, keepdims=True)), wide):
+    elif gains(norm, wide / np.sqrt((wide**2).mean(-1, keepdims=True)), wide):
         yield said("rms-norm", norm.place, "divides by the root mean square and does not subtract the mean.")
     else:
         yield said("unexplained", norm.place, "first differs at the norm: it is not gain · (x − mean) / σ + bias.")
@@ -105,7 +107,7 @@ def embedding_scale(embedding: Embedding) -> Iterator[Diagnosis]:
         yield said("embedding-unscaled", embedding.place, "does not multiply its embeddings by √d_model.")
     else:
         text = f"multiplies its embeddings by {gain:.4g}; the paper multiplies by √d_model = {root:.4g}."
-        yield said("embedding-scale-wrong", embedding.behind(embedding.place, r"sqrt|\*\*|\* "), text)
+        yield said("embedding-scale-wrong", embedding.behind(embedding.place, ROOT), text)
 
 
 def rows_of(table: Array, reference: Array) -> list[int] | None:
@@ -119,7 +121,7 @@ def is_table(embedding: Embedding, reference: Array) -> bool:
     rows = rows_of(embedding.table[0], reference)
     if rows is None or not close(embedding.table, np.broadcast_to(embedding.table[0], embedding.table.shape)):
         return False
-    return (np.diff(rows) == 1).all().item() or (embedding.fixed_length and len(set(rows)) == len(rows))
+    return (np.diff(rows) == 1).all().item() or (embedding.fixed_length() and len(set(rows)) == len(rows))
 
 
 def sinusoids(embedding: Embedding) -> Array:
@@ -174,9 +176,9 @@ def _frequencies(embedding: Embedding) -> Diagnosis:
         if close(table, np.where(sine, np.sin(angles), np.cos(angles)), 2e-2):
             break
     else:
-        return said(
-            "unexplained", embedding.table_place, "first differs at the positions: they are not the paper's sinusoids."
-        )
+        sines_are_right = close(table[:, 0::2], sinusoids(embedding)[:length, 0::2])
+        place = embedding.behind(embedding.table_place, r"1::2|\+ ?1\]|cos\(" if sines_are_right else r"(sin|cos)\(")
+        return said("unexplained", place, "first differs at the positions: they are not the paper's sinusoids.")
     sines, cosines = rates[sine][: width // 2], rates[~sine][: width // 2]
     base = float(np.abs(sines[1])) ** (-width / 2) if width > 3 and 1e-9 < abs(sines[1]) < 1 else 0.0
     geometric = (

@@ -25,7 +25,12 @@ def order(layer: Layer) -> Iterator[Diagnosis]:
             text = f"gives its {sublayer.kind} another tensor than the previous sub-layer's result."
             cause = "cross-attention-wiring" if sublayer.kind == "cross-attention" else "layers-not-chained"
             stale_skip = sublayer.skip is not None and not close(sublayer.skip, sublayer.x)
-            yield said("residual-wrong-input" if stale_skip and sublayer.entangled else cause, sublayer.place, text)
+            yield said(
+                "residual-wrong-input" if stale_skip and sublayer.entangled else cause,
+                sublayer.place,
+                text,
+                *["cross-attention-wiring"] * (sublayer.kind == "feed-forward"),
+            )
 
 
 def residual(layer: Layer) -> Iterator[Diagnosis]:
@@ -71,6 +76,11 @@ def norms(layer: Layer) -> Iterator[Diagnosis]:
             yield said("norm-missing", s.sum_place, f"has no norm for its {s.kind}.")
 
 
+def mixture(layer: Layer) -> Iterator[Diagnosis]:
+    place = next(sublayer for sublayer in layer.sublayers if sublayer.routed).place_in_layer
+    yield said("ffn-mixture", place, "routes each position to some of several experts, whose insides are not checked.")
+
+
 def extra_norms(layer: Layer) -> Iterator[Diagnosis]:
     yield said("extra-norm", layer.extra_norms[0], "has a norm that the paper has not.")
 
@@ -80,7 +90,7 @@ def dropout(layer: Layer) -> Iterator[Diagnosis]:
     what = "the sum" if "stream" in sublayer.dropped else "nothing"
     yield said(
         "dropout-placement",
-        sublayer.place_in_layer,
+        sublayer.dropped_at,
         f"drops out {what} after its {sublayer.kind}; the paper drops the output.",
     )
 
@@ -104,6 +114,7 @@ def shared(stack: Stack) -> Iterator[Diagnosis]:
     for (i, a), (j, b) in combinations(numbered, 2):
         if a.weights and a.weights == b.weights:
             if i == j:
+                repeated.add((i, j))
                 yield said("attention-shared", b.made_at(), f"uses one module for its {a.kind} and its {b.kind}.")
             elif a.kind == b.kind and (i, j) not in repeated:
                 repeated.add((i, j))
@@ -130,4 +141,10 @@ def memory(stack: Stack) -> Iterator[Diagnosis]:
     layer = next(layer for layer in stack.layers if all(s.kind != "cross-attention" for s in layer.sublayers))
     attentions = [s for s in layer.sublayers if s.kind != "feed-forward"]
     place = attentions[-1].place if len(attentions) > 1 else layer.sublayers[-1].place
-    yield said("cross-attention-wiring", place, "never attends to the encoder's output.", "qkv-mixed-up")
+    yield said(
+        "cross-attention-wiring",
+        place,
+        "never attends to the encoder's output.",
+        "qkv-mixed-up",
+        "cross-attention-wiring",
+    )

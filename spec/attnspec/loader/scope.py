@@ -118,7 +118,7 @@ class Scope(dict[str, Any]):
     def _own_package(self, name: str, members: Sequence[str]) -> Path | None:
         """In transformer/, `from transformer import encoder` means the folder, though transformer.py lies closer."""
         for folder in self.path.parents:
-            if folder.name != name:
+            if folder.name != name or name == "attnspec":
                 continue
             modules = [folder / f"{each}.py" for each in members if f"{each}.py" in os.listdir(folder)]
             # `from attention import attention` may be a function of attention/attention.py.

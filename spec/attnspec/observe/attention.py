@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
+from math import prod
 
 import numpy as np
 import torch
@@ -10,13 +11,13 @@ import torch
 from attnspec.cases import Scenario
 from attnspec.observe.graph import ACTIVATIONS, Gather, Graph, array, on_source_side, settled
 from attnspec.observe.scores import Scores
+from attnspec.observe.shapes import stages
 from attnspec.observe.sites import Feed, Site
 from attnspec.observe.source import behind
 from attnspec.observe.specimen import made_twice
 from attnspec.observe.tape import MOVES, RESHAPES, Node, tensors_in
 from attnspec.oracle import Array, Weights, merge, split
 from attnspec.parts import Attention, Function, Masking, Projection, Role
-from attnspec.result import Stage
 from attnspec.subject import Place
 
 
@@ -68,6 +69,7 @@ def observe_attention(
     ]
     scalings = [node for node in (*ways[0], *ways[1], *scores.before) if _scales(node)]
     factors = [node for node in (*ways[0], *ways[1], *scores.before) if node.op in ("mul", "div")]
+    dropped = [child for node in (*site.products, *scores.before) for child in node.children if _scales(child)]
     joining = graph.between(site.mixes, [site.out])
     late = [node for node in graph.between(scores.softmax.nodes, site.weights.nodes) if node.op not in MOVES]
     odd = [node for node in scores.before if node.op not in MOVES and node not in scalings + scores.maskings]
@@ -79,14 +81,17 @@ def observe_attention(
             "call": called,
             "outer": place if called.file is None or site.call.owner().site != site.products[0].place else called,
             "top": graph.tape.stack.outermost(site.call),
-            "scale": (scalings or site.products)[-1].place,
+            "scale": (scalings or dropped or site.products)[-1].place,
+            "product": site.products[0].place,
+            "mix": site.mixes[0].place,
+            "first scale": (scalings or dropped or site.products)[0].place,
             "scores": (odd or scores.maskings or site.products)[-1].place,
             "softmax": (scores.anchors or site.weights.nodes)[0].place,
             "weights": (late or site.mixes)[0].place,
             "merge": next((n for n in joining if n.op in RESHAPES | {"cat", "sum", "mean"}), site.out).place,
             "output": next((n for n in joining if n.op in ACTIVATIONS), site.out).place,
         },
-        shapes=_shapes(site, scores),
+        shapes=stages(site, scores),
         sizes=replace(
             graph.sizes, L=site.L, S=site.S, d_model=site.d_model, h=site.h, d_k=q.shape[-1], d_v=v.shape[-1]
         ),
@@ -153,6 +158,7 @@ def _projections(
     graph = site.graph
     vector = graph.random.standard_normal(max(graph.sequence(source).shape[2] for source in site.sources))
     uniform = site.read(site.fed(lambda zeros: zeros + vector[: zeros.shape[2]]), *site.rows)
+    at_zero = site.read(site.fed(lambda zeros: zeros), *site.rows)
     spoiled = site.read(site.fed(lambda zeros: np.where(np.arange(zeros.shape[2]), zeros, np.nan)), *operands)
     reads, should_read, blamed = _inputs(site, alone)
 
@@ -166,11 +172,24 @@ def _projections(
             return site.read(made.scatter(numbers), operand)[0]
 
         signs = graph.random.choice([-1.0, 1.0], len(made.index))
-        gain = float(np.sqrt(np.mean((after(signs) - after(0 * signs)) ** 2)))
-        dense = (feed.denses or operand.nodes)[0]
+        plus, zero, minus = (after(factor * signs) for factor in (1, 0, -2))
+        gain = float(np.sqrt(np.mean((plus - zero) ** 2)))
+        if not np.allclose(2 * (zero - plus), minus - zero, rtol=1e-3, atol=1e-4 * gain):  # then only the steps tell
+            gain = prod(
+                {
+                    node.place: _ratio(node, node.live_parents[0])
+                    for node in way
+                    if _scales(node) and not node.constants
+                }.values()
+            )
+        dense = (feed.denses or (site.products if i < 2 else site.mixes))[0]
+        gain *= _weight_gain(dense) if feed.denses else 1
+        twin = any(dense in other.denses for other in site.feeds[:i]) and any(
+            not c.children for d in feed.denses for n in (d, *d.children) for c in (n, *n.children)
+        )
         return Projection(
             name="QKV"[i],
-            place=dense.place,
+            place=(site.products if i < 2 else site.mixes)[0].place if twin else dense.place,
             changed_at=next((node for node in way if node.op not in MOVES and not _scales(node)), dense).place,
             split_at=next((node for node in way if node.op in RESHAPES), operand.nodes[0]).place,
             passed_at=blamed,
@@ -180,19 +199,23 @@ def _projections(
             projected=bool(feed.denses),
             after=after,
             width=len(made.index),
-            gain=gain * _weight_gain(dense),
+            gain=gain,
             positions=site.labels[i],
-            uniform=uniform[i] / (gain * _weight_gain(dense) or 1),
+            uniform=(uniform[i] - at_zero[i]) / (gain or 1),
             whole=bool(np.isnan(spoiled[i]).any(-1).all()),
         )
 
     return projection(0), projection(1), projection(2)
 
 
+def _ratio(after: Node, before: Node) -> float:
+    return float(after.value.norm() / before.value.norm())
+
+
 def _weight_gain(dense: Node) -> float:
     """A constant by which the weights are multiplied on their way into the map."""
     scaled = (c for c in dense.constants if c.learned and c.op in ("mul", "div") and len(c.parents) == 1)
-    return next((float(c.value.norm() / c.parents[0].value.norm()) for c in scaled), 1.0)
+    return next((_ratio(c, c.parents[0]) for c in scaled), 1.0)
 
 
 def _inputs(site: Site, alone: bool) -> tuple[list[str], list[str], Place | None]:
@@ -222,24 +245,3 @@ def _inputs(site: Site, alone: bool) -> tuple[list[str], list[str], Place | None
 def _same(graph: Graph, a: Node, b: Node) -> bool:
     x, y = graph.sequence(a), graph.sequence(b)
     return a is b or (x.shape == y.shape and np.allclose(x, y, rtol=1e-5, atol=1e-6, equal_nan=True))
-
-
-def _shapes(site: Site, scores: Scores) -> list[Stage]:
-    def stage(name: str, symbols: str, node: Node) -> Stage:
-        return Stage(name, symbols, node.shape, node.place.file, node.place.line)
-
-    stages = [replace(stage("input", "(B, L, d_model)", site.feeds[0].source), file=None, line=None)]
-    for name, width, feed in zip("qkv", ("d_k", "d_k", "d_v"), site.feeds, strict=True):
-        stages += [stage(f"{name} projected", f"(B, L, h·{width})", dense) for dense in feed.denses[:1]]
-    for name, width, rows in zip("qkv", ("d_k", "d_k", "d_v"), site.rows, strict=True):
-        node, last = rows.nodes[0], rows.index.shape[-1]
-        if node.shape[-1] != last and node.live_parents:  # K, before it is transposed for the product
-            node = node.live_parents[0]
-        stages.append(stage(f"{name} split", f"(B, h, L, {width})", node))
-    stages += [
-        stage("scores", "(B, h, L, L)", site.products[0]),
-        stage("weights", "(B, h, L, L)", scores.softmax.nodes[0]),
-        stage("weights · V", "(B, h, L, d_v)", site.mixes[0]),
-        *(stage("concatenated", "(B, L, h·d_v)", dense.live_parents[0]) for dense in site.w_o[:1]),
-    ]
-    return [*stages, stage("output", "(B, L, d_model)", site.out)] if site.w_o else stages

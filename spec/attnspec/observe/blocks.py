@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+from torch import nn
 
 from attnspec.observe.frames import Call, common
 from attnspec.observe.graph import ACTIVATIONS, Gather, Graph, array, dominator, is_dense, settled, upstream
 from attnspec.observe.sites import Site
+from attnspec.observe.source import anywhere, assignment, behind
 from attnspec.observe.tape import MOVES, Node
 from attnspec.parts import FeedForward, Function, Norm
 from attnspec.subject import Place
@@ -57,10 +59,10 @@ def attention_block(site: Site) -> Block:
 
 def find_norms(graph: Graph, taken: set[Node]) -> Iterator[Block]:
     for node in graph.live:
-        start = None if node in taken else _norm_input(graph, node)
-        end = start and _to_sequence(graph, _with_gain(node))
+        start = None if node in taken or graph.is_routed(node) else _norm_input(graph, node)
+        end = start and graph.as_sequence(_with_gain(node))
         if start and end:
-            block = Block(graph, "norm", start, end, node, node.call)
+            block = Block(graph, "norm", start, graph.origin(end) or end, node, node.call)
             taken = taken | set(block.inside)
             yield block
 
@@ -72,7 +74,7 @@ def _norm_input(graph: Graph, node: Node) -> Node | None:
     if node.op not in ("div", "mul") or len(node.live_parents) != 2 or not (start := dominator(node.live_parents)):
         return None
     steps = graph.between([start], [node])
-    if not any(step.op in _REDUCTIONS for step in steps) or any(is_dense(step) for step in steps):
+    if not any(step.op in _REDUCTIONS for step in steps) or any(is_dense(s) or s.op == "exp" for s in steps):
         return None
     if start.op == "sub" and len(start.live_parents) == 2:  # the mean is taken off first
         start = dominator(start.live_parents) or start
@@ -88,18 +90,26 @@ def _with_gain(node: Node) -> Node:
     return node
 
 
-def _to_sequence(graph: Graph, node: Node) -> Node | None:
-    """The value as a sequence, if it was flattened on the way."""
-    while not graph.axes(node):
-        if len(node.children) != 1 or node.children[0].op not in MOVES:
-            return None
-        node = node.children[0]
-    return node
+def find_mixtures(graph: Graph) -> Iterator[Block]:
+    for call in graph.routers:
+        nodes = [node for node in graph.live if call in node.call.chain()]
+        entered = dominator(parent for node in nodes for parent in node.live_parents if parent not in nodes)
+        start, width = entered and graph.origin(entered), entered.shape[-1] if entered else 0
+        end = next((node for node in reversed(nodes) if graph.axes(node) and node.shape[-1] == width), None)
+        if start and end:
+            yield Block(
+                graph,
+                "mixture",
+                start,
+                graph.origin(end) or end,
+                next(node for node in nodes if node.op == "topk"),
+                call,
+            )
 
 
 def find_feed_forwards(graph: Graph, taken: set[Node]) -> Iterator[Block]:
     """Two or more dense maps in a row, which end at the width where they began."""
-    free = [node for node in graph.live if is_dense(node) and node not in taken]
+    free = [node for node in graph.live if is_dense(node) and node not in taken and not graph.is_routed(node)]
     starts: dict[Node, Node | None] = {}
     for dense in free:
         reached = upstream(dense.live_parents, lambda node: is_dense(node) or node in taken)
@@ -113,12 +123,19 @@ def find_feed_forwards(graph: Graph, taken: set[Node]) -> Iterator[Block]:
             last = last.children[0]
         while last.op == "dropout":
             last = last.live_parents[0]
-        end = _to_sequence(graph, last)
+        end = graph.as_sequence(last)
         if start and end and not others and graph.sequence(start).shape == graph.sequence(end).shape:
             steps = graph.between([start], [dense])
             for step in steps:
                 starts.pop(step, None)
-            yield Block(graph, "feed-forward", start, end, dense, common(*(n.call for n in steps if is_dense(n))))
+            yield Block(
+                graph,
+                "feed-forward",
+                start,
+                graph.origin(end) or end,
+                dense,
+                common(*(n.call for n in steps if is_dense(n))),
+            )
 
 
 def observe_norm(block: Block) -> Norm:
@@ -129,7 +146,7 @@ def observe_norm(block: Block) -> Norm:
         input=graph.random.standard_normal(graph.sequence(block.start).shape),
         run=graph.function(block.start, block.end),
         parameters=[array(leaf.value).ravel() for leaf in block.weights],
-        statistics_at=next((node for node in block.inside if node.op in _REDUCTIONS), block.key).place,
+        statistics_at=next((node for node in reversed(block.inside) if node.op in _REDUCTIONS), block.key).place,
     )
 
 
@@ -147,23 +164,31 @@ def observe_feed_forward(block: Block) -> FeedForward:
     active = [node for node in graph.between(firsts, [hidden]) if node.op not in MOVES]
     late = [node for node in graph.between([last], [block.end]) if node.op not in MOVES]
     return FeedForward(
-        place=Place(block.call.owner().name, *_line((active or [block.key])[0].place, block)),
-        last_place=(late or [block.key])[0].place,
+        place=_written_at((active or [block.key])[0], block),
+        last_place=_written_at((late or [block.key])[0], block),
         input=graph.random.standard_normal(graph.sequence(block.start).shape),
         run=graph.function(block.start, block.end),
         activation=activation,
         hidden_width=hidden_width,
         gated=hidden_width > hidden.value.numel(),
+        normed=any(_norm_input(graph, node) for node in active),
         ending=ending,
         ending_width=ending_width,
     )
 
 
-def _line(place: Place, block: Block) -> tuple[str | None, int | None]:
-    """The line in the network's own class, not in an activation's."""
-    node = next(node for node in block.inside if node.place == place)
+def _written_at(node: Node, block: Block) -> Place:
+    """The line in the network's own class, not in an activation's; or where an `nn.Sequential` is put together."""
+    owner, place = block.call.owner(), node.place
+    if isinstance(owner.module, nn.Sequential):
+        holder = next(
+            (c.module for c in owner.chain() if c.module is not None and owner.module in c.module.children()), None
+        )
+        names = [name for name, module in holder.named_children() if module is owner.module] if holder else []
+        place = assignment(holder, names[0], place) if holder else place
+        return anywhere(behind(place, r"Sequential\("), r"Sequential\(.*(Linear|Conv1d).*(Linear|Conv1d)")
     for call in node.call.chain():
-        if call.module is block.call.owner().module:
+        if call.module is owner.module:
             break
         place = call.site
-    return place.file, place.line
+    return place

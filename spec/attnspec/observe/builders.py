@@ -26,5 +26,5 @@ def observe_builder(recipe: Recipe, padding: int, assumed: str | None) -> Subjec
     marked = [node for node in lines if node.op in ("tril", "triu", "le", "lt", "ge", "gt")]
     marked = marked or [node for node in lines if node.op in ("eq", "ne")]
     place = behind((marked or lines)[0].place, TRIANGLE) if lines else run.place()
-    part = MaskBuilder(place, allows, run.inputs["keep"])
+    part = MaskBuilder(place, allows, run.inputs["keep"], len({node.call.name for node in lines}) > 1)
     return Subject([Component(recipe.name, "mask", True, None, assumed)], [("mask_builder", part)])

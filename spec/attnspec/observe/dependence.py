@@ -18,7 +18,7 @@ _MOST = 8  # positions to try in a sequence whose length is fixed in the code
 def observe_dependence(open_: Pass, masked: Pass, place: Place, causal: bool, padded: set[bool]) -> Dependence | None:
     """`padded` holds the sides, True for the source's, whose padding the code is told of."""
     ends = {run: run.graph.last_sequence(run.output) for run in (open_, masked)}
-    starts = {run: [n for n in run.graph.live if not n.live_parents and run.graph.axes(n)] for run in ends}
+    starts = {run: run.graph.starts for run in ends}
     if not all(ends.values()) or not all(starts.values()):
         return None
 

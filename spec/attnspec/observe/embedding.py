@@ -1,6 +1,6 @@
 """The bottom of a stack: how tokens' embeddings and positions are combined."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
@@ -15,19 +15,19 @@ from attnspec.parts import Embedding
 from attnspec.subject import Place
 
 
-def observe_embeddings(wiring: Wiring, fixed_length: bool) -> Iterator[Embedding]:
+def observe_embeddings(wiring: Wiring, fixed_length: Callable[[], bool]) -> Iterator[Embedding]:
     graph = wiring.graph
     entries = [stack[0][0].entry for stack in wiring.stacks]
     firsts = [entry for entry in entries if not any(entry.follows(site.out) for site in wiring.run.sites)]
     if not wiring.run.sites and not wiring.networks and not any(is_dense(node) for node in graph.live):
         firsts = [wiring.run.output] if graph.axes(wiring.run.output) else []
     for entry in firsts:
-        root = next(node for node in graph.live if entry.follows(node) and not node.live_parents)
-        if (embedding := _observe(wiring, root, entry, fixed_length)) is not None:
+        root = next((node for node in graph.starts if entry.follows(node)), None)
+        if root and (embedding := _observe(wiring, root, entry, fixed_length)) is not None:
             yield embedding
 
 
-def _observe(wiring: Wiring, root: Node, entry: Node, fixed_length: bool) -> Embedding | None:
+def _observe(wiring: Wiring, root: Node, entry: Node, fixed_length: Callable[[], bool]) -> Embedding | None:
     graph = wiring.graph
     way = graph.between([root], [entry])
     glue = [node for node in way if node not in wiring.taken]
@@ -70,7 +70,7 @@ def _observe(wiring: Wiring, root: Node, entry: Node, fixed_length: bool) -> Emb
     has_dropout = wiring.stacks and root.op != "input" and any(d.rate for d in wiring.run.tape.dropouts)
     return Embedding(
         place=(scalings or [root if root.op != "input" else pivot])[0].place,
-        table_place=pivot.place if sums else _stack_line(wiring, root),
+        table_place=_table_line(wiring, pivot) if sums else _stack_line(wiring, root),
         gain=gain if base is root and root.op != "input" else None,
         table=table if learned else fixed,
         learned=learned,
@@ -84,14 +84,20 @@ def _observe(wiring: Wiring, root: Node, entry: Node, fixed_length: bool) -> Emb
     )
 
 
+def _table_line(wiring: Wiring, total: Node) -> Place:
+    """The sum's line; or, if the adapter does the sum, the line that made the table."""
+    made = (node for node in reversed(wiring.graph.tape.nodes) if total.follows(node) and node.place.file)
+    return total.place if total.place.file else next((node.place for node in made), wiring.run.place())
+
+
 def _stack_line(wiring: Wiring, root: Node) -> Place:
     """Where positions were computed and dropped; else the embedding's line in the module that runs the stack."""
     dead = (n for n in wiring.graph.live if n.op == "add" and n.follows(root) and not wiring.run.output.follows(n))
     node = next(dead, root)
-    holders = {call for site in wiring.run.sites for call in site.call.chain()}
+    holders = {call.module for site in wiring.run.sites for call in site.call.chain()}
     place = node.place
     for call in node.call.chain():
-        if call in holders or node is not root:
+        if call.module in holders or node is not root:
             break
         place = call.site if call.site.file else place
     return place

@@ -4,15 +4,18 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 from math import prod
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from attnspec.cases import SOURCE_SIDE, Sizes
+from attnspec.observe.frames import Call
 from attnspec.observe.tape import MOVES, REARRANGEMENTS, Node, Tape
 from attnspec.oracle import Array
+from attnspec.subject import Place
 
 PRODUCTS = frozenset({"matmul", "bmm", "mm", "einsum", "baddbmm", "addmm", "linear", "conv1d", "tensordot"})
 ACTIVATIONS = frozenset(
@@ -22,6 +25,14 @@ ACTIVATIONS = frozenset(
 
 class Unreadable(Exception):
     """The code does something that cannot be read as one of the paper's parts. That is never a fault."""
+
+
+class Mismatch(Unreadable):
+    """It cannot be read further because it is certainly wrong."""
+
+    def __init__(self, place: Place, text: str) -> None:
+        super().__init__(text)
+        self.place = place
 
 
 def array(tensor: Tensor) -> Array:
@@ -73,7 +84,7 @@ def dominator(nodes: Iterable[Node]) -> Node | None:
         if not last.live_parents:
             return None
         frontier = frontier - {last} | set(last.live_parents)
-    return frontier.pop()
+    return frontier.pop() if frontier else None
 
 
 def on_source_side(node: Node) -> bool:
@@ -103,6 +114,9 @@ def contraction(node: Node) -> Contraction:
     groups = [x for x in out if x in a and x in b]
     rows, columns = [x for x in out if x not in b], [x for x in out if x not in a]
     summed = [x for x in a if x not in out]
+    lone = [x for x in set(a) ^ set(b) if x not in out and size[x] > 1]
+    if lone and any(n.op == "softmax" for n in upstream([left, right], lambda n: n.op == "softmax" or is_dense(n))):
+        raise Mismatch(node.place, "the weights and V are each summed over the keys on their own, and not together")
     if set(summed) != set(b) - set(out) or prod(size[x] for x in out) != node.value.numel():
         raise Unreadable(f"the product at line {node.place.line} is no plain matrix product")
 
@@ -136,6 +150,11 @@ def _subscripts(node: Node, left: int, right: int) -> tuple[str, str, str]:
     return a, b, out
 
 
+def _holds_several(module: nn.Module) -> bool:
+    stacked = any(parameter.dim() == 3 for parameter in module.parameters())
+    return stacked or any(isinstance(inner, nn.ModuleList | nn.ModuleDict) for inner in module.modules())
+
+
 class Graph:
     """A tape, with the sizes that tell its axes apart."""
 
@@ -147,6 +166,33 @@ class Graph:
     @cached_property
     def live(self) -> list[Node]:
         return [node for node in self.tape.nodes if node.roots]
+
+    @cached_property
+    def starts(self) -> list[Node]:
+        """The input vectors and the tokens' embeddings, as sequences."""
+        return [start for node in self.live if not node.live_parents and (start := self.as_sequence(node))]
+
+    @cached_property
+    def routers(self) -> list[Call]:
+        """The calls of modules that pick experts for each position."""
+        found = []
+        for node in (node for node in self.live if node.op == "topk"):
+            holders = (call for call in node.call.chain() if call.module is not None and _holds_several(call.module))
+            found += [call.owner() for call in islice(holders, 1)]
+        # A loss that looks at the routing is part of the whole model, which is no router.
+        whole = {call for node in self.live if not node.live_parents for call in node.call.chain()}
+        return [call for call in dict.fromkeys(found) if call not in whole]
+
+    def is_routed(self, node: Node) -> bool:
+        return bool(self.routers) and any(call in self.routers for call in node.call.chain())
+
+    def as_sequence(self, node: Node) -> Node | None:
+        """The value, or what it is next rearranged into if it is flattened."""
+        while not self.axes(node):
+            if len(node.children) != 1 or node.children[0].op not in MOVES:
+                return None
+            node = node.children[0]
+        return node
 
     def axes(self, node: Node) -> tuple[int, ...] | None:
         """The order of axes that makes a value (B, length, width), if it is a batch of sequences."""
@@ -241,6 +287,13 @@ class Gather:
         pieces = list(pieces)
         nodes = list(dict.fromkeys(node for node, _ in pieces))
         offsets = dict(zip(nodes, np.cumsum([0] + [node.value.numel() for node in nodes]), strict=False))
+        if (
+            len({index.ndim for _, index in pieces}) == 1
+            and len({index.shape[1] for _, index in pieces}) > 1
+            and pieces[0][1].ndim == 2
+            and nodes[0].op not in PRODUCTS
+        ):
+            raise Unreadable(f"the attention at line {nodes[0].place.line} is computed in pieces of different sizes")
         if len({index.shape[1:] for _, index in pieces}) != 1:
-            raise Unreadable(f"the heads at line {nodes[0].place.line} differ in size")
+            raise Mismatch(nodes[0].place, "its heads differ in width")
         return Gather(nodes, np.concatenate([index + offsets[node] for node, index in pieces]))

@@ -22,7 +22,7 @@ def inventory(wiring: Wiring, name: str) -> list[Component]:
         for mix in site.mixes[:1]:
             note(mix.call, "core")
     for block in (*wiring.norms, *wiring.networks):
-        note(block.call, block.kind)
+        note(block.call, block.kind.replace("mixture", "feed-forward"))
     for lookup in run.tape.lookups:
         note(lookup.call, "embedding")
     if not any(is_dense(node) for node in run.graph.live) or wiring.stacks:

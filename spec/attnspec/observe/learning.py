@@ -23,7 +23,10 @@ def unregistered(run: Pass, module: object) -> Iterator[Event]:
     if not isinstance(module, nn.Module):
         return
     registered = {id(parameter) for parameter in module.parameters()}
-    strays = [node for node in _weights(run) if id(node.tensor) not in registered and run.output.follows(node)]
+    weights = _weights(run) + [
+        node for node in run.tape.nodes if isinstance(node.tensor, nn.Parameter) and node.tracked
+    ]
+    strays = [node for node in weights if id(node.tensor) not in registered and run.output.follows(node)]
     plain = [(owner, name, member) for owner, name, member in members(module) if name in vars(owner)]
     for node in strays:
         for owner, name, member in plain:
@@ -70,7 +73,7 @@ def _kept(owner: nn.Module, place: Place) -> bool:
 
 def _named_elsewhere(file: str, name: str) -> bool:
     reads = (node for node in ast.walk(parsed(file)) if isinstance(node, ast.Attribute) and node.attr == name)
-    return any(getattr(node.value, "id", None) != "self" for node in reads)
+    return any(getattr(node.value, "id", None) not in ("self", "nn", "torch", "F") for node in reads)
 
 
 def cuts(run: Pass) -> Iterator[Event]:

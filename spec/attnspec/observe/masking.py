@@ -92,7 +92,8 @@ def observe_masking(run: Pass, site: Site, names: set[str]) -> Masking:
         fill=min((float(value) for value in fills if isinstance(value, int | float)), default=0.0),
         applied_at=applied_at,
         built_at=triangle or next((p for p in found if p not in (*leaves, applied_at)), last("eq", "ne") or applied_at),
-        padding_at=last("eq", "ne") or applied_at,
+        padding_at=next((n.place for n in reversed(made) if n.op in ("eq", "ne") and n.parents[0].ids), applied_at),
+        from_target=any(run.tape.inputs.get(name) in made for name in ("tokens", "mask", "causal", "keep")),
         hides_padded_queries=_on_queries(run, made),
         drops_triangle=_drops_triangle(run, site),
         spread_at=last("repeat", "tile", "cat") or last("view", "reshape", "getitem", "expand") or applied_at,
@@ -127,6 +128,8 @@ def _lost(run: Pass, site: Site, scores: Scores, kind: str, made: list[Node]) ->
 
     source = on_source_side(site.feeds[1].source)
     masks = [n for n in run.tape.nodes[: site.out.number] if _is_mask(run, n, kind, site.S, source)]
+    if kind == "causal" and (joined := [n for n in made if len(n.parents) > 1 and any(m in n.parents for m in masks)]):
+        return False, joined[-1].place  # it is there, and is lost where it meets the other mask
     tensors = {id(node.tensor) for node in masks}
     inner = (scores.anchors or site.mixes)[0]
     below, owner = inner.place, set(site.call.owner().chain()) - {site.call.owner()}

@@ -63,7 +63,8 @@ def positions(coded: Callable[[Array], list[Array]], count: int) -> list[Array]:
 
 def find_sites(graph: Graph) -> list["Site"]:
     mixes: list[Mix] = []
-    for node in filter(is_product, graph.live):
+    every = [node for node in graph.live if is_product(node) and not graph.is_routed(node)]
+    for node in every:
         form = contraction(node)
         for oriented in (form, form.swapped()):
             reached = upstream([oriented.left], lambda n: is_product(n) or is_dense(n))
@@ -72,7 +73,7 @@ def find_sites(graph: Graph) -> list["Site"]:
                 break
     used = {node for mix in mixes for node in (mix.node, *mix.products)}
     # Scores that are computed and dropped belong to no mix either; only a product that is used can hide an attention.
-    if stray := [node for node in graph.live if is_product(node) and node not in used and node.children]:
+    if stray := [node for node in every if node not in used and node.children]:
         raise Unreadable(f"the product at line {stray[0].place.line} is not part of softmax(QKᵀ)V")
 
     sites: list[Site] = []
@@ -144,7 +145,9 @@ class Site:
 
     @cached_property
     def call(self) -> Call:
-        return common(*(n.call for n in (*self.mixes, *self.products, *(d for f in self.feeds for d in f.denses))))
+        """The innermost call that holds it. An encoder may project the keys and values for it, outside that call."""
+        denses = [d for feed in self.feeds for d in feed.denses if d.number > self.feeds[0].source.number]
+        return common(*(node.call for node in (*self.mixes, *self.products, *denses)))
 
     @cached_property
     def inside(self) -> set[Node]:
@@ -217,14 +220,17 @@ class Site:
     def _result(self, cone: list[Node]) -> Node:
         ends = [*self.mixes, *map(settled, self.w_o)]
         whole = [node for node in cone if all(map(node.follows, ends))]
+        if not self.w_o:  # and not yet just a part of the heads
+            count = sum(mix.value.numel() for mix in self.mixes)
+            whole = [node for node in whole if node.value.numel() == count or node.op not in MOVES] or whole
         if not whole:
             raise Unreadable(f"the heads at line {self.mixes[0].place.line} are never joined")
         out = settled(next((node for node in whole if self.graph.axes(node)), whole[-1]))
-        # What only rearranges or squashes the result still belongs to the attention.
-        while len(out.children) == 1 and out.children[0] in cone and out.children[0].op in MOVES | ACTIVATIONS:
-            if out.children[0].op in ("dropout", "getitem") or not self.graph.axes(out.children[0]):
-                break
-            out = out.children[0]
+        # What squashes the result still belongs to the attention.
+        node = out
+        while len(node.children) == 1 and (node := node.children[0]).op in MOVES | ACTIVATIONS:
+            out = node if node.op in ACTIVATIONS and self.graph.axes(node) else out
+        out = self.graph.origin(out) or out
         return out
 
     def _locate(self, rows: list[Gather]) -> list[Array]:

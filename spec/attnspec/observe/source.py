@@ -70,6 +70,8 @@ def behind(place: Place, pattern: str) -> Place:
     """The nearest statement that matches: the one at `place`, or one that gives it a value. Else `place`."""
     tree = parsed(place.file or "")
     front = [node for node in _statements(tree) if _spans(node, place.line or 0)]
+    starting = [node for node in _functions(tree).values() if node.lineno == place.line]
+    front = front or [statement for function in starting for statement in _statements(function)]
     seen = set(front)
     for _ in range(_HOPS):
         for statement in front:
@@ -81,6 +83,13 @@ def behind(place: Place, pattern: str) -> Place:
         front = [node for statement in front for node in _sources(tree, statement) if node not in seen]
         seen.update(front)
     return place
+
+
+def anywhere(place: Place, pattern: str) -> Place:
+    """The file's one statement that matches, if there is just one. Else `place`."""
+    tree = parsed(place.file or "")
+    found = [node for node in _statements(tree) if re.search(pattern, ast.unparse(node))]
+    return replace(place, line=found[0].lineno) if len(found) == 1 else place
 
 
 def _sources(tree: ast.Module, statement: ast.stmt) -> Iterator[ast.stmt]:

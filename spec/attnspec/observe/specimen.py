@@ -23,6 +23,7 @@ from attnspec.oracle import Array
 from attnspec.subject import Place
 
 Setting = tuple[Any, str, object]  # an object or dict, a name in it, and the value that it is to have
+MOST_PARAMETERS = 250_000_000
 _UNSET = object()
 
 
@@ -113,13 +114,32 @@ def _enliven(module: object) -> None:
             data.nan_to_num_().clamp_(-1, 1).add_(torch.randn_like(data), alpha=0.2)
 
 
+class TooLarge(Exception):
+    pass
+
+
+@contextmanager
+def _at_most(most: int) -> Iterator[None]:
+    """Stops a constructor before it fills more memory than this many parameters take."""
+    total = 0
+
+    def count(_: nn.Module, name: str, parameter: nn.Parameter) -> None:
+        nonlocal total
+        total += 0 if nn.parameter.is_lazy(parameter) else parameter.numel()
+        if total > most:
+            raise TooLarge(f"at these sizes it has over {most // 10**6} million parameters")
+
+    with nn.modules.module.register_module_parameter_registration_hook(count):
+        yield
+
+
 class Specimen:
     """One built instance."""
 
-    def __init__(self, recipe: Recipe, sizes: Sizes) -> None:
+    def __init__(self, recipe: Recipe, sizes: Sizes, most: int = MOST_PARAMETERS) -> None:
         self.recipe, self.sizes, self.name = recipe, sizes, recipe.name
         self.building = Lenient(recipe.name).start()
-        with self.conditions():
+        with self.conditions(), _at_most(most):
             self.module = self._build()
             _enliven(self.module)
 
@@ -200,6 +220,7 @@ class Pass:
         self.inputs, self.error, self.tape = inputs, None, Tape(specimen.name).start()
         self.graph = Graph(self.tape, specimen.sizes)
         self.results: list[Node] = []
+        self.module = specimen.module
         with specimen.conditions(seed):
             self.tensors = as_tensors(inputs, wanted_by(call))
             for name, tensor in self.tensors.items():
@@ -240,6 +261,8 @@ class Pass:
         """The outermost line of the user's."""
         calls = (call for node in self.tape.nodes for call in node.call.chain() if call.caller is self.tape.stack.root)
         call = next(calls, None)
+        if code := getattr(self.module, "__code__", None):
+            return Place(self.tape.name, code.co_filename, code.co_firstlineno)
         if call is None or not (call.code.co_filename and any(n.place.file for n in self.tape.nodes)):
             return self.tape.stack.root.site
         return Place(call.name, call.code.co_filename, call.code.co_firstlineno)

@@ -24,7 +24,7 @@ MOVES = REARRANGEMENTS | frozenset(
 )
 # These read only the shape or type of their later arguments; `*_like` and `new_*` do so of the first.
 _TEMPLATED = frozenset({"to", "type_as", "view_as", "reshape_as", "expand_as"})
-_LOOKUPS = frozenset({"embedding", "getitem", "index_select", "matmul", "linear"})
+_LOOKUPS = frozenset({"embedding", "getitem", "index_select", "gather", "matmul", "linear"})
 
 
 class Node:

@@ -1,13 +1,13 @@
 """How the sub-layers are joined into layers and stacks. A layer is read against its own children's values."""
 
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from typing import Literal
 
 import numpy as np
 
-from attnspec.observe.blocks import Block, attention_block, find_feed_forwards, find_norms
-from attnspec.observe.frames import Call, common
+from attnspec.observe.blocks import Block, attention_block, find_feed_forwards, find_mixtures, find_norms
+from attnspec.observe.frames import Call, common, is_users
 from attnspec.observe.graph import Graph, Unreadable, is_dense, on_source_side
 from attnspec.observe.sites import Feed
 from attnspec.observe.specimen import Pass, made_twice
@@ -48,9 +48,10 @@ class Wiring:
         self.graph: Graph = run.graph
         steps = [Step(attention_block(site), _memory(site.feeds[0].source, site.feeds[1:])) for site in run.sites]
         taken = {node for step in steps for node in step.block.inside}
-        self.norms = list(find_norms(self.graph, taken))
+        widths = {site.d_model for site in run.sites}  # a norm of another width is inside a feed-forward
+        self.norms = [n for n in find_norms(self.graph, taken) if not widths or self.value(n.start).shape[2] in widths]
         taken |= {node for norm in self.norms for node in norm.inside}
-        networks = list(find_feed_forwards(self.graph, taken))
+        networks = [*find_feed_forwards(self.graph, taken), *find_mixtures(self.graph)]
         self.taken = taken | {node for network in networks for node in network.inside}
 
         steps = sorted(steps + [Step(network) for network in networks], key=lambda step: step.block.key.number)
@@ -200,7 +201,11 @@ class Wiring:
             extra_terms=total is not step.join
             and any(len(n.live_parents) > 1 for n in graph.between([step.join or x], [total or x])),
             entangled=step.entry.follows(x),
-            sum_place=total.place if total else step.after.key.place if step.after else place,
+            sum_place=total.place
+            if total
+            else step.after.key.place
+            if step.after
+            else _wrapped_at(block.call, scope) or place,
             x=self.value(x),
             normed_from=self.value(step.before.start) if step.before else None,
             input=self.value(block.start),
@@ -208,6 +213,7 @@ class Wiring:
             normed_output=self.value(step.on_branch.end) if step.on_branch else None,
             sum=self.value(total) if total else None,
             skip=self.value(step.skip) if step.skip and graph.axes(step.skip) else None,
+            routed=block.kind == "mixture",
             gated=any(
                 c.learned
                 for n in (*branch, *([step.skip] if step.skip else []))
@@ -216,6 +222,7 @@ class Wiring:
             ),
             norm_after=step.after is not None,
             dropped=dropped,
+            dropped_at=next((node.place for node in beyond if node.rate), replace(place, component=scope.owner().name)),
             weights=block.identity,
             made_at=lambda: made_twice(block.call, place),
             norms=[(norm.identity, _called_at(norm.call, scope, norm.key.place)) for norm in norms],
@@ -242,6 +249,17 @@ def _called_at(call: Call, scope: Call, otherwise: Place | None = None) -> Place
     if call.owner().module is module:
         return otherwise or call.site
     return next((c.site for c in call.chain() if c.caller and c.caller.module is module), otherwise or call.site)
+
+
+def _wrapped_at(call: Call, scope: Call) -> Place | None:
+    """The line of a module that stands between a layer and its sub-layer, as a residual wrapper does."""
+    ends = (call.owner().module, scope.owner().module, None)
+    sites = (
+        c.site
+        for c in takewhile(lambda c: c is not scope, call.chain())
+        if c.caller and c.caller.module not in ends and is_users(c.caller.code.co_filename)
+    )
+    return next(sites, None)
 
 
 def _route(step: Step) -> tuple[Place, ...]:

@@ -53,7 +53,7 @@ def preload() -> None:
     gc.disable()
     try:
         import_module("attnspec.loader.torch_side")
-        getattr(import_module("attnspec.checker"), "warm", lambda: None)()
+        import_module("attnspec.checker").warm()
         gc.freeze()
     finally:
         gc.enable()

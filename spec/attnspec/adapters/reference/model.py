@@ -21,6 +21,11 @@ def multi_head(module: nn.Module, x: Tensor, memory: Tensor, values: Tensor, mem
     return module(x, memory, values, memory_mask[:, None])
 
 
+@attnspec.component(lambda s: attnref.MultiHeadAttention(s.d_model, s.h, s.d_k, s.d_v), name="MultiHeadAttention")
+def self_attention(module: nn.Module, x: Tensor, mask: Tensor) -> object:
+    return module(x, mask=mask[:, None])
+
+
 @attnspec.component(lambda s: attnref.PositionalEncoding(s.d_model, s.max_len, s.dropout), name="PositionalEncoding")
 def positions(module: nn.Module, x: Tensor) -> object:
     return module(x)

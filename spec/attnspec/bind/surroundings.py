@@ -1,0 +1,79 @@
+"""The globals that a definition's code reads, and the sizes that they fix.
+
+A width among them is never changed: other constants may have been worked out from it by hand.
+"""
+
+import re
+from dataclasses import dataclass, field, replace
+from types import ModuleType
+
+from attnspec.bind import names
+from attnspec.bind.catalogue import NOT_THERE, Definition, follow, paths, written
+from attnspec.bind.constructors import OPTIONS, WIDTHS, is_config, is_number, namespace
+from attnspec.cases import Sizes
+from attnspec.loader import Absent
+
+_LARGE = {"N": Sizes.N, "vocab": 1000, "max_len": 512}
+
+
+def own_sizes(values: dict[str, object]) -> Sizes | None:
+    """Sizes that agree with the widths that the code, or the user, has fixed."""
+    fixed: dict[str, int] = {}
+    for name, value in values.items():
+        if isinstance(value, int) and is_number(value) and value > 0:
+            fixed.setdefault(names.setting(name) or "", value)
+    if "hidden" in fixed:
+        fixed.setdefault("d_ff" if "d_model" in fixed else "d_model", fixed["hidden"])
+    if fixed.keys().isdisjoint(WIDTHS):
+        return None
+    usual = Sizes()
+    divides = next(h for h in (usual.h, 2, 3, 1) if fixed.get("d_model", 0) % h == 0)
+    h = fixed.get("h") or (max(fixed["d_model"] // fixed["d_k"], 1) if {"d_model", "d_k"} <= fixed.keys() else divides)
+    d_model = fixed.get("d_model", h * fixed.get("d_k", usual.d_k))
+    d_k = fixed.get("d_k", max(d_model // h, 1))
+    return replace(usual, d_model=d_model, h=h, d_k=d_k, d_v=fixed.get("d_v", d_k), d_ff=fixed.get("d_ff", usual.d_ff))
+
+
+@dataclass
+class Surroundings:
+    values: dict[str, object] = field(default_factory=dict)
+    needed: list[str] = field(default_factory=list)  # settings for what the loader could not give a value
+    helpful: list[str] = field(default_factory=list)  # settings that make it small, and its dropout visible
+
+    @property
+    def settings(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(self.needed + self.helpful))
+
+    def consider(self, holder: str, name: str, value: object) -> None:
+        role = names.setting(name)
+        setting = role and f"({holder}, {name!r}, {OPTIONS[role][0]})"
+        if setting and isinstance(value, Absent):
+            self.needed.append(setting)
+        elif isinstance(value, int | float) and is_number(value):
+            self.values.setdefault(name, value)
+            if setting and (role == "dropout" or value > _LARGE.get(role or "", value)):
+                self.helpful.append(setting)
+
+
+def surroundings(definition: Definition) -> Surroundings:
+    catalogue, found = definition.catalogue, Surroundings()
+    used = [d for d in definition.reach if d.is_class or d is definition or not re.search("train|main|eval", d.name)]
+    for other in used:
+        for scope, name in other.globals:
+            alias, value = catalogue.alias_of(scope), scope.get(name)
+            if alias is None or (isinstance(value, ModuleType) and value not in catalogue.modules):
+                continue
+            read = paths(other.trees, {name})
+            if isinstance(value, Absent) and read and is_config(name):
+                everywhere = paths([tree for d in used for tree in d.trees], {name})
+                found.needed.append(f"({alias}, {name!r}, {namespace(catalogue, everywhere).text({})})")
+                continue
+            found.consider(alias, name, value)
+            for path in read:
+                inner = follow(value, path)
+                if inner is not NOT_THERE and not isinstance(follow(value, path[:-1]), Absent):
+                    found.consider(f"{alias}.{name}{written(path[:-1])}", path[-1][1], inner)
+    pads = [value for name, value in found.values.items() if names.setting(name) == "padding"]
+    if any(pad not in range(Sizes.vocab) for pad in pads):
+        found.helpful = [setting for setting in found.helpful if "s.vocab" not in setting]
+    return found

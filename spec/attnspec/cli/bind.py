@@ -1,0 +1,38 @@
+"""`attnspec bind`: what was worked out about a target, as an adapter file."""
+
+import sys
+from argparse import ArgumentParser, Namespace
+
+from attnspec.cli.common import add_limits, limits, usage_error
+from attnspec.loader import LoadError, opened
+from attnspec.report.terminal import emit
+from attnspec.workers import Stopped, isolated
+
+
+def configure(parser: ArgumentParser) -> None:
+    parser.epilog = "Save the output in the folder where you ran this. Exit status: 0, or 2 if something is unbound."
+    parser.add_argument("target", metavar="TARGET", help="as for `attnspec check`")
+    add_limits(parser)
+
+
+def run(arguments: Namespace) -> int:
+    ((_, outcome),) = isolated(_adapter, [arguments.target], limits(arguments))
+    if isinstance(outcome, Stopped):
+        return usage_error(arguments, outcome.reason)
+    text, unbound = outcome
+    emit(text.encode())
+    if unbound:
+        print(f"attnspec bind: {unbound} could not be bound: replace each `attnspec.unchecked` line.", file=sys.stderr)
+    return 2 if unbound else 0
+
+
+def _adapter(target: str) -> tuple[str, int]:
+    from attnspec.bind.program import Binder
+    from attnspec.bind.script import Unbound
+    from attnspec.checker import quietly
+
+    with opened(target) as program, quietly():
+        binder = Binder(program).bind_all()
+        if not binder.bindings:
+            raise LoadError(f"no part of a Transformer was found in {target}.")
+        return binder.adapter(), sum(isinstance(binding, Unbound) for binding in binder.bindings)

@@ -1,0 +1,62 @@
+"""`attnspec shapes`: the shape table, observed from a real forward pass."""
+
+from argparse import ArgumentParser, Namespace
+from dataclasses import replace
+from functools import partial
+
+from attnspec.cli.common import add_limits, limits, usage_error
+from attnspec.loader import LoadError
+from attnspec.report.terminal import show
+from attnspec.report.text import shape_table
+from attnspec.result import ShapeTable
+from attnspec.workers import Stopped, isolated
+
+TUTORIAL = {"d_model": 512, "h": 8, "d_k": 64, "d_v": 64}
+BATCH = {"B": 2, "L": 10, "S": 10}
+
+
+def configure(parser: ArgumentParser) -> None:
+    parser.add_argument("target", nargs="?", metavar="TARGET", help="as for `attnspec check` (default: the reference)")
+    parser.add_argument("--config", metavar="FILE", help="take the sizes from its [model], and B=2, L=10")
+    add_limits(parser)
+
+
+def run(arguments: Namespace) -> int:
+    sizes = {} if arguments.target else TUTORIAL | BATCH
+    if arguments.config:
+        from attnref.config import ConfigError, load_config
+
+        try:
+            model = load_config(arguments.config).model
+        except ConfigError as error:
+            return usage_error(arguments, error)
+        if model is None:
+            return usage_error(
+                arguments, f"{arguments.config}: there is no [model] section; add one with d_model and h"
+            )
+        sizes = {name: getattr(model, name) for name in TUTORIAL} | BATCH
+    ((_, outcome),) = isolated(partial(_tables, sizes), [arguments.target or "attnref"], limits(arguments))
+    if isinstance(outcome, Stopped):
+        return usage_error(arguments, outcome.reason)
+    show("\n\n".join(map(shape_table, outcome)) + "\n")
+    return 0
+
+
+def _tables(sizes: dict[str, int], target: str) -> list[ShapeTable]:
+    from attnspec.adapter import TorchComponent
+    from attnspec.checker import cited, offers_of
+    from attnspec.observe.shapes import shape_tables
+
+    with offers_of(target) as offers:
+        recipes = [offer.recipe for offer in offers if isinstance(offer, TorchComponent) and offer.padding is None]
+        if target == "attnref":
+            recipes = [recipe for recipe in recipes if recipe.name == "MultiHeadAttention"][:1]
+        tables, reasons = shape_tables([replace(r, sizes=replace(r.sizes, **sizes)) for r in recipes], sizes)
+        if not tables:
+            raise LoadError(
+                f"no attention of {target} could be run{''.join(f': {r}' for r in reasons[:1])}. See `attnspec check`."
+            )
+        tables = cited(tables)
+    if target == "attnref":  # its lines are of no use to the user
+        tables = [replace(t, stages=[replace(s, file=None, line=None) for s in t.stages]) for t in tables]
+    return tables
