@@ -62,6 +62,7 @@ def component(
     sizes: Sizes | None = None,
     settings: Callable[[Sizes], list[Setting]] = lambda _: [],
     causal: bool = False,
+    masks: bool = True,
     certain: bool = False,
     partial: bool = False,
 ) -> Callable[[Call], TorchComponent]:
@@ -70,7 +71,7 @@ def component(
     def offer(call: Call) -> TorchComponent:
         if unknown := [input_ for input_ in wanted_by(call) if input_ not in INPUTS]:
             raise TypeError(f"{call.__name__} asks for `{unknown[0]}`; the inputs are {', '.join(INPUTS)}")
-        recipe = Recipe(name or call.__name__, build, call, sizes or Sizes(), settings, causal, certain, partial)
+        recipe = Recipe(name or call.__name__, build, call, sizes or Sizes(), settings, causal, masks, certain, partial)
         return TorchComponent(recipe)
 
     return offer

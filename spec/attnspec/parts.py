@@ -93,6 +93,7 @@ class Attention:
     masking: Callable[[Scenario], Masking]
     scenarios: tuple[Scenario, ...]
     behind: Callable[[Place, str], Place]
+    masks_known: bool = True
     meant_causal: bool = False
     padded: bool = False  # the caller has some way to say which keys are padding
     from_tokens: bool = False
@@ -155,6 +156,7 @@ class Sublayer:
 class Layer:
     place: Place  # where the stack calls it
     name: str
+    flat: bool  # its sub-layers are written out in the stack's own method
     sublayers: list[Sublayer]
     parallel: bool
     extra_norms: list[Place]

@@ -39,9 +39,10 @@ def bindings(search: Search, found: Found, definition: Definition) -> Iterator[B
     for argument in puzzling:
         reason = f"No shape or polarity of `{argument.name}` hid what a mask should."
         yield Unbound(definition.name, f"{reason} Run `attnspec bind`, and pass the mask in the adapter it prints.")
-    if alone or not puzzling:  # in a model, a mask that is left out would look like a fault
-        for way, causal, masks in settled:
-            yield from _written(search, way, causal, masks)
+    for way, causal, masks in settled:
+        for binding in _written(search, way, causal, masks):
+            binding.options["masks"] = not puzzling  # a mask that is left out would look like a fault
+            yield binding
 
 
 def _has_switch(search: Search) -> bool:
@@ -149,6 +150,10 @@ def is_certain_crash(search: Search, found: Found) -> bool:
         return False
     if isinstance(error, NameError) and not isinstance(error, UnboundLocalError):
         return "import *" not in "".join(text_at(replace(place, line=n)) for n in range(place.line or 0))
+    if isinstance(error, TypeError) and re.search(
+        r"missing \d+ required|unexpected keyword|positional arg", str(error)
+    ):
+        return not any(slot.role == "built" for slot in slots) and not re.search(r"\*\w*args", text_at(place))
     if isinstance(error, AttributeError):
         return (
             isinstance(error.obj, ModuleType)

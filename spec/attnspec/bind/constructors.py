@@ -23,7 +23,7 @@ OPTIONS: dict[str, list[Option]] = {
     "h": ["s.h"],
     "kv_heads": ["s.h // 2", "s.h"],
     "N": ["s.N"],
-    "vocab": ["s.vocab", "range(s.vocab)"],
+    "vocab": ["s.vocab", "defaultdict(int, dict.fromkeys(range(s.vocab), 0))"],
     "max_len": ["s.max_len"],
     "dropout": ["s.dropout", "torch.nn.Dropout(s.dropout)"],
     "scale": ["True", "s.d_k**-0.5", "s.d_k**0.5", "s.d_model**-0.5", "s.d_model**0.5"],
@@ -66,7 +66,7 @@ class Known:
 def _is_replaceable(role: str, value: object) -> bool:
     """Whether a value that the code has is of the kind that its name suggests. 10000 is the sinusoids' base."""
     if role == "device" or value is None:
-        return role in ("device", "d_k", "d_v", "vocab")
+        return role in ("device", "d_k", "d_v", "vocab", "max_len", "base")
     if role == "dropout" or not isinstance(value, int) or role in (*_KEPT, "scale") or isinstance(value, bool):
         return role == "dropout" and is_number(value)
     return role == "vocab" or (0 < value <= (96 if role in ("N", "h") else 1 << 20) and value != 10000)

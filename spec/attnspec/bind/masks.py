@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
+from functools import cache, partial
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from attnspec.bind import names
 from attnspec.bind.calls import Argument, Plan
 from attnspec.bind.trials import Trial
 from attnspec.cases import Scenario
+from attnspec.diagnose.masks import is_borrowed
 from attnspec.observe.graph import Unreadable
 from attnspec.observe.masking import asked
 from attnspec.observe.scores import Scores
@@ -19,10 +21,11 @@ from attnspec.oracle import Array
 
 Attempt = Callable[[Plan, Scenario], Trial]
 
+ADDITIVE = "added to the scores"
 POLARITIES = {
     "True keeps": "{}",
     "True hides": "~{}",
-    "added to the scores": "torch.where({}, 0.0, -1e9)",
+    ADDITIVE: "torch.where({}, 0.0, -1e9)",
     "1 keeps": "{}.float()",
     "1 hides": "(~{}).float()",
     "integer 1 keeps": "{}.long()",
@@ -56,9 +59,8 @@ class Fit(IntEnum):
     NO_EFFECT = 1
     OTHER = 2
     MISPLACED = 3  # the right grid, for another sample or transposed
-    SHARED = 4  # right, but the same for every sample, so it could not show a misplaced one
-    LEAKY = 5  # the right cells, though they keep some weight
-    EXACT = 6
+    LEAKY = 4  # the right cells, though they keep some weight
+    EXACT = 5
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,10 @@ class Form:
     content: str
     shape: str
     polarity: str
+
+    @property
+    def is_sources(self) -> bool:
+        return self.content.startswith(("memory", "source"))
 
     @property
     def text(self) -> str:
@@ -134,56 +140,51 @@ def _grids(trial: Trial) -> list[Array]:
         return []
 
 
-def _fit(form: Form, trial: Trial, usual: Trial, before: list[Array], opened: Callable[[], list[Array]]) -> Fit:
-    if not trial.sites or not trial.run or [s.h for s in trial.sites] != [s.h for s in usual.sites or ()]:
+def _fit(form: Form, trial: Trial, usual: list[Site], before: list[Array], opened: Callable[[], list[Array]]) -> Fit:
+    """The best that the form does in any one attention."""
+    if not trial.sites or not trial.run or [site.h for site in trial.sites] != [site.h for site in usual]:
         return Fit.RAISES
-    tape = trial.run.tape
+    tape, inputs = trial.run.tape, trial.run.inputs
     tags = [node for node in tape.nodes if node.op == "clone" and node.call is tape.stack.root]
     best = Fit.NO_EFFECT
     for number, site in enumerate(trial.sites):
-        try:
-            scores = Scores(site)
-            wanted = asked(site, trial.run.inputs, {form.content})[0]
-        except Unreadable:
-            return Fit.RAISES
+        scores = Scores(site)
+        sees, (wanted, real) = scores.sees, asked(site, inputs, {form.content})
         reached = any(c.follows(tag) for step in scores.maskings for c in step.constants for tag in tags)
-        if scores.sees.shape[-1] != site.S or (not reached and np.array_equal(scores.sees, before[number])):
+        if sees.shape[-1] != site.S or (not reached and np.array_equal(sees, before[number])):
             continue
-        fit = _match(site, scores.sees, wanted, [before[number]], trial.run.inputs["keep"])
-        if form.content.endswith("lengths") and (scores.sees != wanted).all():  # lengths have no other polarity
-            fit = Fit.MISPLACED
-        if fit is Fit.OTHER and not wanted.all() and len(own := opened()) > number and own[number].any():
-            fit = _match(site, scores.sees, wanted, [own[number]], trial.run.inputs["keep"])
         # A mask meant as 0 and 1 may hide well enough when given −1e9, and shows it in the cells that it leaves.
-        misused = form.polarity == "added to the scores" and (scores.bias[scores.sees] != 0).any() and scores.two_valued
-        if misused or len(site.mixes[0].shape) > len((usual.sites or [])[number].mixes[0].shape):
+        misused = form.polarity == ADDITIVE and scores.two_valued and scores.bias[sees].any()
+        if misused or len(site.mixes[0].shape) > len(usual[number].mixes[0].shape):
             return Fit.RAISES  # or a mask with an axis too many has been broadcast into the scores
+        # What else may hide cells here: the code itself, or another mask that does not have its polarity yet.
+        others = [before[number], np.ones((), bool)]
+        if site.L == site.S == inputs["keep"].shape[1]:
+            order, keys = np.tri(site.L, dtype=bool), inputs["keep"][:, None, None]
+            others += [order, ~order, keys, ~keys]
+        fit = _match(sees, wanted, real, others)
+        if fit is Fit.OTHER and not wanted.all() and len(own := opened()) > number and own[number].any():
+            fit = _match(sees, wanted, real, [own[number]])
+        if form.content.endswith("lengths") and (sees != wanted).all():  # lengths have no other polarity
+            fit = Fit.MISPLACED
         if fit is Fit.EXACT and not scores.hides_properly:
             fit = Fit.LEAKY
         if fit is Fit.EXACT:
-            return Fit.SHARED if form.content == "causal" else fit
-        best = max(best, Fit.MISPLACED if fit is Fit.LEAKY and form.content == "causal" else fit)
+            return fit
+        best = max(best, fit)
     return best
 
 
-def _match(site: Site, sees: Array, wanted: Array, others: list[Array], keep: Array) -> Fit:
-    """Whether the grid is the wanted one, together with whatever else hides cells in this attention."""
+def _match(sees: Array, wanted: Array, real: Array, others: list[Array]) -> Fit:
     if wanted.all() or not sees.any():
         return Fit.OTHER
-    others = [*others, np.ones((), bool)]
-    if site.L == site.S:  # another mask of the same call may not have its polarity yet
-        order, keys = np.tri(site.L, dtype=bool), keep[:, None, None, : site.L]
-        others += [order, ~order, keys, ~keys] if keys.shape[-1] == site.L else [order]
-    expected = [
-        np.broadcast_to(wanted & other, sees.shape)
-        for other in others
-        if other.shape in ((), sees.shape) or other.ndim != 4 or other.shape[1] == 1
-    ]
-    if any((sees == grid).all() for grid in expected):
+    expected = [np.broadcast_to(wanted & other, sees.shape) for other in others]
+    padding = ~real[:, None, :, None] & ~sees.any(-1, keepdims=True)  # a padded query may be given nothing to see
+    if any(((sees == grid) | padding).all() and grid[0].any(-1).sum() > 1 for grid in expected):
         return Fit.EXACT
     for grid in expected[:2]:
-        borrowed = (sees[:, :, None] == grid[None, :, :1].swapaxes(1, 2)).all((-1, -2)).any(-1).all()
-        if (borrowed and not sees.all()) or (site.L == site.S and (sees == grid.swapaxes(-1, -2)).all()):
+        transposed = sees.shape[-1] == sees.shape[-2] and (sees == grid.swapaxes(-1, -2)).all()
+        if transposed or (is_borrowed(sees, grid) and not sees.all()):
             return Fit.MISPLACED
     return Fit.OTHER
 
@@ -191,57 +192,81 @@ def _match(site: Site, sees: Array, wanted: Array, others: list[Array], keep: Ar
 @dataclass
 class Masks:
     plan: Plan
-    forms: dict[Argument, Form]
-    puzzling: list[Argument]  # they have an effect that no form explains
+    forms: dict[Argument, Form] = field(default_factory=dict)
+    puzzling: list[Argument] = field(default_factory=list)  # they have an effect that no form explains
+
+    def take(self, argument: Argument, form: Form) -> None:
+        self.plan, self.forms[argument] = self.plan.given(argument, form.text), form
+
+
+def _fits(
+    plan: Plan, argument: Argument, usual: Trial, before: list[Array], attempt: Attempt, alone: bool
+) -> dict[Form, Fit]:
+    """Up to the first form that is exact, or the third that runs to no effect."""
+
+    def run(form: Form, scenario: Scenario = "masked") -> Trial:
+        return attempt(plan.given(argument, f"({form.text}).clone()"), scenario)  # the copy marks it on the tape
+
+    def opened(form: Form) -> list[Array]:
+        return _grids(run(form, "open"))
+
+    fits: dict[Form, Fit] = {}
+    for form, tried in _tries(argument, usual, alone, run):
+        try:
+            fits[form] = _fit(form, tried, usual.sites or [], before, cache(partial(opened, form)))
+        except Unreadable:
+            fits[form] = Fit.RAISES
+        if fits[form] is Fit.EXACT or [fit for fit in fits.values() if fit] == [Fit.NO_EFFECT] * 3:
+            break
+    return fits
+
+
+def _best(fits: dict[Form, Fit]) -> Form | None:
+    """One mask for all samples cannot show that a head gets another sample's, so it comes after one that does."""
+    order = [Fit.EXACT, Fit.LEAKY, Fit.MISPLACED]
+    ranked = sorted((form for form in fits if fits[form] in order), key=lambda form: order.index(fits[form]))
+    misplaced = [form for form in ranked if fits[form] is Fit.MISPLACED and form.content != "causal"]
+    return misplaced[0] if misplaced and ranked[0].content == "causal" else next(iter(ranked), None)
 
 
 def settle(plan: Plan, usual: Trial, attempt: Attempt, alone: bool) -> Masks:
     """Give each mask parameter the form that hides what it should. One that has no effect is passed all the same."""
-    found, idle = Masks(plan, {}, []), {}
-    padded = bool(usual.run and usual.run.padding())
+    found, sites = Masks(plan), usual.sites or []
+    unexplained: dict[Argument, dict[Form, Fit]] = {}
     for argument in plan.masks:
-        start = found.plan
-        before = _grids(
-            attempt(start, "masked") if found.forms or start.values[argument] not in (None, "None") or padded else usual
+        hidden = (
+            found.forms
+            or any(plan.values[a] not in (None, "None") for a in plan.masks)
+            or (usual.run and usual.run.padding())
         )
-        if len(before) != len(usual.sites or ()):
-            before = _grids(usual)
-        if not before or any(grid.shape[-1] != site.S for grid, site in zip(before, usual.sites or (), strict=True)):
+        before = (_grids(attempt(found.plan, "masked")) if hidden else []) or _grids(usual)
+        if not sites or [grid.shape[-1] for grid in before] != [site.S for site in sites]:
             break
-
-        def run(form: Form, scenario: Scenario = "masked", start: Plan = start, argument: Argument = argument) -> Trial:
-            return attempt(start.given(argument, f"({form.text}).clone()"), scenario)
-
-        fits: dict[Form, Fit] = {}
-        for form, tried in _tries(argument, usual, alone, run):
-            fits[form] = _fit(form, tried, usual, before, lambda form=form: _grids(run(form, "open")))  # type: ignore[misc]
-            nothing = [fit for fit in fits.values() if fit is not Fit.RAISES]
-            if fits[form] is Fit.EXACT or nothing == [Fit.NO_EFFECT] * 3:
-                break
-            if fits[form] is Fit.SHARED:
-                break
-        order = (
-            [Fit.EXACT, Fit.MISPLACED, Fit.SHARED, Fit.LEAKY]
-            if Fit.LEAKY not in fits.values()
-            else [Fit.EXACT, Fit.SHARED, Fit.LEAKY]
-        )
-        best = next((form for fit in order for form in fits if fits[form] is fit), None)
-        if best:
-            found.plan, found.forms[argument] = start.given(argument, best.text), best
-        elif Fit.OTHER in fits.values() or Fit.NO_EFFECT not in fits.values():
-            named = "mask" in argument.name.lower() and not re.search(_OTHER_MASKS, argument.name)
-            found.puzzling += [argument] * named
+        fits = _fits(found.plan, argument, usual, before, attempt, alone)
+        if best := _best(fits):
+            found.take(argument, best)
         elif "mask" in argument.name.lower() and not re.search(_OTHER_MASKS, argument.name):
-            idle[argument] = [form for form in fits if fits[form] is Fit.NO_EFFECT]
+            unexplained[argument] = fits
 
     two = bool({"memory", "source", "k"} & set(usual.guess.inputs))
-    sides = {form.content.startswith(("memory", "source")) for form in found.forms.values()}
-    for argument, running in idle.items():
-        form = running[0]
-        if form.content == "mask" and not (alone or two or names.side(argument.name) == "target"):
-            keys = Form("keep", "keep[:, None, None]", form.polarity)
-            form = keys if attempt(found.plan.given(argument, keys.text), "masked").sites else form
-        for_memory = re.search("mem|cross|enc", argument.name) and not two and found.forms
-        if (form.content.startswith(("memory", "source")) not in sides or alone) and not for_memory:
-            found.plan, found.forms[argument] = found.plan.given(argument, form.text), form
+    settled = list(found.forms.values())
+    for argument, fits in unexplained.items():
+        effective = [form for form in fits if fits[form] is Fit.OTHER]
+        idle = [form for form in fits if fits[form] is Fit.NO_EFFECT]
+        # The other sequence's mask shows how this one is meant.
+        if alike := [form for form in effective if any(_is_twin(form, other) for other in settled)]:
+            found.take(argument, alike[0])
+        elif effective or not idle:
+            found.puzzling.append(argument)
+        elif alone or not any(other.is_sources == idle[0].is_sources for other in settled):
+            keys = Form("keep", "keep[:, None, None]", idle[0].polarity)
+            pads = idle[0].content == "mask" and not (alone or two or names.side(argument.name) == "target")
+            found.take(
+                argument, keys if pads and attempt(found.plan.given(argument, keys.text), "masked").sites else idle[0]
+            )
     return found
+
+
+def _is_twin(form: Form, other: Form) -> bool:
+    shapes = {each.shape.replace("source_", "").replace("memory_", "") for each in (form, other)}
+    return form.polarity == other.polarity and form.is_sources != other.is_sources and len(shapes) == 1

@@ -14,7 +14,7 @@ _SETTINGS = {
     "base": r"base|theta",
     "ratio": r"ratio|mult|factor|expan(d|sion)(?!_" + _WIDTH + ")",
     "max_len": r"max.*(len|seq|pos|token|step|sent|word|time)|block_size|context|ctx|position|len(gth)?s?$|seq|steps|pad",
-    "vocab": rf"voc|^{_COUNT}(src_|tgt_|trg_)?(tokens?|words?|embeddings|chars|symbols)$|(dict|token|word)s?_(size|num|count)|^v$",
+    "vocab": rf"voc(?!.*emb.*dim)|^{_COUNT}(src_|tgt_|trg_)?(tokens?|words?|embeddings|chars|symbols)$|(dict|token|word)s?_(size|num|count)|^v$",
     "kv_heads": r"(kv|key_value).*(head|group)|groups?$",
     "d_v": rf"^(d|dim|depth|size)_?(v|values?)$|^(v|values?)_?(head_)?{_WIDTH}$",
     "d_k": rf"^(d|dim|depth|size)_?(k|q|qk|kq|kv|qkv|keys?|query|h)$|^(k|q|qk|kq|qkv|keys?|query)_?{_WIDTH}$|head_?{_WIDTH}|^(d|dim|size|depth)_?(per_)?head|per_head",

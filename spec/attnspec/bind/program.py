@@ -3,6 +3,7 @@
 import ast
 import re
 from collections.abc import Iterator
+from collections import defaultdict
 from contextlib import suppress
 from dataclasses import replace
 from functools import reduce
@@ -42,6 +43,7 @@ class Binder:
             "torch": torch,
             "attnspec": attnspec,
             "SimpleNamespace": SimpleNamespace,
+            "defaultdict": defaultdict,
         }
         self.scope |= self.catalogue.aliases
         self.bindings: list[Binding | Unbound] = []
@@ -177,8 +179,6 @@ class Binder:
             return True  # a second factory for the same class
         made = list(bindings(search, found, owner))
         self.bindings += [replace(b, guess=replace(b.guess, name=name)) if isinstance(b, Binding) else b for b in made]
-        if not any(isinstance(binding, Binding) for binding in made):
-            return True
 
         ran = {type(call.module) for node in run.tape.nodes for call in node.call.chain()} | {type(built)}
         classes = [

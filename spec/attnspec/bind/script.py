@@ -8,6 +8,7 @@ from attnspec.bind.trials import Guess
 from attnspec.cases import Sizes
 
 IMPORTS = {
+    "defaultdict": "from collections import defaultdict",
     "SimpleNamespace": "from types import SimpleNamespace",
     "torch": "import torch",
     "attnspec": "import attnspec",
@@ -36,7 +37,7 @@ class Binding:
             arguments.append(f"sizes=attnspec.Sizes({', '.join(sizes)})")
         if guess.settings:
             arguments.append(f"settings=lambda s: [{', '.join(guess.settings)}]")
-        arguments += [f"{key}={value!r}" for key, value in self.options.items() if value]
+        arguments += [f"{key}={value!r}" for key, value in self.options.items() if bool(value) != (key == "masks")]
         inside = ", ".join(arguments)
         inside = inside if len(inside) < 95 else "".join(f"\n    {argument}," for argument in arguments) + "\n"
         remark = f"# {'; '.join(self.remarks)}\n" if self.remarks else ""

@@ -115,12 +115,20 @@ class Search:
             self.best = found
 
     def _call(self, choice: Choice, guess: Guess, built: object, thorough: bool) -> None:
-        for sizes in islice(self._lengths(guess, built), None if thorough else 1):
-            for layout in list(LAYOUTS)[: None if thorough else 1]:
-                self.calls(choice, replace(guess, sizes=sizes), list(plans(built, sizes, layout)))
-                rank = self.best.trial.rank if self.best else None
-                if rank and rank.complete and ((rank.whole and rank.along_time) or layout != "batch-first"):
-                    return
+        for layout in list(LAYOUTS)[: None if thorough else 1]:
+            candidates = list(plans(built, guess.sizes, layout))
+            for sizes in islice(self._lengths(guess, built), None if thorough else 1):
+                self.calls(choice, replace(guess, sizes=sizes), candidates)
+                best = self.best
+                if not best or not best.plan or best.trial.rank.complete:
+                    break
+                if best.trial.progress > 0:  # other lengths are tried with the inputs that got furthest
+                    candidates = [plan for plan in candidates if plan.inputs == best.plan.inputs]
+                if best.plan.layout != layout:
+                    break
+            rank = self.best.trial.rank if self.best else None
+            if rank and rank.complete and ((rank.whole and rank.along_time) or layout != "batch-first"):
+                return
 
     def calls(self, choice: Choice, guess: Guess, candidates: list[Plan]) -> None:
         """Those that take the same inputs are tried in every order, then at equal lengths, before any with fewer."""

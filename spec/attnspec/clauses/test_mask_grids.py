@@ -20,7 +20,12 @@ def drawn(masking):
 
 def at_the_usual_sizes(attention):
     s = attention.sizes
-    if s.B != Sizes.B or {s.L, s.S} - {Sizes.L, Sizes.S} or attention.visible.shape[-1] != s.S:
+    if (
+        not attention.masks_known
+        or s.B != Sizes.B
+        or {s.L, s.S} - {Sizes.L, Sizes.S}
+        or attention.visible.shape[-1] != s.S
+    ):
         raise NotApplicable
 
 

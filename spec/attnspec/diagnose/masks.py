@@ -119,12 +119,17 @@ def disobeyed(attention: Attention) -> Iterator[tuple[Scenario, Masking, Array]]
                 yield scenario, masking, expected
 
 
+def is_borrowed(sees: Array, allowed: Array) -> bool:
+    """Whether every head has the grid of some sample, be it its own or not."""
+    return bool((sees[:, :, None] == allowed[:, 0]).all((-1, -2)).any(-1).all())
+
+
 def given(attention: Attention) -> Iterator[Diagnosis]:
     _, masking, expected = next(disobeyed(attention))
     sees, own = masking.sees, attention.masking("open").sees
     allowed = masking.given & own
     future_leaks = (sees & ~expected)[0].any()  # sample 0 has no padding
-    borrowed = (sees[:, :, None] == allowed[None, :, :1].swapaxes(1, 2)).all((-1, -2)).any(-1).all()
+    borrowed = is_borrowed(sees, allowed)
     too_little = (expected & ~sees).any()
     if triangle(own) or (attention.role in ("cross", "encoder") and not own.all()):
         yield from own_pattern(attention)

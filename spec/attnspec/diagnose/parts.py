@@ -55,7 +55,7 @@ def gains(norm: Norm, normalised: Array, wide: Array) -> list[float]:
     if not close(y, gain * x + (y - gain * x).mean(0)):
         return []
     stated = [p + shift for p in norm.parameters if p.size in (1, gain.size) for shift in (0, 1)] + [np.ones(1)]
-    return [float(np.median(gain / p)) for p in stated if p.all() and close(gain, p * np.median(gain / p))]
+    return [float(np.median(gain / p)) for p in stated if p.all() and close(gain / p, float(np.median(gain / p)))]
 
 
 def widened(norm: Norm) -> Array:

@@ -111,7 +111,7 @@ def _stacks(observation: Observation, _: Resizable) -> Parts:
 
 
 def _dependence(observation: Observation, resizable: Resizable) -> Parts:
-    if not observation.attentions or observation.wiring.alone:
+    if not observation.attentions or observation.wiring.alone or not observation.recipe.masks:
         return
     own = [a for a in observation.attentions if a.role in ("decoder", "stack") and a.visible.shape[-1] == a.sizes.S]
     causal = bool(own) and not any(np.triu(a.masking("masked").sees, 1).any() for a in own)
@@ -139,6 +139,6 @@ def _illustrate(subject: Subject) -> None:
     undecided = [
         a for a in attentions if a.role == "stack" and a.from_tokens and not a.meant_causal and a.visible.all()
     ]
-    if undecided and all(a.masking("masked").sees[0].all() for a in undecided):
+    if undecided and undecided[0].masks_known and all(a.masking("masked").sees[0].all() for a in undecided):
         name = subject.components[0].name
         subject.notes.append(f"{name} is not causal. Nothing shows whether it is meant to be, so that was not checked.")

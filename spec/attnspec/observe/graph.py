@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice
+from itertools import takewhile
 from math import prod
 
 import numpy as np
@@ -108,29 +108,30 @@ class Contraction:
 def contraction(node: Node) -> Contraction:
     left, right = (node.live_parents[0] if node.op == "sum" else node).live_parents[-2:]
     a, b, out = _subscripts(node, len(left.shape), len(right.shape))
-    size: dict[str, int] = {}
-    for labels, shape in ((a, left.shape), (b, right.shape)):
-        size |= {label: max(n, size.get(label, 1)) for label, n in zip(labels, shape, strict=True)}
+    # An axis of size 1 is broadcast, so it is as if the factor did not have it.
+    axes = [{x: n for x, n in zip(*pair, strict=True) if n > 1} for pair in ((a, left.shape), (b, right.shape))]
+    size = axes[0] | axes[1]
+    a, b, out = "".join(axes[0]), "".join(axes[1]), "".join(x for x in out if x in size)
     groups = [x for x in out if x in a and x in b]
     rows, columns = [x for x in out if x not in b], [x for x in out if x not in a]
     summed = [x for x in a if x not in out]
-    lone = [x for x in set(a) ^ set(b) if x not in out and size[x] > 1]
+    lone = [x for x in set(a) ^ set(b) if x not in out]
     if lone and any(n.op == "softmax" for n in upstream([left, right], lambda n: n.op == "softmax" or is_dense(n))):
         raise Mismatch(node.place, "the weights and V are each summed over the keys on their own, and not together")
     if set(summed) != set(b) - set(out) or prod(size[x] for x in out) != node.value.numel():
         raise Unreadable(f"the product at line {node.place.line} is no plain matrix product")
 
-    def positions(labels: str, shape: Iterable[int], *axes: list[str]) -> Array:
-        flat = np.arange(prod(shape)).reshape(tuple(shape))
-        whole = np.broadcast_to(flat, [size[x] for x in labels]).transpose([labels.index(x) for y in axes for x in y])
-        return whole.reshape([prod(size[x] for x in axis) for axis in axes])
+    def positions(labels: str, *sides: list[str]) -> Array:
+        flat = np.arange(prod(size[x] for x in labels)).reshape([size[x] for x in labels])
+        ordered = flat.transpose([labels.index(x) for side in sides for x in side])
+        return ordered.reshape([prod(size[x] for x in side) for side in sides])
 
     return Contraction(
         left,
         right,
-        positions(a, left.shape, groups, rows, summed),
-        positions(b, right.shape, groups, columns, summed),
-        positions(out, [size[x] for x in out], groups, rows, columns),
+        positions(a, groups, rows, summed),
+        positions(b, groups, columns, summed),
+        positions(out, groups, rows, columns),
     )
 
 
@@ -177,11 +178,18 @@ class Graph:
         """The calls of modules that pick experts for each position."""
         found = []
         for node in (node for node in self.live if node.op == "topk"):
-            holders = (call for call in node.call.chain() if call.module is not None and _holds_several(call.module))
-            found += [call.owner() for call in islice(holders, 1)]
-        # A loss that looks at the routing is part of the whole model, which is no router.
-        whole = {call for node in self.live if not node.live_parents for call in node.call.chain()}
-        return [call for call in dict.fromkeys(found) if call not in whole]
+            holders = takewhile(self._is_one_sublayer, node.call.chain())
+            found += [call for call in holders if call.module is not None and _holds_several(call.module)][-1:]
+        return list(dict.fromkeys(found))
+
+    def _is_one_sublayer(self, call: Call) -> bool:
+        """Whether a call holds no start, no attention and no residual sum."""
+        nodes = [node for node in self.live if call in node.call.chain()]
+        entered = {self.origin(parent) for node in nodes for parent in node.live_parents if parent not in nodes}
+        sums = (node for node in nodes if node.op == "add" and len(node.live_parents) > 1)
+        residual = any(self.origin(parent) in entered - {None} for node in sums for parent in node.live_parents)
+        attends = any(node.op == "softmax" and node.shape[-2:] == (self.sizes.L,) * 2 for node in nodes)
+        return all(node.live_parents for node in nodes) and not attends and not residual
 
     def is_routed(self, node: Node) -> bool:
         return bool(self.routers) and any(call in self.routers for call in node.call.chain())

@@ -7,7 +7,7 @@ import numpy as np
 
 from attnspec.observe.frames import common
 from attnspec.observe.graph import Unreadable, on_source_side
-from attnspec.observe.scores import Scores
+from attnspec.observe.scores import HIDDEN, Scores
 from attnspec.observe.sites import Site
 from attnspec.observe.source import behind
 from attnspec.observe.specimen import Pass
@@ -64,8 +64,11 @@ def observe_masking(run: Pass, site: Site, names: set[str]) -> Masking:
     given, real = asked(site, run.inputs, names)
     early = [node for node in scores.maskings if node in scores.before]
     late = [node for node in scores.maskings if node not in scores.before]
-    steps = (late if scores.cleared.any() else early) or scores.maskings
-    applied_at = steps[-1].place if steps else (scores.anchors or site.mixes)[0].place
+    after = (scores.cleared & scores.sees.any(-1, keepdims=True)).any()  # a whole row may be cleared at no cost
+    steps = (late if after else early) or scores.maskings
+    soft = scores.marked & (scores.bias > HIDDEN)
+    products = [node for node in early if node.op == "mul"] * bool(soft.any() and (scores.bias[soft] == 0).all())
+    applied_at = (products or steps)[-1].place if steps else (scores.anchors or site.mixes)[0].place
     made = [n for n in run.tape.nodes if not n.roots and not n.learned and any(step.follows(n) for step in steps)]
     made = [node for node in made if any(c.follows(node) for step in steps for c in step.constants)]
 
@@ -73,9 +76,9 @@ def observe_masking(run: Pass, site: Site, names: set[str]) -> Masking:
         return next((node.place for node in reversed(made) if node.op in ops and node.place.file), None)
 
     how: Literal["none", "fill", "product", "after"] = "fill" if steps else "none"
-    if scores.cleared.any():
+    if after:
         how = "after"
-    elif any(node.op == "mul" for node in early) and (scores.bias[scores.marked] == 0).all():
+    elif products:
         how = "product"
     fills = [value for node in early if node.op in ("masked_fill", "setitem") for value in node.args[1:]]
     fills += [node.kwargs.get("value") for node in early]

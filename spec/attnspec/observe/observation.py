@@ -84,6 +84,7 @@ class Observation:
 
             attention = observe_attention(site, self._role(site), masking, scenarios)
             attention.padded, attention.from_tokens = is_padded(site, self.names), bool(self.open.tape.lookups)
+            attention.masks_known = self.recipe.masks
             attention.meant_causal, attention.partial, attention.peers = self.recipe.causal, self.recipe.partial, found
             return attention
 

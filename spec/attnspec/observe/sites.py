@@ -23,6 +23,7 @@ from attnspec.observe.graph import (
     dominator,
     is_dense,
     is_product,
+    on_source_side,
     settled,
     upstream,
 )
@@ -146,7 +147,8 @@ class Site:
     @cached_property
     def call(self) -> Call:
         """The innermost call that holds it. An encoder may project the keys and values for it, outside that call."""
-        denses = [d for feed in self.feeds for d in feed.denses if d.number > self.feeds[0].source.number]
+        side = on_source_side(self.feeds[0].source)
+        denses = [dense for feed in self.feeds if on_source_side(feed.source) == side for dense in feed.denses]
         return common(*(node.call for node in (*self.mixes, *self.products, *denses)))
 
     @cached_property

@@ -37,6 +37,7 @@ class Recipe:
     sizes: Sizes = field(default_factory=Sizes)
     settings: Callable[[Sizes], list[Setting]] = lambda _: []
     causal: bool = False  # it is meant to be causal
+    masks: bool = True  # the call passes every mask that the component needs
     certain: bool = False  # the call is valid, so an exception is a fault
     partial: bool = False  # it is checked inside a larger component too
 
@@ -236,6 +237,8 @@ class Pass:
     def output(self) -> Node:
         """Of all that the call returned, the value that the most work went into."""
         live = [node for node in self.results if node.roots and node.shape]
+        losses = (self.graph.last_sequence(node) for node in self.results if node.roots)
+        live = live or [node for node in losses if node]  # if it returns just its loss, what that is taken of
         if not live:
             raise Unreadable("it returned no tensor that is computed from its input")
         sequences = [node for node in live if self.graph.axes(node) or len(node.shape) == 2] or live

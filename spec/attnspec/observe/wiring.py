@@ -80,8 +80,11 @@ class Wiring:
     def _find_sum(self, step: Step, others: list[Block]) -> None:
         out = step.block.end
         later = [block.end for block in others if block.end.follows(out)]
+        later += [node for node in self.graph.live if is_dense(node) and node not in self.taken and node.follows(out)]
         for node in self.graph.live[self.graph.live.index(out) + 1 :]:
-            joins = len(node.live_parents) > 1 and node not in self.taken and node.op in ("add", "sub", "mul", "lerp")
+            joins = (
+                len(node.live_parents) > 1 and node not in self.taken and node.op in ("add", "sub", "lerp", "addcmul")
+            )
             if joins and node.follows(out) and not any(map(node.follows, later)) and self.graph.axes(node):
                 step.join = node
                 step.skip = next((p for p in node.live_parents if not p.follows(out)), node.live_parents[0])
@@ -177,7 +180,15 @@ class Wiring:
         joins = (node for node in self.graph.live if node.op == "add" and node.follows(layer[-1].block.end))
         parallel = parallel and any(self.graph.axes(node) and same(self.value(node), whole) for node in joins)
         has_dropout = any(dropout.rate for dropout in self.run.tape.dropouts)
-        return Layer(place, scope.owner().name, sublayers, parallel, extra, has_dropout)
+        return Layer(
+            place,
+            scope.owner().name,
+            sum(_scope(other).owner() is scope.owner() for stack in self.stacks for other in stack) > 1,
+            sublayers,
+            parallel,
+            extra,
+            has_dropout,
+        )
 
     def _sublayer(self, step: Step, x: Node, scope: Call) -> Sublayer:
         block, graph = step.block, self.graph
