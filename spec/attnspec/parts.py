@@ -48,7 +48,7 @@ class Masking:
     how: Literal["none", "fill", "product", "after"]
     fill: float  # the lowest constant that the code writes into the scores
     applied_at: Place
-    built_at: Place
+    built_at: Callable[[], Place]
     padding_at: Place
     hides_padded_queries: bool  # and not padded keys
     from_target: bool  # it is made from the main sequence's masks or tokens

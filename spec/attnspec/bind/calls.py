@@ -123,7 +123,7 @@ class Signature:
             number > 1
             and size in _SIZED
             and not names.side(name) in ("value", "key", "query")
-            or (number > 3 and size in ("d_k", "d_v", "d_model"))
+            or (number > 3 and size in ("d_k", "d_v", "d_model") and re.search("^d_|dim|size|depth", name))
         ):  # noqa: E713
             if argument.required:
                 self.others[argument] = _sized(name, sizes)

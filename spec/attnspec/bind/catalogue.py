@@ -21,8 +21,6 @@ NOT_THERE = Absent("a field", "the config has none of that name")
 _TAKEN = {"s", "module", "encoded", "torch", "attnspec", "nn", "copy", "instance", *INPUTS}
 _ATTENTION = r"(?s)^(?=.*(softmax|Softmax|\.exp\())(?=.*(matmul|bmm|einsum| @ ))|scaled_dot_product_attention\(|MultiheadAttention\(|nn\.Transformer"
 _SINUSOIDS = r"(?s)^(?=.*\bsin\()(?=.*\bcos\()"
-_WHOLES = r"(?i)encoder|decoder|transformer|block|layer$|stack|seq2seq|gpt|bert"
-_NAMES = r"(?i)attention|attn|(layer|rms)_?norm|feed_?forward|ffn|position"
 
 
 @dataclass(eq=False)
@@ -45,8 +43,12 @@ class Definition:
         return list(functions_of(self.value)) if self.is_class else [self.value]
 
     @cached_property
+    def trees_by_function(self) -> dict[FunctionType, ast.FunctionDef]:
+        return {function: tree for function in self.functions if (tree := syntax_of(function))}
+
+    @property
     def trees(self) -> list[ast.FunctionDef]:
-        return [tree for tree in map(syntax_of, self.functions) if tree]
+        return list(self.trees_by_function.values())
 
     @cached_property
     def source(self) -> str:
@@ -86,18 +88,9 @@ class Definition:
     def has_sinusoids(self) -> bool:
         return bool(re.search(_SINUSOIDS, self.source))
 
-    @cached_property
-    def looks_like_a_part(self) -> bool:
-        """If so, and it cannot be bound, the run is incomplete."""
-        if any(re.search(r"nn\.(LSTM|GRU|RNN)", other.source) for other in self.reach):
-            return False
-        if not self.is_module:
-            return self.has_attention
-        if any(other.has_attention for other in self.reach) or re.search(_NAMES, self.name):
-            return True
-        # One that is assembled from built parts names none of them itself.
-        nearby = any(other.has_attention for other in self.catalogue.definitions.values())
-        return nearby and bool(re.search(_WHOLES, self.name)) and not re.search(r"nn\.(Conv2d|Linear)", self.source)
+    @property
+    def lacks_globals(self) -> bool:
+        return any(isinstance(scope.get(name), Absent) for scope, name in self.globals)
 
 
 def _global_names(code: CodeType) -> Iterator[str]:

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterator
 from dataclasses import replace
-from types import ModuleType
 
 from torch import nn
 
@@ -11,22 +10,18 @@ from attnspec.bind import names
 from attnspec.bind.calls import Plan, plans
 from attnspec.bind.catalogue import Definition
 from attnspec.bind.constructors import CAUSAL_FLAG
-from attnspec.bind.masks import Masks, settle
+from attnspec.bind.masks import ADDITIVE, Masks, settle
 from attnspec.bind.script import Binding, Unbound
 from attnspec.bind.search import Found, Search
 from attnspec.bind.slots import is_named, parameters
-from attnspec.bind.trials import Guess, Trial
-from attnspec.loader import AbsentError
-from attnspec.observe.frames import raised_at
-from attnspec.observe.graph import Mismatch, Unreadable, is_dense
-from attnspec.observe.observation import describe, is_refusal
+from attnspec.bind.trials import BUDGET, Guess, Trial
 from attnspec.observe.scores import Scores
-from attnspec.observe.source import functions_of, text_at
-from attnspec.observe.wiring import Wiring
+from attnspec.observe.source import functions_of
 
 
 def bindings(search: Search, found: Found, definition: Definition) -> Iterator[Binding | Unbound]:
     """For a call that ran. One attention is also bound on a single sequence, and with each causal flag turned."""
+    search.bench.left = max(search.bench.left, BUDGET // 2)
     built = search.bench.specimen(found.trial.guess).module
     alone = is_alone(found.trial)
     ways = [(found, _meant_causal(found, definition, built) and not _has_switch(search))]
@@ -77,7 +72,7 @@ def _turned_flags(search: Search, found: Found) -> Iterator[tuple[Found, bool]]:
 
 
 def is_alone(trial: Trial) -> bool:
-    return bool(trial.run and len(trial.sites or ()) == 1 and Wiring(trial.run, None).alone)
+    return len(trial.sites or ()) == 1 and trial.wiring.alone
 
 
 def _settled(search: Search, found: Found, alone: bool) -> Masks:
@@ -95,9 +90,14 @@ def _written(search: Search, found: Found, causal: bool, masks: Masks) -> Iterat
     remarks = [plan.layout]
     remarks += [f"{a.name}: {form.polarity}" for a, form in masks.forms.items() if not form.content.endswith("lengths")]
     remarks += [f"padding id {' and '.join(map(str, dict.fromkeys(padding.values())))}"] * bool(padding)
+    keeps = {
+        "keeps" in form.polarity
+        for form in masks.forms.values()
+        if form.polarity != ADDITIVE and "lengths" not in form.content
+    }
     callers = any(form.content in ("mask", "causal", "memory_mask") for form in masks.forms.values())
     body = _with_projection(search, guess, masks.plan).body()
-    yield Binding(replace(guess, body=body), options={"causal": causal and not callers}, remarks=remarks)
+    yield Binding(replace(guess, body=body), options={"causal": causal and not callers}, remarks=remarks, keeps=keeps)
 
     # Given no mask, it may make one of its own, which a mask that hides nothing would replace.
     left_out = all(plan.values[argument] in (None, "None") for argument in plan.masks)
@@ -126,7 +126,7 @@ def _meant_causal(found: Found, definition: Definition, built: object) -> bool:
     inputs = set(found.trial.guess.inputs)
     if inputs & {"memory", "source", "k"} or any(set(o) == {"True", "False"} for o in found.plan.alternatives.values()):
         return False
-    ran = {call.name for node in found.trial.run.tape.nodes for call in node.call.chain()}
+    ran = {call.name for call in found.trial.run.tape.stack.calls}
     declared = any(re.search("(?<!non)(?<!non_)causal", names.words(name)) for name in ran if name[:1].isupper())
     generates = re.search(r"(?s)\b(for|while)\b.*\bself(\.forward)?\(.*(multinomial|argmax).*cat\(", definition.source)
     switchable = any(
@@ -135,55 +135,3 @@ def _meant_causal(found: Found, definition: Definition, built: object) -> bool:
         for slot in (p.name for p in parameters(function) if is_named(p))
     )
     return bool((declared and not switchable) or (generates and "tokens" in inputs and isinstance(built, nn.Module)))
-
-
-def is_certain_crash(search: Search, found: Found) -> bool:
-    """Whether the best call's exception is the code's own fault, whatever a caller passes. In doubt it is not."""
-    trial, error = found.trial, found.trial.error
-    if isinstance(error, Mismatch):
-        return True
-    if error is None or isinstance(error, Unreadable | AbsentError) or is_refusal(error) or search.bench.left < 0:
-        return False
-    place = raised_at(error, "")
-    slots = search.slots
-    if not place.file or found.choice or search.around.needed or not all(slot.sure for slot in slots):
-        return False
-    if isinstance(error, NameError) and not isinstance(error, UnboundLocalError):
-        return "import *" not in "".join(text_at(replace(place, line=n)) for n in range(place.line or 0))
-    if isinstance(error, TypeError) and re.search(
-        r"missing \d+ required|unexpected keyword|positional arg", str(error)
-    ):
-        return not any(slot.role == "built" for slot in slots) and not re.search(r"\*\w*args", text_at(place))
-    if isinstance(error, AttributeError):
-        return (
-            isinstance(error.obj, ModuleType)
-            or "before Module.__init__" in str(error)
-            or ("object has no attribute" in str(error) and place.component in str(error))
-        )
-    run, plan = trial.run, found.plan
-    if not run or not plan or plan.layout != "batch-first" or plan.alternatives or "None" in str(error):
-        return False
-    masks = [node for node in run.tape.inputs.values() if not node.roots and not node.ids]
-    widths = sum(slot.role in ("d_model", "hidden") for slot in slots)
-    plain = (widths <= 1 or isinstance(error, TypeError)) and not any(slot.role == "built" for slot in slots)
-    touched = "mask" in text_at(place) or any(node.follows(mask) for node in run.graph.live for mask in masks)
-    return (
-        plain
-        and not touched
-        and any(map(is_dense, run.graph.live))
-        and isinstance(error, RuntimeError | TypeError | IndexError | ValueError)
-    )
-
-
-def why_not(found: Found | None, name: str) -> str:
-    """What stopped the best guess, and what to type next."""
-    if found is None or found.trial.error is None:
-        return "It has no `forward` whose call could be worked out. Write an adapter: see docs/adapters.md."
-    error, guess = found.trial.error, found.trial.guess
-    tried = Binding(guess).assumed.removesuffix(", called as ")
-    if isinstance(error, Unreadable):
-        return f"It ran as {tried}, but {error}."
-    place = raised_at(error, name)
-    what = f"{describe(error).rstrip('.')}{f' at line {place.line} of {place.component}' if place.line else ''}"
-    remedy = f"Give the constructor call, as in `attnspec check 'FILE:{name}(...)'`, or write an adapter."
-    return f"The best guess, {tried}, raised {what}. {remedy}"

@@ -138,9 +138,10 @@ def constructor(definition: Definition, within: tuple[Definition, ...] = ()) -> 
     for parameter in _signature(definition):
         slot = options_for(parameter.name, Known(parameter.default), annotation(parameter))
         if parameter.default is REQUIRED or isinstance(parameter.default, Absent) or is_config(parameter.name):
-            built = [*_configs(definition, parameter), *_parts(definition, parameter, (*within, definition))]
+            configs = list(_configs(definition, parameter))
+            built = configs or list(_parts(definition, parameter, (*within, definition)))
             if built and annotation(parameter) not in ("int", "float", "bool"):
-                slot = Slot(slot.name, [*built, *slot.options], "built", sure=len(built) == 1)
+                slot = Slot(slot.name, [*built, *slot.options], "config" if configs else "part")
         slot.positional = parameter.kind is parameter.POSITIONAL_ONLY
         slots.append(slot)
     return Template(definition.text, _reconcile(slots))

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from attnspec.bind import names
-from attnspec.bind.catalogue import Catalogue
+from attnspec.bind.catalogue import Catalogue, Definition
 from attnspec.bind.constructors import REQUIRED
 from attnspec.bind.script import Binding
 from attnspec.bind.slots import is_named, parameters
@@ -24,11 +24,13 @@ _TURNED = r"~|== ?(0|False)|!=|logical_not|1(\.0?)? ?-|\.eq\(|masked_fill|where|
 _TRIES = 24
 
 
-def _arguments(function: object, options: dict[str | None, list[str]], skip: int) -> Iterator[str]:
+def _arguments(function: object, options: dict[str | None, list[str]]) -> Iterator[str]:
     required = [
         p
-        for p in parameters(function)[skip:]
-        if is_named(p) and (p.default is REQUIRED or names.setting(p.name) == "device")
+        for p in parameters(function)
+        if is_named(p)
+        and p.name not in ("self", "cls")
+        and (p.default is REQUIRED or names.setting(p.name) == "device")
     ]
     lists = []
     for parameter in required:
@@ -48,7 +50,7 @@ def bind_builder(
     length = ["tokens.size(1)", "tokens"]
     options = {"device": ['"cpu"'], "padding": ["0"], "max_len": length, "N": length, "d_model": length, "h": ["1"]}
     keeps = polarities.copy().pop() if len(polarities) == 1 and not _is_turned(function, catalogue) else None
-    for arguments in _arguments(function, {None: length[::-1], **options}, skip=callee != "module"):
+    for arguments in _arguments(function, {None: length[::-1], **options}):
         call = f"{callee}({arguments})"
         trial = bench.attempt(replace(guess, body=(f"return {call}",)))
         if trial.error or not trial.run or "tokens" not in trial.guess.inputs:
@@ -99,7 +101,7 @@ def _is_turned(function: FunctionType, catalogue: Catalogue) -> bool:
     return False
 
 
-def bind_table(function: object, guess: Guess, bench: Bench, skip: int = 0) -> Binding | None:
+def bind_table(definition: Definition, guess: Guess, bench: Bench) -> Binding | None:
     """A function or module that returns the positions' table, from sizes, from x or from token ids."""
     length, width = ["x.size(1)", "torch.arange(x.size(1))"], ["x.size(2)"]
     options = {
@@ -110,12 +112,9 @@ def bind_table(function: object, guess: Guess, bench: Bench, skip: int = 0) -> B
         "hidden": width,
         "base": ["10000"],
     }
-    inputs = (
-        ["x", "torch.ones(x.shape[:2], dtype=torch.long)", "x.transpose(0, 1)"]
-        if not isinstance(function, FunctionType)
-        else []
-    )
-    for arguments in _arguments(function, {None: [*inputs, *length, *width], **options}, skip):
+    inputs = ["x", "torch.ones(x.shape[:2], dtype=torch.long)", "x.transpose(0, 1)"] if definition.is_module else []
+    function = definition.value.forward if definition.is_module else definition.value
+    for arguments in _arguments(function, {None: [*inputs, *length, *width], **options}):
         table = f"torch.as_tensor(module({arguments}))"
         trial = bench.attempt(replace(guess, body=(f"return {table}, x",)))
         result = next(tensors_in([n.value for n in trial.run.results if not n.roots]), None) if trial.run else None

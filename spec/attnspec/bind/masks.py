@@ -50,7 +50,7 @@ _SHAPES = {
     **dict.fromkeys(("lengths", "source_lengths"), ("{}",)),
     "causal": ("{}", "{}[None]", "{}[None, None]"),
 }
-_MISSHAPEN = r"(?i)shape|size|dim|expand|broadcast|unpack"
+_MISTYPED = r"(?i)bool|dtype|float|long|byte|integer|scalar type|Subtraction|Negation|not implemented"
 _OTHER_MASKS = r"head|layer|token|loss|label|channel|drop|mlm|quer|^q_"
 
 
@@ -106,29 +106,27 @@ def _tries(argument: Argument, trial: Trial, alone: bool, run: Callable[[Form], 
         for polarities in forms(content, heads, sizes.S if content == "source_keep" else sizes.L, sizes.B == 1):
             for form in polarities:
                 yield form, (tried := run(form))
-                if tried.error and re.search(_MISSHAPEN, str(tried.error)):
+                if tried.error and not re.search(_MISTYPED, str(tried.error)):
                     break
 
 
 def get_through(plan: Plan, trial: Trial, attempt: Attempt) -> tuple[Plan, Trial]:
     """For masks that cannot be left out: any forms with which the call gets further."""
     alone = "values" in trial.guess.inputs or "v" in trial.guess.inputs
+
+    def run(plan: Plan, argument: Argument, form: Form) -> Trial:
+        return attempt(plan.given(argument, form.text), "open")
+
     for argument in (*plan.masks, *plan.masks[:-1]):
-        if trial.rank.ran and trial.rank.readable:
-            break
-        start = plan
-
-        def run(form: Form, start: Plan = start, argument: Argument = argument) -> Trial:
-            return attempt(start.given(argument, form.text), "open")
-
-        stuck = str(trial.error)
-        for count, (form, tried) in enumerate(_tries(argument, trial, alone, run)):
-            if tried.rank > trial.rank or (tried.rank == trial.rank and plan is start and str(tried.error) != stuck):
+        start, stuck, unmoved = plan, (trial.progress, str(trial.error)), 0
+        for form, tried in _tries(argument, trial, alone, partial(run, start, argument)):
+            moved = (tried.progress, str(tried.error)) != stuck
+            if tried.rank > trial.rank or (tried.rank == trial.rank and plan is start and moved):
                 plan, trial = start.given(argument, form.text), tried
-            # The same error as without it: this parameter is not what stops the call.
-            if trial.sites is not None or (
-                count == 0 and str(tried.error) == stuck and tried.progress == trial.progress and "None" in stuck
-            ):
+            if trial.rank.readable:
+                return plan, trial
+            unmoved += not moved
+            if unmoved == 3 and plan is start:  # this parameter is not what stops the call
                 break
     return plan, trial
 

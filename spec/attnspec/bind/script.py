@@ -21,6 +21,8 @@ class Binding:
     decorator: str = "component"
     options: dict[str, object] = field(default_factory=dict)
     remarks: list[str] = field(default_factory=list)
+    keeps: set[bool] = field(default_factory=set)  # for each of its masks, whether True keeps a key
+    stops_at: object = None  # for a crash, the line and the kind of error
 
     @property
     def assumed(self) -> str:
@@ -48,6 +50,7 @@ class Binding:
 class Unbound:
     name: str
     reason: str
+    crash: Binding | None = None  # the best guess, if it raised
     assumed = None
 
     def text(self, function: str) -> str:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import groupby, islice, permutations
 from math import isclose
 
@@ -148,14 +149,20 @@ class Search:
                     break
 
     def _try(self, choice: Choice, guess: Guess, plan: Plan) -> Found:
-        trial = self.attempt(guess, plan)
-        if not trial.rank.ran and plan.masks and (trial.progress > 0 or re.search("None|'bool'", str(trial.error))):
-            plan, trial = get_through(plan, trial, lambda plan, scenario: self.attempt(guess, plan, scenario))
+        """The plan, with whatever masks and other arguments get it furthest."""
+
+        def with_masks(plan: Plan) -> Found:
+            trial = self.attempt(guess, plan)
+            if not trial.rank.ran and plan.masks and (trial.progress > 0 or re.search("None|'bool'", str(trial.error))):
+                plan, trial = get_through(plan, trial, partial(self.attempt, guess))
+            return Found(plan, trial, choice)
+
+        found = with_masks(plan)
         for argument, options in plan.alternatives.items():
-            for option in options[1:] if not trial.rank.ran and trial.progress > 0 else ():
-                if (other := self.attempt(guess, plan.given(argument, option))).rank > trial.rank:
-                    plan, trial = plan.given(argument, option), other
-        return Found(plan, trial, choice)
+            for option in options[1:]:
+                if found.plan and not found.trial.rank.readable and found.trial.progress > 0:
+                    found = max(found, with_masks(found.plan.given(argument, option)), key=lambda f: f.trial.rank)
+        return found
 
     def _lengths(self, guess: Guess, built: object) -> Iterator[Sizes]:
         """The usual lengths and batch size; then those that the code may have fixed."""

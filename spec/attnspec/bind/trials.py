@@ -14,6 +14,7 @@ from attnspec.observe.frames import GENERATED
 from attnspec.observe.graph import Unreadable, on_source_side
 from attnspec.observe.sites import Site
 from attnspec.observe.specimen import MOST_PARAMETERS, Pass, Recipe, Specimen, members
+from attnspec.observe.wiring import Wiring
 
 BUDGET = 900  # guesses for one class; a call that fails costs about a millisecond
 
@@ -72,7 +73,12 @@ class Trial:
             self.error = error
             return None
 
-    @property
+    @cached_property
+    def wiring(self) -> Wiring:
+        assert self.run
+        return Wiring(self.run, None)
+
+    @cached_property
     def progress(self) -> int:
         """How far the input got; −1 if nothing was built."""
         return sum(bool(node.roots and node.call.caller) for node in self.run.tape.nodes) if self.run else -1

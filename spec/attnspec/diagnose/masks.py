@@ -52,8 +52,8 @@ def _inverted_at(attention: Attention, masking: Masking) -> Place:
     """The attention's line if it reads every mask the wrong way round, else the line that builds this one."""
     masks = [peer.masking("masked") for peer in attention.peers]
     hiding = [m for m in masks if m.applied_at == masking.applied_at and m.how != "none"]
-    everywhere = all(not m.sees[0, 0, -1, 0] for m in hiding) and len({m.built_at for m in hiding}) > 1
-    return masking.applied_at if everywhere or attention.role == "alone" else masking.built_at
+    everywhere = all(not m.sees[0, 0, -1, 0] for m in hiding) and len({m.built_at() for m in hiding}) > 1
+    return masking.applied_at if everywhere or attention.role == "alone" else masking.built_at()
 
 
 def own_pattern(attention: Attention) -> Iterator[Diagnosis]:
@@ -75,13 +75,13 @@ def own_pattern(attention: Attention) -> Iterator[Diagnosis]:
         and not found
         and not band.all()
     ):
-        diagnosis = said("attention-window", masking.built_at, "lets a position see only those near it.")
+        diagnosis = said("attention-window", masking.built_at(), "lets a position see only those near it.")
     elif attention.role == "encoder":
         diagnosis = said("encoder-masked", attention.places["call"], "hides real positions from the encoder.")
     elif found:
-        diagnosis = said(found[0], masking.built_at, f"{found[1]}.")
+        diagnosis = said(found[0], masking.built_at(), f"{found[1]}.")
     else:
-        diagnosis = said("unexplained", masking.built_at, "first differs at the mask: it hides a pattern of its own.")
+        diagnosis = said("unexplained", masking.built_at(), "first differs at the mask: it hides a pattern of its own.")
     yield drawn(diagnosis, expected, sees)
 
 
@@ -155,10 +155,10 @@ def given(attention: Attention) -> Iterator[Diagnosis]:
         diagnosis = said("encoder-masked", attention.places["call"], "hides real positions from the encoder.")
     elif found := triangle(sees[0, 0]):
         diagnosis = said(
-            found[0], masking.applied_at if attention.role == "alone" else masking.built_at, f"{found[1]}."
+            found[0], masking.applied_at if attention.role == "alone" else masking.built_at(), f"{found[1]}."
         )
     elif not too_little and not future_leaks:
-        place = masking.built_at if not sees.any(-1).all() else masking.lost("padding")[1]
+        place = masking.built_at() if not sees.any(-1).all() else masking.lost("padding")[1]
         diagnosis = said("padding-leaks", place, "lets real positions see padding, though there is a mask for it.")
     else:
         diagnosis = said(

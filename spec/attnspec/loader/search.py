@@ -11,6 +11,7 @@ from attnspec.loader.sources import home, shown
 
 MAX_FILES = 2000  # Python files and notebooks in a folder
 MAX_ANCESTORS = 5
+_FEW_FOLDERS = 12
 _MARKERS = (".git", "pyproject.toml", "setup.py", "requirements.txt")
 _NOT_SOURCE = {"__pycache__", "site-packages", "node_modules", "build", "dist", "tests", "test", "wandb"}
 _STARTUP = {"os", "io", "abc", "site", "codecs", "stat", "math", *sys.builtin_module_names}  # no script can shadow them
@@ -77,7 +78,7 @@ def locate(name: str, roots: tuple[Path, ...], importer: Path) -> Path | None:
     folders = dict.fromkeys([*roots, importer.parent])
     found = [(root, path) for root in folders if (path := file_at(os.path.join(root, *parts))) and path != importer]
     if not found:
-        return None
+        return None if is_installed(parts[0]) else _only_one(parts, project_folder(importer))
     origin = origin_of(parts[0])
     for root, path in sorted(found, key=lambda entry: not entry[1].exists()):
         if origin is None and (path.exists() or any(path.parent.glob("*.py")) or any(path.parent.glob("*/*.py"))):
@@ -92,6 +93,14 @@ def locate(name: str, roots: tuple[Path, ...], importer: Path) -> Path | None:
         if top and top.suffix == ".py" and top.exists() and run_from:
             return path
     return None
+
+
+def _only_one(parts: list[str], project: Path) -> Path | None:
+    """An editor puts its source folders on the path. If just one of the project's has the module, that is it."""
+    if not any((project / marker).exists() for marker in _MARKERS) and len(list(project.glob("*/"))) > _FEW_FOLDERS:
+        return None
+    found = [path for depth in ("*", "*/*") for path in project.glob(f"{depth}/{'/'.join(parts)}.py")]
+    return found[0] if len(found) == 1 and all(map(_may_hold_source, found[0].parents[:2])) else None
 
 
 def sources_in(folder: Path) -> list[Path]:

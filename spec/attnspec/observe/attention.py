@@ -191,7 +191,9 @@ def _projections(
             name="QKV"[i],
             place=(site.products if i < 2 else site.mixes)[0].place if twin else dense.place,
             changed_at=next((node for node in way if node.op not in MOVES and not _scales(node)), dense).place,
-            split_at=next((node for node in way if node.op in RESHAPES), operand.nodes[0]).place,
+            split_at=next(
+                (n for n in (*way, *graph.between([feed.source], starts)) if n.op in RESHAPES), operand.nodes[0]
+            ).place,
             passed_at=blamed,
             made_at=lambda: made_twice(dense.call, dense.place),
             reads=reads[i],

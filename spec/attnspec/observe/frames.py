@@ -63,6 +63,10 @@ class Stack:
         self.root = Call(outermost.f_code, None, None, Place(name), {})
         self._calls = {outermost: self.root}
 
+    @property
+    def calls(self) -> list[Call]:
+        return list(self._calls.values())
+
     def here(self) -> tuple[Call, Place]:
         return self._at(sys._getframe(1))
 

@@ -84,7 +84,11 @@ def observe_masking(run: Pass, site: Site, names: set[str]) -> Masking:
     fills += [node.kwargs.get("value") for node in early]
     triangle = last("tril", "triu", "tril_indices", "triu_indices", "le", "lt", "ge")
     leaves = [node.place for node in made if node.op == "leaf" and node.value.numel() > 1]
-    found = (behind(place, TRIANGLE) for place in (*leaves, applied_at))
+
+    def built_at() -> Place:
+        found = (there for place in (*leaves, applied_at) if (there := behind(place, TRIANGLE)) != place)
+        return triangle or next(found, last("eq", "ne") or applied_at)
+
     return Masking(
         given=np.broadcast_to(given, scores.sees.shape),
         real=real,
@@ -94,7 +98,7 @@ def observe_masking(run: Pass, site: Site, names: set[str]) -> Masking:
         how=how,
         fill=min((float(value) for value in fills if isinstance(value, int | float)), default=0.0),
         applied_at=applied_at,
-        built_at=triangle or next((p for p in found if p not in (*leaves, applied_at)), last("eq", "ne") or applied_at),
+        built_at=built_at,
         padding_at=next((n.place for n in reversed(made) if n.op in ("eq", "ne") and n.parents[0].ids), applied_at),
         from_target=any(run.tape.inputs.get(name) in made for name in ("tokens", "mask", "causal", "keep")),
         hides_padded_queries=_on_queries(run, made),

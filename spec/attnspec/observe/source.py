@@ -8,8 +8,8 @@ import inspect
 import linecache
 import re
 from collections.abc import Iterator
-from dataclasses import replace
-from functools import lru_cache
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 from types import FunctionType
 
 from torch import nn
@@ -37,12 +37,53 @@ def text_at(place: Place) -> str:
     return linecache.getline(place.file or "", place.line or 0)
 
 
-def _spans(node: ast.stmt, line: int) -> bool:
-    return node.lineno <= line <= (node.end_lineno or 0)
+@dataclass(eq=False)
+class _Statement:
+    node: ast.stmt
+    home: ast.stmt  # the class, function or statement at the top level that holds it
+    function: str | None
+
+    @cached_property
+    def text(self) -> str:
+        return ast.unparse(self.node)
+
+    @cached_property
+    def names(self) -> set[str]:
+        return _names(self.node)
+
+    @cached_property
+    def defines(self) -> set[str]:
+        """The names that it sets, fills, or passes something for."""
+        names: set[str] = set()
+        for node in ast.walk(self.node):
+            match node:
+                case ast.Name(name, ast.Store()) | ast.Attribute(_, name, ast.Store()) | ast.keyword(str(name)):
+                    names.add(name)
+                case ast.Subscript(base, _, ast.Store()) | ast.Call(ast.Attribute(base, "append")):
+                    names |= _names(base)
+                case ast.Call(ast.Attribute(attr="register_buffer"), [ast.Constant(str(name)), *_]):
+                    names.add(name)
+        return names
+
+    @property
+    def lines(self) -> range:
+        return range(self.node.lineno, (self.node.end_lineno or 0) + 1)
+
+    def feeds(self, other: "_Statement") -> bool:
+        called = self.function in other.names - {"forward", "__init__"}
+        near = self.home is other.home or self.home is self.node
+        return called or (near and not self.defines.isdisjoint(other.names))
 
 
-def _statements(scope: ast.AST) -> list[ast.stmt]:
-    return [node for node in ast.walk(scope) if isinstance(node, _SIMPLE)]
+@lru_cache(maxsize=64)
+def _statements(tree: ast.Module) -> list[_Statement]:
+    def inside(node: ast.AST, home: ast.stmt, function: str | None) -> Iterator[_Statement]:
+        if isinstance(node, _SIMPLE):
+            yield _Statement(node, home, function)
+        for child in () if isinstance(node, (*_SIMPLE, ast.expr)) else ast.iter_child_nodes(node):
+            yield from inside(child, home, node.name if isinstance(node, ast.FunctionDef) else function)
+
+    return [statement for home in tree.body for statement in inside(home, home, None)]
 
 
 def _names(node: ast.AST) -> set[str]:
@@ -50,58 +91,28 @@ def _names(node: ast.AST) -> set[str]:
     return {name for name in found if name} - {"self", "torch", "nn", "np", "math"}
 
 
-def _defined(statement: ast.stmt) -> set[str]:
-    """The names that a statement sets, fills, or passes something for."""
-    names: set[str] = set()
-    for node in ast.walk(statement):
-        match node:
-            case ast.Name(name, ast.Store()) | ast.Attribute(_, name, ast.Store()) | ast.keyword(str(name)):
-                names.add(name)
-            case ast.Subscript(base, _, ast.Store()):
-                names |= _names(base)
-            case ast.Call(ast.Attribute(attr="register_buffer"), [ast.Constant(str(name)), *_]):
-                names.add(name)
-            case ast.Call(ast.Attribute(base, "append")):
-                names |= _names(base)
-    return names
-
-
 def behind(place: Place, pattern: str) -> Place:
     """The nearest statement that matches: the one at `place`, or one that gives it a value. Else `place`."""
-    tree = parsed(place.file or "")
-    front = [node for node in _statements(tree) if _spans(node, place.line or 0)]
-    starting = [node for node in _functions(tree).values() if node.lineno == place.line]
-    front = front or [statement for function in starting for statement in _statements(function)]
+    every = _statements(parsed(place.file or ""))
+    front = [statement for statement in every if place.line in statement.lines]
+    front = front or [statement for statement in every if statement.home.lineno == place.line]
     seen = set(front)
     for _ in range(_HOPS):
         for statement in front:
-            if re.search(pattern, ast.unparse(statement)):
-                lines = range(statement.lineno, (statement.end_lineno or 0) + 1)
-                line = next((n for n in lines if re.search(pattern, text_at(replace(place, line=n)))), lines[0])
-                holder = next(node for node in tree.body if _spans(node, line))
-                return Place(getattr(holder, "name", place.component), place.file, line)
-        front = [node for statement in front for node in _sources(tree, statement) if node not in seen]
+            if re.search(pattern, statement.text):
+                lines = (n for n in statement.lines if re.search(pattern, text_at(replace(place, line=n))))
+                return Place(
+                    getattr(statement.home, "name", place.component), place.file, next(lines, statement.lines[0])
+                )
+        front = [other for statement in front for other in every if other not in seen and other.feeds(statement)]
         seen.update(front)
     return place
 
 
 def anywhere(place: Place, pattern: str) -> Place:
     """The file's one statement that matches, if there is just one. Else `place`."""
-    tree = parsed(place.file or "")
-    found = [node for node in _statements(tree) if re.search(pattern, ast.unparse(node))]
-    return replace(place, line=found[0].lineno) if len(found) == 1 else place
-
-
-def _sources(tree: ast.Module, statement: ast.stmt) -> Iterator[ast.stmt]:
-    home = next(node for node in tree.body if _spans(node, statement.lineno))
-    functions = [node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)]
-    for name in sorted(_names(statement)):
-        near = [node for node in _statements(home) if name in _defined(node) and node is not statement]
-        yield from near
-        yield from (node for node in tree.body if isinstance(node, _SIMPLE) and name in _defined(node))
-        for function in functions:
-            if function.name == name and name not in ("forward", "__init__"):
-                yield from _statements(function)
+    found = [s for s in _statements(parsed(place.file or "")) if re.search(pattern, s.text)]
+    return replace(place, line=found[0].lines[0]) if len(found) == 1 else place
 
 
 @lru_cache(maxsize=64)
@@ -133,10 +144,14 @@ def methods(module: nn.Module) -> Iterator[tuple[str, ast.FunctionDef]]:
 def assignment(module: nn.Module, attribute: str, otherwise: Place) -> Place:
     """Where a module's attribute is set."""
     for file, method in methods(module):
-        for statement in _statements(method):
-            stores = (isinstance(node, ast.Attribute) and node.attr == attribute for node in ast.walk(statement))
-            if attribute in _defined(statement) and (any(stores) or "register_buffer" in ast.unparse(statement)):
-                return Place(type(module).__name__, file, statement.lineno)
+        for statement in _statements(parsed(file)):
+            within = method.lineno <= statement.lines[0] <= (method.end_lineno or 0)
+            if (
+                within
+                and attribute in statement.defines
+                and re.search(rf"\.{attribute}\b|'{attribute}'", statement.text)
+            ):
+                return Place(type(module).__name__, file, statement.lines[0])
     return otherwise
 
 

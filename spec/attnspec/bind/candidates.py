@@ -1,0 +1,97 @@
+"""Which definitions are worth running, and which of those that ran are a Transformer's parts."""
+
+import ast
+import re
+
+from torch import nn
+
+from attnspec.bind.catalogue import Definition
+from attnspec.bind.trials import Guess
+from attnspec.observe.graph import is_dense
+from attnspec.observe.wiring import Wiring
+
+_BUSY = (
+    r"\.backward\(|\.step\(|\bopen\(|\.fit\(|DataLoader|load_dataset|download|from_pretrained|input\(|\.save\(|plt\."
+)
+_PARTS = r"(?i)attention|attn|(layer|rms)_?norm|feed_?forward|ffn|position"
+_WHOLES = r"(?i)encoder|decoder|transformer|block|layer$|stack|seq2seq|gpt|bert"
+_SMALL = r"(?s)Linear.*Linear|Conv1d.*Conv1d|\.(mean|var|std)\(|Embedding|\bsin\("
+
+
+def holds_attention(definition: Definition) -> bool:
+    return any(other.has_attention for other in definition.reach)
+
+
+def _is_recurrent(definition: Definition) -> bool:
+    return any(re.search(r"nn\.(LSTM|GRU|RNN)", other.source) for other in definition.reach)
+
+
+def looks_like_a_part(definition: Definition) -> bool:
+    """If so, and it cannot be bound, the run is incomplete."""
+    if _is_recurrent(definition) or not definition.is_module:
+        return definition.has_attention and not _is_recurrent(definition)
+    if holds_attention(definition) or re.search(_PARTS, definition.name):
+        return True
+    # One that is assembled from built parts names none of them itself; nor does one whose imports are missing.
+    nearby = definition.lacks_globals or any(d.has_attention for d in definition.catalogue.definitions.values())
+    return nearby and bool(re.search(_WHOLES, definition.name)) and not re.search(r"nn\.Conv2d", definition.source)
+
+
+def is_candidate(definition: Definition) -> bool:
+    source = definition.source
+    if not definition.is_class:
+        return (definition.has_attention or definition.has_sinusoids) and not re.search(_BUSY, source)
+    runs = any(function.__name__ in ("forward", "__call__", "decode") for function in definition.functions)
+    if not definition.is_module:
+        return runs and definition.has_attention and not re.search(_BUSY, source)
+    runs |= definition.value.forward is not nn.Module.forward or definition.has_attention
+    runs |= all(f"self.{half} =" in source for half in ("encoder", "decoder"))
+    small = bool(re.search(_SMALL, source)) or not definition.functions
+    return runs and not _is_recurrent(definition) and (small or looks_like_a_part(definition))
+
+
+def is_factory(definition: Definition) -> bool:
+    """A function that makes one of the program's modules with attention, returns it, and does no other work."""
+    if definition.is_class or not definition.trees or re.search(_BUSY, definition.source):
+        return False
+    made = {other.name for other in definition.refers_to if other.is_module}
+    nodes = list(ast.walk(definition.trees[0]))
+
+    def mentions(node: ast.AST, names: set[str]) -> bool:
+        return any(getattr(part, "id", getattr(part, "attr", None)) in names for part in ast.walk(node))
+
+    targets = (target for n in nodes if isinstance(n, ast.Assign) and mentions(n.value, made) for target in n.targets)
+    held = {target.id for target in targets if isinstance(target, ast.Name)}
+    runs_it = any(isinstance(node, ast.Call) and getattr(node.func, "id", None) in held for node in nodes)
+    results = (n.value for n in nodes if isinstance(n, ast.Return) and n.value and not isinstance(n.value, ast.Tuple))
+    returns_it = any(mentions(result, made | held) for result in results)
+    return returns_it and not runs_it and any(other.has_attention for other in definition.reach[1:])
+
+
+def is_mask_builder(name: str, source: str) -> bool:
+    named = re.search(r"(?i)mask|subsequent|causal|peak|look_?ahead", name)
+    return bool(named) and not re.search(rf"{_BUSY}|rand|softmax", source)
+
+
+def is_table(definition: Definition) -> bool:
+    """Whether it may return a table of positions. Rotations and a diffusion model's time steps use sinusoids too."""
+    learned = definition.is_module and re.search("(?i)pos", definition.name)
+    positions = learned or any(other.has_sinusoids for other in definition.reach)
+    return (
+        bool(positions)
+        and not holds_attention(definition)
+        and not re.search("(?i)rot|rope|freq|time|step", definition.name)
+    )
+
+
+def is_small_part(wiring: Wiring, definition: Definition, guess: Guess) -> bool:
+    """With no attention to go by, it must be one feed-forward, one norm or the embeddings, and nothing more."""
+    if len(wiring.networks) > 1 or any(is_dense(node) and node not in wiring.taken for node in wiring.graph.live):
+        return False
+    if wiring.networks:  # any perceptron has this form if its input and its output are given the same width
+        named = re.search(r"(?i)feed|ffn?\b|^ff|position", definition.name)
+        one_width = guess.build.count("s.d_model") == 1 and ("s.d_ff" in guess.build or definition.name == "MLP")
+        return bool(named) or one_width
+    if wiring.run.tape.lookups or not wiring.norms:
+        return bool(re.search("(?i)emb|pos|enc|input", definition.name)) or definition.has_sinusoids
+    return len(wiring.norms) == 1 and (wiring.norms[0].key.op != "batch_norm" or "layer" in definition.name.lower())

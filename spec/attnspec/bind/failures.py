@@ -1,0 +1,71 @@
+"""When no guess runs: whether that is the code's own fault, and otherwise what to tell the user."""
+
+import linecache
+import re
+from dataclasses import replace
+from types import ModuleType
+
+from attnspec.bind.script import Binding, Unbound
+from attnspec.bind.search import Found, Search
+from attnspec.loader import AbsentError
+from attnspec.observe.frames import raised_at
+from attnspec.observe.graph import Mismatch, Unreadable, is_dense
+from attnspec.observe.observation import describe, is_refusal
+from attnspec.observe.source import text_at
+from attnspec.subject import Place
+
+_ADAPTER = "write an adapter: see docs/adapters.md."
+
+
+def failure(search: Search, found: Found | None, name: str) -> Binding | Unbound:
+    """A binding that shows a crash, or the reason why there is none."""
+    if found and found.trial.sites is not None:
+        return Unbound(name, f"It ran, but no part of a Transformer was seen in it. If it has one, {_ADAPTER}")
+    if found is None or (error := found.trial.error) is None:
+        return Unbound(name, f"It has no `forward` whose call could be worked out. To check it, {_ADAPTER}")
+    guess, place = found.trial.guess, raised_at(error, name)
+    crash = Binding(replace(guess, body=guess.body or ("return module",)), options={"certain": True})
+    crash.stops_at = (place.file, place.line, type(error))
+    if isinstance(error, Mismatch) or (place.file and _is_certain(search, found, error, place)):
+        return crash
+    tried = Binding(guess).assumed.removesuffix(", called as ")
+    if isinstance(error, Unreadable):
+        return Unbound(name, f"It ran as {tried}, but {error}.")
+    where = f" at line {place.line} of {place.component}" if place.line else ""
+    remedy = f"Give the constructor call, as in `attnspec check 'FILE:{name}(...)'`, or {_ADAPTER}"
+    return Unbound(name, f"The best guess, {tried}, raised {describe(error).rstrip('.')}{where}. {remedy}", crash)
+
+
+def _is_certain(search: Search, found: Found, error: BaseException, place: Place) -> bool:
+    """Whether the code would raise this whatever a caller passed. In doubt it is not."""
+    if isinstance(error, Unreadable | AbsentError) or is_refusal(error) or "Absent" in str(error):
+        return False
+    parts = any(slot.role == "part" for slot in search.slots)
+    if isinstance(error, NameError) and not isinstance(error, UnboundLocalError):
+        return "import *" not in "".join(linecache.getlines(place.file or ""))
+    if isinstance(error, AttributeError):
+        unset = f"'{place.component}' object has no attribute" in str(error) and not _may_be_set(str(error), place)
+        return isinstance(error.obj, ModuleType) or "before Module.__init__" in str(error) or unset
+    if isinstance(error, TypeError) and re.search(
+        r"missing \d+ required|unexpected keyword|positional arg", str(error)
+    ):
+        return not parts and not re.search(r"\*\w*args", text_at(place))
+
+    # Any other error must come after the input has been taken, on a call in which nothing was guessed.
+    run, plan = found.trial.run, found.plan
+    guessed = found.choice or search.around.needed or parts or not all(slot.sure for slot in search.slots)
+    if not run or not plan or guessed or plan.layout != "batch-first" or plan.alternatives or search.bench.left < 0:
+        return False
+    widths = sum(slot.role in ("d_model", "hidden") for slot in search.slots)
+    masks = [node for node in run.tape.inputs.values() if not node.roots and not node.ids]
+    masked = "mask" in text_at(place) or any(node.follows(mask) for node in run.graph.live for mask in masks)
+    plain = (widths <= 1 or isinstance(error, TypeError)) and not masked and "None" not in str(error)
+    return plain and any(map(is_dense, run.graph.live))
+
+
+def _may_be_set(message: str, place: Place) -> bool:
+    """Whether the file sets the attribute somewhere, so that another constructor call or method might have."""
+    attribute = re.escape(message.rstrip("'").rpartition("'")[2])
+    return bool(
+        re.search(rf"\.{attribute}\s*=[^=]|['\"]{attribute}['\"]", "".join(linecache.getlines(place.file or "")))
+    )
