@@ -12,6 +12,7 @@ _HOMES = {
     "mask_builder": "attnspec.adapter",
     "unchecked": "attnspec.adapter",
     "copied": "attnspec.adapter",
+    "matrix": "attnspec.adapter",
     "Sizes": "attnspec.cases",
     "functions": "attnspec.porting",
     "library": "attnspec.offers.library",

@@ -5,6 +5,7 @@ from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -55,6 +56,12 @@ def copied(module: nn.Module) -> nn.Module:
     return deepcopy(module, {id(held): fresh(held) for *_, held in members(module) if isinstance(held, Tensor)})
 
 
+def matrix(width: int, seed: int) -> Tensor:
+    """Square weights, for a function that is handed its own."""
+    drawn = np.random.default_rng(seed).normal(scale=width**-0.5, size=(width, width))
+    return torch.tensor(drawn, dtype=torch.float32, requires_grad=True)
+
+
 def component(
     build: Callable[[Sizes], Any],
     *,
@@ -63,6 +70,7 @@ def component(
     settings: Callable[[Sizes], list[Setting]] = lambda _: [],
     causal: bool = False,
     masks: bool = True,
+    positions: bool = True,
     certain: bool = False,
     partial: bool = False,
 ) -> Callable[[Call], TorchComponent]:
@@ -71,7 +79,9 @@ def component(
     def offer(call: Call) -> TorchComponent:
         if unknown := [input_ for input_ in wanted_by(call) if input_ not in INPUTS]:
             raise TypeError(f"{call.__name__} asks for `{unknown[0]}`; the inputs are {', '.join(INPUTS)}")
-        recipe = Recipe(name or call.__name__, build, call, sizes or Sizes(), settings, causal, masks, certain, partial)
+        recipe = Recipe(
+            name or call.__name__, build, call, sizes or Sizes(), settings, causal, masks, positions, certain, partial
+        )
         return TorchComponent(recipe)
 
     return offer

@@ -59,7 +59,7 @@ def case(sizes: Sizes, scenario: Scenario, padding: dict[str, int]) -> dict[str,
     inputs: dict[str, Array] = {name: random.standard_normal(shape, np.float32) for name, shape in shapes.items()}
 
     # Sample 0 is never padded. The two sequences differ in padding, so one's mask cannot pass for the other's.
-    keep, source_keep = _keep(s.L, np.arange(s.B) % 3, scenario), _keep(s.S, -np.arange(s.B) % 3, scenario)
+    keep, source_keep = _keep(s.L, np.resize([0, 1, 3], s.B), scenario), _keep(s.S, np.resize([0, 3, 1], s.B), scenario)
     for name, real in (("tokens", keep), ("source", source_keep)):
         ids = [i for i in (1, 2, 3) if i not in padding.values()]
         inputs[name] = random.choice(ids, real.shape)

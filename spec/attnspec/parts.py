@@ -21,6 +21,7 @@ class Projection:
 
     name: str
     place: Place
+    parts_at: Place  # where it parts from the ways to the earlier ones
     changed_at: Place
     split_at: Place
     passed_at: Place | None  # the call, if that is what hands over the wrong sequence
@@ -148,8 +149,8 @@ class Sublayer:
     dropped_at: Place
     dropped: list[Literal["branch", "stream"]]
     weights: frozenset[int]  # which parameters it uses
-    made_at: Callable[[], Place]  # where its module was put in a second place
-    norms: list[tuple[frozenset[int], Place]]
+    made_at: Callable[[Place], Place]  # where its module was put in a second place
+    norms: list[tuple[frozenset[int], Callable[[], Place]]]
 
 
 @dataclass

@@ -1,6 +1,5 @@
 """The ways in which a built component might be called: which parameter gets which sequence, in which layout."""
 
-import inspect
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -9,8 +8,7 @@ from itertools import permutations
 from torch import nn
 
 from attnspec.bind import names
-from attnspec.bind.constructors import REQUIRED, Known, options_for
-from attnspec.bind.slots import annotation, is_named, parameters
+from attnspec.bind.signatures import Argument, Signature, entry_points
 from attnspec.cases import TOKENS, VECTORS, Sizes
 
 _TOKENS = {1: [("tokens",)], 2: [("source", "tokens"), ("tokens", "memory"), ("tokens", "tokens")]}
@@ -29,14 +27,6 @@ LAYOUTS = {
     "with its last two axes swapped": "{}.transpose(1, 2).contiguous()",
     "unbatched": "{}[0]",
 }
-
-
-@dataclass(frozen=True)
-class Argument:
-    method: str
-    name: str
-    required: bool
-    positional: bool
 
 
 @dataclass(frozen=True)
@@ -69,88 +59,19 @@ class Plan:
         return replace(self, values={**self.values, argument: value})
 
     def body(self) -> tuple[str, ...]:
-        calls = []
-        for method in self.methods:
-            arguments, by_name = [], False
-            for argument, value in self.values.items():
-                if argument.method == method:
-                    by_name |= value is None or not argument.positional
-                    arguments += [f"{argument.name}={value}" if by_name else value] if value else []
-            calls.append(f"{method}({', '.join(arguments)})")
+        calls = [f"{method}({', '.join(self._arguments(method))})" for method in self.methods]
         return (*(f"encoded = {call}" for call in calls[:-1]), f"return {self.around.format(calls[-1])}")
 
-
-@dataclass
-class Signature:
-    """A method's parameters, sorted by what their names and defaults suggest."""
-
-    method: str
-    arguments: list[Argument] = field(default_factory=list)
-    sequences: list[Argument] = field(default_factory=list)  # required, or optional with a telling name
-    masks: list[Argument] = field(default_factory=list)
-    others: dict[Argument, list[str]] = field(default_factory=dict)
-
-    @staticmethod
-    def of(method: str, function: object, sizes: Sizes) -> "Signature":
-        signature = Signature(method)
-        found = parameters(function)
-        if found and not any(map(is_named, found)):
-            found = [inspect.Parameter("x", inspect.Parameter.POSITIONAL_ONLY)]
-        for parameter in filter(is_named, found):
-            argument = Argument(
-                method, parameter.name, parameter.default is REQUIRED, parameter.kind is not parameter.KEYWORD_ONLY
-            )
-            signature.arguments.append(argument)
-            signature._sort(argument, parameter, sizes)
-        return signature
-
-    def _sort(self, argument: Argument, parameter: inspect.Parameter, sizes: Sizes) -> None:
-        name, default, hint = argument.name, parameter.default, annotation(parameter)
-        role, size = names.argument(name), names.setting(name)
-        number = len(self.arguments)
-        if isinstance(default, bool) or hint == "bool" or (role == "flag" and "mask" not in name):
-            if argument.required or re.search("causal|mask|future", name):
-                self.others[argument] = [str(default is True), str(default is not True)]
-        elif not argument.required and default is not None:
-            if size in ("dropout", "scale", "d_k", "h") and isinstance(default, int | float):
-                self.others[argument] = _sized(name, sizes)
-        elif role == "mask" and number > 1 and hint != "int":
-            self.masks.append(argument)
-        elif number > 1 and role in _FILLERS:
-            if argument.required:
-                self.others[argument] = [_FILLERS[role].format(d=sizes.d_model, seed=number, of=_of(name)), "None"]
-        elif (
-            number > 1
-            and size in _SIZED
-            and not names.side(name) in ("value", "key", "query")
-            or (number > 3 and size in ("d_k", "d_v", "d_model") and re.search("^d_|dim|size|depth", name))
-        ):  # noqa: E713
-            if argument.required:
-                self.others[argument] = _sized(name, sizes)
-        elif argument.required or names.side(name) or number == 1:
-            self.sequences.append(argument)
-        else:
-            self.masks.append(argument)
-
-
-_SIZED = ("dropout", "scale", "d_k", "h", "device")
-_FILLERS = {
-    "weight": "torch.randn({d}, {d}, generator=torch.Generator().manual_seed({seed})).div({d} ** 0.5).requires_grad_()",
-    "positions": "torch.arange({of}.size(1)).expand({of}.shape[:2])",
-    "segments": "torch.zeros({of}.shape[:2], dtype=torch.long)",
-    "zero": "0",
-    "padding": "0",
-    "none": "None",
-}
-
-
-def _of(name: str) -> str:
-    return "SOURCE" if names.side(name) == "source" else "MAIN"
-
-
-def _sized(name: str, sizes: Sizes) -> list[str]:
-    options = (option for option in options_for(name, Known()).options if isinstance(option, str))
-    return [re.sub(r"\bs\.(\w+)", lambda match: str(getattr(sizes, match[1])), option) for option in options] + ["None"]
+    def _arguments(self, method: str) -> Iterator[str]:
+        by_name = False
+        for argument in dict.fromkeys(a.within or a for a in self.values if a.method == method):
+            items = {a.name: value for a, value in self.values.items() if a.within is argument}
+            value = self.values.get(argument)
+            if items and (argument.required or set(items.values()) != {"None"}):
+                value = f"dict({', '.join(f'{name}={item}' for name, item in items.items())})"
+            by_name |= value is None or not argument.positional
+            if value:
+                yield f"{argument.name}={value}" if by_name else value
 
 
 def _assignments(arguments: list[Argument], inputs: tuple[str, ...]) -> list[dict[Argument, str]]:
@@ -170,16 +91,18 @@ def _candidates(signature: Signature, tokens: bool, per_head: bool) -> Iterator[
         heads = [("q", "k", "v")] if count == 3 and per_head else []
         tables = (_TOKENS[count], _VECTORS[count]) if tokens else (heads + _VECTORS[count], _TOKENS[count][:1])
         for inputs in (*tables[0], *tables[1]):
-            optional = not signature.sequences[count - 1].required
-            if not (
-                optional
-                and len(set(inputs)) == 1 < count
-                and ("tokens" in inputs or names.side(signature.sequences[count - 1].name) not in ("key", "value"))
+            # One input is passed twice only where a second is needed, or is to be the keys or the values.
+            last = signature.sequences[count - 1]
+            if (
+                len(set(inputs)) > 1
+                or count == 1
+                or last.required
+                or ("x" in inputs and names.side(last.name) in ("key", "value"))
             ):
                 yield from _assignments(signature.sequences[:count], inputs)
 
 
-def _plan(signatures: list[Signature], chosen: dict[Argument, str], layout: str) -> Plan:
+def _plan(signatures: list[Signature], chosen: dict[Argument, str], layout: str, form: str) -> Plan:
     spare = [a for s in signatures for a in s.sequences if a not in chosen and a.required and not names.side(a.name)]
     masks = spare + [argument for signature in signatures for argument in signature.masks]
     others = {argument: options for signature in signatures for argument, options in signature.others.items()}
@@ -188,47 +111,37 @@ def _plan(signatures: list[Signature], chosen: dict[Argument, str], layout: str)
     for argument in (argument for signature in signatures for argument in signature.arguments):
         if argument in chosen:
             name = chosen[argument]
-            values[argument] = name if name.startswith("encoded") else LAYOUTS[layout].format(name)
+            values[argument] = name if name.startswith("encoded") else form.format(name)
         elif argument in others:
-            source = "source" if "source" in chosen.values() else main
-            values[argument] = others[argument][0].replace("MAIN", main).replace("SOURCE", source)
+            sourced = "source" in chosen.values() and names.side(argument.name) == "source"
+            values[argument] = others[argument][0].replace("SEQUENCE", "source" if sourced else main)
         else:
             values[argument] = "None" if argument.required else None
     return Plan(tuple(signature.method for signature in signatures), values, tuple(masks), layout, others)
 
 
-def entry_points(built: object, sizes: Sizes) -> list[Signature]:
-    """`forward`, or else `encode` and `decode`."""
-    if not isinstance(built, nn.Module):
-        method = "module" if callable(built) else "module.forward"
-        return [Signature.of(method, built if callable(built) else getattr(built, "forward", None), sizes)]
-    if type(built).forward is not nn.Module.forward:
-        return [Signature.of("module", built.forward, sizes)]
-    if type(built).__call__ is not nn.Module.__call__:
-        return [Signature.of("module", built.__call__, sizes)]
-    for pair in (("encode", "decode"), ("encoder", "decoder")):
-        halves = [getattr(built, name, None) for name in pair]
-        if all(map(callable, halves)):
-            return [
-                Signature.of(f"module.{name}", getattr(half, "forward", half), sizes)
-                for name, half in zip(pair, halves, strict=True)
-            ]
-    return []
+def layouts(built: object, sizes: Sizes) -> dict[str, str]:
+    """With those for a model whose inputs are narrower than it, and go through a linear map of their own."""
+    linears = (
+        [module for module in built.modules() if isinstance(module, nn.Linear)] if isinstance(built, nn.Module) else []
+    )
+    narrow = {m.in_features for m in linears if m.in_features < m.out_features == sizes.d_model}
+    return LAYOUTS | {f"with inputs of width {width}": f"{{}}[..., :{width}]" for width in sorted(narrow)[:1]}
 
 
 def plans(built: object, sizes: Sizes, layout: str) -> Iterator[Plan]:
-    signatures = entry_points(built, sizes)
+    signatures, form = entry_points(built, sizes), layouts(built, sizes)[layout]
     tokens = isinstance(built, nn.Module) and any(
         isinstance(module, nn.Embedding) or "embed" in type(module).__name__.lower() for module in built.modules()
     )
     if len(signatures) == 1:
         weights = isinstance(built, nn.Module) and any(p.dim() > 1 for p in built.parameters())
         for chosen in _candidates(signatures[0], tokens, not weights and layout != "unbatched"):
-            yield _plan(signatures, chosen, layout)
+            yield _plan(signatures, chosen, layout, form)
     elif signatures and signatures[0].sequences:
         encode, decode = signatures
         source, target = ("source", "tokens") if tokens else ("memory", "x")
         for inputs in ((target, "encoded", source), (target, "encoded"), (target, "encoded[0]")):
             if len(decode.sequences) >= len(inputs):
                 for chosen in _assignments(decode.sequences[: len(inputs)], inputs):
-                    yield _plan(signatures, {encode.sequences[0]: source, **chosen}, layout)
+                    yield _plan(signatures, {encode.sequences[0]: source, **chosen}, layout, form)

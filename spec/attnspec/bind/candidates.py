@@ -13,9 +13,8 @@ from attnspec.observe.wiring import Wiring
 _BUSY = (
     r"\.backward\(|\.step\(|\bopen\(|\.fit\(|DataLoader|load_dataset|download|from_pretrained|input\(|\.save\(|plt\."
 )
-_PARTS = r"(?i)attention|attn|(layer|rms)_?norm|feed_?forward|ffn|position"
+_PARTS = r"(?i)(layer|rms)_?norm|feed_?forward|ffn|position"
 _WHOLES = r"(?i)encoder|decoder|transformer|block|layer$|stack|seq2seq|gpt|bert"
-_SMALL = r"(?s)Linear.*Linear|Conv1d.*Conv1d|\.(mean|var|std)\(|Embedding|\bsin\("
 
 
 def holds_attention(definition: Definition) -> bool:
@@ -30,7 +29,10 @@ def looks_like_a_part(definition: Definition) -> bool:
     """If so, and it cannot be bound, the run is incomplete."""
     if _is_recurrent(definition) or not definition.is_module:
         return definition.has_attention and not _is_recurrent(definition)
-    if holds_attention(definition) or re.search(_PARTS, definition.name):
+    attends = re.search("(?i)att(n|ention)", definition.name) and (
+        definition.lacks_globals or re.search("(?i)softmax|matmul|bmm|einsum| @ ", definition.source)
+    )
+    if holds_attention(definition) or attends or re.search(_PARTS, definition.name):
         return True
     # One that is assembled from built parts names none of them itself; nor does one whose imports are missing.
     nearby = definition.lacks_globals or any(d.has_attention for d in definition.catalogue.definitions.values())
@@ -46,8 +48,7 @@ def is_candidate(definition: Definition) -> bool:
         return runs and definition.has_attention and not re.search(_BUSY, source)
     runs |= definition.value.forward is not nn.Module.forward or definition.has_attention
     runs |= all(f"self.{half} =" in source for half in ("encoder", "decoder"))
-    small = bool(re.search(_SMALL, source)) or not definition.functions
-    return runs and not _is_recurrent(definition) and (small or looks_like_a_part(definition))
+    return runs and not _is_recurrent(definition) and ("Conv2d" not in source or holds_attention(definition))
 
 
 def is_factory(definition: Definition) -> bool:

@@ -17,9 +17,10 @@ from attnspec.loader import Absent, Program
 from attnspec.observe.source import functions_of, syntax_of
 
 Path = tuple[tuple[bool, str], ...]  # steps into a config: whether by key, and the name
+_TORCHS = (nn.MultiheadAttention, nn.Transformer, nn.TransformerEncoderLayer, nn.TransformerDecoderLayer)
 NOT_THERE = Absent("a field", "the config has none of that name")
 _TAKEN = {"s", "module", "encoded", "torch", "attnspec", "nn", "copy", "instance", *INPUTS}
-_ATTENTION = r"(?s)^(?=.*(softmax|Softmax|\.exp\())(?=.*(matmul|bmm|einsum| @ ))|scaled_dot_product_attention\(|MultiheadAttention\(|nn\.Transformer"
+_ATTENTION = r"scaled_dot_product_attention\(|MultiheadAttention\(|nn\.Transformer"
 _SINUSOIDS = r"(?s)^(?=.*\bsin\()(?=.*\bcos\()"
 
 
@@ -81,8 +82,20 @@ class Definition:
 
     @cached_property
     def has_attention(self) -> bool:
-        products = len(re.findall(r"matmul|bmm|einsum| @ ", self.source))
-        return bool(re.search(_ATTENTION, self.source) or (products > 1 and re.search("(?i)att", self.name)))
+        """Whether its own code has the look of one: a softmax and two products, or torch's own."""
+        products = len(re.findall(r"matmul|bmm|einsum| @ |\.sum\(", self.source))
+        weighs = re.search(r"(?i)softm(ax|in)|exp2?\(", self.source) or re.search("(?i)att", self.name)
+        inherits = self.is_class and issubclass(self.value, _TORCHS)
+        return bool(
+            inherits
+            or re.search(_ATTENTION, self.source)
+            or (
+                weighs
+                and products > 1
+                and "loss" not in self.name.lower()
+                and re.search("matmul|bmm|einsum| @ |Linear", self.source)
+            )
+        )
 
     @cached_property
     def has_sinusoids(self) -> bool:
@@ -146,7 +159,8 @@ class Catalogue:
         self.aliases: dict[str, ModuleType] = {}
         self.definitions: dict[int, Definition] = {}
         for module in program.modules:
-            stem = re.sub(r"\W|^(?=\d)", "_", module.__name__.rpartition(".")[2]).strip("_").lower()
+            stem = re.sub(r"\W|^(?=\d)", "_", module.__name__.rpartition(".")[2])
+            stem = re.sub(r"(__\d+)+$", "", stem).strip("_").lower()
             alias = stem if stem.isidentifier() else "code"
             while alias in self.aliases or alias in _TAKEN or keyword.iskeyword(alias):
                 alias += "_"

@@ -9,7 +9,6 @@ from torch import nn
 from attnspec.bind import names
 from attnspec.bind.calls import Plan, plans
 from attnspec.bind.catalogue import Definition
-from attnspec.bind.constructors import CAUSAL_FLAG
 from attnspec.bind.masks import ADDITIVE, Masks, settle
 from attnspec.bind.script import Binding, Unbound
 from attnspec.bind.search import Found, Search
@@ -36,12 +35,18 @@ def bindings(search: Search, found: Found, definition: Definition) -> Iterator[B
         yield Unbound(definition.name, f"{reason} Run `attnspec bind`, and pass the mask in the adapter it prints.")
     for way, causal, masks in settled:
         for binding in _written(search, way, causal, masks):
+            binding.options["positions"] = not _was_given_embeddings(search)
             binding.options["masks"] = not puzzling  # a mask that is left out would look like a fault
             yield binding
 
 
+def _was_given_embeddings(search: Search) -> bool:
+    """Then its caller may be the one to add the positions."""
+    return any(slot.role == "part" and "emb" in slot.name.lower() for slot in search.slots)
+
+
 def _has_switch(search: Search) -> bool:
-    return any(slot.role == "flag" and re.search(CAUSAL_FLAG, names.words(slot.name)) for slot in search.slots)
+    return any(slot.role == "flag" and names.switches_causality(slot.name) for slot in search.slots)
 
 
 def _on_one_sequence(search: Search, found: Found, built: object) -> Found | None:
@@ -60,11 +65,11 @@ def _turned_flags(search: Search, found: Found) -> Iterator[tuple[Found, bool]]:
         guess = replace(guess, sizes=replace(guess.sizes, S=guess.sizes.L))
     ways = []
     for slot in search.slots:
-        if slot.role == "flag" and re.search(CAUSAL_FLAG, names.words(slot.name)):
+        if slot.role == "flag" and names.switches_causality(slot.name):
             choice = {**found.choice, slot: slot.options[1]}
             ways.append((slot.name, slot.options[1], search.guess(choice, guess.sizes, guess.settings), plan))
     for argument, options in plan.alternatives.items():
-        if set(options) == {"True", "False"} and re.search(CAUSAL_FLAG, argument.name):
+        if set(options) == {"True", "False"} and names.switches_causality(argument.name):
             ways.append((argument.name, options[1], guess, plan.given(argument, options[1])))
     for name, value, other, its_plan in ways:
         if is_alone(trial := search.attempt(other, its_plan)):
@@ -127,7 +132,8 @@ def _meant_causal(found: Found, definition: Definition, built: object) -> bool:
     if inputs & {"memory", "source", "k"} or any(set(o) == {"True", "False"} for o in found.plan.alternatives.values()):
         return False
     ran = {call.name for call in found.trial.run.tape.stack.calls}
-    declared = any(re.search("(?<!non)(?<!non_)causal", names.words(name)) for name in ran if name[:1].isupper())
+    claim = "(?<!non)(?<!non_)causal" + "|gpt" * ("tokens" in inputs)
+    declared = any(re.search(claim, names.words(name)) for name in ran if name[:1].isupper())
     generates = re.search(r"(?s)\b(for|while)\b.*\bself(\.forward)?\(.*(multinomial|argmax).*cat\(", definition.source)
     switchable = any(
         slot == "causal"

@@ -3,7 +3,10 @@
 import linecache
 import re
 from dataclasses import replace
+from functools import reduce
 from types import ModuleType
+
+from torch import Tensor
 
 from attnspec.bind.script import Binding, Unbound
 from attnspec.bind.search import Found, Search
@@ -45,7 +48,8 @@ def _is_certain(search: Search, found: Found, error: BaseException, place: Place
         return "import *" not in "".join(linecache.getlines(place.file or ""))
     if isinstance(error, AttributeError):
         unset = f"'{place.component}' object has no attribute" in str(error) and not _may_be_set(str(error), place)
-        return isinstance(error.obj, ModuleType) or "before Module.__init__" in str(error) or unset
+        built_in = isinstance(error.obj, Tensor | tuple | list) and found.trial.progress > 0 and not parts
+        return built_in or isinstance(error.obj, ModuleType) or "before Module.__init__" in str(error) or unset
     if isinstance(error, TypeError) and re.search(
         r"missing \d+ required|unexpected keyword|positional arg", str(error)
     ):
@@ -59,6 +63,10 @@ def _is_certain(search: Search, found: Found, error: BaseException, place: Place
     widths = sum(slot.role in ("d_model", "hidden") for slot in search.slots)
     masks = [node for node in run.tape.inputs.values() if not node.roots and not node.ids]
     masked = "mask" in text_at(place) or any(node.follows(mask) for node in run.graph.live for mask in masks)
+    if masked and search.bench.left > 0:  # it is not the masks' doing if it happens without them too
+        bare = reduce(lambda plan, mask: plan.given(mask, "None"), plan.masks, plan)
+        other = search.attempt(found.trial.guess, bare).error
+        masked = not other or (raised_at(other, place.component), type(other)) != (place, type(error))
     plain = (widths <= 1 or isinstance(error, TypeError)) and not masked and "None" not in str(error)
     return plain and any(map(is_dense, run.graph.live))
 

@@ -12,8 +12,8 @@ import torch
 
 from attnspec.bind import names
 from attnspec.bind.catalogue import Catalogue, Definition
-from attnspec.bind.constructors import REQUIRED
 from attnspec.bind.script import Binding
+from attnspec.bind.settings import REQUIRED
 from attnspec.bind.slots import is_named, parameters
 from attnspec.bind.trials import Bench, Guess
 from attnspec.observe.source import parsed
@@ -55,12 +55,17 @@ def bind_builder(
         trial = bench.attempt(replace(guess, body=(f"return {call}",)))
         if trial.error or not trial.run or "tokens" not in trial.guess.inputs:
             continue
-        padding = trial.run.padding().get("tokens", 0)
-        run = bench.attempt(trial.guess, "masked", {"tokens": padding}).run
-        for number, node in enumerate(run.results if run else ()):
-            picked = call if run and len(run.results) == 1 else f"{call}[{number}]"
-            if read := _reading(picked, node.value.numpy(), guess.sizes.B, guess.sizes.L, keeps):
-                yield Binding(replace(guess, body=(f"return {read}",)), "mask_builder", {"padding": padding})
+        padding, sizes = trial.run.padding().get("tokens", 0), guess.sizes
+        for picked in (call, *(f"{call}[{number}]" for number in range(4))):
+            body = f"return torch.as_tensor({picked})"  # it raises for a tuple, whose items are then tried
+            run = bench.attempt(replace(guess, body=(body,)), "masked", {"tokens": padding}).run
+            read = run and run.results and _reading(picked, run.results[0].value.numpy(), sizes.B, sizes.L, keeps)
+            if read:
+                yield Binding(
+                    replace(guess, body=(f"return torch.as_tensor({read})",)), "mask_builder", {"padding": padding}
+                )
+            if run and run.results and picked is call:
+                break
         return
 
 

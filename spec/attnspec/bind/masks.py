@@ -9,7 +9,8 @@ from functools import cache, partial
 import numpy as np
 
 from attnspec.bind import names
-from attnspec.bind.calls import Argument, Plan
+from attnspec.bind.calls import Plan
+from attnspec.bind.signatures import Argument
 from attnspec.bind.trials import Trial
 from attnspec.cases import Scenario
 from attnspec.diagnose.masks import is_borrowed
@@ -165,6 +166,8 @@ def _fit(form: Form, trial: Trial, usual: list[Site], before: list[Array], opene
             fit = _match(sees, wanted, real, [own[number]])
         if form.content.endswith("lengths") and (sees != wanted).all():  # lengths have no other polarity
             fit = Fit.MISPLACED
+        if fit is Fit.OTHER and np.array_equal(sees, before[number]):
+            continue
         if fit is Fit.EXACT and not scores.hides_properly:
             fit = Fit.LEAKY
         if fit is Fit.EXACT:

@@ -6,6 +6,10 @@ from functools import cache
 _COUNT = r"(n|nb|no|num|number|total)_?(of_)?"
 _WIDTH = r"(dims?|dimension|size|width|depth|channels|features|units|len)"
 _SETTINGS = {
+    "smoothing": r"smooth",
+    "activation": r"activ|^act(_|$)",
+    "dtype": r"dtype",
+    "batch": r"batch_?size|^(bs|bsz)$",
     "dropout": r"drop|^(p|dp|rate|prob)$",
     "epsilon": r"eps",
     "device": r"device",
@@ -67,6 +71,26 @@ def argument(name: str) -> str | None:
 def side(name: str) -> str | None:
     """Which sequence a parameter of `forward` belongs to."""
     return _first(_SIDES, name)
+
+
+def is_config(name: str) -> bool:
+    pattern = r"config|^(cfg|conf|args?|opts?|options|hps?|h?param?s|hyper\w*|settings)$|_(cfg|args|params)$"
+    return bool(re.search(pattern, words(name)))
+
+
+def is_flag(name: str) -> bool:
+    prefixed = re.search(r"^(is|use|has|with|apply|add|share|tie)_", words(name))
+    topical = re.search(r"bias|mask|causal|^pre|_first|sharing|learn(t|ed|able)|sinusoid", words(name))
+    return bool(prefixed or (topical and not re.search("dim|size|len|num|drop", words(name))))
+
+
+def switches_causality(name: str) -> bool:
+    return bool(re.search("causal|mask|decoder|autoregress|future", words(name)))
+
+
+def is_surely_d_model(name: str) -> bool:
+    """And not just some width."""
+    return bool(re.search(r"model|emb|^(d|dim|size|width|d_in|features|channels|units)$", words(name)))
 
 
 def likeness(a: str, b: str) -> int:

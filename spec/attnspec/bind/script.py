@@ -39,7 +39,9 @@ class Binding:
             arguments.append(f"sizes=attnspec.Sizes({', '.join(sizes)})")
         if guess.settings:
             arguments.append(f"settings=lambda s: [{', '.join(guess.settings)}]")
-        arguments += [f"{key}={value!r}" for key, value in self.options.items() if bool(value) != (key == "masks")]
+        arguments += [
+            f"{key}={value!r}" for key, value in self.options.items() if bool(value) != (key in ("masks", "positions"))
+        ]
         inside = ", ".join(arguments)
         inside = inside if len(inside) < 95 else "".join(f"\n    {argument}," for argument in arguments) + "\n"
         remark = f"# {'; '.join(self.remarks)}\n" if self.remarks else ""

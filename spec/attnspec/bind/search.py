@@ -5,15 +5,16 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import groupby, islice, permutations
+from itertools import combinations, groupby, islice, permutations
 from math import isclose
 
 import numpy as np
 from torch import nn
 
 from attnspec.bind import names
-from attnspec.bind.calls import LAYOUTS, Plan, plans
+from attnspec.bind.calls import Plan, layouts, plans
 from attnspec.bind.masks import get_through
+from attnspec.bind.settings import WIDTHS, nameless, spare_sizes
 from attnspec.bind.slots import Choice, Slot, Template
 from attnspec.bind.surroundings import Surroundings, own_sizes
 from attnspec.bind.trials import GOOD, Bench, Exhausted, Guess, Trial
@@ -22,6 +23,7 @@ from attnspec.observe.scores import Scores
 
 _WIDER = [{"d_model": d, "h": h, "d_k": d // h, "d_v": d // h} for d, h in ((96, 4), (128, 4), (512, 8), (768, 12))]
 _CONSTRUCTORS = 120
+_TIED_LENGTH = 9
 
 
 @dataclass
@@ -75,25 +77,25 @@ class Search:
             yield {}, self.guess({}, settings=tuple(self.around.needed))
         if isinstance(self.template, str):
             return
-        unknown = [slot for slot in self.slots if slot.role == "unknown"]
-        orders = (
-            [dict(zip(unknown, order, strict=True)) for order in permutations(s.options[0] for s in unknown[:4])]
-            if len(unknown) <= 4
-            else []
-        )
         # A key's and a value's width may be meant for all the heads together.
         totals = {slot: "s.d_model" for slot in self.slots if slot.role in ("d_k", "d_v")}
-        defaults = {
-            slot: None
-            for slot in self.slots
-            if None in slot.options and slot.role in ("d_model", "hidden", "h", "d_k", "d_v", "d_ff", "kv_heads")
-        }
+        widths = (*WIDTHS, "hidden", "kv_heads")
+        defaults = {slot: None for slot in self.slots if None in slot.options and slot.role in widths}
         others = list(islice(self.template.choices(3), 1, _CONSTRUCTORS))
-        first: list[Choice] = [*orders[1:], totals, *(choice for choice in others if len(choice) == 1), defaults]
+        singles = (choice for choice in others if len(choice) == 1)
+        first: list[Choice] = [*islice(self._orders(), _CONSTRUCTORS // 2), totals, *singles, defaults]
         yield from ((choice, self.guess(choice)) for choice in first if choice)
         if not self.own_sizes and any(slot.role in ("d_model", "hidden") for slot in self.slots):
             yield from (({}, self.guess({}, Sizes(**wider))) for wider in _WIDER)
         yield from ((choice, self.guess(choice)) for choice in others if len(choice) > 1)
+
+    def _orders(self) -> Iterator[Choice]:
+        """The spare sizes, dealt to the parameters whose names say nothing. The width and the heads are always dealt."""
+        slots, spare = nameless(self.slots), spare_sizes(self.slots)
+        needed = [size for size in spare if size in ("s.d_model", "s.h")]
+        rest = sorted((size for size in spare if size not in needed), key=lambda size: size != "s.dropout")
+        for hand in combinations(rest, max(len(slots) - len(needed), 0)):
+            yield from (dict(zip(slots, order, strict=True)) for order in permutations([*needed, *hand], len(slots)))
 
     def _is_promising(self, guess: Guess) -> bool:
         """Another constructor has to do better with the best call so far, before other calls are tried on it."""
@@ -101,7 +103,10 @@ class Search:
         if not best or not best.plan or best.trial.progress <= 0:
             return True
         known = best.trial.guess.sizes
-        again = self.attempt(replace(guess, sizes=replace(guess.sizes, B=known.B, L=known.L, S=known.S)), best.plan)
+        again = self.attempt(
+            replace(guess, sizes=replace(guess.sizes, B=known.B, L=known.L, S=known.S, max_len=known.max_len)),
+            best.plan,
+        )
         return _merit(again) > _merit(best.trial)
 
     def _is_settled(self) -> bool:
@@ -116,10 +121,10 @@ class Search:
             self.best = found
 
     def _call(self, choice: Choice, guess: Guess, built: object, thorough: bool) -> None:
-        for layout in list(LAYOUTS)[: None if thorough else 1]:
+        for layout in list(layouts(built, guess.sizes))[: None if thorough else 1]:
             candidates = list(plans(built, guess.sizes, layout))
-            for sizes in islice(self._lengths(guess, built), None if thorough else 1):
-                self.calls(choice, replace(guess, sizes=sizes), candidates)
+            for resized in islice(self._lengths(guess, built), None if thorough else 1):
+                self.calls(choice, resized, candidates)
                 best = self.best
                 if not best or not best.plan or best.trial.rank.complete:
                     break
@@ -164,20 +169,20 @@ class Search:
                     found = max(found, with_masks(found.plan.given(argument, option)), key=lambda f: f.trial.rank)
         return found
 
-    def _lengths(self, guess: Guess, built: object) -> Iterator[Sizes]:
+    def _lengths(self, guess: Guess, built: object) -> Iterator[Guess]:
         """The usual lengths and batch size; then those that the code may have fixed."""
         sizes, modules = guess.sizes, list(built.modules()) if isinstance(built, nn.Module) else []
-        yield sizes
+        yield guess
+        settings = tuple(dict.fromkeys([*guess.settings, *self.around.lengths]))
+        if "s.max_len" in f"{guess.build}{settings}":
+            tied = replace(sizes, L=_TIED_LENGTH, S=_TIED_LENGTH, max_len=_TIED_LENGTH)
+            yield replace(guess, sizes=tied, settings=settings)
         held = self.around.values | {name: value for module in modules for name, value in vars(module).items()}
-        held = {name: value for name, value in held.items() if isinstance(value, int) and value > 1}
-        lengths = [sizes.max_len] * ("s.max_len" in f"{guess.build}{guess.settings}")
-        lengths += [value for name, value in held.items() if names.setting(name) == "max_len"]
-        lengths += [side for module in modules for table in module.buffers(False) for side in table.shape if side > 1]
-        lengths = [n for n in dict.fromkeys(lengths) if n <= 256 and n not in (sizes.d_model, sizes.B)][:2]
-        batches = [value for name, value in held.items() if re.search("(?i)batch", name) and value <= 128][:1]
-        for batch in (sizes.B, *batches):
-            for length in (sizes.L, *lengths) if batch != sizes.B else lengths:
-                yield replace(sizes, B=batch, L=length, S=length if length != sizes.L else sizes.S)
+        lengths = [value for name, value in held.items() if names.setting(name) == "max_len" and type(value) is int]
+        lengths += [side for module in modules for table in module.buffers(False) for side in table.shape]
+        for length in [n for n in dict.fromkeys(lengths) if 1 < n <= 128 and n not in (sizes.d_model, sizes.B)][:2]:
+            yield replace(guess, sizes=replace(sizes, L=length, S=length))
+        yield replace(guess, sizes=replace(sizes, B=1))
 
     def _innocent(self, found: Found) -> Found:
         """Where the caller supplies the scale, or the width to scale by, take the reading under which it is right."""

@@ -9,7 +9,8 @@ from types import ModuleType
 
 from attnspec.bind import names
 from attnspec.bind.catalogue import NOT_THERE, Definition, follow, paths, written
-from attnspec.bind.constructors import OPTIONS, WIDTHS, is_config, is_number, namespace
+from attnspec.bind.constructors import namespace
+from attnspec.bind.settings import OPTIONS, WIDTHS, is_number
 from attnspec.cases import Sizes
 from attnspec.loader import Absent
 
@@ -19,8 +20,9 @@ _LARGE = {"N": Sizes.N, "vocab": 1000, "max_len": 512}
 def own_sizes(values: dict[str, object]) -> Sizes | None:
     """Sizes that agree with the widths that the code, or the user, has fixed."""
     fixed: dict[str, int] = {}
-    for name, value in values.items():
-        if isinstance(value, int) and is_number(value) and value > 0:
+    for name, value in sorted(values.items(), key=lambda item: not names.is_surely_d_model(item[0])):
+        vague = names.setting(name) == "d_model" and not names.is_surely_d_model(name) and "dim" not in name.lower()
+        if isinstance(value, int) and is_number(value) and value > 0 and not vague:
             fixed.setdefault(names.setting(name) or "", value)
     if "hidden" in fixed:
         fixed.setdefault("d_ff" if "d_model" in fixed else "d_model", fixed["hidden"])
@@ -39,6 +41,7 @@ class Surroundings:
     values: dict[str, object] = field(default_factory=dict)
     needed: list[str] = field(default_factory=list)  # settings for what the loader could not give a value
     helpful: list[str] = field(default_factory=list)  # settings that make it small, and its dropout visible
+    lengths: list[str] = field(default_factory=list)  # settings for a length that the code may have fixed
 
     @property
     def settings(self) -> tuple[str, ...]:
@@ -51,7 +54,8 @@ class Surroundings:
             self.needed.append(setting)
         elif isinstance(value, int | float) and is_number(value):
             self.values.setdefault(name, value)
-            if setting and (role == "dropout" or value > _LARGE.get(role or "", value)):
+            self.lengths += [setting] if setting and role == "max_len" else []
+            if setting and (role in ("dropout", "batch") or value > _LARGE.get(role or "", value)):
                 self.helpful.append(setting)
 
 
@@ -64,7 +68,7 @@ def surroundings(definition: Definition) -> Surroundings:
             if alias is None or (isinstance(value, ModuleType) and value not in catalogue.modules):
                 continue
             read = paths(other.trees, {name})
-            if isinstance(value, Absent) and read and is_config(name):
+            if isinstance(value, Absent) and read and names.is_config(name):
                 everywhere = paths([tree for d in used for tree in d.trees], {name})
                 found.needed.append(f"({alias}, {name!r}, {namespace(catalogue, everywhere).text({})})")
                 continue

@@ -131,7 +131,7 @@ class Bench:
         return defined["call"]
 
     def specimen(self, guess: Guess) -> Specimen:
-        key = (guess.build, guess.settings, replace(guess.sizes, B=0, L=0, S=0))
+        key = (guess.build, guess.settings, replace(guess.sizes, L=0, S=0, **{} if "s.B" in guess.build else {"B": 0}))
         if not self._built or self._built[0] != key:
             most = MOST_PARAMETERS // (4 if self._built else 1)  # only the first guess is worth a long wait
             if self._built and self._weight > 5_000_000:

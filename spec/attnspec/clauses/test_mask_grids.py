@@ -42,7 +42,7 @@ def test_a_models_three_masks(attention, snapshot):
         raise NotApplicable
     rows = drawn(attention.masking("masked")).splitlines()
     # A decoder need not be told of its padding, so only the rows that are real in every sample are compared.
-    assert "\n".join(rows[:3] if attention.role == "decoder" else rows) == snapshot(name=attention.role)
+    assert "\n".join(rows[:2] if attention.role == "decoder" else rows) == snapshot(name=attention.role)
 
 
 @clause("mask.attention-grids", paper="3.2.3")

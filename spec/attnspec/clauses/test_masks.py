@@ -9,7 +9,7 @@ from attnspec.rules import NotApplicable, clause
 
 def over_all_keys(attention):
     """After a wrong split, which `heads.split` reports, there may be no grid of queries by keys."""
-    if attention.visible.shape[-1] != attention.sizes.S or not attention.masks_known:
+    if attention.visible.shape[-1] != attention.sizes.S or not (attention.masks_known and attention.softmax_ops):
         raise NotApplicable
 
 

@@ -105,7 +105,7 @@ def inputs(attention: Attention) -> Iterator[Diagnosis]:
         text = f"computes {reads}; {wrong.name} should come from {wrong.should_read}."
         yield said(cause, wrong.passed_at or wrong.place, text)
     elif pair := twins(attention):
-        yield said("qkv-mixed-up", pair[1].place, f"computes {pair[1].name} with the weights of {pair[0].name}.")
+        yield said("qkv-mixed-up", pair[1].parts_at, f"computes {pair[1].name} with the weights of {pair[0].name}.")
 
 
 def is_split(attention: Attention, p: Projection) -> bool:
@@ -164,6 +164,9 @@ def measured_factor(attention: Attention) -> float:
 
 def scale(attention: Attention) -> Iterator[Diagnosis]:
     s, factor = attention.sizes, measured_factor(attention)
+    if any(is_affine(p.after, p.width) and not is_plain(p) and not is_rotated(p) for p in attention.projections[:2]):
+        yield from projections(attention)  # the factor cannot be told from what is done to Q or K
+        return
     place = attention.places["scale"]
     if place == attention.places["first scale"]:  # scaled once, so the mistake is in the number
         place = attention.behind(place, ROOT)

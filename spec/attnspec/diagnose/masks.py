@@ -143,7 +143,10 @@ def given(attention: Attention) -> Iterator[Diagnosis]:
         elif future_leaks:
             diagnosis = said("causal-missing", place, "lets every position see the whole future.")
         else:
-            diagnosis = said("padding-leaks", place, "lets real positions see padding, though there is a mask for it.")
+            unless = ["causal-missing"] * (attention.role == "decoder")
+            diagnosis = said(
+                "padding-leaks", place, "lets real positions see padding, though there is a mask for it.", *unless
+            )
     elif attention.role == "cross" and (too_little or masking.from_target):
         diagnosis = said(
             "cross-attention-mask",

@@ -14,7 +14,7 @@ from attnspec.parts import Embedding, FeedForward, Function, Logits, Norm
 from attnspec.result import Picture
 from attnspec.rules import Diagnosis
 
-_POWER = r"^(?!.*0\.5).*(\*\*|pow(er)?\(|exp\(|log\()"
+_POWER = r"^(?!.*0\.5).*(\*\*|pow(er)?\(|exp\(|log(space)?\()"
 _OFFSETS = 8  # some count positions from 1, or from just after the padding id
 
 

@@ -55,7 +55,7 @@ def residual(layer: Layer) -> Iterator[Diagnosis]:
             yield from order(layer)
         elif s.skip is not None and close(s.skip, s.x) and not s.extra_terms:
             text = f"first differs at the sum after its {s.kind}: it is not x + Sublayer(x)."
-            yield said("unexplained", s.sum_place, text)
+            yield said("unexplained", s.sum_place, text, "dropout-in-eval")
         else:
             what = (
                 "the normalised input"
@@ -115,15 +115,25 @@ def shared(stack: Stack) -> Iterator[Diagnosis]:
         if a.weights and a.weights == b.weights:
             if i == j:
                 repeated.add((i, j))
-                yield said("attention-shared", b.made_at(), f"uses one module for its {a.kind} and its {b.kind}.")
+                yield said(
+                    "attention-shared", b.made_at(b.place), f"uses one module for its {a.kind} and its {b.kind}."
+                )
             elif a.kind == b.kind and (i, j) not in repeated:
                 repeated.add((i, j))
-                yield said("layers-shared", b.made_at(), f"has the same parameters in layers {i + 1} and {j + 1}.")
+                whole = all(
+                    x.weights == y.weights
+                    for x, y in zip(stack.layers[i].sublayers, stack.layers[j].sublayers, strict=False)
+                )
+                yield said(
+                    "layers-shared",
+                    b.made_at(stack.layers[j].place if whole else b.place),
+                    f"has the same parameters in layers {i + 1} and {j + 1}.",
+                )
     for (i, a), (j, b) in combinations(numbered, 2):
         for weights, place in b.norms:
             first = [other for other, _ in a.norms]
             if weights and weights in first and (i, j) not in repeated:
-                yield said("norm-shared", place, "uses one norm, with one gain and bias, for several sub-layers.")
+                yield said("norm-shared", place(), "uses one norm, with one gain and bias, for several sub-layers.")
                 return
 
 

@@ -1,6 +1,7 @@
 """From an adapter's recipe to the subject that the clauses see."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -50,7 +51,8 @@ def observe(recipe: Recipe, assumed: str | None, options: Options) -> Subject:
         from attnspec.observe.kernels import observe_kernel  # seldom wanted
 
         subject.parts += [("kernel", kernel) for kernel in observe_kernel(observation, options)]
-    _illustrate(subject)
+    with suppress(Unchecked):  # the clauses will say so
+        _illustrate(subject)
     return subject
 
 
@@ -83,6 +85,7 @@ def _embeddings(observation: Observation, resizable: Resizable) -> Parts:
 
     for embedding in observe_embeddings(observation.wiring, has_fixed_length):
         embedding.attentions = observation.attentions
+        embedding.from_tokens &= observation.recipe.positions
         resizable.is_table = bool(embedding.table.any()) and not embedding.learned and not observation.attentions
         yield "embedding", embedding
     if logits := observe_logits(observation.wiring):
@@ -118,6 +121,7 @@ def _dependence(observation: Observation, resizable: Resizable) -> Parts:
     sites = observation.open.sites
     padded = {on_source_side(site.feeds[1].source) for site in sites if is_padded(site, observation.names)}
     if found := observe_dependence(observation.open, observation.record("masked"), resizable.place, causal, padded):
+        found.from_tokens &= observation.recipe.positions
         yield "dependence", found
 
 
@@ -141,4 +145,6 @@ def _illustrate(subject: Subject) -> None:
     ]
     if undecided and undecided[0].masks_known and all(a.masking("masked").sees[0].all() for a in undecided):
         name = subject.components[0].name
-        subject.notes.append(f"{name} is not causal. Nothing shows whether it is meant to be, so that was not checked.")
+        subject.notes.append(
+            f"{name} lets every position see every other. Whether it should be causal was not checked."
+        )

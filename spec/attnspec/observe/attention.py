@@ -179,17 +179,17 @@ def _projections(
                 {
                     node.place: _ratio(node, node.live_parents[0])
                     for node in way
-                    if _scales(node) and not node.constants
+                    if _scales(node) and len(node.live_parents) == 1
                 }.values()
             )
         dense = (feed.denses or (site.products if i < 2 else site.mixes))[0]
         gain *= _weight_gain(dense) if feed.denses else 1
-        twin = any(dense in other.denses for other in site.feeds[:i]) and any(
-            not c.children for d in feed.denses for n in (d, *d.children) for c in (n, *n.children)
-        )
+        earlier = [node for other in operands[:i] for node in other.nodes]
+        own = (node for node in (*feed.denses, *way) if not any(other.follows(node) for other in earlier))
         return Projection(
             name="QKV"[i],
-            place=(site.products if i < 2 else site.mixes)[0].place if twin else dense.place,
+            place=dense.place,
+            parts_at=next(own, (site.products if i < 2 else site.mixes)[0]).place,
             changed_at=next((node for node in way if node.op not in MOVES and not _scales(node)), dense).place,
             split_at=next(
                 (n for n in (*way, *graph.between([feed.source], starts)) if n.op in RESHAPES), operand.nodes[0]

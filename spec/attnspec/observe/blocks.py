@@ -10,14 +10,14 @@ from torch import nn
 from attnspec.observe.frames import Call, common
 from attnspec.observe.graph import ACTIVATIONS, Gather, Graph, array, dominator, is_dense, settled, upstream
 from attnspec.observe.sites import Site
-from attnspec.observe.source import anywhere, assignment, behind
+from attnspec.observe.source import anywhere, assignment, behind, methods
 from attnspec.observe.tape import MOVES, Node
 from attnspec.parts import FeedForward, Function, Norm
 from attnspec.subject import Place
 
 _NORMS = frozenset({"layer_norm", "rms_norm", "batch_norm", "group_norm", "instance_norm", "normalize"})
 _REDUCTIONS = frozenset(
-    {"mean", "var", "std", "sum", "norm", "vector_norm", "linalg_vector_norm", "var_mean", "std_mean"}
+    {"mean", "var", "std", "sum", "norm", "linalg_norm", "vector_norm", "linalg_vector_norm", "var_mean", "std_mean"}
 )
 
 
@@ -181,6 +181,8 @@ def _written_at(node: Node, block: Block) -> Place:
     """The line in the network's own class, not in an activation's; or where an `nn.Sequential` is put together."""
     owner, place = block.call.owner(), node.place
     if isinstance(owner.module, nn.Sequential):
+        if type(owner.module) is not nn.Sequential and (written := list(methods(owner.module))):
+            return behind(Place(owner.name, written[0][0], written[0][1].body[-1].lineno), "Linear|Conv1d")
         holder = next(
             (c.module for c in owner.chain() if c.module is not None and owner.module in c.module.children()), None
         )

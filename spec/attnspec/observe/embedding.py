@@ -41,10 +41,13 @@ def _observe(wiring: Wiring, root: Node, entry: Node, fixed_length: Callable[[],
     base = max((node for node in (root, *fences) if pivot.follows(node)), key=lambda node: node.number)
     tops = [n.start for n in wiring.norms if entry.follows(n.end)] + [n.live_parents[0] for n in way if is_dense(n)]
     top = min((node for node in (entry, *tops) if node.follows(pivot)), key=lambda node: node.number)
+    joined = [node for node in sums if node.op == "cat" and graph.axes(node)]
+    if joined and graph.axes(base) and graph.sequence(joined[0]).shape[1] > graph.sequence(base).shape[1]:
+        base = joined[0]  # a class token is put in front, which hides the embeddings' scale
     if not graph.axes(base) or not graph.axes(top) or graph.sequence(base).shape != graph.sequence(top).shape:
         raise Unreadable(f"the embeddings at line {top.place.line} are not laid out as the tokens are")
 
-    addends = [c for node in sums if node.follows(base) for c in node.constants if c.real]
+    addends = [c for node in sums if node.follows(base) and node is not base for c in node.constants if c.real]
     trained = [
         c for c in addends if any(c.follows(leaf) for leaf in graph.tape.nodes if leaf.tracked and not leaf.parents)
     ]

@@ -2,6 +2,7 @@
 
 import ast
 from collections.abc import Iterator
+from contextlib import suppress
 
 import torch
 from torch import Tensor, nn
@@ -49,7 +50,14 @@ def unused(run: Pass, module: object) -> Iterator[Event]:
         tensors = list(member.parameters()) if isinstance(member, nn.Module) else [member]
         tensors = [tensor for tensor in tensors if isinstance(tensor, nn.Parameter) and tensor.requires_grad]
         in_use = owner is module or any(id(parameter) in useful for parameter in owner.parameters())
-        if not tensors or any(id(t) in useful for t in tensors) or id(owner) not in called or not in_use:
+        if not tensors or any(id(t) in useful for t in tensors) or not in_use:
+            continue
+        if isinstance(owner, nn.ModuleList) and not run.graph.routers and not any(id(t) in touched for t in tensors):
+            peers = (peer for peer in owner if type(peer) is type(member) and id(peer) in called)
+            if any(peers) and any(tensor.dim() > 1 for tensor in tensors):
+                holder, attribute = next((o, n) for o, n, held in members(module) if held is owner)
+                yield Event(assignment(holder, attribute, run.place()), f"never runs item {name} of `{attribute}`")
+        if id(owner) not in called:
             continue
         place = assignment(owner, name, Place(""))
         if not place.file or (owner is module and vocabularies & {len(t) for t in tensors if t.dim() == 2}):
@@ -90,8 +98,15 @@ def cuts(run: Pass) -> Iterator[Event]:
             total = (output * direction).sum() + 0 * sum(value.sum() for value in given.values())
         return torch.cat([part.flatten() for part in torch.autograd.grad(total, list(given.values()))])
 
+    if not suspects:
+        return
+    whole = gradient([])
+    with suppress(RuntimeError), torch.enable_grad():  # an autograd.Function brings a gradient of its own
+        total = (run.output.tensor * direction).sum()
+        real = torch.autograd.grad(total, [n.tensor for n in starts], retain_graph=True, materialize_grads=True)
+        if (torch.cat([part.flatten() for part in real]) - whole).norm() <= 1e-3 * whole.norm():
+            return
     for place in dict.fromkeys(node.place for node in suspects):
-        whole = gradient([])
         lost = float((gradient([node for node in suspects if node.place == place]) - whole).norm() / whole.norm())
         if lost > 1e-3:
             yield Event(place, f"{lost:.0%}")

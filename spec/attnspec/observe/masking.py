@@ -11,7 +11,7 @@ from attnspec.observe.scores import HIDDEN, Scores
 from attnspec.observe.sites import Site
 from attnspec.observe.source import behind
 from attnspec.observe.specimen import Pass
-from attnspec.observe.tape import Node, tensors_in
+from attnspec.observe.tape import MOVES, Node, tensors_in
 from attnspec.oracle import Array
 from attnspec.parts import Masking
 from attnspec.subject import Place
@@ -41,7 +41,8 @@ def asked(site: Site, inputs: dict[str, Array], names: set[str]) -> tuple[Array,
         name, carriers = _PADDING[side]
         if not names & carriers:
             return np.ones((site.B, length), bool)
-        return _cropped(inputs[name], (length,))
+        added = max(length - inputs[name].shape[1], 0)  # a class token, in front
+        return _cropped(np.pad(inputs[name], ((0, 0), (min(added, 1), 0)), constant_values=True), (length,))
 
     given = np.repeat(keep(sides[1], site.S)[:, None], site.L, axis=1)
     for name in {(False, False): ("mask", "causal"), (False, True): ("memory_mask",)}.get((sides[0], sides[1]), ()):
@@ -135,24 +136,27 @@ def _lost(run: Pass, site: Site, scores: Scores, kind: str, made: list[Node]) ->
 
     source = on_source_side(site.feeds[1].source)
     masks = [n for n in run.tape.nodes[: site.out.number] if _is_mask(run, n, kind, site.S, source)]
-    if kind == "causal" and (joined := [n for n in made if len(n.parents) > 1 and any(m in n.parents for m in masks)]):
-        return False, joined[-1].place  # it is there, and is lost where it meets the other mask
-    tensors = {id(node.tensor) for node in masks}
-    inner = (scores.anchors or site.mixes)[0]
-    below, owner = inner.place, set(site.call.owner().chain()) - {site.call.owner()}
+    inner, owner = (scores.anchors or site.mixes)[0], site.call.owner()
+    # The attention does apply a mask, and none that would do was dropped on the way: the mistake is in the making.
+    outside = [n for n in made if n.place.file and owner not in n.call.chain() and n.op not in MOVES]
+    joined = [node for node in made if len(node.parents) > 1 and any(mask in node.parents for mask in masks)]
+    if kind == "causal" and joined:
+        return False, joined[-1].place
+    if outside and (not masks if kind == "causal" else any(mask in made for mask in masks)):
+        return False, outside[-1].place
+
+    tensors, below, callers = {id(node.tensor) for node in masks}, inner.place, set(owner.chain()) - {owner}
     for call in inner.call.chain():
         held = any(id(t) in tensors for t in tensors_in(list(call.arguments.values())))
-        builds = any(common(node.call, inner.call) is call for node in masks if node.op != "input")
-        if held or builds:
-            inside = call not in owner
-            if builds and not held and made and made[-1].place.file and not inside:
-                combined = [n for n in made if common(n.call, inner.call) is call and n.call is not call]
-                dropped = [n for n in masks if any(n.call is m.call for m in combined)]
-                return False, dropped[-1].place if dropped else below
-            return inside and held, below
+        if held or any(common(node.call, inner.call) is call for node in masks if node.op != "input"):
+            unused = [
+                mask for mask in masks if mask.place.file and not run.output.follows(mask) and mask.call is not call
+            ]
+            return held and call not in callers, unused[-1].place if unused and made and not held else below
         below = call.site if call.site.file else below
-    own = [node.place for node in made if node.place.file and node.call not in set(inner.call.chain())]
-    return False, own[-1] if own else inner.place
+    return False, owner.site if owner.site.file and any(
+        "mask" in name for name in owner.arguments
+    ) and not made else inner.place
 
 
 def _is_mask(run: Pass, node: Node, kind: str, length: int, source: bool) -> bool:

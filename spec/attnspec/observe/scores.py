@@ -5,6 +5,7 @@ from functools import cached_property
 import numpy as np
 import torch
 
+from attnspec.observe.graph import Unreadable
 from attnspec.observe.sites import Site
 from attnspec.observe.tape import MOVES, Node
 from attnspec.oracle import Array
@@ -27,6 +28,8 @@ class Scores:
 
         (self.bias,) = site.read(self._products(0), self.logits)
         ones, self.level = site.read(self._products(1), self.logits, site.weights)
+        if not self.anchors and np.allclose(self.level.sum(-1), 1) and (self.level >= 0).all():
+            raise Unreadable(f"the weights at line {site.mixes[0].place.line} come from no softmax that it knows")
         with np.errstate(invalid="ignore"):
             self.factor = np.nan_to_num(ones - self.bias, nan=0, posinf=0, neginf=0)
 
@@ -58,7 +61,7 @@ class Scores:
         bias = self.bias
         marked: Array = (bias <= HIDDEN) | (bias >= -HIDDEN) | (self.factor == 0)
         if self.two_valued and not marked.any():
-            marked = bias < bias.max()
+            marked = bias != bias[0, 0, -1, 0]  # the last query may always see the first key
         return marked & ~np.isnan(bias) if self.anchors else bias <= HIDDEN
 
     @cached_property
@@ -66,7 +69,7 @@ class Scores:
         """The cells whose weight is taken away after the softmax."""
         positive = any(node.op != "log_softmax" for node in self.anchors)
         upset = (self.bias >= -HIDDEN).any(-1, keepdims=True)
-        cleared: Array = (self.level <= 1e-7) & ~self.marked & ~upset & positive & self.two_valued
+        cleared: Array = (self.level <= (1e-7 if self.two_valued else 0)) & ~self.marked & ~upset & positive
         return cleared
 
     @cached_property

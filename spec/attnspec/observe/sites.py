@@ -30,6 +30,7 @@ from attnspec.observe.graph import (
 from attnspec.observe.tape import MOVES, Node
 from attnspec.oracle import Array
 
+_MOST_CELLS = 30_000_000
 NOWHERE = -1  # the label of a row that belongs to no one position
 
 
@@ -113,6 +114,18 @@ class Site:
         self.products = list(dict.fromkeys(node for mix in mixes for node in mix.products))
         self.w_o = [node for node in cone if is_dense(node)]
         self.out = self._result(cone)
+        reweighed = (
+            n
+            for n in self.out.children
+            if n.op in ("mul", "div") and not all(p.follows(self.out) for p in n.live_parents)
+        )
+        if not self.w_o and (
+            any(reweighed)
+            or (not graph.axes(self.out) and any(map(is_dense, graph.between([self.out], graph.live[-1:]))))
+        ):
+            raise Unreadable(f"the heads at line {self.out.place.line} go through more than a concatenation and W^O")
+        if sum(m.form.in_left.size * m.form.in_right.shape[1] for m in mixes) > _MOST_CELLS:
+            raise Unreadable("its sequences are too long to follow; name it with a shorter length")
 
         # One row for each query of each head, in the order of the code.
         weights = Gather.of((m.form.left, m.form.in_left.reshape(-1, m.form.in_left.shape[2])) for m in mixes)

@@ -38,6 +38,7 @@ class Recipe:
     settings: Callable[[Sizes], list[Setting]] = lambda _: []
     causal: bool = False  # it is meant to be causal
     masks: bool = True  # the call passes every mask that the component needs
+    positions: bool = True  # if it takes tokens, adding positions is its job
     certain: bool = False  # the call is valid, so an exception is a fault
     partial: bool = False  # it is checked inside a larger component too
 
@@ -257,6 +258,10 @@ class Pass:
                 mask = any(mix.follows(node) for mix in self.graph.live if mix.op == "softmax")
                 if mask or re.search("pad|mask", text_at(node.place) + node.call.code.co_name, re.IGNORECASE):
                     found.setdefault(ids, value)
+        # A mask that compares with 0 all the same, where the model has been told of another id, hides no padding.
+        told = [v for _, _, m in members(self.module) if isinstance(m, nn.Module) for v in _padding_ids(m)]
+        told += _padding_ids(self.module) if isinstance(self.module, nn.Module) else []
+        found = {name: told[0] if id_ == 0 and told and 0 not in told else id_ for name, id_ in found.items()}
         # A model that knows a padding id for one sequence has one for the other.
         return {name: found.get(name, id_) for id_ in list(found.values())[:1] for name in ("tokens", "source")}
 
@@ -269,6 +274,15 @@ class Pass:
         if call is None or not (call.code.co_filename and any(n.place.file for n in self.tape.nodes)):
             return self.tape.stack.root.site
         return Place(call.name, call.code.co_filename, call.code.co_firstlineno)
+
+
+def _padding_ids(module: nn.Module) -> list[int]:
+    named = (
+        value
+        for name, value in vars(module).items()
+        if re.search(r"(?i)pad(ding)?(_?(token_)?i(d|dx|ndex)|_token)?$", name)
+    )
+    return [value for value in named if type(value) is int and not isinstance(module, nn.modules.conv._ConvNd)]
 
 
 def _compared_with(node: Node) -> int | None:

@@ -45,7 +45,9 @@ class Node:
         self.children: list[Node] = []  # live ones
         self.roots: frozenset[str] = frozenset()
         self.ancestry = 1 << number
-        self.learned = isinstance(tensor, nn.Parameter) or (not parents and tensor.requires_grad)
+        self.learned = isinstance(tensor, nn.Parameter) or (
+            tensor.requires_grad and not any(p.tracked for p in parents) and not any(p.roots for p in parents)
+        )
         for parent in parents:
             self.ancestry |= parent.ancestry
             self.learned |= parent.learned and self.real

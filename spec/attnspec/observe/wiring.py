@@ -1,6 +1,7 @@
 """How the sub-layers are joined into layers and stacks. A layer is read against its own children's values."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise, takewhile
 from typing import Literal
 
@@ -11,7 +12,7 @@ from attnspec.observe.frames import Call, common, is_users
 from attnspec.observe.graph import Graph, Unreadable, is_dense, on_source_side
 from attnspec.observe.sites import Feed
 from attnspec.observe.specimen import Pass, made_twice
-from attnspec.observe.tape import MOVES, Node
+from attnspec.observe.tape import MOVES, Node, tensors_in
 from attnspec.oracle import Array
 from attnspec.parts import Joint, Layer, Stack, Sublayer
 from attnspec.subject import Place
@@ -148,15 +149,26 @@ class Wiring:
             place=layers[0].place,
             layers=layers,
             joints=list(zip(joints, [*places, layers[-1].place], strict=True)),
-            final_norm=final.key.place if final else None,
+            final_norm=_called_at(final.call, common(final.call, stack[-1][-1].block.call), final.key.place)
+            if final
+            else None,
             needs_memory=two and not on_source_side(last) and not self.alone,
             memory=[
-                (_called_at(step.block.call, _scope(layer)), self._reads(step.memory, encoders))
+                (self._passed_at(step.memory, step.block.call, _scope(layer)), self._reads(step.memory, encoders))
                 for layer in stack
                 for step in layer
                 if step.memory
             ],
         )
+
+    def _passed_at(self, node: Node, call: Call, scope: Call) -> Place:
+        """The outermost line that hands a value on toward a call."""
+        passing = (
+            c
+            for c in call.chain()
+            if c.site.file and any(t is node.tensor for t in tensors_in(list(c.arguments.values())))
+        )
+        return [_called_at(call, scope), *(c.site for c in passing)][-1]
 
     def _feeds_nothing(self, last: Node) -> bool:
         """An encoder that the decoder ignores is the cross-attention's fault."""
@@ -235,8 +247,11 @@ class Wiring:
             dropped=dropped,
             dropped_at=next((node.place for node in beyond if node.rate), replace(place, component=scope.owner().name)),
             weights=block.identity,
-            made_at=lambda: made_twice(block.call, place),
-            norms=[(norm.identity, _called_at(norm.call, scope, norm.key.place)) for norm in norms],
+            made_at=partial(made_twice, block.call),
+            norms=[
+                (norm.identity, partial(made_twice, norm.call, _called_at(norm.call, scope, norm.key.place)))
+                for norm in norms
+            ],
         )
 
 
@@ -274,7 +289,7 @@ def _wrapped_at(call: Call, scope: Call) -> Place | None:
 
 
 def _route(step: Step) -> tuple[Place, ...]:
-    return (step.block.key.place, *(call.site for call in step.block.key.call.chain()))
+    return (step.block.key.place, Place(str(step.memory is None)), *(call.site for call in step.block.key.call.chain()))
 
 
 def _layers(steps: list[Step]) -> list[list[Step]]:

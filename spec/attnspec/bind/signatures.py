@@ -1,0 +1,110 @@
+"""A component's entry points, with their parameters sorted by what their names and defaults suggest."""
+
+import inspect
+import re
+from dataclasses import dataclass, field
+from types import FunctionType
+
+from torch import nn
+
+from attnspec.bind import names
+from attnspec.bind.catalogue import paths
+from attnspec.bind.settings import OPTIONS, REQUIRED
+from attnspec.bind.slots import annotation, is_named, parameters
+from attnspec.cases import Sizes
+from attnspec.observe.source import syntax_of
+
+# SEQUENCE stands for the input that the argument goes with.
+_FILLERS = {
+    "weight": "attnspec.matrix({d_model}, seed={number})",
+    "positions": "torch.arange(SEQUENCE.size(1)).expand(SEQUENCE.shape[:2])",
+    "segments": "torch.zeros(SEQUENCE.shape[:2], dtype=torch.long)",
+    "zero": "0",
+    "padding": "0",
+    "none": "None",
+}
+_NUMBERS = ("dropout", "scale", "d_k", "h", "device")
+
+
+@dataclass(frozen=True)
+class Argument:
+    method: str
+    name: str
+    required: bool
+    positional: bool
+    within: "Argument | None" = None  # the dict of which it is an item
+
+
+@dataclass
+class Signature:
+    method: str
+    arguments: list[Argument] = field(default_factory=list)
+    sequences: list[Argument] = field(default_factory=list)  # required, or optional with a telling name
+    masks: list[Argument] = field(default_factory=list)
+    others: dict[Argument, list[str]] = field(default_factory=dict)
+
+    def add(self, argument: Argument, default: object, hint: str, sizes: Sizes) -> None:
+        self.arguments.append(argument)
+        name, first = argument.name, not self.sequences and not argument.within
+        role, size = names.argument(name), names.setting(name)
+        is_width = size in ("d_v", "d_model") and len(self.sequences) > 2 and re.search("^d_|dim|size|depth", name)
+        if isinstance(default, bool) or hint == "bool" or (role == "flag" and "mask" not in name):
+            if argument.required or names.switches_causality(name):
+                self.others[argument] = [str(default is True), str(default is not True)]
+        elif default is not REQUIRED and default is not None:
+            if size in _NUMBERS and isinstance(default, int | float):
+                self.others[argument] = (
+                    [str(sizes.dropout)] if size == "dropout" else [repr(default), *_numbers(size, sizes)]
+                )
+        elif first:
+            self.sequences.append(argument)
+        elif role == "mask" and hint != "int":
+            self.masks.append(argument)
+        elif role in _FILLERS or (
+            size and (is_width or (size in _NUMBERS and (size == "d_k" or not names.side(name))))
+        ):
+            filler = role in _FILLERS and _FILLERS[role].format(d_model=sizes.d_model, number=len(self.arguments))
+            if argument.required:
+                self.others[argument] = [*([filler] if filler else _numbers(size or "", sizes)), "None"]
+        elif argument.required or names.side(name):
+            self.sequences.append(argument)
+        else:
+            self.masks.append(argument)
+
+
+def _numbers(role: str, sizes: Sizes) -> list[str]:
+    options = [option for option in OPTIONS[role] if isinstance(option, str)]
+    return [re.sub(r"\bs\.(\w+)", lambda match: str(getattr(sizes, match[1])), option) for option in options]
+
+
+def _signature(method: str, function: object, sizes: Sizes) -> Signature:
+    signature, found = Signature(method), parameters(function)
+    if found and not any(map(is_named, found)):
+        found = [inspect.Parameter("x", inspect.Parameter.POSITIONAL_ONLY)]
+    plain = getattr(function, "__func__", function)
+    tree = syntax_of(plain) if isinstance(plain, FunctionType) else None
+    for parameter in filter(is_named, found):
+        positional = parameter.kind is not parameter.KEYWORD_ONLY
+        argument = Argument(method, parameter.name, parameter.default is REQUIRED, positional)
+        read = paths([tree], {parameter.name}) if tree and names.argument(parameter.name) != "none" else []
+        keys = dict.fromkeys(path[0][1] for path in read if path[0][0] and path[0][1].isidentifier())
+        for key in keys:  # a batch, or several masks, in one dict
+            signature.add(Argument(method, key, True, False, argument), REQUIRED, "", sizes)
+        if not keys:
+            signature.add(argument, parameter.default, annotation(parameter), sizes)
+    return signature
+
+
+def entry_points(built: object, sizes: Sizes) -> list[Signature]:
+    """`forward`; or else `encode` and `decode`, as methods or as the two halves of a model."""
+    if not isinstance(built, nn.Module):
+        method = "module" if callable(built) else "module.forward"
+        return [_signature(method, built if callable(built) else getattr(built, "forward", None), sizes)]
+    for name in ("forward", "__call__"):
+        if getattr(type(built), name) is not getattr(nn.Module, name):
+            return [_signature("module", getattr(built, name), sizes)]
+    for pair in (("encode", "decode"), ("encoder", "decoder")):
+        halves = {f"module.{name}": getattr(built, name, None) for name in pair}
+        if all(map(callable, halves.values())):
+            return [_signature(method, getattr(half, "forward", half), sizes) for method, half in halves.items()]
+    return []
