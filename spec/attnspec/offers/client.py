@@ -1,15 +1,14 @@
 """Hold a gateway client or a config reader to the clauses."""
 
-import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from attnspec.offers.callbacks import Parts, place_of
 from attnspec.offers.stage import Case, Outcome, attempt, play, table
-from attnspec.result import Component, Options
 from attnspec.rules import NotApplicable
-from attnspec.subject import Offer, Part, Place, Subject
+from attnspec.subject import Offer, Part, Place
 
 
 @dataclass
@@ -77,14 +76,6 @@ class ConfigPart:
         return attempt(self.load, name, contents, Outcome())
 
 
-@dataclass
-class ClientOffer(Offer):
-    parts: list[tuple[str, Part]]
-
-    def subject(self, options: Options) -> Subject:
-        return Subject([Component(part.place.component, kind, True) for kind, part in self.parts], list(self.parts))
-
-
 def client(
     chat: Callable[[Path, str], str] | None = None,
     *,
@@ -101,18 +92,12 @@ def client(
     """
     if not (chat or (config and not logprobs and not embed)):
         raise TypeError("attnspec.client needs a chat function, or a config function alone")
-    parts: list[tuple[str, Part]] = [("config", ConfigPart(_place(config), config))] if config else []
+    parts: list[tuple[str, Part]] = [("config", ConfigPart(place_of(config, "config"), config))] if config else []
     if chat:
         calls: dict[str, Callable[[Path], Any]] = {"chat": lambda path: chat(path, table()["prompt"])}
         if logprobs:
             calls["logprobs"] = lambda path: logprobs(path, table()["prompt"], table()["top_logprobs"])
         if embed:
             calls["embed"] = lambda path: embed(path, list(table()["inputs"]))
-        parts.append(("client", ClientPart(_place(chat), calls, cause)))
-    return ClientOffer(parts)
-
-
-def _place(function: Callable[..., Any]) -> Place:
-    code = getattr(inspect.unwrap(function), "__code__", None)
-    name = getattr(function, "__qualname__", type(function).__name__)
-    return Place(name, code.co_filename, code.co_firstlineno) if code else Place(name)
+        parts.append(("client", ClientPart(place_of(chat, "chat"), calls, cause)))
+    return Parts(parts)
