@@ -1,6 +1,7 @@
 """`attnspec.check`: the verdict on a class or an instance, in the running Python or notebook."""
 
 import io
+import os
 import random
 import sys
 from collections.abc import Iterable, Iterator
@@ -14,7 +15,7 @@ from attnspec.bind.program import Binder
 from attnspec.checker import check_subject, quietly
 from attnspec.loader import Program
 from attnspec.report.text import verdict
-from attnspec.result import Options, Result
+from attnspec.result import Finding, Options, Result, Stage
 from attnspec.settings import selection
 from attnspec.subject import joined
 
@@ -43,7 +44,20 @@ def check(subject: object, *, strict: bool = False, select: Iterable[str] = ()) 
         binder.scope["instance"] = subject
         binder.bind_value(definition.__name__, subject, "instance")
         observed = joined(offer.subject(options) for offer in binder.offers())
-        return Report(**vars(check_subject(definition.__name__, observed, options)))
+        report = Report(**vars(check_subject(definition.__name__, observed, options)))
+    _cite_cells(report)
+    return report
+
+
+def _cite_cells(report: Report) -> None:
+    """Jupyter names a cell's code after a temporary file. Its user knows it as `In[3]`."""
+    shell = "IPython" in sys.modules and sys.modules["IPython"].get_ipython()
+    if not shell:
+        return
+    places: list[Finding | Stage] = [*report.findings, *(stage for table in report.shapes for stage in table.stages)]
+    for place in places:
+        if place.file and (label := shell.compile.format_code_name(os.path.abspath(place.file))):
+            place.file = label[1]
 
 
 def _home(definition: type | FunctionType) -> ModuleType:

@@ -1,12 +1,13 @@
 """Runs the clauses under pytest, one test per clause. There is no entry point: opt in with `-p attnspec.plugin`."""
 
 from collections.abc import Iterator
+from functools import wraps
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import pytest
 import torch
-from hypothesis import HealthCheck, configuration, settings
+from hypothesis import HealthCheck, Phase, configuration, settings
 from syrupy.assertion import SnapshotAssertion
 from syrupy.extensions.amber import AmberSnapshotExtension
 from syrupy.location import PyTestLocation
@@ -43,6 +44,8 @@ def pytest_configure(config: pytest.Config) -> None:
         deadline=None,
         database=None,
         max_examples=20,
+        phases=set(Phase) - {Phase.explain},  # it reruns a failure hundreds of times
+        report_multiple_bugs=False,  # or a failure is a group of exceptions, and no AssertionError
         suppress_health_check=[HealthCheck.too_slow],
     )
     settings.load_profile("attnspec")
@@ -92,13 +95,23 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
     if not clause.kind:
         return None
     fixtures = {name: value for name, value in pyfuncitem.funcargs.items() if name in clause.parameters}
-    judgement = judge(clause, pyfuncitem.function, config.stash[SUBJECT].of(clause.kind), **fixtures)
+    examples: list[str] = []
+
+    @wraps(pyfuncitem.function)
+    def test(**arguments: object) -> None:
+        try:
+            pyfuncitem.function(**arguments)
+        except AssertionError as error:
+            examples.extend(getattr(error, "__notes__", ()))  # the sizes at which Hypothesis saw it fail
+            raise
+
+    judgement = judge(clause, test, config.stash[SUBJECT].of(clause.kind), **fixtures)
     strict = config.getoption("strict_paper") or config.getoption("subject") == REFERENCE
     result = Result("", strict, findings=findings([judgement]))
     lines = [f"{f.file}:{f.line} {f.cause}: {f.message}\nhelp: {f.help}" for f in result.findings if result.fails(f)]
     lines += [f"not checked: {part.place.component}: {reason}" for part, reason in judgement.unchecked]
     if lines:
-        pytest.fail("\n".join(lines), pytrace=False)
+        pytest.fail("\n".join(lines + examples), pytrace=False)
     if not judgement.applied:
         pytest.skip("the subject has no such part")
     return True
@@ -106,6 +119,8 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
 
 def pytest_sessionfinish(session: pytest.Session) -> None:
     """A run that checked nothing, or left a component out, is incomplete."""
+    if session.config.getoption("subject") != REFERENCE:  # its summary would advise a user to update our snapshots
+        session.config.pluginmanager.unregister(name="syrupy")
     loaded = session.config.stash.get(SUBJECT, None)
     if loaded is None or session.exitstatus != pytest.ExitCode.OK:
         return

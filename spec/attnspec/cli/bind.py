@@ -6,6 +6,7 @@ from argparse import ArgumentParser, Namespace
 from attnspec.cli.common import add_limits, limits, usage_error
 from attnspec.loader import LoadError, opened
 from attnspec.report.terminal import emit
+from attnspec.subject import Offer
 from attnspec.workers import Stopped, isolated
 
 
@@ -29,9 +30,16 @@ def run(arguments: Namespace) -> int:
 def _adapter(target: str) -> tuple[str, int]:
     from attnspec.bind.program import Binder
     from attnspec.bind.script import Unbound
-    from attnspec.checker import quietly
+    from attnspec.checker import SHIPPED, quietly
 
+    if target in SHIPPED:
+        first, *others = SHIPPED[target]
+        if others:
+            raise LoadError(f"{target} is checked through the adapter files in {first.parent}.")
+        return first.read_text("utf-8"), 0
     with opened(target) as program, quietly():
+        if any(isinstance(value, Offer) for entry in program.entries for value in vars(entry).values()):
+            raise LoadError(f"{target} is already an adapter: run `attnspec check` on it.")
         binder = Binder(program).bind_all()
         if not binder.bindings:
             raise LoadError(f"no part of a Transformer was found in {target}.")

@@ -43,7 +43,7 @@ def run(arguments: Namespace) -> int:
 
 
 def _tables(sizes: dict[str, int], target: str) -> list[ShapeTable]:
-    from attnspec.adapter import TorchComponent
+    from attnspec.adapter import TorchComponent, unchecked
     from attnspec.checker import cited, offers_of
     from attnspec.observe.shapes import shape_tables
 
@@ -53,9 +53,8 @@ def _tables(sizes: dict[str, int], target: str) -> list[ShapeTable]:
             recipes = [recipe for recipe in recipes if recipe.name == "MultiHeadAttention"][:1]
         tables, reasons = shape_tables([replace(r, sizes=replace(r.sizes, **sizes)) for r in recipes], sizes)
         if not tables:
-            raise LoadError(
-                f"no attention of {target} could be run{''.join(f': {r}' for r in reasons[:1])}. See `attnspec check`."
-            )
+            reasons += [f"{offer.name}: {offer.reason}" for offer in offers if isinstance(offer, unchecked)]
+            raise LoadError(" ".join([f"no attention of {target} could be run.", *reasons[:1]]))
         tables = cited(tables)
     if target == "attnref":  # its lines are of no use to the user
         tables = [replace(t, stages=[replace(s, file=None, line=None) for s in t.stages]) for t in tables]
