@@ -1,0 +1,186 @@
+"""Each command and interface against `python -c "import torch"`, as a ratio of wall times: lower is better.
+
+Every run is a new process, on two cores. The import is timed between the commands of each round, and the ratios are
+of medians. Memory is the peak proportional set size of a command and its workers together, sampled in runs of its own.
+"""
+
+import argparse
+import json
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import time
+from contextlib import chdir, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import median
+from tempfile import TemporaryDirectory, TemporaryFile
+
+import psutil
+
+ROOT = Path(__file__).resolve().parents[1]
+PROGRAMS = ROOT / "spec" / "selftest" / "programs"
+WHOLE_MODELS = ("tutorial", "factory", "time_first", "module_globals")
+CORES, FLAT = 2, 1.1  # memory is flat if it grows by no more than this factor
+ROWS_PER_IMPORT = 5
+
+
+@dataclass
+class Row:
+    work: str
+    line: str
+    target: float | None = None
+    status: int = 0  # a command that ends otherwise has not done the work, and is not timed
+    quick: bool = False
+    times: list[float] = field(default_factory=list)
+
+
+def rows():
+    call = "python -c 'import attnspec, model, attention; assert attnspec.check({}).verdict == \"pass\"'".format
+    return [
+        Row("--help", "attnspec --help", 0.25, quick=True),
+        Row("explain, one clause", "attnspec explain attention.scale", 0.25, quick=True),
+        Row("explain, the list", "attnspec explain", 0.25),
+        Row("check, one attention class", "attnspec check attention.py", 1.15, quick=True),
+        Row("check, one faulty attention class", "attnspec check faulty.py", 1.15, status=1),
+        Row("check, an encoder-decoder", "attnspec check model.py", 1.6, quick=True),
+        Row("check, the same in a 5000-line script", "attnspec check script.py"),
+        Row("check, the same as an HTML page", "attnspec check model.py --format html"),
+        Row("check, a notebook with one class", "attnspec check small.ipynb"),
+        Row("check, a notebook with 1000 cells", "attnspec check large.ipynb"),
+        Row("check, a folder with one class", "attnspec check small"),
+        Row("check, a folder with 200 files", "attnspec check large"),
+        Row("bind, one attention class", "attnspec bind attention.py"),
+        Row("bind, an encoder-decoder", "attnspec bind model.py"),
+        Row("shapes, the reference", "attnspec shapes"),
+        Row("shapes, a model at base size", "attnspec shapes model.py --config base.toml"),
+        Row("attnspec.check, one attention class", call("attention.MultiHeadAttention")),
+        Row("attnspec.check, a base model's instance", call("model.Transformer(1000, 1000)")),
+        Row("suite, one attention class", "python -m pytest -q test_attention.py"),
+        Row("suite, an encoder-decoder", "python -m pytest -q test_model.py"),
+        Row("vectors export", "attnspec vectors export vectors"),
+        Row("vectors verify, every result wrong", "attnspec vectors verify vectors zeros.json", status=1),
+    ]
+
+
+def write(name, text):
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
+    Path(name).write_text(text, "utf-8")
+    return name
+
+
+def notebook(sources):
+    return json.dumps({"nbformat": 4, "cells": [{"cell_type": "code", "source": source} for source in sources]})
+
+
+def program(name):
+    return (PROGRAMS / f"{name}.py").read_text("utf-8")
+
+
+def write_inputs():
+    attention, model = program("attention/separate"), program("models/tutorial")
+    chores = [
+        f"def mean_{n}(rows):\n    kept = rows[:{n}]\n    return sum(kept) / len(kept)\n\n\n" for n in range(1000)
+    ]
+    files = {
+        "attention.py": attention,
+        "faulty.py": attention.replace("sqrt(self.d_k)", "sqrt(self.d_model)"),
+        "model.py": model,
+        "script.py": model + "".join(chores),
+        "small.ipynb": notebook(attention.split("\n\n\n")),
+        "large.ipynb": notebook(model.split("\n\n\n") + chores),
+        "small/attention.py": attention,
+        "large/model.py": model,
+        **{f"large/tools/part_{n}.py": "".join(chores[n : n + 20]) for n in range(199)},
+        "base.toml": "[model]\nd_model = 512\nh = 8\n",
+        **{f"test_{n}.py": f"from attnspec import suite\ntest = suite('{n}.py')\n" for n in ("attention", "model")},
+    }
+    for name, text in files.items():
+        write(name, text)
+    seconds("attnspec vectors export vectors")
+    vectors = json.loads(Path("vectors/vectors.json").read_bytes())["vectors"]
+    zeros = {vector["id"]: [0] * len(vector["expected"]["data"]) for vector in vectors}
+    write("zeros.json", json.dumps({"version": 1, "results": zeros}))
+
+
+def check_many(folder, sources, count):
+    names = [write(f"{folder}/{n}/model.py", sources[n % len(sources)]) for n in range(count)]
+    return f"attnspec check --jobs {CORES} {' '.join(names)}"
+
+
+def seconds(line, status=0, watch=subprocess.Popen.wait):
+    name, *arguments = shlex.split(line)
+    with TemporaryFile() as output:
+        command = [shutil.which(name, path=Path(sys.executable).parent), *arguments]
+        start = time.perf_counter()
+        with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output) as process:
+            watch(process)
+        elapsed = time.perf_counter() - start
+        if process.returncode != status:
+            output.seek(0)
+            sys.exit(f"`{line[:80]}` ended with {process.returncode}, not {status}:\n{output.read().decode()[-2000:]}")
+    return elapsed
+
+
+def peak_bytes(line):
+    samples = []
+
+    def watch(process):
+        parent = psutil.Process(process.pid)
+        while process.poll() is None:
+            with suppress(psutil.Error):  # a worker ended meanwhile
+                uses = [each.memory_full_info() for each in (parent, *parent.children(recursive=True))]
+                samples.append(sum(getattr(use, "pss", use.uss) for use in uses))
+            time.sleep(0.02)
+
+    seconds(line, watch=watch)
+    return max(samples)
+
+
+def report(work, figure, ratio, target):
+    outcome = "" if target is None else f"{target:>8.2f}  {'met' if ratio <= target else 'missed'}"
+    print(f"{work:<44}{figure:>10}{ratio:>7.2f}{outcome}", flush=True)
+
+
+def measure(quick):
+    write_inputs()
+    chosen, imports = [row for row in rows() if row.quick or not quick], []
+    floor = "python -c 'import torch'"
+    seconds("attnspec check attention.py")  # fills the file cache and writes the bytecode
+    for _ in range(1 if quick else 3):
+        for number, row in enumerate(chosen):
+            if number % ROWS_PER_IMPORT == 0:
+                imports.append(seconds(floor))
+            row.times.append(seconds(row.line, row.status))
+    print(f"{'work':<44}{'measured':>10}{'ratio':>7}{'target':>8}")
+    report("import torch", f"{median(imports):.2f} s", 1, None)
+    for row in chosen:
+        report(row.work, f"{median(row.times):.2f} s", median(row.times) / median(imports), row.target)
+
+    count, many = (8, 50) if quick else (100, 1000)
+    before = seconds(floor)
+    each = seconds(check_many("class", [program(f"models/{name}") for name in WHOLE_MODELS], count)) / count
+    ratio = each / median([median(imports), before, seconds(floor)])
+    report(f"check, each of {count} whole models", f"{each:.2f} s", ratio, None if quick else 0.3)
+
+    few, lots = (check_many("cheap", [program("models/feed_forward")], n) for n in (10, many))
+    low = max(peak_bytes(few) for _ in range(2 if quick else 6))  # the samples of one short run miss its peak
+    high = peak_bytes(lots)
+    report("peak memory, 10 small targets", f"{low / 2**20:.0f} MiB", 1, None)
+    report(f"peak memory, {many} against those 10", f"{high / 2**20:.0f} MiB", high / low, FLAT)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--quick", action="store_true", help="the main rows once, and fewer targets")
+    quick = parser.parse_args().quick
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:CORES])
+    with TemporaryDirectory() as folder, chdir(folder):
+        measure(quick)
+
+
+if __name__ == "__main__":
+    main()
