@@ -69,7 +69,7 @@ def case(sizes: Sizes, scenario: Scenario, padding: dict[str, int]) -> dict[str,
     order = causal(s.L) if scenario == "masked" else np.ones((s.L, s.L), bool)
     mask, memory_mask = order & keep[:, None], np.repeat(source_keep[:, None], s.L, axis=1)
     if scenario in ("pattern", "empty"):
-        mask, memory_mask = (_pattern(random, m.shape, scenario) for m in (mask, memory_mask))
+        mask, memory_mask = (_pattern(m.shape, scenario) for m in (mask, memory_mask))
     return inputs | {
         **{"mask": mask, "causal": order, "keep": keep, "lengths": keep.sum(1)},
         **{"memory_mask": memory_mask, "source_keep": source_keep, "source_lengths": source_keep.sum(1)},
@@ -81,8 +81,8 @@ def _keep(length: int, pads: Array, scenario: Scenario) -> Array:
     return keep[:, ::-1].copy() if scenario == "left" else keep
 
 
-def _pattern(random: np.random.Generator, shape: tuple[int, ...], scenario: Scenario) -> Array:
-    mask: Array = random.random(shape) < 0.6
+def _pattern(shape: tuple[int, ...], scenario: Scenario) -> Array:
+    mask: Array = np.random.default_rng(3762).random(shape) < 0.6
     mask[..., 0] = True
     mask[-1, -1] &= scenario != "empty"
     return mask

@@ -76,9 +76,9 @@ def check_subject(target: str, subject: Subject, options: Options) -> Result:
     result.pictures = list({picture.title: picture for picture in reversed(subject.pictures)}.values())[::-1]
     if (options.dtype or options.device != "cpu") and subject.of("run"):
         asked = f"{options.dtype or 'float32'} on {options.device}"
-        if subject.of("kernel"):
+        if "passed" in (status for id_, status in result.clauses.items() if id_.startswith("kernel.")):
             result.notes.append(f"The kernel clauses ran in {asked}; the others in float32 on the CPU.")
-        else:
+        elif not subject.of("kernel"):
             result.reason = f"It has no plain attention to run in {asked}. Offer a kernel: see docs/porting.md."
     return result
 

@@ -83,7 +83,7 @@ class Definition:
     @cached_property
     def has_attention(self) -> bool:
         """Whether its own code has the look of one: a softmax and two products, or torch's own."""
-        products = len(re.findall(r"matmul|bmm|einsum| @ |\.sum\(", self.source))
+        products = len(re.findall(r"matmul|bmm|einsum| @ |\.(?:sum|mean)\(", self.source))
         weighs = re.search(r"(?i)softm(ax|in)|exp2?\(", self.source) or re.search("(?i)att", self.name)
         inherits = self.is_class and issubclass(self.value, _TORCHS)
         return bool(

@@ -42,8 +42,9 @@ _KEYS = (
     "{}[:, None, None]",
     "{}[:, None]",
     "{}",
-    "{}[:, None].repeat(1, {n}, 1)",
-    "{}[:, None, None].repeat(1, 1, {n}, 1)",
+    "{0}[:, None].repeat(1, {0}.size(1), 1)",
+    "{0}[:, None, None].repeat(1, 1, {0}.size(1), 1)",
+    "{0}[:, None].repeat(1, {0}.size(1), 1).repeat_interleave({h}, 0)",
 )
 _SHAPES = {
     **dict.fromkeys(("mask", "memory_mask"), _FULL),
@@ -93,18 +94,18 @@ def contents(argument: Argument, inputs: set[str], alone: bool) -> list[str]:
     return main + source if names.side(argument.name) in ("target", "query") else source + main
 
 
-def forms(content: str, heads: int, length: int, unbatched: bool) -> Iterator[list[Form]]:
+def forms(content: str, heads: int, unbatched: bool) -> Iterator[list[Form]]:
     """For each shape, its polarities."""
     polarities = list(POLARITIES)[: 1 if content.endswith("lengths") else None]
     for shape in ("{}[0]",) * (unbatched and content != "causal") + _SHAPES[content]:
-        yield [Form(content, shape.format(content, h=heads, n=length), polarity) for polarity in polarities]
+        yield [Form(content, shape.format(content, h=heads), polarity) for polarity in polarities]
 
 
 def _tries(argument: Argument, trial: Trial, alone: bool, run: Callable[[Form], Trial]) -> Iterator[tuple[Form, Trial]]:
     sizes = trial.guess.sizes
     heads = trial.sites[0].h if trial.sites else sizes.h
     for content in contents(argument, set(trial.guess.inputs), alone):
-        for polarities in forms(content, heads, sizes.S if content == "source_keep" else sizes.L, sizes.B == 1):
+        for polarities in forms(content, heads, sizes.B == 1):
             for form in polarities:
                 yield form, (tried := run(form))
                 if tried.error and not re.search(_MISTYPED, str(tried.error)):
@@ -164,7 +165,7 @@ def _fit(form: Form, trial: Trial, usual: list[Site], before: list[Array], opene
         fit = _match(sees, wanted, real, others)
         if fit is Fit.OTHER and not wanted.all() and len(own := opened()) > number and own[number].any():
             fit = _match(sees, wanted, real, [own[number]])
-        if form.content.endswith("lengths") and (sees != wanted).all():  # lengths have no other polarity
+        if fit is Fit.OTHER and form.content.endswith("lengths") and _cuts_rows(sees, before[number]):
             fit = Fit.MISPLACED
         if fit is Fit.OTHER and np.array_equal(sees, before[number]):
             continue
@@ -174,6 +175,14 @@ def _fit(form: Form, trial: Trial, usual: list[Site], before: list[Array], opene
             return fit
         best = max(best, fit)
     return best
+
+
+def _cuts_rows(sees: Array, before: Array) -> bool:
+    """Whether each row is cut at one key, as lengths do. They have no other form, so this one stands, right or wrong."""
+    edges = np.diff((sees | ~before).astype(int), axis=-1)
+    return not np.array_equal(sees, before) and bool(
+        (np.abs(edges).sum(-1) <= 1).all() and (edges == edges[:, :, :1]).all()
+    )
 
 
 def _match(sees: Array, wanted: Array, real: Array, others: list[Array]) -> Fit:
@@ -246,7 +255,7 @@ def settle(plan: Plan, usual: Trial, attempt: Attempt, alone: bool) -> Masks:
         fits = _fits(found.plan, argument, usual, before, attempt, alone)
         if best := _best(fits):
             found.take(argument, best)
-        elif "mask" in argument.name.lower() and not re.search(_OTHER_MASKS, argument.name):
+        elif re.search("(?i)mask|lens$|lengths|pad", argument.name) and not re.search(_OTHER_MASKS, argument.name):
             unexplained[argument] = fits
 
     two = bool({"memory", "source", "k"} & set(usual.guess.inputs))

@@ -144,7 +144,7 @@ class Binder:
     def _cover(self, run: Pass, definition: Definition, kinds: dict[str, str]) -> None:
         ran = {type(call.module) for call in run.tape.stack.calls} | {type(run.module)}
         every = self.catalogue.definitions.values()
-        classes = [d for d in every if d.is_class and any(issubclass(cls, d.value) for cls in ran)]
+        classes = [d for d in every if d.is_class and any(d.value in cls.__mro__ for cls in ran)]
         self._covered |= {definition, *classes}
         self._covered |= {other for d in (definition, *classes) for other in d.reach if not other.is_class}
         attentions = {type(site.call.owner().module) for site in run.sites}

@@ -9,7 +9,7 @@ from itertools import combinations, groupby, islice, permutations
 from math import isclose
 
 import numpy as np
-from torch import nn
+from torch import Tensor, nn
 
 from attnspec.bind import names
 from attnspec.bind.calls import Plan, layouts, plans
@@ -20,6 +20,7 @@ from attnspec.bind.surroundings import Surroundings, own_sizes
 from attnspec.bind.trials import GOOD, Bench, Exhausted, Guess, Trial
 from attnspec.cases import Scenario, Sizes
 from attnspec.observe.scores import Scores
+from attnspec.observe.specimen import members
 
 _WIDER = [{"d_model": d, "h": h, "d_k": d // h, "d_v": d // h} for d, h in ((96, 4), (128, 4), (512, 8), (768, 12))]
 _CONSTRUCTORS = 120
@@ -65,8 +66,12 @@ class Search:
                     self._note(Found(None, Trial(guess, error), choice))
                     continue
                 guess = _fitted(guess, built)
+                before = self.best
                 if self._is_promising(guess):
-                    self._call(choice, guess, built, thorough)
+                    self._call(choice, guess, built, thorough=False)
+                if thorough and self.best is not before:
+                    with self.bench.holding_back():  # the constructor may be what is wrong
+                        self._call(choice, guess, built, thorough=True)
                 if self._is_settled():
                     break
         return self.best and self._innocent(self.best)
@@ -124,7 +129,8 @@ class Search:
         for layout in list(layouts(built, guess.sizes))[: None if thorough else 1]:
             candidates = list(plans(built, guess.sizes, layout))
             for resized in islice(self._lengths(guess, built), None if thorough else 1):
-                self.calls(choice, resized, candidates)
+                if not (thorough and layout == "batch-first" and resized is guess):  # that is the quick search
+                    self.calls(choice, resized, candidates)
                 best = self.best
                 if not best or not best.plan or best.trial.rank.complete:
                     break
@@ -179,7 +185,9 @@ class Search:
             yield replace(guess, sizes=tied, settings=settings)
         held = self.around.values | {name: value for module in modules for name, value in vars(module).items()}
         lengths = [value for name, value in held.items() if names.setting(name) == "max_len" and type(value) is int]
-        lengths += [side for module in modules for table in module.buffers(False) for side in table.shape]
+        lengths += [
+            side for *_, t in members(built) if isinstance(t, Tensor) and not t.requires_grad for side in t.shape
+        ]
         for length in [n for n in dict.fromkeys(lengths) if 1 < n <= 128 and n not in (sizes.d_model, sizes.B)][:2]:
             yield replace(guess, sizes=replace(sizes, L=length, S=length))
         yield replace(guess, sizes=replace(sizes, B=1))

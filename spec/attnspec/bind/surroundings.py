@@ -50,7 +50,7 @@ class Surroundings:
     def consider(self, holder: str, name: str, value: object) -> None:
         role = names.setting(name)
         setting = role and f"({holder}, {name!r}, {OPTIONS[role][0]})"
-        if setting and isinstance(value, Absent):
+        if setting and isinstance(value, Absent) and not re.match("[A-Z][a-z]", name):  # and is no class
             self.needed.append(setting)
         elif isinstance(value, int | float) and is_number(value):
             self.values.setdefault(name, value)

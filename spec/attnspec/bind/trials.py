@@ -2,7 +2,8 @@
 
 import gc
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -16,7 +17,7 @@ from attnspec.observe.sites import Site
 from attnspec.observe.specimen import MOST_PARAMETERS, Pass, Recipe, Specimen, members
 from attnspec.observe.wiring import Wiring
 
-BUDGET = 900  # guesses for one class; a call that fails costs about a millisecond
+BUDGET = 1200  # guesses for one class; a call that fails costs about a millisecond
 
 
 class Exhausted(Exception):
@@ -121,6 +122,15 @@ class Bench:
         self.scope, self.needs_attention, self.left = scope, needs_attention, BUDGET
         self._weight = 0
         self._built: tuple[object, Specimen | Exception] | None = None
+
+    @contextmanager
+    def holding_back(self) -> Iterator[None]:
+        """Keeps half of the guesses that are left for after the block."""
+        kept = self.left // 2
+        self.left -= kept
+        with suppress(Exhausted):
+            yield
+        self.left = max(self.left, 0) + kept
 
     def evaluate(self, text: str) -> Any:
         return eval(compile(text, GENERATED, "eval"), self.scope)

@@ -35,8 +35,14 @@ def test_no_device_is_written_in(run):
 
 @clause("model.any-length", paper="3.5", why=why.fixed_length)
 def test_no_length_is_written_in(resizable):
-    """The same weights serve sequences of another length, and batches of another size."""
+    """The same weights serve sequences of another length."""
     assert why.other_length(resizable) is None
+
+
+@clause("model.any-batch", source="PyTorch", why=why.batch)
+def test_no_batch_size_is_written_in(resizable):
+    """The same weights serve a batch of another size."""
+    assert why.batch_failure(resizable) is None
 
 
 @clause("model.finite", source="PyTorch", why=why.not_finite)

@@ -165,7 +165,11 @@ def given(attention: Attention) -> Iterator[Diagnosis]:
         diagnosis = said("padding-leaks", place, "lets real positions see padding, though there is a mask for it.")
     else:
         diagnosis = said(
-            "unexplained", masking.applied_at, "first differs at the mask: it hides other keys than it is told to."
+            "unexplained",
+            masking.applied_at,
+            "first differs at the mask: it hides other keys than it is told to.",
+            "causal-missing",
+            "cross-attention-mask",
         )
     yield drawn(diagnosis, expected, sees)
 

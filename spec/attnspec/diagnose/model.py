@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from attnspec.cases import Sizes
 from attnspec.diagnose.common import said
 from attnspec.parts import Dependence, Event, Model, Resizable, Run
 from attnspec.rules import ANY_FAULT, Diagnosis
@@ -47,13 +48,27 @@ def widths(resizable: Resizable) -> Iterator[Diagnosis]:
 
 
 def other_length(resizable: Resizable) -> Event | None:
-    s = resizable.sizes
-    return resizable.failure(s.other_length()) or resizable.failure(replace(s, B=s.B - 1 or 1))
+    return resizable.failure(resizable.sizes.other_length())
 
 
 def fixed_length(resizable: Resizable) -> Iterator[Diagnosis]:
     if failure := other_length(resizable):
-        yield said("length-hard-coded", failure.place, f"works at one length or batch size only: {failure.text}")
+        yield said("length-hard-coded", failure.place, f"works at one length only: {failure.text}")
+
+
+def batch_failure(resizable: Resizable) -> Event | None:
+    s = resizable.sizes
+    return resizable.failure(replace(s, B=s.B - 1 or Sizes.B))
+
+
+def batch(resizable: Resizable) -> Iterator[Diagnosis]:
+    if failure := batch_failure(resizable):
+        if resizable.sizes.B == 1 and not failure.stored:
+            yield said(
+                "crash", failure.place, f"raises on a batch of more than one sample: {failure.text}", *_MISMATCHING
+            )
+        else:
+            yield said("length-hard-coded", failure.place, f"works at one batch size only: {failure.text}")
 
 
 def unequal_lengths(resizable: Resizable) -> Iterator[Diagnosis]:

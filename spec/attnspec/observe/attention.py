@@ -238,9 +238,12 @@ def _inputs(site: Site, alone: bool) -> tuple[list[str], list[str], Place | None
     reads = [name(source) for source in sources]
     passed = [graph.tape.known(t) for t in tensors_in(list(site.call.owner().arguments.values()))]
     arguments = [name(nodes[0]) for nodes in passed if nodes and nodes[0].roots and graph.axes(nodes[0])]
+    # Only a module that is just this attention, and takes q, k and v, says by its arguments what they should be.
+    owned = sum(node.op == "softmax" and site.call.owner() in node.call.chain() for node in graph.live)
+    arguments = arguments if len(arguments) > 2 and owned <= len(site.mixes) else []
     others = [read for read in (*reads[1:], *arguments) if read.startswith("the memory")]
     should_read = [reads[0], *[others[0] if others else reads[0]] * 2]
-    callers_fault = len(arguments) > 2 and sorted(arguments) == sorted(reads)
+    callers_fault = sorted(arguments) == sorted(reads)
     return reads, should_read, site.call.owner().site if callers_fault else None
 
 

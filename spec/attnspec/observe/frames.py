@@ -59,7 +59,8 @@ class Call:
 class Stack:
     """Gives the current call. Frames are kept alive, so one frame is one Call."""
 
-    def __init__(self, outermost: FrameType, name: str) -> None:
+    def __init__(self, outermost: FrameType, name: str, adapter: object) -> None:
+        self._adapter = getattr(adapter, "__code__", None)
         self.root = Call(outermost.f_code, None, None, Place(name), {})
         self._calls = {outermost: self.root}
 
@@ -76,7 +77,8 @@ class Stack:
 
     def _at(self, frame: FrameType | None) -> tuple[Call, Place]:
         while frame and frame not in self._calls:
-            if is_users(frame.f_code.co_filename) or frame.f_code.co_name == "forward":
+            code = frame.f_code
+            if code is not self._adapter and (is_users(code.co_filename) or code.co_name == "forward"):
                 self._calls[frame] = Call(frame.f_code, _self(frame), *self._at(frame.f_back), dict(frame.f_locals))
                 break
             frame = frame.f_back

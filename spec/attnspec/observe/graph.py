@@ -18,6 +18,7 @@ from attnspec.oracle import Array
 from attnspec.subject import Place
 
 PRODUCTS = frozenset({"matmul", "bmm", "mm", "einsum", "baddbmm", "addmm", "linear", "conv1d", "tensordot"})
+_TOTALS = ("sum", "mean")
 ACTIVATIONS = frozenset(
     "relu relu6 gelu silu elu selu celu leaky_relu prelu mish tanh sigmoid softplus hardtanh hardswish".split()
 )
@@ -41,7 +42,7 @@ def array(tensor: Tensor) -> Array:
 
 def is_product(node: Node) -> bool:
     """A sum of products of two live values, as QKᵀ is."""
-    if node.op == "sum" and node.live_parents:
+    if node.op in _TOTALS and node.live_parents:
         inner = node.live_parents[0]
         return inner.op == "mul" and len({parent.shape for parent in inner.live_parents}) == 2
     return node.op in PRODUCTS and len(node.live_parents) >= 2
@@ -106,7 +107,7 @@ class Contraction:
 
 
 def contraction(node: Node) -> Contraction:
-    left, right = (node.live_parents[0] if node.op == "sum" else node).live_parents[-2:]
+    left, right = (node.live_parents[0] if node.op in _TOTALS else node).live_parents[-2:]
     a, b, out = _subscripts(node, len(left.shape), len(right.shape))
     # An axis of size 1 is broadcast, so it is as if the factor did not have it.
     axes = [{x: n for x, n in zip(*pair, strict=True) if n > 1} for pair in ((a, left.shape), (b, right.shape))]
@@ -137,14 +138,14 @@ def contraction(node: Node) -> Contraction:
 
 def _subscripts(node: Node, left: int, right: int) -> tuple[str, str, str]:
     """The product in einsum's notation, with no ellipsis."""
-    if node.op == "sum":
+    if node.op in _TOTALS:
         labels = "abcdefgh"[: max(left, right)]
         axis = node.kwargs.get("dim", node.kwargs.get("axis", node.args[-1]))
         if isinstance(axis, int):
             return labels[-left:], labels[-right:], labels.replace(labels[axis], "")
     equation = node.args[0] if node.op == "einsum" else "...mc,...cn->...mn"
     terms = re.split(",|->", str(equation).replace(" ", ""))
-    if len(terms) != 3 or min(left, right) < 2 or node.op in ("sum", "linear", "conv1d", "tensordot"):
+    if len(terms) != 3 or min(left, right) < 2 or node.op in (*_TOTALS, "linear", "conv1d", "tensordot"):
         raise Unreadable(f"the product at line {node.place.line} is no plain matrix product")
     widths = [rank - len(term.replace("...", "")) for term, rank in zip(terms, (left, right), strict=False)]
     a, b, out = (t.replace("...", "012345"[6 - n :]) for t, n in zip(terms, (*widths, max(widths)), strict=True))

@@ -37,10 +37,14 @@ def inventory(wiring: Wiring, name: str) -> list[Component]:
     if not holds:
         raise Unreadable("it holds no attention, feed-forward, norm, embedding or positional encoding")
 
+    # A class is named for the most that any of its calls holds. A wrapper around one part is a sub-layer.
+    owners = {holder.owner() for holder in (*(site.call for site in run.sites), *(b.call for b in wiring.networks))}
     kinds = {name: _kind(holds[root])}
-    for call, held in holds.items():
+    for call in sorted(holds, key=lambda call: -len(holds[call])):
         if call is not root and is_users(call.code.co_filename):
-            kinds.setdefault(call.name, _kind(holds[call.owner()] or held))
+            kind = _kind(holds[call])
+            wraps = kind in ("multi-head", "feed-forward") and call.owner() not in owners
+            kinds.setdefault(call.name, "sub-layer" if wraps else kind)
     return [Component(component, kind, True) for component, kind in kinds.items()]
 
 

@@ -43,8 +43,9 @@ class Lenient(TorchFunctionMode):
         self.views: list[Place] = []
         self.dropouts: list[Dropout] = []
 
-    def start(self) -> Self:
-        self.stack = Stack(sys._getframe(1), self.name)
+    def start(self, adapter: object) -> Self:
+        """`adapter` is the function about to be called, which is no part of the user's model."""
+        self.stack = Stack(sys._getframe(1), self.name, adapter)
         return self
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

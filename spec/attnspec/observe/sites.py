@@ -99,7 +99,7 @@ def _cone(graph: Graph, mixes: list[Node]) -> list[Node]:
         if node.live_parents and all(parent in depth for parent in node.live_parents):
             denses = max(depth[parent] for parent in node.live_parents) + is_dense(node)
             joins = node.op in ("add", "sum", "mean") and (node.op == "add" or not graph.axes(node.live_parents[0]))
-            scales = node.op in ("mul", "div") and len(node.live_parents) == 1
+            scales = node.op in ("mul", "div", "masked_fill", "where") and len(node.live_parents) == 1
             if denses <= 1 and (node.op in MOVES | ACTIVATIONS or joins or scales or is_dense(node)):
                 depth[node] = denses
     return list(depth)

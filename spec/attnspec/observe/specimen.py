@@ -140,7 +140,7 @@ class Specimen:
 
     def __init__(self, recipe: Recipe, sizes: Sizes, most: int = MOST_PARAMETERS) -> None:
         self.recipe, self.sizes, self.name = recipe, sizes, recipe.name
-        self.building = Lenient(recipe.name).start()
+        self.building = Lenient(recipe.name).start(recipe.build)
         with self.conditions(), _at_most(most):
             self.module = self._build()
             _enliven(self.module)
@@ -203,7 +203,7 @@ class Rehearsal:
         padding: dict[str, int] | None = None,
         seed: int = 0,
     ) -> None:
-        self.mode, self.error = Lenient(specimen.name).start(), None
+        self.mode, self.error = Lenient(specimen.name).start(call), None
         self.results: list[Tensor] = []
         specimen.train(training)
         with specimen.conditions(seed):
@@ -219,7 +219,7 @@ class Pass:
     """One recorded call. If it raised, `error` is set and the tape holds what came before."""
 
     def __init__(self, specimen: Specimen, call: Callable[..., Any], inputs: dict[str, Array], seed: int) -> None:
-        self.inputs, self.error, self.tape = inputs, None, Tape(specimen.name).start()
+        self.inputs, self.error, self.tape = inputs, None, Tape(specimen.name).start(call)
         self.graph = Graph(self.tape, specimen.sizes)
         self.results: list[Node] = []
         self.module = specimen.module

@@ -64,13 +64,18 @@ class Wiring:
         self.networks = [s.block for side in sides for s in side if s.block.kind != "attention"]
         if not run.sites:
             self.networks = [n for n in networks if n.start.op == "input" or any(n.start is m.end for m in self.norms)]
-        self.stacks = [stack for side in sides for stack in _stacks(_layers(side))]
+        self.stacks = [stack for side in sides for stack in _stacks(list(map(self._in_use, _layers(side))))]
         self.alone = len(run.sites) == 1 and not self.networks and not run.tape.lookups
         if self.alone and not steps[0].join and not any(norm.start.follows(run.sites[0].out) for norm in self.norms):
             self.stacks = []  # with neither a sum nor a norm after it, it is no sub-layer
         for stack in self.stacks:
             for layer in stack:
                 self._assign_norms(layer, [step for layer in stack for step in layer])
+
+    def _in_use(self, layer: list[Step]) -> list[Step]:
+        """A sub-layer whose result is dropped is as good as not called. A whole layer's is its stack's mistake."""
+        used = [step for step in layer if self.run.output.follows(step.block.end)]
+        return used or layer
 
     def value(self, node: Node) -> Array:
         return self.graph.sequence(node)
