@@ -33,7 +33,8 @@ class Projection:
     width: int  # of those arrays
     gain: float  # the constant factor in that
     positions: Array  # the (sample, position) of each query, (B, h, L, 2), or of its keys, (B, h, L, keys, 2)
-    uniform: Array  # the vectors when every position holds the same input
+    uniform: Array  # (B, h, length, ·): the vectors, less the bias, when every position holds the same input
+    lengths: Array  # of those vectors, for each query or each of its keys
     whole: bool  # every head depends on the whole width of the input
 
 

@@ -37,18 +37,14 @@ class Plan:
     values: Mapping[Argument, str | None]
     masks: tuple[Argument, ...]
     layout: str = "batch-first"
-    alternatives: Mapping[Argument, list[str]] = field(default_factory=dict)
+    alternatives: Mapping[Argument, list[str | None]] = field(default_factory=dict)
     around: str = "{}"
 
     @property
     def inputs(self) -> set[str]:
         """The sequences that it passes."""
-        return {
-            name
-            for value in self.values.values()
-            for name in (*VECTORS, *TOKENS)
-            if re.match(rf"{name}\b", value or "")
-        }
+        passed = " ".join(value or "" for a, value in self.values.items() if a not in (*self.masks, *self.alternatives))
+        return {name for name in (*VECTORS, *TOKENS) if re.search(rf"\b{name}\b", passed)}
 
     @property
     def needs_memory(self) -> bool:
@@ -67,7 +63,7 @@ class Plan:
         for argument in dict.fromkeys(a.within or a for a in self.values if a.method == method):
             items = {a.name: value for a, value in self.values.items() if a.within is argument}
             value = self.values.get(argument)
-            if items and (argument.required or set(items.values()) != {"None"}):
+            if items:
                 value = f"dict({', '.join(f'{name}={item}' for name, item in items.items())})"
             by_name |= value is None or not argument.positional
             if value:
@@ -114,7 +110,10 @@ def _plan(signatures: list[Signature], chosen: dict[Argument, str], layout: str,
             values[argument] = name if name.startswith("encoded") else form.format(name)
         elif argument in others:
             sourced = "source" in chosen.values() and names.side(argument.name) == "source"
-            values[argument] = others[argument][0].replace("SEQUENCE", "source" if sourced else main)
+            others[argument] = [
+                option and option.replace("SEQUENCE", "source" if sourced else main) for option in others[argument]
+            ]
+            values[argument] = others[argument][0]
         else:
             values[argument] = "None" if argument.required else None
     return Plan(tuple(signature.method for signature in signatures), values, tuple(masks), layout, others)
@@ -126,7 +125,13 @@ def layouts(built: object, sizes: Sizes) -> dict[str, str]:
         [module for module in built.modules() if isinstance(module, nn.Linear)] if isinstance(built, nn.Module) else []
     )
     narrow = {m.in_features for m in linears if m.in_features < m.out_features == sizes.d_model}
-    return LAYOUTS | {f"with inputs of width {width}": f"{{}}[..., :{width}]" for width in sorted(narrow)[:1]}
+    tables = (t.shape for t in built.parameters() if t.dim() == 2) if isinstance(built, nn.Module) else ()
+    one_hot = (
+        {"one-hot": f"torch.nn.functional.one_hot({{}}, {sizes.vocab}).float()"}
+        if any(sizes.vocab in shape for shape in tables)
+        else {}
+    )
+    return LAYOUTS | one_hot | {f"with inputs of width {width}": f"{{}}[..., :{width}]" for width in sorted(narrow)[:1]}
 
 
 def plans(built: object, sizes: Sizes, layout: str) -> Iterator[Plan]:

@@ -31,7 +31,7 @@ def bindings(search: Search, found: Found, definition: Definition) -> Iterator[B
     understood = {argument for *_, masks in settled for argument in masks.forms}
     puzzling = [argument for argument in settled[0][2].puzzling if argument not in understood]
     for argument in puzzling:
-        reason = f"No shape or polarity of `{argument.name}` hid what a mask should."
+        reason = f"No shape or polarity of `{argument.name}` ran and hid what a mask should."
         yield Unbound(definition.name, f"{reason} Run `attnspec bind`, and pass the mask in the adapter it prints.")
     for way, causal, masks in settled:
         for binding in _written(search, way, causal, masks):
@@ -85,7 +85,12 @@ def _settled(search: Search, found: Found, alone: bool) -> Masks:
     guess, padding = found.trial.guess, found.trial.run.padding()
     if not {1, 2, 3}.isdisjoint(padding.values()):
         found.trial = search.attempt(guess, found.plan, "open", padding)
-    return settle(found.plan, found.trial, lambda plan, case: search.attempt(guess, plan, case, padding), alone)
+    masks = settle(found.plan, found.trial, lambda plan, case: search.attempt(guess, plan, case, padding), alone)
+    # The scale can be seen only now that the masks hide no more than they should.
+    if better := search.innocent(found, masks.plan):
+        masks.plan, found.choice = better.plan or masks.plan, better.choice
+        found.trial.guess = replace(guess, build=better.trial.guess.build)
+    return masks
 
 
 def _written(search: Search, found: Found, causal: bool, masks: Masks) -> Iterator[Binding]:

@@ -43,6 +43,8 @@ def constructor(definition: Definition, within: tuple[Definition, ...] = ()) -> 
     slots = []
     for parameter in _signature(definition):
         slot, hint = slot_for(parameter.name, Known(parameter.default), annotation(parameter)), annotation(parameter)
+        if slot.role == "padding":  # parts that are built one by one must agree on it
+            slot.options = [*_stated_padding(definition), *slot.options]
         required = parameter.default is REQUIRED or isinstance(parameter.default, Absent)
         if hint not in ("int", "float", "bool", "str") and len(within) <= _DEEPEST:
             parts = list(_parts(definition, parameter, (*within, definition))) if required else []
@@ -54,6 +56,11 @@ def constructor(definition: Definition, within: tuple[Definition, ...] = ()) -> 
         slot.positional = parameter.kind is parameter.POSITIONAL_ONLY
         slots.append(slot)
     return Template(definition.text, reconciled(slots))
+
+
+def _stated_padding(definition: Definition) -> list[str]:
+    every = (p for d in definition.catalogue.definitions.values() if d.is_module for p in _signature(d))
+    return [str(p.default) for p in every if names.setting(p.name) == "padding" and type(p.default) is int][:1]
 
 
 def _kept_as(trees: list[ast.FunctionDef], roots: set[str]) -> set[str]:

@@ -16,6 +16,8 @@ from attnspec.bind.script import Binding
 from attnspec.bind.settings import REQUIRED
 from attnspec.bind.slots import is_named, parameters
 from attnspec.bind.trials import Bench, Guess
+from attnspec.diagnose.masks import is_valid, triangle
+from attnspec.observe.builders import read_builder
 from attnspec.observe.source import parsed
 from attnspec.observe.tape import tensors_in
 from attnspec.oracle import Array
@@ -60,13 +62,23 @@ def bind_builder(
             body = f"return torch.as_tensor({picked})"  # it raises for a tuple, whose items are then tried
             run = bench.attempt(replace(guess, body=(body,)), "masked", {"tokens": padding}).run
             read = run and run.results and _reading(picked, run.results[0].value.numpy(), sizes.B, sizes.L, keeps)
-            if read:
+            if read and _is_recognisable(bench, replace(guess, body=(f"return torch.as_tensor({read})",)), padding):
                 yield Binding(
                     replace(guess, body=(f"return torch.as_tensor({read})",)), "mask_builder", {"padding": padding}
                 )
             if run and run.results and picked is call:
                 break
         return
+
+
+def _is_recognisable(bench: Bench, guess: Guess, padding: int) -> bool:
+    """The arguments were guessed, so a result that is like no mask at all is no evidence of anything."""
+    run = bench.attempt(guess, "masked", {"tokens": padding}).run
+    builder = run and read_builder(run)
+    return bool(
+        builder
+        and (is_valid(builder, builder.allows) or is_valid(builder, ~builder.allows) or triangle(builder.allows[0]))
+    )
 
 
 def _reading(call: str, mask: Array, batch: int, length: int, keeps: bool | None) -> str | None:

@@ -119,7 +119,7 @@ def get_through(plan: Plan, trial: Trial, attempt: Attempt) -> tuple[Plan, Trial
     def run(plan: Plan, argument: Argument, form: Form) -> Trial:
         return attempt(plan.given(argument, form.text), "open")
 
-    for argument in (*plan.masks, *plan.masks[:-1]):
+    for argument in plan.masks * min(len(plan.masks), 2):
         start, stuck, unmoved = plan, (trial.progress, str(trial.error)), 0
         for form, tried in _tries(argument, trial, alone, partial(run, start, argument)):
             moved = (tried.progress, str(tried.error)) != stuck

@@ -22,7 +22,7 @@ from attnspec.bind.functions import bind_builder, bind_table
 from attnspec.bind.script import Binding, Unbound, adapter_file, named
 from attnspec.bind.search import Found, Search
 from attnspec.bind.surroundings import surroundings
-from attnspec.bind.trials import Bench, Exhausted, Guess
+from attnspec.bind.trials import Bench, Guess
 from attnspec.loader import LoadError, Program, path_of
 from attnspec.observe.frames import GENERATED
 from attnspec.observe.graph import Unreadable
@@ -192,5 +192,5 @@ class Binder:
                 elif definition.is_class and owner and f".{name}(" not in definition.source:
                     builders.append((function, replace(owner, name=f"{definition.name}.{name}"), f"module.{name}"))
         for function, guess, callee in builders:
-            with suppress(Exhausted):
+            with suppress(Exception):  # the model is checked with masks of our own in any case
                 self._bound += bind_builder(function, guess, callee, Bench(self.scope), self.catalogue, polarities)

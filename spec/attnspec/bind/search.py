@@ -74,7 +74,7 @@ class Search:
                         self._call(choice, guess, built, thorough=True)
                 if self._is_settled():
                     break
-        return self.best and self._innocent(self.best)
+        return self.best
 
     def _constructors(self) -> Iterator[tuple[Choice, Guess]]:
         yield {}, self.guess({})
@@ -192,16 +192,16 @@ class Search:
             yield replace(guess, sizes=replace(sizes, L=length, S=length))
         yield replace(guess, sizes=replace(sizes, B=1))
 
-    def _innocent(self, found: Found) -> Found:
-        """Where the caller supplies the scale, or the width to scale by, take the reading under which it is right."""
-        plan, sites, guess = found.plan, found.trial.sites, found.trial.guess
-        if not plan or not sites:
-            return found
-        roles = ("scale",) if sites[0].feeds[0].denses else ("scale", "d_model", "hidden", "d_k", "unknown")
+    def innocent(self, found: Found, plan: Plan) -> Found | None:
+        """Where the caller supplies the scale, or the width to scale by: another reading, under which it is right."""
+        sites, guess = found.trial.sites, found.trial.guess
+        roles = (
+            ("scale",) if not sites or sites[0].feeds[0].denses else ("scale", "d_model", "hidden", "d_k", "unknown")
+        )
         slots = [slot for slot in self.slots if slot.role in roles]
         arguments = [argument for argument in plan.alternatives if names.setting(argument.name) in roles]
-        if not (slots or arguments) or _is_scaled(found.trial):
-            return found
+        if not sites or not (slots or arguments) or _is_scaled(self.attempt(guess, plan)):
+            return None
         choices = [{**found.choice, s: o} for s in slots for o in (*s.options, "s.d_k", "s.d_k**0.5", "s.d_k**-0.5")]
         readings = [(choice, plan) for choice in choices]
         readings += [(found.choice, plan.given(a, option)) for a in arguments for option in plan.alternatives[a]]
@@ -209,7 +209,7 @@ class Search:
             for choice, other in readings:
                 if _is_scaled(trial := self.attempt(self.guess(choice, guess.sizes, guess.settings), other)):
                     return Found(other, trial, choice)
-        return found
+        return None
 
 
 def _merit(trial: Trial) -> tuple[object, ...]:

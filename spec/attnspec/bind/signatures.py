@@ -41,7 +41,7 @@ class Signature:
     arguments: list[Argument] = field(default_factory=list)
     sequences: list[Argument] = field(default_factory=list)  # required, or optional with a telling name
     masks: list[Argument] = field(default_factory=list)
-    others: dict[Argument, list[str]] = field(default_factory=dict)
+    others: dict[Argument, list[str | None]] = field(default_factory=dict)
 
     def add(self, argument: Argument, default: object, hint: str, sizes: Sizes) -> None:
         self.arguments.append(argument)
@@ -66,6 +66,8 @@ class Signature:
             filler = role in _FILLERS and _FILLERS[role].format(d_model=sizes.d_model, number=len(self.arguments))
             if argument.required:
                 self.others[argument] = [*([filler] if filler else _numbers(size or "", sizes)), "None"]
+            elif filler and role in ("positions", "segments"):
+                self.others[argument] = [None, filler]
         elif argument.required or names.side(name):
             self.sequences.append(argument)
         else:

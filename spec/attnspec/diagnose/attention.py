@@ -16,7 +16,7 @@ ROOT = r"sqrt|\*\*|pow\(|scal\w* = "
 
 def is_rotated(projection: Projection) -> bool:
     """Each position's vector is turned by its own angle and keeps its length."""
-    rows = projection.uniform.reshape(*projection.uniform.shape[:2], -1, projection.uniform.shape[-1])
+    rows = projection.uniform
     lengths = np.linalg.norm(rows, axis=-1)
     turned = not close(rows, np.broadcast_to(rows[:, :, :1], rows.shape))
     numbers = np.abs(projection.after(np.ones(projection.width)) - projection.after(np.zeros(projection.width)))
@@ -115,7 +115,7 @@ def is_split(attention: Attention, p: Projection) -> bool:
     expected = grid[:, None] if p.name == "Q" else grid[:, None, None]
     if p.positions.shape[-2] != length or not (p.positions == expected).all():
         return False
-    lengths = np.linalg.norm(p.uniform, axis=-1).reshape(s.B, s.h, -1)
+    lengths = p.lengths.reshape(s.B, s.h, -1)
     return not p.projected or not is_plain(p) or close(lengths, np.broadcast_to(lengths[:1, :, :1], lengths.shape))
 
 
@@ -137,7 +137,7 @@ def split(attention: Attention) -> Iterator[Diagnosis]:
 
 
 def distinct_heads(p: Projection) -> int:
-    firsts = p.uniform[0].reshape(p.uniform.shape[1], -1, p.uniform.shape[-1])[:, 0]
+    firsts = p.uniform[0, :, 0]
     return sum(not any(close(row, other) for other in firsts[:i]) for i, row in enumerate(firsts))
 
 

@@ -25,7 +25,7 @@ def observe_attention(
     site: Site, role: Role, masking: Callable[[Scenario], Masking], scenarios: tuple[Scenario, ...]
 ) -> Attention:
     graph, scores = site.graph, Scores(site)
-    queries, keys, values = site.rows[0], site.rows[1][:, :, 0], site.rows[2][:, :, 0]
+    queries, keys, values = site.rows
     operands = (queries, keys, values)
     projections = _projections(site, operands, role == "alone")
     gains = [projection.gain or 1 for projection in projections]
@@ -129,8 +129,8 @@ def observe_attention(
 
 def _result(site: Site, given: dict[Node, torch.Tensor]) -> Array:
     """The output as (B, L, ·). A bare attention function leaves its heads unmerged."""
-    if site.graph.axes(site.out):
-        return site.graph.sequence(site.out, site.graph.replay(given, [site.out])[0])
+    if site.graph.axes(site.out):  # a wrong merge can give it another length
+        return site.graph.sequence(site.out, site.graph.replay(given, [site.out])[0]).reshape(site.B, site.L, -1)
     if site.w_o:
         return array(site.graph.replay(given, [site.out])[0]).reshape(site.B, site.L, -1)
     return merge(site.read(given, site.heads)[0])
@@ -157,8 +157,8 @@ def _projections(
 ) -> tuple[Projection, Projection, Projection]:
     graph = site.graph
     vector = graph.random.standard_normal(max(graph.sequence(source).shape[2] for source in site.sources))
-    uniform = site.read(site.fed(lambda zeros: zeros + vector[: zeros.shape[2]]), *site.rows)
-    at_zero = site.read(site.fed(lambda zeros: zeros), *site.rows)
+    level = site.read(site.fed(lambda zeros: zeros + vector[: zeros.shape[2]]), *site.vectors)
+    uniform = [a - b for a, b in zip(level, site.read(site.fed(lambda zeros: zeros), *site.vectors), strict=True)]
     spoiled = site.read(site.fed(lambda zeros: np.where(np.arange(zeros.shape[2]), zeros, np.nan)), *operands)
     reads, should_read, blamed = _inputs(site, alone)
 
@@ -203,7 +203,8 @@ def _projections(
             width=len(made.index),
             gain=gain,
             positions=site.labels[i],
-            uniform=(uniform[i] - at_zero[i]) / (gain or 1),
+            uniform=uniform[i][site.picks[i][:, :, 0] if i else site.picks[i]] / (gain or 1),
+            lengths=np.linalg.norm(uniform[i], axis=-1)[site.picks[i]],
             whole=bool(np.isnan(spoiled[i]).any(-1).all()),
         )
 

@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from attnspec.cases import case
 from attnspec.observe.masking import TRIANGLE
 from attnspec.observe.observation import describe
 from attnspec.observe.source import behind
@@ -13,18 +12,20 @@ from attnspec.subject import Subject
 
 
 def observe_builder(recipe: Recipe, padding: int, assumed: str | None) -> Subject:
-    s = recipe.sizes
     try:
-        run = Pass(Specimen(recipe, s), recipe.call, case(s, "masked", {"tokens": padding}), 0)
+        run = Specimen(recipe, recipe.sizes).record(recipe.call, "masked", {"tokens": padding})
         if run.error:
             raise run.error
-        allows = run.results[0].value.numpy().astype(bool)
-        allows = np.broadcast_to(allows[:, 0] if allows.ndim == 4 else allows, (s.B, s.L, s.L))
+        return Subject([Component(recipe.name, "mask", True, None, assumed)], [("mask_builder", read_builder(run))])
     except Exception as error:
         return Subject([Component(recipe.name, "mask", False, f"{describe(error)}.", assumed)])
+
+
+def read_builder(run: Pass) -> MaskBuilder:
+    s, allows = run.graph.sizes, run.results[0].value.numpy().astype(bool)
+    allows = np.broadcast_to(allows[:, 0] if allows.ndim == 4 else allows, (s.B, s.L, s.L))
     lines = [node for node in run.tape.nodes if node.place.file]
     marked = [node for node in lines if node.op in ("tril", "triu", "le", "lt", "ge", "gt")]
     marked = marked or [node for node in lines if node.op in ("eq", "ne")]
-    place = behind((marked or lines)[0].place, TRIANGLE) if lines else run.place()
-    part = MaskBuilder(place, allows, run.inputs["keep"], len({node.call.name for node in lines}) > 1)
-    return Subject([Component(recipe.name, "mask", True, None, assumed)], [("mask_builder", part)])
+    place = behind((marked or lines)[0].place if lines else run.place(), TRIANGLE)
+    return MaskBuilder(place, allows, run.inputs["keep"], len({node.call.name for node in lines}) > 1)

@@ -30,7 +30,6 @@ from attnspec.observe.graph import (
 from attnspec.observe.tape import MOVES, Node
 from attnspec.oracle import Array
 
-_MOST_CELLS = 30_000_000
 NOWHERE = -1  # the label of a row that belongs to no one position
 
 
@@ -114,34 +113,24 @@ class Site:
         self.products = list(dict.fromkeys(node for mix in mixes for node in mix.products))
         self.w_o = [node for node in cone if is_dense(node)]
         self.out = self._result(cone)
-        reweighed = (
-            n
-            for n in self.out.children
-            if n.op in ("mul", "div") and not all(p.follows(self.out) for p in n.live_parents)
-        )
-        if not self.w_o and (
-            any(reweighed)
-            or (not graph.axes(self.out) and any(map(is_dense, graph.between([self.out], graph.live[-1:]))))
-        ):
-            raise Unreadable(f"the heads at line {self.out.place.line} go through more than a concatenation and W^O")
-        if sum(m.form.in_left.size * m.form.in_right.shape[1] for m in mixes) > _MOST_CELLS:
-            raise Unreadable("its sequences are too long to follow; name it with a shorter length")
 
         # One row for each query of each head, in the order of the code.
         weights = Gather.of((m.form.left, m.form.in_left.reshape(-1, m.form.in_left.shape[2])) for m in mixes)
         heads = Gather.of((m.node, m.form.in_result.reshape(-1, m.form.in_result.shape[2])) for m in mixes)
-        values = Gather.of((m.form.right, m.form.in_right.swapaxes(1, 2)) for m in mixes)
-        group = np.repeat(
-            np.arange(len(values.index)), [m.form.in_left.shape[1] for m in mixes for _ in m.form.in_left]
-        )
+        groups = Gather.of((m.form.right, m.form.in_right.swapaxes(1, 2)) for m in mixes)
+        count, keys, width = groups.index.shape
+        rows_in_group = [m.form.in_left.shape[1] for m in mixes for _ in m.form.in_left]
+        values = np.repeat(np.arange(count * keys).reshape(count, keys), rows_in_group, axis=0)
         self.path = graph.between(self.products, weights.nodes)
         self._carried = graph.carry(self._score_labels(), weights.nodes)
         if not all(node in self._carried for node in weights.nodes):
             raise Unreadable(f"the weights at line {self.mixes[0].place.line} cannot be followed back to the scores")
         cells = weights(torch.tensor(self._carried[node]) for node in weights.nodes).astype(int)
-        queries, keys = self._operands(cells)
+        # Every vector of Q, of K and of V; and which of them each row has.
+        tables = [*self._operands(cells), (Gather(groups.nodes, groups.index.reshape(-1, width)), values)]
+        self.vectors = [vectors for vectors, _ in tables]
 
-        self.feeds = [self._feed(gather.nodes, taken) for gather in (queries, keys, values)]
+        self.feeds = [self._feed(vectors.nodes, taken) for vectors in self.vectors]
         self.sources = list(dict.fromkeys(feed.source for feed in self.feeds))
         self.B, self.L, self.d_model = graph.sequence(self.feeds[0].source).shape
         self.S = graph.sequence(self.feeds[1].source).shape[1]
@@ -150,11 +139,12 @@ class Site:
             raise Unreadable(f"the attention at line {self.mixes[0].place.line} has no row for some queries")
         self.h = len(cells) // (self.B * self.L)
 
-        rows = [queries, keys, values[group]]
-        labels = self._locate(rows)
-        order = self._order(labels[0], square=mixes[0].form.in_left.shape[1] == self.L)
-        self.rows = [gather[order] for gather in rows]  # (B, h, L, d_k), and (B, h, L, keys, ·) for K and V
-        self.labels = [self.place_of(label[order]) for label in labels]  # the same, with (sample, position) last
+        labels = self._locate()
+        order = self._order(labels[0][tables[0][1]], square=mixes[0].form.in_left.shape[1] == self.L)
+        self.picks = [picks[order] for _, picks in tables]  # (B, h, L) for Q; (B, h, L, keys) for K and V
+        self.labels = [self.place_of(label[picks]) for label, picks in zip(labels, self.picks, strict=True)]
+        firsts = (self.picks[0], self.picks[1][:, :, 0], self.picks[2][:, :, 0])
+        self.rows = [vectors[picks] for vectors, picks in zip(self.vectors, firsts, strict=True)]  # (B, h, length, ·)
         self.weights, self.heads, self._cells = weights[order], heads[order], cells[order]
 
     @cached_property
@@ -200,7 +190,7 @@ class Site:
         ends = np.cumsum([node.value.numel() for node in self.products])
         return {n: np.arange(end - n.value.numel(), end) for n, end in zip(self.products, ends, strict=True)}
 
-    def _operands(self, cells: Array) -> tuple[Gather, Gather]:
+    def _operands(self, cells: Array) -> list[tuple[Gather, Array]]:
         """Each row's query and keys. The query is the factor that stays the same along the row."""
         forms = [contraction(node) for node in self.products]
         sides = []
@@ -216,7 +206,7 @@ class Site:
             sides.append((vectors, np.concatenate(of_cell)[cells]))
         for (queries, query), (keys, key) in (sides, sides[::-1]):
             if cells.min() >= 0 and (query == query[:, :1]).all():
-                return queries[query[:, 0]], keys[key]
+                return [(queries, query[:, 0]), (keys, key)]
         raise Unreadable(f"the rows of the weights at line {self.mixes[0].place.line} belong to no one query")
 
     def _feed(self, operands: list[Node], taken: set[Node]) -> Feed:
@@ -246,14 +236,18 @@ class Site:
         while len(node.children) == 1 and (node := node.children[0]).op in MOVES | ACTIVATIONS:
             out = node if node.op in ACTIVATIONS and self.graph.axes(node) else out
         out = self.graph.origin(out) or out
+        others = (p for n in out.children if n.op in ("mul", "div") for p in n.live_parents if not p.follows(out))
+        later = () if self.graph.axes(out) else self.graph.between([out], self.graph.live[-1:])
+        if not self.w_o and (any(others) or any(map(is_dense, later))):  # a gate, or a softmax that is finished late
+            raise Unreadable(f"the heads at line {out.place.line} go through more than a concatenation and W^O")
         return out
 
-    def _locate(self, rows: list[Gather]) -> list[Array]:
-        firsts = [gather[..., :1] for gather in rows]
+    def _locate(self) -> list[Array]:
+        firsts = [vectors[:, 0] for vectors in self.vectors]
 
         def coded(chosen: Array) -> list[Array]:
             given = self.fed(lambda zeros: self.spoiled(zeros + np.arange(zeros.shape[2]), chosen))
-            return [np.isnan(numbers[..., 0]) for numbers in self.read(given, *firsts)]
+            return [np.isnan(numbers) for numbers in self.read(given, *firsts)]
 
         return self.where_from(coded)
 

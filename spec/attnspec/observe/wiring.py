@@ -193,7 +193,7 @@ class Wiring:
             x = step.result
         place = scope.owner().site if scope.owner().site.file else sublayers[0].place
         parallel = len(layer) == 2 and all(s.before and self.equal(s.entry, layer[0].entry) for s in layer)
-        whole = self.value(layer[0].entry) + sum(sublayer.output for sublayer in sublayers)
+        whole = self.value(layer[0].entry) + sum(sublayer.output for sublayer in sublayers if parallel)
         joins = (node for node in self.graph.live if node.op == "add" and node.follows(layer[-1].block.end))
         parallel = parallel and any(self.graph.axes(node) and same(self.value(node), whole) for node in joins)
         has_dropout = any(dropout.rate for dropout in self.run.tape.dropouts)
