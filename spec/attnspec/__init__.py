@@ -13,6 +13,7 @@ _HOMES = {
     "unchecked": "attnspec.adapter",
     "copied": "attnspec.adapter",
     "matrix": "attnspec.adapter",
+    "Vocabulary": "attnspec.adapter",
     "Sizes": "attnspec.cases",
     "functions": "attnspec.porting",
     "library": "attnspec.offers.library",

@@ -1,6 +1,6 @@
 """What an adapter file says of torch code: how to build a component and how to call it. The rest is observed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
@@ -54,6 +54,27 @@ def copied(module: nn.Module) -> nn.Module:
         )
 
     return deepcopy(module, {id(held): fresh(held) for *_, held in members(module) if isinstance(held, Tensor)})
+
+
+class Vocabulary(int):
+    """Stands for a vocabulary or a tokenizer that was not loaded. It is its own size, and every token's id is 0."""
+
+    def __len__(self) -> int:
+        return int(self)
+
+    def __getitem__(self, token: object) -> int:
+        return 0
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(range(self))
+
+    def __call__(self) -> "Vocabulary":
+        return self
+
+    def __getattr__(self, name: str) -> int:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return 0 if "pad" in name.lower() else self
 
 
 def matrix(width: int, seed: int) -> Tensor:

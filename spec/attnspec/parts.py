@@ -198,7 +198,6 @@ class Embedding:
 class Event:
     place: Place
     text: str = ""
-    stored: bool = False  # for an exception: it comes of writing to a cache
 
 
 @dataclass

@@ -48,8 +48,10 @@ class Plan:
 
     @property
     def needs_memory(self) -> bool:
-        passed = (argument for argument, value in self.values.items() if re.match("memory|source|encoded", value or ""))
-        return any(argument.required and names.side(argument.name) == "source" for argument in passed)
+        passed = (
+            argument for argument, value in self.values.items() if re.match(r"memory|source|encoded|k\b", value or "")
+        )
+        return any(argument.required and names.side(argument.name) in ("source", "key") for argument in passed)
 
     def given(self, argument: Argument, value: str | None) -> "Plan":
         return replace(self, values={**self.values, argument: value})

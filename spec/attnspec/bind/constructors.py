@@ -70,7 +70,10 @@ def _kept_as(trees: list[ast.FunctionDef], roots: set[str]) -> set[str]:
 
 
 def _is_called(definition: Definition, name: str) -> bool:
-    return any(f"self.{kept}(" in definition.source for kept in _kept_as(definition.trees, {name}))
+    """Whether the code uses a parameter as a module: calls it, runs through it, copies it or hands it on to be run."""
+    kept = "|".join(map(re.escape, _kept_as(definition.trees, {name}) - {""}))
+    uses = rf"self\.({kept})(\(|\.forward)| in (enumerate\()?self\.({kept})\b|\(x, self\.({kept})\)"
+    return bool(re.search(rf"{uses}|(copy|clones?\w*|Sequential|\bc)\({name}\b|\[{name}(\]| for )", definition.source))
 
 
 def _configs(
@@ -123,11 +126,14 @@ def _parts(definition: Definition, parameter: inspect.Parameter, within: tuple[D
     name, hint = parameter.name, annotation(parameter)
     role, called = names.setting(name), _is_called(definition, name)
     counted = re.search(r"^(n|d|num|dim)_|_(size|dim|num|count|heads?|len|rate|p|voc\w*)$", names.words(name))
-    if role in ("h", "dropout", "device", "padding", "vocab") or (counted and not called):
+    typed = re.search(r"[A-Z]", hint) and not re.search("(?i)^(optional\[)?(int|float|list|tuple|tensor)", hint)
+    if role in ("dropout", "device", "padding") or not (called or typed or (role is None and not counted)):
         return
     modules = [d for d in definition.catalogue.definitions.values() if d.is_module and d not in within]
 
     def kinship(other: Definition) -> tuple[int, int, int]:
+        if re.search("(?i)pos|seg", other.name) and not re.search("(?i)po\w?s|seg|pe", name + hint):
+            return 0, 0, 0
         same = other.name == hint or other.name.lower() == name.lower().replace("_", "")
         return (
             2 * same + names.likeness(name, other.name),

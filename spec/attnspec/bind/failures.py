@@ -4,7 +4,6 @@ import linecache
 import re
 from dataclasses import replace
 from functools import reduce
-from types import ModuleType
 
 from torch import Tensor
 
@@ -49,7 +48,7 @@ def _is_certain(search: Search, found: Found, error: BaseException, place: Place
     if isinstance(error, AttributeError):
         unset = f"'{place.component}' object has no attribute" in str(error) and not _may_be_set(str(error), place)
         built_in = isinstance(error.obj, Tensor | tuple | list) and found.trial.progress > 0 and not parts
-        return built_in or isinstance(error.obj, ModuleType) or "before Module.__init__" in str(error) or unset
+        return built_in or str(error).startswith("module ") or "before Module.__init__" in str(error) or unset
     if isinstance(error, TypeError) and re.search(
         r"missing \d+ required|unexpected keyword|positional arg", str(error)
     ):
@@ -59,6 +58,9 @@ def _is_certain(search: Search, found: Found, error: BaseException, place: Place
     run, plan = found.trial.run, found.plan
     guessed = found.choice or search.around.needed or parts or not all(slot.sure for slot in search.slots)
     if not run or not plan or guessed or plan.layout != "batch-first" or plan.alternatives or search.bench.left < 0:
+        return False
+    sizes = found.trial.guess.sizes
+    if not sizes.d_k == sizes.d_v == sizes.d_model // sizes.h:  # the code's own, perhaps left from a scratch cell
         return False
     widths = sum(slot.role in ("d_model", "hidden") for slot in search.slots)
     masks = [node for node in run.tape.inputs.values() if not node.roots and not node.ids]

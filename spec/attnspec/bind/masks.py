@@ -14,6 +14,7 @@ from attnspec.bind.signatures import Argument
 from attnspec.bind.trials import Trial
 from attnspec.cases import Scenario
 from attnspec.diagnose.masks import is_borrowed
+from attnspec.observe.frames import raised_at
 from attnspec.observe.graph import Unreadable
 from attnspec.observe.masking import asked
 from attnspec.observe.scores import Scores
@@ -119,16 +120,19 @@ def get_through(plan: Plan, trial: Trial, attempt: Attempt) -> tuple[Plan, Trial
     def run(plan: Plan, argument: Argument, form: Form) -> Trial:
         return attempt(plan.given(argument, form.text), "open")
 
+    def obstacle(trial: Trial) -> object:
+        return trial.error and (str(trial.error), raised_at(trial.error, ""))
+
     for argument in plan.masks * min(len(plan.masks), 2):
-        start, stuck, unmoved = plan, (trial.progress, str(trial.error)), 0
+        start, stuck, unmoved = plan, obstacle(trial), 0
         for form, tried in _tries(argument, trial, alone, partial(run, start, argument)):
-            moved = (tried.progress, str(tried.error)) != stuck
-            if tried.rank > trial.rank or (tried.rank == trial.rank and plan is start and moved):
+            moved = obstacle(tried) != stuck
+            if moved and (tried.rank > trial.rank or (tried.rank == trial.rank and plan is start)):
                 plan, trial = start.given(argument, form.text), tried
             if trial.rank.readable:
                 return plan, trial
             unmoved += not moved
-            if unmoved == 3 and plan is start:  # this parameter is not what stops the call
+            if unmoved == 2 and plan is start:  # this parameter is not what stops the call
                 break
     return plan, trial
 

@@ -6,6 +6,7 @@ from functools import cache
 _COUNT = r"(n|nb|no|num|number|total)_?(of_)?"
 _WIDTH = r"(dims?|dimension|size|width|depth|channels|features|units|len)"
 _SETTINGS = {
+    "path": r"path|file|_dir$|ckpt|checkpoint$",
     "smoothing": r"smooth",
     "activation": r"activ|^act(_|$)",
     "dtype": r"dtype",
@@ -17,16 +18,16 @@ _SETTINGS = {
     "scale": r"scal|temp",
     "base": r"base|theta",
     "ratio": r"ratio|mult|factor|expan(d|sion)(?!_" + _WIDTH + ")",
-    "max_len": r"max.*(len|seq|pos|token|step|sent|word|time)|block_size|context|ctx|position|len(gth)?s?$|seq|steps|pad",
-    "vocab": rf"voc(?!.*emb.*dim)|^{_COUNT}(src_|tgt_|trg_)?(tokens?|words?|embeddings|chars|symbols)$|(dict|token|word)s?_(size|num|count)|^v$",
+    "max_len": r"^pe_|max.*(len|seq|pos|token|step|sent|word|time)|block_size|context|ctx|position|len(gth)?s?$|seq|steps|pad",
+    "vocab": rf"^(chars|[is]to[is]|word2\w+|tokenizer)$|voc(?!.*emb.*dim)|^{_COUNT}(src_|tgt_|trg_)?(tokens?|words?|embeddings|chars|symbols)$|(dict|token|word)s?_(size|num|count)|^v$",
     "kv_heads": r"(kv|key_value).*(head|group)|groups?$",
     "d_v": rf"^(d|dim|depth|size)_?(v|values?)$|^(v|values?)_?(head_)?{_WIDTH}$",
     "d_k": rf"^(d|dim|depth|size)_?(k|q|qk|kq|kv|qkv|keys?|query|h)$|^(k|q|qk|kq|qkv|keys?|query)_?{_WIDTH}$|head_?{_WIDTH}|^(d|dim|size|depth)_?(per_)?head|per_head",
     "h": r"head|^(h|nh|n_h)$",
-    "d_ff": r"ff|feed_?forward|inner|intermediate|filter|^(d_)?(mlp|pf|fc|dense|forward|expan\w+?|mid\w*?)(_|$)|_(mlp|fc)$",
+    "d_ff": r"ff(?!.*(in|out)puts?$)|feed_?forward|inner|intermediate|filter|^(d_)?(mlp|pf|fc|dense|forward|expan\w+?|mid\w*?)(_|$)|_(mlp|fc)$",
     "N": rf"^{_COUNT}.*(layer|block|enc|dec|stack)|(layers?|blocks?|stacks?)_?(num|count|n)$|(layers|blocks)$|^(n|nx|n_x|depth|l)$",
     "hidden": r"hid",
-    "d_model": rf"model|emb|^(d|c|e|n_state)$|^d_|{_WIDTH}",
+    "d_model": rf"model|emb|norm\w*_shape|ff.*puts?$|^(d|c|e|n_state)$|^d_|{_WIDTH}",
     "classes": r"class|label|outputs?$",
 }
 _ARGUMENTS = {

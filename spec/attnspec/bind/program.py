@@ -1,7 +1,6 @@
 """Bind a whole program: the largest components first, since they show how the smaller ones are used."""
 
 import ast
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -34,7 +33,7 @@ from attnspec.subject import Offer
 class Binder:
     def __init__(self, program: Program) -> None:
         self.program, self.catalogue = program, Catalogue(program)
-        names = {"torch": torch, "attnspec": attnspec, "SimpleNamespace": SimpleNamespace, "defaultdict": defaultdict}
+        names = {"torch": torch, "attnspec": attnspec, "SimpleNamespace": SimpleNamespace}
         self.scope: dict[str, Any] = names | self.catalogue.aliases
         self._bound: list[Binding | Unbound] = []
         self._failed: dict[Definition, Binding | Unbound] = {}
@@ -114,6 +113,8 @@ class Binder:
                 return
             if ran and not asked_for and not candidates.holds_attention(definition):
                 return  # some other network
+            if any(slot.role == "path" for slot in search.slots) and not definition.has_attention:
+                expected = asked_for  # a wrapper that loads a checkpoint; the model in it is checked on its own
             outcome = failure(search, found, definition.name)
         except LoadError:
             raise

@@ -8,7 +8,6 @@ from attnspec.bind.trials import Guess
 from attnspec.cases import Sizes
 
 IMPORTS = {
-    "defaultdict": "from collections import defaultdict",
     "SimpleNamespace": "from types import SimpleNamespace",
     "torch": "import torch",
     "attnspec": "import attnspec",

@@ -19,7 +19,10 @@ from attnspec.bind.slots import Choice, Slot, Template
 from attnspec.bind.surroundings import Surroundings, own_sizes
 from attnspec.bind.trials import GOOD, Bench, Exhausted, Guess, Trial
 from attnspec.cases import Scenario, Sizes
+from attnspec.observe.frames import raised_at
+from attnspec.observe.observation import is_refusal
 from attnspec.observe.scores import Scores
+from attnspec.observe.source import text_at
 from attnspec.observe.specimen import members
 
 _WIDER = [{"d_model": d, "h": h, "d_k": d // h, "d_v": d // h} for d, h in ((96, 4), (128, 4), (512, 8), (768, 12))]
@@ -84,11 +87,14 @@ class Search:
             return
         # A key's and a value's width may be meant for all the heads together.
         totals = {slot: "s.d_model" for slot in self.slots if slot.role in ("d_k", "d_v")}
+        vocabularies = {
+            slot: slot.options[1] for slot in self.slots if slot.options[:1] == ["s.vocab"] and slot.options[1]
+        }
         widths = (*WIDTHS, "hidden", "kv_heads")
         defaults = {slot: None for slot in self.slots if None in slot.options and slot.role in widths}
         others = list(islice(self.template.choices(3), 1, _CONSTRUCTORS))
         singles = (choice for choice in others if len(choice) == 1)
-        first: list[Choice] = [*islice(self._orders(), _CONSTRUCTORS // 2), totals, *singles, defaults]
+        first: list[Choice] = [*islice(self._orders(), _CONSTRUCTORS // 2), totals, vocabularies, *singles, defaults]
         yield from ((choice, self.guess(choice)) for choice in first if choice)
         if not self.own_sizes and any(slot.role in ("d_model", "hidden") for slot in self.slots):
             yield from (({}, self.guess({}, Sizes(**wider))) for wider in _WIDER)
@@ -190,7 +196,9 @@ class Search:
         ]
         for length in [n for n in dict.fromkeys(lengths) if 1 < n <= 128 and n not in (sizes.d_model, sizes.B)][:2]:
             yield replace(guess, sizes=replace(sizes, L=length, S=length))
-        yield replace(guess, sizes=replace(sizes, B=1))
+        error = self.best and self.best.trial.error
+        if error and (is_refusal(error) or "cache" in text_at(raised_at(error, ""))):
+            yield replace(guess, sizes=replace(sizes, B=1))  # any other failure on a batch is not to be hidden
 
     def innocent(self, found: Found, plan: Plan) -> Found | None:
         """Where the caller supplies the scale, or the width to scale by: another reading, under which it is right."""

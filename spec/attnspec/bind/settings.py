@@ -20,7 +20,7 @@ OPTIONS: dict[str, list[Option]] = {
     "h": ["s.h"],
     "kv_heads": ["s.h // 2", "s.h"],
     "N": ["s.N"],
-    "vocab": ["s.vocab", "defaultdict(int, dict.fromkeys(range(s.vocab), 0))", "None"],
+    "vocab": ["s.vocab", "attnspec.Vocabulary(s.vocab)", "None"],
     "max_len": ["s.max_len"],
     "batch": ["s.B"],
     "dropout": ["s.dropout", "torch.nn.Dropout(s.dropout)"],
@@ -33,7 +33,8 @@ OPTIONS: dict[str, list[Option]] = {
     "base": ["10000"],
     "classes": ["11"],
     "smoothing": ["0.0"],
-    "activation": ['"relu"', "torch.nn.ReLU()", "torch.nn.ReLU"],
+    "activation": ['"relu"', "torch.nn.ReLU()", "torch.nn.ReLU", '"ReLU"', '"gelu"'],
+    "path": ["None"],
     "dtype": ["torch.float32"],
 }
 _COUNTS = (*WIDTHS, "hidden", "kv_heads", "N", "max_len", "batch")

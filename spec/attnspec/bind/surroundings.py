@@ -49,7 +49,8 @@ class Surroundings:
 
     def consider(self, holder: str, name: str, value: object) -> None:
         role = names.setting(name)
-        setting = role and f"({holder}, {name!r}, {OPTIONS[role][0]})"
+        stand_in = role and OPTIONS[role][role == "vocab" and isinstance(value, Absent)]
+        setting = role and f"({holder}, {name!r}, {stand_in})"
         if setting and isinstance(value, Absent) and not re.match("[A-Z][a-z]", name):  # and is no class
             self.needed.append(setting)
         elif isinstance(value, int | float) and is_number(value):
@@ -68,7 +69,12 @@ def surroundings(definition: Definition) -> Surroundings:
             if alias is None or (isinstance(value, ModuleType) and value not in catalogue.modules):
                 continue
             read = paths(other.trees, {name})
-            if isinstance(value, Absent) and read and names.is_config(name):
+            if (
+                isinstance(value, Absent)
+                and names.setting(name) != "vocab"
+                and any(names.setting(path[-1][1]) for path in read)
+                and not value.package
+            ):
                 everywhere = paths([tree for d in used for tree in d.trees], {name})
                 found.needed.append(f"({alias}, {name!r}, {namespace(catalogue, everywhere).text({})})")
                 continue

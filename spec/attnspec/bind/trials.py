@@ -93,7 +93,8 @@ class Trial:
         complete, directed = bool(sites) or not self.needs_attention, True
         if inputs & {"values", "v"}:
             roots = [[min(feed.source.roots) for feed in site.feeds] for site in sites]
-            complete, directed = len(sites) == 1, roots in ([["x", "memory", "values"]], [["q", "k", "v"]])
+            complete = len(sites) == 1 and self.wiring.alone and (any(sides[0]) or self.needs_memory)
+            directed = roots in ([["x", "memory", "values"]], [["q", "k", "v"]])
         elif inputs & {"memory", "source"}:
             reads = {side for feeds in sides for side in feeds}
             complete = len(reads) == 2 or (reads == {False} and len(sites) > 1 and self.needs_memory)

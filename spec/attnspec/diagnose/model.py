@@ -63,12 +63,7 @@ def batch_failure(resizable: Resizable) -> Event | None:
 
 def batch(resizable: Resizable) -> Iterator[Diagnosis]:
     if failure := batch_failure(resizable):
-        if resizable.sizes.B == 1 and not failure.stored:
-            yield said(
-                "crash", failure.place, f"raises on a batch of more than one sample: {failure.text}", *_MISMATCHING
-            )
-        else:
-            yield said("length-hard-coded", failure.place, f"works at one batch size only: {failure.text}")
+        yield said("length-hard-coded", failure.place, f"works at one batch size only: {failure.text}")
 
 
 def unequal_lengths(resizable: Resizable) -> Iterator[Diagnosis]:

@@ -13,7 +13,11 @@ def reads_x(sublayer: Sublayer) -> bool:
 
 
 def adds_x(sublayer: Sublayer) -> bool:
-    return sublayer.sum is not None and close(sublayer.sum, sublayer.x + sublayer.output)
+    return (
+        sublayer.sum is not None
+        and sublayer.x.shape == sublayer.output.shape
+        and close(sublayer.sum, sublayer.x + sublayer.output)
+    )
 
 
 def order(layer: Layer) -> Iterator[Diagnosis]:
@@ -44,7 +48,7 @@ def residual(layer: Layer) -> Iterator[Diagnosis]:
             yield said("residual-missing", s.sum_place, f"does not add the input of its {s.kind} to the output.")
         elif s.gated:
             yield said("residual-scaled", s.sum_place, "weights its residual sum with a learned factor.")
-        elif s.normed_output is not None and close(s.sum, s.x + s.normed_output):
+        elif s.normed_output is not None and s.x.shape == s.sum.shape and close(s.sum, s.x + s.normed_output):
             if s.normed_from is None:
                 yield said("norm-on-branch", s.sum_place, f"computes x + LayerNorm(Sublayer(x)) around its {s.kind}.")
             else:

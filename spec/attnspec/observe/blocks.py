@@ -189,8 +189,6 @@ def _written_at(node: Node, block: Block) -> Place:
         names = [name for name, module in holder.named_children() if module is owner.module] if holder else []
         place = assignment(holder, names[0], place) if holder else place
         return anywhere(behind(place, r"Sequential\("), r"Sequential\(.*(Linear|Conv1d).*(Linear|Conv1d)")
-    for call in node.call.chain():
-        if call.module is owner.module:
-            break
-        place = call.site
-    return place
+    chain = list(node.call.chain())
+    inner = next((i for i, call in enumerate(chain) if call.module is owner.module), 0)
+    return chain[inner - 1].site if inner else place

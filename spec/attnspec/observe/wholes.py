@@ -10,7 +10,6 @@ from attnspec.observe import learning, state
 from attnspec.observe.frames import raised_at
 from attnspec.observe.graph import Mismatch, Unreadable
 from attnspec.observe.observation import Observation, describe, is_refusal
-from attnspec.observe.source import text_at
 from attnspec.observe.specimen import Rehearsal, Specimen
 from attnspec.parts import Attention, Event, Model, Resizable
 
@@ -80,10 +79,7 @@ def _failure(observation: Observation, sizes: Sizes) -> Event | None:
         return None
     except Exception as raised:
         error = raised
-    if not error or is_refusal(error):
-        return None
-    place = raised_at(error, recipe.name)
-    return Event(place, describe(error), stored="cache" in text_at(place))
+    return Event(raised_at(error, recipe.name), describe(error)) if error and not is_refusal(error) else None
 
 
 def _attentions(observation: Observation, sizes: Sizes) -> list[Attention]:
