@@ -1,7 +1,11 @@
 """An executable specification of the Transformer of Attention Is All You Need."""
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from attnspec.adapter import component as component
+    from attnspec.adapter import mask_builder as mask_builder
 
 # Loaded on first use, so that `attnspec --help` imports neither torch nor NumPy.
 _HOMES = {

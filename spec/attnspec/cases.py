@@ -53,8 +53,12 @@ def case(sizes: Sizes, scenario: Scenario, padding: dict[str, int]) -> dict[str,
     """
     s, random = sizes, np.random.default_rng(1706)
     shapes = {
-        **{"x": (s.B, s.L, s.d_model), "memory": (s.B, s.S, s.d_model), "values": (s.B, s.S, s.d_model)},
-        **{"q": (s.B, s.h, s.L, s.d_k), "k": (s.B, s.h, s.S, s.d_k), "v": (s.B, s.h, s.S, s.d_v)},
+        "x": (s.B, s.L, s.d_model),
+        "memory": (s.B, s.S, s.d_model),
+        "values": (s.B, s.S, s.d_model),
+        "q": (s.B, s.h, s.L, s.d_k),
+        "k": (s.B, s.h, s.S, s.d_k),
+        "v": (s.B, s.h, s.S, s.d_v),
     }
     inputs: dict[str, Array] = {name: random.standard_normal(shape, np.float32) for name, shape in shapes.items()}
 
@@ -71,8 +75,13 @@ def case(sizes: Sizes, scenario: Scenario, padding: dict[str, int]) -> dict[str,
     if scenario in ("pattern", "empty"):
         mask, memory_mask = (_pattern(m.shape, scenario) for m in (mask, memory_mask))
     return inputs | {
-        **{"mask": mask, "causal": order, "keep": keep, "lengths": keep.sum(1)},
-        **{"memory_mask": memory_mask, "source_keep": source_keep, "source_lengths": source_keep.sum(1)},
+        "mask": mask,
+        "causal": order,
+        "keep": keep,
+        "lengths": keep.sum(1),
+        "memory_mask": memory_mask,
+        "source_keep": source_keep,
+        "source_lengths": source_keep.sum(1),
     }
 
 

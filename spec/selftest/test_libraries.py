@@ -3,6 +3,7 @@
 # ruff: noqa: E501
 
 import pytest
+
 from planted import check, reported
 
 HUGGING_FACE = "import attnspec\nimport transformers as hf\n\n"

@@ -11,9 +11,10 @@ from attnspec.bind import names
 from attnspec.bind.signatures import Argument, Signature, entry_points
 from attnspec.cases import TOKENS, VECTORS, Sizes
 
-_TOKENS = {1: [("tokens",)], 2: [("source", "tokens"), ("tokens", "memory"), ("tokens", "tokens")]}
+_Table = dict[int, list[tuple[str, ...]]]  # by the number of sequences
+_TOKENS: _Table = {1: [("tokens",)], 2: [("source", "tokens"), ("tokens", "memory"), ("tokens", "tokens")]}
 _TOKENS[3] = [("tokens", "source", "memory"), ("source", "tokens", "tokens")]
-_VECTORS = {1: [("x",)], 2: [("x", "memory"), ("x", "x")]}
+_VECTORS: _Table = {1: [("x",)], 2: [("x", "memory"), ("x", "x")]}
 _VECTORS[3] = [("x", "memory", "values"), ("x", "memory", "memory"), ("x", "x", "x")]
 _SIDES = {
     **dict.fromkeys(("x", "q", "tokens"), ("query", "target")),
@@ -86,7 +87,7 @@ def _assignments(arguments: list[Argument], inputs: tuple[str, ...]) -> list[dic
 
 def _candidates(signature: Signature, tokens: bool, per_head: bool) -> Iterator[dict[Argument, str]]:
     for count in range(min(len(signature.sequences), 3), 0, -1):
-        heads = [("q", "k", "v")] if count == 3 and per_head else []
+        heads: list[tuple[str, ...]] = [("q", "k", "v")] if count == 3 and per_head else []
         tables = (_TOKENS[count], _VECTORS[count]) if tokens else (heads + _VECTORS[count], _TOKENS[count][:1])
         for inputs in (*tables[0], *tables[1]):
             # One input is passed twice only where a second is needed, or is to be the keys or the values.

@@ -126,13 +126,13 @@ def _parts(definition: Definition, parameter: inspect.Parameter, within: tuple[D
     name, hint = parameter.name, annotation(parameter)
     role, called = names.setting(name), _is_called(definition, name)
     counted = re.search(r"^(n|d|num|dim)_|_(size|dim|num|count|heads?|len|rate|p|voc\w*)$", names.words(name))
-    typed = re.search(r"[A-Z]", hint) and not re.search("(?i)^(optional\[)?(int|float|list|tuple|tensor)", hint)
+    typed = re.search(r"[A-Z]", hint) and not re.search(r"(?i)^(optional\[)?(int|float|list|tuple|tensor)", hint)
     if role in ("dropout", "device", "padding") or not (called or typed or (role is None and not counted)):
         return
     modules = [d for d in definition.catalogue.definitions.values() if d.is_module and d not in within]
 
     def kinship(other: Definition) -> tuple[int, int, int]:
-        if re.search("(?i)pos|seg", other.name) and not re.search("(?i)po\w?s|seg|pe", name + hint):
+        if re.search("(?i)pos|seg", other.name) and not re.search(r"(?i)po\w?s|seg|pe", name + hint):
             return 0, 0, 0
         same = other.name == hint or other.name.lower() == name.lower().replace("_", "")
         return (

@@ -8,7 +8,6 @@ from itertools import islice, product
 from types import FunctionType
 
 import numpy as np
-import torch
 
 from attnspec.bind import names
 from attnspec.bind.catalogue import Catalogue, Definition
@@ -26,7 +25,7 @@ _TURNED = r"~|== ?(0|False)|!=|logical_not|1(\.0?)? ?-|\.eq\(|masked_fill|where|
 _TRIES = 24
 
 
-def _arguments(function: object, options: dict[str | None, list[str]]) -> Iterator[str]:
+def _arguments(function: object, options: dict[str, list[str]], otherwise: list[str]) -> Iterator[str]:
     required = [
         p
         for p in parameters(function)
@@ -41,7 +40,7 @@ def _arguments(function: object, options: dict[str | None, list[str]]) -> Iterat
             if re.fullmatch(r"(seq|sequence|x|ids)(_?[qk])?", parameter.name)
             else names.setting(parameter.name)
         )
-        lists.append([f"{parameter.name}={option}" for option in options.get(role, options[None])])
+        lists.append([f"{parameter.name}={option}" for option in options.get(role or "", otherwise)])
     return (", ".join(chosen) for chosen in islice(product(*lists), _TRIES))
 
 
@@ -52,7 +51,7 @@ def bind_builder(
     length = ["tokens.size(1)", "tokens"]
     options = {"device": ['"cpu"'], "padding": ["0"], "max_len": length, "N": length, "d_model": length, "h": ["1"]}
     keeps = polarities.copy().pop() if len(polarities) == 1 and not _is_turned(function, catalogue) else None
-    for arguments in _arguments(function, {None: length[::-1], **options}):
+    for arguments in _arguments(function, options, length[::-1]):
         call = f"{callee}({arguments})"
         trial = bench.attempt(replace(guess, body=(f"return {call}",)))
         if trial.error or not trial.run or "tokens" not in trial.guess.inputs:
@@ -131,7 +130,7 @@ def bind_table(definition: Definition, guess: Guess, bench: Bench) -> Binding | 
     }
     inputs = ["x", "torch.ones(x.shape[:2], dtype=torch.long)", "x.transpose(0, 1)"] if definition.is_module else []
     function = definition.value.forward if definition.is_module else definition.value
-    for arguments in _arguments(function, {None: [*inputs, *length, *width], **options}):
+    for arguments in _arguments(function, options, [*inputs, *length, *width]):
         table = f"torch.as_tensor(module({arguments}))"
         trial = bench.attempt(replace(guess, body=(f"return {table}, x",)))
         result = next(tensors_in([n.value for n in trial.run.results if not n.roots]), None) if trial.run else None
@@ -139,6 +138,6 @@ def bind_table(definition: Definition, guess: Guess, bench: Bench) -> Binding | 
         if result is not None and result.is_floating_point() and result.dim() > 1 and result.shape[-1] == sizes.d_model:
             table += ".transpose(0, 1)" if result.dim() == 3 and len(result) == sizes.L else ""
             added = replace(guess, body=(f"return x + {table}[..., : x.size(1), :].to(x.dtype)",))
-            if not bench.attempt(added).error and not torch.equal(result, result.flip(-2)) or result.dim() == 3:
+            if not bench.attempt(added).error and result.std() > 0:
                 return Binding(added, remarks=["it returns the table"])
     return None

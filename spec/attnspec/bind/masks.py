@@ -182,7 +182,7 @@ def _fit(form: Form, trial: Trial, usual: list[Site], before: list[Array], opene
 
 
 def _cuts_rows(sees: Array, before: Array) -> bool:
-    """Whether each row is cut at one key, as lengths do. They have no other form, so this one stands, right or wrong."""
+    """Whether each row is cut at one key, as lengths do. They have one form, so it stands, right or wrong."""
     edges = np.diff((sees | ~before).astype(int), axis=-1)
     return not np.array_equal(sees, before) and bool(
         (np.abs(edges).sum(-1) <= 1).all() and (edges == edges[:, :, :1]).all()

@@ -1,11 +1,13 @@
 """What a name suggests. This only orders the guesses."""
 
 import re
+from collections.abc import Mapping
 from functools import cache
 
 _COUNT = r"(n|nb|no|num|number|total)_?(of_)?"
 _WIDTH = r"(dims?|dimension|size|width|depth|channels|features|units|len)"
-_SETTINGS = {
+# The first match decides. A tuple lists alternatives.
+_SETTINGS: dict[str, str | tuple[str, ...]] = {
     "path": r"path|file|_dir$|ckpt|checkpoint$",
     "smoothing": r"smooth",
     "activation": r"activ|^act(_|$)",
@@ -17,15 +19,30 @@ _SETTINGS = {
     "padding": r"pad(?!.*(size|len))",
     "scale": r"scal|temp",
     "base": r"base|theta",
-    "ratio": r"ratio|mult|factor|expan(d|sion)(?!_" + _WIDTH + ")",
-    "max_len": r"^pe_|max.*(len|seq|pos|token|step|sent|word|time)|block_size|context|ctx|position|len(gth)?s?$|seq|steps|pad",
-    "vocab": rf"^(chars|[is]to[is]|word2\w+|tokenizer)$|voc(?!.*emb.*dim)|^{_COUNT}(src_|tgt_|trg_)?(tokens?|words?|embeddings|chars|symbols)$|(dict|token|word)s?_(size|num|count)|^v$",
+    "ratio": rf"ratio|mult|factor|expan(d|sion)(?!_{_WIDTH})",
+    "max_len": (
+        r"max.*(len|seq|pos|token|step|sent|word|time)",
+        r"^pe_|block_size|context|ctx|position|len(gth)?s?$|seq|steps|pad",
+    ),
+    "vocab": (
+        r"voc(?!.*emb.*dim)|^(v|chars|[is]to[is]|word2\w+|tokenizer)$|(dict|token|word)s?_(size|num|count)",
+        rf"^{_COUNT}(src_|tgt_|trg_)?(tokens?|words?|embeddings|chars|symbols)$",
+    ),
     "kv_heads": r"(kv|key_value).*(head|group)|groups?$",
     "d_v": rf"^(d|dim|depth|size)_?(v|values?)$|^(v|values?)_?(head_)?{_WIDTH}$",
-    "d_k": rf"^(d|dim|depth|size)_?(k|q|qk|kq|kv|qkv|keys?|query|h)$|^(k|q|qk|kq|qkv|keys?|query)_?{_WIDTH}$|head_?{_WIDTH}|^(d|dim|size|depth)_?(per_)?head|per_head",
+    "d_k": (
+        rf"^(d|dim|depth|size)_?(k|q|qk|kq|kv|qkv|keys?|query|h)$|^(k|q|qk|kq|qkv|keys?|query)_?{_WIDTH}$",
+        rf"head_?{_WIDTH}|^(d|dim|size|depth)_?(per_)?head|per_head",
+    ),
     "h": r"head|^(h|nh|n_h)$",
-    "d_ff": r"ff(?!.*(in|out)puts?$)|feed_?forward|inner|intermediate|filter|^(d_)?(mlp|pf|fc|dense|forward|expan\w+?|mid\w*?)(_|$)|_(mlp|fc)$",
-    "N": rf"^{_COUNT}.*(layer|block|enc|dec|stack)|(layers?|blocks?|stacks?)_?(num|count|n)$|(layers|blocks)$|^(n|nx|n_x|depth|l)$",
+    "d_ff": (
+        r"ff(?!.*(in|out)puts?$)|feed_?forward|inner|intermediate|filter",
+        r"^(d_)?(mlp|pf|fc|dense|forward|expan\w+?|mid\w*?)(_|$)|_(mlp|fc)$",
+    ),
+    "N": (
+        rf"^{_COUNT}.*(layer|block|enc|dec|stack)|(layers?|blocks?|stacks?)_?(num|count|n)$",
+        r"(layers|blocks)$|^(n|nx|n_x|depth|l)$",
+    ),
     "hidden": r"hid",
     "d_model": rf"model|emb|norm\w*_shape|ff.*puts?$|^(d|c|e|n_state)$|^d_|{_WIDTH}",
     "classes": r"class|label|outputs?$",
@@ -54,8 +71,9 @@ def words(name: str) -> str:
     return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", name).lower().strip("_")
 
 
-def _first(table: dict[str, str], name: str) -> str | None:
-    return next((meaning for meaning, pattern in table.items() if re.search(pattern, words(name))), None)
+def _first(table: Mapping[str, str | tuple[str, ...]], name: str) -> str | None:
+    patterns = ((meaning, each if isinstance(each, str) else "|".join(each)) for meaning, each in table.items())
+    return next((meaning for meaning, pattern in patterns if re.search(pattern, words(name))), None)
 
 
 @cache

@@ -137,8 +137,9 @@ class Binder:
         if made is definition or made not in self._covered:
             name = type(run.module).__name__ if isinstance(run.module, nn.Module) else definition.name
             for binding in bindings(search, found, made):
-                is_binding = isinstance(binding, Binding)
-                self._bound.append(replace(binding, guess=replace(binding.guess, name=name)) if is_binding else binding)
+                if isinstance(binding, Binding):
+                    binding.guess = replace(binding.guess, name=name)
+                self._bound.append(binding)
         self._cover(run, definition, kinds)
         return True
 

@@ -101,7 +101,7 @@ class Search:
         yield from ((choice, self.guess(choice)) for choice in others if len(choice) > 1)
 
     def _orders(self) -> Iterator[Choice]:
-        """The spare sizes, dealt to the parameters whose names say nothing. The width and the heads are always dealt."""
+        """The spare sizes, dealt to the parameters whose names say nothing. The width and the heads always are."""
         slots, spare = nameless(self.slots), spare_sizes(self.slots)
         needed = [size for size in spare if size in ("s.d_model", "s.h")]
         rest = sorted((size for size in spare if size not in needed), key=lambda size: size != "s.dropout")
@@ -211,7 +211,7 @@ class Search:
         if not sites or not (slots or arguments) or _is_scaled(self.attempt(guess, plan)):
             return None
         choices = [{**found.choice, s: o} for s in slots for o in (*s.options, "s.d_k", "s.d_k**0.5", "s.d_k**-0.5")]
-        readings = [(choice, plan) for choice in choices]
+        readings: list[tuple[Choice, Plan]] = [(choice, plan) for choice in choices]
         readings += [(found.choice, plan.given(a, option)) for a in arguments for option in plan.alternatives[a]]
         with suppress(Exhausted):
             for choice, other in readings:

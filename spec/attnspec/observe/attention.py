@@ -52,7 +52,7 @@ def observe_attention(
     any_heads = graph.random.standard_normal(heads.shape)
 
     def spoiled_heads(chosen: Array) -> list[Array]:
-        return [np.isnan(combine(split(site.spoiled(merge(any_heads), chosen), site.h))).any(-1)]
+        return [np.isnan(combine(split(site.spoiled(merge(any_heads), chosen), site.h)).sum(-1))]
 
     def recover() -> Weights:
         maps = [
@@ -224,7 +224,7 @@ def _weight_gain(dense: Node) -> float:
 def _inputs(site: Site, alone: bool) -> tuple[list[str], list[str], Place | None]:
     """What Q, K and V read, what they should, and the call that is to blame if it is not the attention itself."""
     graph, sources = site.graph, [feed.source for feed in site.feeds]
-    roots = [name for name in ("x", "q", "memory", "k", "values", "v") if name in graph.tape.inputs]
+    roots: list[str] = [name for name in ("x", "q", "memory", "k", "values", "v") if name in graph.tape.inputs]
     if len(roots) > 1 and alone:
         return [min(source.roots) for source in sources], (roots + roots[-1:] * 2)[:3], None
 

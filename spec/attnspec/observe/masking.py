@@ -55,7 +55,7 @@ def _cropped(mask: Array, lengths: tuple[int, ...]) -> Array:
     """A model may drop its input's last token, as teacher forcing does."""
     if any(have - need not in (0, 1) for have, need in zip(mask.shape[-len(lengths) :], lengths, strict=True)):
         raise Unreadable("its attention runs over a sequence of another length than its input's")
-    return mask[(..., *map(slice, lengths))]
+    return mask[..., : lengths[0]] if len(lengths) == 1 else mask[..., : lengths[0], : lengths[1]]
 
 
 def observe_masking(run: Pass, site: Site, names: set[str]) -> Masking:

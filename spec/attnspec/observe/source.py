@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from types import FunctionType
+from typing import Any
 
 from torch import nn
 
@@ -118,7 +119,7 @@ def anywhere(place: Place, pattern: str) -> Place:
 @lru_cache(maxsize=64)
 def _functions(tree: ast.Module) -> dict[tuple[str, int], ast.FunctionDef]:
     functions = (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef))
-    return {(node.name, min(part.lineno for part in (node, *node.decorator_list))): node for node in functions}
+    return {(node.name, min([node.lineno, *(part.lineno for part in node.decorator_list)])): node for node in functions}
 
 
 def syntax_of(function: FunctionType) -> ast.FunctionDef | None:
@@ -131,7 +132,8 @@ def functions_of(cls: type) -> Iterator[FunctionType]:
     for base in cls.__mro__:
         for member in vars(base).values() if base is not nn.Module else ():
             if isinstance(member, FunctionType | property | staticmethod | classmethod):
-                function = inspect.unwrap(getattr(member, "fget", member))
+                wrapped: Any = member.fget if isinstance(member, property) else member
+                function = inspect.unwrap(wrapped)
                 if isinstance(function, FunctionType) and is_users(function.__code__.co_filename):
                     yield function
 

@@ -119,7 +119,7 @@ class Wiring:
                 free = [norm for norm in free if not (norm.start is after.start and self.equal(norm.end, after.end))]
 
     def _is_skip(self, norm: Block, following: Step | None, step: Step) -> bool:
-        skip = following and following.skip
+        skip = following.skip if following else None
         return step.before is None and (skip is None or self.equal(skip, norm.end))
 
     def _norm_between(self, start: Node, end: Node) -> Block | None:
