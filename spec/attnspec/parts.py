@@ -15,7 +15,7 @@ Role = Literal["alone", "encoder", "decoder", "cross", "stack"]
 Joint = Literal["direct", "norm", "added", "changed", "broken"]
 
 
-@dataclass
+@dataclass(eq=False)
 class Projection:
     """The way from a sequence to Q, K or V."""
 

@@ -27,9 +27,11 @@ class Binding:
     def assumed(self) -> str:
         guess = self.guess
         build = re.sub(r"\bs\.(\w+)", lambda match: str(getattr(guess.sizes, match[1])), guess.build)
-        build = re.sub(r"\b[a-z_]\w*\.(?=\w+(\(|$))", "", build)
+        build = re.sub(r"(?<![\w.])(?!torch|attnspec)[a-z_]\w*\.(?=[A-Za-z_])", "", build)
         call = "; ".join(guess.body).replace("return ", "")
-        return "; ".join([f"{build}, called as {call}", *self.remarks])
+        call = call[len("torch.as_tensor(") : -1] if call.startswith("torch.as_tensor(") else call
+        how = f"{build}, called as {call}" if "(" in build else call.replace("module(", f"{build}(")
+        return "; ".join([how, *dict.fromkeys(self.remarks)])
 
     def text(self, function: str) -> str:
         guess = self.guess
@@ -43,7 +45,7 @@ class Binding:
         ]
         inside = ", ".join(arguments)
         inside = inside if len(inside) < 95 else "".join(f"\n    {argument}," for argument in arguments) + "\n"
-        remark = f"# {'; '.join(self.remarks)}\n" if self.remarks else ""
+        remark = f"# {'; '.join(dict.fromkeys(self.remarks))}\n" if self.remarks else ""
         return f"{remark}@attnspec.{self.decorator}({inside})\n{guess.function(function)}"
 
 

@@ -6,7 +6,7 @@ from math import isclose, sqrt
 import numpy as np
 
 from attnspec import oracle
-from attnspec.diagnose.common import close, is_affine, said
+from attnspec.diagnose.common import close, is_affine, remembered, said
 from attnspec.oracle import Array
 from attnspec.parts import Attention, Projection
 from attnspec.rules import Diagnosis
@@ -14,6 +14,7 @@ from attnspec.rules import Diagnosis
 ROOT = r"sqrt|\*\*|pow\(|scal\w* = "
 
 
+@remembered
 def is_rotated(projection: Projection) -> bool:
     """Each position's vector is turned by its own angle and keeps its length."""
     rows = projection.uniform
@@ -24,6 +25,7 @@ def is_rotated(projection: Projection) -> bool:
     return turned and mixes and close(lengths, np.broadcast_to(lengths[:, :, :1], lengths.shape))
 
 
+@remembered
 def is_normalised(projection: Projection) -> bool:
     numbers = np.random.default_rng(0).normal(scale=50, size=projection.width)
     first, second = projection.after(numbers), projection.after(3 * numbers)
@@ -34,6 +36,7 @@ def is_normalised(projection: Projection) -> bool:
     )
 
 
+@remembered
 def is_plain(projection: Projection) -> bool:
     """Between the linear map and the product there are only rearrangements and a constant factor."""
     ones, zeros = (projection.after(np.full(projection.width, value)) for value in (1.0, 0.0))

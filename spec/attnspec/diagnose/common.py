@@ -1,4 +1,7 @@
 from collections.abc import Callable, Iterator
+from functools import wraps
+from typing import TypeVar
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -8,6 +11,20 @@ from attnspec.subject import Part, Place
 
 # Parts run in their own float32, one stage at a time; rounding stays under 1e-5 and the least fault is over 1e-3.
 TOLERANCE = 1e-4
+P = TypeVar("P")
+
+
+def remembered(question: Callable[[P], bool]) -> Callable[[P], bool]:
+    """Several clauses ask the same of a part. The answers go when the part does."""
+    answers: WeakKeyDictionary[P, bool] = WeakKeyDictionary()
+
+    @wraps(question)
+    def ask(part: P) -> bool:
+        if part not in answers:
+            answers[part] = question(part)
+        return answers[part]
+
+    return ask
 
 
 def close(observed: Array | float, expected: Array | float, tolerance: float = TOLERANCE) -> bool:

@@ -160,8 +160,8 @@ def _holds_several(module: nn.Module) -> bool:
 class Graph:
     """A tape, with the sizes that tell its axes apart."""
 
-    def __init__(self, tape: Tape, sizes: Sizes) -> None:
-        self.tape, self.sizes = tape, sizes
+    def __init__(self, tape: Tape, sizes: Sizes, located: dict[object, list[Array]]) -> None:
+        self.tape, self.sizes, self.located = tape, sizes, located
         self.random = np.random.default_rng(3762)
         self.between, self.replay = tape.between, tape.replay
 
@@ -230,9 +230,10 @@ class Graph:
     def native(self, node: Node, sequence: Array) -> Tensor:
         """The inverse of `sequence`."""
         axes = self.axes(node) or ()
+        order = [axes.index(axis) for axis in range(len(axes))]
         shape = (1, *node.shape) if len(node.shape) == 2 else node.shape
-        data = sequence.reshape([shape[axis] for axis in axes]).transpose(np.argsort(axes)).reshape(node.shape)
-        return torch.tensor(data, dtype=node.value.dtype)
+        data = sequence.reshape([shape[axis] for axis in axes]).transpose(order).reshape(node.shape)
+        return torch.from_numpy(data.copy()).to(node.value.dtype)
 
     def noise(self, node: Node) -> Tensor:
         return torch.tensor(self.random.standard_normal(node.shape), dtype=node.value.dtype)
@@ -276,7 +277,8 @@ class Gather:
     index: Array
 
     def __call__(self, values: Iterable[Tensor]) -> Array:
-        picked: Array = np.concatenate([array(value).ravel() for value in values])[self.index]
+        flat = [value.detach().reshape(-1) for value in values]
+        picked: Array = (flat[0] if len(flat) == 1 else torch.cat(flat)).double().numpy()[self.index]
         return picked
 
     def __getitem__(self, key: object) -> "Gather":
@@ -287,8 +289,8 @@ class Gather:
         counts = [node.value.numel() for node in self.nodes]
         flat = np.zeros(sum(counts))
         flat[self.index] = numbers
-        pieces = zip(self.nodes, np.split(flat, np.cumsum(counts)[:-1]), strict=True)
-        return {node: torch.tensor(piece.reshape(node.shape), dtype=node.value.dtype) for node, piece in pieces}
+        pieces = zip(self.nodes, torch.from_numpy(flat).split_with_sizes(counts), strict=True)
+        return {node: piece.reshape(node.shape).to(node.value.dtype) for node, piece in pieces}
 
     @staticmethod
     def of(pieces: Iterable[tuple[Node, Array]]) -> "Gather":

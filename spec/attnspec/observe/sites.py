@@ -139,7 +139,15 @@ class Site:
             raise Unreadable(f"the attention at line {self.mixes[0].place.line} has no row for some queries")
         self.h = len(cells) // (self.B * self.L)
 
-        labels = self._locate()
+        ends = [node for vectors in self.vectors for node in vectors.nodes]
+        form = (
+            graph.tape.form(self.sources, ends),
+            *(v.index[:, 0].tobytes() for v in self.vectors),
+            *map(graph.axes, self.sources),
+        )
+        if form not in graph.located:  # every layer and every scenario would give the same answer
+            graph.located[form] = self._locate()
+        labels = graph.located[form]
         order = self._order(labels[0][tables[0][1]], square=mixes[0].form.in_left.shape[1] == self.L)
         self.picks = [picks[order] for _, picks in tables]  # (B, h, L) for Q; (B, h, L, keys) for K and V
         self.labels = [self.place_of(label[picks]) for label, picks in zip(labels, self.picks, strict=True)]
@@ -158,6 +166,10 @@ class Site:
     def inside(self) -> set[Node]:
         return set(self.graph.between(self.sources, [self.out]))
 
+    @cached_property
+    def _zeros(self) -> dict[Node, Array]:
+        return {node: np.zeros(self.graph.sequence(node).shape) for node in self.sources}
+
     def place_of(self, label: Array) -> Array:
         return np.where(label[..., None] == NOWHERE, NOWHERE, np.stack(np.divmod(label, self._stride), -1))
 
@@ -171,7 +183,7 @@ class Site:
     def fed(self, make: Callable[[Array], Array]) -> dict[Node, Tensor]:
         """New values for the sources; `make` gets zeros of each one's shape, (B, length, width)."""
         graph = self.graph
-        return {node: graph.native(node, make(np.zeros(graph.sequence(node).shape))) for node in self.sources}
+        return {node: graph.native(node, make(zeros)) for node, zeros in self._zeros.items()}
 
     def read(self, given: dict[Node, Tensor], *gathers: Gather) -> list[Array]:
         values = iter(self.graph.replay(given, [node for gather in gathers for node in gather.nodes]))
@@ -244,9 +256,14 @@ class Site:
 
     def _locate(self) -> list[Array]:
         firsts = [vectors[:, 0] for vectors in self.vectors]
+        numbers = np.arange(self.B * self._stride).reshape(self.B, -1, 1)
+        labels = self.fed(lambda zeros: zeros + numbers[:, : zeros.shape[1]])
+        ramps = self.fed(lambda zeros: zeros + np.arange(zeros.shape[2]))
+        sources = {node: (ramps[node], labels[node].long()) for node in self.sources}
 
         def coded(chosen: Array) -> list[Array]:
-            given = self.fed(lambda zeros: self.spoiled(zeros + np.arange(zeros.shape[2]), chosen))
+            marks = torch.tensor(np.where(chosen, np.nan, 0))
+            given = {node: (ramp + marks[label]).to(ramp.dtype) for node, (ramp, label) in sources.items()}
             return [np.isnan(numbers) for numbers in self.read(given, *firsts)]
 
         return self.where_from(coded)

@@ -140,6 +140,7 @@ class Specimen:
 
     def __init__(self, recipe: Recipe, sizes: Sizes, most: int = MOST_PARAMETERS) -> None:
         self.recipe, self.sizes, self.name = recipe, sizes, recipe.name
+        self.located: dict[object, list[Array]] = {}  # where the rows of each form of attention come from
         self.building = Lenient(recipe.name).start(recipe.build)
         with self.conditions(), _at_most(most):
             self.module = self._build()
@@ -220,7 +221,7 @@ class Pass:
 
     def __init__(self, specimen: Specimen, call: Callable[..., Any], inputs: dict[str, Array], seed: int) -> None:
         self.inputs, self.error, self.tape = inputs, None, Tape(specimen.name).start(call)
-        self.graph = Graph(self.tape, specimen.sizes)
+        self.graph = Graph(self.tape, specimen.sizes, specimen.located)
         self.results: list[Node] = []
         self.module = specimen.module
         with specimen.conditions(seed):

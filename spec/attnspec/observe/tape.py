@@ -24,6 +24,7 @@ MOVES = REARRANGEMENTS | frozenset(
 )
 # These read only the shape or type of their later arguments; `*_like` and `new_*` do so of the first.
 _TEMPLATED = frozenset({"to", "type_as", "view_as", "reshape_as", "expand_as"})
+_NESTS = (tuple, list, dict)
 _LOOKUPS = frozenset({"embedding", "getitem", "index_select", "gather", "matmul", "linear"})
 
 
@@ -75,13 +76,15 @@ class Node:
 
 
 def _mapped(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
-    if isinstance(value, kind):
-        return change(value)
-    if type(value) in (tuple, list):
-        return type(value)([_mapped(item, kind, change) for item in value])
+    """A tuple, list or dict, with its items of one kind changed at any depth."""
     if type(value) is dict:
-        return {key: _mapped(item, kind, change) for key, item in value.items()}
-    return value
+        return value and dict(zip(value, _mapped(list(value.values()), kind, change), strict=True))
+    return type(value)(
+        [
+            change(item) if isinstance(item, kind) else _mapped(item, kind, change) if type(item) in _NESTS else item
+            for item in value
+        ]
+    )
 
 
 def tensors_in(value: object) -> Iterator[Tensor]:
@@ -230,6 +233,17 @@ class Tape(Lenient):
                     ends += node.parents
             self._plans[given, wanted] = sorted(found, key=lambda node: node.number)
         return self._plans[given, wanted]
+
+    def form(self, starts: list[Node], ends: list[Node]) -> str:
+        """The same text for two stretches that do the same steps, whatever their floating-point numbers."""
+        steps = self.between(starts, ends)
+        numbers = {node: number for number, node in enumerate([*starts, *steps])}
+
+        def name(node: Node) -> object:
+            return f"#{numbers[node]}" if node in numbers else node.shape if node.real else node.value.tolist()
+
+        described = [(node.op, node.item, _mapped((node.args, node.kwargs), Node, name)) for node in steps]
+        return repr(([node.shape for node in starts], described, [name(node) for node in ends]))
 
     def replay(self, given: Mapping[Node, Tensor], wanted: list[Node]) -> list[Tensor]:
         """What `wanted` would have been had `given` held those values. Masks and indices stay as they were."""

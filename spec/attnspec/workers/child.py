@@ -55,6 +55,7 @@ def preload() -> None:
         import_module("attnspec.loader.torch_side")
         import_module("attnspec.checker").warm()
         gc.freeze()
+        gc.set_threshold(50_000)  # a check makes many small objects, and keeps most of them
     finally:
         gc.enable()
 
