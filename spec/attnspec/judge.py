@@ -68,8 +68,12 @@ def findings(judgements: Iterable[Judgement]) -> list[Finding]:
             where = (found.file, found.cell, found.line) if found.level == "fault" and found.line else found.component
             # Where nothing is known but the clause, two clauses are two findings.
             unique.setdefault((found.cause, where, clause.statement in found.message and clause.id), found)
+    named = {(f.file, f.cell, f.line) for f in unique.values() if f.level == "fault" and f.cause != "unexplained"}
+    kept = [
+        f for f in unique.values() if f.cause != "unexplained" or not f.line or (f.file, f.cell, f.line) not in named
+    ]
     order = ("fault", "hazard", "variant")
-    return sorted(unique.values(), key=lambda f: (order.index(f.level), f.file or "", f.cell or 0, f.line or 0))
+    return sorted(kept, key=lambda f: (order.index(f.level), f.file or "", f.cell or 0, f.line or 0))
 
 
 def _finding(clause: Clause, diagnosis: Diagnosis) -> Finding:

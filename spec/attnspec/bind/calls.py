@@ -74,14 +74,17 @@ class Plan:
 
 
 def _assignments(arguments: list[Argument], inputs: tuple[str, ...]) -> list[dict[Argument, str]]:
-    """Every order, those that agree with the names first. Names as plain as q, k and v are taken at their word."""
+    """Every order, those that agree with the names first. Plain ones, as q, k, v or src, tgt, are believed."""
     sides = [names.side(argument.name) for argument in arguments]
 
     def agreement(order: tuple[str, ...]) -> int:
         return sum(side in _SIDES[name] for side, name in zip(sides, order, strict=True))
 
     orders = sorted(dict.fromkeys(permutations(inputs)), key=agreement, reverse=True)
-    plain = sorted(map(str, sides)) == ["key", "query", "value"]
+    spelt = " ".join(sorted(names.words(argument.name) for argument in arguments))
+    plain = sorted(map(str, sides)) == ["key", "query", "value"] or re.fullmatch(
+        r"s(rc|ource)\w* t(gt|rg|arget)\w*", spelt
+    )
     return [dict(zip(arguments, order, strict=True)) for order in orders[: 1 if plain else None]]
 
 

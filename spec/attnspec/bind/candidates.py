@@ -7,7 +7,7 @@ from torch import nn
 
 from attnspec.bind.catalogue import Definition
 from attnspec.bind.trials import Guess
-from attnspec.observe.graph import is_dense
+from attnspec.observe.graph import is_dense, on_source_side
 from attnspec.observe.wiring import Wiring
 
 _BUSY = (
@@ -36,7 +36,9 @@ def looks_like_a_part(definition: Definition) -> bool:
         return True
     # One that is assembled from built parts names none of them itself; nor does one whose imports are missing.
     nearby = definition.lacks_globals or any(d.has_attention for d in definition.catalogue.definitions.values())
-    return nearby and bool(re.search(_WHOLES, definition.name)) and not re.search(r"nn\.Conv2d", definition.source)
+    users = (d for d in definition.catalogue.definitions.values() if definition in d.reach and not holds_attention(d))
+    for_images = any(re.search(r"nn\.\w+2d", d.source) for d in (definition, *users))
+    return nearby and bool(re.search(_WHOLES, definition.name)) and not for_images
 
 
 def is_candidate(definition: Definition) -> bool:
@@ -83,6 +85,15 @@ def is_table(definition: Definition) -> bool:
         and not holds_attention(definition)
         and not re.search("(?i)rot|rope|freq|time|step", definition.name)
     )
+
+
+def is_siamese(wiring: Wiring) -> bool:
+    """Whether one stack is run on each of two sequences, and no attention joins them."""
+    steps = [step for stack in wiring.stacks for layer in stack for step in layer]
+    first, second = (
+        {s.block.identity for s in steps if on_source_side(s.block.start) is side} for side in (True, False)
+    )
+    return bool(first) and first == second and not any(step.memory for step in steps)
 
 
 def is_small_part(wiring: Wiring, definition: Definition, guess: Guess) -> bool:

@@ -131,16 +131,20 @@ def _parts(definition: Definition, parameter: inspect.Parameter, within: tuple[D
         return
     modules = [d for d in definition.catalogue.definitions.values() if d.is_module and d not in within]
 
+    def is_namesake(other: Definition) -> bool:
+        return other.name == hint or other.name.lower() == name.lower().replace("_", "")
+
     def kinship(other: Definition) -> tuple[int, int, int]:
         if re.search("(?i)pos|seg", other.name) and not re.search(r"(?i)po\w?s|seg|pe", name + hint):
             return 0, 0, 0
-        same = other.name == hint or other.name.lower() == name.lower().replace("_", "")
         return (
-            2 * same + names.likeness(name, other.name),
+            2 * is_namesake(other) + names.likeness(name, other.name),
             names.likeness(definition.name, other.name),
             len(other.reach),
         )
 
+    # Where the name is a class's own, what another class does in its place says nothing of the code.
+    modules = list(filter(is_namesake, modules)) or modules
     own = [constructor(d, within) for d in sorted(modules, key=kinship, reverse=True)[:2] if kinship(d)[0]]
     stock = [Template("", [], form=text) for pattern, text in _STOCK.items() if re.search(pattern, f"{hint} {name}")]
     torch_type = re.search("Embedding|Linear|LayerNorm", hint) and all(d.name != hint for d in modules)

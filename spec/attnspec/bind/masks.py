@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from functools import cache, partial
 
@@ -71,6 +71,7 @@ class Form:
     content: str
     shape: str
     polarity: str
+    by_name: bool = False  # lengths, for a parameter whose name asks for them
 
     @property
     def is_sources(self) -> bool:
@@ -95,22 +96,23 @@ def contents(argument: Argument, inputs: set[str], alone: bool) -> list[str]:
     return main + source if names.side(argument.name) in ("target", "query") else source + main
 
 
-def forms(content: str, heads: int, unbatched: bool) -> Iterator[list[Form]]:
-    """For each shape, its polarities."""
-    polarities = list(POLARITIES)[: 1 if content.endswith("lengths") else None]
-    for shape in ("{}[0]",) * (unbatched and content != "causal") + _SHAPES[content]:
-        yield [Form(content, shape.format(content, h=heads), polarity) for polarity in polarities]
+def _forms_of(argument: Argument, trial: Trial, alone: bool) -> Iterator[list[Form]]:
+    """For each content and shape, its polarities."""
+    sizes = trial.guess.sizes
+    heads = trial.sites[0].h if trial.sites else sizes.h
+    for number, content in enumerate(contents(argument, set(trial.guess.inputs), alone)):
+        counts = content.endswith("lengths")
+        for shape in ("{}[0]",) * (sizes.B == 1 and content != "causal") + _SHAPES[content]:
+            text = shape.format(content, h=heads)
+            yield [Form(content, text, p, counts and not number) for p in list(POLARITIES)[: 1 if counts else None]]
 
 
 def _tries(argument: Argument, trial: Trial, alone: bool, run: Callable[[Form], Trial]) -> Iterator[tuple[Form, Trial]]:
-    sizes = trial.guess.sizes
-    heads = trial.sites[0].h if trial.sites else sizes.h
-    for content in contents(argument, set(trial.guess.inputs), alone):
-        for polarities in forms(content, heads, sizes.B == 1):
-            for form in polarities:
-                yield form, (tried := run(form))
-                if tried.error and not re.search(_MISTYPED, str(tried.error)):
-                    break
+    for polarities in _forms_of(argument, trial, alone):
+        for form in polarities:
+            yield form, (tried := run(form))
+            if tried.error and not re.search(_MISTYPED, str(tried.error)):
+                break
 
 
 def get_through(plan: Plan, trial: Trial, attempt: Attempt) -> tuple[Plan, Trial]:
@@ -134,6 +136,11 @@ def get_through(plan: Plan, trial: Trial, attempt: Attempt) -> tuple[Plan, Trial
             unmoved += not moved
             if unmoved == 2 and plan is start:  # this parameter is not what stops the call
                 break
+    if len(plan.masks) > 1:  # two that cannot be None may stop the call at the same line
+        firsts = {a: next(_forms_of(a, trial, alone))[0].text for a in plan.masks}
+        every = replace(plan, values={**plan.values, **firsts})
+        if (tried := attempt(every, "open")).rank.readable:
+            return every, tried
     return plan, trial
 
 
@@ -169,7 +176,7 @@ def _fit(form: Form, trial: Trial, usual: list[Site], before: list[Array], opene
         fit = _match(sees, wanted, real, others)
         if fit is Fit.OTHER and not wanted.all() and len(own := opened()) > number and own[number].any():
             fit = _match(sees, wanted, real, [own[number]])
-        if fit is Fit.OTHER and form.content.endswith("lengths") and _cuts_rows(sees, before[number]):
+        if fit is Fit.OTHER and form.by_name and _cuts_rows(sees, before[number]):
             fit = Fit.MISPLACED
         if fit is Fit.OTHER and np.array_equal(sees, before[number]):
             continue
@@ -216,7 +223,7 @@ class Masks:
 def _fits(
     plan: Plan, argument: Argument, usual: Trial, before: list[Array], attempt: Attempt, alone: bool
 ) -> dict[Form, Fit]:
-    """Up to the first form that is exact, or the third that runs to no effect."""
+    """Up to the first form that is exact, or the third shape that runs to no effect."""
 
     def run(form: Form, scenario: Scenario = "masked") -> Trial:
         return attempt(plan.given(argument, f"({form.text}).clone()"), scenario)  # the copy marks it on the tape
@@ -230,7 +237,8 @@ def _fits(
             fits[form] = _fit(form, tried, usual.sites or [], before, cache(partial(opened, form)))
         except Unreadable:
             fits[form] = Fit.RAISES
-        if fits[form] is Fit.EXACT or [fit for fit in fits.values() if fit] == [Fit.NO_EFFECT] * 3:
+        ran = {(each.shape, fit) for each, fit in fits.items() if fit}
+        if fits[form] is Fit.EXACT or [fit for _, fit in ran] == [Fit.NO_EFFECT] * 3:
             break
     return fits
 
@@ -259,18 +267,20 @@ def settle(plan: Plan, usual: Trial, attempt: Attempt, alone: bool) -> Masks:
         fits = _fits(found.plan, argument, usual, before, attempt, alone)
         if best := _best(fits):
             found.take(argument, best)
-        elif re.search("(?i)mask|lens$|lengths|pad", argument.name) and not re.search(_OTHER_MASKS, argument.name):
+        elif re.search("(?i)mask|lens?$|length|pad", argument.name) and not re.search(_OTHER_MASKS, argument.name):
             unexplained[argument] = fits
 
     two = bool({"memory", "source", "k"} & set(usual.guess.inputs))
     settled = list(found.forms.values())
     for argument, fits in unexplained.items():
         effective = [form for form in fits if fits[form] is Fit.OTHER]
-        idle = [form for form in fits if fits[form] is Fit.NO_EFFECT]
+        idle = [
+            form for form in fits if fits[form] is Fit.NO_EFFECT and (form.by_name or "lengths" not in form.content)
+        ]
         # The other sequence's mask shows how this one is meant.
         if alike := [form for form in effective if any(_is_twin(form, other) for other in settled)]:
             found.take(argument, alike[0])
-        elif effective or not idle:
+        elif effective or not idle or usual.guess.sizes.B == 1:  # a lone sample has no padding to hide
             found.puzzling.append(argument)
         elif alone or not any(other.is_sources == idle[0].is_sources for other in settled):
             keys = Form("keep", "keep[:, None, None]", idle[0].polarity)

@@ -55,7 +55,7 @@ _ARGUMENTS = {
     "positions": r"(^|_)pos(ition)?s?(_ids?)?$(?<!start_pos)",
     "segments": r"seg|type",
     "zero": r"start|offset|(layer|step)_?(idx|id|index)?$",
-    "none": r"cache|past|^state|label|freqs|^(cos|sin)$|rope|rotary",
+    "none": r"cache|past|^prev|^state|label|freqs|^(cos|sin)$|rope|rotary",
 }
 _SIDES = {
     "value": r"^(v|val|values?)(_|$)|_(v|values?)$",
@@ -99,7 +99,7 @@ def is_config(name: str) -> bool:
 
 def is_flag(name: str) -> bool:
     prefixed = re.search(r"^(is|use|has|with|apply|add|share|tie)_", words(name))
-    topical = re.search(r"bias|mask|causal|^pre|_first|sharing|learn(t|ed|able)|sinusoid", words(name))
+    topical = re.search(r"bias|mask|causal|^pre|^post|_first|sharing|learn(t|ed|able)|sinusoid", words(name))
     return bool(prefixed or (topical and not re.search("dim|size|len|num|drop", words(name))))
 
 

@@ -133,6 +133,8 @@ class Binder:
             return False
         if not run.sites and not candidates.is_small_part(found.trial.wiring, definition, found.trial.guess):
             return False
+        if candidates.is_siamese(found.trial.wiring):
+            return True  # the model in it is checked on its own
         made = self.catalogue.definitions.get(id(type(run.module)), definition)  # by a factory, perhaps
         if made is definition or made not in self._covered:
             name = type(run.module).__name__ if isinstance(run.module, nn.Module) else definition.name
@@ -150,6 +152,8 @@ class Binder:
         self._covered |= {definition, *classes}
         self._covered |= {other for d in (definition, *classes) for other in d.reach if not other.is_class}
         attentions = {type(site.call.owner().module) for site in run.sites}
+        if run.inputs["x"].shape[0] == 1:
+            return  # its parts would be run on a batch, for which they may not be written
         for inner in (d for d in classes if d.value is not type(run.module)):
             attends = inner.value in attentions and kinds.get(inner.name) in ("multi-head", "attention")
             if attends or kinds.get(inner.name) == "positions":

@@ -140,8 +140,8 @@ class Search:
                 best = self.best
                 if not best or not best.plan or best.trial.rank.complete:
                     break
-                if best.trial.progress > 0:  # other lengths are tried with the inputs that got furthest
-                    candidates = [plan for plan in candidates if plan.inputs == best.plan.inputs]
+                if best.trial.progress > 0:  # other lengths are tried with no more inputs than got furthest
+                    candidates = [plan for plan in candidates if plan.inputs <= best.plan.inputs]
                 if best.plan.layout != layout:
                     break
             rank = self.best.trial.rank if self.best else None

@@ -65,7 +65,8 @@ class Signature:
         ):
             filler = role in _FILLERS and _FILLERS[role].format(d_model=sizes.d_model, number=len(self.arguments))
             if argument.required:
-                self.others[argument] = [*([filler] if filler else _numbers(size or "", sizes)), "None"]
+                other = "SEQUENCE" if "label" in name else "None"
+                self.others[argument] = [*([filler] if filler else _numbers(size or "", sizes)), other]
             elif filler and role in ("positions", "segments"):
                 self.others[argument] = [None, filler]
         elif argument.required or names.side(name):

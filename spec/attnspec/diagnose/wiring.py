@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from itertools import combinations
 
+import numpy as np
+
 from attnspec.diagnose.common import close, said
 from attnspec.parts import Layer, Stack, Sublayer
 from attnspec.rules import Diagnosis
@@ -18,6 +20,15 @@ def adds_x(sublayer: Sublayer) -> bool:
         and sublayer.x.shape == sublayer.output.shape
         and close(sublayer.sum, sublayer.x + sublayer.output)
     )
+
+
+def _is_weighted(s: Sublayer) -> bool:
+    """a · x + b · Sublayer(x), in one sum."""
+    if s.sum is None or s.extra_terms or not s.x.shape == s.output.shape == s.sum.shape:
+        return False
+    terms = np.stack([s.x.ravel(), s.output.ravel()], 1)
+    factors = np.linalg.lstsq(np.nan_to_num(terms), np.nan_to_num(s.sum.ravel()))[0]
+    return bool((factors > 1e-3).all()) and close(terms @ factors, s.sum.ravel())
 
 
 def order(layer: Layer) -> Iterator[Diagnosis]:
@@ -48,11 +59,13 @@ def residual(layer: Layer) -> Iterator[Diagnosis]:
             yield said("residual-missing", s.sum_place, f"does not add the input of its {s.kind} to the output.")
         elif s.gated:
             yield said("residual-scaled", s.sum_place, "weights its residual sum with a learned factor.")
+        elif _is_weighted(s):
+            yield said("residual-scaled", s.sum_place, "weights its residual sum with a constant factor.")
         elif s.normed_output is not None and s.x.shape == s.sum.shape and close(s.sum, s.x + s.normed_output):
-            if s.normed_from is None:
+            if s.normed_from is None and not s.norm_after:
                 yield said("norm-on-branch", s.sum_place, f"computes x + LayerNorm(Sublayer(x)) around its {s.kind}.")
             else:
-                yield said("extra-norm", s.sum_place, f"has a norm on both sides of its {s.kind}.")
+                yield said("extra-norm", s.sum_place, f"has a second norm, on the output of its {s.kind}.")
         elif (
             not reads_x(s) and s.skip is not None and close(s.skip, s.input if s.normed_from is None else s.normed_from)
         ):

@@ -51,6 +51,8 @@ def observe(recipe: Recipe, assumed: str | None, options: Options) -> Subject:
         from attnspec.observe.kernels import observe_kernel  # seldom wanted
 
         subject.parts += [("kernel", kernel) for kernel in observe_kernel(observation, options)]
+    if observation.sizes.B == 1 and observation.attentions and not recipe.partial:
+        subject.notes.append(f"{recipe.name} was run on one sample at a time, so padding was not checked.")
     with suppress(Unchecked):  # the clauses will say so
         _illustrate(subject)
     return subject

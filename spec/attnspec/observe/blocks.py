@@ -60,7 +60,7 @@ def attention_block(site: Site) -> Block:
 def find_norms(graph: Graph, taken: set[Node]) -> Iterator[Block]:
     for node in graph.live:
         start = None if node in taken or graph.is_routed(node) else _norm_input(graph, node)
-        end = start and graph.as_sequence(_with_gain(node))
+        end = start and graph.as_sequence(_with_gain(_last_of_norm(graph, node)))
         if start and end:
             block = Block(graph, "norm", start, graph.origin(end) or end, node, node.call)
             taken = taken | set(block.inside)
@@ -79,6 +79,16 @@ def _norm_input(graph: Graph, node: Node) -> Node | None:
     if start.op == "sub" and len(start.live_parents) == 2:  # the mean is taken off first
         start = dominator(start.live_parents) or start
     return graph.origin(start)
+
+
+def _last_of_norm(graph: Graph, node: Node) -> Node:
+    """A module that is called a norm, and reads one tensor, is one to its end, however wrongly it goes on."""
+    owner = node.call.owner()
+    if node.op in _NORMS or "norm" not in owner.name.lower():
+        return node
+    inside = [other for other in graph.live if owner in other.call.chain()]
+    entering = {parent for other in inside for parent in other.live_parents} - set(inside)
+    return inside[-1] if len(entering) == 1 and all(other.call.owner() is owner for other in inside) else node
 
 
 def _with_gain(node: Node) -> Node:
@@ -124,7 +134,13 @@ def find_feed_forwards(graph: Graph, taken: set[Node]) -> Iterator[Block]:
         while last.op == "dropout":
             last = last.live_parents[0]
         end = graph.as_sequence(last)
-        if start and end and not others and graph.sequence(start).shape == graph.sequence(end).shape:
+        if (
+            start
+            and end
+            and not others
+            and not _gates(last, taken)
+            and graph.sequence(start).shape == graph.sequence(end).shape
+        ):
             steps = graph.between([start], [dense])
             for step in steps:
                 starts.pop(step, None)
@@ -136,6 +152,12 @@ def find_feed_forwards(graph: Graph, taken: set[Node]) -> Iterator[Block]:
                 dense,
                 common(*(n.call for n in steps if is_dense(n))),
             )
+
+
+def _gates(node: Node, taken: set[Node]) -> bool:
+    """Whether it goes on to be multiplied with another branch, and so is no network's end."""
+    free = (child for child in node.children if child not in taken and not is_dense(child))
+    return any(child.op == "mul" if len(child.live_parents) > 1 else _gates(child, taken) for child in free)
 
 
 def observe_norm(block: Block) -> Norm:

@@ -63,8 +63,9 @@ def unused(run: Pass, module: object) -> Iterator[Event]:
         if not place.file or (owner is module and vocabularies & {len(t) for t in tensors if t.dim() == 2}):
             continue  # an output projection is often applied by the training loop
         dropped = [n for n in run.graph.live if any(c.tensor is t for c in n.constants for t in tensors)]
-        if dropped and not _kept(owner, dropped[0].place):
-            yield Event(dropped[0].place, f"computes `{name}` and does not use the result")
+        sites = (c.site for n in dropped[:1] for c in n.call.chain() if c.module is member and c.site.file)
+        if dropped and not _kept(owner, called_at := next(sites, dropped[0].place)):
+            yield Event(called_at, f"computes `{name}` and does not use the result")
         elif not dropped and not is_read(owner, name) and not _named_elsewhere(place.file, name):
             yield Event(place, f"never uses `{name}`")
 
@@ -110,6 +111,14 @@ def cuts(run: Pass) -> Iterator[Event]:
         lost = float((gradient([node for node in suspects if node.place == place]) - whole).norm() / whole.norm())
         if lost > 1e-3:
             yield Event(place, f"{lost:.0%}")
+
+
+def fails_backward(results: list[Tensor]) -> bool:
+    try:
+        torch.autograd.backward([result.sum() for result in results if result.requires_grad])
+    except RuntimeError:
+        return True
+    return False
 
 
 def backward_error(run: Pass) -> Event | None:

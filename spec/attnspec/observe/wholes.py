@@ -33,6 +33,12 @@ def observe_model(observation: Observation) -> Model:
         if not repeats(1) and repeats(0):
             yield Event(state.random_step(run))
 
+    def backward_error() -> Event | None:
+        """A cache that is kept for decoding need not be differentiable."""
+        event = learning.backward_error(run)
+        fresh = event and Rehearsal(Specimen(observation.recipe, specimen.sizes), call, training=True)
+        return event if fresh and learning.fails_backward(fresh.results) else None
+
     def idle_in_training() -> Iterator[Event]:
         return state.idle_dropouts(specimen, run, observation.training, Rehearsal(specimen, call, training=True))
 
@@ -41,7 +47,7 @@ def observe_model(observation: Observation) -> Model:
         unregistered=cache(lambda: list(learning.unregistered(run, specimen.module))),
         unused=cache(lambda: list(learning.unused(run, specimen.module))),
         cuts=cache(lambda: list(learning.cuts(run))),
-        backward_error=cache(lambda: learning.backward_error(run)),
+        backward_error=cache(backward_error),
         mutations=cache(lambda: list(mutations())),
         random_in_eval=cache(lambda: list(random_in_eval())),
         idle_in_training=cache(lambda: list(idle_in_training())),
