@@ -66,8 +66,9 @@ def findings(judgements: Iterable[Judgement]) -> list[Finding]:
         if not is_explained(diagnosis):
             found = _finding(clause, diagnosis)
             where = (found.file, found.cell, found.line) if found.level == "fault" and found.line else found.component
-            # Where nothing is known but the clause, two clauses are two findings.
-            unique.setdefault((found.cause, where, clause.statement in found.message and clause.id), found)
+            # A client's rules do not follow from each other, so two broken ones are two findings.
+            apart = clause.id.startswith(("gateway.", "config.")) and clause.statement in found.message
+            unique.setdefault((found.cause, where, apart and clause.id), found)
     named = {(f.file, f.cell, f.line) for f in unique.values() if f.level == "fault" and f.cause != "unexplained"}
     kept = [
         f for f in unique.values() if f.cause != "unexplained" or not f.line or (f.file, f.cell, f.line) not in named

@@ -121,6 +121,7 @@ PLANTS = {
     "model.view": "attention/separate:view-after-transpose",
     "model.device": "attention/raw_parameters:device-hard-coded",
     "model.any-length": "attention/heads_globals:length-hard-coded",
+    "model.any-batch": edit("attention/separate", "batch", "x.view(x.size(0), -1,", "x.view(3, x.size(1),"),
     "model.finite": edit("models/gpt", "root", "self.ln_f(self.blocks(x))", "self.ln_f(self.blocks(x)).sqrt()"),
     "model.causal": edit("models/gpt", "looks-ahead", "self.blocks(x)", "self.blocks(x + x.flip(1))"),
     "model.source": "models/decoder_layer:cross-attention-wiring",

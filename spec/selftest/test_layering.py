@@ -32,7 +32,8 @@ DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer}
 def imported(path, root):
     """Every dotted name that a file imports: at its top, in a function, or by `import_module` with a literal."""
     package = ".".join(path.relative_to(root).parent.parts)
-    for node in ast.walk(ast.parse(path.read_bytes())):
+    running = [s for s in ast.parse(path.read_bytes()).body if not ast.unparse(s).startswith("if TYPE_CHECKING")]
+    for node in ast.walk(ast.Module(running, [])):
         match node:
             case ast.Import(names):
                 yield from (alias.name for alias in names)

@@ -139,8 +139,9 @@ def test_what_a_target_starts_ends_with_it(own_session):
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
 def test_no_process_outlives_the_parent(tmp_path, how):
     code = """if True:
-        import pathlib, subprocess, sys
+        import pathlib, signal, subprocess, sys
         from attnspec.workers import Limits, isolated
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it ignored
         def work(target):
             subprocess.Popen(["sleep", "600"])
             pathlib.Path(target).touch()

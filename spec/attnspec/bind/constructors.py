@@ -19,6 +19,7 @@ _STOCK = {
     "(?i)feed_?forward": "torch.nn.Sequential(torch.nn.Linear(s.d_model, s.d_ff), torch.nn.ReLU(), "
     "torch.nn.Linear(s.d_ff, s.d_model))",
 }
+_SPECIAL = {"(?i)pos|seg": r"(?i)po\w?s|seg|pe", "(?i)norm": "(?i)norm|ln"}  # given only to a name that asks for them
 _DEEPEST = 3  # built parts within built parts
 
 
@@ -135,7 +136,7 @@ def _parts(definition: Definition, parameter: inspect.Parameter, within: tuple[D
         return other.name == hint or other.name.lower() == name.lower().replace("_", "")
 
     def kinship(other: Definition) -> tuple[int, int, int]:
-        if re.search("(?i)pos|seg", other.name) and not re.search(r"(?i)po\w?s|seg|pe", name + hint):
+        if any(re.search(kind, other.name) and not re.search(asks, name + hint) for kind, asks in _SPECIAL.items()):
             return 0, 0, 0
         return (
             2 * is_namesake(other) + names.likeness(name, other.name),
@@ -148,7 +149,7 @@ def _parts(definition: Definition, parameter: inspect.Parameter, within: tuple[D
     own = [constructor(d, within) for d in sorted(modules, key=kinship, reverse=True)[:2] if kinship(d)[0]]
     stock = [Template("", [], form=text) for pattern, text in _STOCK.items() if re.search(pattern, f"{hint} {name}")]
     torch_type = re.search("Embedding|Linear|LayerNorm", hint) and all(d.name != hint for d in modules)
-    many = "ModuleList" in hint or (name.endswith("s") and not called)
+    many = "ModuleList" in hint or (name.endswith("s") and f"self.{name}(" not in definition.source)
     for template in stock + own if torch_type else own + stock * (role is None or called):
         yield (
             replace(template, form=f"torch.nn.ModuleList([{template.form} for _ in range(s.N)])") if many else template

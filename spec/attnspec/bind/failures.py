@@ -34,7 +34,9 @@ def failure(search: Search, found: Found | None, name: str) -> Binding | Unbound
     if isinstance(error, Unreadable):
         return Unbound(name, f"It ran as {tried}, but {error}.")
     where = f" at line {place.line} of {place.component}" if place.line else ""
-    remedy = f"Give the constructor call, as in `attnspec check 'FILE:{name}(...)'`, or {_ADAPTER}"
+    built = any(slot.role == "part" for slot in search.slots)
+    remedy = "Check the file that builds it from its parts, or give" if built else "Give"
+    remedy += f" the constructor call, as in `attnspec check 'FILE:{name}(...)'`, or {_ADAPTER}"
     return Unbound(name, f"The best guess, {tried}, raised {describe(error).rstrip('.')}{where}. {remedy}", crash)
 
 
@@ -45,6 +47,8 @@ def _is_certain(search: Search, found: Found, error: BaseException, place: Place
     parts = any(slot.role == "part" for slot in search.slots)
     if isinstance(error, NameError) and not isinstance(error, UnboundLocalError):
         return "import *" not in "".join(linecache.getlines(place.file or ""))
+    if re.search(r"of 'super' object needs an argument|attribute '\w+' already exists", str(error)):
+        return True
     if isinstance(error, AttributeError):
         unset = f"'{place.component}' object has no attribute" in str(error) and not _may_be_set(str(error), place)
         built_in = isinstance(error.obj, Tensor | tuple | list) and found.trial.progress > 0 and not parts

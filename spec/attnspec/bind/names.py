@@ -114,6 +114,7 @@ def is_surely_d_model(name: str) -> bool:
 
 def likeness(a: str, b: str) -> int:
     """How many words of one name begin like words of the other."""
-    stems = [{word.replace("attn", "att")[:3] for word in words(name).split("_") if word} for name in (a, b)]
+    stems = [{word.replace("block", "layer")[:3] for word in words(name).split("_") if word} for name in (a, b)]
     initials = "".join(word[:1] for word in words(b).split("_"))
-    return len(stems[0] & stems[1]) + (len(words(a)) > 1 and words(a).rstrip("n") in initials)
+    short = words(a).removesuffix("_block").removesuffix("_layer")
+    return len(stems[0] & stems[1]) + 2 * (len(short) > 1 and short.rstrip("n") in initials)

@@ -145,7 +145,8 @@ class Search:
                 if best.plan.layout != layout:
                     break
             rank = self.best.trial.rank if self.best else None
-            if rank and rank.complete and ((rank.whole and rank.along_time) or layout != "batch-first"):
+            settled = layout != "batch-first" and self.best and not self.best.trial.folds_batch
+            if rank and rank.complete and ((rank.whole and rank.along_time) or settled):
                 return
 
     def calls(self, choice: Choice, guess: Guess, candidates: list[Plan]) -> None:

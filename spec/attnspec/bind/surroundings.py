@@ -78,6 +78,8 @@ def surroundings(definition: Definition) -> Surroundings:
                 everywhere = paths([tree for d in used for tree in d.trees], {name})
                 found.needed.append(f"({alias}, {name!r}, {namespace(catalogue, everywhere).text({})})")
                 continue
+            if isinstance(value, Absent) and value.package and read:
+                continue  # a package under a short name, as L for lightning, is no size
             found.consider(alias, name, value)
             for path in read:
                 inner = follow(value, path)

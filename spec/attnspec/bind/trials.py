@@ -84,6 +84,12 @@ class Trial:
         """How far the input got; −1 if nothing was built."""
         return sum(bool(node.roots and node.call.caller) for node in self.run.tape.nodes) if self.run else -1
 
+    @property
+    def folds_batch(self) -> bool:
+        """Whether the samples come out as one long sequence, as they do from code for one sample."""
+        sizes = self.guess.sizes
+        return bool(self.run and self.sites and self.run.output.shape[:-1] == (sizes.B * sizes.L,))
+
     @cached_property
     def rank(self) -> Rank:
         if self.sites is None or self.run is None:

@@ -190,6 +190,9 @@ def _frequencies(embedding: Embedding) -> Diagnosis:
         return said(
             "pe-base", embedding.behind(place, r"\b\d{2,}|\de\d"), f"has sinusoids of base {base:.4g}, not 10000."
         )
+    if close(sines, oracle.frequencies(width)[0::2][: len(sines)], 1e-3):  # only the cosines are wrong
+        cosine = embedding.behind(embedding.table_place, r"cos\(")
+        place = embedding.behind(cosine, _POWER) if cosine is not embedding.table_place else place
     found, paper = (", ".join(f"{rate:.3g}" for rate in row[:4]) for row in (rates, oracle.frequencies(width)))
     return said("pe-exponent", place, f"gives its first columns the frequencies {found}; the paper's are {paper}.")
 

@@ -1,12 +1,16 @@
 """The bottom of a stack: how tokens' embeddings and positions are combined."""
 
+import ast
 from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import chain
 
 import numpy as np
 import torch
+from torch import nn
 
 from attnspec.observe.graph import Unreadable, is_dense
-from attnspec.observe.source import assignment, behind
+from attnspec.observe.source import assignment, behind, methods
 from attnspec.observe.specimen import members
 from attnspec.observe.tape import MOVES, Node
 from attnspec.observe.wiring import Wiring, same
@@ -83,8 +87,23 @@ def _observe(wiring: Wiring, root: Node, entry: Node, fixed_length: Callable[[],
         dropped=bool(dropouts) if has_dropout else None,
         loose=_loose(wiring, addends),
         fixed_length=fixed_length,
-        behind=behind,
+        behind=partial(_behind, wiring),
     )
+
+
+def _behind(wiring: Wiring, place: Place, pattern: str) -> Place:
+    """The table may be made in another class or file than the one that adds it, so look from its sines too."""
+    ran = [node.place for node in wiring.graph.tape.nodes if node.op == "sin"]
+    modules = wiring.root.modules() if isinstance(wiring.root, nn.Module) else ()
+    written = (
+        Place(type(module).__name__, file, node.lineno)
+        for module in modules
+        for file, method in methods(module)
+        for node in ast.walk(method)
+        if isinstance(node, ast.Attribute) and node.attr == "sin"
+    )
+    found = ((start, behind(start, pattern)) for start in chain([place], ran, written))
+    return next((end for start, end in found if end is not start), place)
 
 
 def _table_line(wiring: Wiring, total: Node) -> Place:

@@ -12,6 +12,7 @@ from attnspec.observe.graph import Mismatch, Unreadable
 from attnspec.observe.observation import Observation, describe, is_refusal
 from attnspec.observe.specimen import Rehearsal, Specimen
 from attnspec.parts import Attention, Event, Model, Resizable
+from attnspec.subject import Place
 
 
 def observe_model(observation: Observation) -> Model:
@@ -85,7 +86,11 @@ def _failure(observation: Observation, sizes: Sizes) -> Event | None:
         return None
     except Exception as raised:
         error = raised
-    return Event(raised_at(error, recipe.name), describe(error)) if error and not is_refusal(error) else None
+    if not error or is_refusal(error):
+        return None
+    place = raised_at(error, recipe.name)
+    in_adapter = place.component == getattr(recipe.call, "__name__", None)
+    return Event(Place(recipe.name) if in_adapter else place, describe(error))
 
 
 def _attentions(observation: Observation, sizes: Sizes) -> list[Attention]:
