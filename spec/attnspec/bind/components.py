@@ -42,7 +42,9 @@ def bindings(search: Search, found: Found, definition: Definition) -> Iterator[B
 
 def _was_given_embeddings(search: Search) -> bool:
     """Then its caller may be the one to add the positions."""
-    return any(slot.role == "part" and "emb" in slot.name.lower() for slot in search.slots)
+    return any(
+        slot.role == "part" and re.search("(?i)emb|^(src|source|tgt|trg|target)", slot.name) for slot in search.slots
+    )
 
 
 def _has_switch(search: Search) -> bool:
@@ -83,7 +85,9 @@ def is_alone(trial: Trial) -> bool:
 def _settled(search: Search, found: Found, alone: bool) -> Masks:
     assert found.plan and found.trial.run
     guess, padding = found.trial.guess, found.trial.run.padding()
-    if not {1, 2, 3}.isdisjoint(padding.values()):
+    if (largest := max(padding.values(), default=0)) >= guess.sizes.vocab:  # the code's own, for its own vocabulary
+        guess = replace(guess, sizes=replace(guess.sizes, vocab=largest + 1))
+    if guess is not found.trial.guess or not {1, 2, 3}.isdisjoint(padding.values()):
         found.trial = search.attempt(guess, found.plan, "open", padding)
     masks = settle(found.plan, found.trial, lambda plan, case: search.attempt(guess, plan, case, padding), alone)
     # The scale can be seen only now that the masks hide no more than they should.

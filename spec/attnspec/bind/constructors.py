@@ -13,7 +13,7 @@ from attnspec.bind.slots import Slot, Template, annotation, is_named, parameters
 from attnspec.loader import Absent
 
 _STOCK = {
-    "(?i)embed": "torch.nn.Embedding(s.vocab, s.d_model)",
+    "(?i)embed|Sequential (src|source|tgt|trg|target)": "torch.nn.Embedding(s.vocab, s.d_model)",
     "(?i)norm": "torch.nn.LayerNorm(s.d_model)",
     "(?i)generator|Linear": "torch.nn.Linear(s.d_model, s.vocab)",
     "(?i)feed_?forward": "torch.nn.Sequential(torch.nn.Linear(s.d_model, s.d_ff), torch.nn.ReLU(), "

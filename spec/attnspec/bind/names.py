@@ -10,7 +10,8 @@ _WIDTH = r"(dims?|dimension|size|width|depth|channels|features|units|len)"
 _SETTINGS: dict[str, str | tuple[str, ...]] = {
     "path": r"path|file|_dir$|ckpt|checkpoint$",
     "smoothing": r"smooth",
-    "activation": r"activ|^act(_|$)",
+    "activation": r"activ|(^|_)act(_|$)",
+    "marker": r"^(sos|bos|eos|unk|cls|sep|start|end)_(token_)?(id|idx|index)$",
     "dtype": r"dtype",
     "batch": r"batch_?size|^(bs|bsz)$",
     "dropout": r"drop|^(p|dp|rate|prob)$",

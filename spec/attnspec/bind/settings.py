@@ -29,6 +29,7 @@ OPTIONS: dict[str, list[Option]] = {
     "scale": ["True", "s.d_k**-0.5", "s.d_k**0.5", "s.d_model**-0.5", "s.d_model**0.5"],
     "epsilon": ["1e-6"],
     "padding": ["0"],
+    "marker": ["4"],
     "ratio": ["2"],
     "base": ["10000"],
     "classes": ["11"],

@@ -8,7 +8,17 @@ import numpy as np
 from torch import nn
 
 from attnspec.observe.frames import Call, common
-from attnspec.observe.graph import ACTIVATIONS, Gather, Graph, array, dominator, is_dense, settled, upstream
+from attnspec.observe.graph import (
+    ACTIVATIONS,
+    Gather,
+    Graph,
+    array,
+    dominator,
+    is_dense,
+    on_source_side,
+    settled,
+    upstream,
+)
 from attnspec.observe.sites import Site
 from attnspec.observe.source import anywhere, assignment, behind, methods
 from attnspec.observe.tape import MOVES, Node
@@ -52,7 +62,9 @@ def _from_input(graph: Graph, node: Node) -> bool:
 
 
 def attention_block(site: Site) -> Block:
-    block = Block(site.graph, "attention", site.feeds[0].source, site.out, site.mixes[0], site.call)
+    """It starts at its queries; or, if the memory is mistaken for them, at whatever it reads of its own sequence."""
+    start = min((feed.source for feed in site.feeds), key=on_source_side)
+    block = Block(site.graph, "attention", start, site.out, site.mixes[0], site.call)
     block.inside = sorted(site.inside, key=lambda node: node.number)
     return block
 

@@ -93,7 +93,8 @@ def _observe(wiring: Wiring, root: Node, entry: Node, fixed_length: Callable[[],
 
 def _behind(wiring: Wiring, place: Place, pattern: str) -> Place:
     """The table may be made in another class or file than the one that adds it, so look from its sines too."""
-    ran = [node.place for node in wiring.graph.tape.nodes if node.op == "sin"]
+    calls = (call for call in wiring.graph.tape.stack.calls if "sin" in call.code.co_names)
+    ran = (Place(call.name, call.code.co_filename, call.code.co_firstlineno) for call in calls)
     modules = wiring.root.modules() if isinstance(wiring.root, nn.Module) else ()
     written = (
         Place(type(module).__name__, file, node.lineno)
@@ -102,7 +103,7 @@ def _behind(wiring: Wiring, place: Place, pattern: str) -> Place:
         for node in ast.walk(method)
         if isinstance(node, ast.Attribute) and node.attr == "sin"
     )
-    found = ((start, behind(start, pattern)) for start in chain([place], ran, written))
+    found = ((start, behind(start, pattern)) for start in chain([place], written, ran))
     return next((end for start, end in found if end is not start), place)
 
 

@@ -47,7 +47,7 @@ class Wiring:
     def __init__(self, run: Pass, root: object) -> None:
         self.run, self.root = run, root
         self.graph: Graph = run.graph
-        steps = [Step(attention_block(site), _memory(site.feeds[0].source, site.feeds[1:])) for site in run.sites]
+        steps = [Step(attention_block(site), _memory(site.feeds)) for site in run.sites]
         taken = {node for step in steps for node in step.block.inside}
         widths = {site.d_model for site in run.sites}  # a norm of another width is inside a feed-forward
         self.norms = [n for n in find_norms(self.graph, taken) if not widths or self.value(n.start).shape[2] in widths]
@@ -260,8 +260,9 @@ class Wiring:
         )
 
 
-def _memory(query: Node, feeds: list[Feed]) -> Node | None:
-    return next((feed.source for feed in feeds if on_source_side(feed.source) != on_source_side(query)), None)
+def _memory(feeds: list[Feed]) -> Node | None:
+    sides = {on_source_side(feed.source): feed.source for feed in reversed(feeds)}
+    return sides[True] if len(sides) == 2 else None
 
 
 def _belongs(last: Step | None, step: Step) -> bool:
