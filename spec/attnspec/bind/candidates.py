@@ -34,8 +34,9 @@ def looks_like_a_part(definition: Definition) -> bool:
     )
     if holds_attention(definition) or attends or re.search(_PARTS, definition.name):
         return True
-    # One that is assembled from built parts names none of them itself; nor does one whose imports are missing.
-    nearby = definition.lacks_globals or any(d.has_attention for d in definition.catalogue.definitions.values())
+    # One that is assembled from built parts names none of them itself; nor one with missing or late imports.
+    unseen = definition.lacks_globals or any(re.search(r"(?m)^\s+from \S+ import ", d.source) for d in definition.reach)
+    nearby = unseen or any(d.has_attention for d in definition.catalogue.definitions.values())
     users = (d for d in definition.catalogue.definitions.values() if definition in d.reach and not holds_attention(d))
     for_images = any(re.search(r"nn\.\w+2d", d.source) for d in (definition, *users))
     return nearby and bool(re.search(_WHOLES, definition.name)) and not for_images

@@ -72,7 +72,8 @@ class Search:
                 before = self.best
                 if self._is_promising(guess):
                     self._call(choice, guess, built, thorough=False)
-                if thorough and self.best is not before:
+                attends = self.best and self.best.trial.sites  # which its source need not show
+                if (thorough or attends) and self.best is not before:
                     with self.bench.holding_back():  # the constructor may be what is wrong
                         self._call(choice, guess, built, thorough=True)
                 if self._is_settled():
