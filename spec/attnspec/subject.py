@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from attnspec.loader.sources import place
 from attnspec.result import Component, Options, Picture, ShapeTable
 
 # Observed in torch code; see attnspec.parts.
@@ -31,6 +32,11 @@ class Place:
     component: str
     file: str | None = None
     line: int | None = None
+
+    @property
+    def cited(self) -> str:
+        """For a sentence: the file and line, or a notebook's cell and line."""
+        return place(self.file, self.line) if self.file and self.line else self.component
 
 
 class Part(Protocol):

@@ -33,7 +33,7 @@ def failure(search: Search, found: Found | None, name: str) -> Binding | Unbound
     tried = Binding(guess).assumed.removesuffix(", called as ")
     if isinstance(error, Unreadable):
         return Unbound(name, f"It ran as {tried}, but {error}.")
-    where = f" at line {place.line} of {place.component}" if place.line else ""
+    where = f" at {place.cited}, in {place.component}" if place.line else ""
     built = any(slot.role == "part" for slot in search.slots)
     remedy = "Check the file that builds it from its parts, or give" if built else "Give"
     remedy += f" the constructor call, as in `attnspec check 'FILE:{name}(...)'`, or {_ADAPTER}"

@@ -65,7 +65,7 @@ def _stopped(recipe: Recipe, assumed: str | None, error: Exception) -> Subject:
         return Subject(checked, [("run", Run(place, None, [], [], Event(place, str(error))))])
     if recipe.certain and place.file and not isinstance(error, Unreadable | AbsentError):
         return Subject(checked, [("run", Run(place, Event(place, describe(error)), [], []))])
-    where = f" at line {place.line} of {place.component}" if place.line else ""
+    where = f" at {place.cited}, in {place.component}" if place.line else ""
     reason = f"It ran, but {error}." if isinstance(error, Unreadable) else f"{describe(error).rstrip('.')}{where}."
     reason = str(error) if isinstance(error, Unchecked) else reason
     return Subject([] if recipe.partial else [Component(recipe.name, "unknown", False, reason, assumed)])

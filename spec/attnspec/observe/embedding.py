@@ -49,7 +49,7 @@ def _observe(wiring: Wiring, root: Node, entry: Node, fixed_length: Callable[[],
     if joined and graph.axes(base) and graph.sequence(joined[0]).shape[1] > graph.sequence(base).shape[1]:
         base = joined[0]  # a class token is put in front, which hides the embeddings' scale
     if not graph.axes(base) or not graph.axes(top) or graph.sequence(base).shape != graph.sequence(top).shape:
-        raise Unreadable(f"the embeddings at line {top.place.line} are not laid out as the tokens are")
+        raise Unreadable(f"the embeddings at {top.place.cited} are not laid out as the tokens are")
 
     addends = [c for node in sums if node.follows(base) and node is not base for c in node.constants if c.real]
     trained = [
@@ -68,7 +68,7 @@ def _observe(wiring: Wiring, root: Node, entry: Node, fixed_length: Callable[[],
     if np.abs(moved - gain * noise).max() > 1e-4 * np.abs(moved).max() + 1e-5 * np.abs(table).max():
         if not wiring.stacks:
             return None  # a rotation, say, which is judged in the attention that uses it
-        raise Unreadable(f"what is done to the embeddings up to line {top.place.line} is no scaling and sum")
+        raise Unreadable(f"what is done to the embeddings up to {top.place.cited} is no scaling and sum")
 
     scalings = [n for n in graph.between([base], [top]) if n.op not in MOVES and n not in sums]
     norms = [norm for norm in wiring.norms if entry.follows(norm.end) and norm.start.follows(root)]

@@ -120,7 +120,7 @@ def contraction(node: Node) -> Contraction:
     if lone and any(n.op == "softmax" for n in upstream([left, right], lambda n: n.op == "softmax" or is_dense(n))):
         raise Mismatch(node.place, "the weights and V are each summed over the keys on their own, and not together")
     if set(summed) != set(b) - set(out) or prod(size[x] for x in out) != node.value.numel():
-        raise Unreadable(f"the product at line {node.place.line} is no plain matrix product")
+        raise Unreadable(f"the product at {node.place.cited} is no plain matrix product")
 
     def positions(labels: str, *sides: list[str]) -> Array:
         flat = np.arange(prod(size[x] for x in labels)).reshape([size[x] for x in labels])
@@ -146,7 +146,7 @@ def _subscripts(node: Node, left: int, right: int) -> tuple[str, str, str]:
     equation = node.args[0] if node.op == "einsum" else "...mc,...cn->...mn"
     terms = re.split(",|->", str(equation).replace(" ", ""))
     if len(terms) != 3 or min(left, right) < 2 or node.op in (*_TOTALS, "linear", "conv1d", "tensordot"):
-        raise Unreadable(f"the product at line {node.place.line} is no plain matrix product")
+        raise Unreadable(f"the product at {node.place.cited} is no plain matrix product")
     widths = [rank - len(term.replace("...", "")) for term, rank in zip(terms, (left, right), strict=False)]
     a, b, out = (t.replace("...", "012345"[6 - n :]) for t, n in zip(terms, (*widths, max(widths)), strict=True))
     return a, b, out
@@ -222,7 +222,7 @@ class Graph:
         """A value as (B, length, width)."""
         axes = self.axes(node)
         if axes is None:
-            raise Unreadable(f"the value at line {node.place.line} is not laid out as a batch of sequences")
+            raise Unreadable(f"the value at {node.place.cited} is not laid out as a batch of sequences")
         data = array(node.value if value is None else value)
         data = (data[None] if data.ndim == 2 else data).transpose(axes)
         return data.reshape(*data.shape[:2], -1)
@@ -304,7 +304,7 @@ class Gather:
             and pieces[0][1].ndim == 2
             and nodes[0].op not in PRODUCTS
         ):
-            raise Unreadable(f"the attention at line {nodes[0].place.line} is computed in pieces of different sizes")
+            raise Unreadable(f"the attention at {nodes[0].place.cited} is computed in pieces of different sizes")
         if len({index.shape[1:] for _, index in pieces}) != 1:
             raise Mismatch(nodes[0].place, "its heads differ in width")
         return Gather(nodes, np.concatenate([index + offsets[node] for node, index in pieces]))

@@ -29,7 +29,7 @@ class Scores:
         (self.bias,) = site.read(self._products(0), self.logits)
         ones, self.level = site.read(self._products(1), self.logits, site.weights)
         if not self.anchors and np.allclose(self.level.sum(-1), 1) and (self.level >= 0).all():
-            raise Unreadable(f"the weights at line {site.mixes[0].place.line} come from no softmax that it knows")
+            raise Unreadable(f"the weights at {site.mixes[0].place.cited} come from no softmax that it knows")
         with np.errstate(invalid="ignore"):
             self.factor = np.nan_to_num(ones - self.bias, nan=0, posinf=0, neginf=0)
 

@@ -75,7 +75,7 @@ def find_sites(graph: Graph) -> list["Site"]:
     used = {node for mix in mixes for node in (mix.node, *mix.products)}
     # Scores that are computed and dropped belong to no mix either; only a product that is used can hide an attention.
     if stray := [node for node in every if node not in used and node.children]:
-        raise Unreadable(f"the product at line {stray[0].place.line} is not part of softmax(QKᵀ)V")
+        raise Unreadable(f"the product at {stray[0].place.cited} is not part of softmax(QKᵀ)V")
 
     sites: list[Site] = []
     while mixes:
@@ -124,7 +124,7 @@ class Site:
         self.path = graph.between(self.products, weights.nodes)
         self._carried = graph.carry(self._score_labels(), weights.nodes)
         if not all(node in self._carried for node in weights.nodes):
-            raise Unreadable(f"the weights at line {self.mixes[0].place.line} cannot be followed back to the scores")
+            raise Unreadable(f"the weights at {self.mixes[0].place.cited} cannot be followed back to the scores")
         cells = weights(torch.tensor(self._carried[node]) for node in weights.nodes).astype(int)
         # Every vector of Q, of K and of V; and which of them each row has.
         tables = [*self._operands(cells), (Gather(groups.nodes, groups.index.reshape(-1, width)), values)]
@@ -136,7 +136,7 @@ class Site:
         self.S = graph.sequence(self.feeds[1].source).shape[1]
         self._stride = max(graph.sequence(source).shape[1] for source in self.sources)
         if len(cells) % (self.B * self.L):
-            raise Unreadable(f"the attention at line {self.mixes[0].place.line} has no row for some queries")
+            raise Unreadable(f"the attention at {self.mixes[0].place.cited} has no row for some queries")
         self.h = len(cells) // (self.B * self.L)
 
         ends = [node for vectors in self.vectors for node in vectors.nodes]
@@ -192,7 +192,7 @@ class Site:
     def cells(self, nodes: list[Node]) -> Gather:
         """Values on the way from the scores to the weights, as (B, h, L, keys)."""
         if not all(node in self._carried for node in nodes):
-            raise Unreadable(f"the scores cannot be followed through line {nodes[0].place.line}")
+            raise Unreadable(f"the scores cannot be followed through {nodes[0].place.cited}")
         labels = np.concatenate([self._carried[node].ravel() for node in nodes])
         where = np.zeros(sum(node.value.numel() for node in self.products) + 1, int)
         where[labels] = np.arange(len(labels))
@@ -219,7 +219,7 @@ class Site:
         for (queries, query), (keys, key) in (sides, sides[::-1]):
             if cells.min() >= 0 and (query == query[:, :1]).all():
                 return [(queries, query[:, 0]), (keys, key)]
-        raise Unreadable(f"the rows of the weights at line {self.mixes[0].place.line} belong to no one query")
+        raise Unreadable(f"the rows of the weights at {self.mixes[0].place.cited} belong to no one query")
 
     def _feed(self, operands: list[Node], taken: set[Node]) -> Feed:
         reached = upstream(operands, lambda node: is_dense(node) or is_product(node))
@@ -231,7 +231,7 @@ class Site:
             node = dominator(node.live_parents) if node.live_parents else None
         source = node and self.graph.origin(node)
         if not source:
-            raise Unreadable(f"the input of the attention at line {self.mixes[0].place.line} is no batch of sequences")
+            raise Unreadable(f"the input of the attention at {self.mixes[0].place.cited} is no batch of sequences")
         return Feed(source, denses)
 
     def _result(self, cone: list[Node]) -> Node:
@@ -241,7 +241,7 @@ class Site:
             count = sum(mix.value.numel() for mix in self.mixes)
             whole = [node for node in whole if node.value.numel() == count or node.op not in MOVES] or whole
         if not whole:
-            raise Unreadable(f"the heads at line {self.mixes[0].place.line} are never joined")
+            raise Unreadable(f"the heads at {self.mixes[0].place.cited} are never joined")
         out = settled(next((node for node in whole if self.graph.axes(node)), whole[-1]))
         # What squashes the result still belongs to the attention.
         node = out
@@ -251,7 +251,7 @@ class Site:
         others = (p for n in out.children if n.op in ("mul", "div") for p in n.live_parents if not p.follows(out))
         later = () if self.graph.axes(out) else self.graph.between([out], self.graph.live[-1:])
         if not self.w_o and (any(others) or any(map(is_dense, later))):  # a gate, or a softmax that is finished late
-            raise Unreadable(f"the heads at line {out.place.line} go through more than a concatenation and W^O")
+            raise Unreadable(f"the heads at {out.place.cited} go through more than a concatenation and W^O")
         return out
 
     def _locate(self) -> list[Array]:

@@ -133,7 +133,7 @@ class Wiring:
             return "norm"
         way = self.graph.between([result], [entry])
         if unknown := [node for node in way if is_dense(node) and node not in self.taken]:
-            raise Unreadable(f"the linear map at line {unknown[0].place.line} is part of no attention or feed-forward")
+            raise Unreadable(f"the linear map at {unknown[0].place.cited} is part of no attention or feed-forward")
         if any(len(node.live_parents) > 1 for node in way):
             return "added"
         return "changed" if way else "broken"
