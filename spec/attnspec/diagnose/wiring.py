@@ -80,7 +80,8 @@ def residual(layer: Layer) -> Iterator[Diagnosis]:
                 else "another tensor than its input"
             )
             what = "a second tensor" if s.extra_terms else what
-            yield said("residual-wrong-input", s.sum_place, f"adds {what} to the output of its {s.kind}.")
+            swapped = ["cross-attention-wiring"] * (s.kind == "cross-attention")  # its skip may follow its queries
+            yield said("residual-wrong-input", s.sum_place, f"adds {what} to the output of its {s.kind}.", *swapped)
 
 
 def norms(layer: Layer) -> Iterator[Diagnosis]:

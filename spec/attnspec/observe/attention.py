@@ -229,12 +229,13 @@ def _inputs(site: Site, alone: bool) -> tuple[list[str], list[str], Place | None
         return [min(source.roots) for source in sources], (roots + roots[-1:] * 2)[:3], None
 
     distinct: list[Node] = []
+    own = 2 if list(map(on_source_side, sources)) == [True, True, False] else 0  # the memory may be passed as Q and K
 
     def name(node: Node) -> str:
         if not any(_same(graph, node, other) for other in distinct):
             distinct.append(node)
         number = next(i for i, other in enumerate(distinct) if _same(graph, node, other))
-        return f"{'the memory' if on_source_side(node) != on_source_side(sources[0]) else 'sequence'} {number + 1}"
+        return f"{'memory' if on_source_side(node) != on_source_side(sources[own]) else 'sequence'} {number + 1}"
 
     reads = [name(source) for source in sources]
     passed = [graph.tape.known(t) for t in tensors_in(list(site.call.owner().arguments.values()))]
@@ -242,8 +243,8 @@ def _inputs(site: Site, alone: bool) -> tuple[list[str], list[str], Place | None
     # Only a module that is just this attention, and takes q, k and v, says by its arguments what they should be.
     owned = sum(node.op == "softmax" and site.call.owner() in node.call.chain() for node in graph.live)
     arguments = arguments if len(arguments) > 2 and owned <= len(site.mixes) else []
-    others = [read for read in (*reads[1:], *arguments) if read.startswith("the memory")]
-    should_read = [reads[0], *[others[0] if others else reads[0]] * 2]
+    others = [read for read in (*reads[1:], *arguments) if read.startswith("memory")]
+    should_read = [reads[own], *[others[0] if others else reads[0]] * 2]
     callers_fault = sorted(arguments) == sorted(reads)
     return reads, should_read, site.call.owner().site if callers_fault else None
 
