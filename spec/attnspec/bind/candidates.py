@@ -8,6 +8,7 @@ from torch import nn
 from attnspec.bind.catalogue import Definition
 from attnspec.bind.trials import Guess
 from attnspec.observe.graph import is_dense, on_source_side
+from attnspec.observe.specimen import Pass
 from attnspec.observe.wiring import Wiring
 
 _BUSY = (
@@ -95,6 +96,12 @@ def is_siamese(wiring: Wiring) -> bool:
         {s.block.identity for s in steps if on_source_side(s.block.start) is side} for side in (True, False)
     )
     return bool(first) and first == second and not any(step.memory for step in steps)
+
+
+def is_wrapper(run: Pass) -> bool:
+    """Whether one module inside it runs all of its attentions."""
+    around = [{call.module for call in site.call.chain()} for site in run.sites]
+    return bool(set.intersection(*around) - {run.module, None})
 
 
 def is_small_part(wiring: Wiring, definition: Definition, guess: Guess) -> bool:

@@ -134,7 +134,10 @@ class Binder:
         if not run.sites and not candidates.is_small_part(found.trial.wiring, definition, found.trial.guess):
             return False
         if candidates.is_siamese(found.trial.wiring):
-            return True  # the model in it is checked on its own
+            if not candidates.is_wrapper(run):  # else the model in it is checked on its own
+                reason = "It runs its own layers on each of two sequences. Write an adapter that passes one."
+                self._bound.append(Unbound(definition.name, reason))
+            return True
         made = self.catalogue.definitions.get(id(type(run.module)), definition)  # by a factory, perhaps
         if made is definition or made not in self._covered:
             name = type(run.module).__name__ if isinstance(run.module, nn.Module) else definition.name

@@ -79,8 +79,8 @@ def projections(attention: Attention) -> Iterator[Diagnosis]:
 
 
 def needs_projections(attention: Attention) -> bool:
-    """Eq. 1 alone has none. And a caller may project a memory once, for all the attentions that read it."""
-    return attention.role != "alone" or any(p.projected for p in attention.projections[1:])
+    """Eq. 1 alone has none. A model may project for its attention, so that is judged when the model is run."""
+    return attention.role != "alone" or (not attention.partial and any(p.projected for p in attention.projections))
 
 
 def twins(attention: Attention) -> tuple[Projection, Projection] | None:
