@@ -6,6 +6,8 @@ import re
 from torch import nn
 
 from attnspec.bind.catalogue import Definition
+from attnspec.bind.constructors import is_called
+from attnspec.bind.slots import Slot
 from attnspec.bind.trials import Guess
 from attnspec.observe.graph import is_dense, on_source_side
 from attnspec.observe.specimen import Pass
@@ -16,6 +18,11 @@ _BUSY = (
 )
 _PARTS = r"(?i)(layer|rms)_?norm|feed_?forward|ffn|position"
 _WHOLES = r"(?i)encoder|decoder|transformer|block|layer$|stack|seq2seq|gpt|bert"
+
+
+def does_work(definition: Definition) -> bool:
+    """Whether calling it may read data or train. A module's other methods are not run by building it."""
+    return not definition.is_module and any(re.search(_BUSY, d.source) for d in definition.reach if not d.is_module)
 
 
 def holds_attention(definition: Definition) -> bool:
@@ -41,6 +48,14 @@ def looks_like_a_part(definition: Definition) -> bool:
     users = (d for d in definition.catalogue.definitions.values() if definition in d.reach and not holds_attention(d))
     for_images = any(re.search(r"nn\.\w+2d", d.source) for d in (definition, *users))
     return nearby and bool(re.search(_WHOLES, definition.name)) and not for_images
+
+
+def takes_parts(definition: Definition, slots: list[Slot]) -> bool:
+    return any(
+        slot.role == "part" or (slot.role != "config" and None not in slot.options and is_called(definition, slot.name))
+        for slot in slots
+        if slot.role not in ("dropout", "activation")
+    )
 
 
 def is_candidate(definition: Definition) -> bool:

@@ -155,22 +155,32 @@ def written(path: Path) -> str:
 
 class Catalogue:
     def __init__(self, program: Program) -> None:
-        self.program, self.modules = program, program.modules
+        self.program = program
+        self.modules: list[ModuleType] = []
         self.aliases: dict[str, ModuleType] = {}
         self.definitions: dict[int, Definition] = {}
-        for module in program.modules:
+        self._take(program.modules)
+
+    def _take(self, modules: list[ModuleType]) -> None:
+        for module in modules:
             stem = re.sub(r"\W|^(?=\d)", "_", module.__name__.rpartition(".")[2])
             stem = re.sub(r"(__\d+)+$", "", stem).strip("_").lower()
             alias = stem if stem.isidentifier() else "code"
             while alias in self.aliases or alias in _TAKEN or keyword.iskeyword(alias):
                 alias += "_"
             self.aliases[alias] = module
-        for alias, module in self.aliases.items():
+            self.modules.append(module)
             for name, value in list(vars(module).items()):
                 if type(value) is FunctionType or issubclass(type(value), type):
                     home = getattr(value, "__module__", None) or ""
                     if home == module.__name__ or home.startswith(f"{module.__name__}."):
                         self.add(name, value, f"{alias}.{name}")
+
+    def reach_for(self, value: type | FunctionType) -> Definition | None:
+        """Its definition, be it in a file of the project that the target does not import."""
+        if id(value) not in self.definitions and self.program.neighbours:
+            self._take([m for m in self.program.neighbours.modules(value.__module__) if m not in self.modules])
+        return self.definitions.get(id(value))
 
     def add(self, name: str, value: object, text: str) -> Definition:
         return self.definitions.setdefault(id(value), Definition(name, value, text, self))

@@ -8,8 +8,9 @@ from dataclasses import replace
 
 from attnspec.bind import names
 from attnspec.bind.catalogue import Catalogue, Definition, Path, follow, paths, written
-from attnspec.bind.settings import REQUIRED, WIDTHS, Known, reconciled, slot_for
+from attnspec.bind.settings import REQUIRED, WIDTHS, Known, reconciled, slot_for, stated_for
 from attnspec.bind.slots import Slot, Template, annotation, is_named, parameters
+from attnspec.bind.stated import Stated
 from attnspec.loader import Absent
 
 _STOCK = {
@@ -20,6 +21,7 @@ _STOCK = {
     "torch.nn.Linear(s.d_ff, s.d_model))",
 }
 _SPECIAL = {"(?i)pos|seg": r"(?i)po\w?s|seg|pe", "(?i)norm": "(?i)norm|ln"}  # given only to a name that asks for them
+_NOTHING: Stated = {}
 _DEEPEST = 3  # built parts within built parts
 
 
@@ -40,17 +42,17 @@ def _signature(definition: Definition) -> list[inspect.Parameter]:
     return list(named.values())
 
 
-def constructor(definition: Definition, within: tuple[Definition, ...] = ()) -> Template:
+def constructor(definition: Definition, within: tuple[Definition, ...] = (), stated: Stated = _NOTHING) -> Template:
     slots = []
     for parameter in _signature(definition):
-        slot, hint = slot_for(parameter.name, Known(parameter.default), annotation(parameter)), annotation(parameter)
+        required, hint = parameter.default is REQUIRED or isinstance(parameter.default, Absent), annotation(parameter)
+        slot = _informed(parameter.name, Known(parameter.default), stated, hint)
         if slot.role == "padding":  # parts that are built one by one must agree on it
-            slot.options = [*_stated_padding(definition), *slot.options]
-        required = parameter.default is REQUIRED or isinstance(parameter.default, Absent)
+            slot.options = [*_default_padding(definition), *slot.options]
         if hint not in ("int", "float", "bool", "str") and len(within) <= _DEEPEST:
-            parts = list(_parts(definition, parameter, (*within, definition))) if required else []
-            configs = list(_configs(definition, parameter, (*within, definition), required))
-            if parts and (not configs or _is_called(definition, parameter.name)):
+            parts = list(_parts(definition, parameter, (*within, definition), stated)) if required else []
+            configs = list(_configs(definition, parameter, (*within, definition), required, stated))
+            if parts and (not configs or is_called(definition, parameter.name)):
                 slot = Slot(slot.name, [*parts, *slot.options], "part")
             elif configs:
                 slot = Slot(slot.name, [*configs, *slot.options], "config")
@@ -59,7 +61,16 @@ def constructor(definition: Definition, within: tuple[Definition, ...] = ()) -> 
     return Template(definition.text, reconciled(slots))
 
 
-def _stated_padding(definition: Definition) -> list[str]:
+def _informed(name: str, known: Known, stated: Stated, hint: str = "") -> Slot:
+    """Where the code has no value of its own for a name, that which the project states is the first guess."""
+    slot, told = slot_for(name, known, hint), stated_for([name], stated)
+    if told.text and (known.value is REQUIRED or isinstance(known.value, Absent)):
+        better = slot_for(name, told, hint)
+        return replace(better, options=list(dict.fromkeys(better.options + slot.options)), sure=slot.sure)
+    return slot
+
+
+def _default_padding(definition: Definition) -> list[str]:
     every = (p for d in definition.catalogue.definitions.values() if d.is_module for p in _signature(d))
     return [str(p.default) for p in every if names.setting(p.name) == "padding" and type(p.default) is int][:1]
 
@@ -70,7 +81,7 @@ def _kept_as(trees: list[ast.FunctionDef], roots: set[str]) -> set[str]:
     return roots | {getattr(a.targets[0], "attr", "") for a in assignments if getattr(a.value, "id", None) in roots}
 
 
-def _is_called(definition: Definition, name: str) -> bool:
+def is_called(definition: Definition, name: str) -> bool:
     """Whether the code uses a parameter as a module: calls it, runs through it, copies it or hands it on to be run."""
     kept = "|".join(map(re.escape, _kept_as(definition.trees, {name}) - {""}))
     uses = rf"self\.({kept})(\(|\.forward)| in (enumerate\()?self\.({kept})\b|\(x, self\.({kept})\)"
@@ -78,13 +89,13 @@ def _is_called(definition: Definition, name: str) -> bool:
 
 
 def _configs(
-    definition: Definition, parameter: inspect.Parameter, within: tuple[Definition, ...], required: bool
+    definition: Definition, parameter: inspect.Parameter, within: tuple[Definition, ...], required: bool, stated: Stated
 ) -> Iterator[Template]:
     """The user's own config class if it takes sizes, then a namespace or dict with just the fields that are read."""
     catalogue, hint = definition.catalogue, annotation(parameter)
     classes = [d for d in catalogue.definitions.values() if d.is_class and not d.is_module and d not in within]
     own = [path[-1][1] for path in paths(definition.trees, {parameter.name})]
-    has_widths = any(names.setting(field) in (*WIDTHS, "hidden") and field != "size" for field in own)
+    has_widths = any(names.setting(field) in (*WIDTHS, "hidden", "vocab") and field != "size" for field in own)
     typed = [d for d in classes if re.search(rf"\b{d.name}\b", hint) and len(_signature(d)) > 1]
     if not (names.is_config(parameter.name) or typed or (required and has_widths)):
         return
@@ -94,12 +105,12 @@ def _configs(
     read = paths(trees, _kept_as(trees, takers | {parameter.name}))
     fields = {path[0][1] for path in read if not path[0][0]}
     fitting = [d for d in classes if 2 * len(fields & {p.name for p in _signature(d)}) > max(len(fields), 2)]
-    yield from (constructor(other, within) for other in typed or fitting)
+    yield from (constructor(other, within, stated) for other in typed or fitting)
     if read:
-        yield namespace(catalogue, read)
+        yield namespace(catalogue, read, stated)
 
 
-def namespace(catalogue: Catalogue, read: list[Path], prefix: Path = ()) -> Template:
+def namespace(catalogue: Catalogue, read: list[Path], stated: Stated = _NOTHING, prefix: Path = ()) -> Template:
     """A field that is no size has the value that it has in the program's likeliest config."""
     steps = dict.fromkeys(path[len(prefix)] for path in read if path[: len(prefix)] == prefix and path != prefix)
     holders = sorted(catalogue.values(), key=lambda held: sum(isinstance(follow(held[1], p), Absent) for p in read))
@@ -110,22 +121,25 @@ def namespace(catalogue: Catalogue, read: list[Path], prefix: Path = ()) -> Temp
         values = (Known(follow(value, path), text + written(path)) for text, value in holders)
         known = next((known for known in values if not isinstance(known.value, Absent)), Known())
         if any(by_key or names.setting(name) for by_key, name in below):
-            inner = namespace(catalogue, read, path)
+            inner = namespace(catalogue, read, stated, path)
             more = [key for key in known.value if key.isidentifier()] if type(known.value) is dict else []
             slots.append(
                 Slot(
-                    step[1], [namespace(catalogue, read + [(*path, (True, k)) for k in more], path) if more else inner]
+                    step[1],
+                    [namespace(catalogue, read + [(*path, (True, k)) for k in more], stated, path) if more else inner],
                 )
             )
         elif step[1].isidentifier():
-            slots.append(slot_for(step[1], known))
+            slots.append(_informed(step[1], known, stated))
     return Template("dict" if any(by_key for by_key, _ in steps) else "SimpleNamespace", reconciled(slots))
 
 
-def _parts(definition: Definition, parameter: inspect.Parameter, within: tuple[Definition, ...]) -> Iterator[Template]:
+def _parts(
+    definition: Definition, parameter: inspect.Parameter, within: tuple[Definition, ...], stated: Stated
+) -> Iterator[Template]:
     """Modules that the caller is to build, by the annotation or the likeness of the name."""
     name, hint = parameter.name, annotation(parameter)
-    role, called = names.setting(name), _is_called(definition, name)
+    role, called = names.setting(name), is_called(definition, name)
     counted = re.search(r"^(n|d|num|dim)_|_(size|dim|num|count|heads?|len|rate|p|voc\w*)$", names.words(name))
     typed = re.search(r"[A-Z]", hint) and not re.search(r"(?i)^(optional\[)?(int|float|list|tuple|tensor)", hint)
     if role in ("dropout", "device", "padding") or not (called or typed or (role is None and not counted)):
@@ -146,7 +160,7 @@ def _parts(definition: Definition, parameter: inspect.Parameter, within: tuple[D
 
     # Where the name is a class's own, what another class does in its place says nothing of the code.
     modules = list(filter(is_namesake, modules)) or modules
-    own = [constructor(d, within) for d in sorted(modules, key=kinship, reverse=True)[:2] if kinship(d)[0]]
+    own = [constructor(d, within, stated) for d in sorted(modules, key=kinship, reverse=True)[:2] if kinship(d)[0]]
     stock = [Template("", [], form=text) for pattern, text in _STOCK.items() if re.search(pattern, f"{hint} {name}")]
     torch_type = re.search("Embedding|Linear|LayerNorm", hint) and all(d.name != hint for d in modules)
     many = "ModuleList" in hint or (name.endswith("s") and f"self.{name}(" not in definition.source)

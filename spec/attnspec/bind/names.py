@@ -113,6 +113,15 @@ def is_surely_d_model(name: str) -> bool:
     return bool(re.search(r"model|emb|^(d|dim|size|width|d_in|features|channels|units)$", words(name)))
 
 
+def most_telling(known_as: list[str]) -> str:
+    """Of the names that one value goes by, the first with a role; a mere width comes after any other role."""
+
+    def vagueness(name: str) -> int:
+        return 2 if not setting(name) else setting(name) in ("d_model", "hidden") and not is_surely_d_model(name)
+
+    return min(known_as, key=vagueness)
+
+
 def likeness(a: str, b: str) -> int:
     """How many words of one name begin like words of the other."""
     stems = [{word.replace("block", "layer")[:3] for word in words(name).split("_") if word} for name in (a, b)]

@@ -1,10 +1,12 @@
 """Bind a whole program: the largest components first, since they show how the smaller ones are used."""
 
 import ast
+import copy
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
-from functools import reduce
+from functools import cached_property, reduce
+from itertools import chain, islice
 from types import FunctionType, SimpleNamespace
 from typing import Any
 
@@ -18,8 +20,10 @@ from attnspec.bind.components import bindings
 from attnspec.bind.constructors import constructor, with_arguments
 from attnspec.bind.failures import failure
 from attnspec.bind.functions import bind_builder, bind_table
+from attnspec.bind.precedents import precedents
 from attnspec.bind.script import Binding, Unbound, adapter_file, named
-from attnspec.bind.search import Found, Search
+from attnspec.bind.search import Found, Search, merit
+from attnspec.bind.stated import Stated, stated_in
 from attnspec.bind.surroundings import surroundings
 from attnspec.bind.trials import Bench, Guess
 from attnspec.loader import LoadError, Program, path_of
@@ -33,7 +37,7 @@ from attnspec.subject import Offer
 class Binder:
     def __init__(self, program: Program) -> None:
         self.program, self.catalogue = program, Catalogue(program)
-        names = {"torch": torch, "attnspec": attnspec, "SimpleNamespace": SimpleNamespace}
+        names = {"copy": copy, "torch": torch, "attnspec": attnspec, "SimpleNamespace": SimpleNamespace}
         self.scope: dict[str, Any] = names | self.catalogue.aliases
         self._bound: list[Binding | Unbound] = []
         self._failed: dict[Definition, Binding | Unbound] = {}
@@ -100,14 +104,48 @@ class Binder:
             raise LoadError(f"the arguments ({arguments}) are not Python: {error.msg}.") from error
         return Search(definition.name, template, around, bench)
 
+    @cached_property
+    def _stated(self) -> Stated:
+        return stated_in(self.program.neighbours) if self.program.neighbours else {}
+
+    def _informed(self, definition: Definition, plain: Search) -> Iterator[Search]:
+        """As the project calls it; or, if it never does, with the values that it states."""
+        if not self.program.neighbours or not plain.slots:
+            return
+        calls = list(islice(precedents(definition, self.program.neighbours, self._stated), 4))
+        self.scope |= self.catalogue.aliases
+        ways = [(call.template, call.definitions) for call in calls] or [
+            (constructor(definition, stated=self._stated), [])
+        ]
+        texts = {template.text({}): (template, parts) for template, parts in ways}
+        for template, parts in islice(texts.values(), 2):
+            if calls or template.text({}) != plain.guess({}).build:
+                bench = Bench(self.scope, definition.has_attention)
+                yield Search(definition.name, template, surroundings(definition, *parts), bench)
+
+    def _searched(self, definition: Definition, plain: Search, thorough: bool) -> tuple[Search, Found | None]:
+        """The first search that ran, or the one that got furthest. Parts are guessed only if the project shows none."""
+        takes_parts = candidates.takes_parts(definition, plain.slots)
+        informed = self._informed(definition, plain) if thorough or takes_parts else ()
+        results = []
+        for search in chain(informed, [plain]) if takes_parts else chain([plain], informed):
+            found = search.run(thorough or search is not plain)
+            if found and found.trial.rank.readable:
+                return search, found
+            results.append((search, found))
+        return max(results, key=lambda result: (merit(result[1].trial) if result[1] else (), result[0] is not plain))
+
     def _bind(self, definition: Definition, asked_for: bool = False, build: str | None = None) -> None:
         """A stumble over one definition costs only that one."""
         factory = candidates.is_factory(definition)
         expected = asked_for or (candidates.looks_like_a_part(definition) and not factory)
         try:
-            search = self._search(definition, build, self.program.arguments if asked_for else None)
-            only_a_table = not definition.is_class and candidates.is_table(definition)
-            found = None if only_a_table else search.run(thorough=expected or factory)
+            arguments = self.program.arguments if asked_for else None
+            search, found = self._search(definition, build, arguments), None
+            if arguments:
+                found = search.run(thorough=True)
+            elif definition.is_class or not candidates.is_table(definition):
+                search, found = self._searched(definition, search, expected or factory)
             ran = found is not None and found.trial.sites is not None
             if (found and ran and self._accept(search, found, definition)) or self._accept_table(search, definition):
                 return

@@ -8,6 +8,7 @@ from attnspec.bind.trials import Guess
 from attnspec.cases import Sizes
 
 IMPORTS = {
+    "copy": "import copy",
     "SimpleNamespace": "from types import SimpleNamespace",
     "torch": "import torch",
     "attnspec": "import attnspec",
@@ -27,7 +28,7 @@ class Binding:
     def assumed(self) -> str:
         guess = self.guess
         build = re.sub(r"\bs\.(\w+)", lambda match: str(getattr(guess.sizes, match[1])), guess.build)
-        build = re.sub(r"(?<![\w.])(?!torch|attnspec)[a-z_]\w*\.(?=[A-Za-z_])", "", build)
+        build = re.sub(r"(?<![\w.])(?!torch|attnspec|copy)[a-z_]\w*\.(?=[A-Za-z_])", "", build)
         call = "; ".join(guess.body).replace("return ", "")
         call = call[len("torch.as_tensor(") : -1] if call.startswith("torch.as_tensor(") else call
         how = f"{build}, called as {call}" if "(" in build else call.replace("module(", f"{build}(")

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import combinations, groupby, islice, permutations
+from itertools import chain, combinations, groupby, islice, permutations
 from math import isclose
 
 import numpy as np
@@ -40,7 +40,7 @@ class Found:
 class Search:
     def __init__(self, name: str, template: Template | str, around: Surroundings, bench: Bench) -> None:
         self.name, self.template, self.around, self.bench = name, template, around, bench
-        self.slots: list[Slot] = list(template.all_slots()) if isinstance(template, Template) else []
+        self.slots: list[Slot] = template.all_slots() if isinstance(template, Template) else []
         self.own_sizes = own_sizes(around.values)
         self.best: Found | None = None
 
@@ -61,8 +61,12 @@ class Search:
 
     def run(self, thorough: bool) -> Found | None:
         """The first guess that is good, or else the best."""
+        tried = set()
         with suppress(Exhausted):
             for choice, guess in islice(self._constructors(), None if thorough else 1):
+                if guess in tried:
+                    continue
+                tried.add(guess)
                 try:
                     built = self.bench.specimen(guess).module
                 except Exception as error:
@@ -92,14 +96,28 @@ class Search:
             slot: slot.options[1] for slot in self.slots if slot.options[:1] == ["s.vocab"] and slot.options[1]
         }
         widths = (*WIDTHS, "hidden", "kv_heads")
-        defaults = {slot: None for slot in self.slots if None in slot.options and slot.role in widths}
+        own = {slot: slot.options[1] for slot in self.slots if slot.own and slot.role in widths}
         others = list(islice(self.template.choices(3), 1, _CONSTRUCTORS))
-        singles = (choice for choice in others if len(choice) == 1)
-        first: list[Choice] = [*islice(self._orders(), _CONSTRUCTORS // 2), totals, vocabularies, *singles, defaults]
-        yield from ((choice, self.guess(choice)) for choice in first if choice)
+        first: list[Choice] = [*islice(self._orders(), _CONSTRUCTORS // 2), totals, vocabularies]
+        yield from ((choice, self.guess(choice)) for choice in chain(first, self._steps(), [own]) if choice)
         if not self.own_sizes and any(slot.role in ("d_model", "hidden") for slot in self.slots):
             yield from (({}, self.guess({}, Sizes(**wider))) for wider in _WIDER)
-        yield from ((choice, self.guess(choice)) for choice in others if len(choice) > 1)
+        yield from ((choice, self.guess(choice)) for choice in others)
+
+    def _steps(self) -> Iterator[Choice]:
+        """The best choice so far, with one argument changed: first those that are named where it raised."""
+        for _ in range(len(self.slots)):
+            best = self.best
+            base = best.choice if best else {}
+            blamed = best.trial.blamed if best else set()
+            slots = sorted(self.slots, key=lambda slot: (slot.name not in blamed, slot.sure))
+            changes = ((slot, o) for slot in slots for o in slot.options if o != base.get(slot, slot.options[0]))
+            for slot, option in islice(changes, _CONSTRUCTORS):
+                yield {**base, slot: option}
+                if self.best is not best:
+                    break
+            if self.best is best:
+                return
 
     def _orders(self) -> Iterator[Choice]:
         """The spare sizes, dealt to the parameters whose names say nothing. The width and the heads always are."""
@@ -119,17 +137,17 @@ class Search:
             replace(guess, sizes=replace(guess.sizes, B=known.B, L=known.L, S=known.S, max_len=known.max_len)),
             best.plan,
         )
-        return _merit(again) > _merit(best.trial)
+        return merit(again) > merit(best.trial)
 
     def _is_settled(self) -> bool:
         """Where a name said nothing, one head or heads of width 1 may only mean that the guess was wrong."""
         if not self.best or self.best.trial.sites is None:
             return False
         unsure = any(slot.role == "unknown" or slot.options[1:] == ["s.h"] for slot in self.slots)
-        return not unsure or _merit(self.best.trial) == (GOOD, True)
+        return not unsure or merit(self.best.trial)[:2] == (GOOD, True)
 
     def _note(self, found: Found) -> None:
-        if self.best is None or _merit(found.trial) > _merit(self.best.trial):
+        if self.best is None or merit(found.trial) > merit(self.best.trial):
             self.best = found
 
     def _call(self, choice: Choice, guess: Guess, built: object, thorough: bool) -> None:
@@ -222,8 +240,8 @@ class Search:
         return None
 
 
-def _merit(trial: Trial) -> tuple[object, ...]:
-    return trial.rank, all(site.h > 1 for site in trial.sites or ())
+def merit(trial: Trial) -> tuple[object, ...]:
+    return trial.rank, all(site.h > 1 for site in trial.sites or ()), trial.built_up_to
 
 
 def _is_scaled(trial: Trial) -> bool:

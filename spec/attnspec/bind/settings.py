@@ -2,6 +2,7 @@
 
 import inspect
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from attnspec.bind import names
@@ -49,6 +50,11 @@ class Known:
     text: Option = None
 
 
+def stated_for(known_as: list[str], stated: Mapping[str, object]) -> Known:
+    values = [stated[name] for name in map(names.words, known_as) if name in stated]
+    return Known(values[0], repr(values[0])) if values else Known()
+
+
 def is_number(value: object) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool)
 
@@ -67,7 +73,7 @@ def slot_for(name: str, known: Known, hint: str = "") -> Slot:
     role, value = names.setting(name), known.value
     if value is not REQUIRED and not isinstance(value, Absent):
         if role and _is_replaceable(role, value):
-            return Slot(name, [OPTIONS[role][0], known.text, *OPTIONS[role][1:]], role)
+            return Slot(name, [OPTIONS[role][0], known.text, *OPTIONS[role][1:]], role, own=True)
         if role == "scale" and is_number(value):
             return Slot(name, [known.text, *OPTIONS[role]], role)
         if isinstance(value, bool) and names.switches_causality(name):

@@ -15,6 +15,11 @@ class Slot:
     role: str | None = None
     sure: bool = True  # the first option is no mere guess
     positional: bool = False
+    own: bool = False  # the second option is the value that the code has for it
+
+    def text(self, choice: Choice) -> str | None:
+        option = choice.get(self, self.options[0])
+        return option.text(choice) if isinstance(option, Template) else option
 
 
 @dataclass(eq=False)
@@ -27,18 +32,16 @@ class Template:
     def text(self, choice: Choice) -> str:
         arguments = list(self.given)
         for slot in self.slots:
-            option = choice.get(slot, slot.options[0])
-            if option is not None:
-                value = option if isinstance(option, str) else option.text(choice)
+            if (value := slot.text(choice)) is not None:
                 arguments.append(value if slot.positional else f"{slot.name}={value}")
         return self.form.format(f"{self.callee}({', '.join(arguments)})")
 
-    def all_slots(self) -> Iterator[Slot]:
+    def all_slots(self) -> list[Slot]:
         """Its own, and those of the calls that are its arguments' first options."""
+        found = []
         for slot in self.slots:
-            yield slot
-            if isinstance(slot.options[0], Template):
-                yield from slot.options[0].all_slots()
+            found += [slot, *(slot.options[0].all_slots() if isinstance(slot.options[0], Template) else ())]
+        return list(dict.fromkeys(found))
 
     def choices(self, most: int) -> Iterator[Choice]:
         """The first options; then those that differ from them in one place, in two, and so on."""
@@ -48,6 +51,14 @@ class Template:
             for slots in combinations(open_, count):
                 for options in product(*(slot.options[1:] for slot in slots)):
                     yield dict(zip(slots, options, strict=True))
+
+
+@dataclass(eq=False)
+class Phrase(Template):
+    """Any other expression. Its `form` has a field for each slot."""
+
+    def text(self, choice: Choice) -> str:
+        return self.form.format(*(slot.text(choice) for slot in self.slots))
 
 
 Option = str | Template | None  # None leaves the argument out

@@ -60,9 +60,10 @@ class Surroundings:
                 self.helpful.append(setting)
 
 
-def surroundings(definition: Definition) -> Surroundings:
+def surroundings(definition: Definition, *parts: Definition) -> Surroundings:
     catalogue, found = definition.catalogue, Surroundings()
-    used = [d for d in definition.reach if d.is_class or d is definition or not re.search("train|main|eval", d.name)]
+    reach = dict.fromkeys(other for each in (definition, *parts) for other in each.reach)
+    used = [d for d in reach if d.is_class or d is definition or not re.search("train|main|eval", d.name)]
     for other in used:
         for scope, name in other.globals:
             alias, value = catalogue.alias_of(scope), scope.get(name)

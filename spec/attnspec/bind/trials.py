@@ -1,7 +1,9 @@
 """Try one guess at an adapter, and say how well it went."""
 
 import gc
+import linecache
 import re
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -11,7 +13,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from attnspec.cases import INPUTS, Scenario, Sizes
-from attnspec.observe.frames import GENERATED
+from attnspec.observe.frames import GENERATED, is_users
 from attnspec.observe.graph import Unreadable, on_source_side
 from attnspec.observe.sites import Site
 from attnspec.observe.specimen import MOST_PARAMETERS, Pass, Recipe, Specimen, members
@@ -83,6 +85,21 @@ class Trial:
     def progress(self) -> int:
         """How far the input got; −1 if nothing was built."""
         return sum(bool(node.roots and node.call.caller) for node in self.run.tape.nodes) if self.run else -1
+
+    @cached_property
+    def _frames(self) -> list[tuple[str, int]]:
+        frames = traceback.walk_tb(self.error.__traceback__) if self.error else ()
+        return [(file, line) for frame, line in frames if is_users(file := frame.f_code.co_filename)]
+
+    @property
+    def built_up_to(self) -> list[int]:
+        """How far a constructor that raised got: its line, then that of the one that it called, and so on."""
+        return [] if self.run else [line for _, line in self._frames]
+
+    @property
+    def blamed(self) -> set[str]:
+        """The names on the lines that led to the error."""
+        return {word for frame in self._frames for word in re.findall(r"\w+", linecache.getline(*frame))}
 
     @property
     def folds_batch(self) -> bool:

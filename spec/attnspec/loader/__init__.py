@@ -13,12 +13,26 @@ from types import ModuleType
 
 from attnspec.loader import syntax
 from attnspec.loader.absent import Absent, AbsentError, LoadError, one_line
+from attnspec.loader.neighbours import Neighbours
 from attnspec.loader.project import Project, may_hold_parts
 from attnspec.loader.scope import Scope
 from attnspec.loader.search import file_at, is_installed, origin_of, sources_in
-from attnspec.loader.sources import cite, home, read, shown
+from attnspec.loader.sources import Source, cite, home, read, shown
 
-__all__ = ["Absent", "AbsentError", "LoadError", "Program", "cite", "find", "load", "opened", "path_of"]
+__all__ = [
+    "Absent",
+    "AbsentError",
+    "LoadError",
+    "Neighbours",
+    "Program",
+    "Source",
+    "cite",
+    "find",
+    "load",
+    "opened",
+    "path_of",
+    "syntax",
+]
 
 _DOTTED = r"[^\W\d]\w*(?:\.[^\W\d]\w*)*"
 _NAMED = re.compile(rf"(.+?):({_DOTTED})\s*(?:\((.*)\))?\s*", re.DOTALL)
@@ -32,6 +46,7 @@ class Program:
     name: str | None = None  # Class, in `model.py:Class(arguments)`
     arguments: str | None = None  # the text between those parentheses
     broken: dict[str, str] = field(default_factory=dict)  # classes and files that could not be defined, and why
+    neighbours: Neighbours | None = None
 
 
 def find(target: str) -> tuple[Path | str, str | None, str | None]:
@@ -68,7 +83,8 @@ def opened(target: str) -> Iterator[Program]:
             else:
                 asks = re.findall(r"\w+", f"{name or ''} {arguments or ''}")
                 entries = _folder(project, place, asks) if place.is_dir() else [project.entry(place, asks)]
-                program = Program(entries, project.reached(entries), name, arguments, project.broken())
+                neighbours = Neighbours(project, Path(str(entries[0].__file__)))
+                program = Program(entries, project.reached(entries), name, arguments, project.broken(), neighbours)
             if name:
                 _require(program, name, target)
             yield program

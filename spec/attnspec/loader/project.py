@@ -45,6 +45,9 @@ class Project:
     def owns(self, module_name: str) -> bool:
         return module_name in self._names
 
+    def loaded(self, path: Path) -> ModuleType | None:
+        return self._modules.get(path.resolve())
+
     def entry(self, path: Path, asks: Iterable[str] = ()) -> ModuleType:
         """A file that the user named, or might run as a script."""
         module = self.module(path, roots_of(path), asks)

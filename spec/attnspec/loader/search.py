@@ -100,13 +100,13 @@ def _only_one(parts: list[str], project: Path) -> Path | None:
     if not any((project / marker).exists() for marker in _MARKERS) and len(list(project.glob("*/"))) > _FEW_FOLDERS:
         return None
     found = [path for depth in ("*", "*/*") for path in project.glob(f"{depth}/{'/'.join(parts)}.py")]
-    return found[0] if len(found) == 1 and all(map(_may_hold_source, found[0].parents[:2])) else None
+    return found[0] if len(found) == 1 and all(map(may_hold_source, found[0].parents[:2])) else None
 
 
 def sources_in(folder: Path) -> list[Path]:
     paths: list[Path] = []
     for parent, folders, files in os.walk(folder):
-        folders[:] = sorted(name for name in folders if _may_hold_source(Path(parent, name)))
+        folders[:] = sorted(name for name in folders if may_hold_source(Path(parent, name)))
         names = (name for name in sorted(files) if not name.startswith((".", "test_")))
         paths += [Path(parent, name) for name in names if name.lower().endswith((".py", ".ipynb"))]
         if len(paths) > MAX_FILES:
@@ -114,6 +114,6 @@ def sources_in(folder: Path) -> list[Path]:
     return paths
 
 
-def _may_hold_source(folder: Path) -> bool:
+def may_hold_source(folder: Path) -> bool:
     environment = any(os.path.exists(folder / mark) for mark in ("pyvenv.cfg", "conda-meta"))
     return not (folder.name.startswith(".") or folder.name in _NOT_SOURCE or environment)

@@ -1,0 +1,204 @@
+"""How the project itself builds a class: its calls, rewritten so that they need nothing but the small sizes."""
+
+import ast
+import copy
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from types import FunctionType, ModuleType
+
+from torch import nn
+
+from attnspec.bind import names
+from attnspec.bind.candidates import does_work
+from attnspec.bind.catalogue import Definition
+from attnspec.bind.constructors import constructor
+from attnspec.bind.settings import Known, reconciled, slot_for, stated_for
+from attnspec.bind.slots import Choice, Phrase, Slot, Template, is_named, parameters
+from attnspec.bind.stated import Stated, is_plain, label
+from attnspec.loader import Absent, Neighbours, Source, syntax
+
+_UNKNOWN = Absent("a value", "it is no global")
+_MOVES = ("to", "cuda", "cpu", "float", "half", "bfloat16", "train", "eval")
+
+
+@dataclass(eq=False)
+class _Variable(Phrase):
+    """A part that the code keeps under a name. If that is used twice, both uses must get the one object."""
+
+    uses: int = 0
+
+    def text(self, choice: Choice) -> str:
+        return self.callee if self.uses > 1 else super().text(choice)
+
+
+@dataclass
+class Precedent:
+    template: Template
+    definitions: list[Definition]  # all that it calls
+
+
+def precedents(definition: Definition, neighbours: Neighbours, stated: Stated) -> Iterator[Precedent]:
+    for source in neighbours.sources(mentioning=definition.name):
+        spellings = [definition.name, *re.findall(rf"\b{definition.name} as (\w+)", source.text)]
+        functions = [node for node in ast.walk(source.tree) if isinstance(node, syntax.Function)]
+        for call in ast.walk(source.tree):
+            if isinstance(call, ast.Call) and label(call.func) in spellings:
+                reader = _Reader(definition, neighbours, stated, source, functions)
+                if reader.value(call.func) is definition.value:
+                    yield Precedent(reader.whole(call), reader.called)
+
+
+@dataclass
+class _Reader:
+    """Follows the arguments of one call back through the file."""
+
+    definition: Definition
+    neighbours: Neighbours
+    stated: Stated
+    source: Source
+    functions: list[syntax.Function]
+    called: list[Definition] = field(default_factory=list)
+    variables: dict[ast.AST, _Variable] = field(default_factory=dict)
+    repeats: bool = False  # inside a comprehension
+
+    def whole(self, call: ast.Call) -> Template:
+        template = self._overlaid(self.definition, call)[0]
+        shared = [variable for variable in self.variables.values() if variable.uses > 1]
+        if not shared:
+            return template
+        form = f"({''.join(f'{variable.callee} := {{}}, ' for variable in shared)}{{}})[-1]"
+        return Phrase("", [*(variable.slots[0] for variable in shared), Slot("", [template])], form=form)
+
+    def value(self, node: ast.expr) -> object:
+        """The object that a dotted name means, if it is a global."""
+        match node:
+            case ast.Name(name) if not any(name in syntax.parameters(f) for f in self._around(node)):
+                assigned = self._assigned(node)
+                is_alias = isinstance(assigned, ast.Name | ast.Attribute)
+                return self.value(assigned) if assigned and is_alias else self.neighbours.value(self.source, name)
+            case ast.Attribute(base, name) if not isinstance(holder := self.value(base), Absent):
+                return getattr(holder, name, _UNKNOWN)
+            case ast.Subscript(base, ast.Constant(key)) if isinstance(holder := self.value(base), dict):
+                return holder.get(key, _UNKNOWN)
+        return _UNKNOWN
+
+    def _assigned(self, node: ast.expr) -> ast.expr | None:
+        """What was last assigned to a name or attribute before this use of it."""
+        if not isinstance(node, ast.Name | ast.Attribute | ast.Subscript):
+            return None
+        text, around = ast.unparse(node), self._around(node)
+        for number, scope in enumerate((*around, self.source.tree)):
+            pairs = (pair for statement in scope.body for pair in _assignments(statement))
+            values = [value for target, value in pairs if ast.unparse(target) == text]
+            if values := [value for value in values if number or (value.end_lineno or 0) < node.lineno]:
+                return values[-1]
+            if isinstance(scope, syntax.Function) and syntax.root(node) in syntax.parameters(scope):
+                break
+        return None
+
+    def _around(self, node: ast.expr) -> list[syntax.Function]:
+        """From the innermost."""
+        return [f for f in self.functions[::-1] if f.lineno <= node.lineno <= (f.end_lineno or 0)]
+
+    def _overlaid(self, definition: Definition, call: ast.Call) -> tuple[Template, bool]:
+        """The guesses from the names, under what this call passes; and whether all of that could be followed."""
+        self.called.append(definition)
+        template, followed = constructor(definition, stated=self.stated), True
+        own = parameters(definition.value.__init__)[1:] if definition.is_class else parameters(definition.value)
+        given = dict(zip((p.name for p in own if is_named(p)), call.args, strict=False))
+        given = {} if any(isinstance(node, ast.Starred) for node in call.args) else given
+        given |= {keyword.arg: keyword.value for keyword in call.keywords if keyword.arg}
+        for number, guessed in enumerate(template.slots):
+            if guessed.name in given and guessed.role != "config":
+                slot = self._slot(given[guessed.name], [guessed.name])
+                followed &= slot is not None
+                if slot:
+                    others = [o for o in guessed.options if o not in slot.options and slot.role != "given"]
+                    changes = {"name": guessed.name, "positional": guessed.positional, "options": slot.options + others}
+                    template.slots[number] = replace(slot, **changes)  # type: ignore[arg-type]
+        reconciled(template.slots)
+        return template, followed
+
+    def _slot(self, node: ast.expr, known_as: list[str]) -> Slot | None:
+        while isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr in _MOVES:
+            node = node.func.value
+        known_as = [*known_as, label(node)]
+        if assigned := self._assigned(node):
+            return self._variable(assigned, known_as)
+        name = names.most_telling(known_as)
+        try:
+            value = ast.literal_eval(node)
+        except ValueError:
+            value = self.value(node)
+        if is_plain(" ".join(known_as), value):
+            return slot_for(name, Known(value, repr(value)))
+        if text := self._text(value):
+            return Slot(name, [text])
+        sized = names.setting(name) and slot_for(name, stated_for(known_as, self.stated))
+        if built := self._built(node, name):
+            if sized and built.role != "given":  # a number that is worked out, or a table that is named as one
+                sized.options.append(built.options[0])
+            return sized if sized and built.role != "given" else built
+        known = stated_for(known_as, self.stated)
+        return sized or (slot_for(name, known) if known.text else None)
+
+    def _variable(self, assigned: ast.expr, known_as: list[str]) -> Slot | None:
+        if assigned not in self.variables:
+            repeats, self.repeats = self.repeats, False
+            slot, self.repeats = self._slot(assigned, known_as), repeats
+            if not slot or slot.role != "given":
+                return slot
+            self.variables[assigned] = _Variable(f"part_{len(self.variables) + 1}", [slot])
+        self.variables[assigned].uses += 1 + self.repeats
+        return Slot(known_as[0], [self.variables[assigned]], "given")
+
+    def _text(self, value: object) -> str | None:
+        """For a class or function of the project, of torch or of `copy`."""
+        if isinstance(value, type | FunctionType) and (own := self.definition.catalogue.reach_for(value)):
+            return None if does_work(own) else own.text
+        name = getattr(value, "__name__", "") if callable(value) and not isinstance(value, Absent) else ""
+        homes: dict[str, ModuleType] = {"torch.nn": nn, "torch.nn.functional": nn.functional, "copy": copy}
+        return next((f"{text}.{name}" for text, home in homes.items() if getattr(home, name, None) is value), None)
+
+    def _built(self, node: ast.expr, name: str) -> Slot | None:
+        """A call, a list or a sum, with its own arguments followed in turn."""
+        match node:
+            case ast.Call(function, args, keywords):
+                value = self.value(function)
+                if not (callee := self._text(value)):
+                    return None
+                if own := self.definition.catalogue.definitions.get(id(value)):
+                    template, followed = self._overlaid(own, node)
+                    parts = own.is_module or any(other.is_module for other in own.reach)
+                    given = parts or any(slot.role == "given" for slot in template.slots)
+                    return Slot(name, [template], "given" if given else None) if followed or parts else None
+                fields = ["{}"] * len(args) + [f"{keyword.arg}={{}}" for keyword in keywords]
+                inner = [*((arg, "") for arg in args), *((k.value, k.arg or "**") for k in keywords)]
+                return self._phrase(name, f"{callee}({', '.join(fields)})", inner, "given")
+            case ast.Tuple(items) | ast.List(items) if items:
+                form = "[{}]" if isinstance(node, ast.List) else "({},)"
+                return self._phrase(name, form.format(", ".join(["{}"] * len(items))), [(item, "") for item in items])
+            case ast.ListComp(item, [ast.comprehension(_, ast.Call(ast.Name("range"), [count]), [])]):
+                repeats, self.repeats = self.repeats, True
+                slot = self._phrase(name, "[{} for _ in range({})]", [(item, ""), (count, "n_layers")])
+                self.repeats = repeats
+                return slot
+            case ast.BinOp(left, operator, right):
+                form = ast.unparse(ast.BinOp(ast.Name("{}"), operator, ast.Name("{}")))
+                return self._phrase(name, f"({form})", [(left, ""), (right, "")])
+        return None
+
+    def _phrase(self, name: str, form: str, inner: list[tuple[ast.expr, str]], role: str | None = None) -> Slot | None:
+        slots = [slot for node, key in inner if key != "**" and (slot := self._slot(node, [key]))]
+        role = "given" if any(slot.role == "given" for slot in slots) else role
+        return Slot(name, [Phrase("", slots, form=form)], role) if len(slots) == len(inner) else None
+
+
+def _assignments(statement: ast.stmt) -> Iterator[tuple[ast.expr, ast.expr]]:
+    for node in syntax.in_scope(statement):
+        match node:
+            case ast.Assign([ast.Tuple(targets)], ast.Tuple(values)):
+                yield from zip(targets, values, strict=False)
+            case ast.Assign([target, *_], value) | ast.AnnAssign(target, _, ast.expr() as value):
+                yield target, value

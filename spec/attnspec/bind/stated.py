@@ -1,0 +1,70 @@
+"""The plain values that a project gives to each name: in assignments, arguments, argparse and config files."""
+
+import ast
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+
+from attnspec.bind import names
+from attnspec.loader import Neighbours
+
+Stated = dict[str, object]  # by the name's words
+_LINE = re.compile(r"""(?m)^\s*["']?(\w+)["']?\s*[:=]\s*["']?([\w.+-]+)["']?,?\s*(#.*)?$""")
+_SPELT = {"true": True, "false": False, "null": None, "none": None}
+_SECRET = re.compile("key|token|secret|passw|auth|credential")
+
+
+def is_plain(name: str, value: object) -> bool:
+    """A number, or a word such as "gelu". A report shows these, so a text that could be a secret is neither."""
+    if isinstance(value, str):
+        return bool(re.fullmatch(r"[A-Za-z][\w-]{0,19}", value)) and not _SECRET.search(name.lower())
+    return value is None or type(value) in (bool, int, float)
+
+
+def stated_in(neighbours: Neighbours) -> Stated:
+    """Of several values the first counts, and None only if there is no other."""
+    pairs = [pair for text in neighbours.configs() for pair in _in_config(text)]
+    for source in neighbours.sources():
+        for name, node in (pair for node in ast.walk(source.tree) for pair in _in_code(node)):
+            with suppress(ValueError, TypeError):
+                pairs.append((name, ast.literal_eval(node)))
+    pairs.sort(key=lambda pair: pair[1] is None)
+    return {names.words(name): value for name, value in reversed(pairs) if is_plain(name, value)}
+
+
+def _in_config(text: str) -> Iterator[tuple[str, object]]:
+    for name, written, _ in _LINE.findall(text):
+        try:
+            yield name, int(written) if written.isdigit() else float(written)
+        except ValueError:
+            yield name, _SPELT.get(written.lower(), written)
+
+
+def _in_code(node: ast.AST) -> Iterator[tuple[str, ast.expr]]:
+    match node:
+        case ast.Assign([target], value) | ast.AnnAssign(target, _, ast.expr() as value):
+            yield label(target), value
+        case ast.keyword(str(name), value):
+            yield name, value
+        case ast.Dict(keys, values):
+            yield from ((str(k.value), v) for k, v in zip(keys, values, strict=True) if isinstance(k, ast.Constant))
+        case ast.Call(ast.Attribute(_, "add_argument"), [*_, ast.Constant(str(flag))], keywords):
+            given = {keyword.arg: keyword.value for keyword in keywords}
+            if "store_true" in ast.unparse(node):
+                given.setdefault("default", ast.Constant(False))
+            if "default" in given:
+                yield flag.lstrip("-").replace("-", "_"), given["default"]
+
+
+def label(node: ast.AST) -> str:
+    """The name that an expression goes by: `b` for `a.b`, `a["b"]`, `a.get("b")` and `a.b()`."""
+    match node:
+        case ast.Call(ast.Attribute(_, "get" | "pop" | "getint" | "getfloat"), [ast.Constant(str(name)), *_]):
+            return name
+        case ast.Name(name) | ast.Attribute(_, name) | ast.Subscript(_, ast.Constant(str(name))):
+            return name
+        case ast.Call(ast.Name("len")):
+            return "vocab_size"  # of all that a model is told, only that is counted from the data
+        case ast.Call(ast.Name("int" | "float" | "bool"), [inner]) | ast.Call(ast.Attribute() as inner, []):
+            return label(inner)
+    return ""

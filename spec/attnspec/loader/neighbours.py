@@ -1,0 +1,90 @@
+"""The other files of a target's project. They are read for how the model is built, and are not run."""
+
+import ast
+import os
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache, cached_property
+from pathlib import Path
+from types import ModuleType
+
+from attnspec.loader import syntax
+from attnspec.loader.absent import Absent, LoadError
+from attnspec.loader.guard import CONFIG_SUFFIXES, MAX_CONFIG_BYTES
+from attnspec.loader.imports import run_import
+from attnspec.loader.project import Project
+from attnspec.loader.scope import Scope
+from attnspec.loader.search import may_hold_source, project_folder, roots_of
+from attnspec.loader.sources import MAX_BYTES, Source, read
+
+MAX_FOLDERS = 100
+MAX_FILES = 100  # of each kind; the nearest to the project's root are taken
+_UNKNOWN = Absent("a name", "the file does not import it from the project")
+
+
+class Neighbours:
+    def __init__(self, project: Project, entry: Path) -> None:
+        self._project, self._entry = project, entry
+        self._read = cache(read)
+
+    @cached_property
+    def _files(self) -> list[Path]:
+        folders, files = [project_folder(self._entry)], []
+        for folder in folders:
+            with suppress(OSError), os.scandir(folder) as entries:
+                for entry in sorted(entries, key=lambda entry: entry.name):
+                    if not entry.is_dir(follow_symlinks=False):
+                        files += [Path(entry)] if entry.name.endswith((".py", ".ipynb", *CONFIG_SUFFIXES)) else []
+                    elif len(folders) < MAX_FOLDERS and may_hold_source(Path(entry)):
+                        folders.append(Path(entry))
+        return files
+
+    def _texts(self, paths: list[Path], most: int) -> Iterator[tuple[Path, str]]:
+        for path in list(dict.fromkeys(paths))[:MAX_FILES]:
+            with suppress(OSError):
+                if path.is_file() and path.stat().st_size <= most:
+                    yield path, path.read_text("utf-8", "replace")
+
+    def sources(self, mentioning: str = "") -> Iterator[Source]:
+        """The target's own file, then those that look like scripts, then the rest."""
+        paths = [path for path in self._files if path.suffix not in CONFIG_SUFFIXES]
+        paths.sort(key=lambda path: not re.search("train|main|run", path.stem.lower()))
+        for path, text in self._texts([self._entry, *paths], MAX_BYTES):
+            if mentioning in text:
+                with suppress(LoadError):
+                    yield self._read(path)
+
+    def configs(self) -> Iterator[str]:
+        paths = [path for path in self._files if path.suffix in CONFIG_SUFFIXES]
+        return (text for _, text in self._texts(paths, MAX_CONFIG_BYTES))
+
+    def value(self, source: Source, name: str) -> object:
+        """What a name means in a file, or an Absent. Only the module that the file imports it from is loaded."""
+        loaded = self._project.loaded(source.path)
+        if loaded and name in vars(loaded):
+            return vars(loaded)[name]
+        scope = Scope(self._project, ModuleType("neighbour"), source, roots_of(source.path))
+        imports = [node for node in ast.walk(source.tree) if isinstance(node, syntax.Import)]
+        named = [(node, alias) for node in imports for alias in node.names if syntax.bound_name(alias) == name]
+        stars = [(node, node.names[0]) for node in imports if node.names[0].name == "*"]
+        for node, alias in named or stars[::-1]:
+            if isinstance(node, ast.Import):
+                run_import(scope, ast.Import([alias]), False, set())
+            elif named or self._is_projects(scope, node):
+                run_import(scope, ast.ImportFrom(node.module, [alias], node.level), False, set())
+            if name in scope.globals:
+                return scope.globals[name]
+        return _UNKNOWN
+
+    @staticmethod
+    def _is_projects(scope: Scope, node: ast.ImportFrom) -> bool:
+        try:
+            return scope.find(node.module or "", node.level) is not None
+        except ImportError:
+            return False
+
+    def modules(self, name: str) -> list[ModuleType]:
+        """The module of this name and those that it imports, if it is one of the project's."""
+        return self._project.reached([sys.modules[name]] if self._project.owns(name) else [])

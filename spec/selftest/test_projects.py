@@ -1,0 +1,124 @@
+"""A model whose arguments cannot be guessed from their names is built as its own project builds it."""
+
+import pytest
+
+from planted import PROGRAMS, check, reported
+
+TRANSLATOR = (PROGRAMS / "kinds" / "translator.py").read_text("utf-8")
+WHOLE = """
+from torch import nn
+
+class Reader(nn.Module):
+    def __init__(self, first, middle, upper, last):
+        super().__init__()
+        self.first, self.middle, self.upper, self.last = first, middle, upper, last
+
+    def forward(self, ids):
+        return self.last(self.upper(self.middle(self.first(ids), None), None))
+"""
+SCRIPT = """
+import argparse, copy
+from torch import nn
+from whole import Reader
+from translator import EncoderLayer, Positions
+
+open("ran", "w").close()
+
+def main(args, words):
+    table = nn.Sequential(nn.Embedding(len(words), args.d_model), Positions(args.d_model, 100))
+    layer = EncoderLayer(args.d_model, args.n_heads, args.d_ff, 0.1).to("cuda")
+    return Reader(table, layer, copy.deepcopy(layer), nn.Linear(args.d_model, len(words)))
+"""
+
+
+def project(folder, **files):
+    (folder / ".git").mkdir()
+    for name, text in files.items():
+        (folder / (name.replace("_yaml", ".yaml") if name.endswith("_yaml") else f"{name}.py")).write_text(
+            text, "utf-8"
+        )
+    return folder
+
+
+def edited(*edits):
+    source = TRANSLATOR
+    for old, new in edits:
+        assert source.count(old) == 1, old
+        source = source.replace(old, new)
+    return source
+
+
+def assert_whole(result, name):
+    assert {c.name: c.reason for c in result.components if not c.checked} == {}
+    assert {c.name: c.kind for c in result.components}.get(name) == "model"
+
+
+def test_parts_come_from_the_script_that_assembles_them_and_it_is_not_run(tmp_path):
+    script = SCRIPT + "\nReader.forward = None\n"
+    result = check(project(tmp_path, whole=WHOLE, translator=TRANSLATOR, train=script) / "whole.py")
+    assert_whole(result, "Reader")
+    assert result.verdict == "pass"
+
+
+def test_a_part_that_the_script_passes_twice_is_one_object(tmp_path):
+    script = SCRIPT.replace("copy.deepcopy(layer)", "layer")
+    result = check(project(tmp_path, whole=WHOLE, translator=TRANSLATOR, train=script) / "whole.py")
+    assert reported(result, "fault") == ["layers-shared"]
+
+
+def test_a_fault_in_a_part_that_only_the_script_imports_is_found(tmp_path):
+    parts = edited((" / math.sqrt(self.d_k)", ""))
+    result = check(project(tmp_path, whole=WHOLE, translator=parts, train=SCRIPT) / "whole.py")
+    assert reported(result, "fault") == ["scale-missing"]
+
+
+def test_a_call_of_another_class_of_the_same_name_is_no_precedent(tmp_path):
+    script = SCRIPT.replace("from whole import", "from other import")
+    result = check(project(tmp_path, whole=WHOLE, other=WHOLE, translator=TRANSLATOR, train=script) / "whole.py")
+    assert result.verdict == "incomplete"
+
+
+def test_a_tuple_of_sizes_is_taken_from_the_call(tmp_path):
+    model = edited(
+        ("vocab_size, d_model=64, n_heads=4", "vocab_size, form, n_heads=4"),
+        ("        self.pad_id, self.scale", "        _, d_model = form\n        self.pad_id, self.scale"),
+    )
+    script = "import model\nfrom sizes import *\nform = (BATCH_SIZE, EMBED_DIM)\nnet = model.Translator(9000, form)\n"
+    folder = project(tmp_path, model=model, train=script, sizes="BATCH_SIZE = 8\nEMBED_DIM = 512\n")
+    assert_whole(check(folder / "model.py"), "Translator")
+
+
+STYLED = edited(
+    ("vocab_size, d_model=64", "vocab_size, style, d_model=64"),
+    ("self.embedding = nn.Embedding(", "self.embedding = {'plain': nn.Embedding}[style]("),
+)
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"train": "import argparse\nargparse.ArgumentParser().add_argument('--style', default='plain')\n"},
+        {"settings_yaml": "model:\n  style: plain  # or nothing else\n"},
+        {"train": "class Settings:\n    def __init__(self):\n        self.style = 'plain'\n"},
+    ],
+    ids=["argparse", "yaml", "attribute"],
+)
+def test_a_setting_has_the_value_that_the_project_states_for_its_name(files, tmp_path):
+    assert_whole(check(project(tmp_path, model=STYLED, **files) / "model.py"), "Translator")
+
+
+def test_a_secret_of_the_project_is_never_taken_for_a_setting(tmp_path):
+    model = STYLED.replace("vocab_size, style,", "vocab_size, style, hub_token,")
+    result = check(project(tmp_path, model=model, settings_yaml="style: plain\nhub_token: hunter2\n") / "model.py")
+    assert_whole(result, "Translator")
+    assert "hunter2" not in repr(result)
+
+
+def test_several_arguments_that_are_each_guessed_wrongly_are_mended_one_after_another(tmp_path):
+    names = [f"option_{letter}" for letter in "abcd"]
+    refusals = "".join(f"        assert {name} is None\n" for name in names)
+    model = edited(
+        ("vocab_size, d_model=64", f"vocab_size, {', '.join(names)}, d_model=64"),
+        ("        self.pad_id, self.scale", f"{refusals}        self.pad_id, self.scale"),
+    )
+    assert_whole(check(project(tmp_path, model=model) / "model.py"), "Translator")
