@@ -8,7 +8,7 @@ import pytest
 from planted import PROGRAMS, Case, cases, check, miss, reported
 
 KINDS = PROGRAMS / "kinds"
-REWRITES = tomllib.loads((KINDS / "rewrites.toml").read_text("utf-8"))
+REWRITES = [tomllib.loads((KINDS / name).read_text("utf-8")) for name in ("rewrites.toml", "calls.toml")]
 PARTS = {  # what must be checked in each program, however it is rewritten
     "cached": {"CachedAttention"},
     "constructors": {"TypedAttention", "NestedAttention", "KeptAttention", "Aufmerksamkeit", "SelfAttention"},
@@ -20,8 +20,9 @@ PARTS = {  # what must be checked in each program, however it is rewritten
 
 
 def each(group):
-    rewrites = [{"name": name, "program": "translator"} | rewrite for name, rewrite in REWRITES[group].items()]
-    return pytest.mark.parametrize("rewrite", rewrites, ids=list(REWRITES[group]))
+    named = {name: rewrite for file in REWRITES for name, rewrite in file.get(group, {}).items()}
+    rewrites = [{"name": name, "program": "translator"} | rewrite for name, rewrite in named.items()]
+    return pytest.mark.parametrize("rewrite", rewrites, ids=list(named))
 
 
 def rewritten(rewrite, folder, strict=False):

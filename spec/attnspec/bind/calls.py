@@ -64,10 +64,12 @@ class Plan:
     def _arguments(self, method: str) -> Iterator[str]:
         by_name = False
         for argument in dict.fromkeys(a.within or a for a in self.values if a.method == method):
-            items = {a.name: value for a, value in self.values.items() if a.within is argument}
+            items = {a: value for a, value in self.values.items() if a.within is argument}
             value = self.values.get(argument)
-            if items:
-                value = f"dict({', '.join(f'{name}={item}' for name, item in items.items())})"
+            if any(item.positional for item in items):
+                value = f"({', '.join(map(str, items.values()))})"
+            elif items:
+                value = f"dict({', '.join(f'{item.name}={text}' for item, text in items.items())})"
             by_name |= value is None or not argument.positional
             if value:
                 yield f"{argument.name}={value}" if by_name else value

@@ -52,7 +52,7 @@ def looks_like_a_part(definition: Definition) -> bool:
 
 def takes_parts(definition: Definition, slots: list[Slot]) -> bool:
     return any(
-        slot.role == "part" or (slot.role != "config" and None not in slot.options and is_called(definition, slot.name))
+        slot.role == "part" or (None not in slot.options and is_called(definition, slot.name))
         for slot in slots
         if slot.role not in ("dropout", "activation")
     )

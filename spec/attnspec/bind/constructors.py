@@ -26,7 +26,7 @@ _DEEPEST = 3  # built parts within built parts
 
 
 def _signature(definition: Definition) -> list[inspect.Parameter]:
-    """With the parameters that `**kwargs` passes on to a base class, or that are read out of it."""
+    """With the parameters that `**kwargs` passes on to a base class or a part, or that are read out of it."""
     if definition.is_class and definition.value.__init__ is object.__init__:
         return []
     found = parameters(definition.value.__init__)[1:] if definition.is_class else parameters(definition.value)
@@ -38,6 +38,10 @@ def _signature(definition: Definition) -> list[inspect.Parameter]:
         if definition.is_class and not named:
             bases = (other for other in definition.refers_to if other.value in definition.value.__bases__)
             more += [parameter for base in bases for parameter in _signature(base)]
+        for other in definition.refers_to:
+            if other.is_module and (call := re.search(rf"\b{other.name}\((.*)\*\*{rest.name}\)", definition.source)):
+                passed = (p for p in _signature(other) if p.default is not REQUIRED or not call[1])
+                more += [p.replace(kind=p.KEYWORD_ONLY) for p in passed if f"{p.name}=" not in call[1]]
         named = {parameter.name: parameter for parameter in more} | named
     return list(named.values())
 
@@ -52,6 +56,8 @@ def constructor(definition: Definition, within: tuple[Definition, ...] = (), sta
         if hint not in ("int", "float", "bool", "str") and len(within) <= _DEEPEST:
             parts = list(_parts(definition, parameter, (*within, definition), stated)) if required else []
             configs = list(_configs(definition, parameter, (*within, definition), required, stated))
+            if required and is_called(definition, parameter.name) and slot.role == "unknown":
+                configs = []
             if parts and (not configs or is_called(definition, parameter.name)):
                 slot = Slot(slot.name, [*parts, *slot.options], "part")
             elif configs:
@@ -129,9 +135,26 @@ def namespace(catalogue: Catalogue, read: list[Path], stated: Stated = _NOTHING,
                     [namespace(catalogue, read + [(*path, (True, k)) for k in more], stated, path) if more else inner],
                 )
             )
-        elif step[1].isidentifier():
+        elif not step[1].isidentifier():
+            continue
+        elif known.text is None and len(prefix) < _DEEPEST and (takers := _takers(catalogue, step[1])):
+            trees = [tree for definition in takers[0].reach for tree in definition.trees]
+            inside = [(*path, *rest) for rest in paths(trees, _kept_as(trees, {takers[1]})) if rest[0] not in path]
+            slots.append(Slot(step[1], [namespace(catalogue, inside, stated, path)]))
+        else:
             slots.append(_informed(step[1], known, stated))
     return Template("dict" if any(by_key for by_key, _ in steps) else "SimpleNamespace", reconciled(slots))
+
+
+def _takers(catalogue: Catalogue, field: str) -> tuple[Definition, str] | None:
+    """The class, and its parameter, to which a config's field is handed as a config of its own."""
+    modules = [definition for definition in catalogue.definitions.values() if definition.is_module]
+    for user in (definition for definition in modules if field in definition.source):
+        for name in re.findall(rf"(\w+)\((?:\w+=)?[\w.]+(?:\.{field}|\['{field}'\])[,)]", user.source):
+            first = ((d, p.name) for d in modules if d.name == name for p in _signature(d)[:1])
+            if taker := next((pair for pair in first if names.is_config(pair[1])), None):
+                return taker
+    return None
 
 
 def _parts(

@@ -7,6 +7,8 @@ from functools import reduce
 
 from torch import Tensor
 
+from attnspec.bind import names
+from attnspec.bind.catalogue import Catalogue
 from attnspec.bind.script import Binding, Unbound
 from attnspec.bind.search import Found, Search
 from attnspec.loader import AbsentError
@@ -19,7 +21,7 @@ from attnspec.subject import Place
 _ADAPTER = "write an adapter: see docs/adapters.md."
 
 
-def failure(search: Search, found: Found | None, name: str) -> Binding | Unbound:
+def failure(search: Search, found: Found | None, name: str, catalogue: Catalogue) -> Binding | Unbound:
     """A binding that shows a crash, or the reason why there is none."""
     if found and found.trial.sites is not None:
         return Unbound(name, f"It ran, but no part of a Transformer was seen in it. If it has one, {_ADAPTER}")
@@ -28,7 +30,7 @@ def failure(search: Search, found: Found | None, name: str) -> Binding | Unbound
     guess, place = found.trial.guess, raised_at(error, name)
     crash = Binding(replace(guess, body=guess.body or ("return module",)), options={"certain": True})
     crash.stops_at = (place.file, place.line, type(error))
-    if isinstance(error, Mismatch) or (place.file and _is_certain(search, found, error, place)):
+    if isinstance(error, Mismatch) or (place.file and _is_certain(search, found, error, place, catalogue)):
         return crash
     tried = Binding(guess).assumed.removesuffix(", called as ")
     if isinstance(error, Unreadable):
@@ -40,7 +42,7 @@ def failure(search: Search, found: Found | None, name: str) -> Binding | Unbound
     return Unbound(name, f"The best guess, {tried}, raised {describe(error).rstrip('.')}{where}. {remedy}", crash)
 
 
-def _is_certain(search: Search, found: Found, error: BaseException, place: Place) -> bool:
+def _is_certain(search: Search, found: Found, error: BaseException, place: Place, catalogue: Catalogue) -> bool:
     """Whether the code would raise this whatever a caller passed. In doubt it is not."""
     if isinstance(error, Unreadable | AbsentError) or is_refusal(error) or "Absent" in str(error):
         return False
@@ -50,7 +52,9 @@ def _is_certain(search: Search, found: Found, error: BaseException, place: Place
     if re.search(r"of 'super' object needs an argument|attribute '\w+' already exists", str(error)):
         return True
     if isinstance(error, AttributeError):
-        unset = f"'{place.component}' object has no attribute" in str(error) and not _may_be_set(str(error), place)
+        unset = f"'{place.component}' object has no attribute" in str(error) and not _may_be_set(
+            error, place, catalogue
+        )
         built_in = isinstance(error.obj, Tensor | tuple | list) and found.trial.progress > 0 and not parts
         return built_in or str(error).startswith("module ") or "before Module.__init__" in str(error) or unset
     if isinstance(error, TypeError) and re.search(
@@ -60,8 +64,13 @@ def _is_certain(search: Search, found: Found, error: BaseException, place: Place
 
     # Any other error must come after the input has been taken, on a call in which nothing was guessed.
     run, plan = found.trial.run, found.plan
-    guessed = found.choice or search.around.needed or parts or not all(slot.sure for slot in search.slots)
-    if not run or not plan or guessed or plan.layout != "batch-first" or plan.alternatives or search.bench.left < 0:
+    guessed = found.choice or search.around.needed or parts
+    guessed = guessed or not all(
+        slot.sure or slot.role == "flag" for slot in search.slots
+    )  # those were tried both ways
+    if not run or not plan or guessed or plan.layout != "batch-first" or search.bench.left < 0:
+        return False
+    if any(names.argument(argument.name) != "segments" for argument in plan.alternatives):  # zeros are always valid
         return False
     sizes = found.trial.guess.sizes
     if not sizes.d_k == sizes.d_v == sizes.d_model // sizes.h:  # the code's own, perhaps left from a scratch cell
@@ -73,13 +82,21 @@ def _is_certain(search: Search, found: Found, error: BaseException, place: Place
         bare = reduce(lambda plan, mask: plan.given(mask, "None"), plan.masks, plan)
         other = search.attempt(found.trial.guess, bare).error
         masked = not other or (raised_at(other, place.component), type(other)) != (place, type(error))
-    plain = (widths <= 1 or isinstance(error, TypeError)) and not masked and "None" not in str(error)
+    plain = (
+        (widths <= 1 or isinstance(error, TypeError | UnboundLocalError)) and not masked and "None" not in str(error)
+    )
     return plain and any(map(is_dense, run.graph.live))
 
 
-def _may_be_set(message: str, place: Place) -> bool:
-    """Whether the file sets the attribute somewhere, so that another constructor call or method might have."""
-    attribute = re.escape(message.rstrip("'").rpartition("'")[2])
-    return bool(
-        re.search(rf"\.{attribute}\s*=[^=]|['\"]{attribute}['\"]", "".join(linecache.getlines(place.file or "")))
-    )
+def _may_be_set(error: AttributeError, place: Place, catalogue: Catalogue) -> bool:
+    """Whether its class, a relative or any caller sets the attribute, so that another use of it might have."""
+    attribute = re.escape(str(error).rstrip("'").rpartition("'")[2])
+    classes = [d for d in catalogue.definitions.values() if d.is_class]
+    own = [d.value for d in classes if d.name == place.component]
+    family = (d for d in classes if any(issubclass(d.value, cls) or issubclass(cls, d.value) for cls in own))
+    neighbours = catalogue.program.neighbours
+    texts = ["".join(linecache.getlines(place.file or ""))]
+    texts += [source.text for source in neighbours.sources(mentioning=attribute)] if neighbours else []
+    inside = any(re.search(rf"self\.{attribute}\b[^(\n]*=[^=]|setattr|__dict__|save_hyper", d.source) for d in family)
+    outside = any(re.search(rf"(?<!\bself)\.{attribute}\s*=[^=]|['\"]{attribute}['\"]", text) for text in texts)
+    return inside or outside or not own

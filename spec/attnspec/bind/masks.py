@@ -53,6 +53,7 @@ _SHAPES = {
     **dict.fromkeys(("lengths", "source_lengths"), ("{}",)),
     "causal": ("{}", "{}[None]", "{}[None, None]"),
 }
+_BARE: tuple[dict[str, str], ...] = ({}, {"mask": "causal"}, {"mask": "keep"})
 _MISTYPED = r"(?i)bool|dtype|float|long|byte|integer|scalar type|Subtraction|Negation|not implemented"
 _OTHER_MASKS = r"head|layer|token|loss|label|channel|drop|mlm|quer|^q_"
 
@@ -136,9 +137,12 @@ def get_through(plan: Plan, trial: Trial, attempt: Attempt) -> tuple[Plan, Trial
             unmoved += not moved
             if unmoved == 2 and plan is start:  # this parameter is not what stops the call
                 break
-    if len(plan.masks) > 1:  # two that cannot be None may stop the call at the same line
-        firsts = {a: next(_forms_of(a, trial, alone))[0].text for a in plan.masks}
-        every = replace(plan, values={**plan.values, **firsts})
+    # Two that cannot be None may stop the call at the same line. They are all ready to broadcast, or all bare.
+    firsts = {argument: next(_forms_of(argument, trial, alone))[0] for argument in plan.masks}
+    styles = [[form.text for form in firsts.values()]]
+    styles += [[bare.get(form.content, form.content) for form in firsts.values()] for bare in _BARE]
+    for texts in dict.fromkeys(map(tuple, styles)) if len(plan.masks) > 1 else ():
+        every = replace(plan, values={**plan.values, **dict(zip(plan.masks, texts, strict=True))})
         if (tried := attempt(every, "open")).rank.readable:
             return every, tried
     return plan, trial

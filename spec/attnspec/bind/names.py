@@ -9,6 +9,7 @@ _WIDTH = r"(dims?|dimension|size|width|depth|channels|features|units|len)"
 # The first match decides. A tuple lists alternatives.
 _SETTINGS: dict[str, str | tuple[str, ...]] = {
     "path": r"path|file|_dir$|ckpt|checkpoint$",
+    "initialiser": r"^init_(weights?|fn|func\w*|method)$|^weights?_init$",
     "smoothing": r"smooth",
     "activation": r"activ|(^|_)act(_|$)",
     "marker": r"^(sos|bos|eos|unk|cls|sep|start|end)_(token_)?(id|idx|index)$",
@@ -26,7 +27,7 @@ _SETTINGS: dict[str, str | tuple[str, ...]] = {
         r"^pe_|block_size|context|ctx|position|len(gth)?s?$|seq|steps|pad",
     ),
     "vocab": (
-        r"voc(?!.*emb.*dim)|^(v|chars|[is]to[is]|word2\w+|tokenizer)$|(dict|token|word)s?_(size|num|count)",
+        r"voc(?!.*emb.*dim)|^(v|chars|[is]to[is]|word2\w+)$|tokeni[sz]er$|(dict|token|word)s?_(size|num|count)",
         rf"^{_COUNT}(src_|tgt_|trg_)?(tokens?|words?|embeddings|chars|symbols)$",
     ),
     "kv_heads": r"(kv|key_value).*(head|group)|groups?$",

@@ -22,10 +22,10 @@ from attnspec.bind.failures import failure
 from attnspec.bind.functions import bind_builder, bind_table
 from attnspec.bind.precedents import precedents
 from attnspec.bind.script import Binding, Unbound, adapter_file, named
-from attnspec.bind.search import Found, Search, merit
+from attnspec.bind.search import Found, Search
 from attnspec.bind.stated import Stated, stated_in
 from attnspec.bind.surroundings import surroundings
-from attnspec.bind.trials import Bench, Guess
+from attnspec.bind.trials import Bench, Guess, Rank
 from attnspec.loader import LoadError, Program, path_of
 from attnspec.observe.frames import GENERATED
 from attnspec.observe.graph import Unreadable
@@ -133,7 +133,13 @@ class Binder:
             if found and found.trial.rank.readable:
                 return search, found
             results.append((search, found))
-        return max(results, key=lambda result: (merit(result[1].trial) if result[1] else (), result[0] is not plain))
+
+        def promise(result: tuple[Search, Found | None]) -> tuple[object, ...]:
+            """A wrong argument may be stored without a word, so being built counts for little."""
+            search, found = result
+            return max(found.trial.rank, Rank(False)) if found else (), search is not plain
+
+        return max(results, key=promise)
 
     def _bind(self, definition: Definition, asked_for: bool = False, build: str | None = None) -> None:
         """A stumble over one definition costs only that one."""
@@ -153,7 +159,7 @@ class Binder:
                 return  # some other network
             if any(slot.role == "path" for slot in search.slots) and not definition.has_attention:
                 expected = asked_for  # a wrapper that loads a checkpoint; the model in it is checked on its own
-            outcome = failure(search, found, definition.name)
+            outcome = failure(search, found, definition.name, self.catalogue)
         except LoadError:
             raise
         except Exception as error:

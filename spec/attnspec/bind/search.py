@@ -137,17 +137,17 @@ class Search:
             replace(guess, sizes=replace(guess.sizes, B=known.B, L=known.L, S=known.S, max_len=known.max_len)),
             best.plan,
         )
-        return merit(again) > merit(best.trial)
+        return _merit(again) > _merit(best.trial)
 
     def _is_settled(self) -> bool:
         """Where a name said nothing, one head or heads of width 1 may only mean that the guess was wrong."""
         if not self.best or self.best.trial.sites is None:
             return False
         unsure = any(slot.role == "unknown" or slot.options[1:] == ["s.h"] for slot in self.slots)
-        return not unsure or merit(self.best.trial)[:2] == (GOOD, True)
+        return not unsure or _merit(self.best.trial)[:2] == (GOOD, True)
 
     def _note(self, found: Found) -> None:
-        if self.best is None or merit(found.trial) > merit(self.best.trial):
+        if self.best is None or _merit(found.trial) > _merit(self.best.trial):
             self.best = found
 
     def _call(self, choice: Choice, guess: Guess, built: object, thorough: bool) -> None:
@@ -160,7 +160,7 @@ class Search:
                 if not best or not best.plan or best.trial.rank.complete:
                     break
                 if best.trial.progress > 0:  # other lengths are tried with no more inputs than got furthest
-                    candidates = [plan for plan in candidates if plan.inputs <= best.plan.inputs]
+                    candidates = [plan for plan in candidates if len(plan.inputs) <= len(best.plan.inputs)]
                 if best.plan.layout != layout:
                     break
             rank = self.best.trial.rank if self.best else None
@@ -209,6 +209,8 @@ class Search:
         if "s.max_len" in f"{guess.build}{settings}":
             tied = replace(sizes, L=_TIED_LENGTH, S=_TIED_LENGTH, max_len=_TIED_LENGTH)
             yield replace(guess, sizes=tied, settings=settings)
+            if self.best and {"source", "memory"} & set(self.best.trial.guess.inputs):  # the target is shifted
+                yield replace(guess, sizes=replace(tied, L=_TIED_LENGTH - 1), settings=settings)
         held = self.around.values | {name: value for module in modules for name, value in vars(module).items()}
         lengths = [value for name, value in held.items() if names.setting(name) == "max_len" and type(value) is int]
         lengths += [
@@ -240,7 +242,7 @@ class Search:
         return None
 
 
-def merit(trial: Trial) -> tuple[object, ...]:
+def _merit(trial: Trial) -> tuple[object, ...]:
     return trial.rank, all(site.h > 1 for site in trial.sites or ()), trial.built_up_to
 
 

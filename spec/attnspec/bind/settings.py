@@ -36,6 +36,7 @@ OPTIONS: dict[str, list[Option]] = {
     "classes": ["11"],
     "smoothing": ["0.0"],
     "activation": ['"relu"', "torch.nn.ReLU()", "torch.nn.ReLU", '"ReLU"', '"gelu"'],
+    "initialiser": ["lambda _: None"],  # the weights are overwritten in any case
     "path": ["None"],
     "dtype": ["torch.float32"],
 }
@@ -86,7 +87,12 @@ def slot_for(name: str, known: Known, hint: str = "") -> Slot:
     if role:
         return Slot(name, list(OPTIONS[role]), role)
     guesses: list[Option] = [f"s.{guess}" for guess in GUESSES]
-    return Slot(name, ["s.dropout", "1.0"] if hint == "float" else [*guesses, "False", "None"], "unknown", sure=False)
+    return Slot(
+        name,
+        ["s.dropout", "1.0"] if hint == "float" else [*guesses, "False", "None"],
+        "unknown",
+        sure=False,
+    )
 
 
 def spare_sizes(slots: list[Slot]) -> list[str]:

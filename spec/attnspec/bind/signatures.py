@@ -1,5 +1,6 @@
 """A component's entry points, with their parameters sorted by what their names and defaults suggest."""
 
+import ast
 import inspect
 import re
 from dataclasses import dataclass, field
@@ -12,6 +13,7 @@ from attnspec.bind.catalogue import paths
 from attnspec.bind.settings import OPTIONS, REQUIRED
 from attnspec.bind.slots import annotation, is_named, parameters
 from attnspec.cases import Sizes
+from attnspec.loader import syntax
 from attnspec.observe.source import syntax_of
 
 # SEQUENCE stands for the input that the argument goes with.
@@ -32,7 +34,7 @@ class Argument:
     name: str
     required: bool
     positional: bool
-    within: "Argument | None" = None  # the dict of which it is an item
+    within: "Argument | None" = None  # the dict or tuple of which it is an item; a tuple's items are positional
 
 
 @dataclass
@@ -45,7 +47,7 @@ class Signature:
 
     def add(self, argument: Argument, default: object, hint: str, sizes: Sizes) -> None:
         self.arguments.append(argument)
-        name, first = argument.name, not self.sequences and not argument.within
+        name, first = argument.name, not self.sequences and (argument.positional or not argument.within)
         role, size = names.argument(name), names.setting(name)
         is_width = size in ("d_v", "d_model") and len(self.sequences) > 2 and re.search("^d_|dim|size|depth", name)
         if isinstance(default, bool) or hint == "bool" or (role == "flag" and "mask" not in name):
@@ -89,13 +91,31 @@ def _signature(method: str, function: object, sizes: Sizes) -> Signature:
     for parameter in filter(is_named, found):
         positional = parameter.kind is not parameter.KEYWORD_ONLY
         argument = Argument(method, parameter.name, parameter.default is REQUIRED, positional)
-        read = paths([tree], {parameter.name}) if tree and names.argument(parameter.name) != "none" else []
-        keys = dict.fromkeys(path[0][1] for path in read if path[0][0] and path[0][1].isidentifier())
-        for key in keys:  # a batch, or several masks, in one dict
-            signature.add(Argument(method, key, True, False, argument), REQUIRED, "", sizes)
-        if not keys:
+        role = names.argument(parameter.name)
+        items = (
+            _items(tree, parameter.name) if tree and role != "none" and (argument.required or role == "mask") else {}
+        )
+        for name, in_order in items.items():
+            signature.add(Argument(method, name, True, in_order, argument), REQUIRED, "", sizes)
+        if not items:
             signature.add(argument, parameter.default, annotation(parameter), sizes)
     return signature
+
+
+def _items(function: ast.FunctionDef, name: str) -> dict[str, bool]:
+    """What the code takes out of a parameter that holds a batch or several masks, and whether by position."""
+    read = paths([function], {name})
+    if keys := [path[0][1] for path in read if path[0][0] and path[0][1].isidentifier()]:
+        return dict.fromkeys(keys, False)
+    uses: list[str] = []
+    for statement in function.body:
+        match statement:
+            case ast.Assign([ast.Tuple(targets)], ast.Name(held)) if held == name and not uses:
+                return dict.fromkeys(map(ast.unparse, targets), True)
+        uses += re.findall(rf"(?<![\w.]){name}\b(\[\d\])?(?!(?:, \w+)* = )", ast.unparse(statement))
+        if name in syntax.binds(statement):
+            break
+    return dict.fromkeys([name, f"{name}_lengths"], True) if set(uses) == {"[0]", "[1]"} else {}
 
 
 def entry_points(built: object, sizes: Sizes) -> list[Signature]:

@@ -81,6 +81,9 @@ def surroundings(definition: Definition, *parts: Definition) -> Surroundings:
                 continue
             if isinstance(value, Absent) and value.package and read:
                 continue  # a package under a short name, as L for lightning, is no size
+            if names.setting(name) == "vocab" and id(type(value)) in catalogue.definitions:  # it has read no text yet
+                found.helpful.append(f"({alias}, {name!r}, {OPTIONS['vocab'][1]})")
+                continue
             found.consider(alias, name, value)
             for path in read:
                 inner = follow(value, path)

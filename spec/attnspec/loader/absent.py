@@ -60,13 +60,18 @@ class Absent:
         return Absent(f"{self.name}.{attribute}", self.reason, self.package) if self._is_only_kept() else self._use()
 
     def __call__(self, *args: object, **kwargs: object) -> "Absent":
-        return Absent(f"{self.name}()", self.reason, self.package) if self._is_only_kept() else self._use()
+        plain = all(isinstance(value, str | int | float | None) for value in (*args, *kwargs.values()))
+        return Absent(f"{self.name}()", self.reason, self.package) if self._is_only_kept(plain) else self._use()
 
-    def _is_only_kept(self) -> bool:
-        """As in `self.writer = SummaryWriter()`: the model is fine unless it goes on to use that object."""
+    def _is_only_kept(self, plain: bool = True) -> bool:
+        """As in `self.writer = SummaryWriter()`: the model is fine unless it goes on to use that object.
+
+        Or `seed_everything(0)`: a statement of its own, with plain arguments, can change nothing of the model's.
+        """
         frame = sys._getframe(2)
         line = linecache.getline(frame.f_code.co_filename, frame.f_lineno) if self.package and is_users(frame) else ""
         kept = re.match(r"\s*self\.\w+\s*=\s*((?:\w+\.)*[A-Z]\w*)\(", line)
+        kept = kept or (re.fullmatch(r"\s*([\w.]+)\([^()]*\)\s*(#.*\s*)?", line) if plain else None)
         return kept is not None and f"{kept[1]}.".startswith(f"{self.name}.")
 
     def _use(self, *args: object, **kwargs: object) -> NoReturn:

@@ -16,6 +16,12 @@ _ALIASES = {"truediv": "div", "true_divide": "div", "divide": "div", "multiply":
 _ALIASES |= {"concat": "cat", "concatenate": "cat", "safe_softmax": "softmax", "rmatmul": "matmul"}
 _ALIASES |= {prefix + op: op for prefix in "ir" for op in ("add", "sub", "mul", "div")} | {"itruediv": "div"}
 _DEVICE_TAKERS = ("to", "type", "cuda")
+_CASTS = ("to", "type", "half", "bfloat16")
+HALVES = (torch.float16, torch.bfloat16)
+
+
+def _widened(value: object) -> object:
+    return torch.float32 if isinstance(value, torch.dtype) and value in HALVES else value
 
 
 @cache
@@ -34,7 +40,10 @@ class Dropout:
 
 
 class Lenient(TorchFunctionMode):
-    """Runs CUDA code on the CPU, and `view` as `reshape` where it would fail. Dropout is noted and drops nothing."""
+    """Runs CUDA code on the CPU, half precision in float32, and `view` as `reshape` where it would fail.
+
+    Dropout is noted and drops nothing.
+    """
 
     def __init__(self, name: str) -> None:
         super().__init__()
@@ -52,6 +61,9 @@ class Lenient(TorchFunctionMode):
         op, kwargs = op_name(func), kwargs or {}
         if op in _DEVICE_TAKERS or "device" in kwargs:
             func, args, kwargs = self._on_cpu(op, func, args, kwargs)
+        if op in _CASTS or "dtype" in kwargs:
+            func = torch.Tensor.float if op in ("half", "bfloat16") else func
+            args, kwargs = tuple(map(_widened, args)), {key: _widened(value) for key, value in kwargs.items()}
         if op == "dropout":
             given = dict(zip(("input", "p", "training"), args, strict=False)) | kwargs
             self._note_dropout(given.get("p", 0.5), given.get("training", given.get("train", True)))

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from attnspec.cases import VECTORS, Scenario, Sizes, case
 from attnspec.observe.frames import Call
 from attnspec.observe.graph import Graph, Unreadable
-from attnspec.observe.lenient import Lenient
+from attnspec.observe.lenient import HALVES, Lenient
 from attnspec.observe.sites import Site, find_sites
 from attnspec.observe.source import assignment, behind, text_at
 from attnspec.observe.tape import Node, Tape, tensors_in
@@ -107,7 +107,9 @@ def made_twice(call: Call, otherwise: Place) -> Place:
 
 def _enliven(module: object) -> None:
     """At a small initialisation a wrong scale barely shows, and at gain 1 one norm looks like any other."""
-    held = (member for _, _, member in members(module) if isinstance(member, Tensor))
+    held = [member for _, _, member in members(module) if isinstance(member, Tensor)]
+    for tensor in (tensor for tensor in held if tensor.dtype in HALVES):
+        tensor.data = tensor.data.float()
     for weight in {id(t): t for t in held if t.requires_grad and t.is_leaf and not nn.parameter.is_lazy(t)}.values():
         data, sides = weight.data, [side for side in weight.shape if side > 1]
         if len(sides) > 1:
@@ -239,8 +241,8 @@ class Pass:
     def output(self) -> Node:
         """Of all that the call returned, the value that the most work went into."""
         live = [node for node in self.results if node.roots and node.shape]
-        losses = (self.graph.last_sequence(node) for node in self.results if node.roots)
-        live = live or [node for node in losses if node]  # if it returns just its loss, what that is taken of
+        losses = (self.graph.last_sequence(node) for node in self.results)
+        live = live or [node for node in losses if node]  # if it returns just a loss or ids, what they are taken of
         if not live:
             raise Unreadable("it returned no tensor that is computed from its input")
         sequences = [node for node in live if self.graph.axes(node) or len(node.shape) == 2] or live
