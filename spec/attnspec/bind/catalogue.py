@@ -12,6 +12,7 @@ from typing import Any
 
 from torch import nn
 
+from attnspec.bind.stated import Stated, stated_in
 from attnspec.cases import INPUTS
 from attnspec.loader import Absent, Program
 from attnspec.observe.source import functions_of, syntax_of
@@ -175,6 +176,10 @@ class Catalogue:
                     home = getattr(value, "__module__", None) or ""
                     if home == module.__name__ or home.startswith(f"{module.__name__}."):
                         self.add(name, value, f"{alias}.{name}")
+
+    @cached_property
+    def stated(self) -> Stated:
+        return stated_in(self.program.neighbours) if self.program.neighbours else {}
 
     def reach_for(self, value: type | FunctionType) -> Definition | None:
         """Its definition, be it in a file of the project that the target does not import."""

@@ -38,13 +38,13 @@ class Precedent:
     definitions: list[Definition]  # all that it calls
 
 
-def precedents(definition: Definition, neighbours: Neighbours, stated: Stated) -> Iterator[Precedent]:
+def precedents(definition: Definition, neighbours: Neighbours) -> Iterator[Precedent]:
     for source in neighbours.sources(mentioning=definition.name):
         spellings = [definition.name, *re.findall(rf"\b{definition.name} as (\w+)", source.text)]
         functions = [node for node in ast.walk(source.tree) if isinstance(node, syntax.Function)]
         for call in ast.walk(source.tree):
             if isinstance(call, ast.Call) and label(call.func) in spellings:
-                reader = _Reader(definition, neighbours, stated, source, functions)
+                reader = _Reader(definition, neighbours, definition.catalogue.stated, source, functions)
                 if reader.value(call.func) is definition.value:
                     yield Precedent(reader.whole(call), reader.called)
 

@@ -5,8 +5,7 @@ import copy
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property, reduce
-from itertools import chain, islice
+from functools import reduce
 from types import FunctionType, SimpleNamespace
 from typing import Any
 
@@ -20,12 +19,11 @@ from attnspec.bind.components import bindings
 from attnspec.bind.constructors import constructor, with_arguments
 from attnspec.bind.failures import failure
 from attnspec.bind.functions import bind_builder, bind_table
-from attnspec.bind.precedents import precedents
 from attnspec.bind.script import Binding, Unbound, adapter_file, named
 from attnspec.bind.search import Found, Search
-from attnspec.bind.stated import Stated, stated_in
 from attnspec.bind.surroundings import surroundings
-from attnspec.bind.trials import Bench, Guess, Rank
+from attnspec.bind.trials import Bench, Guess
+from attnspec.bind.ways import searched
 from attnspec.loader import LoadError, Program, path_of
 from attnspec.observe.frames import GENERATED
 from attnspec.observe.graph import Unreadable
@@ -104,43 +102,6 @@ class Binder:
             raise LoadError(f"the arguments ({arguments}) are not Python: {error.msg}.") from error
         return Search(definition.name, template, around, bench)
 
-    @cached_property
-    def _stated(self) -> Stated:
-        return stated_in(self.program.neighbours) if self.program.neighbours else {}
-
-    def _informed(self, definition: Definition, plain: Search) -> Iterator[Search]:
-        """As the project calls it; or, if it never does, with the values that it states."""
-        if not self.program.neighbours or not plain.slots:
-            return
-        calls = list(islice(precedents(definition, self.program.neighbours, self._stated), 4))
-        self.scope |= self.catalogue.aliases
-        ways = [(call.template, call.definitions) for call in calls] or [
-            (constructor(definition, stated=self._stated), [])
-        ]
-        texts = {template.text({}): (template, parts) for template, parts in ways}
-        for template, parts in islice(texts.values(), 2):
-            if calls or template.text({}) != plain.guess({}).build:
-                bench = Bench(self.scope, definition.has_attention)
-                yield Search(definition.name, template, surroundings(definition, *parts), bench)
-
-    def _searched(self, definition: Definition, plain: Search, thorough: bool) -> tuple[Search, Found | None]:
-        """The first search that ran, or the one that got furthest. Parts are guessed only if the project shows none."""
-        takes_parts = candidates.takes_parts(definition, plain.slots)
-        informed = self._informed(definition, plain) if thorough or takes_parts else ()
-        results = []
-        for search in chain(informed, [plain]) if takes_parts else chain([plain], informed):
-            found = search.run(thorough or search is not plain)
-            if found and found.trial.rank.readable:
-                return search, found
-            results.append((search, found))
-
-        def promise(result: tuple[Search, Found | None]) -> tuple[object, ...]:
-            """A wrong argument may be stored without a word, so being built counts for little."""
-            search, found = result
-            return max(found.trial.rank, Rank(False)) if found else (), search is not plain
-
-        return max(results, key=promise)
-
     def _bind(self, definition: Definition, asked_for: bool = False, build: str | None = None) -> None:
         """A stumble over one definition costs only that one."""
         factory = candidates.is_factory(definition)
@@ -151,7 +112,7 @@ class Binder:
             if arguments:
                 found = search.run(thorough=True)
             elif definition.is_class or not candidates.is_table(definition):
-                search, found = self._searched(definition, search, expected or factory)
+                search, found = searched(definition, search, expected or factory)
             ran = found is not None and found.trial.sites is not None
             if (found and ran and self._accept(search, found, definition)) or self._accept_table(search, definition):
                 return

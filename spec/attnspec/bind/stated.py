@@ -25,9 +25,9 @@ def stated_in(neighbours: Neighbours) -> Stated:
     """Of several values the first counts, and None only if there is no other."""
     pairs = [pair for text in neighbours.configs() for pair in _in_config(text)]
     for source in neighbours.sources():
-        for name, node in (pair for node in ast.walk(source.tree) for pair in _in_code(node)):
+        for name, value in (pair for node in ast.walk(source.tree) for pair in _in_code(node)):
             with suppress(ValueError, TypeError):
-                pairs.append((name, ast.literal_eval(node)))
+                pairs.append((name, ast.literal_eval(value)))
     pairs.sort(key=lambda pair: pair[1] is None)
     return {names.words(name): value for name, value in reversed(pairs) if is_plain(name, value)}
 

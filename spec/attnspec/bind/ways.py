@@ -1,0 +1,51 @@
+"""Which search to make for a definition: from its names alone, or from how its project builds it."""
+
+from collections.abc import Iterator
+from itertools import chain, islice
+
+from attnspec.bind.candidates import takes_parts
+from attnspec.bind.catalogue import Definition
+from attnspec.bind.constructors import constructor
+from attnspec.bind.precedents import Precedent, precedents
+from attnspec.bind.search import Found, Search
+from attnspec.bind.surroundings import surroundings
+from attnspec.bind.trials import BUDGET, Bench, Rank
+
+
+def searched(definition: Definition, plain: Search, thorough: bool) -> tuple[Search, Found | None]:
+    """The first search that ran, or the one that got furthest. Parts are guessed only if the project shows none."""
+    assembled = takes_parts(definition, plain.slots)
+    informed = _informed(definition, plain) if thorough or assembled else ()
+    results: list[tuple[Search, Found | None]] = []
+    for search in chain(informed, [plain]) if assembled else chain([plain], informed):
+        if any(found and found.trial.progress > 0 for _, found in results):  # the input was taken
+            if search is plain:
+                break
+            search.bench.left = BUDGET // 4
+        found = search.run(thorough or search is not plain)
+        if found and found.trial.rank.readable:
+            return search, found
+        results.append((search, found))
+
+    def promise(result: tuple[Search, Found | None]) -> tuple[object, ...]:
+        """A wrong argument may be stored without a word, so being built counts for nothing."""
+        search, found = result
+        rank = max(found.trial.rank, Rank(False)) if found else Rank(False)
+        return rank, rank == Rank(False) and search is not plain
+
+    return max(results, key=promise)
+
+
+def _informed(definition: Definition, plain: Search) -> Iterator[Search]:
+    """As the project calls it; or, if it never does, with the values that it states."""
+    catalogue, scope = definition.catalogue, plain.bench.scope
+    if not catalogue.program.neighbours or not plain.slots:
+        return
+    calls = list(islice(precedents(definition, catalogue.program.neighbours), 4))
+    scope |= catalogue.aliases
+    stated = Precedent(constructor(definition, stated=catalogue.stated), [])
+    ways = {call.template.text({}): call for call in calls or [stated]}
+    for text, way in islice(ways.items(), 2):
+        if calls or text != plain.guess({}).build:
+            bench = Bench(scope, definition.has_attention)
+            yield Search(definition.name, way.template, surroundings(definition, *way.definitions), bench)
