@@ -147,6 +147,7 @@ class Sublayer:
     extra_terms: bool  # a third tensor joins the sum
     entangled: bool  # its input is made from x, but is not x
     norm_after: bool
+    dropped_norm: Place | None  # a norm of its input or its sum whose result goes nowhere
     dropped_at: Place
     dropped: list[Literal["branch", "stream"]]
     weights: frozenset[int]  # which parameters it uses

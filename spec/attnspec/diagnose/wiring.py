@@ -90,6 +90,8 @@ def norms(layer: Layer) -> Iterator[Diagnosis]:
             yield said("pre-norm", s.place_in_layer, "normalises before each sub-layer, not after the sum.")
         elif s.normed_output is not None:
             yield from residual(layer)
+        elif not s.norm_after and s.dropped_norm:
+            yield said("norm-missing", s.dropped_norm, f"computes a norm for its {s.kind} and drops the result.")
         elif not s.norm_after:
             yield said("norm-missing", s.sum_place, f"has no norm for its {s.kind}.")
 

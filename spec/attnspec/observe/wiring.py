@@ -100,7 +100,7 @@ class Wiring:
     def _assign_norms(self, layer: list[Step], stack: list[Step]) -> None:
         scope = _scope(layer)
         free = [norm for norm in self.norms if scope in norm.call.chain() or len(layer) == 1]
-        free = [norm for norm in free if all(norm is not step.after for step in stack)]
+        free = [norm for norm in free if all(norm is not step.after for step in stack) and not self._is_dropped(norm)]
 
         def follower(step: Step) -> Block | None:
             end, later = step.join or step.block.end, [s.block.end for s in stack[stack.index(step) + 1 :]]
@@ -117,6 +117,11 @@ class Wiring:
             if after and not bypassed and (not leads_on or closes_with_norm or self._is_skip(after, following, step)):
                 step.after, step.before = after, None
                 free = [norm for norm in free if not (norm.start is after.start and self.equal(norm.end, after.end))]
+
+    def _is_dropped(self, norm: Block) -> bool:
+        """Whether the code goes on from the norm's input, and nothing reads its result."""
+        readers = (*self.run.results, *(site.out for site in self.run.sites), *(block.end for block in self.networks))
+        return self.run.output.follows(norm.start) and not any(reader.follows(norm.end) for reader in readers)
 
     def _is_skip(self, norm: Block, following: Step | None, step: Step) -> bool:
         skip = following.skip if following else None
@@ -222,6 +227,7 @@ class Wiring:
         )
         place = _called_at(block.call, scope, block.key.place)
         norms = [norm for norm in (step.before, step.after) if norm]
+        idle = (n for end in (step.result, x) for n in self.norms if self.equal(n.start, end) and self._is_dropped(n))
         return Sublayer(
             kind=kind,
             place=place,
@@ -249,6 +255,7 @@ class Wiring:
                 for c in n.constants
             ),
             norm_after=step.after is not None,
+            dropped_norm=next((_called_at(norm.call, scope, norm.key.place) for norm in idle), None),
             dropped=dropped,
             dropped_at=next((node.place for node in beyond if node.rate), replace(place, component=scope.owner().name)),
             weights=block.identity,
