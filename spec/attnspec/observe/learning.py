@@ -71,13 +71,28 @@ def unused(run: Pass, module: object) -> Iterator[Event]:
 
 
 def _kept(owner: nn.Module, place: Place) -> bool:
-    """Whether the method at this line branches or stores things, so that a dropped value may have another use."""
+    """Whether the method at this line branches, stores things or returns the value, which may so have another use."""
     holding = (
         m for file, m in methods(owner) if file == place.file and m.lineno <= (place.line or 0) <= (m.end_lineno or 0)
     )
     nodes = [node for method in holding for node in ast.walk(method)]
     stores = any(isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store) for node in nodes)
-    return stores or sum(isinstance(node, ast.Return) for node in nodes) > 1
+    return stores or sum(isinstance(node, ast.Return) for node in nodes) > 1 or _is_returned(nodes, place.line or 0)
+
+
+def _is_returned(nodes: list[ast.AST], line: int) -> bool:
+    """Whether what is computed at a line of a method goes, from name to name, into its `return`."""
+    statements = (node for node in nodes if isinstance(node, ast.Assign | ast.AnnAssign | ast.Return))
+    carriers: set[str] = set()
+    for statement in sorted(statements, key=lambda statement: statement.lineno):
+        names = [node for node in ast.walk(statement) if isinstance(node, ast.Name)]
+        written = {name.id for name in names if isinstance(name.ctx, ast.Store)}
+        reads = any(name.id in carriers for name in names if isinstance(name.ctx, ast.Load))
+        carries = reads or statement.lineno <= line <= (statement.end_lineno or 0)
+        if isinstance(statement, ast.Return):
+            return carries
+        carriers = carriers | written if carries else carriers - written
+    return False
 
 
 def _named_elsewhere(file: str, name: str) -> bool:
