@@ -130,7 +130,7 @@ def chain(stack: Stack) -> Iterator[Diagnosis]:
 def shared(stack: Stack) -> Iterator[Diagnosis]:
     """Yields nothing if every sub-layer and norm has parameters of its own."""
     numbered = [(i, s) for i, layer in enumerate(stack.layers) for s in layer.sublayers]
-    repeated = set()
+    repeated, blamed = set(), set()
     for (i, a), (j, b) in combinations(numbered, 2):
         if a.weights and a.weights == b.weights:
             if i == j:
@@ -144,15 +144,12 @@ def shared(stack: Stack) -> Iterator[Diagnosis]:
                     x.weights == y.weights
                     for x, y in zip(stack.layers[i].sublayers, stack.layers[j].sublayers, strict=False)
                 )
-                yield said(
-                    "layers-shared",
-                    b.made_at(stack.layers[j].place if whole else b.place),
-                    f"has the same parameters in layers {i + 1} and {j + 1}.",
-                )
+                blamed.add(line := b.made_at(stack.layers[j].place if whole else b.place))
+                yield said("layers-shared", line, f"has the same parameters in layers {i + 1} and {j + 1}.")
     for (i, a), (j, b) in combinations(numbered, 2):
         for weights, place in b.norms:
             first = [other for other, _ in a.norms]
-            if weights and weights in first and (i, j) not in repeated:
+            if weights and weights in first and (i, j) not in repeated and place() not in blamed:
                 yield said("norm-shared", place(), "uses one norm, with one gain and bias, for several sub-layers.")
                 return
 
