@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from attnspec.observe.graph import Unreadable, is_dense
+from attnspec.observe.graph import Graph, Unreadable, is_dense
 from attnspec.observe.source import assignment, behind, methods
 from attnspec.observe.specimen import members
 from attnspec.observe.tape import MOVES, Node
@@ -39,12 +39,17 @@ def _observe(wiring: Wiring, root: Node, entry: Node, fixed_length: Callable[[],
     if root.op == "input" and not sums:
         return None
 
+    # A class token may join tokens that already have their positions.
+    ends = [entry]
+    if len(sums) > 1 and sums[-1].op == "cat" and sums[-2].op != "cat" and _lengthens(graph, sums[-1]):
+        ends += sums.pop().live_parents
+
     # The stretch around the last sum that holds no norm and no dense map.
     fences = [n.end for n in wiring.norms if entry.follows(n.end)] + [node for node in way if is_dense(node)]
     pivot = sums[-1] if sums else root
     base = max((node for node in (root, *fences) if pivot.follows(node)), key=lambda node: node.number)
     tops = [n.start for n in wiring.norms if entry.follows(n.end)] + [n.live_parents[0] for n in way if is_dense(n)]
-    top = min((node for node in (entry, *tops) if node.follows(pivot)), key=lambda node: node.number)
+    top = min((node for node in (*ends, *tops) if node.follows(pivot)), key=lambda node: node.number)
     joined = [node for node in sums if node.op == "cat" and graph.axes(node)]
     if joined and graph.axes(base) and graph.sequence(joined[0]).shape[1] > graph.sequence(base).shape[1]:
         base = joined[0]  # a class token is put in front, which hides the embeddings' scale
@@ -89,6 +94,11 @@ def _observe(wiring: Wiring, root: Node, entry: Node, fixed_length: Callable[[],
         fixed_length=fixed_length,
         behind=partial(_behind, wiring),
     )
+
+
+def _lengthens(graph: Graph, joined: Node) -> bool:
+    before = joined.live_parents[0]
+    return all(map(graph.axes, (before, joined))) and graph.sequence(joined).shape[1] > graph.sequence(before).shape[1]
 
 
 def _behind(wiring: Wiring, place: Place, pattern: str) -> Place:
