@@ -1,6 +1,6 @@
 """Find the norms and feed-forward networks in a graph, however they are written."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -130,21 +130,19 @@ def find_mixtures(graph: Graph) -> Iterator[Block]:
 
 
 def find_feed_forwards(graph: Graph, taken: set[Node]) -> Iterator[Block]:
-    """Two or more dense maps in a row, which end at the width where they began."""
-    free = [node for node in graph.live if is_dense(node) and node not in taken and not graph.is_routed(node)]
+    """Two or more dense maps in a row, or side by side under a gate, which end at the width where they began."""
+    free = [node for node in graph.live if node not in taken and not graph.is_routed(node)]
     starts: dict[Node, Node | None] = {}
-    for dense in free:
-        reached = upstream(dense.live_parents, lambda node: is_dense(node) or node in taken)
-        if not all(node in starts for node in reached):
-            starts[dense] = graph.origin(dense.live_parents[0])
+    claimed: set[Node] = set()
+    for key in (node for node in free if (is_dense(node) or _is_last_gate(node)) and node not in claimed):
+        reached = upstream(key.live_parents, lambda node: is_dense(node) or node in taken)
+        if not all(node in starts for node in reached) or (not is_dense(key) and len(reached) < 2):
+            if is_dense(key):
+                starts[key] = graph.origin(key.live_parents[0])
             continue
         start, *others = {starts[node] for node in reached}
-        starts[dense] = None if others else start
-        last = settled(dense)
-        while len(last.children) == 1 and last.children[0].op in ACTIVATIONS | {"dropout"}:
-            last = last.children[0]
-        while last.op == "dropout":
-            last = last.live_parents[0]
+        starts[key] = None if others else start
+        last = _last_of_network(key, taken)
         end = graph.as_sequence(last)
         if (
             start
@@ -153,17 +151,40 @@ def find_feed_forwards(graph: Graph, taken: set[Node]) -> Iterator[Block]:
             and not _gates(last, taken)
             and graph.sequence(start).shape == graph.sequence(end).shape
         ):
-            steps = graph.between([start], [dense])
+            steps = graph.between([start], [key])
+            claimed.update(graph.between([key], [last]))
             for step in steps:
                 starts.pop(step, None)
-            yield Block(
-                graph,
-                "feed-forward",
-                start,
-                graph.origin(end) or end,
-                dense,
-                common(*(n.call for n in steps if is_dense(n))),
-            )
+            call = common(*(node.call for node in steps if is_dense(node)))
+            yield Block(graph, "feed-forward", start, graph.origin(end) or end, key, call)
+
+
+def _run_of(node: Node, ops: Collection[str]) -> Node:
+    """The end of the steps of these kinds that follow a value, with nothing branching off."""
+    while len(node.children) == 1 and node.children[0].op in ops:
+        node = node.children[0]
+    return node
+
+
+def _last_of_network(key: Node, taken: set[Node]) -> Node:
+    """With any square map that follows at once, since two linear maps are one; and with any activation."""
+    last = settled(key)
+    match _run_of(last, {"dropout"}).children:
+        case [dense] if (
+            is_dense(dense) and dense not in taken and dense.shape == last.shape and not _gates(dense, taken)
+        ):
+            return _last_of_network(dense, taken)
+    last = _run_of(last, ACTIVATIONS | {"dropout"})
+    while last.op == "dropout":
+        last = last.live_parents[0]
+    return last
+
+
+def _is_last_gate(node: Node) -> bool:
+    """A product of two branches that goes into a sum, with no map after it."""
+    readers = _run_of(node, {"dropout"}).children
+    sums = bool(readers) and all(reader.op == "add" and len(reader.live_parents) > 1 for reader in readers)
+    return node.op == "mul" and len(node.live_parents) > 1 and sums
 
 
 def _gates(node: Node, taken: set[Node]) -> bool:
@@ -187,7 +208,8 @@ def observe_norm(block: Block) -> Norm:
 def observe_feed_forward(block: Block) -> FeedForward:
     graph = block.graph
     firsts = [settled(node) for node in upstream(block.key.live_parents, is_dense)]
-    hidden, last = block.key.live_parents[0], settled(block.key)
+    hidden = block.key.live_parents[0] if is_dense(block.key) else block.key
+    last = settled(block.key)
 
     def between(starts: list[Node], end: Node) -> tuple[Function, int]:
         flat = Gather(starts, np.arange(sum(node.value.numel() for node in starts)))

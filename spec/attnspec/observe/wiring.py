@@ -137,11 +137,14 @@ class Wiring:
         if (norm := self._norm_between(result, entry)) and self.equal(norm.end, entry):
             return "norm"
         way = self.graph.between([result], [entry])
-        if unknown := [node for node in way if is_dense(node) and node not in self.taken]:
-            raise Unreadable(f"the linear map at {unknown[0].place.cited} is part of no attention or feed-forward")
+        self._refuse_stray_maps(way)
         if any(len(node.live_parents) > 1 for node in way):
             return "added"
         return "changed" if way else "broken"
+
+    def _refuse_stray_maps(self, way: list[Node]) -> None:
+        if unknown := [node for node in way if is_dense(node) and node not in self.taken]:
+            raise Unreadable(f"the linear map at {unknown[0].place.cited} is part of no attention or feed-forward")
 
     def observe(self, stack: list[list[Step]]) -> Stack:
         layers = [self._layer(layer) for layer in stack]
@@ -214,6 +217,9 @@ class Wiring:
 
     def _sublayer(self, step: Step, x: Node, scope: Call) -> Sublayer:
         block, graph = step.block, self.graph
+        if not step.join:  # its sum may lie beyond a map that belongs to nothing
+            sums = (node for node in x.children if node.op == "add" and node.follows(block.end))
+            self._refuse_stray_maps(graph.between([block.end], sums))
         total = step.after.start if step.after and step.join else step.join
         branch = graph.between([block.end], [step.join]) if step.join else []
         beyond = [
