@@ -106,7 +106,9 @@ def inputs(attention: Attention) -> Iterator[Diagnosis]:
             else "qkv-mixed-up"
         )
         text = f"computes {reads}; {wrong.name} should come from {wrong.should_read}."
-        yield said(cause, wrong.passed_at or wrong.place, text)
+        # A layer's output that is passed on as the memory no longer looks like one.
+        unless = ["layers-not-chained"] * (attention.role == "decoder" and crossed)
+        yield said(cause, wrong.passed_at or wrong.place, text, *unless)
     elif pair := twins(attention):
         yield said("qkv-mixed-up", pair[1].parts_at, f"computes {pair[1].name} with the weights of {pair[0].name}.")
 

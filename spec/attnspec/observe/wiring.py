@@ -193,11 +193,13 @@ class Wiring:
     def _layer(self, layer: list[Step]) -> Layer:
         scope, x = _scope(layer), layer[0].entry
         sublayers, extra = [], [step.on_branch.key.place for step in layer if step.on_branch and step.before]
-        for step in layer:
-            if step is not layer[0] and self.joint(x, step.entry) == "norm":
+        for last, step in zip([None, *layer], layer, strict=False):
+            if last and self.joint(x, step.entry) == "norm":
                 extra.append(step.entry.place)
                 x = step.entry
-            sublayers.append(self._sublayer(step, x, scope))
+            sublayers.append(
+                self._sublayer(step, x, common(last.block.call, step.block.call) if last else scope, scope)
+            )
             x = step.result
         place = scope.owner().site if scope.owner().site.file else sublayers[0].place
         parallel = len(layer) == 2 and all(s.before and self.equal(s.entry, layer[0].entry) for s in layer)
@@ -215,7 +217,8 @@ class Wiring:
             has_dropout,
         )
 
-    def _sublayer(self, step: Step, x: Node, scope: Call) -> Sublayer:
+    def _sublayer(self, step: Step, x: Node, near: Call, scope: Call) -> Sublayer:
+        """`near` holds it and the sub-layer before it; `scope` holds the whole layer."""
         block, graph = step.block, self.graph
         if not step.join:  # its sum may lie beyond a map that belongs to nothing
             sums = (node for node in x.children if node.op == "add" and node.follows(block.end))
@@ -236,7 +239,7 @@ class Wiring:
         idle = (n for end in (step.result, x) for n in self.norms if self.equal(n.start, end) and self._is_dropped(n))
         return Sublayer(
             kind=kind,
-            place=place,
+            place=_called_at(block.call, near, block.key.place),
             place_in_layer=replace(place, component=scope.owner().name),
             extra_terms=total is not step.join
             and any(len(n.live_parents) > 1 for n in graph.between([step.join or x], [total or x])),
