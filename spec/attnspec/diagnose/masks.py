@@ -143,14 +143,15 @@ def given(attention: Attention) -> Iterator[Diagnosis]:
         elif future_leaks:
             diagnosis = said("causal-missing", place, "lets every position see the whole future.")
         else:
-            unless = ["causal-missing"] * (attention.role == "decoder")
+            unless = ["causal-missing"] * (attention.role == "decoder" or must_be_causal(attention))
             diagnosis = said(
                 "padding-leaks", place, "lets real positions see padding, though there is a mask for it.", *unless
             )
     elif attention.role == "cross" and (too_little or masking.from_target):
+        inside, place = masking.lost("padding")  # the line that had the source's mask, and passed on the target's
         diagnosis = said(
             "cross-attention-mask",
-            attention.places["call"],
+            place if masking.from_target and attention.padded and not inside else attention.places["call"],
             "hides real source positions in its cross-attention.",
             "padding-leaks",
         )
