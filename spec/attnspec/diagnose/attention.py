@@ -11,7 +11,7 @@ from attnspec.oracle import Array
 from attnspec.parts import Attention, Projection
 from attnspec.rules import Diagnosis
 
-ROOT = r"sqrt|\*\*|pow\(|scal\w* = "
+ROOT = r"sqrt|\*\*|pow\(|scal(?!ed)\w* = "
 
 
 @remembered
