@@ -29,6 +29,7 @@ class Projection:
     reads: str  # which sequence: equal names are equal values
     should_read: str
     projected: bool
+    dropped_at: Place | None  # if not: a map of its input, in the same module, whose result is left unused
     after: Function  # all that happens between the linear map and the product, on flat arrays
     width: int  # of those arrays
     gain: float  # the constant factor in that

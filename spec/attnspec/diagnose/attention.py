@@ -57,8 +57,9 @@ def projections(attention: Attention) -> Iterator[Diagnosis]:
     q, k, _ = attention.projections
     for p in attention.projections:
         if not p.projected and needs_projections(attention):
-            cause = "qkv-mixed-up" if any(other.projected for other in attention.projections) else "unexplained"
-            yield said(cause, p.place, f"uses its input as {p.name}, with no projection.")
+            cause = "qkv-mixed-up" if any(other.projected for other in attention.projections) else "projection-missing"
+            how = "and drops the projection that it computes" if p.dropped_at else "with no projection"
+            yield said(cause, p.dropped_at or p.place, f"uses its input as {p.name}, {how}.")
             return
         if is_plain(p):
             continue

@@ -12,6 +12,7 @@ from attnspec.rules import ANY_FAULT, Diagnosis
 _SKIPPING = (
     *("qkv-mixed-up", "output-projection-missing", "attention-shared", "cross-attention-wiring", "norm-missing"),
     *("norm-shared", "layers-shared", "layers-not-chained", "pe-not-added", "residual-wrong-input"),
+    "projection-missing",
 )
 _MISMATCHING = ("qkv-mixed-up", "cross-attention-mask", "cross-attention-wiring", "heads-split", "heads-merge")
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from attnspec.cases import Scenario
-from attnspec.observe.graph import ACTIVATIONS, Gather, Graph, array, on_source_side, settled
+from attnspec.observe.graph import ACTIVATIONS, Gather, Graph, array, is_dense, on_source_side, settled
 from attnspec.observe.scores import Scores
 from attnspec.observe.shapes import stages
 from attnspec.observe.sites import Feed, Site
@@ -199,6 +199,7 @@ def _projections(
             reads=reads[i],
             should_read=should_read[i],
             projected=bool(feed.denses),
+            dropped_at=None if feed.denses else _dropped_map(site, feed),
             after=after,
             width=len(made.index),
             gain=gain,
@@ -209,6 +210,11 @@ def _projections(
         )
 
     return projection(0), projection(1), projection(2)
+
+
+def _dropped_map(site: Site, feed: Feed) -> Place | None:
+    maps = (node for node in feed.source.children if is_dense(node) and site.call.owner() in node.call.chain())
+    return next((node.place for node in maps if not site.out.follows(node) and not settled(node).children), None)
 
 
 def _ratio(after: Node, before: Node) -> float:
