@@ -238,9 +238,9 @@ def _inputs(site: Site, alone: bool) -> tuple[list[str], list[str], Place | None
     own = 2 if list(map(on_source_side, sources)) == [True, True, False] else 0  # the memory may be passed as Q and K
 
     def name(node: Node) -> str:
-        if not any(_same(graph, node, other) for other in distinct):
+        if not any(graph.equal(node, other) for other in distinct):
             distinct.append(node)
-        number = next(i for i, other in enumerate(distinct) if _same(graph, node, other))
+        number = next(i for i, other in enumerate(distinct) if graph.equal(node, other))
         return f"{'memory' if on_source_side(node) != on_source_side(sources[own]) else 'sequence'} {number + 1}"
 
     reads = [name(source) for source in sources]
@@ -253,8 +253,3 @@ def _inputs(site: Site, alone: bool) -> tuple[list[str], list[str], Place | None
     should_read = [reads[own], *[others[0] if others else reads[0]] * 2]
     callers_fault = sorted(arguments) == sorted(reads)
     return reads, should_read, site.call.owner().site if callers_fault else None
-
-
-def _same(graph: Graph, a: Node, b: Node) -> bool:
-    x, y = graph.sequence(a), graph.sequence(b)
-    return a is b or (x.shape == y.shape and np.allclose(x, y, rtol=1e-5, atol=1e-6, equal_nan=True))

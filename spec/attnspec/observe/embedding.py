@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import nn
 
-from attnspec.observe.graph import Graph, Unreadable, is_dense
+from attnspec.observe.graph import Graph, Unreadable, is_dense, same
 from attnspec.observe.source import assignment, behind, methods
 from attnspec.observe.specimen import members
 from attnspec.observe.tape import MOVES, Node
-from attnspec.observe.wiring import Wiring, same
+from attnspec.observe.wiring import Wiring
 from attnspec.oracle import Array
 from attnspec.parts import Embedding
 from attnspec.subject import Place

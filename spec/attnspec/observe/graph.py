@@ -40,6 +40,12 @@ def array(tensor: Tensor) -> Array:
     return tensor.detach().double().numpy()
 
 
+def same(a: Array, b: Array) -> bool:
+    """Equal but for rounding, relative to the largest number. NaN equals NaN."""
+    largest = np.abs(a).max(initial=1e-3, where=np.isfinite(a))
+    return a.shape == b.shape and np.allclose(a, b, rtol=0, atol=1e-5 * largest, equal_nan=True)
+
+
 def is_product(node: Node) -> bool:
     """A sum of products of two live values, as QKᵀ is."""
     if node.op in _TOTALS and node.live_parents:
@@ -226,6 +232,10 @@ class Graph:
         data = array(node.value if value is None else value)
         data = (data[None] if data.ndim == 2 else data).transpose(axes)
         return data.reshape(*data.shape[:2], -1)
+
+    def equal(self, a: Node, b: Node) -> bool:
+        """Whether two values are the same sequence, in whatever layout."""
+        return a is b or bool(self.axes(a) and self.axes(b) and same(self.sequence(a), self.sequence(b)))
 
     def native(self, node: Node, sequence: Array) -> Tensor:
         """The inverse of `sequence`."""

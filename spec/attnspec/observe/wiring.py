@@ -5,21 +5,15 @@ from functools import partial
 from itertools import pairwise, takewhile
 from typing import Literal
 
-import numpy as np
-
 from attnspec.observe.blocks import Block, attention_block, find_feed_forwards, find_mixtures, find_norms
 from attnspec.observe.frames import Call, common, is_users
-from attnspec.observe.graph import Graph, Unreadable, is_dense, on_source_side
+from attnspec.observe.graph import Graph, Unreadable, is_dense, on_source_side, same
 from attnspec.observe.sites import Feed
 from attnspec.observe.specimen import Pass, made_twice
 from attnspec.observe.tape import MOVES, Node, tensors_in
 from attnspec.oracle import Array
 from attnspec.parts import Joint, Layer, Stack, Sublayer
 from attnspec.subject import Place
-
-
-def same(a: Array, b: Array) -> bool:
-    return a.shape == b.shape and bool(np.abs(a - b).max() <= 1e-5 * max(np.abs(a).max(), 1e-3))
 
 
 @dataclass(eq=False)
@@ -47,6 +41,7 @@ class Wiring:
     def __init__(self, run: Pass, root: object) -> None:
         self.run, self.root = run, root
         self.graph: Graph = run.graph
+        self.equal = run.graph.equal
         steps = [Step(attention_block(site), _memory(site.feeds)) for site in run.sites]
         taken = {node for step in steps for node in step.block.inside}
         widths = {site.d_model for site in run.sites}  # a norm of another width is inside a feed-forward
@@ -79,9 +74,6 @@ class Wiring:
 
     def value(self, node: Node) -> Array:
         return self.graph.sequence(node)
-
-    def equal(self, a: Node, b: Node) -> bool:
-        return a is b or bool(self.graph.axes(a) and self.graph.axes(b) and same(self.value(a), self.value(b)))
 
     def _find_sum(self, step: Step, others: list[Block]) -> None:
         out = step.block.end
