@@ -18,6 +18,7 @@ from attnspec.observe.graph import (
     Contraction,
     Gather,
     Graph,
+    Mismatch,
     Unreadable,
     contraction,
     dominator,
@@ -84,7 +85,21 @@ def find_sites(graph: Graph) -> list["Site"]:
         heads = [mix for mix in mixes if any(node.follows(mix.node) for node in joined)]
         sites.append(Site(graph, heads, joined, {dense for site in sites for dense in site.w_o}))
         mixes = [mix for mix in mixes if all(mix is not head for head in heads)]
+        _tell_sides_apart(sites[-1], sites[:-1])
     return sites
+
+
+def _tell_sides_apart(site: "Site", earlier: list["Site"]) -> None:
+    """An encoder and a decoder are known by their inputs, so they cannot be read if both start from the same one."""
+    tape, (queries, keys, _) = site.graph.tape, (feed.source for feed in site.feeds)
+    ways = {(queries.follows(other.out), keys.follows(other.out)) for other in earlier}
+    if queries.roots != keys.roots or not {(True, False), (False, True)} <= ways:
+        return
+    own = [node for node in tape.lookups if queries.follows(node) and not keys.follows(node)]
+    idle = "tokens" in tape.inputs and not any("tokens" in node.roots for node in tape.lookups)
+    if own and idle and not any("loss" in node.op or "entropy" in node.op for node in tape.nodes):
+        raise Mismatch(own[0].place, "the decoder embeds the source, and the target is never embedded")
+    raise Unreadable(f"its decoder and its encoder, which meet at {site.mixes[0].place.cited}, read the same sequence")
 
 
 def _after(mix: Mix, other: Mix) -> bool:
