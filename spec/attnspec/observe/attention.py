@@ -213,7 +213,8 @@ def _projections(
 
 
 def _dropped_map(site: Site, feed: Feed) -> Place | None:
-    maps = (node for node in feed.source.children if is_dense(node) and site.call.owner() in node.call.chain())
+    maps = (node for node in site.graph.live if is_dense(node) and site.call.owner() in node.call.chain())
+    maps = (node for node in maps if site.graph.equal(node.live_parents[0], feed.source))
     return next((node.place for node in maps if not site.out.follows(node) and not settled(node).children), None)
 
 
