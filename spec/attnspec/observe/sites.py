@@ -96,8 +96,9 @@ def _tell_sides_apart(site: "Site", earlier: list["Site"]) -> None:
     if queries.roots != keys.roots or not {(True, False), (False, True)} <= ways:
         return
     own = [node for node in tape.lookups if queries.follows(node) and not keys.follows(node)]
-    idle = "tokens" in tape.inputs and not any("tokens" in node.roots for node in tape.lookups)
-    if own and idle and not any("loss" in node.op or "entropy" in node.op for node in tape.nodes):
+    # An input that is never embedded is the target, and no labels, if a mask that this decoder uses is made of it.
+    target = tape.inputs.get("tokens")
+    if own and target and queries.follows(target) and on_source_side(queries):
         raise Mismatch(own[0].place, "the decoder embeds the source, and the target is never embedded")
     raise Unreadable(f"its decoder and its encoder, which meet at {site.mixes[0].place.cited}, read the same sequence")
 
