@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from attnspec.cases import Scenario
-from attnspec.observe.graph import ACTIVATIONS, Gather, Graph, array, is_dense, on_source_side, settled
+from attnspec.observe.graph import ACTIVATIONS, Gather, array, is_dense, on_source_side, settled
 from attnspec.observe.scores import Scores
 from attnspec.observe.shapes import stages
 from attnspec.observe.sites import Feed, Site
