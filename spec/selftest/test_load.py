@@ -236,7 +236,7 @@ def test_missing_packages_are_no_obstacle_until_used(tmp_path):
             def forward(self, x: Float[torch.Tensor, "b d"]) -> Removed:
                 return self.linear(x.to(self.device))
             def draw(self):
-                plt.plot()
+                plt.plot(torch.ones(3))
     """
     with loaded(tmp_path, code) as module:
         assert module.Net()(torch.ones(3)).shape == (2,)

@@ -122,3 +122,12 @@ def test_several_arguments_that_are_each_guessed_wrongly_are_mended_one_after_an
         ("        self.pad_id, self.scale", f"{refusals}        self.pad_id, self.scale"),
     )
     assert_whole(check(project(tmp_path, model=model) / "model.py"), "Translator")
+
+
+def test_a_flag_with_no_default_is_set_as_the_project_sets_it(tmp_path):
+    model = edited(
+        ("vocab_size, d_model=64", "vocab_size, post_scale, d_model=64"),
+        ("pad_id, math.sqrt(d_model)", "pad_id, math.sqrt(d_model) if post_scale else 3"),
+    )
+    script = "from model import Translator\nnet = Translator(100, True)\n"
+    assert check(project(tmp_path, model=model, train=script) / "model.py").verdict == "pass"

@@ -56,7 +56,7 @@ def constructor(definition: Definition, within: tuple[Definition, ...] = (), sta
         if hint not in ("int", "float", "bool", "str") and len(within) <= _DEEPEST:
             parts = list(_parts(definition, parameter, (*within, definition), stated)) if required else []
             configs = list(_configs(definition, parameter, (*within, definition), required, stated))
-            if required and is_called(definition, parameter.name) and slot.role == "unknown":
+            if required and is_called(definition, parameter.name) and not names.is_config(parameter.name):
                 configs = []
             if parts and (not configs or is_called(definition, parameter.name)):
                 slot = Slot(slot.name, [*parts, *slot.options], "part")
@@ -135,26 +135,9 @@ def namespace(catalogue: Catalogue, read: list[Path], stated: Stated = _NOTHING,
                     [namespace(catalogue, read + [(*path, (True, k)) for k in more], stated, path) if more else inner],
                 )
             )
-        elif not step[1].isidentifier():
-            continue
-        elif known.text is None and len(prefix) < _DEEPEST and (takers := _takers(catalogue, step[1])):
-            trees = [tree for definition in takers[0].reach for tree in definition.trees]
-            inside = [(*path, *rest) for rest in paths(trees, _kept_as(trees, {takers[1]})) if rest[0] not in path]
-            slots.append(Slot(step[1], [namespace(catalogue, inside, stated, path)]))
-        else:
+        elif step[1].isidentifier():
             slots.append(_informed(step[1], known, stated))
     return Template("dict" if any(by_key for by_key, _ in steps) else "SimpleNamespace", reconciled(slots))
-
-
-def _takers(catalogue: Catalogue, field: str) -> tuple[Definition, str] | None:
-    """The class, and its parameter, to which a config's field is handed as a config of its own."""
-    modules = [definition for definition in catalogue.definitions.values() if definition.is_module]
-    for user in (definition for definition in modules if field in definition.source):
-        for name in re.findall(rf"(\w+)\((?:\w+=)?[\w.]+(?:\.{field}|\['{field}'\])[,)]", user.source):
-            first = ((d, p.name) for d in modules if d.name == name for p in _signature(d)[:1])
-            if taker := next((pair for pair in first if names.is_config(pair[1])), None):
-                return taker
-    return None
 
 
 def _parts(

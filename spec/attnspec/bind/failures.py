@@ -1,5 +1,6 @@
 """When no guess runs: whether that is the code's own fault, and otherwise what to tell the user."""
 
+import ast
 import linecache
 import re
 from dataclasses import replace
@@ -27,11 +28,14 @@ def failure(search: Search, found: Found | None, name: str, catalogue: Catalogue
         return Unbound(name, f"It ran, but no part of a Transformer was seen in it. If it has one, {_ADAPTER}")
     if found is None or (error := found.trial.error) is None:
         return Unbound(name, f"It has no `forward` whose call could be worked out. To check it, {_ADAPTER}")
-    guess, place = found.trial.guess, raised_at(error, name)
-    crash = Binding(replace(guess, body=guess.body or ("return module",)), options={"certain": True})
-    crash.stops_at = (place.file, place.line, type(error))
-    if isinstance(error, Mismatch) or (place.file and _is_certain(search, found, error, place, catalogue)):
-        return crash
+    for each in (search.first or found, found):  # other arguments may only have led past a real crash
+        guess, error = each.trial.guess, each.trial.error or error
+        place = raised_at(error, name)
+        crash = Binding(replace(guess, body=guess.body or ("return module",)), options={"certain": True})
+        crash.stops_at = (place.file, place.line, type(error))
+        plainly = place.file and (each is found or not each.trial.run)
+        if isinstance(error, Mismatch) or (plainly and _is_certain(search, each, error, place, catalogue)):
+            return crash
     tried = Binding(guess).assumed.removesuffix(", called as ")
     if isinstance(error, Unreadable):
         return Unbound(name, f"It ran as {tried}, but {error}.")
@@ -93,10 +97,12 @@ def _may_be_set(error: AttributeError, place: Place, catalogue: Catalogue) -> bo
     attribute = re.escape(str(error).rstrip("'").rpartition("'")[2])
     classes = [d for d in catalogue.definitions.values() if d.is_class]
     own = [d.value for d in classes if d.name == place.component]
-    family = (d for d in classes if any(issubclass(d.value, cls) or issubclass(cls, d.value) for cls in own))
+    family = [d for d in classes if any(issubclass(d.value, cls) or issubclass(cls, d.value) for cls in own)]
     neighbours = catalogue.program.neighbours
     texts = ["".join(linecache.getlines(place.file or ""))]
     texts += [source.text for source in neighbours.sources(mentioning=attribute)] if neighbours else []
-    inside = any(re.search(rf"self\.{attribute}\b[^(\n]*=[^=]|setattr|__dict__|save_hyper", d.source) for d in family)
+    nodes = (node for d in family for tree in d.trees for node in ast.walk(tree) if isinstance(node, ast.Attribute))
+    inside = any(isinstance(node.ctx, ast.Store) and node.attr == attribute for node in nodes)
+    inside |= any(re.search("setattr|__dict__|save_hyper", d.source) for d in family)
     outside = any(re.search(rf"(?<!\bself)\.{attribute}\s*=[^=]|['\"]{attribute}['\"]", text) for text in texts)
     return inside or outside or not own

@@ -130,7 +130,7 @@ def get_through(plan: Plan, trial: Trial, attempt: Attempt) -> tuple[Plan, Trial
         start, stuck, unmoved = plan, obstacle(trial), 0
         for form, tried in _tries(argument, trial, alone, partial(run, start, argument)):
             moved = obstacle(tried) != stuck
-            if moved and (tried.rank > trial.rank or (tried.rank == trial.rank and plan is start)):
+            if tried.rank > trial.rank or (moved and tried.rank == trial.rank and plan is start):
                 plan, trial = start.given(argument, form.text), tried
             if trial.rank.readable:
                 return plan, trial

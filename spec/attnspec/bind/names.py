@@ -52,7 +52,7 @@ _SETTINGS: dict[str, str | tuple[str, ...]] = {
 _ARGUMENTS = {
     "flag": r"^(is|use|return|need|with|output|get|apply)_|train|causal$|^masked$|verbose",
     "padding": r"pad\w*_(id|idx|index|token)",
-    "mask": r"mask|pad|valid|lens$|lengths?$|keep|allow|visible|blocked|hide|ignore|forbid",
+    "mask": r"mask|pad(?!ded)|valid|lens$|lengths?$|keep|allow|visible|blocked|hide|ignore|forbid",
     "weight": r"^w_?[qkvo]$|^[qkvo]_(proj_)?(weight|w)$|^w_?(query|key|value|out)$",
     "positions": r"(^|_)pos(ition)?s?(_ids?)?$(?<!start_pos)",
     "segments": r"seg|type",

@@ -7,14 +7,15 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, combinations, groupby, islice, permutations
 from math import isclose
+from types import SimpleNamespace
 
 import numpy as np
 from torch import Tensor, nn
 
 from attnspec.bind import names
-from attnspec.bind.calls import Plan, layouts, plans
+from attnspec.bind.calls import LAYOUTS, Plan, layouts, plans
 from attnspec.bind.masks import get_through
-from attnspec.bind.settings import WIDTHS, nameless, spare_sizes
+from attnspec.bind.settings import WIDTHS, Known, nameless, reconciled, slot_for, spare_sizes
 from attnspec.bind.slots import Choice, Slot, Template
 from attnspec.bind.surroundings import Surroundings, own_sizes
 from attnspec.bind.trials import GOOD, Bench, Exhausted, Guess, Trial
@@ -43,6 +44,7 @@ class Search:
         self.slots: list[Slot] = template.all_slots() if isinstance(template, Template) else []
         self.own_sizes = own_sizes(around.values)
         self.best: Found | None = None
+        self.first: Found | None = None  # the best with the likeliest arguments
 
     def attempt(
         self, guess: Guess, plan: Plan, scenario: Scenario = "open", padding: dict[str, int] | None = None
@@ -50,6 +52,9 @@ class Search:
         sizes = replace(guess.sizes, B=1) if plan.layout == "unbatched" else guess.sizes
         trial = self.bench.attempt(replace(guess, body=plan.body(), sizes=sizes), scenario, padding)
         trial.needs_memory = plan.needs_memory
+        only_so = "transpose" in LAYOUTS.get(plan.layout, "") and not (self.best and self.best.trial.sites)
+        if only_so and trial.sites and not trial.rank.along_time:
+            return Trial(trial.guess, ValueError("it ran by chance, since in this layout it attends across the batch"))
         return trial
 
     def guess(self, choice: Choice, sizes: Sizes | None = None, settings: tuple[str, ...] | None = None) -> Guess:
@@ -74,8 +79,8 @@ class Search:
                     continue
                 guess = _fitted(guess, built)
                 before = self.best
-                if self._is_promising(guess):
-                    self._call(choice, guess, built, thorough=False)
+                if promising := self._promising(guess):
+                    self._call(choice, promising, built, thorough=False)
                 attends = self.best and self.best.trial.sites  # which its source need not show
                 if (thorough or attends) and self.best is not before:
                     with self.bench.holding_back():  # the constructor may be what is wrong
@@ -97,18 +102,22 @@ class Search:
         }
         widths = (*WIDTHS, "hidden", "kv_heads")
         own = {slot: slot.options[1] for slot in self.slots if slot.own and slot.role in widths}
-        others = list(islice(self.template.choices(3), 1, _CONSTRUCTORS))
         first: list[Choice] = [*islice(self._orders(), _CONSTRUCTORS // 2), totals, vocabularies]
         yield from ((choice, self.guess(choice)) for choice in chain(first, self._steps(), [own]) if choice)
         if not self.own_sizes and any(slot.role in ("d_model", "hidden") for slot in self.slots):
             yield from (({}, self.guess({}, Sizes(**wider))) for wider in _WIDER)
-        yield from ((choice, self.guess(choice)) for choice in others)
+        if not (self.best and self.best.trial.progress > 0 and all(slot.sure for slot in self.slots)):
+            yield from ((choice, self.guess(choice)) for choice in islice(self.template.choices(3), _CONSTRUCTORS))
 
     def _steps(self) -> Iterator[Choice]:
         """The best choice so far, with one argument changed: first those that are named where it raised."""
-        for _ in range(len(self.slots)):
+        for _ in range(_CONSTRUCTORS):
             best = self.best
             base = best.choice if best else {}
+            if best and self._takes_field(best.trial.error):
+                self.best = None
+                yield base or {self.slots[0]: self.slots[0].options[0]}
+                continue
             blamed = best.trial.blamed if best else set()
             slots = sorted(self.slots, key=lambda slot: (slot.name not in blamed, slot.sure))
             changes = ((slot, o) for slot in slots for o in slot.options if o != base.get(slot, slot.options[0]))
@@ -119,6 +128,20 @@ class Search:
             if self.best is best:
                 return
 
+    def _takes_field(self, error: BaseException | None) -> bool:
+        """Add to the configs a field that the code missed in one: it may read them under any name."""
+        by_attribute = isinstance(error, AttributeError) and type(error.obj) is SimpleNamespace
+        field = error.name if isinstance(error, AttributeError) else str(error).strip("'")
+        if not (field and field.isidentifier() and (by_attribute or isinstance(error, KeyError))):
+            return False
+        inner = [option for slot in self.slots if isinstance(option := slot.options[0], Template)]
+        lacking = [t for t in inner if t.callee == ("SimpleNamespace" if by_attribute else "dict")]
+        lacking = [template for template in lacking if all(slot.name != field for slot in template.slots)]
+        for template in lacking:
+            template.slots = reconciled([*template.slots, slot := slot_for(field, Known())])
+            self.slots.append(slot)
+        return bool(lacking)
+
     def _orders(self) -> Iterator[Choice]:
         """The spare sizes, dealt to the parameters whose names say nothing. The width and the heads always are."""
         slots, spare = nameless(self.slots), spare_sizes(self.slots)
@@ -127,17 +150,18 @@ class Search:
         for hand in combinations(rest, max(len(slots) - len(needed), 0)):
             yield from (dict(zip(slots, order, strict=True)) for order in permutations([*needed, *hand], len(slots)))
 
-    def _is_promising(self, guess: Guess) -> bool:
+    def _promising(self, guess: Guess) -> Guess | None:
         """Another constructor has to do better with the best call so far, before other calls are tried on it."""
         best = self.best
         if not best or not best.plan or best.trial.progress <= 0:
-            return True
+            return guess
         known = best.trial.guess.sizes
-        again = self.attempt(
-            replace(guess, sizes=replace(guess.sizes, B=known.B, L=known.L, S=known.S, max_len=known.max_len)),
-            best.plan,
-        )
-        return _merit(again) > _merit(best.trial)
+        alike = replace(guess, sizes=replace(guess.sizes, B=known.B, L=known.L, S=known.S, max_len=known.max_len))
+        if _merit(self.attempt(alike, best.plan)) > _merit(best.trial):
+            return guess
+        tied = replace(guess, sizes=_tied(guess.sizes))  # the code may have fixed both its width and its length
+        wider = guess.sizes.d_model != known.d_model and "s.max_len" in guess.build
+        return tied if wider and self.attempt(tied, best.plan).sites else None
 
     def _is_settled(self) -> bool:
         """Where a name said nothing, one head or heads of width 1 may only mean that the guess was wrong."""
@@ -149,6 +173,7 @@ class Search:
     def _note(self, found: Found) -> None:
         if self.best is None or _merit(found.trial) > _merit(self.best.trial):
             self.best = found
+            self.first = self.first if found.choice else found
 
     def _call(self, choice: Choice, guess: Guess, built: object, thorough: bool) -> None:
         for layout in list(layouts(built, guess.sizes))[: None if thorough else 1]:
@@ -207,7 +232,7 @@ class Search:
         yield guess
         settings = tuple(dict.fromkeys([*guess.settings, *self.around.lengths]))
         if "s.max_len" in f"{guess.build}{settings}":
-            tied = replace(sizes, L=_TIED_LENGTH, S=_TIED_LENGTH, max_len=_TIED_LENGTH)
+            tied = _tied(sizes)
             yield replace(guess, sizes=tied, settings=settings)
             if self.best and {"source", "memory"} & set(self.best.trial.guess.inputs):  # the target is shifted
                 yield replace(guess, sizes=replace(tied, L=_TIED_LENGTH - 1), settings=settings)
@@ -240,6 +265,10 @@ class Search:
                 if _is_scaled(trial := self.attempt(self.guess(choice, guess.sizes, guess.settings), other)):
                     return Found(other, trial, choice)
         return None
+
+
+def _tied(sizes: Sizes) -> Sizes:
+    return replace(sizes, L=_TIED_LENGTH, S=_TIED_LENGTH, max_len=_TIED_LENGTH)
 
 
 def _merit(trial: Trial) -> tuple[object, ...]:

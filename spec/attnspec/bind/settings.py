@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from attnspec.bind import names
-from attnspec.bind.slots import Option, Slot
+from attnspec.bind.slots import Option, Slot, Template
 from attnspec.loader import Absent
 
 REQUIRED = inspect.Parameter.empty
@@ -84,6 +84,8 @@ def slot_for(name: str, known: Known, hint: str = "") -> Slot:
         # Turning a part on cannot make it look missing; a cache or a fast path is better left off.
         on = bool(re.search("causal|^(is|use|has|with|apply|add)_(?!.*(cache|flash|check|moe|cuda|gpu))", name))
         return Slot(name, [str(on), str(not on), "None"], "flag", sure=False)
+    if names.is_config(name) and not role:  # its fields are added as the code misses them
+        return Slot(name, [Template("SimpleNamespace", [])], "config")
     if role:
         return Slot(name, list(OPTIONS[role]), role)
     guesses: list[Option] = [f"s.{guess}" for guess in GUESSES]

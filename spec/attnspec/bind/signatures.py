@@ -97,9 +97,23 @@ def _signature(method: str, function: object, sizes: Sizes) -> Signature:
         )
         for name, in_order in items.items():
             signature.add(Argument(method, name, True, in_order, argument), REQUIRED, "", sizes)
-        if not items:
+        if tree and role == "mask" and not argument.required and _is_for_the_loss(tree, parameter.name):
+            signature.arguments.append(argument)
+        elif not items:
             signature.add(argument, parameter.default, annotation(parameter), sizes)
     return signature
+
+
+def _simple_statements(function: ast.FunctionDef) -> list[ast.stmt]:
+    """In order, from inside its blocks too."""
+    nodes = (node for statement in function.body for node in syntax.in_scope(statement))
+    return [node for node in nodes if isinstance(node, ast.stmt) and not hasattr(node, "body")]
+
+
+def _is_for_the_loss(function: ast.FunctionDef, name: str) -> bool:
+    lines = [ast.unparse(statement) for statement in _simple_statements(function)]
+    uses = [line for line in lines if re.search(rf"\b{name}\b", line) and not line.startswith(f"{name} = ")]
+    return bool(uses) and all(re.search(r"(?i)(loss|entropy|criterion)\w*\(", line) for line in uses)
 
 
 def _items(function: ast.FunctionDef, name: str) -> dict[str, bool]:
@@ -108,7 +122,7 @@ def _items(function: ast.FunctionDef, name: str) -> dict[str, bool]:
     if keys := [path[0][1] for path in read if path[0][0] and path[0][1].isidentifier()]:
         return dict.fromkeys(keys, False)
     uses: list[str] = []
-    for statement in function.body:
+    for statement in _simple_statements(function):
         match statement:
             case ast.Assign([ast.Tuple(targets)], ast.Name(held)) if held == name and not uses:
                 return dict.fromkeys(map(ast.unparse, targets), True)

@@ -44,6 +44,8 @@ def _in_code(node: ast.AST) -> Iterator[tuple[str, ast.expr]]:
     match node:
         case ast.Assign([target], value) | ast.AnnAssign(target, _, ast.expr() as value):
             yield label(target), value
+        case ast.arguments(_, named, defaults=defaults):
+            yield from zip((argument.arg for argument in reversed(named)), reversed(defaults), strict=False)
         case ast.keyword(str(name), value):
             yield name, value
         case ast.Dict(keys, values):

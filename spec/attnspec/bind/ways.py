@@ -13,15 +13,16 @@ from attnspec.bind.trials import BUDGET, Bench, Rank
 
 
 def searched(definition: Definition, plain: Search, thorough: bool) -> tuple[Search, Found | None]:
-    """The first search that ran, or the one that got furthest. Parts are guessed only if the project shows none."""
+    """The first search that ran, or the one that got furthest. Parts and flags are first taken from the project."""
     assembled = takes_parts(definition, plain.slots)
+    doubtful = assembled or (thorough and any(slot.role == "flag" and not slot.sure for slot in plain.slots))
     informed = _informed(definition, plain) if thorough or assembled else ()
     results: list[tuple[Search, Found | None]] = []
-    for search in chain(informed, [plain]) if assembled else chain([plain], informed):
+    for search in chain(informed, [plain]) if doubtful else chain([plain], informed):
         if any(found and found.trial.progress > 0 for _, found in results):  # the input was taken
-            if search is plain:
+            if search is plain and assembled:
                 break
-            search.bench.left = BUDGET // 4
+            search.bench.left = BUDGET if search is plain else BUDGET // 4
         found = search.run(thorough or search is not plain)
         if found and found.trial.rank.readable:
             return search, found

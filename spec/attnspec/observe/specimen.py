@@ -265,6 +265,7 @@ class Pass:
         told = [v for _, _, m in members(self.module) if isinstance(m, nn.Module) for v in _padding_ids(m)]
         told += _padding_ids(self.module) if isinstance(self.module, nn.Module) else []
         found = {name: told[0] if id_ == 0 and told and 0 not in told else id_ for name, id_ in found.items()}
+        found = {name: id_ for name, id_ in found.items() if id_ >= 0}  # no token can have another
         # A model that knows a padding id for one sequence has one for the other.
         return {name: found.get(name, id_) for id_ in list(found.values())[:1] for name in ("tokens", "source")}
 
