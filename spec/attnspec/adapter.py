@@ -1,5 +1,6 @@
 """What an adapter file says of torch code: how to build a component and how to call it. The rest is observed."""
 
+import re
 from collections.abc import Callable, Iterator
 from copy import deepcopy
 from dataclasses import dataclass
@@ -63,18 +64,19 @@ class Vocabulary(int):
         return int(self)
 
     def __getitem__(self, token: object) -> int:
-        return 0
+        return self if type(token) is int else 0
 
     def __iter__(self) -> Iterator[int]:
         return iter(range(self))
 
-    def __call__(self) -> "Vocabulary":
-        return self
+    def __call__(self, *args: object, **kwargs: object) -> "Vocabulary":
+        asks_for_an_id = args and isinstance(args[0], str) and re.fullmatch(r"[<\[].*[>\]]", args[0])
+        return Vocabulary(0) if asks_for_an_id else self
 
     def __getattr__(self, name: str) -> int:
         if name.startswith("_"):
             raise AttributeError(name)
-        return 0 if "pad" in name.lower() else self
+        return Vocabulary(0) if re.search(r"(?i)pad|^(bos|sos|eos|unk)", name) else self
 
 
 def matrix(width: int, seed: int) -> Tensor:

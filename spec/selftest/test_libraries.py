@@ -4,7 +4,7 @@
 
 import pytest
 
-from planted import check, reported
+from planted import PROGRAMS, check, reported
 
 HUGGING_FACE = "import attnspec\nimport transformers as hf\n\n"
 ADAPTERS = {
@@ -65,3 +65,15 @@ def test_a_library_passes_with_its_own_variants(library, tmp_path):
     assert result.verdict == "pass"
     assert set(reported(result, "variant")) == VARIANTS[library]
     assert {"attention.scale", "layer.residual", "model.padding", "gradients.used"} <= set(result.clauses)
+
+
+def test_a_model_on_a_librarys_base_class_is_checked_whole(tmp_path):
+    """The base's own methods mention recurrent and convolutional layers, which say nothing of the user's model."""
+    source = (PROGRAMS / "kinds" / "translator.py").read_text("utf-8")
+    source = source.replace("class Translator(nn.Module)", "class Translator(transformers.PreTrainedModel)")
+    source = source.replace("pad_id=1):\n        super().__init__(", "pad_id=1):\n        super().__init__(CONFIG()")
+    source = source.replace("layer(memory, src_mask)", "layer(memory, None)")
+    (tmp_path / "model.py").write_text(
+        f"import transformers\nCONFIG = transformers.PretrainedConfig\n{source}", "utf-8"
+    )
+    assert reported(check(tmp_path / "model.py"), "fault") == ["padding-leaks"]

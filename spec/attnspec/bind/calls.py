@@ -66,10 +66,9 @@ class Plan:
         for argument in dict.fromkeys(a.within or a for a in self.values if a.method == method):
             items = {a: value for a, value in self.values.items() if a.within is argument}
             value = self.values.get(argument)
-            if any(item.positional for item in items):
-                value = f"({', '.join(map(str, items.values()))})"
-            elif items:
-                value = f"dict({', '.join(f'{item.name}={text}' for item, text in items.items())})"
+            if items:
+                texts = (str(text) if item.positional else f"{item.name}={text}" for item, text in items.items())
+                value = argument.packed.format(", ".join(texts))
             by_name |= value is None or not argument.positional
             if value:
                 yield f"{argument.name}={value}" if by_name else value
@@ -133,7 +132,11 @@ def layouts(built: object, sizes: Sizes) -> dict[str, str]:
         [module for module in built.modules() if isinstance(module, nn.Linear)] if isinstance(built, nn.Module) else []
     )
     narrow = {m.in_features for m in linears if m.in_features < m.out_features == sizes.d_model}
-    tables = (t.shape for t in built.parameters() if t.dim() == 2) if isinstance(built, nn.Module) else ()
+    tables = (
+        (t.shape for t in built.parameters() if not nn.parameter.is_lazy(t) and t.dim() == 2)
+        if isinstance(built, nn.Module)
+        else ()
+    )
     one_hot = (
         {"one-hot": f"torch.nn.functional.one_hot({{}}, {sizes.vocab}).float()"}
         if any(sizes.vocab in shape for shape in tables)
@@ -148,7 +151,9 @@ def plans(built: object, sizes: Sizes, layout: str) -> Iterator[Plan]:
         isinstance(module, nn.Embedding) or "embed" in type(module).__name__.lower() for module in built.modules()
     )
     if len(signatures) == 1:
-        weights = isinstance(built, nn.Module) and any(p.dim() > 1 for p in built.parameters())
+        weights = isinstance(built, nn.Module) and any(
+            nn.parameter.is_lazy(p) or p.dim() > 1 for p in built.parameters()
+        )
         for chosen in _candidates(signatures[0], tokens, not weights and layout != "unbatched"):
             yield _plan(signatures, chosen, layout, form)
     elif signatures and signatures[0].sequences:

@@ -29,6 +29,11 @@ def holds_attention(definition: Definition) -> bool:
     return any(other.has_attention for other in definition.reach)
 
 
+def only_wraps(definition: Definition) -> bool:
+    """Whether it has no embedding or attention of its own, and so at most wraps a model that has."""
+    return not definition.has_attention and "Embedding(" not in definition.source
+
+
 def _is_recurrent(definition: Definition) -> bool:
     return any(re.search(r"nn\.(LSTM|GRU|RNN)", other.source) for other in definition.reach)
 

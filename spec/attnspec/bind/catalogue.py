@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import nn
 
-from attnspec.bind.stated import Stated, stated_in
+from attnspec.bind.stated import Stated, label, stated_in
 from attnspec.cases import INPUTS
 from attnspec.loader import Absent, Program
 from attnspec.observe.source import functions_of, syntax_of
@@ -136,6 +136,21 @@ def paths(trees: list[ast.FunctionDef], roots: set[str]) -> list[Path]:
 
     found = dict.fromkeys(filter(None, (path(node) for tree in trees for node in ast.walk(tree))))
     return list(found)
+
+
+def texts_for(name: str, trees: list[ast.FunctionDef]) -> list[str]:
+    """The strings, as Python, with which the code compares a name or for which it looks it up."""
+    found: list[ast.AST] = []
+    for node in (node for tree in trees for node in ast.walk(tree)):
+        match node:
+            case ast.Compare(subject, _, values) if label(subject) == name:
+                found += (part for value in values for part in ast.walk(value) if not isinstance(value, ast.Subscript))
+            case ast.Subscript(ast.Dict(keys), subject) if label(subject) == name:
+                found += filter(None, keys)
+            case ast.Match(subject, cases) if label(subject) == name:
+                found += (part for case in cases for part in ast.walk(case.pattern))
+    strings = (node.value for node in found if isinstance(node, ast.Constant) and isinstance(node.value, str))
+    return list(map(repr, dict.fromkeys(strings)))
 
 
 def follow(value: object, path: Path) -> object:

@@ -5,10 +5,11 @@ import inspect
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from enum import EnumType
 
 from attnspec.bind import names
-from attnspec.bind.catalogue import Catalogue, Definition, Path, follow, paths, written
-from attnspec.bind.settings import REQUIRED, WIDTHS, Known, reconciled, slot_for, stated_for
+from attnspec.bind.catalogue import Catalogue, Definition, Path, follow, paths, texts_for, written
+from attnspec.bind.settings import REQUIRED, VOCABULARY, WIDTHS, Known, reconciled, slot_for, stated_for
 from attnspec.bind.slots import Slot, Template, annotation, is_named, parameters
 from attnspec.bind.stated import Stated
 from attnspec.loader import Absent
@@ -51,9 +52,19 @@ def constructor(definition: Definition, within: tuple[Definition, ...] = (), sta
     for parameter in _signature(definition):
         required, hint = parameter.default is REQUIRED or isinstance(parameter.default, Absent), annotation(parameter)
         slot = _informed(parameter.name, Known(parameter.default), stated, hint)
+        if (
+            required
+            and slot.role in ("unknown", "activation", "max_len", "d_model")
+            and (kinds := _kinds(definition, parameter))
+        ):
+            slot = Slot(slot.name, [*kinds, *slot.options], "kind", sure=False)
         if slot.role == "padding":  # parts that are built one by one must agree on it
             slot.options = [*_default_padding(definition), *slot.options]
-        if hint not in ("int", "float", "bool", "str") and len(within) <= _DEEPEST:
+        if (
+            hint not in ("int", "float", "bool", "str")
+            and slot.role not in ("kind", "loss", "table")
+            and len(within) <= _DEEPEST
+        ):
             parts = list(_parts(definition, parameter, (*within, definition), stated)) if required else []
             configs = list(_configs(definition, parameter, (*within, definition), required, stated))
             if required and is_called(definition, parameter.name) and not names.is_config(parameter.name):
@@ -61,10 +72,18 @@ def constructor(definition: Definition, within: tuple[Definition, ...] = (), sta
             if parts and (not configs or is_called(definition, parameter.name)):
                 slot = Slot(slot.name, [*parts, *slot.options], "part")
             elif configs:
-                slot = Slot(slot.name, [*configs, *slot.options], "config")
+                slot = Slot(slot.name, list(dict.fromkeys([*configs, *slot.options, VOCABULARY])), "config")
         slot.positional = parameter.kind is parameter.POSITIONAL_ONLY
         slots.append(slot)
     return Template(definition.text, reconciled(slots))
+
+
+def _kinds(definition: Definition, parameter: inspect.Parameter) -> list[str]:
+    """The values of a parameter that chooses among a few."""
+    enum = definition.catalogue.definitions.get(id(parameter.annotation))
+    if enum and isinstance(enum.value, EnumType):
+        return [f"{enum.text}.{name}" for name in enum.value.__members__]
+    return texts_for(parameter.name, [tree for other in definition.reach for tree in other.trees])
 
 
 def _informed(name: str, known: Known, stated: Stated, hint: str = "") -> Slot:
@@ -103,7 +122,11 @@ def _configs(
     own = [path[-1][1] for path in paths(definition.trees, {parameter.name})]
     has_widths = any(names.setting(field) in (*WIDTHS, "hidden", "vocab") and field != "size" for field in own)
     typed = [d for d in classes if re.search(rf"\b{d.name}\b", hint) and len(_signature(d)) > 1]
-    if not (names.is_config(parameter.name) or typed or (required and has_widths)):
+    if not (
+        names.is_config(parameter.name)
+        or typed
+        or (required and has_widths and names.setting(parameter.name) != "vocab")
+    ):
         return
     users = [d for d in definition.reach if d.is_module or d is definition]
     takers = {p.name for d in users for p in _signature(d) if names.is_config(p.name) or annotation(p) == hint != ""}

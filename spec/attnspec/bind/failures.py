@@ -76,6 +76,8 @@ def _is_certain(search: Search, found: Found, error: BaseException, place: Place
         return False
     if any(names.argument(argument.name) != "segments" for argument in plan.alternatives):  # zeros are always valid
         return False
+    if run.tape.lookups and any(node.roots for node in run.tape.inputs.values()) and not found.trial.needs_memory:
+        return False  # vectors beside tokens may have been meant as anything
     sizes = found.trial.guess.sizes
     if not sizes.d_k == sizes.d_v == sizes.d_model // sizes.h:  # the code's own, perhaps left from a scratch cell
         return False

@@ -237,8 +237,10 @@ def _fits(
 
     fits: dict[Form, Fit] = {}
     for form, tried in _tries(argument, usual, alone, run):
+        # Lengths that are needed have had their effect already, and a slice that they bound leaves no mark.
+        without = _grids(usual) if form.content.endswith("lengths") and form.text == plan.values[argument] else before
         try:
-            fits[form] = _fit(form, tried, usual.sites or [], before, cache(partial(opened, form)))
+            fits[form] = _fit(form, tried, usual.sites or [], without, cache(partial(opened, form)))
         except Unreadable:
             fits[form] = Fit.RAISES
         ran = {(each.shape, fit) for each, fit in fits.items() if fit}

@@ -10,6 +10,10 @@ _WIDTH = r"(dims?|dimension|size|width|depth|channels|features|units|len)"
 _SETTINGS: dict[str, str | tuple[str, ...]] = {
     "path": r"path|file|_dir$|ckpt|checkpoint$",
     "initialiser": r"^init_(weights?|fn|func\w*|method)$|^weights?_init$",
+    "table": r"^(pretrained_?)?(emb\w*_)?(weights?|matrix|vectors)$|glove|word2vec",
+    "rate": r"^(lr|learning_rate|weight_decay)$",
+    "betas": r"^betas$",
+    "loss": r"criterion|^loss(_f\w*)?$",
     "smoothing": r"smooth",
     "activation": r"activ|(^|_)act(_|$)",
     "marker": r"^(sos|bos|eos|unk|cls|sep|start|end)_(token_)?(id|idx|index)$",
@@ -27,7 +31,7 @@ _SETTINGS: dict[str, str | tuple[str, ...]] = {
         r"^pe_|block_size|context|ctx|position|len(gth)?s?$|seq|steps|pad",
     ),
     "vocab": (
-        r"voc(?!.*emb.*dim)|^(v|chars|[is]to[is]|word2\w+)$|tokeni[sz]er$|(dict|token|word)s?_(size|num|count)",
+        r"voc(?!.*emb.*dim)|^(v|chars|[is]to[is]|word2\w+)$|(_to_|2)(i|id|idx|index|ix)$|tokeni[sz]er$|(dict|token|word)s?_(size|num|count)",
         rf"^{_COUNT}(src_|tgt_|trg_)?(tokens?|words?|embeddings|chars|symbols)$",
     ),
     "kv_heads": r"(kv|key_value).*(head|group)|groups?$",
@@ -49,10 +53,13 @@ _SETTINGS: dict[str, str | tuple[str, ...]] = {
     "d_model": rf"model|emb|norm\w*_shape|ff.*puts?$|^(d|c|e|n_state)$|^d_|{_WIDTH}",
     "classes": r"class|label|outputs?$",
 }
-_ARGUMENTS = {
+_ARGUMENTS: dict[str, str | tuple[str, ...]] = {
     "flag": r"^(is|use|return|need|with|output|get|apply)_|train|causal$|^masked$|verbose",
     "padding": r"pad\w*_(id|idx|index|token)",
-    "mask": r"mask|pad(?!ded)|valid|lens$|lengths?$|keep|allow|visible|blocked|hide|ignore|forbid",
+    "mask": (
+        r"mask|pad(?!ded)|valid|(?<!max_)(?<!seq_)len$|lens$|lengths?$",
+        "keep|allow|visible|blocked|hide|ignore|forbid",
+    ),
     "weight": r"^w_?[qkvo]$|^[qkvo]_(proj_)?(weight|w)$|^w_?(query|key|value|out)$",
     "positions": r"(^|_)pos(ition)?s?(_ids?)?$(?<!start_pos)",
     "segments": r"seg|type",

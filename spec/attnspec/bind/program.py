@@ -118,7 +118,7 @@ class Binder:
                 return
             if ran and not asked_for and not candidates.holds_attention(definition):
                 return  # some other network
-            if any(slot.role == "path" for slot in search.slots) and not definition.has_attention:
+            if any(slot.role == "path" for slot in search.slots) and candidates.only_wraps(definition):
                 expected = asked_for  # a wrapper that loads a checkpoint; the model in it is checked on its own
             outcome = failure(search, found, definition.name, self.catalogue)
         except LoadError:

@@ -29,6 +29,7 @@ from attnspec.observe.specimen import members
 _WIDER = [{"d_model": d, "h": h, "d_k": d // h, "d_v": d // h} for d, h in ((96, 4), (128, 4), (512, 8), (768, 12))]
 _CONSTRUCTORS = 120
 _TIED_LENGTH = 9
+_LONGEST = 256
 
 
 @dataclass
@@ -241,8 +242,18 @@ class Search:
         lengths += [
             side for *_, t in members(built) if isinstance(t, Tensor) and not t.requires_grad for side in t.shape
         ]
-        for length in [n for n in dict.fromkeys(lengths) if 1 < n <= 128 and n not in (sizes.d_model, sizes.B)][:2]:
+        for length in [
+            n for n in dict.fromkeys(lengths) if 1 < n <= _LONGEST // 2 and n not in (sizes.d_model, sizes.B)
+        ][:2]:
             yield replace(guess, sizes=replace(sizes, L=length, S=length))
+        for _ in range(2):  # a length that is typed in shows in the error; the other sequence's, in the next one
+            best = self.best and self.best.trial
+            known = replace(sizes, L=best.guess.sizes.L, S=best.guess.sizes.S) if best else sizes
+            shown = map(int, re.findall(r"\d+", str(best.error))) if best and best.error else ()
+            for length in [n for n in dict.fromkeys(shown) if n in self.around.typed and 7 < n <= _LONGEST][:2]:
+                for axes in ("LS", "L", "S"):
+                    longer = dict.fromkeys(axes, length) | {"max_len": max(length, sizes.max_len)}
+                    yield replace(guess, sizes=replace(known, **longer))
         error = self.best and self.best.trial.error
         if error and (is_refusal(error) or "cache" in text_at(raised_at(error, ""))):
             yield replace(guess, sizes=replace(sizes, B=1))  # any other failure on a batch is not to be hidden
@@ -291,7 +302,11 @@ def _fitted(guess: Guess, built: object) -> Guess:
     if "s.d_model" in guess.build or not isinstance(built, nn.Module):
         return guess
     widths = [module.in_features for module in built.modules() if isinstance(module, nn.Linear)]
-    widths += [t.shape[-1] for t in (*built.parameters(), *built.buffers()) if t.dim() and t.is_floating_point()]
+    widths += [
+        t.shape[-1]
+        for t in (*built.parameters(), *built.buffers())
+        if not nn.parameter.is_lazy(t) and t.dim() and t.is_floating_point()
+    ]
     known = guess.sizes.d_model != Sizes.d_model or re.search(r"\bs\.d_", guess.build)
     if not widths or guess.sizes.d_model in (widths if known else widths[:1]):
         return guess

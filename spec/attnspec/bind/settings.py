@@ -12,6 +12,7 @@ from attnspec.loader import Absent
 REQUIRED = inspect.Parameter.empty
 WIDTHS = ("d_model", "h", "d_k", "d_v", "d_ff")
 GUESSES = ("d_model", "h", "d_ff", "N", "vocab", "max_len", "dropout")
+VOCABULARY = "attnspec.Vocabulary(s.vocab)"
 OPTIONS: dict[str, list[Option]] = {
     "d_model": ["s.d_model", "s.d_k"],
     "hidden": ["s.d_model", "s.d_ff"],
@@ -21,7 +22,7 @@ OPTIONS: dict[str, list[Option]] = {
     "h": ["s.h"],
     "kv_heads": ["s.h // 2", "s.h"],
     "N": ["s.N"],
-    "vocab": ["s.vocab", "attnspec.Vocabulary(s.vocab)", "None"],
+    "vocab": ["s.vocab", VOCABULARY, "None"],
     "max_len": ["s.max_len"],
     "batch": ["s.B"],
     "dropout": ["s.dropout", "torch.nn.Dropout(s.dropout)"],
@@ -37,6 +38,10 @@ OPTIONS: dict[str, list[Option]] = {
     "smoothing": ["0.0"],
     "activation": ['"relu"', "torch.nn.ReLU()", "torch.nn.ReLU", '"ReLU"', '"gelu"'],
     "initialiser": ["lambda _: None"],  # the weights are overwritten in any case
+    "table": ["torch.randn(s.vocab, s.d_model)", "None"],
+    "rate": ["1e-3"],
+    "betas": ["(0.9, 0.98)"],
+    "loss": ["torch.nn.CrossEntropyLoss()"],
     "path": ["None"],
     "dtype": ["torch.float32"],
 }
@@ -79,6 +84,8 @@ def slot_for(name: str, known: Known, hint: str = "") -> Slot:
             return Slot(name, [known.text, *OPTIONS[role]], role)
         if isinstance(value, bool) and names.switches_causality(name):
             return Slot(name, [known.text, str(not value)], "flag")
+        if value is None and role in ("padding", "marker", "d_model", "hidden", "d_ff", "h", "N"):  # it may be needed
+            return Slot(name, [known.text, *OPTIONS[role]], "optional")
         return Slot(name, [known.text, "s.h"] if value == 1 and not role else [known.text])
     if hint == "bool" or (names.is_flag(name) and hint != "int"):
         # Turning a part on cannot make it look missing; a cache or a fast path is better left off.
@@ -91,7 +98,7 @@ def slot_for(name: str, known: Known, hint: str = "") -> Slot:
     guesses: list[Option] = [f"s.{guess}" for guess in GUESSES]
     return Slot(
         name,
-        ["s.dropout", "1.0"] if hint == "float" else [*guesses, "False", "None"],
+        ["s.dropout", "1.0"] if hint == "float" else [*guesses, "False", "None", VOCABULARY],
         "unknown",
         sure=False,
     )

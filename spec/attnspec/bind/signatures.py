@@ -1,15 +1,14 @@
 """A component's entry points, with their parameters sorted by what their names and defaults suggest."""
 
 import ast
-import inspect
 import re
 from dataclasses import dataclass, field
 from types import FunctionType
 
-from torch import nn
+from torch import Tensor, nn
 
 from attnspec.bind import names
-from attnspec.bind.catalogue import paths
+from attnspec.bind.catalogue import paths, texts_for
 from attnspec.bind.settings import OPTIONS, REQUIRED
 from attnspec.bind.slots import annotation, is_named, parameters
 from attnspec.cases import Sizes
@@ -35,6 +34,7 @@ class Argument:
     required: bool
     positional: bool
     within: "Argument | None" = None  # the dict or tuple of which it is an item; a tuple's items are positional
+    packed: str = ""  # how its own items are written
 
 
 @dataclass
@@ -84,23 +84,27 @@ def _numbers(role: str, sizes: Sizes) -> list[str]:
 
 def _signature(method: str, function: object, sizes: Sizes) -> Signature:
     signature, found = Signature(method), parameters(function)
-    if found and not any(map(is_named, found)):
-        found = [inspect.Parameter("x", inspect.Parameter.POSITIONAL_ONLY)]
     plain = getattr(function, "__func__", function)
     tree = syntax_of(plain) if isinstance(plain, FunctionType) else None
-    for parameter in filter(is_named, found):
-        positional = parameter.kind is not parameter.KEYWORD_ONLY
-        argument = Argument(method, parameter.name, parameter.default is REQUIRED, positional)
-        role = names.argument(parameter.name)
-        items = (
-            _items(tree, parameter.name) if tree and role != "none" and (argument.required or role == "mask") else {}
-        )
-        for name, in_order in items.items():
-            signature.add(Argument(method, name, True, in_order, argument), REQUIRED, "", sizes)
-        if tree and role == "mask" and not argument.required and _is_for_the_loss(tree, parameter.name):
+    only_starred = bool(found) and not any(map(is_named, found))
+    for parameter in found if only_starred else filter(is_named, found):
+        name, role = parameter.name, names.argument(parameter.name)
+        required, positional = parameter.default is REQUIRED, parameter.kind is not parameter.KEYWORD_ONLY
+        packed, items = _items(tree, name) if tree and role != "none" and (required or role == "mask") else ("", [])
+        argument = Argument(method, name, required, positional, None, "{}" if only_starred else packed)
+        for item in items:
+            signature.add(Argument(method, item, True, packed == "({})", argument), REQUIRED, "", sizes)
+        if items or only_starred:
+            continue
+        if tree and role == "mask" and not required and _is_for_the_loss(tree, name):
             signature.arguments.append(argument)
-        elif not items:
+        elif tree and required and (words := texts_for(name, [tree])):
+            signature.arguments.append(argument)
+            signature.others[argument] = [*sorted(words, key=lambda word: "train" not in word)]
+        else:
             signature.add(argument, parameter.default, annotation(parameter), sizes)
+    if only_starred and not signature.arguments:
+        signature.add(Argument(method, "x", True, True), REQUIRED, "", sizes)
     return signature
 
 
@@ -116,20 +120,23 @@ def _is_for_the_loss(function: ast.FunctionDef, name: str) -> bool:
     return bool(uses) and all(re.search(r"(?i)(loss|entropy|criterion)\w*\(", line) for line in uses)
 
 
-def _items(function: ast.FunctionDef, name: str) -> dict[str, bool]:
-    """What the code takes out of a parameter that holds a batch or several masks, and whether by position."""
+def _items(function: ast.FunctionDef, name: str) -> tuple[str, list[str]]:
+    """For a parameter that holds a batch or several masks: how it is written, and what the code takes out of it."""
     read = paths([function], {name})
     if keys := [path[0][1] for path in read if path[0][0] and path[0][1].isidentifier()]:
-        return dict.fromkeys(keys, False)
+        return "dict({})", list(dict.fromkeys(keys))
+    fields = list(dict.fromkeys(path[0][1] for path in read if not path[0][0]))
+    if fields and not any(hasattr(Tensor, field) for field in fields) and not names.is_config(name):
+        return "SimpleNamespace({})", fields
     uses: list[str] = []
     for statement in _simple_statements(function):
         match statement:
             case ast.Assign([ast.Tuple(targets)], ast.Name(held)) if held == name and not uses:
-                return dict.fromkeys(map(ast.unparse, targets), True)
+                return "({})", list(map(ast.unparse, targets))
         uses += re.findall(rf"(?<![\w.]){name}\b(\[\d\])?(?!(?:, \w+)* = )", ast.unparse(statement))
         if name in syntax.binds(statement):
             break
-    return dict.fromkeys([name, f"{name}_lengths"], True) if set(uses) == {"[0]", "[1]"} else {}
+    return "({})", [name, f"{name}_lengths"] * (set(uses) == {"[0]", "[1]"})
 
 
 def entry_points(built: object, sizes: Sizes) -> list[Signature]:

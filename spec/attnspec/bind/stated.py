@@ -11,13 +11,14 @@ from attnspec.loader import Neighbours
 Stated = dict[str, object]  # by the name's words
 _LINE = re.compile(r"""(?m)^\s*["']?(\w+)["']?\s*[:=]\s*["']?([\w.+-]+)["']?,?\s*(#.*)?$""")
 _SPELT = {"true": True, "false": False, "null": None, "none": None}
+_WORD = re.compile(r"[A-Za-z][\w-]{0,19}|[\w./-]+\.(json|ya?ml|toml)")
 _SECRET = re.compile("key|token|secret|passw|auth|credential")
 
 
 def is_plain(name: str, value: object) -> bool:
-    """A number, or a word such as "gelu". A report shows these, so a text that could be a secret is neither."""
+    """A number, a word such as "gelu", or a config's path. A report shows these, so none may be a secret."""
     if isinstance(value, str):
-        return bool(re.fullmatch(r"[A-Za-z][\w-]{0,19}", value)) and not _SECRET.search(name.lower())
+        return bool(_WORD.fullmatch(value)) and not _SECRET.search(name.lower())
     return value is None or type(value) in (bool, int, float)
 
 
@@ -29,7 +30,7 @@ def stated_in(neighbours: Neighbours) -> Stated:
             with suppress(ValueError, TypeError):
                 pairs.append((name, ast.literal_eval(value)))
     pairs.sort(key=lambda pair: pair[1] is None)
-    return {names.words(name): value for name, value in reversed(pairs) if is_plain(name, value)}
+    return {names.words(name): value for name, value in reversed(pairs) if name and is_plain(name, value)}
 
 
 def _in_config(text: str) -> Iterator[tuple[str, object]]:

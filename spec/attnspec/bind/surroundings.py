@@ -8,9 +8,9 @@ from dataclasses import dataclass, field, replace
 from types import ModuleType
 
 from attnspec.bind import names
-from attnspec.bind.catalogue import NOT_THERE, Definition, follow, paths, written
+from attnspec.bind.catalogue import NOT_THERE, Definition, Path, follow, paths, written
 from attnspec.bind.constructors import namespace
-from attnspec.bind.settings import OPTIONS, WIDTHS, is_number
+from attnspec.bind.settings import OPTIONS, VOCABULARY, WIDTHS, is_number
 from attnspec.cases import Sizes
 from attnspec.loader import Absent
 
@@ -42,6 +42,7 @@ class Surroundings:
     needed: list[str] = field(default_factory=list)  # settings for what the loader could not give a value
     helpful: list[str] = field(default_factory=list)  # settings that make it small, and its dropout visible
     lengths: list[str] = field(default_factory=list)  # settings for a length that the code may have fixed
+    typed: set[int] = field(default_factory=set)  # the whole numbers in its code
 
     @property
     def settings(self) -> tuple[str, ...]:
@@ -60,30 +61,38 @@ class Surroundings:
                 self.helpful.append(setting)
 
 
+def _stands_for_words(name: str, value: object, read: list[Path], user: Definition) -> bool:
+    """Whether a global is a vocabulary, or makes one, from text or files that a check does not read."""
+    if re.search(r"(?i)tokeni[sz]er(fast)?$|^(tiktoken|spm|sentencepiece)$", name):
+        return True
+    if not isinstance(value, Absent):
+        return names.setting(name) == "vocab" and id(type(value)) in user.catalogue.definitions
+    only_its_size = bool(read) and all(names.setting(path[-1][1]) in ("vocab", "padding") for path in read)
+    return names.setting(name) == "vocab" or only_its_size or f"len({name}" in user.source
+
+
 def surroundings(definition: Definition, *parts: Definition) -> Surroundings:
     catalogue, found = definition.catalogue, Surroundings()
     reach = dict.fromkeys(other for each in (definition, *parts) for other in each.reach)
     used = [d for d in reach if d.is_class or d is definition or not re.search("train|main|eval", d.name)]
     for other in used:
+        found.typed |= set(map(int, re.findall(r"\b\d+\b", other.source)))
         for scope, name in other.globals:
             alias, value = catalogue.alias_of(scope), scope.get(name)
             if alias is None or (isinstance(value, ModuleType) and value not in catalogue.modules):
                 continue
             read = paths(other.trees, {name})
-            if (
-                isinstance(value, Absent)
-                and names.setting(name) != "vocab"
-                and any(names.setting(path[-1][1]) for path in read)
-                and not value.package
-            ):
+            if _stands_for_words(name, value, read, other):
+                (found.needed if isinstance(value, Absent) else found.helpful).append(
+                    f"({alias}, {name!r}, {VOCABULARY})"
+                )
+                continue
+            if isinstance(value, Absent) and any(names.setting(path[-1][1]) for path in read) and not value.package:
                 everywhere = paths([tree for d in used for tree in d.trees], {name})
                 found.needed.append(f"({alias}, {name!r}, {namespace(catalogue, everywhere).text({})})")
                 continue
             if isinstance(value, Absent) and value.package and read:
                 continue  # a package under a short name, as L for lightning, is no size
-            if names.setting(name) == "vocab" and id(type(value)) in catalogue.definitions:  # it has read no text yet
-                found.helpful.append(f"({alias}, {name!r}, {OPTIONS['vocab'][1]})")
-                continue
             found.consider(alias, name, value)
             for path in read:
                 inner = follow(value, path)

@@ -11,6 +11,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from attnspec.cases import INPUTS, Scenario, Sizes
 from attnspec.observe.frames import GENERATED, is_users
@@ -176,7 +177,9 @@ class Bench:
             recipe = Recipe(guess.name, self.evaluate(f"lambda s: {guess.build}"), print, guess.sizes, settings)
             try:
                 self._built = key, (specimen := Specimen(recipe, guess.sizes, most))
-                self._weight = sum(t.numel() for *_, t in members(specimen.module) if isinstance(t, Tensor))
+                self._weight = sum(
+                    t.numel() for *_, t in members(specimen.module) if isinstance(t, Tensor) and not is_lazy(t)
+                )
                 self.left -= self._weight // 200_000
             except Exception as error:
                 self._built = key, error

@@ -17,6 +17,12 @@ _ALIASES |= {"concat": "cat", "concatenate": "cat", "safe_softmax": "softmax", "
 _ALIASES |= {prefix + op: op for prefix in "ir" for op in ("add", "sub", "mul", "div")} | {"itruediv": "div"}
 _DEVICE_TAKERS = ("to", "type", "cuda")
 _CASTS = ("to", "type", "half", "bfloat16")
+_TYPES = ("Bool", "Byte", "Int", "Long", "Float", "Double")
+# What names a GPU and is no operation on a tensor: a module, a name in it, and what takes its place.
+ON_THE_CPU = [
+    *((torch.cuda, f"{kind}Tensor", getattr(torch, f"{kind}Tensor")) for kind in _TYPES),
+    (torch.cuda, "current_device", lambda: 0),
+]
 HALVES = (torch.float16, torch.bfloat16)
 
 
@@ -95,6 +101,10 @@ class Lenient(TorchFunctionMode):
 
         if op == "cuda":
             return torch.Tensor.to, (args[0], moved("cuda")), {}
+        if op == "to" and len(args) > 1 and type(args[1]) is int:
+            args = (args[0], "cpu", *args[2:])
+        if type(kwargs.get("device")) is int:
+            kwargs = kwargs | {"device": "cpu"}
         return func, tuple(map(moved, args)), {key: moved(value) for key, value in kwargs.items()}
 
     def _multi_head(self, func: Any, args: Any, kwargs: Any) -> Any:

@@ -7,6 +7,7 @@ import ast
 import inspect
 import linecache
 import re
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
@@ -128,9 +129,11 @@ def syntax_of(function: FunctionType) -> ast.FunctionDef | None:
 
 
 def functions_of(cls: type) -> Iterator[FunctionType]:
-    """The user's own methods of a class, inherited ones too."""
+    """The user's own methods of a class, inherited ones too, though not from another package's base class."""
     for base in cls.__mro__:
-        for member in vars(base).values() if base is not nn.Module else ():
+        installed = "-packages" in (getattr(sys.modules.get(base.__module__), "__file__", None) or "")
+        foreign = installed and base.__module__.partition(".")[0] != cls.__module__.partition(".")[0]
+        for member in vars(base).values() if base is not nn.Module and not foreign else ():
             if isinstance(member, FunctionType | property | staticmethod | classmethod):
                 wrapped: Any = member.fget if isinstance(member, property) else member
                 function = inspect.unwrap(wrapped)

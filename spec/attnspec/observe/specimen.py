@@ -7,15 +7,17 @@ from contextlib import ExitStack, contextmanager, suppress
 from copy import copy
 from dataclasses import dataclass, field
 from functools import cached_property
+from types import ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from attnspec.cases import VECTORS, Scenario, Sizes, case
+from attnspec.cases import TOKENS, VECTORS, Scenario, Sizes, case
 from attnspec.observe.frames import Call
 from attnspec.observe.graph import Graph, Unreadable
-from attnspec.observe.lenient import HALVES, Lenient
+from attnspec.observe.lenient import HALVES, ON_THE_CPU, Lenient
 from attnspec.observe.sites import Site, find_sites
 from attnspec.observe.source import assignment, behind, text_at
 from attnspec.observe.tape import Node, Tape, tensors_in
@@ -51,6 +53,7 @@ def _set(holder: Any, name: str, value: object) -> Iterator[None]:
         else:
             delattr(holder, name) if item is _UNSET else setattr(holder, name, item)
 
+    holder = vars(holder) if isinstance(holder, ModuleType) else holder  # asking a module may import a package
     old = holder.get(name, _UNSET) if isinstance(holder, dict) else getattr(holder, name, _UNSET)
     put(value)
     try:
@@ -158,7 +161,7 @@ class Specimen:
     @contextmanager
     def conditions(self, seed: int = 0) -> Iterator[None]:
         with ExitStack() as stack:
-            for setting in self.recipe.settings(self.sizes):
+            for setting in (*ON_THE_CPU, *self.recipe.settings(self.sizes)):
                 stack.enter_context(_set(*setting))
             torch.default_generator.manual_seed(seed)
             stack.enter_context(torch.enable_grad())
@@ -261,6 +264,7 @@ class Pass:
                 mask = any(mix.follows(node) for mix in self.graph.live if mix.op == "softmax")
                 if mask or re.search("pad|mask", text_at(node.place) + node.call.code.co_name, re.IGNORECASE):
                     found.setdefault(ids, value)
+        found = self._padding_outside_torch() | found
         # A mask that compares with 0 all the same, where the model has been told of another id, hides no padding.
         told = [v for _, _, m in members(self.module) if isinstance(m, nn.Module) for v in _padding_ids(m)]
         told += _padding_ids(self.module) if isinstance(self.module, nn.Module) else []
@@ -268,6 +272,18 @@ class Pass:
         found = {name: id_ for name, id_ in found.items() if id_ >= 0}  # no token can have another
         # A model that knows a padding id for one sequence has one for the other.
         return {name: found.get(name, id_) for id_ in list(found.values())[:1] for name in ("tokens", "source")}
+
+    def _padding_outside_torch(self) -> dict[str, int]:
+        """A mask that is made in NumPy, or in a loop, arrives as a constant that marks where one id stands."""
+        marks = [n.value.numpy() == 0 for n in self.tape.nodes if n.op == "leaf" and not n.learned and len(n.shape) > 1]
+        found = {}
+        for name in set(TOKENS) & set(self.tensors):
+            ids = self.inputs[name]
+            rows = [m.reshape(len(ids), -1, m.shape[-1])[:, -1] for m in marks if (len(m), m.shape[-1]) == ids.shape]
+            for id_ in set(ids.ravel().tolist()):
+                if any(len(np.unique(row == (ids == id_))) == 1 and len(np.unique(row)) == 2 for row in rows):
+                    found[name] = id_
+        return found
 
     def place(self) -> Place:
         """The outermost line of the user's."""
@@ -286,7 +302,11 @@ def _padding_ids(module: nn.Module) -> list[int]:
         for name, value in vars(module).items()
         if re.search(r"(?i)pad(ding)?(_?(token_)?i(d|dx|ndex)|_token)?$", name)
     )
-    return [value for value in named if type(value) is int and not isinstance(module, nn.modules.conv._ConvNd)]
+    return [
+        int(value)
+        for value in named
+        if isinstance(value, int) and not isinstance(value, bool) and not isinstance(module, nn.modules.conv._ConvNd)
+    ]
 
 
 def _compared_with(node: Node) -> int | None:

@@ -95,6 +95,8 @@ def tensors_in(value: object) -> Iterator[Tensor]:
             yield from tensors_in(item)
     elif hasattr(value, "__dataclass_fields__"):
         yield from tensors_in(vars(value))
+    elif not callable(value):
+        yield from (item for item in getattr(value, "__dict__", {}).values() if isinstance(item, Tensor))
 
 
 def _on_a_copy(func: Callable[..., Any]) -> Callable[..., Tensor]:
