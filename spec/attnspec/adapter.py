@@ -63,8 +63,9 @@ class Vocabulary(int):
     def __len__(self) -> int:
         return int(self)
 
-    def __getitem__(self, token: object) -> int:
-        return self if type(token) is int else 0
+    def __getitem__(self, token: object) -> object:
+        """A model that looks its words up itself is given ids for words."""
+        return token if isinstance(token, Tensor) else self if type(token) is int else 0
 
     def __iter__(self) -> Iterator[int]:
         return iter(range(self))

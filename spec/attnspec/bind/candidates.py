@@ -17,6 +17,7 @@ _BUSY = (
     r"\.backward\(|\.step\(|\bopen\(|\.fit\(|DataLoader|load_dataset|download|from_pretrained|input\(|\.save\(|plt\."
 )
 _PARTS = r"(?i)(layer|rms)_?norm|feed_?forward|ffn|position"
+_AROUND = r"(Loss|Criterion|Scheduler|Optimizer|Dataset|Tokenizer)$"
 _WHOLES = r"(?i)encoder|decoder|transformer|block|layer$|stack|seq2seq|gpt|bert"
 
 
@@ -42,6 +43,8 @@ def looks_like_a_part(definition: Definition) -> bool:
     """If so, and it cannot be bound, the run is incomplete."""
     if _is_recurrent(definition) or not definition.is_module:
         return definition.has_attention and not _is_recurrent(definition)
+    if re.search(_AROUND, definition.name) and not definition.has_attention:
+        return False
     attends = re.search("(?i)att(n|ention)", definition.name) and (
         definition.lacks_globals or re.search("(?i)softmax|matmul|bmm|einsum| @ ", definition.source)
     )
@@ -67,7 +70,7 @@ def is_candidate(definition: Definition) -> bool:
     source = definition.source
     if not definition.is_class:
         return (definition.has_attention or definition.has_sinusoids) and not re.search(_BUSY, source)
-    runs = any(function.__name__ in ("forward", "__call__", "decode") for function in definition.functions)
+    runs = any(function.__name__ in ("forward", "__call__", "call", "decode") for function in definition.functions)
     if not definition.is_module:
         return runs and definition.has_attention and not re.search(_BUSY, source)
     runs |= definition.value.forward is not nn.Module.forward or definition.has_attention

@@ -11,7 +11,7 @@ from attnspec.bind import names
 from attnspec.bind.catalogue import Catalogue, Definition, Path, follow, paths, texts_for, written
 from attnspec.bind.settings import REQUIRED, VOCABULARY, WIDTHS, Known, reconciled, slot_for, stated_for
 from attnspec.bind.slots import Slot, Template, annotation, is_named, parameters
-from attnspec.bind.stated import Stated
+from attnspec.bind.stated import Stated, label
 from attnspec.loader import Absent
 
 _STOCK = {
@@ -22,6 +22,7 @@ _STOCK = {
     "torch.nn.Linear(s.d_ff, s.d_model))",
 }
 _SPECIAL = {"(?i)pos|seg": r"(?i)po\w?s|seg|pe", "(?i)norm": "(?i)norm|ln"}  # given only to a name that asks for them
+_MAY_BE_KINDS = ("unknown", "activation", "max_len", "d_model")  # `positions` and `embedding` may name a kind
 _NOTHING: Stated = {}
 _DEEPEST = 3  # built parts within built parts
 
@@ -39,43 +40,56 @@ def _signature(definition: Definition) -> list[inspect.Parameter]:
         if definition.is_class and not named:
             bases = (other for other in definition.refers_to if other.value in definition.value.__bases__)
             more += [parameter for base in bases for parameter in _signature(base)]
-        for other in definition.refers_to:
-            if other.is_module and (call := re.search(rf"\b{other.name}\((.*)\*\*{rest.name}\)", definition.source)):
-                passed = (p for p in _signature(other) if p.default is not REQUIRED or not call[1])
-                more += [p.replace(kind=p.KEYWORD_ONLY) for p in passed if f"{p.name}=" not in call[1]]
+        more += _spread(definition, rest.name)
         named = {parameter.name: parameter for parameter in more} | named
     return list(named.values())
+
+
+def _spread(definition: Definition, name: str) -> list[inspect.Parameter]:
+    """The parameters of its parts that the code fills with `**name`."""
+    if not re.search(rf"\*\*(self\.)?{name}\b", definition.source):
+        return []
+    found, parts = [], {other.name: other for other in definition.refers_to if other.is_module}
+    for call in (node for tree in definition.trees for node in ast.walk(tree) if isinstance(node, ast.Call)):
+        if label(call.func) in parts and any(not k.arg and label(k.value) == name for k in call.keywords):
+            given = {keyword.arg for keyword in call.keywords}
+            rest = _signature(parts[label(call.func)])[len(call.args) :]
+            found += [
+                parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in rest if parameter.name not in given
+            ]
+    return list({parameter.name: parameter for parameter in found}.values())
 
 
 def constructor(definition: Definition, within: tuple[Definition, ...] = (), stated: Stated = _NOTHING) -> Template:
     slots = []
     for parameter in _signature(definition):
-        required, hint = parameter.default is REQUIRED or isinstance(parameter.default, Absent), annotation(parameter)
-        slot = _informed(parameter.name, Known(parameter.default), stated, hint)
-        if (
-            required
-            and slot.role in ("unknown", "activation", "max_len", "d_model")
-            and (kinds := _kinds(definition, parameter))
-        ):
-            slot = Slot(slot.name, [*kinds, *slot.options], "kind", sure=False)
-        if slot.role == "padding":  # parts that are built one by one must agree on it
-            slot.options = [*_default_padding(definition), *slot.options]
-        if (
-            hint not in ("int", "float", "bool", "str")
-            and slot.role not in ("kind", "loss", "table")
-            and len(within) <= _DEEPEST
-        ):
-            parts = list(_parts(definition, parameter, (*within, definition), stated)) if required else []
-            configs = list(_configs(definition, parameter, (*within, definition), required, stated))
-            if required and is_called(definition, parameter.name) and not names.is_config(parameter.name):
-                configs = []
-            if parts and (not configs or is_called(definition, parameter.name)):
-                slot = Slot(slot.name, [*parts, *slot.options], "part")
-            elif configs:
-                slot = Slot(slot.name, list(dict.fromkeys([*configs, *slot.options, VOCABULARY])), "config")
-        slot.positional = parameter.kind is parameter.POSITIONAL_ONLY
-        slots.append(slot)
+        slots.append(_slot(definition, parameter, (*within, definition), stated))
+        slots[-1].positional = parameter.kind is parameter.POSITIONAL_ONLY
     return Template(definition.text, reconciled(slots))
+
+
+def _slot(definition: Definition, parameter: inspect.Parameter, within: tuple[Definition, ...], stated: Stated) -> Slot:
+    """What the code does with a parameter counts before what its name suggests."""
+    name, hint = parameter.name, annotation(parameter)
+    required = parameter.default is REQUIRED or isinstance(parameter.default, Absent)
+    slot = _informed(name, Known(parameter.default), stated, hint)
+    if required and slot.role in _MAY_BE_KINDS and (kinds := _kinds(definition, parameter)):
+        return Slot(name, [*kinds, *slot.options], "kind", sure=False)
+    if required and (spread := _spread(definition, name)):
+        inner = [_informed(p.name, Known(p.default), stated, annotation(p)) for p in spread]
+        return Slot(name, [Template("dict", reconciled(inner))], "spread")
+    if slot.role == "padding":  # parts that are built one by one must agree on it
+        slot.options = [*_default_padding(definition), *slot.options]
+    if hint in ("int", "float", "bool", "str") or slot.role in ("loss", "table") or len(within) > _DEEPEST + 1:
+        return slot
+    called = required and is_called(definition, name)
+    parts = list(_parts(definition, parameter, within, stated)) if required else []
+    configs = (
+        [] if called and not names.is_config(name) else list(_configs(definition, parameter, within, required, stated))
+    )
+    if parts and (called or not configs):
+        return Slot(name, [*parts, *slot.options], "part")
+    return Slot(name, list(dict.fromkeys([*configs, *slot.options, VOCABULARY])), "config") if configs else slot
 
 
 def _kinds(definition: Definition, parameter: inspect.Parameter) -> list[str]:

@@ -64,7 +64,7 @@ def _is_certain(search: Search, found: Found, error: BaseException, place: Place
     if isinstance(error, TypeError) and re.search(
         r"missing \d+ required|unexpected keyword|positional arg", str(error)
     ):
-        return not parts and not re.search(r"\*\w*args", text_at(place))
+        return not parts and not re.search(r"[(, ]\*+\w", text_at(place))
 
     # Any other error must come after the input has been taken, on a call in which nothing was guessed.
     run, plan = found.trial.run, found.plan

@@ -14,7 +14,6 @@ from attnspec.bind.signatures import Argument
 from attnspec.bind.trials import Trial
 from attnspec.cases import Scenario
 from attnspec.diagnose.masks import is_borrowed
-from attnspec.observe.frames import raised_at
 from attnspec.observe.graph import Unreadable
 from attnspec.observe.masking import asked
 from attnspec.observe.scores import Scores
@@ -123,13 +122,10 @@ def get_through(plan: Plan, trial: Trial, attempt: Attempt) -> tuple[Plan, Trial
     def run(plan: Plan, argument: Argument, form: Form) -> Trial:
         return attempt(plan.given(argument, form.text), "open")
 
-    def obstacle(trial: Trial) -> object:
-        return trial.error and (str(trial.error), raised_at(trial.error, ""))
-
     for argument in plan.masks * min(len(plan.masks), 2):
-        start, stuck, unmoved = plan, obstacle(trial), 0
+        start, stuck, unmoved = plan, trial.obstacle, 0
         for form, tried in _tries(argument, trial, alone, partial(run, start, argument)):
-            moved = obstacle(tried) != stuck
+            moved = tried.obstacle != stuck
             if tried.rank > trial.rank or (moved and tried.rank == trial.rank and plan is start):
                 plan, trial = start.given(argument, form.text), tried
             if trial.rank.readable:

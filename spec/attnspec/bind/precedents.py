@@ -110,7 +110,7 @@ class _Reader:
         given = {} if any(isinstance(node, ast.Starred) for node in call.args) else given
         given |= {keyword.arg: keyword.value for keyword in call.keywords if keyword.arg}
         for number, guessed in enumerate(template.slots):
-            if guessed.name in given and guessed.role != "config":
+            if guessed.name in given and guessed.role not in ("config", "spread"):
                 slot = self._slot(given[guessed.name], [guessed.name])
                 followed &= slot is not None
                 if slot:

@@ -16,6 +16,7 @@ from attnspec.bind import names
 from attnspec.bind.calls import LAYOUTS, Plan, layouts, plans
 from attnspec.bind.masks import get_through
 from attnspec.bind.settings import WIDTHS, Known, nameless, reconciled, slot_for, spare_sizes
+from attnspec.bind.signatures import entry_points
 from attnspec.bind.slots import Choice, Slot, Template
 from attnspec.bind.surroundings import Surroundings, own_sizes
 from attnspec.bind.trials import GOOD, Bench, Exhausted, Guess, Trial
@@ -78,6 +79,8 @@ class Search:
                 except Exception as error:
                     self._note(Found(None, Trial(guess, error), choice))
                     continue
+                if not entry_points(built, guess.sizes):
+                    return None
                 guess = _fitted(guess, built)
                 before = self.best
                 if promising := self._promising(guess):
@@ -158,7 +161,7 @@ class Search:
             return guess
         known = best.trial.guess.sizes
         alike = replace(guess, sizes=replace(guess.sizes, B=known.B, L=known.L, S=known.S, max_len=known.max_len))
-        if _merit(self.attempt(alike, best.plan)) > _merit(best.trial):
+        if _is_better(self.attempt(alike, best.plan), best.trial):
             return guess
         tied = replace(guess, sizes=_tied(guess.sizes))  # the code may have fixed both its width and its length
         wider = guess.sizes.d_model != known.d_model and "s.max_len" in guess.build
@@ -172,7 +175,7 @@ class Search:
         return not unsure or _merit(self.best.trial)[:2] == (GOOD, True)
 
     def _note(self, found: Found) -> None:
-        if self.best is None or _merit(found.trial) > _merit(self.best.trial):
+        if self.best is None or _is_better(found.trial, self.best.trial):
             self.best = found
             self.first = self.first if found.choice else found
 
@@ -280,6 +283,14 @@ class Search:
 
 def _tied(sizes: Sizes) -> Sizes:
     return replace(sizes, L=_TIED_LENGTH, S=_TIED_LENGTH, max_len=_TIED_LENGTH)
+
+
+def _is_better(trial: Trial, best: Trial) -> bool:
+    """A deeper model gets further before the same error, and is no better for that."""
+    if _merit(trial) <= _merit(best):
+        return False
+    rebuilt = trial.guess.build != best.guess.build and bool(trial.run and best.run)
+    return not (rebuilt and trial.error and trial.obstacle == best.obstacle)
 
 
 def _merit(trial: Trial) -> tuple[object, ...]:

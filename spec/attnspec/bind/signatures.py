@@ -24,6 +24,7 @@ _FILLERS = {
     "padding": "0",
     "none": "None",
 }
+_PLAIN = {"batch": ["SEQUENCE.size(0)"], "max_len": ["SEQUENCE.size(1)", "1"], "ratio": ["1.0"], "N": ["1"]}
 _NUMBERS = ("dropout", "scale", "d_k", "h", "device")
 
 
@@ -60,6 +61,8 @@ class Signature:
                 )
         elif first:
             self.sequences.append(argument)
+        elif argument.required and role is None and size in _PLAIN and _is_a_number(name):
+            self.others[argument] = [*_PLAIN[size], "None"]
         elif role == "mask" and hint != "int":
             self.masks.append(argument)
         elif role in _FILLERS or (
@@ -75,6 +78,11 @@ class Signature:
             self.sequences.append(argument)
         else:
             self.masks.append(argument)
+
+
+def _is_a_number(name: str) -> bool:
+    """`seq` and `context` are sequences, though a constructor's parameter of such a name is a length."""
+    return bool(re.search(r"size|len|ratio|max|steps|^(n|bs|bsz)$", names.words(name)))
 
 
 def _numbers(role: str, sizes: Sizes) -> list[str]:
@@ -147,6 +155,8 @@ def entry_points(built: object, sizes: Sizes) -> list[Signature]:
     for name in ("forward", "__call__"):
         if getattr(type(built), name) is not getattr(nn.Module, name):
             return [_signature("module", getattr(built, name), sizes)]
+    if callable(getattr(type(built), "call", None)):
+        return [_signature("module.call", built.call, sizes)]
     for pair in (("encode", "decode"), ("encoder", "decoder")):
         halves = {f"module.{name}": getattr(built, name, None) for name in pair}
         if all(map(callable, halves.values())):

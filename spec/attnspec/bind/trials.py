@@ -93,6 +93,10 @@ class Trial:
         return [(file, line) for frame, line in frames if is_users(file := frame.f_code.co_filename)]
 
     @property
+    def obstacle(self) -> object:
+        return self.error and (str(self.error), self._frames[-1:])
+
+    @property
     def built_up_to(self) -> list[int]:
         """How far a constructor that raised got: its line, then that of the one that it called, and so on."""
         return [] if self.run else [line for _, line in self._frames]

@@ -253,6 +253,10 @@ class Pass:
 
     @cached_property
     def sites(self) -> list[Site]:
+        tables = [node for node in self.tape.nodes if node.op == "embedding" and not node.roots]
+        for node in (n for n in self.tape.nodes if n.op == "softmax" and not n.roots and len(n.shape) > 2):
+            if any(map(node.follows, tables)):
+                raise Unreadable(f"the attention at {node.place.cited} runs on embeddings not made from its input")
         return find_sites(self.graph)
 
     def padding(self) -> dict[str, int]:
