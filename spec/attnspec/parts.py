@@ -126,6 +126,7 @@ class Norm:
     run: Function
     parameters: list[Array]
     statistics_at: Place
+    built_at: Callable[[], Place]  # the line that makes its module
 
 
 @dataclass

@@ -64,18 +64,36 @@ def widened(norm: Norm) -> Array:
     return wide
 
 
+def _response(norm: Norm, x: Array) -> float:
+    """The size of the output, without the bias."""
+    return float(np.linalg.norm(norm.run(x) - norm.run(-x)))
+
+
 def has_epsilon_outside(norm: Norm) -> bool:
     """σ + ε and √(σ² + ε) part ways as σ shrinks."""
     unit = oracle.layer_norm(norm.input, np.ones(1), np.zeros(1), 0)
 
-    def response(sigma: float) -> float:
-        return float(np.linalg.norm(norm.run(sigma * unit) - norm.run(-sigma * unit)))
-
-    full = response(100)
+    full = _response(norm, 100 * unit)
     for sigma in 10.0 ** -np.arange(1, 13):
-        if 0.02 < (first := response(sigma) / full) < 0.9:
-            return isclose((1 / first - 1) * 2, full / response(sigma / 2) - 1, rel_tol=0.02)
+        if 0.02 < (first := _response(norm, sigma * unit) / full) < 0.9:
+            return isclose((1 / first - 1) * 2, full / _response(norm, sigma / 2 * unit) - 1, rel_tol=0.02)
     return False
+
+
+def large_epsilon(norm: Norm) -> float | None:
+    """The ε, if it is a norm once the input is so large that even that ε does not matter."""
+    unit = oracle.layer_norm(norm.input, np.ones(1), np.zeros(1), 0)
+    vast = gains(norm, unit, 1e8 * unit)
+    factors = [f for f in (1, sqrt(1 - 1 / unit.shape[-1])) if any(close(ratio, f) for ratio in vast)]
+    if not factors:
+        return None
+    # Read as σ + ε and as √(σ² + ε), from how much of the output is left at two values of σ.
+    left = {sigma: _response(norm, sigma * unit) / _response(norm, 1e8 * unit) for sigma in (1, 10)}
+    for power in (2, 1) if all(left.values()) else ():
+        first, second = ((sigma / factors[0]) ** power * (share**-power - 1) for sigma, share in left.items())
+        if first > 0 and isclose(first, second, rel_tol=0.02):
+            return first
+    return None
 
 
 def normalisation(norm: Norm) -> Iterator[Diagnosis]:
@@ -93,6 +111,10 @@ def normalisation(norm: Norm) -> Iterator[Diagnosis]:
         yield said("norm-unbiased-std", norm.place, "adds its epsilon outside the square root.")
     elif gains(norm, wide / np.sqrt((wide**2).mean(-1, keepdims=True)), wide):
         yield said("rms-norm", norm.place, "divides by the root mean square and does not subtract the mean.")
+    elif epsilon := large_epsilon(norm):
+        yield said(
+            "norm-epsilon-large", norm.built_at(), f"has a norm with ε = {epsilon:.3g}, which hardly normalises."
+        )
     else:
         yield said("unexplained", norm.place, "first differs at the norm: it is not gain · (x − mean) / σ + bias.")
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 from torch import nn
@@ -202,7 +202,20 @@ def observe_norm(block: Block) -> Norm:
         run=graph.function(block.start, block.end),
         parameters=[array(leaf.value).ravel() for leaf in block.weights],
         statistics_at=next((node for node in reversed(block.inside) if node.op in _REDUCTIONS), block.key).place,
+        built_at=partial(_built_at, block),
     )
+
+
+def _built_at(norm: Block) -> Place:
+    """The line that makes a norm's module. A norm that is written out in a layer has only its own."""
+    owner = norm.call.owner()
+    inside = (node for node in norm.graph.live if owner in node.call.chain())
+    if not any(map(is_dense, inside)):
+        for holder in (call.module for call in owner.chain() if isinstance(call.module, nn.Module)):
+            for name, child in holder.named_children():
+                if owner.module in child.modules():
+                    return assignment(holder, name, norm.key.place)
+    return norm.key.place
 
 
 def observe_feed_forward(block: Block) -> FeedForward:
