@@ -194,14 +194,16 @@ def _gates(node: Node, taken: set[Node]) -> bool:
 
 
 def observe_norm(block: Block) -> Norm:
-    graph = block.graph
+    graph, module = block.graph, block.call.owner().module
+    last_reduction = next((node for node in reversed(block.inside) if node.op in _REDUCTIONS), block.key)
+    told_to = isinstance(module, nn.LayerNorm) and len(module.normalized_shape) > 1
     return Norm(
         place=block.key.place,
         op=block.key.op,
         input=graph.random.standard_normal(graph.sequence(block.start).shape),
         run=graph.function(block.start, block.end),
         parameters=[array(leaf.value).ravel() for leaf in block.weights],
-        statistics_at=next((node for node in reversed(block.inside) if node.op in _REDUCTIONS), block.key).place,
+        statistics_at=_built_at(block) if told_to else last_reduction.place,
         built_at=partial(_built_at, block),
     )
 
