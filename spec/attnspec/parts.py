@@ -147,6 +147,7 @@ class Sublayer:
     routed: bool  # a mixture of experts
     gated: bool  # a learned factor is on the way to the sum
     extra_terms: bool  # a third tensor joins the sum
+    skip_twice: bool  # and it is the skip again
     entangled: bool  # its input is made from x, but is not x
     norm_after: bool
     dropped_norm: Place | None  # a norm of its input or its sum whose result goes nowhere

@@ -79,7 +79,7 @@ def residual(layer: Layer) -> Iterator[Diagnosis]:
                 if s.skip is not None and close(s.skip, s.input)
                 else "another tensor than its input"
             )
-            what = "a second tensor" if s.extra_terms else what
+            what = "its input twice" if s.skip_twice else "a second tensor" if s.extra_terms else what
             swapped = ["cross-attention-wiring"] * (s.kind == "cross-attention")  # its skip may follow its queries
             yield said("residual-wrong-input", s.sum_place, f"adds {what} to the output of its {s.kind}.", *swapped)
 

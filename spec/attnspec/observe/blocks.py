@@ -159,7 +159,7 @@ def find_feed_forwards(graph: Graph, taken: set[Node]) -> Iterator[Block]:
             yield Block(graph, "feed-forward", start, graph.origin(end) or end, key, call)
 
 
-def _run_of(node: Node, ops: Collection[str]) -> Node:
+def run_of(node: Node, ops: Collection[str]) -> Node:
     """The end of the steps of these kinds that follow a value, with nothing branching off."""
     while len(node.children) == 1 and node.children[0].op in ops:
         node = node.children[0]
@@ -169,12 +169,12 @@ def _run_of(node: Node, ops: Collection[str]) -> Node:
 def _last_of_network(key: Node, taken: set[Node]) -> Node:
     """With any square map that follows at once, since two linear maps are one; and with any activation."""
     last = settled(key)
-    match _run_of(last, {"dropout"}).children:
+    match run_of(last, {"dropout"}).children:
         case [dense] if (
             is_dense(dense) and dense not in taken and dense.shape == last.shape and not _gates(dense, taken)
         ):
             return _last_of_network(dense, taken)
-    last = _run_of(last, ACTIVATIONS | {"dropout"})
+    last = run_of(last, ACTIVATIONS | {"dropout"})
     while last.op == "dropout":
         last = last.live_parents[0]
     return last
@@ -182,7 +182,7 @@ def _last_of_network(key: Node, taken: set[Node]) -> Node:
 
 def _is_last_gate(node: Node) -> bool:
     """A product of two branches that goes into a sum, with no map after it."""
-    readers = _run_of(node, {"dropout"}).children
+    readers = run_of(node, {"dropout"}).children
     sums = bool(readers) and all(reader.op == "add" and len(reader.live_parents) > 1 for reader in readers)
     return node.op == "mul" and len(node.live_parents) > 1 and sums
 

@@ -5,7 +5,7 @@ from functools import partial
 from itertools import pairwise, takewhile
 from typing import Literal
 
-from attnspec.observe.blocks import Block, attention_block, find_feed_forwards, find_mixtures, find_norms
+from attnspec.observe.blocks import Block, attention_block, find_feed_forwards, find_mixtures, find_norms, run_of
 from attnspec.observe.frames import Call, common, is_users
 from attnspec.observe.graph import Graph, Unreadable, is_dense, on_source_side, same
 from attnspec.observe.sites import Feed
@@ -27,10 +27,11 @@ class Step:
     after: Block | None = None
     join: Node | None = None
     skip: Node | None = None
+    again: Node | None = None  # a further sum that adds the skip once more
 
     @property
     def result(self) -> Node:
-        return self.after.end if self.after else self.join or self.block.end
+        return self.after.end if self.after else self.again or self.join or self.block.end
 
     @property
     def entry(self) -> Node:
@@ -87,7 +88,15 @@ class Wiring:
                 step.join = node
                 step.skip = next((p for p in node.live_parents if not p.follows(out)), node.live_parents[0])
                 step.on_branch = next((n for n in self.norms if n.start.follows(out) and node.follows(n.end)), None)
+                step.again = self._adds_again(node, step.skip)
                 return
+
+    def _adds_again(self, total: Node, skip: Node) -> Node | None:
+        normed = next((norm.end for norm in self.norms if norm.start is total), total)
+        match run_of(normed, MOVES).children:
+            case [node] if node.op == "add" and any(self.equal(parent, skip) for parent in node.live_parents):
+                return node
+        return None
 
     def _assign_norms(self, layer: list[Step], stack: list[Step]) -> None:
         scope = _scope(layer)
@@ -95,7 +104,8 @@ class Wiring:
         free = [norm for norm in free if all(norm is not step.after for step in stack) and not self._is_dropped(norm)]
 
         def follower(step: Step) -> Block | None:
-            end, later = step.join or step.block.end, [s.block.end for s in stack[stack.index(step) + 1 :]]
+            end = step.again or step.join or step.block.end
+            later = [s.block.end for s in stack[stack.index(step) + 1 :]]
             fitting = (n for n in free if n.start.follows(end) and not any(map(n.start.follows, later)))
             return next(fitting, None)
 
@@ -215,7 +225,7 @@ class Wiring:
         if not step.join:  # its sum may lie beyond a map that belongs to nothing
             sums = (node for node in x.children if node.op == "add" and node.follows(block.end))
             self._refuse_stray_maps(graph.between([block.end], sums))
-        total = step.after.start if step.after and step.join else step.join
+        total = step.after.start if step.after and step.join else step.again or step.join
         branch = graph.between([block.end], [step.join]) if step.join else []
         beyond = [
             *(step.result.children if step.after else ()),
@@ -235,6 +245,7 @@ class Wiring:
             place_in_layer=replace(place, component=scope.owner().name),
             extra_terms=total is not step.join
             and any(len(n.live_parents) > 1 for n in graph.between([step.join or x], [total or x])),
+            skip_twice=step.again is not None,
             entangled=step.entry.follows(x),
             sum_place=total.place
             if total
