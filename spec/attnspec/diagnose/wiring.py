@@ -1,13 +1,29 @@
 """Causes in how sub-layers, layers and stacks are joined."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import wraps
 from itertools import combinations
 
 import numpy as np
 
 from attnspec.diagnose.common import close, said
 from attnspec.parts import Layer, Stack, Sublayer
-from attnspec.rules import Diagnosis
+from attnspec.rules import ANY_FAULT, Diagnosis
+
+Why = Callable[[Layer], Iterator[Diagnosis]]
+
+
+def _if_finite(why: Why) -> Why:
+    """NaN equals nothing, so a layer that is full of it would seem to be wired wrongly everywhere."""
+
+    @wraps(why)
+    def guarded(layer: Layer) -> Iterator[Diagnosis]:
+        if all(np.isfinite(s.x).all() and np.isfinite(s.output).all() for s in layer.sublayers):
+            yield from why(layer)
+        else:
+            yield said("unexplained", layer.place, "has values that are not finite in a layer.", *ANY_FAULT)
+
+    return guarded
 
 
 def reads_x(sublayer: Sublayer) -> bool:
@@ -31,6 +47,7 @@ def _is_weighted(s: Sublayer) -> bool:
     return bool((factors > 1e-3).all()) and close(terms @ factors, s.sum.ravel())
 
 
+@_if_finite
 def order(layer: Layer) -> Iterator[Diagnosis]:
     if layer.parallel:
         yield said("parallel-sublayers", layer.sublayers[0].place, "runs its attention and feed-forward side by side.")
@@ -48,6 +65,7 @@ def order(layer: Layer) -> Iterator[Diagnosis]:
             )
 
 
+@_if_finite
 def residual(layer: Layer) -> Iterator[Diagnosis]:
     if layer.parallel:
         yield from order(layer)
@@ -84,6 +102,7 @@ def residual(layer: Layer) -> Iterator[Diagnosis]:
             yield said("residual-wrong-input", s.sum_place, f"adds {what} to the output of its {s.kind}.", *swapped)
 
 
+@_if_finite
 def norms(layer: Layer) -> Iterator[Diagnosis]:
     for s in layer.sublayers:
         if s.normed_from is not None:
