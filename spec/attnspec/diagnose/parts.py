@@ -29,7 +29,7 @@ def is_position_wise(function: Function, x: Array) -> bool:
 
 def activation(network: FeedForward) -> Iterator[Diagnosis]:
     if not is_affine(network.ending, network.ending_width):
-        yield said("ffn-activation-last", network.last_place, "applies an activation after its second linear map.")
+        yield said("ffn-activation-last", network.last_place, "applies an activation after its last linear map.")
     elif is_affine(network.activation, network.hidden_width):
         yield said("ffn-no-activation", network.place, "has no activation, so its two maps are one linear map.")
     elif network.normed:

@@ -149,6 +149,7 @@ def find_feed_forwards(graph: Graph, taken: set[Node]) -> Iterator[Block]:
             and end
             and not others
             and not _gates(last, taken)
+            and not _goes_on(last, taken)
             and graph.sequence(start).shape == graph.sequence(end).shape
         ):
             steps = graph.between([start], [key])
@@ -178,6 +179,17 @@ def _last_of_network(key: Node, taken: set[Node]) -> Node:
     while last.op == "dropout":
         last = last.live_parents[0]
     return last
+
+
+def _goes_on(last: Node, taken: set[Node]) -> bool:
+    """Whether it leads only into more maps that come back to this width. Such a chain is one network."""
+    node = last
+    while len(node.children) == 1 and (node := node.children[0]) not in taken:
+        if is_dense(node) and node.shape == last.shape:
+            return True
+        if not (is_dense(node) or node.op in MOVES | ACTIVATIONS):
+            break
+    return False
 
 
 def _is_last_gate(node: Node) -> bool:
