@@ -272,11 +272,14 @@ class Wiring:
             dropped_at=next((node.place for node in beyond if node.rate), replace(place, component=scope.owner().name)),
             weights=block.identity,
             made_at=partial(made_twice, block.call),
-            norms=[
-                (norm.identity, partial(made_twice, norm.call, _called_at(norm.call, scope, norm.key.place)))
-                for norm in norms
-            ],
+            norms=[(norm.identity, partial(self._reused_at, norm, scope)) for norm in norms],
         )
+
+    def _reused_at(self, norm: Block, scope: Call) -> Place:
+        """A line of the innermost module that uses this norm twice, be it a layer or a part of one."""
+        earlier = [n for n in self.norms if n.key.number < norm.key.number and n.identity == norm.identity]
+        inner = common(earlier[-1].call, norm.call) if earlier else scope
+        return made_twice(norm.call, _called_at(norm.call, inner if scope in inner.chain() else scope, norm.key.place))
 
 
 def _memory(feeds: list[Feed]) -> Node | None:
