@@ -27,7 +27,7 @@ def observe_attention(
     graph, scores = site.graph, Scores(site)
     queries, keys, values = site.rows
     operands = (queries, keys, values)
-    projections = _projections(site, operands, role == "alone")
+    projections = _projections(site, operands, role)
     gains = [projection.gain or 1 for projection in projections]
 
     given = site.fed(lambda zeros: graph.random.standard_normal(zeros.shape))
@@ -153,14 +153,14 @@ def _affine(function: Function, shape: tuple[int, ...]) -> tuple[Array, Array]:
 
 
 def _projections(
-    site: Site, operands: tuple[Gather, Gather, Gather], alone: bool
+    site: Site, operands: tuple[Gather, Gather, Gather], role: Role
 ) -> tuple[Projection, Projection, Projection]:
     graph = site.graph
     vector = graph.random.standard_normal(max(graph.sequence(source).shape[2] for source in site.sources))
     level = site.read(site.fed(lambda zeros: zeros + vector[: zeros.shape[2]]), *site.vectors)
     uniform = [a - b for a, b in zip(level, site.read(site.fed(lambda zeros: zeros), *site.vectors), strict=True)]
     spoiled = site.read(site.fed(lambda zeros: np.where(np.arange(zeros.shape[2]), zeros, np.nan)), *operands)
-    reads, should_read, blamed = _inputs(site, alone)
+    reads, should_read, blamed = _inputs(site, role)
 
     def projection(i: int) -> Projection:
         feed, operand = site.feeds[i], operands[i]
@@ -228,11 +228,11 @@ def _weight_gain(dense: Node) -> float:
     return next((_ratio(c, c.parents[0]) for c in scaled), 1.0)
 
 
-def _inputs(site: Site, alone: bool) -> tuple[list[str], list[str], Place | None]:
+def _inputs(site: Site, role: Role) -> tuple[list[str], list[str], Place | None]:
     """What Q, K and V read, what they should, and the call that is to blame if it is not the attention itself."""
     graph, sources = site.graph, [feed.source for feed in site.feeds]
     roots: list[str] = [name for name in ("x", "q", "memory", "k", "values", "v") if name in graph.tape.inputs]
-    if len(roots) > 1 and alone:
+    if len(roots) > 1 and role == "alone":
         return [min(source.roots) for source in sources], (roots + roots[-1:] * 2)[:3], None
 
     distinct: list[Node] = []
@@ -251,6 +251,7 @@ def _inputs(site: Site, alone: bool) -> tuple[list[str], list[str], Place | None
     owned = sum(node.op == "softmax" and site.call.owner() in node.call.chain() for node in graph.live)
     arguments = arguments if len(arguments) > 2 and owned <= len(site.mixes) else []
     others = [read for read in (*reads[1:], *arguments) if read.startswith("memory")]
+    others += [reads[1]] * (role == "stack" and site.recalls)
     should_read = [reads[own], *[others[0] if others else reads[0]] * 2]
     callers_fault = sorted(arguments) == sorted(reads)
     return reads, should_read, site.call.owner().site if callers_fault else None

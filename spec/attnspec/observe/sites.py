@@ -10,7 +10,7 @@ from functools import cached_property
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from attnspec.observe.frames import Call, common
 from attnspec.observe.graph import (
@@ -86,6 +86,7 @@ def find_sites(graph: Graph) -> list["Site"]:
         sites.append(Site(graph, heads, joined, {dense for site in sites for dense in site.w_o}))
         mixes = [mix for mix in mixes if all(mix is not head for head in heads)]
         _tell_sides_apart(sites[-1], sites[:-1])
+        sites[-1].recalls = _recalls(sites[-1], sites[:-1])
     return sites
 
 
@@ -101,6 +102,18 @@ def _tell_sides_apart(site: "Site", earlier: list["Site"]) -> None:
     if own and target and queries.follows(target) and on_source_side(queries):
         raise Mismatch(own[0].place, "the decoder embeds the source, and the target is never embedded")
     raise Unreadable(f"its decoder and its encoder, which meet at {site.mixes[0].place.cited}, read the same sequence")
+
+
+def _recalls(site: "Site", earlier: list["Site"]) -> bool:
+    """Whether it stands where a decoder layer has its cross-attention, and has the stack's own input for a memory."""
+    graph, (queries, keys, values) = site.graph, (feed.source for feed in site.feeds)
+    if not earlier or not graph.equal(keys, values) or any(keys.follows(other.out) for other in earlier):
+        return False
+    last = earlier[-1]
+    lines = [[call.site for call in each.call.chain()] for each in (last, site)]
+    apart = lines[0] != lines[1] or isinstance(common(last.call, site.call).module, nn.TransformerDecoderLayer)
+    is_next = queries.follows(last.out) and not any(map(is_dense, graph.between([last.out], [queries])))
+    return is_next and apart and all(graph.equal(last.sources[0], other) for other in last.sources)
 
 
 def _after(mix: Mix, other: Mix) -> bool:
@@ -125,6 +138,7 @@ class Site:
 
     def __init__(self, graph: Graph, mixes: list[Mix], cone: list[Node], taken: set[Node]) -> None:
         self.graph = graph
+        self.recalls = False  # set by `find_sites`, which knows the attentions before it
         self.mixes = [mix.node for mix in mixes]
         self.products = list(dict.fromkeys(node for mix in mixes for node in mix.products))
         self.w_o = [node for node in cone if is_dense(node)]
