@@ -92,6 +92,7 @@ class Attention:
     combine: Function  # from the heads, (B, h, L, d_v), to the output
     merged_from: Array  # the (sample, position) of the heads that each output is made from, (B, L, 2)
     has_w_o: bool
+    takes_three: bool  # its module is handed three sequences, and has no matrix left over for them
     recover: Callable[[], Weights]
     masking: Callable[[Scenario], Masking]
     scenarios: tuple[Scenario, ...]

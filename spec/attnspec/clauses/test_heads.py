@@ -6,12 +6,14 @@ from attnspec import oracle
 from attnspec.diagnose import attention as why
 from attnspec.diagnose import model as whole
 from attnspec.diagnose.common import close, echo, is_affine
-from attnspec.rules import NotApplicable, clause
+from attnspec.rules import NotApplicable, Unchecked, clause
 
 
 @clause("heads.projections", paper="3.2.2", why=why.projections)
 def test_q_k_and_v_are_linear_projections(attention):
     """Q, K and V are each a linear projection, with or without a bias."""
+    if why.may_be_handed_projections(attention):
+        raise Unchecked("It takes K and V as they come. Its caller may project them: check the model that calls it.")
     for projection in attention.projections:
         assert projection.projected or not why.needs_projections(attention)
         assert why.is_plain(projection)

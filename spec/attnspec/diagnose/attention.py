@@ -84,6 +84,13 @@ def needs_projections(attention: Attention) -> bool:
     return attention.role != "alone" or (not attention.partial and any(p.projected for p in attention.projections))
 
 
+def may_be_handed_projections(attention: Attention) -> bool:
+    """By itself, it projects its queries, and takes keys and values that are two more inputs as they come."""
+    q, k, v = attention.projections
+    as_given = not any(p.projected or p.dropped_at for p in (k, v)) and attention.takes_three
+    return attention.role == "alone" and not attention.partial and q.projected and as_given
+
+
 def twins(attention: Attention) -> tuple[Projection, Projection] | None:
     """Two of Q, K and V that are the same function of their input."""
     for i, j in ((0, 1), (0, 2), (1, 2)):

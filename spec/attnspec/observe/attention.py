@@ -120,11 +120,19 @@ def observe_attention(
         combine=combine,
         merged_from=site.place_of(site.where_from(spoiled_heads)[0]),
         has_w_o=bool(site.w_o),
+        takes_three=_takes_three(site),
         recover=recover,
         masking=cache(masking),
         scenarios=scenarios,
         behind=behind,
     )
+
+
+def _takes_three(site: Site) -> bool:
+    owner, tape = site.call.owner(), site.graph.tape
+    passed = [nodes[0] for tensor in tensors_in(list(owner.arguments.values())) if (nodes := tape.known(tensor))]
+    weights = owner.module.parameters() if isinstance(owner.module, torch.nn.Module) else ()
+    return sum(bool(node.roots) for node in passed) > 2 and all(tape.known(w) for w in weights if w.dim() > 1)
 
 
 def _result(site: Site, given: dict[Node, torch.Tensor]) -> Array:
