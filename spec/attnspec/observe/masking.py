@@ -9,7 +9,7 @@ from attnspec.observe.frames import common
 from attnspec.observe.graph import Unreadable, on_source_side
 from attnspec.observe.scores import HIDDEN, Scores
 from attnspec.observe.sites import Site
-from attnspec.observe.source import behind
+from attnspec.observe.source import behind, is_optional
 from attnspec.observe.specimen import Pass
 from attnspec.observe.tape import MOVES, Node, tensors_in
 from attnspec.oracle import Array
@@ -122,7 +122,7 @@ def _drops_triangle(run: Pass, site: Site) -> bool:
         beside = node.live_parents and node.live_parents[0] in (*site.products, *site.path)
         masks = node.constants if beside else [node] if node.op in ("tril", "triu") else []
         if any(_is_mask(run, mask, "causal", site.S, False) for mask in masks) and not run.output.follows(node):
-            return bool(beside) or not any(r.follows(node) for r in run.results)
+            return bool(beside) or not (any(r.follows(node) for r in run.results) or is_optional(node.place))
     return False
 
 

@@ -164,3 +164,12 @@ def is_read(module: nn.Module, attribute: str) -> bool:
     """Whether any method but `__init__` could use the attribute, on a path that may not have been taken."""
     bodies = [method for _, method in methods(module) if method.name != "__init__"]
     return not bodies or any({attribute, "getattr", "children"} & _names(method) for method in bodies)
+
+
+def is_optional(place: Place) -> bool:
+    """Whether the value that is named at this line is read in a later branch, which may not have been taken."""
+    tree, line = parsed(place.file or ""), place.line or 0
+    names = {name for statement in _statements(tree) if line in statement.lines for name in statement.defines}
+    holding = (f for f in _functions(tree).values() if f.lineno <= line <= (f.end_lineno or 0))
+    branches = (node for f in holding for node in ast.walk(f) if isinstance(node, ast.If) and node.lineno > line)
+    return any(names & _names(statement) for branch in branches for statement in (*branch.body, *branch.orelse))
