@@ -55,6 +55,7 @@ class Masking:
     padding_at: Place
     hides_padded_queries: bool  # and not padded keys
     from_target: bool  # it is made from the main sequence's masks or tokens
+    own_mask_at: Place | None  # where its caller makes a mask that serves no other kind of attention
     drops_triangle: bool  # the attention makes or holds a causal mask that has no effect
     spread_at: Place  # where it is repeated for the heads
     lost: Callable[[Literal["causal", "padding"]], tuple[bool, Place]]  # inside the attention or not, and where

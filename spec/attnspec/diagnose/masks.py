@@ -149,9 +149,10 @@ def given(attention: Attention) -> Iterator[Diagnosis]:
             )
     elif attention.role == "cross" and (too_little or masking.from_target):
         inside, place = masking.lost("padding")  # the line that had the source's mask, and passed on the target's
+        place = place if masking.from_target and attention.padded and not inside else attention.places["call"]
         diagnosis = said(
             "cross-attention-mask",
-            place if masking.from_target and attention.padded and not inside else attention.places["call"],
+            masking.own_mask_at or place,
             "hides real source positions in its cross-attention.",
             "padding-leaks",
         )

@@ -103,6 +103,7 @@ def observe_masking(run: Pass, site: Site, names: set[str]) -> Masking:
         padding_at=next((n.place for n in reversed(made) if n.op in ("eq", "ne") and n.parents[0].ids), applied_at),
         from_target=any(run.tape.inputs.get(name) in made for name in ("tokens", "mask", "causal", "keep")),
         hides_padded_queries=_on_queries(run, made),
+        own_mask_at=_own_mask_at(run, site, made),
         drops_triangle=_drops_triangle(run, site),
         spread_at=last("repeat", "tile", "cat") or last("view", "reshape", "getitem", "expand") or applied_at,
         lost=lambda kind: _lost(run, site, scores, kind, made),
@@ -114,6 +115,18 @@ def _on_queries(run: Pass, made: list[Node]) -> bool:
     tokens = [node for node in made if any(node.follows(ids) for ids in run.tape.inputs.values() if ids.ids)]
     thin = [node.shape[-2:] for node in tokens if len(node.shape) > 2 and node.children == [] and 1 in node.shape[-2:]]
     return bool(thin) and thin[-1][1] == 1 and thin[-1][0] > 1
+
+
+def _own_mask_at(run: Pass, site: Site, made: list[Node]) -> Place | None:
+    """The line, in a module around a cross-attention, that makes a mask of the target's ids for it alone."""
+    target = run.tape.inputs.get("tokens")
+    tests = [node for node in made if target and node.op in ("eq", "ne") and node.follows(target)]
+    plain = (other for other in run.sites if len({on_source_side(feed.source) for feed in other.feeds}) == 1)
+    constants = [c for other in plain for node in other.path for c in node.constants]
+    if not tests or any(c.follows(tests[0]) for c in constants):
+        return None
+    around = common(tests[0].call, site.call)
+    return next((call.site for call in tests[0].call.chain() if call.caller is around), tests[0].place)
 
 
 def _drops_triangle(run: Pass, site: Site) -> bool:
