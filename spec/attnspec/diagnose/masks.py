@@ -144,6 +144,7 @@ def given(attention: Attention) -> Iterator[Diagnosis]:
             diagnosis = said("causal-missing", place, "lets every position see the whole future.")
         else:
             unless = ["causal-missing"] * (attention.role == "decoder" or must_be_causal(attention))
+            unless += ["cross-attention-wiring"] * any(p.reads != p.should_read for p in attention.projections)
             diagnosis = said(
                 "padding-leaks", place, "lets real positions see padding, though there is a mask for it.", *unless
             )

@@ -140,6 +140,9 @@ def chain(stack: Stack) -> Iterator[Diagnosis]:
             yield said("extra-norm", place, "has a norm between its layers.")
         elif joint == "broken":
             yield said("layers-not-chained", place, "drops a layer's output: it does not feed what follows.")
+        elif joint == "aside":  # it is used, so nothing is dropped; a decoder that is given its inputs swapped does so
+            text = "gives a layer another tensor than the previous layer's output."
+            yield said("layers-not-chained", place, text, "cross-attention-wiring")
         elif joint == "added":
             yield said("residual-wrong-input", place, "adds an earlier tensor to a layer that has its own residual.")
         elif joint == "changed":
