@@ -279,7 +279,10 @@ class Wiring:
         """A line of the innermost module that uses this norm twice, be it a layer or a part of one."""
         earlier = [n for n in self.norms if n.key.number < norm.key.number and n.identity == norm.identity]
         inner = common(earlier[-1].call, norm.call) if earlier else scope
-        return made_twice(norm.call, _called_at(norm.call, inner if scope in inner.chain() else scope, norm.key.place))
+        within = bool(earlier) and scope in inner.chain()
+        line = _called_at(norm.call, inner if within else scope, norm.key.place)
+        made = made_twice(norm.call, line)
+        return line if within and made == made_twice(scope, line) else made  # a repeated layer is another mistake
 
 
 def _memory(feeds: list[Feed]) -> Node | None:
