@@ -68,6 +68,7 @@ def test_a_correct_rewrite_passes(rewrite, tmp_path):
     result = rewritten(rewrite, tmp_path)
     assert_passes(result, parts_of(rewrite))
     assert set(rewrite.get("finds", [])) <= set(reported(result, "hazard"))
+    assert rewrite.get("note", "") in " ".join(result.notes)
 
 
 @each("variant")

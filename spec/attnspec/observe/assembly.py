@@ -142,6 +142,9 @@ def _illustrate(subject: Subject) -> None:
             tables = (oracle.sinusoids(*embedding.table.shape[1:]), np.nan_to_num(embedding.table[0]))
             title = f"{embedding.table_place.component}: positions by column"
             subject.pictures.append(Picture(title, "positions", *(table[:16, :32].tolist() for table in tables)))
+    for attention in attentions:
+        if np.ptp(np.where(attention.visible, attention.bias, attention.bias[0, 0, -1, 0])) > 1e-5:
+            subject.notes.append(f"{attention.place.component} adds a bias to its scores. Its values were not checked.")
     undecided = [
         a for a in attentions if a.role == "stack" and a.from_tokens and not a.meant_causal and a.visible.all()
     ]
