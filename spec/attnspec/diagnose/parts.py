@@ -200,7 +200,10 @@ def _frequencies(embedding: Embedding) -> Diagnosis:
     else:
         sines_are_right = close(table[:, 0::2], sinusoids(embedding)[:length, 0::2])
         place = embedding.behind(embedding.table_place, r"1::2|\+ ?1\]|cos\(" if sines_are_right else r"(sin|cos)\(")
-        return said("unexplained", place, "first differs at the positions: they are not the paper's sinusoids.")
+        place = embedding.behind(place, r"sin\(") if place is embedding.table_place else place
+        no_cosines = sines_are_right and close(table[:, 1::2], table[:, 0 : width - 1 : 2])
+        what = "the odd columns hold sines, not cosines" if no_cosines else "they are not the paper's sinusoids"
+        return said("unexplained", place, f"first differs at the positions: {what}.")
     sines, cosines = rates[sine][: width // 2], rates[~sine][: width // 2]
     base = float(np.abs(sines[1])) ** (-width / 2) if width > 3 and 1e-9 < abs(sines[1]) < 1 else 0.0
     geometric = (
