@@ -116,7 +116,10 @@ def inputs(attention: Attention) -> Iterator[Diagnosis]:
         text = f"computes {reads}; {wrong.name} should come from {wrong.should_read}."
         # A layer's output that is passed on as the memory no longer looks like one.
         unless = ["layers-not-chained"] * (attention.role == "decoder" and crossed)
-        yield said(cause, wrong.passed_at or wrong.place, text, *unless)
+        product = attention.places["product"]
+        # A map that lies with the encoder is right to read the memory: the mistake is in how its result is used.
+        afar = attention.role == "cross" and wrong.name == "Q" and wrong.place.component != product.component
+        yield said(cause, wrong.passed_at or (product if afar else wrong.place), text, *unless)
     elif pair := twins(attention):
         yield said("qkv-mixed-up", pair[1].parts_at, f"computes {pair[1].name} with the weights of {pair[0].name}.")
 

@@ -244,7 +244,8 @@ def _inputs(site: Site, role: Role) -> tuple[list[str], list[str], Place | None]
         return [min(source.roots) for source in sources], (roots + roots[-1:] * 2)[:3], None
 
     distinct: list[Node] = []
-    own = 2 if list(map(on_source_side, sources)) == [True, True, False] else 0  # the memory may be passed as Q and K
+    sides = list(map(on_source_side, sources))
+    own = sides.index(False) if sum(sides) == 2 else 0  # the memory may be passed as Q, and as one of K and V
 
     def name(node: Node) -> str:
         if not any(graph.equal(node, other) for other in distinct):
