@@ -227,7 +227,7 @@ def _built_at(norm: Block) -> Place:
     if not any(map(is_dense, inside)):
         for holder in (call.module for call in owner.chain() if isinstance(call.module, nn.Module)):
             for name, child in holder.named_children():
-                if owner.module in child.modules():
+                if any(module is owner.module for module in child.modules()):
                     return assignment(holder, name, norm.key.place)
     return norm.key.place
 

@@ -142,7 +142,10 @@ class Wiring:
         self._refuse_stray_maps(way)
         if any(len(node.live_parents) > 1 for node in way):
             return "added"
-        return "changed" if way else "aside" if self.run.output.follows(result) else "broken"
+        feeds_decoder = (
+            on_source_side(result) and not on_source_side(self.run.output) and self.run.output.follows(result)
+        )
+        return "changed" if way else "aside" if feeds_decoder else "broken"
 
     def _refuse_stray_maps(self, way: list[Node]) -> None:
         if unknown := [node for node in way if is_dense(node) and node not in self.taken]:
