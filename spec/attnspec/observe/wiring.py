@@ -285,7 +285,9 @@ class Wiring:
         within = bool(earlier) and scope in inner.chain()
         line = _called_at(norm.call, inner if within else scope, norm.key.place)
         made = made_twice(norm.call, line)
-        return line if within and made == made_twice(scope, line) else made  # a repeated layer is another mistake
+        # A layer that calls its one norm twice has a mistake of its own, even if the whole layer is repeated too.
+        direct = within and (caller := norm.call.owner().caller) and caller.owner() is inner.owner()
+        return line if direct and made == made_twice(scope, line) else made
 
 
 def _memory(feeds: list[Feed]) -> Node | None:
