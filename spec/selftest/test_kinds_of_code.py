@@ -89,9 +89,7 @@ def test_what_cannot_be_judged_is_incomplete(rewrite, tmp_path):
 
 @each("fault")
 def test_a_fault_is_named_once(rewrite, tmp_path):
-    assert sorted(reported(rewritten(rewrite, tmp_path), "fault")) == sorted(
-        [cause_of(rewrite), *rewrite.get("also", [])]
-    )
+    assert reported(rewritten(rewrite, tmp_path), "fault") == [cause_of(rewrite)]
 
 
 def test_an_import_is_found_in_another_source_folder_of_the_project(tmp_path):

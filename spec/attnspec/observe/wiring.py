@@ -282,12 +282,7 @@ class Wiring:
         """A line of the innermost module that uses this norm twice, be it a layer or a part of one."""
         earlier = [n for n in self.norms if n.key.number < norm.key.number and n.identity == norm.identity]
         inner = common(earlier[-1].call, norm.call) if earlier else scope
-        within = bool(earlier) and scope in inner.chain()
-        line = _called_at(norm.call, inner if within else scope, norm.key.place)
-        made = made_twice(norm.call, line)
-        # A layer that calls its one norm twice has a mistake of its own, even if the whole layer is repeated too.
-        direct = within and (caller := norm.call.owner().caller) and caller.owner() is inner.owner()
-        return line if direct and made == made_twice(scope, line) else made
+        return made_twice(norm.call, _called_at(norm.call, inner if scope in inner.chain() else scope, norm.key.place))
 
 
 def _memory(feeds: list[Feed]) -> Node | None:
