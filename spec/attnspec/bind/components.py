@@ -33,7 +33,10 @@ def bindings(search: Search, found: Found, definition: Definition) -> Iterator[B
     for argument in puzzling:
         reason = f"No shape or polarity of `{argument.name}` ran and hid what a mask should."
         yield Unbound(definition.name, f"{reason} Run `attnspec bind`, and pass the mask in the adapter it prints.")
+    switched = any(slot.role == "flag" and "mask" in slot.name.lower() for slot in search.slots)
     for way, causal, masks in settled:
+        if masks.idle and switched and any(other.forms and not other.idle for *_, other in settled):
+            continue  # a flag has turned its masking off
         for binding in _written(search, way, causal, masks):
             binding.options["positions"] = not _was_given_embeddings(search)
             binding.options["masks"] = not puzzling  # a mask that is left out would look like a fault

@@ -50,7 +50,7 @@ def _is_certain(search: Search, found: Found, error: BaseException, place: Place
     """Whether the code would raise this whatever a caller passed. In doubt it is not."""
     if isinstance(error, Unreadable | AbsentError) or is_refusal(error) or "Absent" in str(error):
         return False
-    parts = any(slot.role == "part" for slot in search.slots)
+    parts = any(slot.role in ("part", "table", "loss") for slot in search.slots) or "Vocabulary" in str(error)
     if isinstance(error, NameError) and not isinstance(error, UnboundLocalError):
         return "import *" not in "".join(linecache.getlines(place.file or ""))
     if re.search(r"of 'super' object needs an argument|attribute '\w+' already exists", str(error)):

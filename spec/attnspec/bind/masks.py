@@ -215,6 +215,7 @@ class Masks:
     plan: Plan
     forms: dict[Argument, Form] = field(default_factory=dict)
     puzzling: list[Argument] = field(default_factory=list)  # they have an effect that no form explains
+    idle: bool = False  # one is passed that has no effect
 
     def take(self, argument: Argument, form: Form) -> None:
         self.plan, self.forms[argument] = self.plan.given(argument, form.text), form
@@ -285,6 +286,7 @@ def settle(plan: Plan, usual: Trial, attempt: Attempt, alone: bool) -> Masks:
         elif effective or not idle or usual.guess.sizes.B == 1:  # a lone sample has no padding to hide
             found.puzzling.append(argument)
         elif alone or not any(other.is_sources == idle[0].is_sources for other in settled):
+            found.idle = True
             keys = Form("keep", "keep[:, None, None]", idle[0].polarity)
             pads = idle[0].content == "mask" and not (alone or two or names.side(argument.name) == "target")
             found.take(
