@@ -35,7 +35,7 @@ def bindings(search: Search, found: Found, definition: Definition) -> Iterator[B
         yield Unbound(definition.name, f"{reason} Run `attnspec bind`, and pass the mask in the adapter it prints.")
     switched = any(slot.role == "flag" and "mask" in slot.name.lower() for slot in search.slots)
     for way, causal, masks in settled:
-        if masks.idle and switched and any(other.forms and not other.idle for *_, other in settled):
+        if switched and not masks.hides and any(other.hides for *_, other in settled):
             continue  # a flag has turned its masking off
         for binding in _written(search, way, causal, masks):
             binding.options["positions"] = not _was_given_embeddings(search)

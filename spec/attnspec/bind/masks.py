@@ -217,6 +217,10 @@ class Masks:
     puzzling: list[Argument] = field(default_factory=list)  # they have an effect that no form explains
     idle: bool = False  # one is passed that has no effect
 
+    @property
+    def hides(self) -> bool:
+        return bool(self.forms) and not self.idle
+
     def take(self, argument: Argument, form: Form) -> None:
         self.plan, self.forms[argument] = self.plan.given(argument, form.text), form
 

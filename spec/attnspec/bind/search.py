@@ -21,6 +21,7 @@ from attnspec.bind.slots import Choice, Slot, Template
 from attnspec.bind.surroundings import Surroundings, own_sizes
 from attnspec.bind.trials import GOOD, Bench, Exhausted, Guess, Trial
 from attnspec.cases import Scenario, Sizes
+from attnspec.loader import AbsentError
 from attnspec.observe.frames import raised_at
 from attnspec.observe.observation import is_refusal
 from attnspec.observe.scores import Scores
@@ -95,6 +96,9 @@ class Search:
 
     def _constructors(self) -> Iterator[tuple[Choice, Guess]]:
         yield {}, self.guess({})
+        if self.best and isinstance(self.best.trial.error, OSError | AbsentError) and self.around.readers:
+            self.around.needed += self.around.readers
+            yield {}, self.guess({})
         if self.around.helpful:
             yield {}, self.guess({}, settings=tuple(self.around.needed))
         if isinstance(self.template, str):

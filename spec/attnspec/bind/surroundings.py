@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from types import ModuleType
 
 from attnspec.bind import names
+from attnspec.bind.candidates import does_work
 from attnspec.bind.catalogue import NOT_THERE, Definition, Path, follow, paths, written
 from attnspec.bind.constructors import namespace
 from attnspec.bind.settings import OPTIONS, VOCABULARY, WIDTHS, is_number
@@ -42,6 +43,7 @@ class Surroundings:
     needed: list[str] = field(default_factory=list)  # settings for what the loader could not give a value
     helpful: list[str] = field(default_factory=list)  # settings that make it small, and its dropout visible
     lengths: list[str] = field(default_factory=list)  # settings for a length that the code may have fixed
+    readers: list[str] = field(default_factory=list)  # settings for its helpers that read data, should that fail
     typed: set[int] = field(default_factory=set)  # the whole numbers in its code
 
     @property
@@ -93,6 +95,8 @@ def surroundings(definition: Definition, *parts: Definition) -> Surroundings:
                 continue
             if isinstance(value, Absent) and value.package and read:
                 continue  # a package under a short name, as L for lightning, is no size
+            if other.is_module and (helper := catalogue.definitions.get(id(value))) and does_work(helper):
+                found.readers.append(f"({alias}, {name!r}, {VOCABULARY})")
             found.consider(alias, name, value)
             for path in read:
                 inner = follow(value, path)
