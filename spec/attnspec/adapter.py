@@ -58,7 +58,7 @@ def copied(module: nn.Module) -> nn.Module:
 
 
 class Vocabulary(int):
-    """Stands for a vocabulary or a tokenizer that was not loaded. It is its own size, and every token's id is 0."""
+    """Stands for a vocabulary or a tokenizer that was not loaded. It is its own size, and a special token's id is 0."""
 
     def __len__(self) -> int:
         return int(self)

@@ -2,6 +2,8 @@
 
 import pytest
 
+from attnspec.bind.program import Binder
+from attnspec.loader import opened
 from planted import PROGRAMS, check, reported
 
 TRANSLATOR = (PROGRAMS / "kinds" / "translator.py").read_text("utf-8")
@@ -90,21 +92,35 @@ def test_a_tuple_of_sizes_is_taken_from_the_call(tmp_path):
 
 STYLED = edited(
     ("vocab_size, d_model=64", "vocab_size, style, d_model=64"),
-    ("self.embedding = nn.Embedding(", "self.embedding = {'plain': nn.Embedding}[style]("),
+    ("self.embedding = nn.Embedding(", "self.embedding = dict(plain=nn.Embedding)[style]("),
 )
 
 
 @pytest.mark.parametrize(
     "files",
     [
-        {"train": "import argparse\nargparse.ArgumentParser().add_argument('--style', default='plain')\n"},
+        {"train": "import argparse, model\nargparse.ArgumentParser().add_argument('--style', default='plain')\n"},
         {"settings_yaml": "model:\n  style: plain  # or nothing else\n"},
-        {"train": "class Settings:\n    def __init__(self):\n        self.style = 'plain'\n"},
+        {"train": "import model, chosen\n", "chosen": "class Chosen:\n    style: str = 'plain'\n"},
+        {"settings_yaml": "\ufeffstyle: 'plain'\r\n", "train": "import model\ndef broken(:\n"},
     ],
-    ids=["argparse", "yaml", "attribute"],
+    ids=["argparse", "yaml", "imported", "as-saved-on-windows"],
 )
 def test_a_setting_has_the_value_that_the_project_states_for_its_name(files, tmp_path):
     assert_whole(check(project(tmp_path, model=STYLED, **files) / "model.py"), "Translator")
+
+
+def test_a_file_that_has_nothing_to_do_with_the_target_does_not_change_its_verdict(tmp_path):
+    folder = project(tmp_path, model=STYLED, someone_else="style = 'plain'\n")
+    assert check(folder / "model.py").verdict == "incomplete"
+
+
+def test_the_printed_adapter_gives_the_same_finding(tmp_path):
+    script = SCRIPT.replace("copy.deepcopy(layer)", "layer").replace("Reader(table", "Reader(copy.deepcopy(table)")
+    folder = project(tmp_path, whole=WHOLE, translator=TRANSLATOR, train=script)
+    with opened(str(folder / "whole.py")) as program:
+        (folder / "adapter.py").write_text(Binder(program).bind_all().adapter(), "utf-8")
+    assert reported(check(folder / "adapter.py"), "fault") == ["layers-shared"]
 
 
 def test_a_secret_of_the_project_is_never_taken_for_a_setting(tmp_path):

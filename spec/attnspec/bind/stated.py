@@ -28,7 +28,7 @@ def stated_in(neighbours: Neighbours) -> Stated:
     for source in neighbours.sources():
         for name, value in (pair for node in ast.walk(source.tree) for pair in _in_code(node)):
             with suppress(ValueError, TypeError):
-                pairs.append((name, ast.literal_eval(value)))
+                pairs += [(name, ast.literal_eval(value))] if isinstance(value, ast.Constant | ast.UnaryOp) else []
     pairs.sort(key=lambda pair: pair[1] is None)
     return {names.words(name): value for name, value in reversed(pairs) if name and is_plain(name, value)}
 

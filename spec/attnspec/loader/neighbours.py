@@ -17,11 +17,20 @@ from attnspec.loader.imports import run_import
 from attnspec.loader.project import Project
 from attnspec.loader.scope import Scope
 from attnspec.loader.search import may_hold_source, project_folder, roots_of
-from attnspec.loader.sources import MAX_BYTES, Source, read
+from attnspec.loader.sources import MAX_BYTES, Source, is_notebook, read
 
 MAX_FOLDERS = 100
 MAX_FILES = 100  # of each kind; the nearest to the project's root are taken
+_SCRIPT = re.compile("train|main|run", re.IGNORECASE)
+_IMPORT = re.compile(r'(?m)^[ \t"]*(?:from|import) .*')  # a notebook's lines are in quotes
 _UNKNOWN = Absent("a name", "the file does not import it from the project")
+
+
+def _texts(paths: list[Path]) -> Iterator[tuple[Path, str]]:
+    for path in list(dict.fromkeys(paths))[:MAX_FILES]:
+        with suppress(OSError):
+            if path.is_file() and path.stat().st_size <= (MAX_BYTES if is_notebook(path) else MAX_CONFIG_BYTES):
+                yield path, path.read_text("utf-8-sig", "replace")
 
 
 class Neighbours:
@@ -41,24 +50,30 @@ class Neighbours:
                         folders.append(Path(entry))
         return files
 
-    def _texts(self, paths: list[Path], most: int) -> Iterator[tuple[Path, str]]:
-        for path in list(dict.fromkeys(paths))[:MAX_FILES]:
-            with suppress(OSError):
-                if path.is_file() and path.stat().st_size <= most:
-                    yield path, path.read_text("utf-8", "replace")
+    @cached_property
+    def _related(self) -> dict[Path, str]:
+        """The target, the files that import it however indirectly, and all that those import; scripts early."""
+        paths = [path for path in self._files if path.suffix not in CONFIG_SUFFIXES]
+        texts = dict(_texts([self._entry, *sorted(paths, key=lambda path: not _SCRIPT.search(path.stem))]))
+        imports = {path: set(re.findall(r"\w+", " ".join(_IMPORT.findall(text)))) for path, text in texts.items()}
+
+        def imports_it(importer: Path, path: Path) -> bool:
+            return (path.parent.name if path.stem == "__init__" else path.stem) in imports.get(importer, ())
+
+        related = [self._entry]
+        for is_linked in (imports_it, lambda other, path: imports_it(path, other)):
+            for path in related:
+                related += [other for other in texts if other not in related and is_linked(other, path)]
+        return {path: text for path, text in texts.items() if path in related}
 
     def sources(self, mentioning: str = "") -> Iterator[Source]:
-        """The target's own file, then those that look like scripts, then the rest."""
-        paths = [path for path in self._files if path.suffix not in CONFIG_SUFFIXES]
-        paths.sort(key=lambda path: not re.search("train|main|run", path.stem.lower()))
-        for path, text in self._texts([self._entry, *paths], MAX_BYTES):
+        for path, text in self._related.items():
             if mentioning in text:
                 with suppress(LoadError):
                     yield self._read(path)
 
     def configs(self) -> Iterator[str]:
-        paths = [path for path in self._files if path.suffix in CONFIG_SUFFIXES]
-        return (text for _, text in self._texts(paths, MAX_CONFIG_BYTES))
+        return (text for _, text in _texts([path for path in self._files if path.suffix in CONFIG_SUFFIXES]))
 
     def value(self, source: Source, name: str) -> object:
         """What a name means in a file, or an Absent. Only the module that the file imports it from is loaded."""
