@@ -99,6 +99,12 @@ def tensors_in(value: object) -> Iterator[Tensor]:
         yield from (item for item in getattr(value, "__dict__", {}).values() if isinstance(item, Tensor))
 
 
+def _only_multiplies(equation: object) -> bool:
+    """Whether an einsum sums over no axis, and lines up its two factors as `*` would."""
+    factors, _, result = str(equation).replace(" ", "").partition("->")
+    return factors.count(",") == 1 and all(map(result.endswith, factors.split(",")))
+
+
 def _on_a_copy(func: Callable[..., Any]) -> Callable[..., Tensor]:
     def pure(first: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         first = first.clone()
@@ -191,6 +197,8 @@ class Tape(Lenient):
         result = func(*args, **kwargs)
 
         outputs = result
+        if op == "einsum" and _only_multiplies(args[0]):
+            op = "mul"
         if first is not None and first._version != version:
             func, outputs = _on_a_copy(func), first
         if op in _TEMPLATED:
