@@ -5,19 +5,34 @@ from typing import Literal
 
 import numpy as np
 
-from attnspec.observe.graph import on_source_side
+from attnspec.observe.graph import is_product, on_source_side
 from attnspec.observe.specimen import Pass
-from attnspec.observe.tape import Node
+from attnspec.observe.tape import MOVES, Node
+from attnspec.observe.wiring import Wiring
 from attnspec.oracle import Array
 from attnspec.parts import Dependence, Event
 from attnspec.subject import Place
 
 _MOST = 8  # positions to try in a sequence whose length is fixed in the code
+_PICKS = ("gather", "take_along_dim", "index_select", "getitem")
+
+
+def _judged(run: Pass) -> Node | None:
+    """The output as a sequence; or the last layer's, if what follows it pools, picks or points at positions."""
+    graph, end = run.graph, run.graph.last_sequence(run.output)
+    if not end or not run.sites:
+        return end
+    late = [node for node in graph.between([run.sites[-1].out], [run.output]) if not graph.is_routed(node)]
+    picks = any(is_product(node) or (node.op in _PICKS and node.constants) for node in late)
+    if not picks and all(node.op in MOVES for node in graph.between([end], [run.output])):
+        return end
+    results = (layer[-1].result for stack in Wiring(run, run.module).stacks for layer in stack)
+    return max((n for n in results if end.follows(n) and graph.axes(n)), key=lambda n: n.number, default=end)
 
 
 def observe_dependence(open_: Pass, masked: Pass, place: Place, causal: bool, padded: set[bool]) -> Dependence | None:
     """`padded` holds the sides, True for the source's, whose padding the code is told of."""
-    ends = {run: run.graph.last_sequence(run.output) for run in (open_, masked)}
+    ends = {run: _judged(run) for run in (open_, masked)}
     starts = {run: run.graph.starts for run in ends}
     if not all(ends.values()) or not all(starts.values()):
         return None
