@@ -75,8 +75,9 @@ def find_sites(graph: Graph) -> list["Site"]:
                 break
     used = {node for mix in mixes for node in (mix.node, *mix.products)}
     # Scores that are computed and dropped belong to no mix either; only a product that is used can hide an attention.
-    if stray := [node for node in every if node not in used and node.children]:
-        raise Unreadable(f"the product at {stray[0].place.cited} is not part of softmax(QKᵀ)V")
+    stray = (node for node in every if node not in used and node.children)
+    if hiding := [node for node in stray if not _is_in_head(graph, node, mixes)]:
+        raise Unreadable(f"the product at {hiding[0].place.cited} is not part of softmax(QKᵀ)V")
 
     sites: list[Site] = []
     while mixes:
@@ -88,6 +89,21 @@ def find_sites(graph: Graph) -> list["Site"]:
         _tell_sides_apart(sites[-1], sites[:-1])
         sites[-1].recalls = _recalls(sites[-1], sites[:-1])
     return sites
+
+
+def _is_in_head(graph: Graph, product: Node, mixes: list[Mix]) -> bool:
+    """Whether a product follows the last layer, as pooling or a pointer does.
+
+    A layer's attention would be followed by a sequence as wide as those that the other attentions read.
+    """
+    if not mixes or not product.follows(mixes[-1].node):
+        return False
+    maps = upstream((mix.form.right for mix in mixes), is_dense)
+    read = (graph.origin(node.live_parents[0] if node.live_parents else node) for node in maps)
+    widths = {graph.sequence(node).shape[2] for node in read if node}
+    later = (node for node in graph.live[graph.live.index(product) :] if node.op not in MOVES)
+    sequences = (sequence for node in later if (sequence := graph.as_sequence(node)))
+    return bool(widths) and all(graph.sequence(node).shape[2] not in widths for node in sequences)
 
 
 def _tell_sides_apart(site: "Site", earlier: list["Site"]) -> None:
@@ -131,6 +147,27 @@ def _cone(graph: Graph, mixes: list[Node]) -> list[Node]:
             if denses <= 1 and (node.op in MOVES | ACTIVATIONS or joins or scales or is_dense(node)):
                 depth[node] = denses
     return list(depth)
+
+
+def _without_low_rank_terms(graph: Graph, source: Node, denses: list[Node], operands: list[Node]) -> list[Node]:
+    """Wx + BAx is one linear map. A factor on BAx is part of that map, so factors are measured from Wx alone."""
+
+    def sums(maps: list[Node]) -> list[Node]:
+        adds = (node for node in graph.between(maps, operands) if node.op in ("add", "sub"))
+        made_of = {node: {frozenset(filter(p.follows, maps)) for p in node.live_parents} for node in adds}
+        return [node for node, terms in made_of.items() if sum(map(bool, terms)) > 1]
+
+    if not (found := sums(denses)):
+        return denses
+    direct = [dense for dense in denses if not any(map(is_dense, graph.between([source], dense.live_parents)))]
+    terms = [p for node in found for p in node.live_parents if not any(map(p.follows, direct))]
+    linear = all(
+        is_dense(node) or node.op in MOVES or (node.op in ("mul", "div", "add") and len(node.live_parents) == 1)
+        for node in graph.between([source], terms)
+    )
+    if not direct or sums(direct) or not linear:
+        raise Unreadable(f"the projection at {found[0].place.cited} is a sum of maps that it cannot read as one")
+    return direct
 
 
 class Site:
@@ -262,7 +299,7 @@ class Site:
         source = node and self.graph.origin(node)
         if not source:
             raise Unreadable(f"the input of the attention at {self.mixes[0].place.cited} is no batch of sequences")
-        return Feed(source, denses)
+        return Feed(source, _without_low_rank_terms(self.graph, source, denses, operands))
 
     def _result(self, cone: list[Node]) -> Node:
         ends = [*self.mixes, *map(settled, self.w_o)]
