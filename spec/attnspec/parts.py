@@ -197,6 +197,7 @@ class Embedding:
     loose: Place | None  # a table that is neither buffer nor parameter
     fixed_length: Callable[[], bool]
     behind: Callable[[Place, str], Place]
+    behind_gain: Callable[[str], Place]
     attentions: list[Attention] = field(default_factory=list, repr=False)  # they may have positions of their own
 
 

@@ -129,7 +129,7 @@ def embedding_scale(embedding: Embedding) -> Iterator[Diagnosis]:
         yield said("embedding-unscaled", embedding.place, "does not multiply its embeddings by √d_model.")
     else:
         text = f"multiplies its embeddings by {gain:.4g}; the paper multiplies by √d_model = {root:.4g}."
-        yield said("embedding-scale-wrong", embedding.behind(embedding.place, ROOT), text)
+        yield said("embedding-scale-wrong", embedding.behind_gain(ROOT), text)
 
 
 def rows_of(table: Array, reference: Array) -> list[int] | None:

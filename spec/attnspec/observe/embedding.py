@@ -3,7 +3,7 @@
 import ast
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import chain
+from itertools import chain, combinations
 
 import numpy as np
 import torch
@@ -67,7 +67,9 @@ def _observe(wiring: Wiring, root: Node, entry: Node, fixed_length: Callable[[],
 
     noise = graph.random.standard_normal(graph.sequence(base).shape)
     table, fixed = bottom(0 * noise, []), bottom(0 * noise, trained)
-    learned = not same(table - fixed, np.broadcast_to((table - fixed)[:1, :1], table.shape))
+    # Where the fixed part tells all positions apart and the learned part does not, that one holds segments.
+    segments = _tells_apart(fixed[0]) and not _tells_apart((table - fixed)[0])
+    learned = not segments and not same(table - fixed, np.broadcast_to((table - fixed)[:1, :1], table.shape))
     moved = bottom(noise, []) - table
     gain = float((moved * noise).sum() / (noise * noise).sum())
     if np.abs(moved - gain * noise).max() > 1e-4 * np.abs(moved).max() + 1e-5 * np.abs(table).max():
@@ -80,8 +82,9 @@ def _observe(wiring: Wiring, root: Node, entry: Node, fixed_length: Callable[[],
     readers = [stack[0][0].block.key for stack in wiring.stacks if stack[0][0].entry is entry]
     dropouts = [n for n in graph.between([pivot], readers) if n.rate and (n in way or graph.origin(n) is entry)]
     has_dropout = wiring.stacks and root.op != "input" and any(d.rate for d in wiring.run.tape.dropouts)
+    scaling = (scalings or [root if root.op != "input" else pivot])[0]
     return Embedding(
-        place=(scalings or [root if root.op != "input" else pivot])[0].place,
+        place=scaling.place,
         table_place=_table_line(wiring, pivot) if sums else _stack_line(wiring, root),
         gain=gain if base is root and root.op != "input" else None,
         table=table if learned else fixed,
@@ -93,7 +96,13 @@ def _observe(wiring: Wiring, root: Node, entry: Node, fixed_length: Callable[[],
         loose=_loose(wiring, addends),
         fixed_length=fixed_length,
         behind=partial(_behind, wiring),
+        # Embeddings that are added to themselves have no factor to look for.
+        behind_gain=lambda pattern: scaling.place if scaling.op == "add" else behind(scaling.place, pattern),
     )
+
+
+def _tells_apart(rows: Array) -> bool:
+    return not any(same(*pair) for pair in combinations(rows, 2))
 
 
 def _lengthens(graph: Graph, joined: Node) -> bool:
