@@ -167,9 +167,8 @@ def _lost(run: Pass, site: Site, scores: Scores, kind: str, made: list[Node]) ->
             ]
             return held and call not in callers, unused[-1].place if unused and made and not held else below
         below = call.site if call.site.file else below
-    return False, owner.site if owner.site.file and any(
-        "mask" in name for name in owner.arguments
-    ) and not made else inner.place
+    takes_mask = owner.site.file and any("mask" in name for name in owner.arguments)
+    return False, owner.site if takes_mask and (not made or kind == "causal") else inner.place
 
 
 def _is_mask(run: Pass, node: Node, kind: str, length: int, source: bool) -> bool:
