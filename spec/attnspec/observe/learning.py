@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from attnspec.observe.graph import array, is_dense
-from attnspec.observe.source import assignment, is_read, methods, parsed
+from attnspec.observe.source import assignment, early_exit, is_read, methods, parsed
 from attnspec.observe.specimen import Pass, members
 from attnspec.observe.tape import Node
 from attnspec.observe.wiring import Wiring
@@ -56,7 +56,8 @@ def unused(run: Pass, module: object) -> Iterator[Event]:
             peers = (peer for peer in owner if type(peer) is type(member) and id(peer) in called)
             if any(peers) and any(tensor.dim() > 1 for tensor in tensors):
                 holder, attribute = next((o, n) for o, n, held in members(module) if held is owner)
-                yield Event(assignment(holder, attribute, run.place()), f"never runs item {name} of `{attribute}`")
+                place = early_exit(holder, attribute) or assignment(holder, attribute, run.place())
+                yield Event(place, f"never runs item {name} of `{attribute}`")
         if id(owner) not in called:
             continue
         place = assignment(owner, name, Place(""))

@@ -160,6 +160,16 @@ def assignment(module: nn.Module, attribute: str, otherwise: Place) -> Place:
     return otherwise
 
 
+def early_exit(module: nn.Module, attribute: str) -> Place | None:
+    """The `return` or `break` that ends a loop over a module's attribute in its first round."""
+    for file, method in methods(module):
+        loops = (node for node in ast.walk(method) if isinstance(node, ast.For) and attribute in _names(node.iter))
+        for statement in (statement for loop in loops for statement in loop.body):
+            if isinstance(statement, ast.Return | ast.Break):
+                return Place(type(module).__name__, file, statement.lineno)
+    return None
+
+
 def is_read(module: nn.Module, attribute: str) -> bool:
     """Whether any method but `__init__` could use the attribute, on a path that may not have been taken."""
     bodies = [method for _, method in methods(module) if method.name != "__init__"]
