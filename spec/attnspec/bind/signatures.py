@@ -134,7 +134,8 @@ def _items(function: ast.FunctionDef, name: str) -> tuple[str, list[str]]:
     if keys := [path[0][1] for path in read if path[0][0] and path[0][1].isidentifier()]:
         return "dict({})", list(dict.fromkeys(keys))
     fields = list(dict.fromkeys(path[0][1] for path in read if not path[0][0]))
-    if fields and not any(hasattr(Tensor, field) for field in fields) and not names.is_config(name):
+    called = any(f"{name}.{field}(" in ast.unparse(function) for field in fields)
+    if fields and not (called or names.is_config(name) or any(hasattr(Tensor, field) for field in fields)):
         return "SimpleNamespace({})", fields
     uses: list[str] = []
     for statement in _simple_statements(function):

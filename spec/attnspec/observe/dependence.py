@@ -7,13 +7,14 @@ import numpy as np
 
 from attnspec.observe.graph import is_product, on_source_side
 from attnspec.observe.specimen import Pass
-from attnspec.observe.tape import MOVES, Node
+from attnspec.observe.tape import Node
 from attnspec.observe.wiring import Wiring
 from attnspec.oracle import Array
 from attnspec.parts import Dependence, Event
 from attnspec.subject import Place
 
 _MOST = 8  # positions to try in a sequence whose length is fixed in the code
+_POOLS = ("sum", "mean", "max", "amax")
 _PICKS = ("gather", "take_along_dim", "index_select", "getitem")
 
 
@@ -24,7 +25,7 @@ def _judged(run: Pass) -> Node | None:
         return end
     late = [node for node in graph.between([run.sites[-1].out], [run.output]) if not graph.is_routed(node)]
     picks = any(is_product(node) or (node.op in _PICKS and node.constants) for node in late)
-    if not picks and all(node.op in MOVES for node in graph.between([end], [run.output])):
+    if not picks and not any(node.op in _POOLS for node in graph.between([end], [run.output])):
         return end
     results = (layer[-1].result for stack in Wiring(run, run.module).stacks for layer in stack)
     return max((n for n in results if end.follows(n) and graph.axes(n)), key=lambda n: n.number, default=end)
