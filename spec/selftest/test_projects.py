@@ -147,3 +147,23 @@ def test_a_flag_with_no_default_is_set_as_the_project_sets_it(tmp_path):
     )
     script = "from model import Translator\nnet = Translator(100, True)\n"
     assert check(project(tmp_path, model=model, train=script) / "model.py").verdict == "pass"
+
+
+def test_a_factory_may_be_a_static_method_that_reaches_its_classes_through_their_module(tmp_path):
+    manager = """
+import translator
+
+class Manager:
+    @staticmethod
+    def build(vocab_size, d_model):
+        model = translator.Translator(vocab_size, d_model, n_layers=2)
+        model.encoder[1] = model.encoder[0]
+        return model
+"""
+    result = check(project(tmp_path, manager=manager, translator=TRANSLATOR) / "manager.py")
+    assert reported(result, "fault") == ["layers-shared"]
+
+
+def test_a_script_that_imports_only_the_models_module_brings_in_the_model(tmp_path):
+    folder = project(tmp_path, train="import translator\nnet = translator.Translator(99)\n", translator=TRANSLATOR)
+    assert_whole(check(folder / "train.py"), "Translator")

@@ -114,6 +114,13 @@ def _global_names(code: CodeType) -> Iterator[str]:
             yield from _global_names(constant)
 
 
+def _static_methods(value: object) -> list[tuple[str, FunctionType]]:
+    """Those of a class that is no module: it is a namespace, and they may be factories."""
+    members = vars(value).items() if isinstance(value, type) and not issubclass(value, nn.Module) else ()
+    functions = ((name, member.__func__) for name, member in members if isinstance(member, staticmethod))
+    return [(name, function) for name, function in functions if isinstance(function, FunctionType)]
+
+
 def paths(trees: list[ast.FunctionDef], roots: set[str]) -> list[Path]:
     """What the code reads from a config that goes by one of these names: `cfg.a.b`, `self.cfg["a"]`, `cfg.get("a")`."""
 
@@ -191,6 +198,8 @@ class Catalogue:
                     home = getattr(value, "__module__", None) or ""
                     if home == module.__name__ or home.startswith(f"{module.__name__}."):
                         self.add(name, value, f"{alias}.{name}")
+                        for method, function in _static_methods(value):
+                            self.add(method, function, f"{alias}.{name}.{method}")
 
     @cached_property
     def stated(self) -> Stated:
@@ -220,7 +229,9 @@ class Catalogue:
     def asked(self) -> list[Definition]:
         """What the target's own files define; or, if that is no module, what they import from the project."""
         held = [self.definitions.get(id(value)) for entry in self.program.entries for value in vars(entry).values()]
+        held += [self.definitions.get(id(function)) for d in held if d for _, function in _static_methods(d.value)]
         found = [definition for definition in dict.fromkeys(held) if definition]
         homes = tuple(f"{self.alias_of(vars(entry))}." for entry in self.program.entries)
         own = [definition for definition in found if definition.text.startswith(homes)]
-        return own if any(d.is_module or d.has_attention for d in own) else found
+        every = list(self.definitions.values())  # `import model` brings in no name of it
+        return next((some for some in (own, found) if any(d.is_module or d.has_attention for d in some)), every)

@@ -9,7 +9,8 @@ from torch import nn
 from attnspec.bind import names
 from attnspec.bind.calls import Plan, plans
 from attnspec.bind.catalogue import Definition
-from attnspec.bind.masks import ADDITIVE, Masks, settle
+from attnspec.bind.failures import is_inherent
+from attnspec.bind.masks import ADDITIVE, Masks, first_form, settle
 from attnspec.bind.script import Binding, Unbound
 from attnspec.bind.search import Found, Search
 from attnspec.bind.slots import is_named, parameters
@@ -31,6 +32,11 @@ def bindings(search: Search, found: Found, definition: Definition) -> Iterator[B
     understood = {argument for *_, masks in settled for argument in masks.forms}
     puzzling = [argument for argument in settled[0][2].puzzling if argument not in understood]
     for argument in puzzling:
+        way, _, masks = settled[0]
+        trial = search.attempt(way.trial.guess, first_form(masks.plan, argument, way.trial, alone))
+        if not isinstance(trial.error, AttributeError) and is_inherent(search, trial, definition.catalogue):
+            yield Binding(trial.guess, options={"certain": True})
+            continue
         reason = f"No shape or polarity of `{argument.name}` ran and hid what a mask should."
         yield Unbound(definition.name, f"{reason} Run `attnspec bind`, and pass the mask in the adapter it prints.")
     switched = any(slot.role == "flag" and "mask" in slot.name.lower() for slot in search.slots)

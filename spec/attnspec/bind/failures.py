@@ -3,22 +3,25 @@
 import ast
 import linecache
 import re
+import traceback
 from dataclasses import replace
 from functools import reduce
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from attnspec.bind import names
 from attnspec.bind.catalogue import Catalogue
 from attnspec.bind.script import Binding, Unbound
 from attnspec.bind.search import Found, Search
+from attnspec.bind.trials import Trial
 from attnspec.loader import AbsentError
-from attnspec.observe.frames import raised_at
+from attnspec.observe.frames import is_users, raised_at
 from attnspec.observe.graph import Mismatch, Unreadable, is_dense
 from attnspec.observe.observation import describe, is_refusal
 from attnspec.observe.source import text_at
 from attnspec.subject import Place
 
+_MISCALLED = r"missing \d+ required|unexpected keyword|positional arg"
 _ADAPTER = "write an adapter: see docs/adapters.md."
 
 
@@ -46,32 +49,49 @@ def failure(search: Search, found: Found | None, name: str, catalogue: Catalogue
     return Unbound(name, f"The best guess, {tried}, raised {describe(error).rstrip('.')}{where}. {remedy}", crash)
 
 
-def _is_certain(search: Search, found: Found, error: BaseException, place: Place, catalogue: Catalogue) -> bool:
-    """Whether the code would raise this whatever a caller passed. In doubt it is not."""
-    if isinstance(error, Unreadable | AbsentError) or is_refusal(error) or "Absent" in str(error):
+def is_inherent(search: Search, trial: Trial, catalogue: Catalogue) -> bool | None:
+    """For an error whose kind tells: whether the code would raise it whatever a caller passed."""
+    error = trial.error
+    if not error or isinstance(error, Unreadable | AbsentError) or is_refusal(error) or "Absent" in str(error):
         return False
-    parts = any(slot.role in ("part", "table", "loss") for slot in search.slots) or "Vocabulary" in str(error)
+    place, parts = raised_at(error, ""), _has_guessed_objects(search) or "Vocabulary" in str(error)
     if isinstance(error, NameError) and not isinstance(error, UnboundLocalError):
         return "import *" not in "".join(linecache.getlines(place.file or ""))
     if re.search(r"of 'super' object needs an argument|attribute '\w+' already exists", str(error)):
         return True
     if isinstance(error, AttributeError):
-        unset = f"'{place.component}' object has no attribute" in str(error) and not _may_be_set(
-            error, place, catalogue
-        )
-        built_in = isinstance(error.obj, Tensor | tuple | list) and found.trial.progress > 0 and not parts
-        return built_in or str(error).startswith("module ") or "before Module.__init__" in str(error) or unset
-    if isinstance(error, TypeError) and re.search(
-        r"missing \d+ required|unexpected keyword|positional arg", str(error)
-    ):
+        unset = f"'{place.component}' object has no attribute" in str(error)
+        built_in = isinstance(error.obj, Tensor | tuple | list) and trial.progress > 0 and not parts
+        plain = built_in or str(error).startswith("module ") or "before Module.__init__" in str(error)
+        return plain or (unset and not _may_be_set(error, place, catalogue))
+    if isinstance(error, TypeError) and re.search(_MISCALLED, str(error)):
         return not parts and not re.search(r"[(, ]\*+\w", text_at(place))
+    return True if not parts and _projects_a_mask(error) else None
+
+
+def _has_guessed_objects(search: Search) -> bool:
+    return any(slot.role in ("part", "table", "loss") for slot in search.slots)
+
+
+def _projects_a_mask(error: BaseException) -> bool:
+    """Whether a mask was handed on in a sequence's place, and so stopped in a linear map, as it would in any form."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    fed = [f.f_locals["input"] for f in frames if f.f_code is nn.Linear.forward.__code__]
+    outermost = next((f for f in frames if is_users(f.f_code.co_filename)), None)
+    if not fed or not outermost:
+        return False
+    return any("mask" in name.lower() and value is fed[-1] for name, value in outermost.f_locals.items())
+
+
+def _is_certain(search: Search, found: Found, error: BaseException, place: Place, catalogue: Catalogue) -> bool:
+    """Whether the code would raise this on the input that it is meant for. In doubt it is not."""
+    if (inherent := is_inherent(search, found.trial, catalogue)) is not None:
+        return inherent
 
     # Any other error must come after the input has been taken, on a call in which nothing was guessed.
     run, plan = found.trial.run, found.plan
-    guessed = found.choice or search.around.needed or parts
-    guessed = guessed or not all(
-        slot.sure or slot.role == "flag" for slot in search.slots
-    )  # those were tried both ways
+    unsure = any(not slot.sure and slot.role != "flag" for slot in search.slots)  # flags were tried both ways
+    guessed = found.choice or search.around.needed or unsure or _has_guessed_objects(search)
     if not run or not plan or guessed or plan.layout != "batch-first" or search.bench.left < 0:
         return False
     if any(names.argument(argument.name) != "segments" for argument in plan.alternatives):  # zeros are always valid

@@ -299,6 +299,10 @@ def settle(plan: Plan, usual: Trial, attempt: Attempt, alone: bool) -> Masks:
     return found
 
 
+def first_form(plan: Plan, argument: Argument, usual: Trial, alone: bool) -> Plan:
+    return plan.given(argument, next(_forms_of(argument, usual, alone))[0].text)
+
+
 def _is_twin(form: Form, other: Form) -> bool:
     shapes = {each.shape.replace("source_", "").replace("memory_", "") for each in (form, other)}
     return form.polarity == other.polarity and form.is_sources != other.is_sources and len(shapes) == 1

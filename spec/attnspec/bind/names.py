@@ -35,9 +35,9 @@ _SETTINGS: dict[str, str | tuple[str, ...]] = {
         rf"^{_COUNT}(src_|tgt_|trg_)?(tokens?|words?|embeddings|chars|symbols)$",
     ),
     "kv_heads": r"(kv|key_value).*(head|group)|groups?$",
-    "d_v": rf"^(d|dim|depth|size)_?(v|values?)$|^(v|values?)_?(head_)?{_WIDTH}$",
+    "d_v": rf"^(d|dim|depth|size)_?(v|values?)$|^n_v$|^(v|values?)_?(head_)?{_WIDTH}$",
     "d_k": (
-        rf"^(d|dim|depth|size)_?(k|q|qk|kq|kv|qkv|keys?|query|h)$|^(k|q|qk|kq|qkv|keys?|query)_?{_WIDTH}$",
+        rf"^(d|dim|depth|size)_?(k|q|qk|kq|kv|qkv|keys?|query|h)$|^n_k$|^(k|q|qk|kq|qkv|keys?|query)_?{_WIDTH}$",
         rf"head_?{_WIDTH}|^(d|dim|size|depth)_?(per_)?head|per_head",
     ),
     "h": r"head|^(h|nh|n_h)$",
