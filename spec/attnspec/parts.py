@@ -100,6 +100,7 @@ class Attention:
     behind: Callable[[Place, str], Place]
     masks_known: bool = True
     meant_causal: bool = False
+    is_causal_in_training: Callable[[], bool] = bool
     padded: bool = False  # the caller has some way to say which keys are padding
     from_tokens: bool = False
     partial: bool = False  # taken out of a model, so its W^O may lie outside

@@ -98,13 +98,20 @@ def must_be_causal(attention: Attention) -> bool:
     )
 
 
+def _open_future(attention: Attention, place: Place, *unless: str) -> Diagnosis:
+    """Code that decodes one token at a time needs no mask then, and may apply it in training alone."""
+    if attention.is_causal_in_training():
+        return said("causal-only-in-training", place, "hides the future in training mode, and not in evaluation mode.")
+    return said("causal-missing", place, "lets every position see the whole future.", *unless)
+
+
 def future(attention: Attention) -> Iterator[Diagnosis]:
     masking = attention.masking("masked")
     inside, place = masking.lost("causal")
-    if inside:
+    if inside and not attention.is_causal_in_training():
         diagnosis = said("mask-ignored", place, "has a causal mask that does not reach its softmax.")
     else:
-        diagnosis = said("causal-missing", place, "lets every position see the whole future.", "cross-attention-wiring")
+        diagnosis = _open_future(attention, place, "cross-attention-wiring")
     yield drawn(diagnosis, oracle.causal(masking.sees.shape[-1]), masking.sees)
 
 
@@ -141,7 +148,7 @@ def given(attention: Attention) -> Iterator[Diagnosis]:
         if inside or attention.role == "alone":
             diagnosis = said("mask-ignored", place, "is given a mask that does not reach its softmax.")
         elif future_leaks:
-            diagnosis = said("causal-missing", place, "lets every position see the whole future.")
+            diagnosis = _open_future(attention, place)
         else:
             unless = ["causal-missing"] * (attention.role == "decoder" or must_be_causal(attention))
             unless += ["cross-attention-wiring"] * any(p.reads != p.should_read for p in attention.projections)

@@ -1,7 +1,7 @@
 """One component, built once and recorded in each scenario."""
 
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import Any
 
 from attnspec.cases import Scenario, Sizes
@@ -9,10 +9,12 @@ from attnspec.observe.attention import observe_attention
 from attnspec.observe.frames import raised_at
 from attnspec.observe.graph import Unreadable, on_source_side
 from attnspec.observe.masking import is_padded, observe_masking, offered
+from attnspec.observe.scores import Scores
 from attnspec.observe.sites import Site
 from attnspec.observe.source import text_at
 from attnspec.observe.specimen import Pass, Recipe, Rehearsal, Specimen
 from attnspec.observe.wiring import Wiring
+from attnspec.oracle import causal
 from attnspec.parts import Attention, Masking, Role
 from attnspec.rules import Unchecked
 
@@ -84,6 +86,7 @@ class Observation:
 
             attention = observe_attention(site, self._role(site), masking, scenarios)
             attention.padded, attention.from_tokens = is_padded(site, self.names), bool(self.open.tape.lookups)
+            attention.is_causal_in_training = partial(self._is_causal_in_training, number)
             attention.masks_known = self.recipe.masks
             attention.meant_causal, attention.partial, attention.peers = self.recipe.causal, self.recipe.partial, found
             return attention
@@ -91,6 +94,16 @@ class Observation:
         found: list[Attention] = []
         found += [observed(number, site) for number, site in enumerate(self.open.sites)]
         return found
+
+    def _is_causal_in_training(self, number: int) -> bool:
+        run = self.specimen.record(self.recipe.call, "masked", self.padding, training=True)
+        try:
+            if run.error or len(run.sites) != len(self.open.sites):
+                return False
+            sees = Scores(run.sites[number]).sees[0]
+        except Unreadable:
+            return False
+        return sees.shape[-1] == sees.shape[-2] and bool((sees == causal(sees.shape[-1])).all())
 
     def _role(self, site: Site) -> Role:
         sides = {on_source_side(feed.source) for feed in site.feeds}

@@ -183,8 +183,15 @@ class Specimen:
         other.sizes = sizes
         return other
 
-    def record(self, call: Callable[..., Any], scenario: Scenario, padding: dict[str, int], seed: int = 0) -> "Pass":
-        self.train(False)
+    def record(
+        self,
+        call: Callable[..., Any],
+        scenario: Scenario,
+        padding: dict[str, int],
+        seed: int = 0,
+        training: bool = False,
+    ) -> "Pass":
+        self.train(training)
         return Pass(self, call, case(self.sizes, scenario, padding), seed)
 
 
