@@ -132,6 +132,7 @@ def layouts(built: object, sizes: Sizes) -> dict[str, str]:
         [module for module in built.modules() if isinstance(module, nn.Linear)] if isinstance(built, nn.Module) else []
     )
     narrow = {m.in_features for m in linears if m.in_features < m.out_features == sizes.d_model}
+    narrow -= {sizes.d_k, sizes.d_v}  # a `key_size` that is the width of the input has been guessed wrongly
     tables = (
         (t.shape for t in built.parameters() if not nn.parameter.is_lazy(t) and t.dim() == 2)
         if isinstance(built, nn.Module)

@@ -223,7 +223,11 @@ class Search:
 
         def with_masks(plan: Plan) -> Found:
             trial = self.attempt(guess, plan)
-            if not trial.rank.ran and plan.masks and (trial.progress > 0 or re.search("None|'bool'", str(trial.error))):
+            if (
+                not trial.rank.ran
+                and plan.masks
+                and (trial.progress > 0 or re.search("None|'bool'|missing 1", str(trial.error)))
+            ):
                 plan, trial = get_through(plan, trial, partial(self.attempt, guess))
             return Found(plan, trial, choice)
 

@@ -111,6 +111,9 @@ def _signature(method: str, function: object, sizes: Sizes) -> Signature:
             signature.others[argument] = [*sorted(words, key=lambda word: "train" not in word)]
         else:
             signature.add(argument, parameter.default, annotation(parameter), sizes)
+    for rest in (p.name for p in found if p.kind is p.VAR_POSITIONAL and signature.sequences and not only_starred):
+        if tree and f"*{rest})" in "".join(map(ast.unparse, tree.body)):  # it may hand on a mask
+            signature.add(Argument(method, rest, False, True), None, "", sizes)
     if only_starred and not signature.arguments:
         signature.add(Argument(method, "x", True, True), REQUIRED, "", sizes)
     return signature

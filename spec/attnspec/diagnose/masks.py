@@ -145,12 +145,16 @@ def given(attention: Attention) -> Iterator[Diagnosis]:
         diagnosis = said("mask-wrong-sample", masking.spread_at, "gives some heads the mask of another sample.")
     elif (sees == own).all() or (future_leaks and sees[0].all()):
         inside, place = masking.lost("causal" if future_leaks and attention.role != "alone" else "padding")
-        if inside or attention.role == "alone":
+        if own.all() and attention.role != "alone" and attention.is_causal_in_training():
+            diagnosis = _open_future(attention, place)
+        elif inside or attention.role == "alone":
             diagnosis = said("mask-ignored", place, "is given a mask that does not reach its softmax.")
         elif future_leaks:
             diagnosis = _open_future(attention, place)
         else:
-            unless = ["causal-missing"] * (attention.role == "decoder" or must_be_causal(attention))
+            unless = ["causal-missing"] * (
+                attention.role == "decoder" or must_be_causal(attention)
+            )
             unless += ["cross-attention-wiring"] * any(p.reads != p.should_read for p in attention.projections)
             diagnosis = said(
                 "padding-leaks", place, "lets real positions see padding, though there is a mask for it.", *unless

@@ -122,6 +122,8 @@ def _dependence(observation: Observation, resizable: Resizable) -> Parts:
     causal = bool(own) and not any(np.triu(a.masking("masked").sees, 1).any() for a in own)
     sites = observation.open.sites
     padded = {on_source_side(site.feeds[1].source) for site in sites if is_padded(site, observation.names)}
+    if not causal and any(attention.is_causal_in_training() for attention in own[:1] if attention.role == "decoder"):
+        padded -= {False}  # in training the causal mask hides it
     if found := observe_dependence(observation.open, observation.record("masked"), resizable.place, causal, padded):
         found.from_tokens &= observation.recipe.positions
         yield "dependence", found
