@@ -127,6 +127,8 @@ class Wiring:
 
     def _is_skip(self, norm: Block, following: Step | None, step: Step) -> bool:
         skip = following.skip if following else None
+        if following and skip and skip.follows(following.block.end):
+            skip = None  # a sum of the output with itself says nothing of where the stream runs
         return step.before is None and (skip is None or self.equal(skip, norm.end))
 
     def _norm_between(self, start: Node, end: Node) -> Block | None:
