@@ -22,6 +22,7 @@ class Projection:
     name: str
     place: Place
     parts_at: Place  # where it parts from the ways to the earlier ones
+    named_for: set[str]  # which of Q, K and V its weights' name suggests; this only ever picks a line
     changed_at: Place
     split_at: Place
     passed_at: Place | None  # the call, if that is what hands over the wrong sequence

@@ -121,7 +121,11 @@ def inputs(attention: Attention) -> Iterator[Diagnosis]:
         afar = attention.role == "cross" and wrong.name == "Q" and wrong.place.component != product.component
         yield said(cause, wrong.passed_at or (product if afar else wrong.place), text, *unless)
     elif pair := twins(attention):
-        yield said("qkv-mixed-up", pair[1].parts_at, f"computes {pair[1].name} with the weights of {pair[0].name}.")
+        first, second = pair
+        if first.named_for == {second.name} and first.place != second.place:
+            yield said("qkv-mixed-up", first.place, f"computes {first.name} with the weights of {second.name}.")
+        else:
+            yield said("qkv-mixed-up", second.parts_at, f"computes {second.name} with the weights of {first.name}.")
 
 
 def is_split(attention: Attention, p: Projection) -> bool:

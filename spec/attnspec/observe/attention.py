@@ -1,5 +1,6 @@
 """Measure one attention, stage by stage, for the clauses."""
 
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
@@ -7,6 +8,7 @@ from math import prod
 
 import numpy as np
 import torch
+from torch import nn
 
 from attnspec.cases import Scenario
 from attnspec.observe.graph import ACTIVATIONS, Gather, array, is_dense, on_source_side, settled
@@ -198,6 +200,7 @@ def _projections(
             name="QKV"[i],
             place=dense.place,
             parts_at=next(own, (site.products if i < 2 else site.mixes)[0]).place,
+            named_for=_named_for(site, dense),
             changed_at=next((node for node in way if node.op not in MOVES and not _scales(node)), dense).place,
             split_at=next(
                 (n for n in (*way, *graph.between([feed.source], starts)) if n.op in RESHAPES), operand.nodes[0]
@@ -218,6 +221,15 @@ def _projections(
         )
 
     return projection(0), projection(1), projection(2)
+
+
+def _named_for(site: Site, dense: Node) -> set[str]:
+    module = site.call.owner().module
+    parameters = module.named_parameters(remove_duplicate=False) if isinstance(module, nn.Module) else ()
+    names = " ".join(name for name, tensor in parameters if any(c.tensor is tensor for c in dense.constants))
+    return {
+        word[0].upper() for word in re.findall(r"(?<![a-z])w?([qkv]|quer|key|val)(?:\b|_|y|ies|s|ue)", names.lower())
+    }
 
 
 def _dropped_map(site: Site, feed: Feed) -> Place | None:
