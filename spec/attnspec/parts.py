@@ -210,6 +210,11 @@ class Event:
 
 
 @dataclass
+class Unused(Event):
+    prototype: bool = False  # copies of it run in its place
+
+
+@dataclass
 class Logits:
     place: Place
     matrices: int  # how many different ones the embeddings and the pre-softmax map have
@@ -238,7 +243,7 @@ class Model:
 
     place: Place
     unregistered: Callable[[], list[Event]]
-    unused: Callable[[], list[Event]]
+    unused: Callable[[], list[Unused]]
     cuts: Callable[[], list[Event]]
     backward_error: Callable[[], Event | None]
     mutations: Callable[[], list[Event]]

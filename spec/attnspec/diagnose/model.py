@@ -86,7 +86,8 @@ def unregistered(model: Model) -> Iterator[Diagnosis]:
 
 def unused(model: Model) -> Iterator[Diagnosis]:
     for event in model.unused():
-        yield said("parameters-unused", event.place, f"{event.text}, so those parameters get no gradient.", *_SKIPPING)
+        cause = "prototype-kept" if event.prototype else "parameters-unused"
+        yield said(cause, event.place, f"{event.text}, so those parameters get no gradient.", *_SKIPPING)
 
 
 def cuts(model: Model) -> Iterator[Diagnosis]:

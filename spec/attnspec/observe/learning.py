@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from attnspec.observe.graph import array, is_dense
-from attnspec.observe.source import assignment, early_exit, is_read, methods, parsed
+from attnspec.observe.source import assignment, early_exit, is_handed_on, is_read, methods, parsed
 from attnspec.observe.specimen import Pass, members
 from attnspec.observe.tape import Node
 from attnspec.observe.wiring import Wiring
-from attnspec.parts import Event, Logits
+from attnspec.parts import Event, Logits, Unused
 from attnspec.subject import Place
 
 
@@ -38,7 +38,7 @@ def unregistered(run: Pass, module: object) -> Iterator[Event]:
             yield Event(node.place, "makes new weights in every forward pass")
 
 
-def unused(run: Pass, module: object) -> Iterator[Event]:
+def unused(run: Pass, module: object) -> Iterator[Unused]:
     """Parameters that no path can use. One that another method, branch or file may use is left alone."""
     if not isinstance(module, nn.Module):
         return
@@ -57,7 +57,7 @@ def unused(run: Pass, module: object) -> Iterator[Event]:
             if any(peers) and any(tensor.dim() > 1 for tensor in tensors):
                 holder, attribute = next((o, n) for o, n, held in members(module) if held is owner)
                 place = early_exit(holder, attribute) or assignment(holder, attribute, run.place())
-                yield Event(place, f"never runs item {name} of `{attribute}`")
+                yield Unused(place, f"never runs item {name} of `{attribute}`")
         if id(owner) not in called:
             continue
         place = assignment(owner, name, Place(""))
@@ -66,9 +66,21 @@ def unused(run: Pass, module: object) -> Iterator[Event]:
         dropped = [n for n in run.graph.live if any(c.tensor is t for c in n.constants for t in tensors)]
         sites = (c.site for n in dropped[:1] for c in n.call.chain() if c.module is member and c.site.file)
         if dropped and not _kept(owner, called_at := next(sites, dropped[0].place)):
-            yield Event(called_at, f"computes `{name}` and does not use the result")
+            yield Unused(called_at, f"computes `{name}` and does not use the result")
         elif not dropped and not is_read(owner, name) and not _named_elsewhere(place.file, name):
-            yield Event(place, f"never uses `{name}`")
+            if _has_copy(owner, member, useful) and is_handed_on(owner, name):
+                yield Unused(place, f"runs only copies of `{name}`, and keeps the original", prototype=True)
+            else:
+                yield Unused(place, f"never uses `{name}`")
+
+
+def _has_copy(owner: nn.Module, member: object, useful: set[int]) -> bool:
+    """Whether a module of the same class and shapes is in use."""
+    if not isinstance(member, nn.Module):
+        return False
+    shapes = [parameter.shape for parameter in member.parameters()]
+    peers = (list(peer.parameters()) for peer in owner.modules() if type(peer) is type(member))
+    return any([p.shape for p in peer] == shapes and any(id(p) in useful for p in peer) for peer in peers)
 
 
 def _kept(owner: nn.Module, place: Place) -> bool:
