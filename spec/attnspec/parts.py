@@ -190,6 +190,7 @@ class Embedding:
     place: Place
     table_place: Place
     gain: float | None  # None where there is no embedding to scale
+    shift: tuple[Place, float] | None  # one number that is added to every feature; the table is without it
     table: Array  # (B, L, d_model)
     learned: bool
     feeds_stack: bool

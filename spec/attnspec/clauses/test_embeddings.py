@@ -15,6 +15,7 @@ def test_embeddings_are_multiplied_by_root_d_model(embedding):
     """The embeddings are multiplied by √d_model."""
     if embedding.gain is None:
         raise NotApplicable
+    assert embedding.shift is None
     assert close(embedding.gain, np.sqrt(embedding.table.shape[-1]))
 
 

@@ -125,7 +125,11 @@ def no_epsilon(norm: Norm) -> Iterator[Diagnosis]:
 
 def embedding_scale(embedding: Embedding) -> Iterator[Diagnosis]:
     gain, root = embedding.gain or 0, sqrt(embedding.table.shape[-1])
-    if isclose(gain, 1, rel_tol=1e-4):
+    if embedding.shift:
+        place, shift = embedding.shift
+        text = f"adds {shift:.4g} to its embeddings; the paper multiplies them by √d_model = {root:.4g}."
+        yield said("embedding-scale-wrong", place, text)
+    elif isclose(gain, 1, rel_tol=1e-4):
         yield said("embedding-unscaled", embedding.place, "does not multiply its embeddings by √d_model.")
     else:
         text = f"multiplies its embeddings by {gain:.4g}; the paper multiplies by √d_model = {root:.4g}."

@@ -83,11 +83,16 @@ def _observe(wiring: Wiring, root: Node, entry: Node, fixed_length: Callable[[],
     dropouts = [n for n in graph.between([pivot], readers) if n.rate and (n in way or graph.origin(n) is entry)]
     has_dropout = wiring.stacks and root.op != "input" and any(d.rate for d in wiring.run.tape.dropouts)
     scaling = (scalings or [root if root.op != "input" else pivot])[0]
+    is_embedded = base is root and root.op != "input"
+    shifts = [n for n in scalings if is_embedded and n.op in ("add", "sub") and len(n.parents) == 1]
+    rest = bottom(0 * noise, addends) if shifts else np.zeros(1)
+    shift = float(rest.mean()) if np.ptp(rest) < 1e-4 and abs(rest.mean()) > 1e-4 else 0.0
     return Embedding(
         place=scaling.place,
         table_place=_table_line(wiring, pivot) if sums else _stack_line(wiring, root),
-        gain=gain if base is root and root.op != "input" else None,
-        table=table if learned else fixed,
+        gain=gain if is_embedded else None,
+        shift=(shifts[0].place, shift) if shift else None,
+        table=(table if learned else fixed) - shift,
         learned=learned,
         feeds_stack=bool(wiring.stacks),
         from_tokens=root.op != "input",
