@@ -187,6 +187,14 @@ def positions(embedding: Embedding) -> Iterator[Diagnosis]:
     yield replace(diagnosis, picture=Picture("positions by column", "positions", *shown))
 
 
+def _starts_with_other_waves(embedding: Embedding, waves: Array) -> bool:
+    """Frequencies that grow are soon lost in rounding: only the first can be read, though each pair is on a circle."""
+    table = embedding.table[0]
+    first, paper = table[:, :4], sinusoids(embedding)[: len(table), :4]
+    radii = np.hypot(table[:, 0:-1:2], table[:, 1::2])
+    return close(radii, 1) and close(first, waves[:, :4], 2e-2) and not close(first, paper, 2e-2)
+
+
 def _frequencies(embedding: Embedding) -> Diagnosis:
     """If each column is a sine or cosine of position times a frequency, what is wrong with the frequencies."""
     table = embedding.table[0]
@@ -199,7 +207,8 @@ def _frequencies(embedding: Embedding) -> Diagnosis:
             rates = np.where(sine, np.arctan2(table[1], table[2] / (2 * table[1])), np.arccos(np.clip(table[1], -1, 1)))
         rates = np.nan_to_num(rates)
         angles = np.arange(length)[:, None] * rates
-        if close(table, np.where(sine, np.sin(angles), np.cos(angles)), 2e-2):
+        waves = np.where(sine, np.sin(angles), np.cos(angles))
+        if close(table, waves, 2e-2) or _starts_with_other_waves(embedding, waves):
             break
     else:
         sines_are_right = close(table[:, 0::2], sinusoids(embedding)[:length, 0::2])
