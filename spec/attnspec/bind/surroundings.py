@@ -7,6 +7,8 @@ import re
 from dataclasses import dataclass, field, replace
 from types import ModuleType
 
+from torch import Tensor
+
 from attnspec.bind import names
 from attnspec.bind.candidates import does_work
 from attnspec.bind.catalogue import NOT_THERE, Definition, Path, follow, paths, written
@@ -44,7 +46,7 @@ class Surroundings:
     helpful: list[str] = field(default_factory=list)  # settings that make it small, and its dropout visible
     lengths: list[str] = field(default_factory=list)  # settings for a length that the code may have fixed
     readers: list[str] = field(default_factory=list)  # settings for its helpers that read data, should that fail
-    typed: set[int] = field(default_factory=set)  # the whole numbers in its code
+    typed: set[int] = field(default_factory=set)  # the whole numbers in its code, and the sides of its global tensors
 
     @property
     def settings(self) -> tuple[str, ...]:
@@ -56,6 +58,8 @@ class Surroundings:
         setting = role and f"({holder}, {name!r}, {stand_in})"
         if setting and isinstance(value, Absent) and not re.match("[A-Z][a-z]", name):  # and is no class
             self.needed.append(setting)
+        elif isinstance(value, Tensor):
+            self.typed |= set(value.shape)
         elif isinstance(value, int | float) and is_number(value):
             self.values.setdefault(name, value)
             self.lengths += [setting] if setting and role == "max_len" else []

@@ -152,9 +152,7 @@ def given(attention: Attention) -> Iterator[Diagnosis]:
         elif future_leaks:
             diagnosis = _open_future(attention, place)
         else:
-            unless = ["causal-missing"] * (
-                attention.role == "decoder" or must_be_causal(attention)
-            )
+            unless = ["causal-missing"] * (attention.role == "decoder" or must_be_causal(attention))
             unless += ["cross-attention-wiring"] * any(p.reads != p.should_read for p in attention.projections)
             diagnosis = said(
                 "padding-leaks", place, "lets real positions see padding, though there is a mask for it.", *unless

@@ -1,7 +1,6 @@
 """Build a component, give it weights that make faults visible, and record it on the fixed cases."""
 
 import inspect
-import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from copy import copy
@@ -10,16 +9,16 @@ from functools import cached_property
 from types import ModuleType
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from attnspec.cases import TOKENS, VECTORS, Scenario, Sizes, case
+from attnspec.cases import VECTORS, Scenario, Sizes, case
 from attnspec.observe.frames import Call
 from attnspec.observe.graph import Graph, Unreadable
 from attnspec.observe.lenient import HALVES, ON_THE_CPU, Lenient
+from attnspec.observe.padding import padding_of
 from attnspec.observe.sites import Site, find_sites
-from attnspec.observe.source import assignment, behind, text_at
+from attnspec.observe.source import assignment, behind
 from attnspec.observe.tape import Node, Tape, tensors_in
 from attnspec.oracle import Array
 from attnspec.subject import Place
@@ -267,34 +266,8 @@ class Pass:
         return find_sites(self.graph)
 
     def padding(self) -> dict[str, int]:
-        """The ids that the code takes for padding: those that it compares its tokens with to make a mask."""
-        found: dict[str, int] = {}
-        for node in self.tape.nodes:
-            ids = node.parents[0].ids if node.parents else None
-            if ids and node.value.dtype == torch.bool and (value := _compared_with(node)) is not None:
-                mask = any(mix.follows(node) for mix in self.graph.live if mix.op == "softmax")
-                if mask or re.search("pad|mask", text_at(node.place) + node.call.code.co_name, re.IGNORECASE):
-                    found.setdefault(ids, value)
-        found = self._padding_outside_torch() | found
-        # A mask that compares with 0 all the same, where the model has been told of another id, hides no padding.
-        told = [v for _, _, m in members(self.module) if isinstance(m, nn.Module) for v in _padding_ids(m)]
-        told += _padding_ids(self.module) if isinstance(self.module, nn.Module) else []
-        found = {name: told[0] if id_ == 0 and told and 0 not in told else id_ for name, id_ in found.items()}
-        found = {name: id_ for name, id_ in found.items() if id_ >= 0}  # no token can have another
-        # A model that knows a padding id for one sequence has one for the other.
-        return {name: found.get(name, id_) for id_ in list(found.values())[:1] for name in ("tokens", "source")}
-
-    def _padding_outside_torch(self) -> dict[str, int]:
-        """A mask that is made in NumPy, or in a loop, arrives as a constant that marks where one id stands."""
-        marks = [n.value.numpy() == 0 for n in self.tape.nodes if n.op == "leaf" and not n.learned and len(n.shape) > 1]
-        found = {}
-        for name in set(TOKENS) & set(self.tensors):
-            ids = self.inputs[name]
-            rows = [m.reshape(len(ids), -1, m.shape[-1])[:, -1] for m in marks if (len(m), m.shape[-1]) == ids.shape]
-            for id_ in set(ids.ravel().tolist()):
-                if any(len(np.unique(row == (ids == id_))) == 1 and len(np.unique(row)) == 2 for row in rows):
-                    found[name] = id_
-        return found
+        held = [member for *_, member in members(self.module)]
+        return padding_of(self.tape, [module for module in (*held, self.module) if isinstance(module, nn.Module)])
 
     def place(self) -> Place:
         """The outermost line of the user's."""
@@ -305,27 +278,3 @@ class Pass:
         if call is None or not (call.code.co_filename and any(n.place.file for n in self.tape.nodes)):
             return self.tape.stack.root.site
         return Place(call.name, call.code.co_filename, call.code.co_firstlineno)
-
-
-def _padding_ids(module: nn.Module) -> list[int]:
-    named = (
-        value
-        for name, value in vars(module).items()
-        if re.search(r"(?i)pad(ding)?(_?(token_)?i(d|dx|ndex)|_token)?$", name)
-    )
-    return [
-        int(value)
-        for value in named
-        if isinstance(value, int) and not isinstance(value, bool) and not isinstance(module, nn.modules.conv._ConvNd)
-    ]
-
-
-def _compared_with(node: Node) -> int | None:
-    if node.op in ("bool", "to", "logical_not"):
-        return 0
-    other = node.args[1] if len(node.args) > 1 else None
-    if isinstance(other, Node) and other.value.numel() and (other.value == other.value.flatten()[0]).all():
-        other = other.value.flatten()[0].item()
-    if isinstance(other, int | float) and (node.op in ("eq", "ne") or (node.op == "gt" and other == 0)):
-        return int(other)
-    return None
