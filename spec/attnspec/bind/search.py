@@ -192,13 +192,17 @@ class Search:
                 best = self.best
                 if not best or not best.plan or best.trial.rank.complete:
                     break
-                if best.trial.progress > 0:  # other lengths are tried with no more inputs than got furthest
-                    candidates = [plan for plan in candidates if len(plan.inputs) <= len(best.plan.inputs)]
+                if best.trial.progress > 0:  # other lengths are tried on calls like the one that got furthest
+                    most, masks = len(best.plan.inputs), len(best.plan.masks)
+                    candidates = [plan for plan in candidates if len(plan.inputs) <= most and len(plan.masks) <= masks]
                 if best.plan.layout != layout:
                     break
-            rank = self.best.trial.rank if self.best else None
-            settled = layout != "batch-first" and self.best and not self.best.trial.folds_batch
-            if rank and rank.complete and ((rank.whole and rank.along_time) or settled):
+            if not self.best or not (rank := self.best.trial.rank).complete:
+                continue
+            if self.best.choice is choice and not rank.directed:  # each sequence may have got the other's length
+                ran = self.best.trial.guess
+                self.calls(choice, replace(ran, sizes=replace(ran.sizes, L=ran.sizes.S, S=ran.sizes.L)), candidates)
+            if (rank.whole and rank.along_time) or (layout != "batch-first" and not self.best.trial.folds_batch):
                 return
 
     def calls(self, choice: Choice, guess: Guess, candidates: list[Plan]) -> None:

@@ -69,7 +69,9 @@ def test_a_model_can_be_told_of_padding(attention):
     if not attention.from_tokens or attention.role == "decoder" or why.must_be_causal(attention):
         raise NotApplicable
     sees = attention.masking("masked").sees
-    assert attention.padded or not (sees & ~oracle.causal(sees.shape[-1])[: sees.shape[-2]]).any()
+    assert (
+        attention.padded or not (sees & ~oracle.causal(max(sees.shape[-2:]))[: sees.shape[-2], : sees.shape[-1]]).any()
+    )
 
 
 @clause("mask.padded-keys", source="the authors' code", why=why.padded_queries)

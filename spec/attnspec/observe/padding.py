@@ -39,13 +39,14 @@ def _compared(tape: Tape) -> dict[str, int]:
 def _outside_torch(tape: Tape) -> dict[str, int]:
     """A mask that is made in NumPy, or in a loop, arrives as a constant that marks where one id stands."""
     constants = [node for node in tape.nodes if node.op == "leaf" and not node.learned and len(node.shape) > 1]
-    found = {}
+    found: dict[str, int] = {}
     for name in (name for name in TOKENS if name in tape.inputs):
         ids = tape.inputs[name].value.numpy()
         marks = (node.value.numpy() == 0 for node in constants if (node.shape[0], node.shape[-1]) == ids.shape)
         for row in (mark.reshape(len(ids), -1, ids.shape[1])[:, -1] for mark in marks):
-            fitting = (id_ for id_ in np.unique(ids) if len(np.unique(row == (ids == id_))) == 1)
-            found |= {name: int(id_) for id_ in fitting if len(np.unique(row)) == 2}
+            for id_ in np.unique(ids):
+                if len(np.unique(row)) == 2 and len(np.unique(row == (ids == id_))) == 1:
+                    found[name] = int(id_)
     return found
 
 
