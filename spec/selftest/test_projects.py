@@ -167,3 +167,11 @@ class Manager:
 def test_a_script_that_imports_only_the_models_module_brings_in_the_model(tmp_path):
     folder = project(tmp_path, train="import translator\nnet = translator.Translator(99)\n", translator=TRANSLATOR)
     assert_whole(check(folder / "train.py"), "Translator")
+
+
+def test_a_part_that_the_script_chooses_in_a_branch_is_not_held_against_the_model(tmp_path):
+    branch = "    if args.plain:\n        table = nn.Embedding(len(words), args.d_model)\n    layer ="
+    folder = project(tmp_path, whole=WHOLE, translator=TRANSLATOR, train=SCRIPT.replace("    layer =", branch))
+    result = check(folder / "whole.py")
+    assert_whole(result, "Reader")
+    assert result.verdict == "pass"

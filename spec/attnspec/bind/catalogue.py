@@ -11,6 +11,7 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from torch import nn
+from torch.autograd import Function
 
 from attnspec.bind.stated import Stated, label, stated_in
 from attnspec.cases import INPUTS
@@ -116,7 +117,7 @@ def _global_names(code: CodeType) -> Iterator[str]:
 
 def _static_methods(value: object) -> list[tuple[str, FunctionType]]:
     """Those of a class that is no module: it is a namespace, and they may be factories."""
-    members = vars(value).items() if isinstance(value, type) and not issubclass(value, nn.Module) else ()
+    members = vars(value).items() if isinstance(value, type) and not issubclass(value, nn.Module | Function) else ()
     functions = ((name, member.__func__) for name, member in members if isinstance(member, staticmethod))
     return [(name, function) for name, function in functions if isinstance(function, FunctionType)]
 

@@ -51,9 +51,8 @@ def bindings(search: Search, found: Found, definition: Definition) -> Iterator[B
 
 def _was_given_embeddings(search: Search) -> bool:
     """Then its caller may be the one to add the positions."""
-    return any(
-        slot.role == "part" and re.search("(?i)emb|^(src|source|tgt|trg|target)", slot.name) for slot in search.slots
-    )
+    parts = (f"{slot.name} {slot.text({})}" for slot in search.slots if slot.role == "part")
+    return any(re.search(r"(?i)^\w*emb|^(src|source|tgt|trg|target)|nn\.Embedding\(", part) for part in parts)
 
 
 def _has_switch(search: Search) -> bool:

@@ -57,7 +57,9 @@ def is_inherent(search: Search, trial: Trial, catalogue: Catalogue) -> bool | No
     place, parts = raised_at(error, ""), _has_guessed_objects(search) or "Vocabulary" in str(error)
     if isinstance(error, NameError) and not isinstance(error, UnboundLocalError):
         return "import *" not in "".join(linecache.getlines(place.file or ""))
-    if re.search(r"of 'super' object needs an argument|attribute '\w+' already exists", str(error)):
+    if re.search(
+        r"of 'super' object needs an argument|attribute '\w+' already exists|mask with dtype unsigned char", str(error)
+    ):
         return True
     if isinstance(error, AttributeError):
         unset = f"'{place.component}' object has no attribute" in str(error)

@@ -54,7 +54,7 @@ _SETTINGS: dict[str, str | tuple[str, ...]] = {
     "classes": r"class|label|outputs?$",
 }
 _ARGUMENTS: dict[str, str | tuple[str, ...]] = {
-    "flag": r"^(is|use|return|need|with|output|get|apply)_|train|causal$|^masked$|verbose",
+    "flag": r"^(is|use|return|need|with|get|apply)_|^output_(attentions|hidden_states)|train|causal$|^masked$|verbose",
     "padding": r"pad\w*_(id|idx|index|token)",
     "mask": (
         r"mask|pad(?!ded)|valid|(?<!max_)(?<!seq_)len$|lens$|lengths?$",

@@ -60,10 +60,13 @@ class _Reader:
     functions: list[syntax.Function]
     called: list[Definition] = field(default_factory=list)
     variables: dict[ast.AST, _Variable] = field(default_factory=dict)
+    chose: bool = False  # a part was taken from a branch that the project may not take
     repeats: bool = False  # inside a comprehension
 
     def whole(self, call: ast.Call) -> Template:
         template = self._overlaid(self.definition, call)[0]
+        if self.chose:
+            template.slots = [replace(slot, role="part") if slot.role == "given" else slot for slot in template.slots]
         shared = [variable for variable in self.variables.values() if variable.uses > 1]
         if not shared:
             return template
@@ -150,6 +153,8 @@ class _Reader:
             if not slot or slot.role != "given":
                 return slot
             self.variables[assigned] = _Variable(f"part_{len(self.variables) + 1}", [slot])
+        ifs = (n for n in ast.walk(self.source.tree) if isinstance(n, ast.If) and not syntax.is_main_guard(n))
+        self.chose |= any(n.lineno < assigned.lineno <= (n.end_lineno or 0) for n in ifs)
         self.variables[assigned].uses += 1 + self.repeats
         return Slot(known_as[0], [self.variables[assigned]], "given")
 
@@ -196,7 +201,11 @@ class _Reader:
 
 
 def _assignments(statement: ast.stmt) -> Iterator[tuple[ast.expr, ast.expr]]:
-    for node in syntax.in_scope(statement):
+    """Those in an `else` come first: the last assignment counts, and the first branch stands for the others."""
+    nodes = list(syntax.in_scope(statement))
+    branches = (other for node in nodes if isinstance(node, ast.If) for other in node.orelse)
+    otherwise = {node for branch in branches for node in ast.walk(branch)}
+    for node in sorted(nodes, key=lambda node: node not in otherwise):
         match node:
             case ast.Assign([ast.Tuple(targets)], ast.Tuple(values)):
                 yield from zip(targets, values, strict=False)

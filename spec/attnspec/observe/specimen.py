@@ -149,6 +149,7 @@ class Specimen:
         with self.conditions(), _at_most(most):
             self.module = self._build()
             _enliven(self.module)
+        self._is_lazy = any(isinstance(member, nn.UninitializedParameter) for *_, member in members(self.module))
 
     def _build(self) -> Any:
         if not torch.accelerator.is_available():  # watching slows a constructor that fills a table in a loop
@@ -190,6 +191,10 @@ class Specimen:
         seed: int = 0,
         training: bool = False,
     ) -> "Pass":
+        if self._is_lazy and not Rehearsal(self, call).error:  # its weights are made by its first call
+            self._is_lazy = False
+            with self.conditions():
+                _enliven(self.module)
         self.train(training)
         return Pass(self, call, case(self.sizes, scenario, padding), seed)
 
