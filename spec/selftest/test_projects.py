@@ -175,3 +175,11 @@ def test_a_part_that_the_script_chooses_in_a_branch_is_not_held_against_the_mode
     result = check(folder / "whole.py")
     assert_whole(result, "Reader")
     assert result.verdict == "pass"
+
+
+def test_a_helper_that_starts_a_program_is_not_called_for_an_argument(tmp_path):
+    mark = tmp_path / "started"
+    helper = f"import subprocess\ndef chosen():\n    subprocess.run(['touch', {str(mark)!r}])\n    return 'plain'\n"
+    script = "import model, helper\nnet = model.Translator(99, helper.chosen())\n"
+    result = check(project(tmp_path, model=STYLED, helper=helper, train=script) / "model.py")
+    assert (result.verdict, mark.exists()) == ("incomplete", False)

@@ -16,14 +16,16 @@ from attnspec.observe.wiring import Wiring
 _BUSY = (
     r"\.backward\(|\.step\(|\bopen\(|\.fit\(|DataLoader|load_dataset|download|from_pretrained|input\(|\.save\(|plt\."
 )
+_SYSTEM = r"\b(os|shutil|subprocess|pickle|requests|urllib)\b|\b(Popen|run|rmtree|Path|load)\w*\(|read_|write_|unlink"
 _PARTS = r"(?i)(layer|rms)_?norm|feed_?forward|ffn|position"
 _AROUND = r"(Loss|Criterion|Scheduler|Optimizer|Dataset|Tokenizer)$"
 _WHOLES = r"(?i)encoder|decoder|transformer|block|layer$|stack|seq2seq|gpt|bert"
 
 
 def does_work(definition: Definition) -> bool:
-    """Whether calling it may read data or train. A module's other methods are not run by building it."""
-    return not definition.is_module and any(re.search(_BUSY, d.source) for d in definition.reach if not d.is_module)
+    """Whether calling it may read data, train or touch the system. Building a module runs none of its other methods."""
+    plain = (other for other in definition.reach if not other.is_module)
+    return not definition.is_module and any(re.search(f"{_BUSY}|{_SYSTEM}", other.source) for other in plain)
 
 
 def holds_attention(definition: Definition) -> bool:
