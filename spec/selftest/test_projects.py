@@ -103,8 +103,9 @@ STYLED = edited(
         {"settings_yaml": "model:\n  style: plain  # or nothing else\n"},
         {"train": "import model, chosen\n", "chosen": "class Chosen:\n    style: str = 'plain'\n"},
         {"settings_yaml": "\ufeffstyle: 'plain'\r\n", "train": "import model\ndef broken(:\n"},
+        {"settings_yaml": '# style: fancy\n{"width":8,"style":"plain"}'},
     ],
-    ids=["argparse", "yaml", "imported", "as-saved-on-windows"],
+    ids=["argparse", "yaml", "imported", "as-saved-on-windows", "on-one-line"],
 )
 def test_a_setting_has_the_value_that_the_project_states_for_its_name(files, tmp_path):
     assert_whole(check(project(tmp_path, model=STYLED, **files) / "model.py"), "Translator")

@@ -9,7 +9,7 @@ from attnspec.bind import names
 from attnspec.loader import Neighbours
 
 Stated = dict[str, object]  # by the name's words
-_LINE = re.compile(r"""(?m)^\s*["']?(\w+)["']?\s*[:=]\s*["']?([\w.+-]+)["']?,?\s*(#.*)?$""")
+_PAIR = re.compile(r"""(?m)\b(\w+)["']? *[:=] *["']?([\w.+-]+)["']? *(?=[,}]|$)""")
 _SPELT = {"true": True, "false": False, "null": None, "none": None}
 _WORD = re.compile(r"[A-Za-z][\w-]{0,19}|[\w./-]+\.(json|ya?ml|toml)")
 _SECRET = re.compile("key|token|secret|passw|auth|credential")
@@ -34,7 +34,7 @@ def stated_in(neighbours: Neighbours) -> Stated:
 
 
 def _in_config(text: str) -> Iterator[tuple[str, object]]:
-    for name, written, _ in _LINE.findall(text):
+    for name, written in _PAIR.findall(re.sub("#.*", "", text)):
         try:
             yield name, int(written) if written.isdigit() else float(written)
         except ValueError:

@@ -45,7 +45,9 @@ class Neighbours:
             with suppress(OSError), os.scandir(folder) as entries:
                 for entry in sorted(entries, key=lambda entry: entry.name):
                     if not entry.is_dir(follow_symlinks=False):
-                        files += [Path(entry)] if entry.name.endswith((".py", ".ipynb", *CONFIG_SUFFIXES)) else []
+                        files += (
+                            [Path(entry)] if entry.name.lower().endswith((".py", ".ipynb", *CONFIG_SUFFIXES)) else []
+                        )
                     elif len(folders) < MAX_FOLDERS and may_hold_source(Path(entry)):
                         folders.append(Path(entry))
         return files
@@ -53,7 +55,7 @@ class Neighbours:
     @cached_property
     def _related(self) -> dict[Path, str]:
         """The target, the files that import it however indirectly, and all that those import; scripts early."""
-        paths = [path for path in self._files if path.suffix not in CONFIG_SUFFIXES]
+        paths = [path for path in self._files if path.suffix.lower() not in CONFIG_SUFFIXES]
         texts = dict(_texts([self._entry, *sorted(paths, key=lambda path: not _SCRIPT.search(path.stem))]))
         imports = {path: set(re.findall(r"\w+", " ".join(_IMPORT.findall(text)))) for path, text in texts.items()}
 
@@ -73,7 +75,7 @@ class Neighbours:
                     yield self._read(path)
 
     def configs(self) -> Iterator[str]:
-        return (text for _, text in _texts([path for path in self._files if path.suffix in CONFIG_SUFFIXES]))
+        return (text for _, text in _texts([path for path in self._files if path.suffix.lower() in CONFIG_SUFFIXES]))
 
     def value(self, source: Source, name: str) -> object:
         """What a name means in a file, or an Absent. Only the module that the file imports it from is loaded."""
