@@ -18,7 +18,10 @@ def test_every_parameter_is_used(model):
 
 @clause("gradients.whole", source="PyTorch", why=why.cuts)
 def test_no_path_is_cut(model):
-    """Autograd gives the gradient of the function that the forward pass computes."""
+    """Autograd gives the gradient of the function that the forward pass computes.
+
+    A straight-through estimator, which gives a step function the gradient of its argument, is left alone.
+    """
     assert not model.cuts()
 
 

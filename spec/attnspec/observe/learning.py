@@ -7,6 +7,7 @@ from contextlib import suppress
 import torch
 from torch import Tensor, nn
 
+from attnspec.observe.estimators import straight_through
 from attnspec.observe.graph import array, is_dense
 from attnspec.observe.source import assignment, early_exit, is_handed_on, is_read, methods, parsed
 from attnspec.observe.specimen import Pass, members
@@ -117,13 +118,15 @@ def cuts(run: Pass) -> Iterator[Event]:
     """Where leaving the autograd graph changes a gradient. Detaching the maximum in a softmax changes none."""
     suspects = [n for n in run.tape.nodes if n.real and not n.tracked and any(p.tracked for p in n.parents)]
     suspects = [node for node in suspects if run.output.follows(node)]
+    meant = straight_through(run.tape.nodes, set(suspects)) if suspects else []
+    suspects = [node for node in suspects if node not in meant]
     starts = _weights(run) + [node for node in run.tape.inputs.values() if node.roots]
     direction = run.graph.noise(run.output)
 
     def gradient(fixed: list[Node]) -> Tensor:
         given = {node: node.value.clone().requires_grad_() for node in starts}
         with torch.enable_grad():
-            (output,) = run.graph.replay(given | {node: node.value for node in fixed}, [run.output])
+            (output,) = run.graph.replay(given | {node: node.value for node in fixed + meant}, [run.output])
             total = (output * direction).sum() + 0 * sum(value.sum() for value in given.values())
         return torch.cat([part.flatten() for part in torch.autograd.grad(total, list(given.values()))])
 
