@@ -4,6 +4,7 @@ from collections.abc import Collection
 from typing import Literal
 
 import numpy as np
+import torch
 
 from attnspec.observe.frames import common
 from attnspec.observe.graph import Unreadable, on_source_side
@@ -145,6 +146,9 @@ def _lost(run: Pass, site: Site, scores: Scores, kind: str, made: list[Node]) ->
     for node in run.graph.live:
         beside = node.live_parents and node.live_parents[0] in (*site.products, *site.path)
         if beside and node.op in ("masked_fill", "where", "add") and not any(w.follows(node) for w in weights):
+            return True, node.place
+        picks = beside and node.op == "getitem" and any(p.value.dtype == torch.bool for p in node.parents)
+        if picks and not node.children:  # the scores to hide are picked out, and nothing is put in their place
             return True, node.place
 
     source = on_source_side(site.feeds[1].source)

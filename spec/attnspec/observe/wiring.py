@@ -243,6 +243,8 @@ class Wiring:
         )
         place = _called_at(block.call, scope, block.key.place)
         norms = [norm for norm in (step.before, step.after) if norm]
+        owner = block.call.owner()
+        bare = owner is scope.owner() and owner.site.file and not norms and self._is_whole_layer(step)
         idle = (n for end in (step.result, x) for n in self.norms if self.equal(n.start, end) and self._is_dropped(n))
         return Sublayer(
             kind=kind,
@@ -256,7 +258,7 @@ class Wiring:
             if total
             else step.after.key.place
             if step.after
-            else _wrapped_at(block.call, scope) or place,
+            else _wrapped_at(block.call, scope) or (owner.site if bare else place),
             x=self.value(x),
             normed_from=self.value(step.before.start) if step.before else None,
             input=self.value(block.start),
@@ -279,6 +281,10 @@ class Wiring:
             made_at=partial(made_twice, block.call),
             norms=[(norm.identity, partial(self._reused_at, norm, scope)) for norm in norms],
         )
+
+    def _is_whole_layer(self, step: Step) -> bool:
+        """An attention with no layer around it: the sum is its caller's to make."""
+        return any(layer == [step] for stack in self.stacks for layer in stack)
 
     def _reused_at(self, norm: Block, scope: Call) -> Place:
         """A line of the innermost module that uses this norm twice, be it a layer or a part of one."""
