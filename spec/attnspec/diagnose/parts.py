@@ -231,6 +231,8 @@ def _frequencies(embedding: Embedding) -> Diagnosis:
     if close(sines, oracle.frequencies(width)[0::2][: len(sines)], 1e-3):  # only the cosines are wrong
         cosine = embedding.behind(embedding.table_place, r"cos\(")
         place = embedding.behind(cosine, _POWER) if cosine is not embedding.table_place else place
+    elif close(sines, oracle.frequencies(width)[0::2][: len(sines)] ** 2, 1e-3):  # the exponent is doubled
+        place = embedding.behind(place, r"(?<![\w.])2(\.0?)? ?\*(?!\*)|(?<!\*)\* ?2\b")
     found, paper = (", ".join(f"{rate:.3g}" for rate in row[:4]) for row in (rates, oracle.frequencies(width)))
     return said("pe-exponent", place, f"gives its first columns the frequencies {found}; the paper's are {paper}.")
 

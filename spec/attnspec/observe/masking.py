@@ -89,7 +89,7 @@ def observe_masking(run: Pass, site: Site, names: set[str]) -> Masking:
 
     def built_at() -> Place:
         found = (there for place in (*leaves, applied_at) if (there := behind(place, TRIANGLE)) != place)
-        return triangle or next(found, last("eq", "ne") or applied_at)
+        return triangle or _on_whole_rows(run, site, scores, made) or next(found, last("eq", "ne") or applied_at)
 
     return Masking(
         given=np.broadcast_to(given, scores.sees.shape),
@@ -151,6 +151,9 @@ def _lost(run: Pass, site: Site, scores: Scores, kind: str, made: list[Node]) ->
         if picks and not node.children:  # the scores to hide are picked out, and nothing is put in their place
             return True, node.place
 
+    if place := _on_whole_rows(run, site, scores, made):
+        return True, place
+
     source = on_source_side(site.feeds[1].source)
     masks = [n for n in run.tape.nodes[: site.out.number] if _is_mask(run, n, kind, site.S, source)]
     inner, owner = (scores.anchors or site.mixes)[0], site.call.owner()
@@ -173,6 +176,17 @@ def _lost(run: Pass, site: Site, scores: Scores, kind: str, made: list[Node]) ->
         below = call.site if call.site.file else below
     takes_mask = owner.site.file and any("mask" in name for name in owner.arguments)
     return False, owner.site if takes_mask and (not made or kind == "causal") else inner.place
+
+
+def _on_whole_rows(run: Pass, site: Site, scores: Scores, made: list[Node]) -> Place | None:
+    """Where the only mask becomes a column. Added to the scores, it shifts whole rows, which a softmax undoes."""
+    if [node.op for node in scores.maskings] not in (["add"], ["sub"]) or site.L == 1:
+        return None
+    given = [node for node in made if any(map(node.follows, run.tape.inputs.values()))]
+    columns = [node for node in given if node.shape[-2:] == (site.L, 1)]
+    if not any(constant in columns for constant in scores.maskings[0].constants):
+        return None
+    return next((node.place for node in columns if node.place.file), None)
 
 
 def _is_mask(run: Pass, node: Node, kind: str, length: int, source: bool) -> bool:
