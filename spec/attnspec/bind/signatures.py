@@ -100,8 +100,10 @@ def _signature(method: str, function: object, sizes: Sizes) -> Signature:
         required, positional = parameter.default is REQUIRED, parameter.kind is not parameter.KEYWORD_ONLY
         packed, items = _items(tree, name) if tree and role != "none" and (required or role == "mask") else ("", [])
         argument = Argument(method, name, required, positional, None, "{}" if only_starred else packed)
+        in_order = packed == "({})"
         for item in items:
-            signature.add(Argument(method, item, True, packed == "({})", argument), REQUIRED, "", sizes)
+            known_as = f"{name}_{item}" if in_order and role == "mask" else item  # a mask's items are masks
+            signature.add(Argument(method, known_as, True, in_order, argument), REQUIRED, "", sizes)
         if items or only_starred:
             continue
         if tree and role == "mask" and not required and _is_for_the_loss(tree, name):
