@@ -184,3 +184,12 @@ def test_a_helper_that_starts_a_program_is_not_called_for_an_argument(tmp_path):
     script = "import model, helper\nnet = model.Translator(99, helper.chosen())\n"
     result = check(project(tmp_path, model=STYLED, helper=helper, train=script) / "model.py")
     assert (result.verdict, mark.exists()) == ("incomplete", False)
+
+
+def test_a_crash_at_the_defaults_is_not_hidden_by_the_projects_own_flag(tmp_path):
+    model = edited(
+        ("pad_id=1):", "pad_id=1, fancy=True):"),
+        ("pad_id, math.sqrt(d_model)", "pad_id, maths.sqrt(d_model) if fancy else math.sqrt(d_model)"),
+    )
+    folder = project(tmp_path, model=model, train="import model\nnet = model.Translator(99, fancy=False)\n")
+    assert reported(check(folder / "model.py"), "fault") == ["crash"]

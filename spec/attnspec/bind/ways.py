@@ -6,6 +6,7 @@ from itertools import chain, islice
 from attnspec.bind.candidates import takes_parts
 from attnspec.bind.catalogue import Definition
 from attnspec.bind.constructors import constructor
+from attnspec.bind.failures import is_inherent
 from attnspec.bind.precedents import Precedent, precedents
 from attnspec.bind.search import Found, Search
 from attnspec.bind.surroundings import surroundings
@@ -26,6 +27,8 @@ def searched(definition: Definition, plain: Search, thorough: bool) -> tuple[Sea
         found = search.run(thorough or search is not plain)
         if found and found.trial.rank.readable:
             return search, found
+        if search is plain and not doubtful and found and is_inherent(search, found.trial, definition.catalogue):
+            return search, found  # other arguments could only lead round it
         results.append((search, found))
 
     def promise(result: tuple[Search, Found | None]) -> tuple[object, ...]:
