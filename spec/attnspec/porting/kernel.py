@@ -150,9 +150,11 @@ class Kernel:
         found = (found for trial in self._misfits for key in trial.edges() for found in self._probe(trial, key))
         return [first] if (first := next(found, None)) else []
 
-    def _repeats(self, trial: Trial) -> bool:
-        again = self._run(trial, self._inputs(trial))
-        return not isinstance(again, Failure) and error(again, self._witness(trial).observed) <= self.tolerance
+    @cached_property
+    def _repeats(self) -> bool:
+        """On every trial, since a random kernel may give a tiny one the same answer twice."""
+        again = ((self._run(trial, self._inputs(trial)), self._witness(trial).observed) for trial in self._misfits)
+        return all(not isinstance(new, Failure) and not error(new, old) > self.tolerance for new, old in again)
 
     def _probe(self, trial: Trial, key: int) -> Iterator[Diagnosis]:
         # Scores are linear in the key, so with one of the two signs it gets at least an even share of the weight.
@@ -180,12 +182,12 @@ class Kernel:
             query = np.argwhere(rows)[0][-1]
             return Diagnosis(cause, f"At {trial}, {self.place.component}'s query {query} {says} {key}.", self.place)
 
-        # A kernel that gives other numbers on every call moves every row, whatever it sees.
-        if (leaks := moved > self.tolerance).any() and self._repeats(trial):
+        # A kernel that gives other numbers on every call moves a row or leaves it, whatever it sees.
+        if (leaks := moved > self.tolerance).any() and self._repeats:
             future = trial.masking == "causal" or (self.support.causal and trial.masking == "none")
             cause = "causal-sees-future" if future else "padding-leaks" if trial.masking == "padding" else None
             yield found(cause or "mask-ignored", leaks, "is moved by the hidden key")
-        if still.any():
+        if still.any() and self._repeats:
             yield found("key-dropped", still, "is not moved at all by the visible key")
 
     @cached_property
