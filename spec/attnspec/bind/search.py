@@ -110,7 +110,8 @@ class Search:
         }
         widths = (*WIDTHS, "hidden", "kv_heads")
         own = {slot: slot.options[1] for slot in self.slots if slot.own and slot.role in widths}
-        first: list[Choice] = [*islice(self._orders(), _CONSTRUCTORS // 2), totals, vocabularies]
+        filled = {slot: slot.options[1] for slot in self.slots if slot.role == "optional"}
+        first: list[Choice] = [*islice(self._orders(), _CONSTRUCTORS // 2), totals, vocabularies, filled]
         yield from ((choice, self.guess(choice)) for choice in chain(first, self._steps(), [own]) if choice)
         if not self.own_sizes and any(slot.role in ("d_model", "hidden") for slot in self.slots):
             yield from (({}, self.guess({}, Sizes(**wider))) for wider in _WIDER)
