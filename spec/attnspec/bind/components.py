@@ -11,6 +11,7 @@ from attnspec.bind.calls import Plan, plans
 from attnspec.bind.catalogue import Definition
 from attnspec.bind.failures import is_inherent
 from attnspec.bind.masks import ADDITIVE, Masks, first_form, settle
+from attnspec.bind.scales import innocent
 from attnspec.bind.script import Binding, Unbound
 from attnspec.bind.search import Found, Search
 from attnspec.bind.slots import is_named, parameters
@@ -99,7 +100,7 @@ def _settled(search: Search, found: Found, alone: bool) -> Masks:
         found.trial = search.attempt(guess, found.plan, "open", padding)
     masks = settle(found.plan, found.trial, lambda plan, case: search.attempt(guess, plan, case, padding), alone)
     # The scale can be seen only now that the masks hide no more than they should.
-    if better := search.innocent(found, masks.plan):
+    if better := innocent(search, found, masks.plan):
         masks.plan, found.choice = better.plan or masks.plan, better.choice
         found.trial.guess = replace(guess, build=better.trial.guess.build)
     return masks

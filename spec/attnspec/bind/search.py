@@ -1,37 +1,22 @@
 """Search one definition's constructors, calls and sizes for a guess that runs and reads as a Transformer's part."""
 
 import re
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain, combinations, groupby, islice, permutations
-from math import isclose
-from types import SimpleNamespace
+from itertools import groupby, islice
 
-import numpy as np
-from torch import Tensor, nn
+from torch import nn
 
-from attnspec.bind import names
+from attnspec.bind.builds import builds
 from attnspec.bind.calls import LAYOUTS, Plan, layouts, plans
+from attnspec.bind.lengths import lengths, tied_lengths
 from attnspec.bind.masks import get_through
-from attnspec.bind.settings import WIDTHS, Known, nameless, reconciled, slot_for, spare_sizes
 from attnspec.bind.signatures import entry_points
 from attnspec.bind.slots import Choice, Slot, Template
 from attnspec.bind.surroundings import Surroundings, own_sizes
 from attnspec.bind.trials import GOOD, Bench, Exhausted, Guess, Trial
 from attnspec.cases import Scenario, Sizes
-from attnspec.loader import AbsentError
-from attnspec.observe.frames import raised_at
-from attnspec.observe.observation import is_refusal
-from attnspec.observe.scores import Scores
-from attnspec.observe.source import text_at
-from attnspec.observe.specimen import members
-
-_WIDER = [{"d_model": d, "h": h, "d_k": d // h, "d_v": d // h} for d, h in ((96, 4), (128, 4), (512, 8), (768, 12))]
-_CONSTRUCTORS = 120
-_TIED_LENGTH = 9
-_LONGEST = 256
 
 
 @dataclass
@@ -71,7 +56,7 @@ class Search:
         """The first guess that is good, or else the best."""
         tried = set()
         with suppress(Exhausted):
-            for choice, guess in islice(self._constructors(), None if thorough else 1):
+            for choice, guess in islice(builds(self), None if thorough else 1):
                 if guess in tried:
                     continue
                 tried.add(guess)
@@ -94,71 +79,6 @@ class Search:
                     break
         return self.best
 
-    def _constructors(self) -> Iterator[tuple[Choice, Guess]]:
-        yield {}, self.guess({})
-        if self.best and isinstance(self.best.trial.error, OSError | AbsentError) and self.around.readers:
-            self.around.needed += self.around.readers
-            yield {}, self.guess({})
-        if self.around.helpful:
-            yield {}, self.guess({}, settings=tuple(self.around.needed))
-        if isinstance(self.template, str):
-            return
-        # A key's and a value's width may be meant for all the heads together.
-        totals = {slot: "s.d_model" for slot in self.slots if slot.role in ("d_k", "d_v")}
-        vocabularies = {
-            slot: slot.options[1] for slot in self.slots if slot.options[:1] == ["s.vocab"] and slot.options[1]
-        }
-        widths = (*WIDTHS, "hidden", "kv_heads")
-        own = {slot: slot.options[1] for slot in self.slots if slot.own and slot.role in widths}
-        filled = {slot: slot.options[1] for slot in self.slots if slot.role == "optional"}
-        first: list[Choice] = [*islice(self._orders(), _CONSTRUCTORS // 2), totals, vocabularies, filled]
-        yield from ((choice, self.guess(choice)) for choice in chain(first, self._steps(), [own]) if choice)
-        if not self.own_sizes and any(slot.role in ("d_model", "hidden") for slot in self.slots):
-            yield from (({}, self.guess({}, Sizes(**wider))) for wider in _WIDER)
-        if not (self.best and self.best.trial.progress > 0 and all(slot.sure for slot in self.slots)):
-            yield from ((choice, self.guess(choice)) for choice in islice(self.template.choices(3), _CONSTRUCTORS))
-
-    def _steps(self) -> Iterator[Choice]:
-        """The best choice so far, with one argument changed: first those that are named where it raised."""
-        for _ in range(_CONSTRUCTORS):
-            best = self.best
-            base = best.choice if best else {}
-            if best and self._takes_field(best.trial.error):
-                self.best = None
-                yield base or {self.slots[0]: self.slots[0].options[0]}
-                continue
-            blamed = best.trial.blamed if best else set()
-            slots = sorted(self.slots, key=lambda slot: (slot.name not in blamed, slot.sure))
-            changes = ((slot, o) for slot in slots for o in slot.options if o != base.get(slot, slot.options[0]))
-            for slot, option in islice(changes, _CONSTRUCTORS):
-                yield {**base, slot: option}
-                if self.best is not best:
-                    break
-            if self.best is best:
-                return
-
-    def _takes_field(self, error: BaseException | None) -> bool:
-        """Add to the configs a field that the code missed in one: it may read them under any name."""
-        by_attribute = isinstance(error, AttributeError) and type(error.obj) is SimpleNamespace
-        field = error.name if isinstance(error, AttributeError) else str(error).strip("'")
-        if not (field and field.isidentifier() and (by_attribute or isinstance(error, KeyError))):
-            return False
-        inner = [option for slot in self.slots if isinstance(option := slot.options[0], Template)]
-        lacking = [t for t in inner if t.callee == ("SimpleNamespace" if by_attribute else "dict")]
-        lacking = [template for template in lacking if all(slot.name != field for slot in template.slots)]
-        for template in lacking:
-            template.slots = reconciled([*template.slots, slot := slot_for(field, Known())])
-            self.slots.append(slot)
-        return bool(lacking)
-
-    def _orders(self) -> Iterator[Choice]:
-        """The spare sizes, dealt to the parameters whose names say nothing. The width and the heads always are."""
-        slots, spare = nameless(self.slots), spare_sizes(self.slots)
-        needed = [size for size in spare if size in ("s.d_model", "s.h")]
-        rest = sorted((size for size in spare if size not in needed), key=lambda size: size != "s.dropout")
-        for hand in combinations(rest, max(len(slots) - len(needed), 0)):
-            yield from (dict(zip(slots, order, strict=True)) for order in permutations([*needed, *hand], len(slots)))
-
     def _promising(self, guess: Guess) -> Guess | None:
         """Another constructor has to do better with the best call so far, before other calls are tried on it."""
         best = self.best
@@ -168,7 +88,7 @@ class Search:
         alike = replace(guess, sizes=replace(guess.sizes, B=known.B, L=known.L, S=known.S, max_len=known.max_len))
         if _is_better(self.attempt(alike, best.plan), best.trial):
             return guess
-        tied = replace(guess, sizes=_tied(guess.sizes))  # the code may have fixed both its width and its length
+        tied = replace(guess, sizes=tied_lengths(guess.sizes))  # the code may have fixed both its width and its length
         wider = guess.sizes.d_model != known.d_model and "s.max_len" in guess.build
         return tied if wider and self.attempt(tied, best.plan).sites else None
 
@@ -187,7 +107,7 @@ class Search:
     def _call(self, choice: Choice, guess: Guess, built: object, thorough: bool) -> None:
         for layout in list(layouts(built, guess.sizes))[: None if thorough else 1]:
             candidates = list(plans(built, guess.sizes, layout))
-            for resized in islice(self._lengths(guess, built), None if thorough else 1):
+            for resized in islice(lengths(self, guess, built), None if thorough else 1):
                 if not (thorough and layout == "batch-first" and resized is guess):  # that is the quick search
                     self.calls(choice, resized, candidates)
                 best = self.best
@@ -243,60 +163,6 @@ class Search:
                     found = max(found, with_masks(found.plan.given(argument, option)), key=lambda f: f.trial.rank)
         return found
 
-    def _lengths(self, guess: Guess, built: object) -> Iterator[Guess]:
-        """The usual lengths and batch size; then those that the code may have fixed."""
-        sizes, modules = guess.sizes, list(built.modules()) if isinstance(built, nn.Module) else []
-        yield guess
-        settings = tuple(dict.fromkeys([*guess.settings, *self.around.lengths]))
-        if "s.max_len" in f"{guess.build}{settings}":
-            tied = _tied(sizes)
-            yield replace(guess, sizes=tied, settings=settings)
-            if self.best and {"source", "memory"} & set(self.best.trial.guess.inputs):  # the target is shifted
-                yield replace(guess, sizes=replace(tied, L=_TIED_LENGTH - 1), settings=settings)
-        held = self.around.values | {name: value for module in modules for name, value in vars(module).items()}
-        lengths = [value for name, value in held.items() if names.setting(name) == "max_len" and type(value) is int]
-        lengths += [
-            side for *_, t in members(built) if isinstance(t, Tensor) and not t.requires_grad for side in t.shape
-        ]
-        for length in [
-            n for n in dict.fromkeys(lengths) if 1 < n <= _LONGEST // 2 and n not in (sizes.d_model, sizes.B)
-        ][:2]:
-            yield replace(guess, sizes=replace(sizes, L=length, S=length))
-        for _ in range(2):  # a length that is typed in shows in the error; the other sequence's, in the next one
-            best = self.best and self.best.trial
-            known = replace(sizes, L=best.guess.sizes.L, S=best.guess.sizes.S) if best else sizes
-            shown = map(int, re.findall(r"\d+", str(best.error))) if best and best.error else ()
-            for length in [n for n in dict.fromkeys(shown) if n in self.around.typed and 7 < n <= _LONGEST][:2]:
-                for axes in ("LS", "L", "S"):
-                    longer = dict.fromkeys(axes, length) | {"max_len": max(length, sizes.max_len)}
-                    yield replace(guess, sizes=replace(known, **longer))
-        error = self.best and self.best.trial.error
-        if error and (is_refusal(error) or "cache" in text_at(raised_at(error, ""))):
-            yield replace(guess, sizes=replace(sizes, B=1))  # any other failure on a batch is not to be hidden
-
-    def innocent(self, found: Found, plan: Plan) -> Found | None:
-        """Where the caller supplies the scale, or the width to scale by: another reading, under which it is right."""
-        sites, guess = found.trial.sites, found.trial.guess
-        roles = (
-            ("scale",) if not sites or sites[0].feeds[0].denses else ("scale", "d_model", "hidden", "d_k", "unknown")
-        )
-        slots = [slot for slot in self.slots if slot.role in roles]
-        arguments = [argument for argument in plan.alternatives if names.setting(argument.name) in roles]
-        if not sites or not (slots or arguments) or _is_scaled(self.attempt(guess, plan)):
-            return None
-        choices = [{**found.choice, s: o} for s in slots for o in (*s.options, "s.d_k", "s.d_k**0.5", "s.d_k**-0.5")]
-        readings: list[tuple[Choice, Plan]] = [(choice, plan) for choice in choices]
-        readings += [(found.choice, plan.given(a, option)) for a in arguments for option in plan.alternatives[a]]
-        with suppress(Exhausted):
-            for choice, other in readings:
-                if _is_scaled(trial := self.attempt(self.guess(choice, guess.sizes, guess.settings), other)):
-                    return Found(other, trial, choice)
-        return None
-
-
-def _tied(sizes: Sizes) -> Sizes:
-    return replace(sizes, L=_TIED_LENGTH, S=_TIED_LENGTH, max_len=_TIED_LENGTH)
-
 
 def _is_better(trial: Trial, best: Trial) -> bool:
     """A deeper model gets further before the same error, and is no better for that."""
@@ -308,17 +174,6 @@ def _is_better(trial: Trial, best: Trial) -> bool:
 
 def _merit(trial: Trial) -> tuple[object, ...]:
     return trial.rank, all(site.h > 1 for site in trial.sites or ()), trial.built_up_to
-
-
-def _is_scaled(trial: Trial) -> bool:
-    """Whether the scores are right, for projections that give ones."""
-    if not trial.sites:
-        return False
-    site = trial.sites[0]
-    scores, starts = Scores(site), [node for feed in site.feeds[:2] for node in feed.denses or [feed.source]]
-    (ones,) = site.read({node: node.value * 0 + 1 for node in starts}, scores.logits)
-    logits, width = ones[scores.sees] - scores.bias[scores.sees], site.rows[0].index.shape[-1]
-    return bool(logits.size) and isclose(float(np.median(logits)), width**0.5, rel_tol=1e-3)
 
 
 def _fitted(guess: Guess, built: object) -> Guess:
