@@ -45,7 +45,7 @@ def looks_like_a_part(definition: Definition) -> bool:
     """If so, and it cannot be bound, the run is incomplete."""
     if _is_recurrent(definition) or not definition.is_module:
         return definition.has_attention and not _is_recurrent(definition)
-    if re.search(_AROUND, definition.name) and not definition.has_attention:
+    if re.search(_AROUND, definition.name) and not holds_attention(definition):
         return False
     attends = re.search("(?i)att(n|ention)", definition.name) and (
         definition.lacks_globals or re.search("(?i)softmax|matmul|bmm|einsum| @ ", definition.source)

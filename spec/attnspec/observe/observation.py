@@ -8,7 +8,7 @@ from attnspec.cases import Scenario, Sizes
 from attnspec.observe.attention import observe_attention
 from attnspec.observe.frames import raised_at
 from attnspec.observe.graph import Unreadable, on_source_side
-from attnspec.observe.masking import is_padded, observe_masking, offered
+from attnspec.observe.masking import asked, is_padded, observe_masking, offered
 from attnspec.observe.scores import Scores
 from attnspec.observe.sites import Site
 from attnspec.observe.source import text_at
@@ -86,7 +86,7 @@ class Observation:
 
             attention = observe_attention(site, self._role(site), masking, scenarios)
             attention.padded, attention.from_tokens = is_padded(site, self.names), bool(self.open.tape.lookups)
-            attention.is_causal_in_training = partial(self._is_causal_in_training, number)
+            attention.is_causal_in_training = cache(partial(self._is_causal_in_training, number))
             attention.masks_known = self.recipe.masks
             attention.meant_causal, attention.partial, attention.peers = self.recipe.causal, self.recipe.partial, found
             return attention
@@ -95,15 +95,23 @@ class Observation:
         found += [observed(number, site) for number, site in enumerate(self.open.sites)]
         return found
 
+    @cached_property
+    def _in_training(self) -> Pass:
+        return self.specimen.record(self.recipe.call, "masked", self.padding, training=True)
+
     def _is_causal_in_training(self, number: int) -> bool:
-        run = self.specimen.record(self.recipe.call, "masked", self.padding, training=True)
+        """For every real query of every sample, with no weight left on what is hidden."""
+        run = self._in_training
         try:
             if run.error or len(run.sites) != len(self.open.sites):
                 return False
-            sees = Scores(run.sites[number]).sees[0]
+            scores, (_, real) = Scores(run.sites[number]), asked(run.sites[number], run.inputs, self.names)
         except Unreadable:
             return False
-        return sees.shape[-1] == sees.shape[-2] and bool((sees == causal(sees.shape[-1])).all())
+        sees = scores.sees
+        if sees.shape[-1] != sees.shape[-2] or not scores.hides_properly or scores.cleared.swapaxes(1, 2)[real].any():
+            return False
+        return bool((sees == causal(sees.shape[-1])).swapaxes(1, 2)[real].all())
 
     def _role(self, site: Site) -> Role:
         sides = {on_source_side(feed.source) for feed in site.feeds}
