@@ -3,11 +3,10 @@
 import ast
 import linecache
 import re
-import traceback
 from dataclasses import replace
 from functools import reduce
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from attnspec.bind import names
 from attnspec.bind.catalogue import Catalogue
@@ -15,8 +14,9 @@ from attnspec.bind.script import Binding, Unbound
 from attnspec.bind.search import Found, Search
 from attnspec.bind.trials import Trial
 from attnspec.loader import AbsentError
-from attnspec.observe.frames import is_users, raised_at
+from attnspec.observe.frames import raised_at
 from attnspec.observe.graph import Mismatch, Unreadable, is_dense
+from attnspec.observe.handover import mask_passed_at
 from attnspec.observe.observation import describe, is_refusal
 from attnspec.observe.source import text_at
 from attnspec.subject import Place
@@ -68,21 +68,11 @@ def is_inherent(search: Search, trial: Trial, catalogue: Catalogue) -> bool | No
         return plain or (unset and not _may_be_set(error, place, catalogue))
     if isinstance(error, TypeError) and re.search(_MISCALLED, str(error)):
         return not parts and not re.search(r"[(, ]\*+\w", text_at(place))
-    return True if not parts and _projects_a_mask(error) else None
+    return True if not parts and mask_passed_at(error) else None
 
 
 def _has_guessed_objects(search: Search) -> bool:
     return any(slot.role in ("part", "table", "loss") for slot in search.slots)
-
-
-def _projects_a_mask(error: BaseException) -> bool:
-    """Whether a mask was handed on in a sequence's place, and so stopped in a linear map, as it would in any form."""
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    fed = [f.f_locals["input"] for f in frames if f.f_code is nn.Linear.forward.__code__]
-    outermost = next((f for f in frames if is_users(f.f_code.co_filename)), None)
-    if not fed or not outermost:
-        return False
-    return any("mask" in name.lower() and value is fed[-1] for name, value in outermost.f_locals.items())
 
 
 def _is_certain(search: Search, found: Found, error: BaseException, place: Place, catalogue: Catalogue) -> bool:

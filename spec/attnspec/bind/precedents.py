@@ -11,14 +11,13 @@ from torch import nn
 
 from attnspec.bind import names
 from attnspec.bind.candidates import does_work
-from attnspec.bind.catalogue import Definition
+from attnspec.bind.catalogue import NOT_THERE, Definition
 from attnspec.bind.constructors import constructor
 from attnspec.bind.settings import Known, reconciled, slot_for, stated_for
 from attnspec.bind.slots import Choice, Phrase, Slot, Template, is_named, parameters
 from attnspec.bind.stated import Stated, is_plain, label
 from attnspec.loader import Absent, Neighbours, Source, syntax
 
-_UNKNOWN = Absent("a value", "it is no global")
 _MOVES = ("to", "cuda", "cpu", "float", "half", "bfloat16", "train", "eval")
 
 
@@ -81,10 +80,10 @@ class _Reader:
                 is_alias = isinstance(assigned, ast.Name | ast.Attribute)
                 return self.value(assigned) if assigned and is_alias else self.neighbours.value(self.source, name)
             case ast.Attribute(base, name) if not isinstance(holder := self.value(base), Absent):
-                return getattr(holder, name, _UNKNOWN)
+                return getattr(holder, name, NOT_THERE)
             case ast.Subscript(base, ast.Constant(key)) if isinstance(holder := self.value(base), dict):
-                return holder.get(key, _UNKNOWN)
-        return _UNKNOWN
+                return holder.get(key, NOT_THERE)
+        return NOT_THERE
 
     def _assigned(self, node: ast.expr) -> ast.expr | None:
         """What was last assigned to a name or attribute before this use of it."""

@@ -41,7 +41,8 @@ def _observe(wiring: Wiring, root: Node, entry: Node, fixed_length: Callable[[],
 
     # A class token may join tokens that already have their positions.
     ends = [entry]
-    if len(sums) > 1 and sums[-1].op == "cat" and sums[-2].op != "cat" and _lengthens(graph, sums[-1]):
+    joined_last = [node.op == "cat" for node in sums[-2:]] == [False, True]
+    if joined_last and _is_longer(graph, sums[-1], sums[-1].live_parents[0]):
         ends += sums.pop().live_parents
 
     # The stretch around the last sum that holds no norm and no dense map.
@@ -51,7 +52,7 @@ def _observe(wiring: Wiring, root: Node, entry: Node, fixed_length: Callable[[],
     tops = [n.start for n in wiring.norms if entry.follows(n.end)] + [n.live_parents[0] for n in way if is_dense(n)]
     top = min((node for node in (*ends, *tops) if node.follows(pivot)), key=lambda node: node.number)
     joined = [node for node in sums if node.op == "cat" and graph.axes(node)]
-    if joined and graph.axes(base) and graph.sequence(joined[0]).shape[1] > graph.sequence(base).shape[1]:
+    if joined and _is_longer(graph, joined[0], base):
         base = joined[0]  # a class token is put in front, which hides the embeddings' scale
     if not graph.axes(base) or not graph.axes(top) or graph.sequence(base).shape != graph.sequence(top).shape:
         raise Unreadable(f"the embeddings at {top.place.cited} are not laid out as the tokens are")
@@ -110,8 +111,7 @@ def _tells_apart(rows: Array) -> bool:
     return not any(same(*pair) for pair in combinations(rows, 2))
 
 
-def _lengthens(graph: Graph, joined: Node) -> bool:
-    before = joined.live_parents[0]
+def _is_longer(graph: Graph, joined: Node, before: Node) -> bool:
     return all(map(graph.axes, (before, joined))) and graph.sequence(joined).shape[1] > graph.sequence(before).shape[1]
 
 
