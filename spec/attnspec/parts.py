@@ -189,6 +189,7 @@ class Embedding:
 
     place: Place
     table_place: Place
+    sums: list[Place]  # the lines that add something to the embeddings, or call the module that does
     gain: float | None  # None where there is no embedding to scale
     shift: tuple[Place, float] | None  # one number that is added to every feature; the table is without it
     table: Array  # (B, L, d_model)

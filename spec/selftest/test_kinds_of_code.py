@@ -8,7 +8,7 @@ import pytest
 from planted import PROGRAMS, Case, cases, check, miss, reported
 
 KINDS = PROGRAMS / "kinds"
-REWRITES = [tomllib.loads((KINDS / name).read_text("utf-8")) for name in ("rewrites.toml", "calls.toml")]
+REWRITES = [tomllib.loads((KINDS / name).read_text("utf-8")) for name in ("rewrites.toml", "calls.toml", "forms.toml")]
 PARTS = {  # what must be checked in each program, however it is rewritten
     "cached": {"CachedAttention"},
     "constructors": {"TypedAttention", "NestedAttention", "KeptAttention", "Aufmerksamkeit", "SelfAttention"},
@@ -89,7 +89,10 @@ def test_what_cannot_be_judged_is_incomplete(rewrite, tmp_path):
 
 @each("fault")
 def test_a_fault_is_named_once(rewrite, tmp_path):
-    assert reported(rewritten(rewrite, tmp_path), "fault") == [cause_of(rewrite)]
+    result = rewritten(rewrite, tmp_path)
+    assert reported(result, "fault") == [cause_of(rewrite)]
+    if cause_of(rewrite) == "crash":  # what stops at the same line is not left over
+        assert unchecked(result) == {}
 
 
 def test_an_import_is_found_in_another_source_folder_of_the_project(tmp_path):

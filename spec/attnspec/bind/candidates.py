@@ -7,7 +7,7 @@ from torch import nn
 
 from attnspec.bind.catalogue import Definition
 from attnspec.bind.constructors import is_called
-from attnspec.bind.slots import Slot
+from attnspec.bind.slots import Slot, parameters
 from attnspec.bind.trials import Guess
 from attnspec.observe.graph import is_dense, on_source_side
 from attnspec.observe.specimen import Pass
@@ -32,6 +32,10 @@ def holds_attention(definition: Definition) -> bool:
     return any(other.has_attention for other in definition.reach)
 
 
+def is_named_a_part(definition: Definition) -> bool:
+    return bool(re.search(_PARTS, definition.name))
+
+
 def only_wraps(definition: Definition) -> bool:
     """Whether it has no embedding or attention of its own, and so at most wraps a model that has."""
     return not definition.has_attention and "Embedding(" not in definition.source
@@ -44,13 +48,16 @@ def _is_recurrent(definition: Definition) -> bool:
 def looks_like_a_part(definition: Definition) -> bool:
     """If so, and it cannot be bound, the run is incomplete."""
     if _is_recurrent(definition) or not definition.is_module:
-        return definition.has_attention and not _is_recurrent(definition)
+        is_script = not (definition.is_class or parameters(definition.value))  # a test, or a demonstration
+        return definition.has_attention and not _is_recurrent(definition) and not is_script
+    if re.fullmatch(r"((super|raise NotImplementedError).*\n?)+", definition.source):
+        return False  # an interface
     if re.search(_AROUND, definition.name) and not holds_attention(definition):
         return False
     attends = re.search("(?i)att(n|ention)", definition.name) and (
         definition.lacks_globals or re.search("(?i)softmax|matmul|bmm|einsum| @ ", definition.source)
     )
-    if holds_attention(definition) or attends or re.search(_PARTS, definition.name):
+    if holds_attention(definition) or attends or is_named_a_part(definition):
         return True
     # One that is assembled from built parts names none of them itself; nor one with missing or late imports.
     unseen = definition.lacks_globals or any(re.search(r"(?m)^\s+from \S+ import ", d.source) for d in definition.reach)

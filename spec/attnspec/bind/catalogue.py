@@ -71,6 +71,7 @@ class Definition:
         modules = [value for value in values if any(value is module for module in self.catalogue.modules)]
         values += [vars(module).get(name) for module in modules for name in attributes]
         values += list(self.value.__mro__) if self.is_class else []
+        values += [inner for _, inner in _inner_classes(self.value)]
         found = (self.catalogue.definitions.get(id(value)) for value in values)
         return [other for other in dict.fromkeys(found) if other and other is not self]
 
@@ -120,6 +121,19 @@ def _static_methods(value: object) -> list[tuple[str, FunctionType]]:
     members = vars(value).items() if isinstance(value, type) and not issubclass(value, nn.Module | Function) else ()
     functions = ((name, member.__func__) for name, member in members if isinstance(member, staticmethod))
     return [(name, function) for name, function in functions if isinstance(function, FunctionType)]
+
+
+def _inner_classes(value: object) -> list[tuple[str, type]]:
+    if not isinstance(value, type):
+        return []
+    classes = ((name, member) for name, member in vars(value).items() if issubclass(type(member), type))
+    return [(name, inner) for name, inner in classes if inner.__qualname__ == f"{value.__qualname__}.{name}"]
+
+
+def _with_members(path: str, value: object) -> Iterator[tuple[str, object]]:
+    yield path, value
+    for name, member in (*_static_methods(value), *_inner_classes(value)):
+        yield from _with_members(f"{path}.{name}", member)
 
 
 def paths(trees: list[ast.FunctionDef], roots: set[str]) -> list[Path]:
@@ -198,9 +212,8 @@ class Catalogue:
                 if type(value) is FunctionType or issubclass(type(value), type):
                     home = getattr(value, "__module__", None) or ""
                     if home == module.__name__ or home.startswith(f"{module.__name__}."):
-                        self.add(name, value, f"{alias}.{name}")
-                        for method, function in _static_methods(value):
-                            self.add(method, function, f"{alias}.{name}.{method}")
+                        for path, member in _with_members(name, value):
+                            self.add(path.rpartition(".")[2], member, f"{alias}.{path}")
 
     @cached_property
     def stated(self) -> Stated:
@@ -229,9 +242,9 @@ class Catalogue:
 
     def asked(self) -> list[Definition]:
         """What the target's own files define; or, if that is no module, what they import from the project."""
-        held = [self.definitions.get(id(value)) for entry in self.program.entries for value in vars(entry).values()]
-        held += [self.definitions.get(id(function)) for d in held if d for _, function in _static_methods(d.value)]
-        found = [definition for definition in dict.fromkeys(held) if definition]
+        held = (value for entry in self.program.entries for value in vars(entry).values())
+        members = (member for value in held if id(value) in self.definitions for _, member in _with_members("", value))
+        found = list(dict.fromkeys(self.definitions[id(member)] for member in members))
         homes = tuple(f"{self.alias_of(vars(entry))}." for entry in self.program.entries)
         own = [definition for definition in found if definition.text.startswith(homes)]
         every = list(self.definitions.values())  # `import model` brings in no name of it

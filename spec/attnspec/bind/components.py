@@ -14,6 +14,7 @@ from attnspec.bind.masks import ADDITIVE, Masks, first_form, settle
 from attnspec.bind.scales import innocent
 from attnspec.bind.script import Binding, Unbound
 from attnspec.bind.search import Found, Search
+from attnspec.bind.signatures import Argument
 from attnspec.bind.slots import is_named, parameters
 from attnspec.bind.trials import BUDGET, Guess, Trial
 from attnspec.observe.scores import Scores
@@ -32,14 +33,7 @@ def bindings(search: Search, found: Found, definition: Definition) -> Iterator[B
     settled = [(way, causal, _settled(search, way, alone)) for way, causal in ways]
     understood = {argument for *_, masks in settled for argument in masks.forms}
     puzzling = [argument for argument in settled[0][2].puzzling if argument not in understood]
-    for argument in puzzling:
-        way, _, masks = settled[0]
-        trial = search.attempt(way.trial.guess, first_form(masks.plan, argument, way.trial, alone))
-        if not isinstance(trial.error, AttributeError) and is_inherent(search, trial, definition.catalogue):
-            yield Binding(trial.guess, options={"certain": True})
-            continue
-        reason = f"No shape or polarity of `{argument.name}` ran and hid what a mask should."
-        yield Unbound(definition.name, f"{reason} Run `attnspec bind`, and pass the mask in the adapter it prints.")
+    yield from (_puzzled(search, settled[0][0], settled[0][2].plan, argument, definition) for argument in puzzling)
     switched = any(slot.role == "flag" and "mask" in slot.name.lower() for slot in search.slots)
     for way, causal, masks in settled:
         if switched and not masks.hides and any(other.hides for *_, other in settled):
@@ -48,6 +42,20 @@ def bindings(search: Search, found: Found, definition: Definition) -> Iterator[B
             binding.options["positions"] = not _was_given_embeddings(search)
             binding.options["masks"] = not puzzling  # a mask that is left out would look like a fault
             yield binding
+
+
+def _puzzled(search: Search, found: Found, plan: Plan, argument: Argument, definition: Definition) -> Binding | Unbound:
+    """For a mask that no form explains: it crashes the code, it is only a switch, or it is not understood."""
+    guess = found.trial.guess
+    trial = search.attempt(guess, first_form(plan, argument, found.trial, is_alone(found.trial)))
+    tested = "Boolean value of Tensor" in str(trial.error)
+    switched = search.attempt(guess, plan.given(argument, "True")) if tested else None
+    if switched and any(not Scores(site).sees.all() for site in switched.sites or ()):
+        return Binding(switched.guess, remarks=[plan.layout, f"{argument.name}: a switch"])
+    if tested or (not isinstance(trial.error, AttributeError) and is_inherent(search, trial, definition.catalogue)):
+        return Binding(trial.guess, options={"certain": True})
+    reason = f"No shape or polarity of `{argument.name}` ran and hid what a mask should."
+    return Unbound(definition.name, f"{reason} Run `attnspec bind`, and pass the mask in the adapter it prints.")
 
 
 def _was_given_embeddings(search: Search) -> bool:

@@ -9,19 +9,24 @@ from functools import reduce
 from torch import Tensor
 
 from attnspec.bind import names
+from attnspec.bind.candidates import holds_attention, is_named_a_part
 from attnspec.bind.catalogue import Catalogue
 from attnspec.bind.script import Binding, Unbound
 from attnspec.bind.search import Found, Search
+from attnspec.bind.settings import SIZES
 from attnspec.bind.trials import Trial
 from attnspec.loader import AbsentError
 from attnspec.observe.frames import raised_at
 from attnspec.observe.graph import Mismatch, Unreadable, is_dense
-from attnspec.observe.handover import mask_passed_at
+from attnspec.observe.handover import is_projected_mask
 from attnspec.observe.observation import describe, is_refusal
 from attnspec.observe.source import text_at
+from attnspec.observe.specimen import Pass
 from attnspec.subject import Place
 
 _MISCALLED = r"missing \d+ required|unexpected keyword|positional arg"
+# No guess makes an object of these types.
+_NEVER_PASSED = r"^'(torch.Size|method|builtin_function_or_method|module)' object"
 _ADAPTER = "write an adapter: see docs/adapters.md."
 
 
@@ -68,7 +73,7 @@ def is_inherent(search: Search, trial: Trial, catalogue: Catalogue) -> bool | No
         return plain or (unset and not _may_be_set(error, place, catalogue))
     if isinstance(error, TypeError) and re.search(_MISCALLED, str(error)):
         return not parts and not re.search(r"[(, ]\*+\w", text_at(place))
-    return True if not parts and mask_passed_at(error) else None
+    return True if not parts and (is_projected_mask(error) or re.search(_NEVER_PASSED, str(error))) else None
 
 
 def _has_guessed_objects(search: Search) -> bool:
@@ -84,6 +89,8 @@ def _is_certain(search: Search, found: Found, error: BaseException, place: Place
     run, plan = found.trial.run, found.plan
     unsure = any(not slot.sure and slot.role != "flag" for slot in search.slots)  # flags were tried both ways
     guessed = found.choice or search.around.needed or unsure or _has_guessed_objects(search)
+    if not run and not guessed:
+        return _cannot_be_built(search, error)
     if not run or not plan or guessed or plan.layout != "batch-first" or search.bench.left < 0:
         return False
     if any(names.argument(argument.name) != "segments" for argument in plan.alternatives):  # zeros are always valid
@@ -103,7 +110,36 @@ def _is_certain(search: Search, found: Found, error: BaseException, place: Place
     plain = (
         (widths <= 1 or isinstance(error, TypeError | UnboundLocalError)) and not masked and "None" not in str(error)
     )
-    return plain and any(map(is_dense, run.graph.live))
+    return plain and (any(map(is_dense, run.graph.live)) or _stops_in_a_part(search, run, error, place, catalogue))
+
+
+def _names_a_typed_size(search: Search, error: BaseException) -> bool:
+    return any(int(number) in search.around.typed and int(number) > 7 for number in re.findall(r"\d+", str(error)))
+
+
+def _cannot_be_built(search: Search, error: BaseException) -> bool:
+    """Every argument was a size with a telling name, and other sizes did no better. The error must not be of a type."""
+    passed = [(slot.role, text) for slot in search.slots if (text := slot.text({}))]
+    if isinstance(search.template, str) or not all(role in SIZES and re.match(r'[s0"]', text) for role, text in passed):
+        return False
+    if "NoneType" in str(error):
+        return not search.around.unset and all(slot.role != "none" for slot in search.slots)
+    of_a_value = type(error) in (ValueError, RuntimeError, IndexError) and not re.search("(?i)cuda|file", str(error))
+    return of_a_value and not _names_a_typed_size(search, error)
+
+
+def _stops_in_a_part(search: Search, run: Pass, error: BaseException, place: Place, catalogue: Catalogue) -> bool:
+    """Before any linear map, an error counts in a token model's attention; or in its positions or norm, on any call."""
+    every = catalogue.definitions.values()
+    home = next((d for d in every if d.name == place.component and d.is_module), None)
+    if not home or _names_a_typed_size(search, error):
+        return False
+    if home.has_attention:
+        return bool(run.tape.lookups)
+    users = [d for d in every if home in d.reach and holds_attention(d)]
+    of_tokens = any("Embedding(" in part.source for d in users for part in d.reach)
+    for_images = any(re.search(r"nn\.\w+2d", part.source) for d in users for part in d.reach)
+    return is_named_a_part(home) and of_tokens and not for_images
 
 
 def _may_be_set(error: AttributeError, place: Place, catalogue: Catalogue) -> bool:

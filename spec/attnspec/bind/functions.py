@@ -120,16 +120,17 @@ def _is_turned(function: FunctionType, catalogue: Catalogue) -> bool:
 def bind_table(definition: Definition, guess: Guess, bench: Bench) -> Binding | None:
     """A function or module that returns the positions' table, from sizes, from x or from token ids."""
     length, width = ["x.size(1)", "torch.arange(x.size(1))"], ["x.size(2)"]
+    function = definition.value.forward if definition.is_module else definition.value
+    has_length = any(names.setting(parameter.name) == "max_len" for parameter in parameters(function))
     options = {
         "device": ['"cpu"'],
         "max_len": length,
-        "N": length,
+        "N": ["10000", *length] if has_length else length,  # beside a length, `n` is the base
         "d_model": width,
         "hidden": width,
         "base": ["10000"],
     }
     inputs = ["x", "torch.ones(x.shape[:2], dtype=torch.long)", "x.transpose(0, 1)"] if definition.is_module else []
-    function = definition.value.forward if definition.is_module else definition.value
     for arguments in _arguments(function, options, [*inputs, *length, *width]):
         table = f"torch.as_tensor(module({arguments}))"
         trial = bench.attempt(replace(guess, body=(f"return {table}, x",)))

@@ -160,7 +160,8 @@ def _fit(form: Form, trial: Trial, usual: list[Site], before: list[Array], opene
     best = Fit.NO_EFFECT
     for number, site in enumerate(trial.sites):
         scores = Scores(site)
-        sees, (wanted, real) = scores.sees, asked(site, inputs, {form.content})
+        sees, (wanted, _) = scores.sees, asked(site, inputs, {form.content})
+        _, real = asked(site, inputs, {form.content, *trial.run.padding()})
         reached = any(c.follows(tag) for step in scores.maskings for c in step.constants for tag in tags)
         if sees.shape[-1] != site.S or (not reached and np.array_equal(sees, before[number])):
             continue

@@ -133,6 +133,8 @@ class _Reader:
             value = ast.literal_eval(node)
         except ValueError:
             value = self.value(node)
+        if isinstance(node, ast.List) and not node.elts:  # it is filled later
+            return None
         if is_plain(" ".join(known_as), value):
             return slot_for(name, Known(value, repr(value)))
         if text := self._text(value):

@@ -186,6 +186,7 @@ def _fitted(guess: Guess, built: object) -> Guess:
         for t in (*built.parameters(), *built.buffers())
         if not nn.parameter.is_lazy(t) and t.dim() and t.is_floating_point()
     ]
+    widths = [width for width in widths if width > 1]  # a gain may be one number
     known = guess.sizes.d_model != Sizes.d_model or re.search(r"\bs\.d_", guess.build)
     if not widths or guess.sizes.d_model in (widths if known else widths[:1]):
         return guess

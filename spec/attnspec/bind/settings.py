@@ -46,6 +46,7 @@ OPTIONS: dict[str, list[Option]] = {
     "dtype": ["torch.float32"],
 }
 _COUNTS = (*WIDTHS, "hidden", "kv_heads", "N", "max_len", "batch")
+SIZES = (*_COUNTS, "vocab", "dropout", "device", "padding")
 
 
 @dataclass
@@ -86,7 +87,8 @@ def slot_for(name: str, known: Known, hint: str = "") -> Slot:
             return Slot(name, [known.text, str(not value)], "flag")
         if value is None and role in ("padding", "marker", "d_model", "hidden", "d_ff", "h", "N"):  # it may be needed
             return Slot(name, [known.text, *OPTIONS[role]], "optional")
-        return Slot(name, [known.text, "s.h"] if value == 1 and not role else [known.text])
+        options = [known.text, "s.h"] if value == 1 and not role else [known.text]
+        return Slot(name, options, "none" if value is None else None)
     if hint == "bool" or (names.is_flag(name) and hint != "int"):
         # Turning a part on cannot make it look missing; a cache or a fast path is better left off.
         on = bool(re.search("causal|^(is|use|has|with|apply|add)_(?!.*(cache|flash|check|moe|cuda|gpu))", name))

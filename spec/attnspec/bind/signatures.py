@@ -99,8 +99,10 @@ def _signature(method: str, function: object, sizes: Sizes) -> Signature:
         name, role = parameter.name, names.argument(parameter.name)
         required, positional = parameter.default is REQUIRED, parameter.kind is not parameter.KEYWORD_ONLY
         packed, items = _items(tree, name) if tree and role != "none" and (required or role == "mask") else ("", [])
+        if maker := required and getattr(getattr(function, "__self__", None), f"init_{name}", None):
+            packed, items = f"{method}.init_{name}({{}})", [p.name for p in parameters(maker) if is_named(p)]
         argument = Argument(method, name, required, positional, None, "{}" if only_starred else packed)
-        in_order = packed == "({})"
+        in_order = packed == "({})" or bool(maker)
         for item in items:
             known_as = f"{name}_{item}" if in_order and role == "mask" else item  # a mask's items are masks
             signature.add(Argument(method, known_as, True, in_order, argument), REQUIRED, "", sizes)

@@ -46,6 +46,7 @@ class Surroundings:
     helpful: list[str] = field(default_factory=list)  # settings that make it small, and its dropout visible
     lengths: list[str] = field(default_factory=list)  # settings for a length that the code may have fixed
     readers: list[str] = field(default_factory=list)  # settings for its helpers that read data, should that fail
+    unset: bool = False  # a global that it reads is None, and may be meant to be set first
     typed: set[int] = field(default_factory=set)  # the whole numbers in its code, and the sides of its global tensors
 
     @property
@@ -54,6 +55,7 @@ class Surroundings:
 
     def consider(self, holder: str, name: str, value: object) -> None:
         role = names.setting(name)
+        self.unset |= value is None
         stand_in = role and OPTIONS[role][role == "vocab" and isinstance(value, Absent)]
         setting = role and f"({holder}, {name!r}, {stand_in})"
         if setting and isinstance(value, Absent) and not re.match("[A-Z][a-z]", name):  # and is no class
@@ -85,7 +87,7 @@ def surroundings(definition: Definition, *parts: Definition) -> Surroundings:
         found.typed |= set(map(int, re.findall(r"\b\d+\b", other.source)))
         for scope, name in other.globals:
             alias, value = catalogue.alias_of(scope), scope.get(name)
-            if alias is None or (isinstance(value, ModuleType) and value not in catalogue.modules):
+            if alias is None or name not in scope or (isinstance(value, ModuleType) and value not in catalogue.modules):
                 continue
             read = paths(other.trees, {name})
             if _stands_for_words(name, value, read, other):

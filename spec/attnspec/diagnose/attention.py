@@ -261,7 +261,11 @@ def softmax(attention: Attention) -> Iterator[Diagnosis]:
     place, weights = attention.places["softmax"], attention.softmax
     axes = {"the queries": 2, "the heads": 1, "the batch": 0}
     over = next((name for name, axis in axes.items() if close(weights, oracle.softmax(attention.logits, axis))), None)
-    if over or attention.softmax_ops == ["softmax"]:
+    if not attention.softmax_ops:
+        yield said("softmax-missing", attention.places["mix"], "multiplies V by its scores, with no softmax.")
+    elif np.isposinf(attention.logits).any():
+        yield said("unexplained", place, "first differs at the weights: a score is infinite.", "mask-fill-positive")
+    elif over or attention.softmax_ops == ["softmax"]:
         sums = weights.sum(-1)
         evidence = f"a query's weights sum to between {np.nanmin(sums):.2f} and {np.nanmax(sums):.2f}, not to 1."
         yield said("softmax-axis", place, f"takes the softmax over {over or 'another axis than the keys'}: {evidence}")
@@ -272,7 +276,9 @@ def softmax(attention: Attention) -> Iterator[Diagnosis]:
 def weights(attention: Attention) -> Iterator[Diagnosis]:
     seen = attention.visible & (attention.softmax > 1e-6)
     ratios, place = attention.weights[seen] / attention.softmax[seen], attention.places["weights"]
-    if ratios.size and close(ratios, float(ratios.mean())):
+    if np.isposinf(attention.logits).any():
+        yield from softmax(attention)
+    elif ratios.size and close(ratios, float(ratios.mean())):
         text = f"multiplies its weights by {ratios.mean():.4g} after the softmax, so they no longer sum to 1."
         yield said("scale-after-softmax", place, text)
     else:

@@ -191,7 +191,7 @@ def leaky(attention: Attention) -> Iterator[Masking]:
     for scenario in attention.scenarios:
         masking = attention.masking(scenario)
         rows = masking.sees.any(-1) & ~masking.sees.all(-1)
-        weighted = (np.abs(masking.weights) > 1e-20) & ~masking.sees
+        weighted = ((np.abs(masking.weights) > 1e-20) | np.isposinf(masking.bias)) & ~masking.sees
         short = masking.how == "after" and (np.abs(masking.weights.sum(-1) - 1) > 1e-4)[rows].any()
         if weighted[rows].any() or short:
             yield masking
@@ -210,9 +210,12 @@ def hiding(attention: Attention) -> Iterator[Diagnosis]:
     elif abs(fill) < 50:
         text = f"sets hidden scores to {fill:.3g}, not −∞, so a hidden key still gets weight {weight:.2g}."
         diagnosis = said("mask-fill-near-zero", attention.behind(place, _FILL), text)
+    elif fill > 0:
+        text = f"sets hidden scores to {fill:+.3g}, not −∞, so the hidden keys take all the weight."
+        diagnosis = said("mask-fill-positive", attention.behind(place, _FILL), text)
     else:
         text = f"first differs at the mask: hidden scores become {fill:.3g}, and get weight {weight:.2g}."
-        diagnosis = said("unexplained", place, text, *(ANY_FAULT if fill < 0 else ()))
+        diagnosis = said("unexplained", place, text, *ANY_FAULT)
     yield drawn(diagnosis, masking.sees, masking.sees | (np.abs(masking.weights) > 1e-20))
 
 

@@ -99,7 +99,9 @@ def large_epsilon(norm: Norm) -> float | None:
 def normalisation(norm: Norm) -> Iterator[Diagnosis]:
     wide, width = widened(norm), norm.input.shape[-1]
     ratios = gains(norm, oracle.layer_norm(wide, np.ones(1), np.zeros(1), 0), wide)
-    if norm.op in ("batch_norm", "instance_norm") or not is_position_wise(norm.run, norm.input):
+    if norm.op == "tanh":
+        yield said("norm-tanh", norm.place, "has gain · tanh(αx) + bias in place of a norm.")
+    elif norm.op in ("batch_norm", "instance_norm") or not is_position_wise(norm.run, norm.input):
         yield said(
             "norm-axis",
             norm.statistics_at,
@@ -181,6 +183,8 @@ def positions(embedding: Embedding) -> Iterator[Diagnosis]:
         diagnosis = said(
             "embedding-scale-wrong", embedding.place, "multiplies the positions by √d_model along with the embeddings."
         )
+    elif len(embedding.sums) > 1 and is_table(replace(embedding, table=table / 2), paper):
+        diagnosis = said("pe-added-twice", embedding.sums[-1], "adds the positions to vectors that have them already.")
     else:
         diagnosis = _frequencies(embedding)
     shown = (paper[:length, :32].tolist(), np.nan_to_num(table[0, :, :32]).tolist())

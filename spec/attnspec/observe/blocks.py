@@ -80,9 +80,11 @@ def find_norms(graph: Graph, taken: set[Node]) -> Iterator[Block]:
 
 
 def _norm_input(graph: Graph, node: Node) -> Node | None:
-    """A norm is one of torch's, or a sequence divided by a statistic of itself."""
+    """A norm is one of torch's, a sequence divided by a statistic of itself, or tanh with learned factors."""
     if node.op in _NORMS:
         return graph.origin(node.live_parents[0])
+    if node.op == "tanh" and (scaled := node.live_parents[0]).op == "mul" and _with_gain(node) is not node:
+        return graph.origin(scaled.live_parents[0]) if any(c.learned for c in scaled.constants) else None
     if node.op not in ("div", "mul") or len(node.live_parents) != 2 or not (start := dominator(node.live_parents)):
         return None
     steps = graph.between([start], [node])

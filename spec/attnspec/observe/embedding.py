@@ -91,6 +91,7 @@ def _observe(wiring: Wiring, root: Node, entry: Node, fixed_length: Callable[[],
     return Embedding(
         place=scaling.place,
         table_place=_table_line(wiring, pivot) if sums else _stack_line(wiring, root),
+        sums=[site if (site := node.call.owner().site).file else node.place for node in sums],
         gain=gain if is_embedded else None,
         shift=(shifts[0].place, shift) if shift else None,
         table=(table if learned else fixed) - shift,

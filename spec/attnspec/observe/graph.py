@@ -62,7 +62,10 @@ def is_dense(node: Node) -> bool:
 
 def settled(dense: Node) -> Node:
     """A dense map's result, with its bias if that is added in a step of its own."""
-    match dense.children:
+    result = dense
+    while len(result.children) == 1 and result.children[0].op == "squeeze":  # a product with column vectors
+        result = result.children[0]
+    match result.children:
         case [child] if child.op == "add" and len(child.live_parents) == 1 and child.constants:
             bias = child.constants[0]
             return child if bias.learned and bias.value.numel() < child.value.numel() // 2 else dense

@@ -144,7 +144,8 @@ def _cone(graph: Graph, mixes: list[Node]) -> list[Node]:
             denses = max(depth[parent] for parent in node.live_parents) + is_dense(node)
             joins = node.op in ("add", "sum", "mean") and (node.op == "add" or not graph.axes(node.live_parents[0]))
             scales = node.op in ("mul", "div", "masked_fill", "where") and len(node.live_parents) == 1
-            if denses <= 1 and (node.op in MOVES | ACTIVATIONS or joins or scales or is_dense(node)):
+            pools = is_dense(node) and len(node.shape) == 2 and node.shape[0] == graph.sizes.B > 1
+            if denses <= 1 and not pools and (node.op in MOVES | ACTIVATIONS or joins or scales or is_dense(node)):
                 depth[node] = denses
     return list(depth)
 
@@ -317,9 +318,17 @@ class Site:
         out = self.graph.origin(out) or out
         others = (p for n in out.children if n.op in ("mul", "div") for p in n.live_parents if not p.follows(out))
         later = () if self.graph.axes(out) else self.graph.between([out], self.graph.live[-1:])
-        if not self.w_o and (any(others) or any(map(is_dense, later))):  # a gate, or a softmax that is finished late
+        # A gate, a softmax that is finished late, or a norm and then W^O.
+        if not self.w_o and (any(others) or any(map(is_dense, later)) or self._is_mapped_late(out)):
             raise Unreadable(f"the heads at {out.place.cited} go through more than a concatenation and W^O")
         return out
+
+    def _is_mapped_late(self, out: Node) -> bool:
+        """Whether its module goes on to one square map, with no residual sum on the way."""
+        owner = self.mixes[0].call.owner()
+        maps = [node for node in self.graph.live if is_dense(node) and node.follows(out) and owner in node.call.chain()]
+        alone = all(parent.follows(out) for node in self.graph.between([out], maps) for parent in node.live_parents)
+        return [node.shape for node in maps] == [out.shape] and alone
 
     def _locate(self) -> list[Array]:
         firsts = [vectors[:, 0] for vectors in self.vectors]

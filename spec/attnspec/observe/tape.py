@@ -188,6 +188,8 @@ class Tape(Lenient):
         parents: list[Node] = []
 
         def traced(tensor: Tensor) -> Node:
+            if op == "einsum" and self.node(tensor) in parents:  # each factor must be a value of its own
+                tensor = self.run("clone", torch.clone, (tensor,), {})
             parents.append(self.node(tensor))
             return parents[-1]
 
