@@ -194,6 +194,7 @@ class Embedding:
     shift: tuple[Place, float] | None  # one number that is added to every feature; the table is without it
     table: Array  # (B, L, d_model)
     learned: bool
+    turned: bool  # each position's embedding is rotated by its own angle
     feeds_stack: bool
     from_tokens: bool
     norm: Place | None

@@ -1,5 +1,6 @@
 """The order in which a search tries constructors. Each step goes by the best trial so far."""
 
+import re
 from collections.abc import Iterator
 from itertools import chain, combinations, islice, permutations
 from types import SimpleNamespace
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from attnspec.bind.search import Search
 
 _WIDER = [{"d_model": d, "h": h, "d_k": d // h, "d_v": d // h} for d, h in ((96, 4), (128, 4), (512, 8), (768, 12))]
+_WIDEST = 1024
 _CONSTRUCTORS = 120
 
 
@@ -27,6 +29,7 @@ def builds(search: "Search") -> Iterator[tuple[Choice, Guess]]:
         yield {}, search.guess({}, settings=tuple(search.around.needed))
     if isinstance(search.template, str):
         return
+    yield from (({}, search.guess({}, sizes)) for sizes in _widths_in_the_error(search))
     # A key's and a value's width may be meant for all the heads together.
     totals = {slot: "s.d_model" for slot in search.slots if slot.role in ("d_k", "d_v")}
     vocabularies = {
@@ -41,6 +44,14 @@ def builds(search: "Search") -> Iterator[tuple[Choice, Guess]]:
         yield from (({}, search.guess({}, Sizes(**wider))) for wider in _WIDER)
     if not (search.best and search.best.trial.progress > 0 and all(slot.sure for slot in search.slots)):
         yield from ((choice, search.guess(choice)) for choice in islice(search.template.choices(3), _CONSTRUCTORS))
+
+
+def _widths_in_the_error(search: "Search") -> list[Sizes]:
+    """Where d_model meets a number that is typed in the code, some part keeps that width whatever it is told."""
+    error = search.best.trial.error if search.best and not search.own_sizes else None
+    shown = list(dict.fromkeys(map(int, re.findall(r"\d+", str(error)))))
+    widths = [n for n in shown if n in search.around.typed and n % 8 == 0 and Sizes.d_model < n <= _WIDEST]
+    return [Sizes(d_model=n, h=8, d_k=n // 8, d_v=n // 8) for n in widths[:1] if Sizes.d_model in shown]
 
 
 def _steps(search: "Search") -> Iterator[Choice]:

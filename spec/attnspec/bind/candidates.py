@@ -33,7 +33,7 @@ def holds_attention(definition: Definition) -> bool:
 
 
 def is_named_a_part(definition: Definition) -> bool:
-    return bool(re.search(_PARTS, definition.name))
+    return bool(re.search(_PARTS, definition.name)) and not re.search("(?i)residual|wrapper", definition.name)
 
 
 def only_wraps(definition: Definition) -> bool:

@@ -27,6 +27,7 @@ from attnspec.subject import Place
 _MISCALLED = r"missing \d+ required|unexpected keyword|positional arg"
 # No guess makes an object of these types.
 _NEVER_PASSED = r"^'(torch.Size|method|builtin_function_or_method|module)' object"
+_MADE = ("part", "given", "config")  # roles of arguments that are calls, whose own arguments are slots too
 _ADAPTER = "write an adapter: see docs/adapters.md."
 
 
@@ -73,7 +74,10 @@ def is_inherent(search: Search, trial: Trial, catalogue: Catalogue) -> bool | No
         return plain or (unset and not _may_be_set(error, place, catalogue))
     if isinstance(error, TypeError) and re.search(_MISCALLED, str(error)):
         return not parts and not re.search(r"[(, ]\*+\w", text_at(place))
-    return True if not parts and (is_projected_mask(error) or re.search(_NEVER_PASSED, str(error))) else None
+    types = re.findall(r"(\w+)' object", str(error)) if isinstance(error, TypeError) else []
+    of_its_own = any(d.is_module and d.name in types for d in catalogue.definitions.values())
+    certain = of_its_own or is_projected_mask(error) or re.search(_NEVER_PASSED, str(error))
+    return True if certain and not parts else None
 
 
 def _has_guessed_objects(search: Search) -> bool:
@@ -89,7 +93,7 @@ def _is_certain(search: Search, found: Found, error: BaseException, place: Place
     run, plan = found.trial.run, found.plan
     unsure = any(not slot.sure and slot.role != "flag" for slot in search.slots)  # flags were tried both ways
     guessed = found.choice or search.around.needed or unsure or _has_guessed_objects(search)
-    if not run and not guessed:
+    if not run and not (found.choice or search.around.needed or unsure):
         return _cannot_be_built(search, error)
     if not run or not plan or guessed or plan.layout != "batch-first" or search.bench.left < 0:
         return False
@@ -119,11 +123,11 @@ def _names_a_typed_size(search: Search, error: BaseException) -> bool:
 
 def _cannot_be_built(search: Search, error: BaseException) -> bool:
     """Every argument was a size with a telling name, and other sizes did no better. The error must not be of a type."""
-    passed = [(slot.role, text) for slot in search.slots if (text := slot.text({}))]
+    passed = [(slot.role, text) for slot in search.slots if slot.role not in _MADE and (text := slot.text({}))]
     if isinstance(search.template, str) or not all(role in SIZES and re.match(r'[s0"]', text) for role, text in passed):
         return False
     if "NoneType" in str(error):
-        return not search.around.unset and all(slot.role != "none" for slot in search.slots)
+        return not search.around.unset and all(slot.role not in ("none", *_MADE) for slot in search.slots)
     of_a_value = type(error) in (ValueError, RuntimeError, IndexError) and not re.search("(?i)cuda|file", str(error))
     return of_a_value and not _names_a_typed_size(search, error)
 
@@ -132,7 +136,7 @@ def _stops_in_a_part(search: Search, run: Pass, error: BaseException, place: Pla
     """Before any linear map, an error counts in a token model's attention; or in its positions or norm, on any call."""
     every = catalogue.definitions.values()
     home = next((d for d in every if d.name == place.component and d.is_module), None)
-    if not home or _names_a_typed_size(search, error):
+    if not home or not run.graph.live or _names_a_typed_size(search, error):
         return False
     if home.has_attention:
         return bool(run.tape.lookups)

@@ -32,7 +32,7 @@ _SETTINGS: dict[str, str | tuple[str, ...]] = {
     ),
     "vocab": (
         r"voc(?!.*emb.*dim)|^(v|chars|[is]to[is]|word2\w+)$|(_to_|2)(i|id|idx|index|ix)$|tokeni[sz]er$|(dict|token|word)s?_(size|num|count)",
-        rf"^{_COUNT}(src_|tgt_|trg_)?(tokens?|words?|embeddings|chars|symbols)$",
+        rf"^{_COUNT}(src_|tgt_|trg_|input_|output_|source_|target_)?(tokens?|words?|embeddings|chars|symbols)$",
     ),
     "kv_heads": r"(kv|key_value).*(head|group)|groups?$",
     "d_v": rf"^(d|dim|depth|size)_?(v|values?)$|^n_v$|^(v|values?)_?(head_)?{_WIDTH}$",

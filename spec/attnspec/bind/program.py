@@ -125,7 +125,7 @@ class Binder:
             raise
         except Exception as error:
             outcome = Unbound(definition.name, f"Binding stopped with {error!r}. Write an adapter.")
-        if expected:
+        if expected or (factory and isinstance(outcome, Binding)):  # the class is tried too, unless this is a crash
             self._failed[definition] = outcome
 
     def _accept(self, search: Search, found: Found, definition: Definition) -> bool:

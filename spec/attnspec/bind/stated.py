@@ -23,14 +23,16 @@ def is_plain(name: str, value: object) -> bool:
 
 
 def stated_in(neighbours: Neighbours) -> Stated:
-    """Of several values the first counts, and None only if there is no other."""
+    """Of several values the first counts, and None only if there is no other. A flag that is set both ways is open."""
     pairs = [pair for text in neighbours.configs() for pair in _in_config(text)]
     for source in neighbours.sources():
         for name, value in (pair for node in ast.walk(source.tree) for pair in _in_code(node)):
             with suppress(ValueError, TypeError):
                 pairs += [(name, ast.literal_eval(value))] if isinstance(value, ast.Constant | ast.UnaryOp) else []
     pairs.sort(key=lambda pair: pair[1] is None)
-    return {names.words(name): value for name, value in reversed(pairs) if name and is_plain(name, value)}
+    pairs = [(names.words(name), value) for name, value in pairs if name and is_plain(name, value)]
+    on, off = ({name for name, value in pairs if value is flag} for flag in (True, False))
+    return {name: value for name, value in reversed(pairs) if name not in on & off}
 
 
 def _in_config(text: str) -> Iterator[tuple[str, object]]:

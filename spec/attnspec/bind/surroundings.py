@@ -3,6 +3,7 @@
 A width among them is never changed: other constants may have been worked out from it by hand.
 """
 
+import ast
 import re
 from dataclasses import dataclass, field, replace
 from types import ModuleType
@@ -84,7 +85,8 @@ def surroundings(definition: Definition, *parts: Definition) -> Surroundings:
     reach = dict.fromkeys(other for each in (definition, *parts) for other in each.reach)
     used = [d for d in reach if d.is_class or d is definition or not re.search("train|main|eval", d.name)]
     for other in used:
-        found.typed |= set(map(int, re.findall(r"\b\d+\b", other.source)))
+        signatures = " ".join(ast.unparse(tree.args) for tree in other.trees)
+        found.typed |= set(map(int, re.findall(r"\b\d+\b", f"{other.source} {signatures}")))
         for scope, name in other.globals:
             alias, value = catalogue.alias_of(scope), scope.get(name)
             if alias is None or name not in scope or (isinstance(value, ModuleType) and value not in catalogue.modules):

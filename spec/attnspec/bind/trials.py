@@ -172,7 +172,7 @@ class Bench:
     def specimen(self, guess: Guess) -> Specimen:
         key = (guess.build, guess.settings, replace(guess.sizes, L=0, S=0, **{} if "s.B" in guess.build else {"B": 0}))
         if not self._built or self._built[0] != key:
-            most = MOST_PARAMETERS // (4 if self._built else 1)  # only the first guess is worth a long wait
+            most = MOST_PARAMETERS // (2 if self._built else 1)  # only the first guess is worth a long wait
             if self._built and self._weight > 5_000_000:
                 self._built = None
                 gc.collect()  # its tapes hold it in cycles

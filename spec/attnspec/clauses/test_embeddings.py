@@ -48,14 +48,15 @@ def test_each_stack_gets_positions(embedding):
     """Positions are added at the bottom of each stack."""
     if not (embedding.feeds_stack and embedding.from_tokens):
         raise NotApplicable
-    assert why.varies(embedding) or any(map(has_positions, embedding.attentions))
+    assert why.varies(embedding) or embedding.turned or any(map(has_positions, embedding.attentions))
 
 
 @clause("positions.sinusoids", paper="3.5", why=why.positions)
 def test_the_positions_are_the_papers_sinusoids(embedding):
     """PE(pos, 2i) = sin(pos/10000^(2i/d_model)), and PE(pos, 2i+1) is the cosine of that angle."""
-    if not why.varies(embedding):
+    if not (why.varies(embedding) or embedding.turned):
         raise NotApplicable
+    assert not embedding.turned
     assert why.is_table(embedding, why.sinusoids(embedding))
 
 

@@ -174,7 +174,8 @@ def given(attention: Attention) -> Iterator[Diagnosis]:
         )
     elif not too_little and not future_leaks:
         place = masking.built_at() if not sees.any(-1).all() else masking.lost("padding")[1]
-        diagnosis = said("padding-leaks", place, "lets real positions see padding, though there is a mask for it.")
+        text = "lets real positions see padding, though there is a mask for it."
+        diagnosis = said("padding-leaks", place, text, "mask-fill-near-zero")
     else:
         diagnosis = said(
             "unexplained",

@@ -172,7 +172,9 @@ def positions(embedding: Embedding) -> Iterator[Diagnosis]:
     paper = sinusoids(embedding)
     angles = np.arange(len(paper))[:, None] * 10000.0 ** (-np.arange(width // 2) / max(width // 2 - 1, 1))
     halves = [np.hstack([paper[:, 0::2], paper[:, 1::2]]), np.hstack([np.sin(angles), np.cos(angles)])]
-    if close(table, np.broadcast_to(table[:, :1], table.shape)) and not close(table[0], table[-1]):
+    if embedding.turned:
+        diagnosis = said("pe-rotary", embedding.place, "turns its embeddings, not its queries and keys, by position.")
+    elif close(table, np.broadcast_to(table[:, :1], table.shape)) and not close(table[0], table[-1]):
         text = "takes positions along the axis that its attention treats as the batch: a sample's tokens all get one."
         diagnosis = said("pe-batch-axis", place, text)
     elif embedding.learned:

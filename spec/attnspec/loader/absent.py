@@ -7,6 +7,7 @@ from types import FrameType
 from typing import Any, NoReturn
 
 HOOK = "__attnspec__"  # present in the builtins of every module that is loaded the safe way
+_LOGGING = "(debug|info|warn|warning|error|exception|critical|log|add_scalar)"  # as a statement, it changes no model
 
 
 class LoadError(Exception):
@@ -26,6 +27,10 @@ class AbsentError(Exception):
 
 def is_users(frame: FrameType | None) -> bool:
     return frame is not None and HOOK in frame.f_builtins
+
+
+def _line(frame: FrameType) -> str:
+    return linecache.getline(frame.f_code.co_filename, frame.f_lineno) if is_users(frame) else ""
 
 
 class Absent:
@@ -57,6 +62,8 @@ class Absent:
             sys._getframe(1)
         ):  # the protocols that copy, inspect and dataclasses ask about
             raise AttributeError(attribute)
+        if re.match(rf"\s*[\w.]+\.(?={_LOGGING}\(){attribute}\(", _line(sys._getframe(1))):
+            return lambda *args, **kwargs: None
         return Absent(f"{self.name}.{attribute}", self.reason, self.package) if self._is_only_kept() else self._use()
 
     def __call__(self, *args: object, **kwargs: object) -> "Absent":
@@ -68,8 +75,7 @@ class Absent:
 
         Or `seed_everything(0)`: a statement of its own, with plain arguments, can change nothing of the model's.
         """
-        frame = sys._getframe(2)
-        line = linecache.getline(frame.f_code.co_filename, frame.f_lineno) if self.package and is_users(frame) else ""
+        line = _line(sys._getframe(2)) if self.package else ""
         kept = re.match(r"\s*self\.\w+\s*=\s*((?:\w+\.)*[A-Z]\w*)\(", line)
         kept = kept or (re.fullmatch(r"\s*([\w.]+)\([^()]*\)\s*(#.*\s*)?", line) if plain else None)
         return kept is not None and f"{kept[1]}.".startswith(f"{self.name}.")

@@ -259,7 +259,10 @@ def _inputs(site: Site, role: Role) -> tuple[list[str], list[str], Place | None]
     sides = list(map(on_source_side, sources))
     own = sides.index(False) if sum(sides) == 2 else 0  # the memory may be passed as Q, and as one of K and V
 
+    apart = all(source.op in ("layer_norm", "rms_norm") for source in sources)  # each may have a norm of its own
+
     def name(node: Node) -> str:
+        node = node.live_parents[0] if apart and node in sources else node
         if not any(graph.equal(node, other) for other in distinct):
             distinct.append(node)
         number = next(i for i, other in enumerate(distinct) if graph.equal(node, other))

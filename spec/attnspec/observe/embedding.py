@@ -73,7 +73,12 @@ def _observe(wiring: Wiring, root: Node, entry: Node, fixed_length: Callable[[],
     learned = not segments and not same(table - fixed, np.broadcast_to((table - fixed)[:1, :1], table.shape))
     moved = bottom(noise, []) - table
     gain = float((moved * noise).sum() / (noise * noise).sum())
-    if np.abs(moved - gain * noise).max() > 1e-4 * np.abs(moved).max() + 1e-5 * np.abs(table).max():
+    stretch = np.linalg.norm(moved, axis=-1) / np.linalg.norm(noise, axis=-1)
+    turned = same(stretch, np.full_like(stretch, stretch.mean())) and not same(moved, gain * noise)
+    level = bottom(0 * noise + noise[0, 0], []) - table if turned else table
+    if turned := turned and bool(wiring.stacks) and _tells_apart(level[0]):
+        gain = float(stretch.mean())
+    elif np.abs(moved - gain * noise).max() > 1e-4 * np.abs(moved).max() + 1e-5 * np.abs(table).max():
         if not wiring.stacks:
             return None  # a rotation, say, which is judged in the attention that uses it
         raise Unreadable(f"what is done to the embeddings up to {top.place.cited} is no scaling and sum")
@@ -96,6 +101,7 @@ def _observe(wiring: Wiring, root: Node, entry: Node, fixed_length: Callable[[],
         shift=(shifts[0].place, shift) if shift else None,
         table=(table if learned else fixed) - shift,
         learned=learned,
+        turned=turned,
         feeds_stack=bool(wiring.stacks),
         from_tokens=root.op != "input",
         norm=norms[0].key.place if norms else None,
