@@ -263,6 +263,7 @@ class Run:
     views: list[Place]
     devices: list[Place]
     mismatch: Event | None = None
+    mismatch_cause: str = "unexplained"
 
 
 @dataclass

@@ -29,7 +29,7 @@ def builds(search: "Search") -> Iterator[tuple[Choice, Guess]]:
         yield {}, search.guess({}, settings=tuple(search.around.needed))
     if isinstance(search.template, str):
         return
-    yield from (({}, search.guess({}, sizes)) for sizes in _widths_in_the_error(search))
+    yield from (({}, search.guess({}, sizes)) for sizes in widths_in_the_error(search))
     # A key's and a value's width may be meant for all the heads together.
     totals = {slot: "s.d_model" for slot in search.slots if slot.role in ("d_k", "d_v")}
     vocabularies = {
@@ -46,7 +46,7 @@ def builds(search: "Search") -> Iterator[tuple[Choice, Guess]]:
         yield from ((choice, search.guess(choice)) for choice in islice(search.template.choices(3), _CONSTRUCTORS))
 
 
-def _widths_in_the_error(search: "Search") -> list[Sizes]:
+def widths_in_the_error(search: "Search") -> list[Sizes]:
     """Where d_model meets a number that is typed in the code, some part keeps that width whatever it is told."""
     error = search.best.trial.error if search.best and not search.own_sizes else None
     shown = list(dict.fromkeys(map(int, re.findall(r"\d+", str(error)))))

@@ -6,7 +6,7 @@ import re
 from dataclasses import replace
 from functools import reduce
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from attnspec.bind import names
 from attnspec.bind.candidates import holds_attention, is_named_a_part
@@ -27,6 +27,7 @@ from attnspec.subject import Place
 _MISCALLED = r"missing \d+ required|unexpected keyword|positional arg"
 # No guess makes an object of these types.
 _NEVER_PASSED = r"^'(torch.Size|method|builtin_function_or_method|module)' object"
+_OVER_A_COUNT = r"\bfor [_i] in (\w+\.)*(N|(n|num)_\w+)\b(?![.(\[])"
 _MADE = ("part", "given", "config")  # roles of arguments that are calls, whose own arguments are slots too
 _ADAPTER = "write an adapter: see docs/adapters.md."
 
@@ -68,12 +69,15 @@ def is_inherent(search: Search, trial: Trial, catalogue: Catalogue) -> bool | No
     ):
         return True
     if isinstance(error, AttributeError):
-        unset = f"'{place.component}' object has no attribute" in str(error)
+        owner = re.match(r"'(\w+)' object has no attribute|", str(error))[1]  # type: ignore[index]
+        unset = owner == place.component or (isinstance(error.obj, nn.Module) and not parts)
         built_in = isinstance(error.obj, Tensor | tuple | list) and trial.progress > 0 and not parts
         plain = built_in or str(error).startswith("module ") or "before Module.__init__" in str(error)
-        return plain or (unset and not _may_be_set(error, place, catalogue))
+        return plain or (unset and not _may_be_set(error, replace(place, component=owner), catalogue))
     if isinstance(error, TypeError) and re.search(_MISCALLED, str(error)):
         return not parts and not re.search(r"[(, ]\*+\w", text_at(place))
+    if "'int' object is not iterable" in str(error) and re.search(_OVER_A_COUNT, text_at(place)):
+        return True
     types = re.findall(r"(\w+)' object", str(error)) if isinstance(error, TypeError) else []
     of_its_own = any(d.is_module and d.name in types for d in catalogue.definitions.values())
     certain = of_its_own or is_projected_mask(error) or re.search(_NEVER_PASSED, str(error))

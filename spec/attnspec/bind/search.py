@@ -8,7 +8,7 @@ from itertools import groupby, islice
 
 from torch import nn
 
-from attnspec.bind.builds import builds
+from attnspec.bind.builds import builds, widths_in_the_error
 from attnspec.bind.calls import LAYOUTS, Plan, layouts, plans
 from attnspec.bind.lengths import lengths, tied_lengths
 from attnspec.bind.masks import get_through
@@ -72,7 +72,7 @@ class Search:
                 if promising := self._promising(guess):
                     self._call(choice, promising, built, thorough=False)
                 attends = self.best and self.best.trial.sites  # which its source need not show
-                if (thorough or attends) and self.best is not before:
+                if (thorough or attends) and self.best is not before and not widths_in_the_error(self):
                     with self.bench.holding_back():  # the constructor may be what is wrong
                         self._call(choice, guess, built, thorough=True)
                 if self._is_settled():
@@ -95,7 +95,7 @@ class Search:
     def _is_settled(self) -> bool:
         """Where a name said nothing, one head or heads of width 1 may only mean that the guess was wrong."""
         if not self.best or self.best.trial.sites is None:
-            return False
+            return bool(self.best and self.best.trial.is_final)
         unsure = any(slot.role == "unknown" or slot.options[1:] == ["s.h"] for slot in self.slots)
         return not unsure or _merit(self.best.trial)[:2] == (GOOD, True)
 
@@ -103,6 +103,8 @@ class Search:
         if self.best is None or _is_better(found.trial, self.best.trial):
             self.best = found
             self.first = self.first if found.choice else found
+            if found.trial.is_final:
+                raise Exhausted
 
     def _call(self, choice: Choice, guess: Guess, built: object, thorough: bool) -> None:
         for layout in list(layouts(built, guess.sizes))[: None if thorough else 1]:
@@ -136,7 +138,7 @@ class Search:
                     found = self._try(choice, replace(guess, sizes=replace(sizes, S=length)), plan)
                     self._note(found)
                     trials.append(found.trial)
-                    if found.trial.rank == GOOD:
+                    if found.trial.rank == GOOD or ("tokens" in inputs and widths_in_the_error(self)):
                         return
                 if any(trial.rank.complete for trial in trials):
                     return

@@ -15,7 +15,7 @@ from torch.nn.parameter import is_lazy
 
 from attnspec.cases import INPUTS, Scenario, Sizes
 from attnspec.observe.frames import GENERATED, is_users
-from attnspec.observe.graph import Unreadable, on_source_side
+from attnspec.observe.graph import Mismatch, Unreadable, on_source_side
 from attnspec.observe.sites import Site
 from attnspec.observe.specimen import MOST_PARAMETERS, Pass, Recipe, Specimen, members
 from attnspec.observe.wiring import Wiring
@@ -91,6 +91,11 @@ class Trial:
     def _frames(self) -> list[tuple[str, int]]:
         frames = traceback.walk_tb(self.error.__traceback__) if self.error else ()
         return [(file, line) for frame, line in frames if is_users(file := frame.f_code.co_filename)]
+
+    @property
+    def is_final(self) -> bool:
+        """Whether no other guess could do better."""
+        return isinstance(self.error, Mismatch) and self.error.cause == "return-missing"
 
     @property
     def obstacle(self) -> object:

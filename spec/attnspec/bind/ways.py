@@ -25,7 +25,7 @@ def searched(definition: Definition, plain: Search, thorough: bool) -> tuple[Sea
                 break
             search.bench.left = BUDGET if search is plain else BUDGET // 4
         found = search.run(thorough or search is not plain)
-        if found and found.trial.rank.readable:
+        if found and (found.trial.rank.readable or found.trial.is_final):
             return search, found
         if search is plain and not doubtful and found and is_inherent(search, found.trial, definition.catalogue):
             return search, found  # other arguments could only lead round it

@@ -207,7 +207,9 @@ def scale(attention: Attention) -> Iterator[Diagnosis]:
             return
     if attention.scale_is_learned or isclose(factor, s.d_k**-0.5, rel_tol=2e-3 if not linear else 1e-4):
         return
-    if is_normalised(attention.projections[0]):
+    if attention.bias_is_learned and any(isclose(factor, (n * s.d_k) ** -0.5, rel_tol=1e-4) for n in (2, 3)):
+        yield said("pe-relative", place, "adds terms for the positions to its scores, and scales for their number.")
+    elif is_normalised(attention.projections[0]):
         yield said("qk-norm", place, "normalises its queries and keys, and has a scale of its own.")
     elif isclose(factor, 1, rel_tol=1e-4):
         yield said(

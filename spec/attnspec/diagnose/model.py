@@ -24,7 +24,8 @@ def crash(run: Run) -> Iterator[Diagnosis]:
 
 def mismatch(run: Run) -> Iterator[Diagnosis]:
     if run.mismatch:
-        yield said("unexplained", run.mismatch.place, f"first differs here: {run.mismatch.text}.")
+        lead = "first differs here: " * (run.mismatch_cause == "unexplained")
+        yield said(run.mismatch_cause, run.mismatch.place, f"{lead}{run.mismatch.text}.")
 
 
 def views(run: Run) -> Iterator[Diagnosis]:

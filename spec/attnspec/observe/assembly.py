@@ -63,7 +63,7 @@ def _stopped(recipe: Recipe, assumed: str | None, error: Exception) -> Subject:
     place = error.place if isinstance(error, Mismatch) else raised_at(error, recipe.name)
     checked = [Component(recipe.name, "unknown", True, None, assumed)]
     if isinstance(error, Mismatch):
-        return Subject(checked, [("run", Run(place, None, [], [], Event(place, str(error))))])
+        return Subject(checked, [("run", Run(place, None, [], [], Event(place, str(error)), error.cause))])
     if recipe.certain and place.file and not isinstance(error, Unreadable | AbsentError):
         crash = Event(place, describe(error))
         if passed := mask_passed_at(error):

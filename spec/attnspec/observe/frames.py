@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from traceback import walk_tb
 from types import CodeType, FrameType, TracebackType
 
 import torch
@@ -67,6 +68,11 @@ class Stack:
     @property
     def calls(self) -> list[Call]:
         return list(self._calls.values())
+
+    def ended(self, error: BaseException | None) -> list[Call]:
+        """The calls that this error did not cut short."""
+        cut = {frame for frame, _ in walk_tb(error.__traceback__)} if error else set()
+        return [call for frame, call in self._calls.items() if frame not in cut]
 
     def here(self) -> tuple[Call, Place]:
         return self._at(sys._getframe(1))

@@ -31,9 +31,9 @@ class Unreadable(Exception):
 class Mismatch(Unreadable):
     """It cannot be read further because it is certainly wrong."""
 
-    def __init__(self, place: Place, text: str) -> None:
+    def __init__(self, place: Place, text: str, cause: str = "unexplained") -> None:
         super().__init__(text)
-        self.place = place
+        self.place, self.cause = place, cause
 
 
 def array(tensor: Tensor) -> Array:

@@ -1,5 +1,6 @@
-"""A crash that comes from a call: a mask is handed over where the callee takes vectors."""
+"""Crashes that come from a call: a mask is handed over where the callee takes vectors, or nothing comes back."""
 
+import ast
 import linecache
 import re
 from itertools import pairwise
@@ -8,11 +9,28 @@ from types import FrameType
 
 from torch import Tensor, nn
 
-from attnspec.observe.frames import is_users
+from attnspec.observe.frames import Stack, is_users
+from attnspec.observe.graph import Mismatch
+from attnspec.observe.source import syntax_of, text_at
 from attnspec.subject import Place
 
 _MASK_NAME = re.compile(r"mask|pad|keep|valid|causal", re.IGNORECASE)
 _VECTORS_NAME = r"(?i)(q|k|v|kv|query|key|value|memory|context|enc\w*)s?$"
+
+
+def missing_return(stack: Stack, error: BaseException | None) -> Mismatch | None:
+    """For a `forward` that ran to its end, has no `return` and keeps nothing, though its result is wanted."""
+    for call in stack.ended(error):
+        tree = syntax_of(call.code) if call.code.co_name == "forward" else None
+        wanted = not call.site.file or not re.match(r"\s*[\w.\[\]]+\(", text_at(call.site))
+        if tree and wanted and is_users(call.code.co_filename) and not any(map(_gives_something, ast.walk(tree))):
+            place = Place(call.name, call.code.co_filename, tree.body[-1].lineno)
+            return Mismatch(place, "ends its `forward` here, and returns nothing", "return-missing")
+    return None
+
+
+def _gives_something(node: ast.AST) -> bool:
+    return isinstance(node, ast.Return | ast.Yield) or (isinstance(node, ast.Attribute) and type(node.ctx) is ast.Store)
 
 
 def is_projected_mask(error: BaseException) -> bool:

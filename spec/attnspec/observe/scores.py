@@ -59,7 +59,8 @@ class Scores:
     def marked(self) -> Array:
         """The cells that the code singles out before the softmax, whether or not that hides them."""
         bias = self.bias
-        marked: Array = (bias <= HIDDEN) | (bias >= -HIDDEN) | (self.factor == 0)
+        replaced = (self.factor == 0) & (self.factor.any() or not any(map(_is_shift, self.before)))
+        marked: Array = (bias <= HIDDEN) | (bias >= -HIDDEN) | replaced
         if self.two_valued and not marked.any():
             marked = bias != bias[0, 0, -1, 0]  # the last query may always see the first key
         return marked & ~np.isnan(bias) if self.anchors else bias <= HIDDEN
@@ -82,9 +83,13 @@ class Scores:
         return bool((self.bias[self.marked] <= HIDDEN).all())
 
 
+def _is_shift(node: Node) -> bool:
+    return node.op == "sub" and len(node.live_parents) == 2
+
+
 def _before_shift(node: Node) -> Node:
     """The scores, before their maximum is subtracted."""
-    return node.live_parents[0] if node.op == "sub" and len(node.live_parents) == 2 else node
+    return node.live_parents[0] if _is_shift(node) else node
 
 
 def _has_pattern(node: Node) -> bool:

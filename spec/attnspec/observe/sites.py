@@ -199,6 +199,7 @@ class Site:
         self.vectors = [vectors for vectors, _ in tables]
 
         self.feeds = [self._feed(vectors.nodes, taken) for vectors in self.vectors]
+        self._take_earlier_maps([node for vectors in self.vectors for node in vectors.nodes], taken)
         self.sources = list(dict.fromkeys(feed.source for feed in self.feeds))
         self.B, self.L, self.d_model = graph.sequence(self.feeds[0].source).shape
         self.S = graph.sequence(self.feeds[1].source).shape[1]
@@ -235,6 +236,17 @@ class Site:
         return set(self.graph.between(self.sources, [self.out]))
 
     @cached_property
+    def _unshifted(self) -> dict[Node, Tensor]:
+        """Zeros for each row's maximum or mean, where that is subtracted from the scores. No weight depends on it."""
+        pairs = (node.live_parents for node in self.path if node.op == "sub" and len(node.live_parents) == 2)
+        return {
+            top: torch.zeros_like(top.value)
+            for scores, top in pairs
+            if top.shape in ((), (*scores.shape[:-1], 1))
+            and any(node.op in ("max", "amax", "mean") for node in self.graph.between([scores], [top]))
+        }
+
+    @cached_property
     def _zeros(self) -> dict[Node, Array]:
         return {node: np.zeros(self.graph.sequence(node).shape) for node in self.sources}
 
@@ -254,7 +266,7 @@ class Site:
         return {node: graph.native(node, make(zeros)) for node, zeros in self._zeros.items()}
 
     def read(self, given: dict[Node, Tensor], *gathers: Gather) -> list[Array]:
-        values = iter(self.graph.replay(given, [node for gather in gathers for node in gather.nodes]))
+        values = iter(self.graph.replay(given | self._unshifted, [node for gather in gathers for node in gather.nodes]))
         return [gather([next(values) for _ in gather.nodes]) for gather in gathers]
 
     def cells(self, nodes: list[Node]) -> Gather:
@@ -301,6 +313,18 @@ class Site:
         if not source:
             raise Unreadable(f"the input of the attention at {self.mixes[0].place.cited} is no batch of sequences")
         return Feed(source, _without_low_rank_terms(self.graph, source, denses, operands))
+
+    def _take_earlier_maps(self, operands: list[Node], taken: set[Node]) -> None:
+        """Two linear maps in a row are one, if the first serves only some of Q, K and V."""
+        graph, sources = self.graph, {feed.source for feed in self.feeds}
+        inside = set(graph.between(sources, operands))
+        for feed in self.feeds if len(sources) > 1 else ():
+            maps = (node for node in (feed.source, *feed.source.live_parents) if is_dense(node) and node not in taken)
+            first = next((node for node in maps if settled(node) is feed.source), None)
+            start = first and graph.origin(first.live_parents[0])
+            if first and start and feed.denses and inside.issuperset(feed.source.children):
+                forks = len({*start.children, *first.live_parents[0].children} - {*first.live_parents}) > 1
+                feed.source = start if forks or start.shape == first.shape else feed.source  # else it ends a network
 
     def _result(self, cone: list[Node]) -> Node:
         ends = [*self.mixes, *map(settled, self.w_o)]

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
 from torch import nn
@@ -123,8 +123,8 @@ def _functions(tree: ast.Module) -> dict[tuple[str, int], ast.FunctionDef]:
     return {(node.name, min([node.lineno, *(part.lineno for part in node.decorator_list)])): node for node in functions}
 
 
-def syntax_of(function: FunctionType) -> ast.FunctionDef | None:
-    code = function.__code__
+def syntax_of(function: FunctionType | CodeType) -> ast.FunctionDef | None:
+    code = function if isinstance(function, CodeType) else function.__code__
     return _functions(parsed(code.co_filename)).get((code.co_name, code.co_firstlineno))
 
 

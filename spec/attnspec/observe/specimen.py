@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from attnspec.cases import VECTORS, Scenario, Sizes, case
 from attnspec.observe.frames import Call
 from attnspec.observe.graph import Graph, Unreadable
+from attnspec.observe.handover import missing_return
 from attnspec.observe.lenient import HALVES, ON_THE_CPU, Lenient
 from attnspec.observe.padding import padding_of
 from attnspec.observe.sites import Site, find_sites
@@ -98,6 +99,8 @@ def made_twice(call: Call, otherwise: Place) -> Place:
     modules = [c.module for c in call.chain() if c.module is not None]
     held = list(members(modules[-1])) if modules else []
     for module in reversed(modules):
+        if module is not modules[0] and all(member is not modules[0] for *_, member in members(module)):
+            continue  # a wrapper that was handed a function
         holders = [(owner, name) for owner, name, member in held if member is module]
         if len(holders) > 1:
             owner, name = holders[-1]
@@ -168,8 +171,19 @@ class Specimen:
             yield
 
     def train(self, mode: bool) -> None:
-        for module in self._roots:
-            module.train(mode)
+        """A method of that name that takes no `mode` is the user's training loop, and is never called."""
+        for root in self._roots:
+            if all("mode" in inspect.signature(module.train).parameters for module in self._overriding):
+                root.train(mode)
+            else:
+                for module in root.modules():
+                    module.training = mode
+
+    @cached_property
+    def _overriding(self) -> list[nn.Module]:
+        return [
+            module for root in self._roots for module in root.modules() if type(module).train is not nn.Module.train
+        ]
 
     @cached_property
     def _roots(self) -> list[nn.Module]:
@@ -236,7 +250,8 @@ class Pass:
     """One recorded call. If it raised, `error` is set and the tape holds what came before."""
 
     def __init__(self, specimen: Specimen, call: Callable[..., Any], inputs: dict[str, Array], seed: int) -> None:
-        self.inputs, self.error, self.tape = inputs, None, Tape(specimen.name).start(call)
+        self.error: Exception | None = None
+        self.inputs, self.tape = inputs, Tape(specimen.name).start(call)
         self.graph = Graph(self.tape, specimen.sizes, specimen.located)
         self.results: list[Node] = []
         self.module = specimen.module
@@ -250,6 +265,8 @@ class Pass:
                 self.results = [self.tape.node(tensor) for tensor in tensors_in(result)]
             except Exception as error:
                 self.error = error
+        if "None" in str(self.error) or not (self.error or self.results):
+            self.error = missing_return(self.tape.stack, self.error) or self.error
 
     @cached_property
     def output(self) -> Node:

@@ -1,6 +1,6 @@
 """A record of one forward pass as a graph of values, any stretch of which can be run again on other values."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -24,6 +24,7 @@ MOVES = REARRANGEMENTS | frozenset(
 )
 # These read only the shape or type of their later arguments; `*_like` and `new_*` do so of the first.
 _TEMPLATED = frozenset({"to", "type_as", "view_as", "reshape_as", "expand_as"})
+_THRESHOLDS = frozenset({"gt", "ge", "lt", "le"})
 _NESTS = (tuple, list, dict)
 _LOOKUPS = frozenset({"embedding", "getitem", "index_select", "gather", "matmul", "linear"})
 
@@ -135,7 +136,7 @@ class Tape(Lenient):
         self.lookups: list[Node] = []  # the embeddings of tokens
         self._latest: dict[int, tuple[Node, int]] = {}  # by the tensor's id; with the writes that it has seen
         self._writes: list[tuple[int, Node]] = []  # by storage
-        self._plans: dict[tuple[int, int], list[Node]] = {}
+        self._plans: dict[tuple[int, int, bool], list[Node]] = {}
 
     def add_input(self, name: str, tensor: Tensor) -> None:
         node = self.inputs[name] = self._add("input", tensor, [])
@@ -232,19 +233,23 @@ class Tape(Lenient):
         if node.roots or node.value.numel() < 100_000:  # a later write must not change the record
             node.value = node.value.clone()
 
-    def between(self, starts: Iterable[Node], ends: Iterable[Node]) -> list[Node]:
-        """The floating-point values after `starts` that `ends` are computed from, `ends` among them, in order."""
+    def between(self, starts: Iterable[Node], ends: Iterable[Node], tests: Collection[str] = ()) -> list[Node]:
+        """The floating-point values after `starts` that `ends` are computed from, `ends` among them, in order.
+
+        With them, the results of these `tests`.
+        """
         ends = list(ends)
         given, wanted = (sum({1 << node.number for node in nodes}) for nodes in (starts, ends))
-        if (given, wanted) not in self._plans:
+        if (key := (given, wanted, bool(tests))) not in self._plans:
             found: set[Node] = set()
             while ends:
                 node = ends.pop()
-                if node not in found and node.real and node.ancestry & given and not given >> node.number & 1:
+                counts = node.real or node.op in tests
+                if node not in found and counts and node.ancestry & given and not given >> node.number & 1:
                     found.add(node)
                     ends += node.parents
-            self._plans[given, wanted] = sorted(found, key=lambda node: node.number)
-        return self._plans[given, wanted]
+            self._plans[key] = sorted(found, key=lambda node: node.number)
+        return self._plans[key]
 
     def form(self, starts: list[Node], ends: list[Node]) -> str:
         """The same text for two stretches that do the same steps, whatever their floating-point numbers."""
@@ -258,13 +263,16 @@ class Tape(Lenient):
         return repr(([node.shape for node in starts], described, [name(node) for node in ends]))
 
     def replay(self, given: Mapping[Node, Tensor], wanted: list[Node]) -> list[Tensor]:
-        """What `wanted` would have been had `given` held those values. Masks and indices stay as they were."""
+        """What `wanted` would have been had `given` held those values.
+
+        Masks and indices stay as they were, but for thresholds such as `x > 0`.
+        """
         values = dict(given)
 
         def read(node: Node) -> Tensor:
             return values.get(node, node.value)
 
-        for node in self.between(given, wanted):
+        for node in self.between(given, wanted, _THRESHOLDS):
             values[node] = node.again(read)
         return [read(node) for node in wanted]
 
