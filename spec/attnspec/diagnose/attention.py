@@ -267,7 +267,7 @@ def softmax(attention: Attention) -> Iterator[Diagnosis]:
         yield said("softmax-missing", attention.places["mix"], "multiplies V by its scores, with no softmax.")
     elif np.isposinf(attention.logits).any():
         yield said("unexplained", place, "first differs at the weights: a score is infinite.", "mask-fill-positive")
-    elif over or attention.softmax_ops == ["softmax"]:
+    elif over or (attention.softmax_ops == ["softmax"] and not close(weights.sum(-1), 1)):
         sums = weights.sum(-1)
         evidence = f"a query's weights sum to between {np.nanmin(sums):.2f} and {np.nanmax(sums):.2f}, not to 1."
         yield said("softmax-axis", place, f"takes the softmax over {over or 'another axis than the keys'}: {evidence}")

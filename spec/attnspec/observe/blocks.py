@@ -82,7 +82,8 @@ def find_norms(graph: Graph, taken: set[Node]) -> Iterator[Block]:
 def _norm_input(graph: Graph, node: Node) -> Node | None:
     """A norm is one of torch's, a sequence divided by a statistic of itself, or tanh with learned factors."""
     if node.op in _NORMS:
-        return graph.origin(node.live_parents[0])
+        given = node.live_parents[0]
+        return _before_centring(graph, given) if node.op == "normalize" else graph.origin(given)
     if node.op == "tanh" and (scaled := node.live_parents[0]).op == "mul" and _with_gain(node) is not node:
         return graph.origin(scaled.live_parents[0]) if any(c.learned for c in scaled.constants) else None
     if node.op not in ("div", "mul") or len(node.live_parents) != 2 or not (start := dominator(node.live_parents)):
@@ -90,7 +91,11 @@ def _norm_input(graph: Graph, node: Node) -> Node | None:
     steps = graph.between([start], [node])
     if not any(step.op in _REDUCTIONS for step in steps) or any(is_dense(s) or s.op == "exp" for s in steps):
         return None
-    if start.op == "sub" and len(start.live_parents) == 2:  # the mean is taken off first
+    return _before_centring(graph, start)
+
+
+def _before_centring(graph: Graph, start: Node) -> Node | None:
+    if start.op == "sub" and len(start.live_parents) == 2:
         start = dominator(start.live_parents) or start
     return graph.origin(start)
 
@@ -131,7 +136,12 @@ def find_mixtures(graph: Graph) -> Iterator[Block]:
             )
 
 
-def find_feed_forwards(graph: Graph, taken: set[Node]) -> Iterator[Block]:
+def find_feed_forwards(graph: Graph, taken: set[Node]) -> list[Block]:
+    """One that is run on each position or sample in turn is one."""
+    return list({(block.start, block.identity, block.key.place): block for block in _networks(graph, taken)}.values())
+
+
+def _networks(graph: Graph, taken: set[Node]) -> Iterator[Block]:
     """Two or more dense maps in a row, or side by side under a gate, which end at the width where they began."""
     free = [node for node in graph.live if node not in taken and not graph.is_routed(node)]
     starts: dict[Node, Node | None] = {}

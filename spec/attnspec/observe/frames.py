@@ -17,7 +17,7 @@ from attnspec.subject import Place
 GENERATED = "<adapter>"
 _LIBRARIES = (Path(torch.__file__).parent, Path(__file__).parents[1])
 _STANDARD = Path(sysconfig.get_path("stdlib"))
-_PLUMBING = {"einops", "numpy", "opt_einsum"}
+_PLUMBING = {"einops", "einx", "fancy_einsum", "numpy", "opt_einsum"}
 
 
 @cache

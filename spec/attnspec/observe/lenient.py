@@ -18,10 +18,12 @@ _ALIASES |= {prefix + op: op for prefix in "ir" for op in ("add", "sub", "mul", 
 _DEVICE_TAKERS = ("to", "type", "cuda")
 _CASTS = ("to", "type", "half", "bfloat16")
 _TYPES = ("Bool", "Byte", "Int", "Long", "Float", "Double")
-# What names a GPU and is no operation on a tensor: a module, a name in it, and what takes its place.
+# What names a GPU or lowers the precision, and is no operation on a tensor: a holder, a name, and its stand-in.
 ON_THE_CPU = [
     *((torch.cuda, f"{kind}Tensor", getattr(torch, f"{kind}Tensor")) for kind in _TYPES),
     (torch.cuda, "current_device", lambda: 0),
+    (torch.autocast, "__enter__", lambda self: self),
+    (torch.autocast, "__exit__", lambda *_: None),
 ]
 HALVES = (torch.float16, torch.bfloat16)
 

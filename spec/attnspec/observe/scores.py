@@ -18,7 +18,7 @@ class Scores:
     def __init__(self, site: Site) -> None:
         self.site = site
         self.anchors = [node for node in site.path if node.op in _SOFTMAXES]
-        quotients = [n for n in site.path if n.op == "div" and len(n.live_parents) == 2 and self._after_anchor(n)]
+        quotients = [node for node in site.path if self._is_quotient(node)]
         steps = self.anchors + quotients
         firsts = [n for n in self.anchors if not any(n.follows(m) and n is not m for m in self.anchors)]
         lasts = [n for n in steps if not any(m.follows(n) and n is not m for m in steps)]
@@ -33,8 +33,10 @@ class Scores:
         with np.errstate(invalid="ignore"):
             self.factor = np.nan_to_num(ones - self.bias, nan=0, posinf=0, neginf=0)
 
-    def _after_anchor(self, node: Node) -> bool:
-        return any(map(node.follows, self.anchors))
+    def _is_quotient(self, node: Node) -> bool:
+        """Whether it divides the exponentials by something that is made of them."""
+        operands = [parent for parent in node.live_parents if any(map(parent.follows, self.anchors))]
+        return len(operands) == {"div": 2, "mul": 2, "normalize": 1}.get(node.op)
 
     def _products(self, value: float) -> dict[Node, torch.Tensor]:
         """Operands that make every q·k equal `value`."""

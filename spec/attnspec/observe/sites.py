@@ -64,6 +64,10 @@ def positions(coded: Callable[[Array], list[Array]], count: int) -> list[Array]:
 
 
 def find_sites(graph: Graph) -> list["Site"]:
+    for node in (node for node in graph.live if node.op == "sum" and node.live_parents[0].op == "mul"):
+        factors = node.live_parents[0].constants
+        if any(c.learned and c.shape == node.live_parents[0].shape[-2:] for c in factors) and graph.axes(node):
+            raise Unreadable(f"the product at {node.place.cited} is no plain matrix product")
     mixes: list[Mix] = []
     every = [node for node in graph.live if is_product(node) and not graph.is_routed(node)]
     for node in every:
@@ -243,7 +247,7 @@ class Site:
             top: torch.zeros_like(top.value)
             for scores, top in pairs
             if top.shape in ((), (*scores.shape[:-1], 1))
-            and any(node.op in ("max", "amax", "mean") for node in self.graph.between([scores], [top]))
+            and {node.op for node in self.graph.between([scores], [top])} - MOVES in ({"max"}, {"amax"}, {"mean"})
         }
 
     @cached_property

@@ -157,7 +157,9 @@ class Specimen:
     def _build(self) -> Any:
         if not torch.accelerator.is_available():  # watching slows a constructor that fills a table in a loop
             with suppress(AssertionError, RuntimeError):
-                return self.recipe.build(self.sizes)
+                built = self.recipe.build(self.sizes)
+                if not any(isinstance(member, Tensor) and member.dtype in HALVES for *_, member in members(built)):
+                    return built
         with self.building:
             return self.recipe.build(self.sizes)
 

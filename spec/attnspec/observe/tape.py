@@ -100,10 +100,20 @@ def tensors_in(value: object) -> Iterator[Tensor]:
         yield from (item for item in getattr(value, "__dict__", {}).values() if isinstance(item, Tensor))
 
 
-def _only_multiplies(equation: object) -> bool:
-    """Whether an einsum sums over no axis, and lines up its two factors as `*` would."""
-    factors, _, result = str(equation).replace(" ", "").partition("->")
-    return factors.count(",") == 1 and all(map(result.endswith, factors.split(",")))
+def _einsum_is(equation: object) -> str:
+    """A mere product if it sums over no axis and lines its factors up at one end; a sum if both have the same axes."""
+    terms, _, result = str(equation).replace(" ", "").partition("->")
+    factors = terms.split(",")
+    if len(factors) > 1 and all(result.endswith(f) or (result in factors and result.startswith(f)) for f in factors):
+        return "mul"
+    return "sum" if len(factors) == 2 and factors[0] == factors[1] != result and "->" in str(equation) else "einsum"
+
+
+def _is_one_hot(node: Node) -> bool:
+    if node.op == "eq" and len(node.parents) == 2:
+        ids, every = node.parents
+        return ids.shape[-1:] == (1,) and not every.ids and every.value.numel() == node.shape[-1] > 1
+    return node.op in ("one_hot", "scatter")
 
 
 def _on_a_copy(func: Callable[..., Any]) -> Callable[..., Tensor]:
@@ -200,8 +210,7 @@ class Tape(Lenient):
         result = func(*args, **kwargs)
 
         outputs = result
-        if op == "einsum" and _only_multiplies(args[0]):
-            op = "mul"
+        op = _einsum_is(args[0]) if op == "einsum" else op
         if first is not None and first._version != version:
             func, outputs = _on_a_copy(func), first
         if op in _TEMPLATED:
@@ -226,7 +235,7 @@ class Tape(Lenient):
         if ids and node.op in _LOOKUPS and table:
             node.roots = frozenset({ids})
             self.lookups.append(node)
-        elif node.op in MOVES or node.op == "one_hot":
+        elif node.op in MOVES or _is_one_hot(node):
             node.ids = ids
         if node.op == "dropout":
             node.rate = self.dropouts[-1].rate
