@@ -50,7 +50,7 @@ def looks_like_a_part(definition: Definition) -> bool:
     if _is_recurrent(definition) or not definition.is_module:
         is_script = not (definition.is_class or parameters(definition.value))  # a test, or a demonstration
         return definition.has_attention and not _is_recurrent(definition) and not is_script
-    if re.fullmatch(r"((super|raise NotImplementedError).*\n?)+", definition.source):
+    if definition.value.__subclasses__() and re.fullmatch(r"((super|raise NotImpl|pass).*\n?)+", definition.source):
         return False  # an interface
     if re.search(_AROUND, definition.name) and not holds_attention(definition):
         return False

@@ -9,7 +9,7 @@ from torch import nn
 from attnspec.bind import names
 from attnspec.bind.calls import Plan, plans
 from attnspec.bind.catalogue import Definition
-from attnspec.bind.failures import is_inherent
+from attnspec.bind.crashes import is_inherent
 from attnspec.bind.masks import ADDITIVE, Masks, first_form, settle
 from attnspec.bind.scales import innocent
 from attnspec.bind.script import Binding, Unbound
@@ -17,6 +17,7 @@ from attnspec.bind.search import Found, Search
 from attnspec.bind.signatures import Argument
 from attnspec.bind.slots import is_named, parameters
 from attnspec.bind.trials import BUDGET, Guess, Trial
+from attnspec.observe.observation import is_refusal
 from attnspec.observe.scores import Scores
 from attnspec.observe.source import functions_of
 
@@ -127,7 +128,10 @@ def _written(search: Search, found: Found, causal: bool, masks: Masks) -> Iterat
         if form.polarity != ADDITIVE and "lengths" not in form.content
     }
     callers = any(form.content in ("mask", "causal", "memory_mask") for form in masks.forms.values())
-    body = _with_projection(search, guess, masks.plan).body()
+    projected, crash = _with_projection(search, guess, masks.plan)
+    if crash:
+        yield Binding(crash, options={"certain": True})
+    body = projected.body()
     yield Binding(replace(guess, body=body), options={"causal": causal and not callers}, remarks=remarks, keeps=keeps)
 
     # Given no mask, it may make one of its own, which a mask that hides nothing would replace.
@@ -140,15 +144,19 @@ def _written(search: Search, found: Found, causal: bool, masks: Masks) -> Iterat
             yield Binding(guess, remarks=[plan.layout, "given no mask"])
 
 
-def _with_projection(search: Search, guess: Guess, plan: Plan) -> Plan:
-    """A model that has `encode` and `decode` keeps its last linear map in a third method."""
+def _with_projection(search: Search, guess: Guess, plan: Plan) -> tuple[Plan, Guess | None]:
+    """A model with `encode` and `decode` keeps its last linear map in a third method. Also that call, if it crashes."""
     built = search.bench.specimen(guess).module
     for function in functions_of(type(built)) if len(plan.methods) > 1 else ():
         if re.search("proj|logit|head|out|linear|generator", function.__name__) and len(parameters(function)) == 2:
             wrapped = replace(plan, around=f"module.{function.__name__}({{}})")
-            if search.attempt(guess, wrapped).sites:
-                return wrapped
-    return plan
+            if (trial := search.attempt(guess, wrapped)).sites:
+                return wrapped, None
+            meant = "proj" in function.__name__ and all(slot.role != "part" for slot in search.slots)
+            error = trial.run and trial.run.error
+            if meant and error and "tuple" not in str(error) and not is_refusal(error):
+                return plan, trial.guess
+    return plan, None
 
 
 def _meant_causal(found: Found, definition: Definition, built: object) -> bool:

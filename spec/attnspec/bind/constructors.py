@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 from enum import EnumType
+from types import FunctionType
 
 from attnspec.bind import names
 from attnspec.bind.catalogue import Catalogue, Definition, Path, follow, paths, texts_for, written
@@ -97,7 +98,9 @@ def _kinds(definition: Definition, parameter: inspect.Parameter) -> list[str]:
     enum = definition.catalogue.definitions.get(id(parameter.annotation))
     if enum and isinstance(enum.value, EnumType):
         return [f"{enum.text}.{name}" for name in enum.value.__members__]
-    return texts_for(parameter.name, [tree for other in definition.reach for tree in other.trees])
+    tables = (scope.get(name) for scope, name in definition.globals if f"{name}[{parameter.name}]" in definition.source)
+    keys = [repr(key) for table in tables if type(table) is dict for key in table if isinstance(key, str)]
+    return keys or texts_for(parameter.name, [tree for other in definition.reach for tree in other.trees])
 
 
 def _informed(name: str, known: Known, stated: Stated, hint: str = "") -> Slot:
@@ -155,9 +158,10 @@ def _configs(
 
 def namespace(catalogue: Catalogue, read: list[Path], stated: Stated = _NOTHING, prefix: Path = ()) -> Template:
     """A field that is no size has the value that it has in the program's likeliest config."""
-    steps = dict.fromkeys(path[len(prefix)] for path in read if path[: len(prefix)] == prefix and path != prefix)
     holders = sorted(catalogue.values(), key=lambda held: sum(isinstance(follow(held[1], p), Absent) for p in read))
-    slots = []
+    read = read + [path for _, holder in holders[:1] for path in _read_by_methods(catalogue, holder, read)]
+    steps = dict.fromkeys(path[len(prefix)] for path in read if path[: len(prefix)] == prefix and path != prefix)
+    slots, methods = [], []
     for step in steps:
         path = (*prefix, step)
         below = [other[len(path)] for other in read if other[: len(path)] == path and other != path]
@@ -172,9 +176,23 @@ def namespace(catalogue: Catalogue, read: list[Path], stated: Stated = _NOTHING,
                     [namespace(catalogue, read + [(*path, (True, k)) for k in more], stated, path) if more else inner],
                 )
             )
+        elif _is_method(known.value):
+            methods.append(f"{step[1]}={known.text}")
         elif step[1].isidentifier():
             slots.append(_informed(step[1], known, stated))
-    return Template("dict" if any(by_key for by_key, _ in steps) else "SimpleNamespace", reconciled(slots))
+    callee = f"type('Config', (SimpleNamespace,), dict({', '.join(methods)}))" if methods else "SimpleNamespace"
+    return Template("dict" if any(by_key for by_key, _ in steps) else callee, reconciled(slots))
+
+
+def _is_method(value: object) -> bool:
+    is_function = isinstance(value, FunctionType) and [p.name for p in parameters(value)[:1]] == ["self"]
+    return is_function or isinstance(value, property)
+
+
+def _read_by_methods(catalogue: Catalogue, holder: object, read: list[Path]) -> list[Path]:
+    """The fields that a config class reads of itself, if the model uses one of its methods or properties."""
+    own = catalogue.definitions.get(id(holder))
+    return paths(own.trees, {"self"}) if own and any(_is_method(follow(holder, path)) for path in read) else []
 
 
 def _parts(

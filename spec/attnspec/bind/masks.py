@@ -14,10 +14,12 @@ from attnspec.bind.signatures import Argument
 from attnspec.bind.trials import Trial
 from attnspec.cases import Scenario
 from attnspec.diagnose.masks import is_borrowed
+from attnspec.observe.frames import raised_at
 from attnspec.observe.graph import Unreadable
 from attnspec.observe.masking import asked
 from attnspec.observe.scores import Scores
 from attnspec.observe.sites import Site
+from attnspec.observe.source import text_at
 from attnspec.oracle import Array
 
 Attempt = Callable[[Plan, Scenario], Trial]
@@ -54,6 +56,7 @@ _SHAPES = {
 }
 _BARE: tuple[dict[str, str], ...] = ({}, {"mask": "causal"}, {"mask": "keep"})
 _MISTYPED = r"(?i)bool|dtype|float|long|byte|integer|scalar type|Subtraction|Negation|not implemented"
+_OF_MASKS = r"(?i)mask|None|bool|pad|len|size of tensor"
 _OTHER_MASKS = r"head|layer|token|loss|label|channel|drop|mlm|quer|^q_"
 
 
@@ -115,14 +118,16 @@ def _tries(argument: Argument, trial: Trial, alone: bool, run: Callable[[Form], 
                 break
 
 
-def get_through(plan: Plan, trial: Trial, attempt: Attempt) -> tuple[Plan, Trial]:
-    """For masks that cannot be left out: any forms with which the call gets further."""
+def get_through(plan: Plan, trial: Trial, attempt: Attempt, walls: set[object]) -> tuple[Plan, Trial]:
+    """For masks that cannot be left out: any forms with which the call gets further. It adds to `walls`."""
     alone = "values" in trial.guess.inputs or "v" in trial.guess.inputs
 
     def run(plan: Plan, argument: Argument, form: Form) -> Trial:
         return attempt(plan.given(argument, form.text), "open")
 
     for argument in plan.masks * min(len(plan.masks), 2):
+        if trial.obstacle in walls:
+            return plan, trial
         start, stuck, unmoved = plan, trial.obstacle, 0
         for form, tried in _tries(argument, trial, alone, partial(run, start, argument)):
             moved = tried.obstacle != stuck
@@ -141,6 +146,8 @@ def get_through(plan: Plan, trial: Trial, attempt: Attempt) -> tuple[Plan, Trial
         every = replace(plan, values={**plan.values, **dict(zip(plan.masks, texts, strict=True))})
         if (tried := attempt(every, "open")).rank.readable:
             return every, tried
+    if trial.error and not re.search(_OF_MASKS, f"{trial.error} {text_at(raised_at(trial.error, ''))}"):
+        walls.add(trial.obstacle)
     return plan, trial
 
 

@@ -40,12 +40,19 @@ class Binder:
         self._bound: list[Binding | Unbound] = []
         self._failed: dict[Definition, Binding | Unbound] = {}
         self._covered: set[Definition] = set()  # what some binding runs
+        self._assembled: set[Definition] = set()  # what takes built parts
         self._inner: dict[Definition, bool] = {}  # parts worth a run of their own too, and whether they attend
 
     @property
     def bindings(self) -> list[Binding | Unbound]:
-        """What could not be bound alone may have been run inside another; or may stop where a part of it crashes."""
-        failed = [outcome for definition, outcome in self._failed.items() if definition not in self._covered]
+        """What could not be bound alone may have been run inside another; or may stop where a part of it crashes.
+
+        Nothing is said of our own attempt to assemble a class whose factory crashes.
+        """
+        factories = [d for d, outcome in self._failed.items() if not d.is_class and isinstance(outcome, Binding)]
+        made = {part for factory in factories for part in factory.reach if part in self._assembled}
+        moot = self._covered | {part for part in made if isinstance(self._failed.get(part), Unbound)}
+        failed = [outcome for definition, outcome in self._failed.items() if definition not in moot]
         crashes = {outcome.stops_at for outcome in failed if isinstance(outcome, Binding)}
         same = (o.crash if isinstance(o, Unbound) and o.crash and o.crash.stops_at in crashes else o for o in failed)
         broken = (Unbound(name, f"It could not be defined: {why}") for name, why in self.program.broken.items())
@@ -109,6 +116,8 @@ class Binder:
         try:
             arguments = self.program.arguments if asked_for else None
             search, found = self._search(definition, build, arguments), None
+            if candidates.takes_parts(definition, search.slots):
+                self._assembled.add(definition)
             if arguments:
                 found = search.run(thorough=True)
             elif definition.is_class or not candidates.is_table(definition):

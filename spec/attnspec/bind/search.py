@@ -32,6 +32,7 @@ class Search:
         self.slots: list[Slot] = template.all_slots() if isinstance(template, Template) else []
         self.own_sizes = own_sizes(around.values)
         self.best: Found | None = None
+        self._walls: set[object] = set()  # errors that no mask leads past
         self.first: Found | None = None  # the best with the likeliest arguments
 
     def attempt(
@@ -155,7 +156,7 @@ class Search:
                 and plan.masks
                 and (trial.progress > 0 or re.search("None|'bool'|missing 1", str(trial.error)))
             ):
-                plan, trial = get_through(plan, trial, partial(self.attempt, guess))
+                plan, trial = get_through(plan, trial, partial(self.attempt, guess), self._walls)
             return Found(plan, trial, choice)
 
         found = with_masks(plan)

@@ -96,7 +96,8 @@ def slot_for(name: str, known: Known, hint: str = "") -> Slot:
     if names.is_config(name) and not role:  # its fields are added as the code misses them
         return Slot(name, [Template("SimpleNamespace", [])], "config")
     if role:
-        return Slot(name, list(OPTIONS[role]), role)
+        several = re.search(r"(size|dim|width|len|length)s$|_list$|_per_layer$", names.words(name))
+        return Slot(name, [*OPTIONS[role], *[f"[{OPTIONS[role][0]}] * 2"] * bool(several)], role)
     guesses: list[Option] = [f"s.{guess}" for guess in GUESSES]
     return Slot(
         name,

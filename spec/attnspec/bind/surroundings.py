@@ -59,7 +59,8 @@ class Surroundings:
         self.unset |= value is None
         stand_in = role and OPTIONS[role][role == "vocab" and isinstance(value, Absent)]
         setting = role and f"({holder}, {name!r}, {stand_in})"
-        if setting and isinstance(value, Absent) and not re.match("[A-Z][a-z]", name):  # and is no class
+        absent = isinstance(value, Absent) and not re.match("[A-Z][a-z]", name)  # and is no class
+        if setting and (absent or (value is None and role in ("vocab", "max_len"))):  # a training script counts these
             self.needed.append(setting)
         elif isinstance(value, Tensor):
             self.typed |= set(value.shape)

@@ -99,7 +99,7 @@ class Trial:
 
     @property
     def obstacle(self) -> object:
-        return self.error and (str(self.error), self._frames[-1:])
+        return self.error and (str(self.error), *self._frames[-1:])
 
     @property
     def built_up_to(self) -> list[int]:

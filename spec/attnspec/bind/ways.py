@@ -6,7 +6,7 @@ from itertools import chain, islice
 from attnspec.bind.candidates import takes_parts
 from attnspec.bind.catalogue import Definition
 from attnspec.bind.constructors import constructor
-from attnspec.bind.failures import is_inherent
+from attnspec.bind.crashes import is_inherent
 from attnspec.bind.precedents import Precedent, precedents
 from attnspec.bind.search import Found, Search
 from attnspec.bind.surroundings import surroundings

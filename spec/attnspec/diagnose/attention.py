@@ -263,7 +263,8 @@ def softmax(attention: Attention) -> Iterator[Diagnosis]:
     place, weights = attention.places["softmax"], attention.softmax
     axes = {"the queries": 2, "the heads": 1, "the batch": 0}
     over = next((name for name, axis in axes.items() if close(weights, oracle.softmax(attention.logits, axis))), None)
-    if not attention.softmax_ops:
+    q, k, seen = attention.q, attention.k, attention.visible
+    if not attention.softmax_ops and close(attention.score(-2 * q, k)[seen], -2 * attention.score(q, k)[seen]):
         yield said("softmax-missing", attention.places["mix"], "multiplies V by its scores, with no softmax.")
     elif np.isposinf(attention.logits).any():
         yield said("unexplained", place, "first differs at the weights: a score is infinite.", "mask-fill-positive")

@@ -74,6 +74,8 @@ class Lenient(TorchFunctionMode):
             args, kwargs = tuple(map(_widened, args)), {key: _widened(value) for key, value in kwargs.items()}
         if op == "dropout":
             given = dict(zip(("input", "p", "training"), args, strict=False)) | kwargs
+            if not isinstance(given["input"], torch.Tensor):
+                return func(*args, **kwargs)  # for the error that the user would see
             self._note_dropout(given.get("p", 0.5), given.get("training", given.get("train", True)))
             return self.run(op, torch.clone, (given["input"],), {})
         if op == "view" and not isinstance(args[-1], torch.dtype) and not args[0].is_contiguous():
