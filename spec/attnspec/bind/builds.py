@@ -29,7 +29,10 @@ def builds(search: "Search") -> Iterator[tuple[Choice, Guess]]:
         yield {}, search.guess({}, settings=tuple(search.around.needed))
     if isinstance(search.template, str):
         return
-    yield from (({}, search.guess({}, sizes)) for sizes in widths_in_the_error(search))
+    for sizes in widths_in_the_error(search):
+        before = search.best
+        yield {}, search.guess({}, sizes)
+        search.sizes = search.sizes if search.best is before else sizes
     # A key's and a value's width may be meant for all the heads together.
     totals = {slot: "s.d_model" for slot in search.slots if slot.role in ("d_k", "d_v")}
     vocabularies = {

@@ -98,6 +98,8 @@ def is_certain(search: Search, found: Found, error: BaseException, place: Place,
     sizes = found.trial.guess.sizes
     if not sizes.d_k == sizes.d_v == sizes.d_model // sizes.h:  # the code's own, perhaps left from a scratch cell
         return False
+    if search.slots and any(n > 7 for n in _numbers(error) & search.around.typed - {*astuple(sizes)}):
+        return False  # some size may have to agree with one that is typed in
     widths = sum(slot.role in ("d_model", "hidden") for slot in search.slots)
     masks = [node for node in run.tape.inputs.values() if not node.roots and not node.ids]
     masked = "mask" in text_at(place) or any(node.follows(mask) for node in run.graph.live for mask in masks)

@@ -31,6 +31,7 @@ class Search:
         self.name, self.template, self.around, self.bench = name, template, around, bench
         self.slots: list[Slot] = template.all_slots() if isinstance(template, Template) else []
         self.own_sizes = own_sizes(around.values)
+        self.sizes = self.own_sizes or Sizes()
         self.best: Found | None = None
         self._walls: set[object] = set()  # errors that no mask leads past
         self.first: Found | None = None  # the best with the likeliest arguments
@@ -47,7 +48,7 @@ class Search:
         return trial
 
     def guess(self, choice: Choice, sizes: Sizes | None = None, settings: tuple[str, ...] | None = None) -> Guess:
-        sizes = sizes or self.own_sizes or Sizes()
+        sizes = sizes or self.sizes
         build = self.template if isinstance(self.template, str) else self.template.text(choice)
         if self.own_sizes:  # they are not free, so no clause may change them
             build = re.sub(r"\bs\.(d_\w+|h)\b", lambda match: str(getattr(sizes, match[1])), build)
