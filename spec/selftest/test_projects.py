@@ -193,3 +193,13 @@ def test_a_crash_at_the_defaults_is_not_hidden_by_the_projects_own_flag(tmp_path
     )
     folder = project(tmp_path, model=model, train="import model\nnet = model.Translator(99, fancy=False)\n")
     assert reported(check(folder / "model.py"), "fault") == ["crash"]
+
+
+def test_a_project_may_import_itself_by_the_name_that_its_folder_once_had(tmp_path):
+    folder = tmp_path / "my-translator-main"
+    folder.mkdir()
+    layers, start, model = TRANSLATOR.partition("class Translator")
+    imports = "import math, torch\nfrom torch import nn\nfrom my_translator.layers import *\n"
+    result = check(project(folder, layers=layers, model=imports + start + model) / "model.py")
+    assert result.verdict == "pass"
+    assert "Translator" in {component.name for component in result.components}

@@ -52,6 +52,8 @@ def looks_like_a_part(definition: Definition) -> bool:
         return definition.has_attention and not _is_recurrent(definition) and not is_script
     if definition.value.__subclasses__() and re.fullmatch(r"((super|raise NotImpl|pass).*\n?)+", definition.source):
         return False  # an interface
+    if only_wraps(definition) and not _has_entry_point(definition) and "training_step" in vars(definition.value):
+        return False  # a trainer
     if re.search(_AROUND, definition.name) and not holds_attention(definition):
         return False
     attends = re.search("(?i)att(n|ention)", definition.name) and (
@@ -75,11 +77,15 @@ def takes_parts(definition: Definition, slots: list[Slot]) -> bool:
     )
 
 
+def _has_entry_point(definition: Definition) -> bool:
+    return any(function.__name__ in ("forward", "__call__", "call", "decode") for function in definition.functions)
+
+
 def is_candidate(definition: Definition) -> bool:
     source = definition.source
     if not definition.is_class:
         return (definition.has_attention or definition.has_sinusoids) and not re.search(_BUSY, source)
-    runs = any(function.__name__ in ("forward", "__call__", "call", "decode") for function in definition.functions)
+    runs = _has_entry_point(definition)
     if not definition.is_module:
         return runs and definition.has_attention and not re.search(_BUSY, source)
     runs |= definition.value.forward is not nn.Module.forward or definition.has_attention

@@ -34,7 +34,7 @@ _MISUSED = (
 # And these, unless a part or an activation was guessed.
 _MISBUILT = r'missing the required "forward"|is not a Module subclass|maximum recursion depth'
 # No guess makes an object of these types.
-_NEVER_PASSED = r"'(torch.Size|method|builtin_function_or_method|module)'"
+_NEVER_PASSED = r"'(torch.Size|method|builtin_function_or_method|module)'|'tuple' object is not callable"
 _OVER_A_COUNT = r"\bfor [_i] in (\w+\.)*(N|(n|num)_\w+)\b(?![.(\[])"
 _MADE = ("part", "given", "config")  # roles of arguments that are calls, whose own arguments are slots too
 
@@ -51,9 +51,11 @@ def is_inherent(search: Search, trial: Trial, catalogue: Catalogue) -> bool | No
         return True
     if re.search(_MISBUILT, str(error)):
         chosen = any(slot.role in ("activation", "unknown") and slot.text({}) for slot in search.slots)
-        return not parts and not (chosen and "subclass" in str(error))
+        return not parts and not (chosen and "subclass" in str(error)) and f"[{search.name}]" not in str(error)
     if re.search(r'"bitwise_\w+" not implemented', str(error)) and set(trial.guess.inputs) <= set(TOKENS):
         return bool(trial.guess.inputs)
+    if re.fullmatch(r"index \d+ is out of range", str(error)) and re.search(r"self\.\w+\[\d\]", text_at(place)):
+        return all(slot.role not in ("N", "h", "unknown") for slot in search.slots) or None  # a list of fixed length
     if isinstance(error, AttributeError):
         owner = re.match(r"'(\w+)' object has no attribute|", str(error))[1]  # type: ignore[index]
         unset = owner == place.component or (isinstance(error.obj, nn.Module) and not parts)

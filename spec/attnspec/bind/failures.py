@@ -19,11 +19,13 @@ def failure(search: Search, found: Found | None, name: str, catalogue: Catalogue
         return Unbound(name, f"It ran, but no part of a Transformer was seen in it. If it has one, {_ADAPTER}")
     if found is None or (error := found.trial.error) is None:
         return Unbound(name, f"It has no `forward` whose call could be worked out. To check it, {_ADAPTER}")
+    crashes = []
     for each in (search.first or found, found):  # other arguments may only have led past a real crash
         guess, error = each.trial.guess, each.trial.error or error
         place = raised_at(error, name)
         crash = Binding(replace(guess, body=guess.body or ("return module",)), options={"certain": True})
         crash.stops_at = (place.file, place.line, type(error))
+        crashes.append(crash)
         plainly = place.file and (each is found or not each.trial.run)
         if isinstance(error, Mismatch) or (plainly and is_certain(search, each, error, place, catalogue)):
             return crash
@@ -34,4 +36,4 @@ def failure(search: Search, found: Found | None, name: str, catalogue: Catalogue
     built = any(slot.role == "part" for slot in search.slots)
     remedy = "Check the file that builds it from its parts, or give" if built else "Give"
     remedy += f" the constructor call, as in `attnspec check 'FILE:{name}(...)'`, or {_ADAPTER}"
-    return Unbound(name, f"The best guess, {tried}, raised {describe(error).rstrip('.')}{where}. {remedy}", crash)
+    return Unbound(name, f"The best guess, {tried}, raised {describe(error).rstrip('.')}{where}. {remedy}", crashes)

@@ -57,7 +57,7 @@ _ARGUMENTS: dict[str, str | tuple[str, ...]] = {
     "flag": r"^(is|use|return|need|with|get|apply)_|^output_(attentions|hidden_states)|train|causal$|^masked$|verbose",
     "padding": r"pad\w*_(id|idx|index|token)",
     "mask": (
-        r"mask|pad(?!ded)|valid|(?<!max_)(?<!seq_)len$|lens$|lengths?$",
+        r"mask|pad(?!ded)|valid|^(?!max).*((?<!seq_)len|lens|lengths?)$",
         "keep|allow|visible|blocked|hide|ignore|forbid",
     ),
     "weight": r"^w_?[qkvo]$|^[qkvo]_(proj_)?(weight|w)$|^w_?(query|key|value|out)$",

@@ -54,7 +54,7 @@ class Binder:
         moot = self._covered | {part for part in made if isinstance(self._failed.get(part), Unbound)}
         failed = [outcome for definition, outcome in self._failed.items() if definition not in moot]
         crashes = {outcome.stops_at for outcome in failed if isinstance(outcome, Binding)}
-        same = (o.crash if isinstance(o, Unbound) and o.crash and o.crash.stops_at in crashes else o for o in failed)
+        same = (next((c for c in getattr(o, "crashes", ()) if c.stops_at in crashes), o) for o in failed)
         broken = (Unbound(name, f"It could not be defined: {why}") for name, why in self.program.broken.items())
         return [*self._bound, *same, *broken]
 

@@ -54,7 +54,7 @@ class Binding:
 class Unbound:
     name: str
     reason: str
-    crash: Binding | None = None  # the best guess, if it raised
+    crashes: list[Binding] = field(default_factory=list)  # the first guess and the best, if they raised
     assumed = None
 
     def text(self, function: str) -> str:

@@ -18,6 +18,7 @@ from attnspec.bind.settings import OPTIONS, VOCABULARY, WIDTHS, is_number
 from attnspec.cases import Sizes
 from attnspec.loader import Absent
 
+_FEWEST_WORDS = 4
 _LARGE = {"N": Sizes.N, "vocab": 1000, "max_len": 512}
 
 
@@ -67,7 +68,8 @@ class Surroundings:
         elif isinstance(value, int | float) and is_number(value):
             self.values.setdefault(name, value)
             self.lengths += [setting] if setting and role == "max_len" else []
-            if setting and (role in ("dropout", "batch") or value > _LARGE.get(role or "", value)):
+            uncounted = role == "vocab" and value < _FEWEST_WORDS  # the corpus is not there
+            if setting and (role in ("dropout", "batch") or uncounted or value > _LARGE.get(role or "", value)):
                 self.helpful.append(setting)
 
 

@@ -78,7 +78,9 @@ def locate(name: str, roots: tuple[Path, ...], importer: Path) -> Path | None:
     folders = dict.fromkeys([*roots, importer.parent])
     found = [(root, path) for root in folders if (path := file_at(os.path.join(root, *parts))) and path != importer]
     if not found:
-        return None if is_installed(parts[0]) else _only_one(parts, project_folder(importer))
+        if is_installed(parts[0]):
+            return None
+        return _only_one(parts, project_folder(importer)) or _renamed(parts, importer)
     origin = origin_of(parts[0])
     for root, path in sorted(found, key=lambda entry: not entry[1].exists()):
         if origin is None and (path.exists() or any(path.parent.glob("*.py")) or any(path.parent.glob("*/*.py"))):
@@ -101,6 +103,13 @@ def _only_one(parts: list[str], project: Path) -> Path | None:
         return None
     found = [path for depth in ("*", "*/*") for path in project.glob(f"{depth}/{'/'.join(parts)}.py")]
     return found[0] if len(found) == 1 and all(map(may_hold_source, found[0].parents[:2])) else None
+
+
+def _renamed(parts: list[str], importer: Path) -> Path | None:
+    """A project that imports itself as `pkg.x` may lie in a folder such as `pkg-main`, as a download does."""
+    folders = (f for f in _ancestors(importer) if parts[0].lower() in f.name.lower().replace("-", "_"))
+    found = (file_at(folder.joinpath(*parts[1:])) for folder in folders if len(parts) > 1)
+    return next((path for path in found if path and path.exists() and path != importer), None)
 
 
 def sources_in(folder: Path) -> list[Path]:

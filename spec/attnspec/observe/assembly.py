@@ -14,7 +14,7 @@ from attnspec.observe.dependence import observe_dependence
 from attnspec.observe.embedding import observe_embeddings
 from attnspec.observe.frames import raised_at
 from attnspec.observe.graph import Mismatch, Unreadable, on_source_side
-from attnspec.observe.handover import mask_passed_at
+from attnspec.observe.handover import mask_passed_at, swapped_at
 from attnspec.observe.inventory import inventory
 from attnspec.observe.learning import observe_logits
 from attnspec.observe.masking import is_padded
@@ -66,8 +66,8 @@ def _stopped(recipe: Recipe, assumed: str | None, error: Exception) -> Subject:
         return Subject(checked, [("run", Run(place, None, [], [], Event(place, str(error)), error.cause))])
     if recipe.certain and place.file and not isinstance(error, Unreadable | AbsentError):
         crash = Event(place, describe(error))
-        if passed := mask_passed_at(error):
-            crash = Event(passed[0], f"it passes a mask as `{passed[1]}`. At {place.cited}, {crash.text}")
+        if passed := mask_passed_at(error) or swapped_at(error):
+            crash = Event(passed[0], f"it passes {passed[1]}. At {place.cited}, {crash.text}")
         return Subject(checked, [("run", Run(crash.place, crash, [], []))])
     where = f" at {place.cited}, in {place.component}" if place.line else ""
     reason = f"It ran, but {error}." if isinstance(error, Unreadable) else f"{describe(error).rstrip('.')}{where}."

@@ -1,6 +1,7 @@
-"""Crashes that come from a call: a mask is handed over where the callee takes vectors, or nothing comes back."""
+"""Crashes that come from a call: arguments are in the wrong places, or nothing comes back."""
 
 import ast
+import inspect
 import linecache
 import re
 from itertools import pairwise
@@ -11,10 +12,11 @@ from torch import Tensor, nn
 
 from attnspec.observe.frames import Stack, is_users
 from attnspec.observe.graph import Mismatch
-from attnspec.observe.source import syntax_of, text_at
+from attnspec.observe.source import functions_of, syntax_of, text_at
 from attnspec.subject import Place
 
 _MASK_NAME = re.compile(r"mask|pad|keep|valid|causal", re.IGNORECASE)
+_TAKE_NO_MASK = {kind.forward.__code__ for kind in (nn.Linear, nn.Embedding, nn.LayerNorm)}
 _VECTORS_NAME = r"(?i)(q|k|v|kv|query|key|value|memory|context|enc\w*)s?$"
 
 
@@ -33,13 +35,29 @@ def _gives_something(node: ast.AST) -> bool:
     return isinstance(node, ast.Return | ast.Yield) or (isinstance(node, ast.Attribute) and type(node.ctx) is ast.Store)
 
 
+def swapped_at(error: BaseException) -> tuple[Place, str] | None:
+    """A line that builds one of the modules in the traceback, and passes a name in the place of another parameter."""
+    held = [type(module) for frame, _ in _frames(error) if isinstance(module := frame.f_locals.get("self"), nn.Module)]
+    takes = {cls.__name__: list(inspect.signature(cls.__init__).parameters)[1:] for cls in held}
+    codes = [(frame.f_code.co_qualname.partition(".")[0], frame.f_code) for frame, _ in _frames(error)]
+    codes += [(cls.__name__, function.__code__) for cls in held for function in functions_of(cls)]
+    for name, code in codes:
+        for call in (node for node in ast.walk(syntax_of(code) or ast.Pass()) if isinstance(node, ast.Call)):
+            parameters = takes.get(ast.unparse(call.func).rpartition(".")[2], [])
+            given = {ast.unparse(a).removeprefix("self."): p for a, p in zip(call.args, parameters, strict=False)}
+            shared = {*given} & {*parameters}
+            if wrong := [word for word, taken in given.items() if word != taken and {word, taken} <= shared]:
+                return Place(name, code.co_filename, call.lineno), f"`{wrong[0]}` as `{given[wrong[0]]}`"
+    return None
+
+
 def is_projected_mask(error: BaseException) -> bool:
-    """Whether a linear map refused a mask, as it would in any form."""
+    """Whether a linear map, an embedding or a norm refused a mask, as it would in any form."""
     return any(_passed(error, value, ".") for value in _projected(error))
 
 
 def mask_passed_at(error: BaseException) -> tuple[Place, str] | None:
-    """The line that passes its mask as an argument on which the callee then stops, and that argument's name."""
+    """The line that passes its mask as an argument on which the callee then stops, and what it passes as what."""
     frame, line = _frames(error)[-1]
     words = re.findall(r"\w+", linecache.getline(frame.f_code.co_filename, line))
     named = [value for name, value in frame.f_locals.items() if name in words and isinstance(value, Tensor)]
@@ -49,7 +67,7 @@ def mask_passed_at(error: BaseException) -> tuple[Place, str] | None:
 
 def _projected(error: BaseException) -> list[object]:
     frames = (frame for frame, _ in walk_tb(error.__traceback__))
-    return [frame.f_locals["input"] for frame in frames if frame.f_code is nn.Linear.forward.__code__]
+    return [frame.f_locals["input"] for frame in frames if frame.f_code in _TAKE_NO_MASK]
 
 
 def _frames(error: BaseException) -> list[tuple[FrameType, int]]:
@@ -64,7 +82,8 @@ def _passed(error: BaseException, value: object, called: str) -> tuple[Place, st
         if not taken or any(map(_MASK_NAME.search, taken)):
             return None
         if any(map(_MASK_NAME.search, _names(caller, value))) and re.match(called, taken[0]):
-            return Place(caller.f_code.co_qualname.partition(".")[0], caller.f_code.co_filename, line), taken[0]
+            place = Place(caller.f_code.co_qualname.partition(".")[0], caller.f_code.co_filename, line)
+            return place, f"a mask as `{taken[0]}`"
     return None
 
 

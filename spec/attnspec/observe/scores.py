@@ -61,7 +61,7 @@ class Scores:
     def marked(self) -> Array:
         """The cells that the code singles out before the softmax, whether or not that hides them."""
         bias = self.bias
-        replaced = (self.factor == 0) & (self.factor.any() or not any(map(_is_shift, self.before)))
+        replaced = (self.factor == 0) & (self.factor.any() or not any(map(_levels, self.before)))
         marked: Array = (bias <= HIDDEN) | (bias >= -HIDDEN) | replaced
         if self.two_valued and not marked.any():
             marked = bias != bias[0, 0, -1, 0]  # the last query may always see the first key
@@ -83,6 +83,11 @@ class Scores:
     @cached_property
     def hides_properly(self) -> bool:
         return bool((self.bias[self.marked] <= HIDDEN).all())
+
+
+def _levels(node: Node) -> bool:
+    """Whether it may give 0 for equal products, with no mask at work."""
+    return _is_shift(node) or "floor" in node.op
 
 
 def _is_shift(node: Node) -> bool:
