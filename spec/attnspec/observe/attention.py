@@ -259,13 +259,15 @@ def _inputs(site: Site, role: Role) -> tuple[list[str], list[str], Place | None]
     sides = list(map(on_source_side, sources))
     own = sides.index(False) if sum(sides) == 2 else 0  # the memory may be passed as Q, and as one of K and V
 
-    apart = all(source.op in ("layer_norm", "rms_norm") for source in sources)  # each may have a norm of its own
+    def is_same(a: Node, b: Node) -> bool:
+        """Q, K and V may each have a norm of their own."""
+        normed = {a.op, b.op} <= {"layer_norm", "rms_norm"}
+        return graph.equal(a, b) or (normed and graph.equal(a.live_parents[0], b.live_parents[0]))
 
     def name(node: Node) -> str:
-        node = node.live_parents[0] if apart and node in sources else node
-        if not any(graph.equal(node, other) for other in distinct):
+        if not any(is_same(node, other) for other in distinct):
             distinct.append(node)
-        number = next(i for i, other in enumerate(distinct) if graph.equal(node, other))
+        number = next(i for i, other in enumerate(distinct) if is_same(node, other))
         return f"{'memory' if on_source_side(node) != on_source_side(sources[own]) else 'sequence'} {number + 1}"
 
     reads = [name(source) for source in sources]
