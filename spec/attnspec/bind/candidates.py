@@ -33,7 +33,8 @@ def holds_attention(definition: Definition) -> bool:
 
 
 def is_named_a_part(definition: Definition) -> bool:
-    return bool(re.search(_PARTS, definition.name)) and not re.search("(?i)residual|wrapper", definition.name)
+    wraps = re.search("(?i)residual|wrapper", definition.name) and not re.search("mean|std|Linear", definition.source)
+    return bool(re.search(_PARTS, definition.name)) and not wraps
 
 
 def only_wraps(definition: Definition) -> bool:
@@ -45,15 +46,23 @@ def _is_recurrent(definition: Definition) -> bool:
     return any(re.search(r"nn\.(LSTM|GRU|RNN)", other.source) for other in definition.reach)
 
 
+def _is_a_trainer(definition: Definition) -> bool:
+    """Whether it only holds one whole model, which is checked by itself, and trains it."""
+    held = [other for other in definition.refers_to if holds_attention(other)]
+    whole = len(held) == 1 and any("Embedding(" in other.source for other in held[0].reach)
+    trains = "training_step" in vars(definition.value) and not _has_entry_point(definition)
+    return trains and whole and only_wraps(definition)
+
+
 def looks_like_a_part(definition: Definition) -> bool:
     """If so, and it cannot be bound, the run is incomplete."""
     if _is_recurrent(definition) or not definition.is_module:
-        is_script = not (definition.is_class or parameters(definition.value))  # a test, or a demonstration
+        is_script = re.match("test|demo|example", definition.name) and not parameters(definition.value)
         return definition.has_attention and not _is_recurrent(definition) and not is_script
     if definition.value.__subclasses__() and re.fullmatch(r"((super|raise NotImpl|pass).*\n?)+", definition.source):
         return False  # an interface
-    if only_wraps(definition) and not _has_entry_point(definition) and "training_step" in vars(definition.value):
-        return False  # a trainer
+    if _is_a_trainer(definition):
+        return False
     if re.search(_AROUND, definition.name) and not holds_attention(definition):
         return False
     attends = re.search("(?i)att(n|ention)", definition.name) and (

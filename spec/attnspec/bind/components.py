@@ -48,11 +48,15 @@ def bindings(search: Search, found: Found, definition: Definition) -> Iterator[B
 def _puzzled(search: Search, found: Found, plan: Plan, argument: Argument, definition: Definition) -> Binding | Unbound:
     """For a mask that no form explains: it crashes the code, it is only a switch, or it is not understood."""
     guess = found.trial.guess
-    trial = search.attempt(guess, first_form(plan, argument, found.trial, is_alone(found.trial)))
+    plan = first_form(plan, argument, found.trial, is_alone(found.trial))
+    trial = search.attempt(guess, plan)
     tested = "Boolean value of Tensor" in str(trial.error)
     switched = search.attempt(guess, plan.given(argument, "True")) if tested else None
     if switched and any(not Scores(site).sees.all() for site in switched.sites or ()):
         return Binding(switched.guess, remarks=[plan.layout, f"{argument.name}: a switch"])
+    lists = (form.format(plan.values[argument]) for form in ("({}).tolist()", "[{}]"))
+    tested = tested and "mask" in argument.name.lower()
+    tested = tested and not any(search.attempt(guess, plan.given(argument, text)).sites for text in lists)
     if tested or (not isinstance(trial.error, AttributeError) and is_inherent(search, trial, definition.catalogue)):
         return Binding(trial.guess, options={"certain": True})
     reason = f"No shape or polarity of `{argument.name}` ran and hid what a mask should."
@@ -146,17 +150,20 @@ def _written(search: Search, found: Found, causal: bool, masks: Masks) -> Iterat
 
 def _with_projection(search: Search, guess: Guess, plan: Plan) -> tuple[Plan, Guess | None]:
     """A model with `encode` and `decode` keeps its last linear map in a third method. Also that call, if it crashes."""
-    built = search.bench.specimen(guess).module
-    for function in functions_of(type(built)) if len(plan.methods) > 1 else ():
-        if re.search("proj|logit|head|out|linear|generator", function.__name__) and len(parameters(function)) == 2:
-            wrapped = replace(plan, around=f"module.{function.__name__}({{}})")
+    functions = list(functions_of(type(search.bench.specimen(guess).module))) if len(plan.methods) > 1 else []
+    crash = None
+    for function in functions:
+        name = function.__name__
+        if re.search("proj|logit|head|out|linear|generator", name) and len(parameters(function)) == 2:
+            wrapped = replace(plan, around=f"module.{name}({{}})")
             if (trial := search.attempt(guess, wrapped)).sites:
                 return wrapped, None
-            meant = "proj" in function.__name__ and all(slot.role != "part" for slot in search.slots)
+            meant = name in ("project", "projection") and all(slot.role != "part" for slot in search.slots)
+            meant &= not any(name in other.__code__.co_names for other in functions if other is not function)
             error = trial.run and trial.run.error
             if meant and error and "tuple" not in str(error) and not is_refusal(error):
-                return plan, trial.guess
-    return plan, None
+                crash = trial.guess
+    return plan, crash
 
 
 def _meant_causal(found: Found, definition: Definition, built: object) -> bool:

@@ -131,8 +131,10 @@ def _cannot_be_built(search: Search, error: BaseException) -> bool:
     passed = [(slot.role, text) for slot in search.slots if slot.role not in _MADE and (text := slot.text({}))]
     if isinstance(search.template, str) or not all(role in SIZES and re.match(r'[s0"]', text) for role, text in passed):
         return False
+    if search.around.unset:
+        return False
     if "NoneType" in str(error):
-        return not search.around.unset and all(slot.role not in ("none", *_MADE) for slot in search.slots)
+        return all(slot.role not in ("none", *_MADE) for slot in search.slots)
     of_a_value = type(error) in (ValueError, RuntimeError, IndexError) and not re.search("(?i)cuda|file", str(error))
     return of_a_value and not _names_a_typed_size(search, error)
 
@@ -148,7 +150,8 @@ def _stops_in_a_part(search: Search, run: Pass, error: BaseException, place: Pla
     users = [d for d in every if home in d.reach and holds_attention(d)]
     of_tokens = any("Embedding(" in part.source for d in users for part in d.reach)
     for_images = any(re.search(r"nn\.\w+2d", part.source) for d in users for part in d.reach)
-    return is_named_a_part(home) and of_tokens and not for_images
+    per_head = any(d.has_attention for d in users) or re.search("(?i)rot|rope|rel", home.name)
+    return is_named_a_part(home) and of_tokens and not for_images and not per_head
 
 
 def _may_be_set(error: AttributeError, place: Place, catalogue: Catalogue) -> bool:

@@ -50,7 +50,8 @@ def bind_builder(
     """`polarities` says whether True keeps, for each mask that the program's attentions take."""
     length = ["tokens.size(1)", "tokens"]
     options = {"device": ['"cpu"'], "padding": ["0"], "max_len": length, "N": length, "d_model": length, "h": ["1"]}
-    keeps = polarities.copy().pop() if len(polarities) == 1 and not _is_turned(function, catalogue) else None
+    for_callers = not function.__name__.startswith("_") and not _is_turned(function, catalogue)
+    keeps = polarities.copy().pop() if len(polarities) == 1 and for_callers else None
     for arguments in _arguments(function, options, length[::-1]):
         call = f"{callee}({arguments})"
         trial = bench.attempt(replace(guess, body=(f"return {call}",)))

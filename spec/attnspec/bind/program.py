@@ -207,7 +207,7 @@ class Binder:
             owner = next((binding.guess for binding in outer if binding.guess.name == definition.name), None)
             for function, tree in definition.trees_by_function.items():
                 name = function.__name__
-                if name.startswith("_") or not candidates.is_mask_builder(name, ast.unparse(tree)):
+                if not candidates.is_mask_builder(name, ast.unparse(tree)):
                     continue
                 if not definition.is_class and definition not in self._covered:
                     guess = Guess(name, definition.text, settings=tuple(surroundings(definition).needed))

@@ -48,7 +48,7 @@ class Surroundings:
     helpful: list[str] = field(default_factory=list)  # settings that make it small, and its dropout visible
     lengths: list[str] = field(default_factory=list)  # settings for a length that the code may have fixed
     readers: list[str] = field(default_factory=list)  # settings for its helpers that read data, should that fail
-    unset: bool = False  # a global that it reads is None, and may be meant to be set first
+    unset: bool = False  # it reads what a launcher may set first: the environment, or a global that is None
     typed: set[int] = field(default_factory=set)  # the whole numbers in its code, and the sides of its global tensors
 
     @property
@@ -88,6 +88,7 @@ def surroundings(definition: Definition, *parts: Definition) -> Surroundings:
     reach = dict.fromkeys(other for each in (definition, *parts) for other in each.reach)
     used = [d for d in reach if d.is_class or d is definition or not re.search("train|main|eval", d.name)]
     for other in used:
+        found.unset |= bool(re.search(r"environ|getenv|\bdist(ributed)?\.|world_size|get_rank", other.source))
         signatures = " ".join(ast.unparse(tree.args) for tree in other.trees)
         found.typed |= set(map(int, re.findall(r"\b\d+\b", f"{other.source} {signatures}")))
         for scope, name in other.globals:

@@ -217,7 +217,7 @@ def _projections(
             positions=site.labels[i],
             uniform=uniform[i][site.picks[i][:, :, 0] if i else site.picks[i]] / (gain or 1),
             lengths=np.linalg.norm(uniform[i], axis=-1)[site.picks[i]],
-            whole=bool(np.isnan(spoiled[i]).any(-1).all()),
+            whole=bool(np.isnan(spoiled[i]).any(-1).all()) or (bool(feed.denses) and starts[0] in site.sources),
         )
 
     return projection(0), projection(1), projection(2)

@@ -8,6 +8,7 @@ from itertools import pairwise
 from traceback import walk_tb
 from types import FrameType
 
+import torch
 from torch import Tensor, nn
 
 from attnspec.observe.frames import Stack, is_users
@@ -15,7 +16,7 @@ from attnspec.observe.graph import Mismatch
 from attnspec.observe.source import functions_of, syntax_of, text_at
 from attnspec.subject import Place
 
-_MASK_NAME = re.compile(r"mask|pad|keep|valid|causal", re.IGNORECASE)
+_MASK_NAME = re.compile(r"mask(?!ed)|pad(?!ded)|keep|valid|causal", re.IGNORECASE)
 _TAKE_NO_MASK = {kind.forward.__code__ for kind in (nn.Linear, nn.Embedding, nn.LayerNorm)}
 _VECTORS_NAME = r"(?i)(q|k|v|kv|query|key|value|memory|context|enc\w*)s?$"
 
@@ -32,7 +33,8 @@ def missing_return(stack: Stack, error: BaseException | None) -> Mismatch | None
 
 
 def _gives_something(node: ast.AST) -> bool:
-    return isinstance(node, ast.Return | ast.Yield) or (isinstance(node, ast.Attribute) and type(node.ctx) is ast.Store)
+    kept = isinstance(node, ast.Attribute | ast.Subscript) and type(node.ctx) is ast.Store
+    return kept or isinstance(node, ast.Return | ast.Yield) or getattr(node, "attr", None) in ("append", "update")
 
 
 def swapped_at(error: BaseException) -> tuple[Place, str] | None:
@@ -66,8 +68,12 @@ def mask_passed_at(error: BaseException) -> tuple[Place, str] | None:
 
 
 def _projected(error: BaseException) -> list[object]:
+    """What such a module was given, if that is boolean or came from outside as a mask."""
     frames = (frame for frame, _ in walk_tb(error.__traceback__))
-    return [frame.f_locals["input"] for frame in frames if frame.f_code in _TAKE_NO_MASK]
+    given = (frame.f_locals["input"] for frame in frames if frame.f_code in _TAKE_NO_MASK)
+    outer = [inspect.getargvalues(frame) for frame, _ in _frames(error)[:1]]
+    masks = [found.locals.get(name) for found in outer for name in found.args if re.search("mask(?!ed)", name)]
+    return [value for value in given if getattr(value, "dtype", None) == torch.bool or any(value is m for m in masks)]
 
 
 def _frames(error: BaseException) -> list[tuple[FrameType, int]]:

@@ -319,11 +319,14 @@ class Site:
         return Feed(source, _without_low_rank_terms(self.graph, source, denses, operands))
 
     def _take_earlier_maps(self, operands: list[Node], taken: set[Node]) -> None:
-        """Two linear maps in a row are one, if the first serves only some of Q, K and V."""
+        """Two linear maps in a row are one, if the first has its own weights and serves some of Q, K and V."""
         graph, sources = self.graph, {feed.source for feed in self.feeds}
         inside = set(graph.between(sources, operands))
+        factors = [c for feed in self.feeds for dense in feed.denses for c in dense.constants]
+        own = [leaf for leaf in graph.tape.nodes if leaf.op == "leaf" and any(c.follows(leaf) for c in factors)]
         for feed in self.feeds if len(sources) > 1 else ():
             maps = (node for node in (feed.source, *feed.source.live_parents) if is_dense(node) and node not in taken)
+            maps = (node for node in maps if not any(c.follows(weight) for c in node.constants for weight in own))
             first = next((node for node in maps if settled(node) is feed.source), None)
             start = first and graph.origin(first.live_parents[0])
             if first and start and feed.denses and inside.issuperset(feed.source.children):
