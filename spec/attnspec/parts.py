@@ -12,7 +12,7 @@ from attnspec.subject import Place
 Function = Callable[[Array], Array]
 # alone: the component is just this attention. stack: self-attention in a component with one sequence.
 Role = Literal["alone", "encoder", "decoder", "cross", "stack"]
-Joint = Literal["direct", "norm", "added", "changed", "aside", "broken"]
+Joint = Literal["direct", "norm", "added", "weighted", "changed", "aside", "broken"]
 
 
 @dataclass(eq=False)

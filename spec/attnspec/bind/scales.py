@@ -3,8 +3,6 @@
 from contextlib import suppress
 from math import isclose
 
-import numpy as np
-
 from attnspec.bind import names
 from attnspec.bind.calls import Plan
 from attnspec.bind.search import Found, Search
@@ -32,11 +30,11 @@ def innocent(search: Search, found: Found, plan: Plan) -> Found | None:
 
 
 def _is_scaled(trial: Trial) -> bool:
-    """Whether the scores are right, for projections that give ones."""
+    """Whether the scores are right, for projections that give ones. A rotation lowers all but the largest."""
     if not trial.sites:
         return False
     site = trial.sites[0]
     scores, starts = Scores(site), [node for feed in site.feeds[:2] for node in feed.denses or [feed.source]]
     (ones,) = site.read({node: node.value * 0 + 1 for node in starts}, scores.logits)
     logits, width = ones[scores.sees] - scores.bias[scores.sees], site.rows[0].index.shape[-1]
-    return bool(logits.size) and isclose(float(np.median(logits)), width**0.5, rel_tol=1e-3)
+    return bool(logits.size) and isclose(float(logits.max()), width**0.5, rel_tol=1e-3)

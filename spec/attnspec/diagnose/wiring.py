@@ -145,6 +145,8 @@ def chain(stack: Stack) -> Iterator[Diagnosis]:
             yield said("layers-not-chained", place, text, "cross-attention-wiring")
         elif joint == "added":
             yield said("residual-wrong-input", place, "adds an earlier tensor to a layer that has its own residual.")
+        elif joint == "weighted":
+            yield said("residual-scaled", place, "mixes an earlier tensor into a layer's input, by learned factors.")
         elif joint == "changed":
             yield said("unexplained", place, "first differs between two layers: one's output is changed on the way.")
 

@@ -14,6 +14,7 @@ from attnspec.observe.graph import (
     Graph,
     array,
     dominator,
+    is_choice,
     is_dense,
     on_source_side,
     settled,
@@ -83,7 +84,8 @@ def _norm_input(graph: Graph, node: Node) -> Node | None:
     """A norm is one of torch's, a sequence divided by a statistic of itself, or tanh with learned factors."""
     if node.op in _NORMS:
         given = node.live_parents[0]
-        return _before_centring(graph, given) if node.op == "normalize" else graph.origin(given)
+        start = _before_centring(graph, given) if node.op == "normalize" else graph.origin(given)
+        return given if start and graph.axes(given) and start.value.numel() > given.value.numel() else start  # a slice
     if node.op == "tanh" and (scaled := node.live_parents[0]).op == "mul" and _with_gain(node) is not node:
         return graph.origin(scaled.live_parents[0]) if any(c.learned for c in scaled.constants) else None
     if node.op not in ("div", "mul") or len(node.live_parents) != 2 or not (start := dominator(node.live_parents)):
@@ -111,7 +113,10 @@ def _last_of_norm(graph: Graph, node: Node) -> Node:
 
 
 def _with_gain(node: Node) -> Node:
+    """With the factors and terms that follow; but once it has learned ones, none from outside its module."""
     while len(node.children) == 1 and len((child := node.children[0]).live_parents) == 1:
+        if any(c.learned for c in node.constants) and child.call.owner() is not node.call.owner():
+            break
         small = all(sum(side > 1 for side in constant.shape) <= 1 for constant in child.constants)
         if not (child.op in ("mul", "add", "addcmul") and small) and child.op not in ("to", "type_as", "type", "float"):
             break
@@ -131,7 +136,7 @@ def find_mixtures(graph: Graph) -> Iterator[Block]:
                 "mixture",
                 start,
                 graph.origin(end) or end,
-                next(node for node in nodes if node.op == "topk"),
+                next(node for node in graph.tape.nodes if is_choice(node) and call in node.call.chain()).parents[0],
                 call,
             )
 

@@ -14,6 +14,7 @@ from attnspec.parts import Dependence, Event
 from attnspec.subject import Place
 
 _MOST = 8  # positions to try in a sequence whose length is fixed in the code
+_BANNED = -1e3  # a logit that is kept below this is set by hand, and would swamp the others
 _POOLS = ("sum", "mean", "max", "amax")
 _PICKS = ("gather", "take_along_dim", "index_select", "getitem")
 
@@ -25,6 +26,8 @@ def _judged(run: Pass) -> Node | None:
         return end
     late = [node for node in graph.between([run.sites[-1].out], [run.output]) if not graph.is_routed(node)]
     picks = any(is_product(node) or (node.op in _PICKS and node.constants) for node in late)
+    length = graph.sequence(end).shape[1]
+    picks |= any(node.op == "getitem" for node in late) and length < run.sites[-1].L
     if not picks and not any(node.op in _POOLS for node in graph.between([end], [run.output])):
         return end
     results = (layer[-1].result for stack in Wiring(run, run.module).stacks for layer in stack)
@@ -42,7 +45,8 @@ def observe_dependence(open_: Pass, masked: Pass, place: Place, causal: bool, pa
         graph, end = run.graph, ends[run]
         assert end
         given = {node: graph.native(node, change(node, graph.sequence(node))) for node in starts[run]}
-        return graph.sequence(end, graph.replay(given, [end])[0])
+        values = graph.sequence(end, graph.replay(given, [end])[0])
+        return np.where((values < _BANNED).all((0, 1)), 0, values)
 
     def moved(chosen: Callable[[Node, Array], Array]) -> Array:
         """How far each output position moves when the chosen input positions do, relative to its size."""

@@ -50,6 +50,7 @@ def _observe(wiring: Wiring, root: Node, entry: Node, fixed_length: Callable[[],
     pivot = sums[-1] if sums else root
     base = max((node for node in (root, *fences) if pivot.follows(node)), key=lambda node: node.number)
     tops = [n.start for n in wiring.norms if entry.follows(n.end)] + [n.live_parents[0] for n in way if is_dense(n)]
+    tops += [n.live_parents[0] for n in glue if n.op == "mul" and any(c.learned for c in n.constants) and sums]
     top = min((node for node in (*ends, *tops) if node.follows(pivot)), key=lambda node: node.number)
     joined = [node for node in sums if node.op == "cat" and graph.axes(node)]
     if joined and _is_longer(graph, joined[0], base):
@@ -93,11 +94,12 @@ def _observe(wiring: Wiring, root: Node, entry: Node, fixed_length: Callable[[],
     shifts = [n for n in scalings if is_embedded and n.op in ("add", "sub") and len(n.parents) == 1]
     rest = bottom(0 * noise, addends) if shifts else np.zeros(1)
     shift = float(rest.mean()) if np.ptp(rest) < 1e-4 and abs(rest.mean()) > 1e-4 else 0.0
+    fixed_gain = is_embedded and not any(c.learned for n in scalings if n.op == "mul" for c in n.constants)
     return Embedding(
         place=scaling.place,
         table_place=_table_line(wiring, pivot) if sums else _stack_line(wiring, root),
         sums=[site if (site := node.call.owner().site).file else node.place for node in sums],
-        gain=gain if is_embedded else None,
+        gain=gain if fixed_gain else None,
         shift=(shifts[0].place, shift) if shift else None,
         table=(table if learned else fixed) - shift,
         learned=learned,

@@ -54,6 +54,10 @@ def is_product(node: Node) -> bool:
     return node.op in PRODUCTS and len(node.live_parents) >= 2
 
 
+def is_choice(node: Node) -> bool:
+    return node.op in ("topk", "argmax") and any(parent.roots for parent in node.parents)
+
+
 def is_dense(node: Node) -> bool:
     """A live value times a matrix of weights."""
     weights = (c.learned or (c.op == "leaf" and len(c.shape) == 2) for c in node.constants)
@@ -187,7 +191,7 @@ class Graph:
     def routers(self) -> list[Call]:
         """The calls of modules that pick experts for each position."""
         found = []
-        for node in (node for node in self.live if node.op == "topk"):
+        for node in filter(is_choice, self.tape.nodes):
             holders = takewhile(self._is_one_sublayer, node.call.chain())
             found += [call for call in holders if call.module is not None and _holds_several(call.module)][-1:]
         return list(dict.fromkeys(found))

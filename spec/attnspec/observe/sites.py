@@ -63,7 +63,7 @@ def positions(coded: Callable[[Array], list[Array]], count: int) -> list[Array]:
     return labels
 
 
-def find_sites(graph: Graph) -> list["Site"]:
+def find_sites(graph: Graph, results: list[Node]) -> list["Site"]:
     for node in (node for node in graph.live if node.op == "sum" and node.live_parents[0].op == "mul"):
         factors = node.live_parents[0].constants
         if any(c.learned and c.shape == node.live_parents[0].shape[-2:] for c in factors) and graph.axes(node):
@@ -79,7 +79,7 @@ def find_sites(graph: Graph) -> list["Site"]:
                 break
     used = {node for mix in mixes for node in (mix.node, *mix.products)}
     # Scores that are computed and dropped belong to no mix either; only a product that is used can hide an attention.
-    stray = (node for node in every if node not in used and node.children)
+    stray = (node for node in every if node not in used and any(result.follows(node) for result in results))
     if hiding := [node for node in stray if not _is_in_head(graph, node, mixes)]:
         raise Unreadable(f"the product at {hiding[0].place.cited} is not part of softmax(QKᵀ)V")
 
@@ -88,11 +88,47 @@ def find_sites(graph: Graph) -> list["Site"]:
         cone = _cone(graph, [mix.node for mix in mixes if not any(_after(mix, other) for other in mixes)])
         joined = [node for node in cone if node.follows(mixes[0].node)]
         heads = [mix for mix in mixes if any(node.follows(mix.node) for node in joined)]
-        sites.append(Site(graph, heads, joined, {dense for site in sites for dense in site.w_o}))
         mixes = [mix for mix in mixes if all(mix is not head for head in heads)]
+        if not mixes and _is_a_pointer(heads[0], sites):
+            break
+        sites.append(Site(graph, heads, joined, {dense for site in sites for dense in site.w_o}))
+        _refuse_additions(sites[-1], sites[:-1])
         _tell_sides_apart(sites[-1], sites[:-1])
         sites[-1].recalls = _recalls(sites[-1], sites[:-1])
     return sites
+
+
+def _is_a_pointer(mix: Mix, earlier: list["Site"]) -> bool:
+    """Whether it follows a decoder's last layer, and weighs the very memory that the cross-attentions project."""
+    crosses = [site for site in earlier if len(set(map(on_source_side, site.sources))) > 1 and site.feeds[2].denses]
+    values = crosses and crosses[-1].graph.origin(mix.form.right)
+    elsewhere = all(site.mixes[0].place != mix.node.place for site in earlier)
+    return bool(values) and values is crosses[-1].feeds[2].source and elsewhere
+
+
+def _refuse_additions(site: "Site", earlier: list["Site"]) -> None:
+    """Designs that add to Eq. 1, whose stages would be misread as mistakes."""
+    graph, cited, owner = site.graph, site.mixes[0].place.cited, site.mixes[0].call.owner()
+    operands = [node for vectors in site.vectors for node in vectors.nodes]
+    steps = [*graph.between(site.sources, operands), *site.path]
+    if any(node.op == "cat" and any(constant.learned for constant in node.constants) for node in steps):
+        raise Unreadable(f"the attention at {cited} has learned keys or scores beside those of its input")
+    theirs = {node for other in earlier for node in (*other.products, *other.feeds[2].denses)}
+    crosses = len(set(map(on_source_side, site.sources))) > 1  # the memory may be projected once for all layers
+    if not theirs.isdisjoint(site.products if crosses else (*site.products, *site.feeds[2].denses)):
+        raise Unreadable(f"the attention at {cited} shares its scores or values with an earlier one")
+    weights = {c.tensor.data_ptr() for feed in site.feeds for dense in feed.denses for c in dense.constants}
+    for source in site.sources if len(site.sources) > 1 and all(feed.denses for feed in site.feeds) else ():
+        maps = [node for node in upstream([source], is_dense) if is_dense(node) and owner in node.call.chain()]
+        own = all(c.tensor.data_ptr() not in weights for node in maps for c in node.constants)
+        if maps and (own or source not in map(settled, maps)) and _is_only_attention(site, owner):
+            raise Unreadable(f"the attention at {cited} takes Q, K or V through further maps of its own")
+
+
+def _is_only_attention(site: "Site", owner: Call) -> bool:
+    """Whether a module's call holds no other softmax and no embedding, as a layer's or a model's may."""
+    inside = [node for node in site.graph.live if owner in node.call.chain()]
+    return all(node.live_parents and (node.op != "softmax" or node in site.path) for node in inside)
 
 
 def _is_in_head(graph: Graph, product: Node, mixes: list[Mix]) -> bool:

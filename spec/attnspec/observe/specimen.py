@@ -287,7 +287,7 @@ class Pass:
         for node in (n for n in self.tape.nodes if n.op == "softmax" and not n.roots and len(n.shape) > 2):
             if any(map(node.follows, tables)):
                 raise Unreadable(f"the attention at {node.place.cited} runs on embeddings not made from its input")
-        return find_sites(self.graph)
+        return find_sites(self.graph, self.results)
 
     def padding(self) -> dict[str, int]:
         held = [member for *_, member in members(self.module)]

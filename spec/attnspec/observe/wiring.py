@@ -143,7 +143,7 @@ class Wiring:
         way = self.graph.between([result], [entry])
         self._refuse_stray_maps(way)
         if any(len(node.live_parents) > 1 for node in way):
-            return "added"
+            return "weighted" if any(c.learned for node in way if node.op == "mul" for c in node.constants) else "added"
         feeds_decoder = (
             on_source_side(result) and not on_source_side(self.run.output) and self.run.output.follows(result)
         )
@@ -230,6 +230,9 @@ class Wiring:
         if not step.join:  # its sum may lie beyond a map that belongs to nothing
             sums = (node for node in x.children if node.op == "add" and node.follows(block.end))
             self._refuse_stray_maps(graph.between([block.end], sums))
+        elif step.skip:  # or a gate may be computed from its input
+            gates = (n for n in graph.between([block.end], [step.join]) if n.op == "mul" and n not in self.taken)
+            self._refuse_stray_maps(graph.between([block.start], [p for n in gates for p in n.live_parents]))
         total = step.after.start if step.after and step.join else step.again or step.join
         branch = graph.between([block.end], [step.join]) if step.join else []
         beyond = [
