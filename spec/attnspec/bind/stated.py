@@ -55,10 +55,11 @@ def _in_code(node: ast.AST) -> Iterator[tuple[str, ast.expr]]:
             yield from ((str(k.value), v) for k, v in zip(keys, values, strict=True) if isinstance(k, ast.Constant))
         case ast.Call(ast.Attribute(_, "add_argument"), [*_, ast.Constant(str(flag))], keywords):
             given = {keyword.arg: keyword.value for keyword in keywords}
-            if "store_true" in ast.unparse(node):
-                given.setdefault("default", ast.Constant(False))
-            if "default" in given:
-                yield flag.lstrip("-").replace("-", "_"), given["default"]
+            name = flag.lstrip("-").replace("-", "_")
+            if "store_true" in ast.unparse(node):  # each run chooses
+                yield from ((name, ast.Constant(value)) for value in (False, True))
+            elif "default" in given:
+                yield name, given["default"]
 
 
 def label(node: ast.AST) -> str:
