@@ -32,7 +32,7 @@ def bindings(search: Search, found: Found, definition: Definition) -> Iterator[B
         found = _on_one_sequence(search, found, built) or found
         ways += [(found, False)] * (found is not ways[0][0]) + list(_turned_flags(search, found))
     settled = [(way, causal, _settled(search, way, alone)) for way, causal in ways]
-    understood = {argument for *_, masks in settled for argument in masks.forms}
+    understood = {argument for *_, masks in settled for argument in (*masks.forms, *masks.switches)}
     puzzling = [argument for argument in settled[0][2].puzzling if argument not in understood]
     yield from (_puzzled(search, settled[0][0], settled[0][2].plan, argument, definition) for argument in puzzling)
     switched = any(slot.role == "flag" and "mask" in slot.name.lower() for slot in search.slots)
@@ -51,7 +51,8 @@ def _puzzled(search: Search, found: Found, plan: Plan, argument: Argument, defin
     plan = first_form(plan, argument, found.trial, is_alone(found.trial))
     trial = search.attempt(guess, plan)
     tested = "Boolean value of Tensor" in str(trial.error)
-    switched = search.attempt(guess, plan.given(argument, "True")) if tested else None
+    square = replace(guess, sizes=replace(guess.sizes, S=guess.sizes.L))
+    switched = search.attempt(square, plan.given(argument, "True")) if tested else None
     if switched and any(not Scores(site).sees.all() for site in switched.sites or ()):
         return Binding(switched.guess, remarks=[plan.layout, f"{argument.name}: a switch"])
     lists = (form.format(plan.values[argument]) for form in ("({}).tolist()", "[{}]"))
@@ -125,6 +126,7 @@ def _written(search: Search, found: Found, causal: bool, masks: Masks) -> Iterat
     guess, padding = trial.guess, trial.run.padding()
     remarks = [plan.layout]
     remarks += [f"{a.name}: {form.polarity}" for a, form in masks.forms.items() if not form.content.endswith("lengths")]
+    remarks += [f"{argument.name}: a switch" for argument in masks.switches]
     remarks += [f"padding id {' and '.join(map(str, dict.fromkeys(padding.values())))}"] * bool(padding)
     keeps = {
         "keeps" in form.polarity

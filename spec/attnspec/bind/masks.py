@@ -223,6 +223,7 @@ class Masks:
     plan: Plan
     forms: dict[Argument, Form] = field(default_factory=dict)
     puzzling: list[Argument] = field(default_factory=list)  # they have an effect that no form explains
+    switches: list[Argument] = field(default_factory=list)  # they only turn on a mask of the code's own
     idle: bool = False  # one is passed that has no effect
 
     @property
@@ -266,6 +267,13 @@ def _best(fits: dict[Form, Fit]) -> Form | None:
     return misplaced[0] if misplaced and ranked[0].content == "causal" else next(iter(ranked), None)
 
 
+def _is_a_switch(plan: Plan, argument: Argument, attempt: Attempt) -> bool:
+    """Whether plain True makes it hide something that None does not."""
+    on = _grids(attempt(plan.given(argument, "True"), "open"))
+    off = _grids(attempt(plan.given(argument, "None"), "open")) if on else []
+    return any(a.shape == b.shape and a.any() and (b & ~a).any() for a, b in zip(on, off, strict=False))
+
+
 def settle(plan: Plan, usual: Trial, attempt: Attempt, alone: bool) -> Masks:
     """Give each mask parameter the form that hides what it should. One that has no effect is passed all the same."""
     found, sites = Masks(plan), usual.sites or []
@@ -279,6 +287,10 @@ def settle(plan: Plan, usual: Trial, attempt: Attempt, alone: bool) -> Masks:
         before = (_grids(attempt(found.plan, "masked")) if hidden else []) or _grids(usual)
         if not sites or [grid.shape[-1] for grid in before] != [site.S for site in sites]:
             break
+        if _is_a_switch(found.plan, argument, attempt):
+            found.plan = found.plan.given(argument, "True")
+            found.switches.append(argument)
+            continue
         fits = _fits(found.plan, argument, usual, before, attempt, alone)
         if best := _best(fits):
             found.take(argument, best)

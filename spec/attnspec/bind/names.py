@@ -77,7 +77,7 @@ _SIDES = {
 
 @cache
 def words(name: str) -> str:
-    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", name).lower().strip("_")
+    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", name).lower().strip("_").replace("msk", "mask")
 
 
 def _first(table: Mapping[str, str | tuple[str, ...]], name: str) -> str | None:

@@ -152,11 +152,8 @@ class Search:
 
         def with_masks(plan: Plan) -> Found:
             trial = self.attempt(guess, plan)
-            if (
-                not trial.rank.ran
-                and plan.masks
-                and (trial.progress > 0 or re.search("None|'bool'|missing 1", str(trial.error)))
-            ):
+            missed = isinstance(trial.error, AssertionError) or re.search("None|'bool'|missing 1", str(trial.error))
+            if not trial.rank.ran and plan.masks and (trial.progress > 0 or missed):
                 plan, trial = get_through(plan, trial, partial(self.attempt, guess), self._walls)
             return Found(plan, trial, choice)
 

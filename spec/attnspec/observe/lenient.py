@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import torch
 from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import CheckpointFunction
 
 from attnspec.observe.frames import Stack
 from attnspec.subject import Place
@@ -18,10 +19,11 @@ _ALIASES |= {prefix + op: op for prefix in "ir" for op in ("add", "sub", "mul", 
 _DEVICE_TAKERS = ("to", "type", "cuda")
 _CASTS = ("to", "type", "half", "bfloat16")
 _TYPES = ("Bool", "Byte", "Int", "Long", "Float", "Double")
-# What names a GPU or lowers the precision, and is no operation on a tensor: a holder, a name, and its stand-in.
+# What names a GPU or saves memory, and is no operation on a tensor: a holder, a name, and its stand-in.
 ON_THE_CPU = [
     *((torch.cuda, f"{kind}Tensor", getattr(torch, f"{kind}Tensor")) for kind in _TYPES),
     (torch.cuda, "current_device", lambda: 0),
+    (CheckpointFunction, "apply", lambda function, _, *arguments: function(*arguments)),
     (torch.autocast, "__enter__", lambda self: self),
     (torch.autocast, "__exit__", lambda *_: None),
 ]
