@@ -13,12 +13,13 @@ import torch
 from torch import Tensor, nn
 
 from attnspec.cases import VECTORS, Scenario, Sizes, case
+from attnspec.observe.discovery import find_sites
 from attnspec.observe.frames import Call
 from attnspec.observe.graph import Graph, Unreadable
 from attnspec.observe.handover import missing_return
 from attnspec.observe.lenient import HALVES, ON_THE_CPU, Lenient
 from attnspec.observe.padding import padding_of
-from attnspec.observe.sites import Site, find_sites
+from attnspec.observe.sites import Site
 from attnspec.observe.source import assignment, behind
 from attnspec.observe.tape import Node, Tape, tensors_in
 from attnspec.oracle import Array
