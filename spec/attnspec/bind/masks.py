@@ -268,9 +268,13 @@ def _best(fits: dict[Form, Fit]) -> Form | None:
 
 
 def _is_a_switch(plan: Plan, argument: Argument, attempt: Attempt) -> bool:
-    """Whether plain True makes it hide something that None does not."""
-    on = _grids(attempt(plan.given(argument, "True"), "open"))
-    off = _grids(attempt(plan.given(argument, "None"), "open")) if on else []
+    """Whether plain True makes it hide something that None does not. If False hides everything, its value is used."""
+
+    def grids(value: str) -> list[Array]:
+        return _grids(attempt(plan.given(argument, value), "open"))
+
+    on = grids("True")
+    off = grids("None") if on and all(grid.any() for grid in grids("False")) else []
     return any(a.shape == b.shape and a.any() and (b & ~a).any() for a, b in zip(on, off, strict=False))
 
 
