@@ -1,6 +1,5 @@
 """The order in which a search tries constructors. Each step goes by the best trial so far."""
 
-import re
 from collections.abc import Iterator
 from itertools import chain, combinations, islice, permutations
 from types import SimpleNamespace
@@ -8,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from attnspec.bind.settings import WIDTHS, Known, nameless, reconciled, slot_for, spare_sizes
 from attnspec.bind.slots import Choice, Template
-from attnspec.bind.trials import Guess
+from attnspec.bind.trials import Guess, numbers_in
 from attnspec.cases import Sizes
 from attnspec.loader import AbsentError
 
@@ -52,7 +51,7 @@ def builds(search: "Search") -> Iterator[tuple[Choice, Guess]]:
 def widths_in_the_error(search: "Search") -> list[Sizes]:
     """Where d_model meets a number that is typed in the code, some part keeps that width whatever it is told."""
     error = search.best.trial.error if search.best and not search.own_sizes else None
-    shown = list(dict.fromkeys(map(int, re.findall(r"\d+", str(error)))))
+    shown = numbers_in(error)
     widths = [n for n in shown if n in search.around.typed and n % 8 == 0 and Sizes.d_model < n <= _WIDEST]
     return [Sizes(d_model=n, h=8, d_k=n // 8, d_v=n // 8) for n in widths[:1] if Sizes.d_model in shown]
 

@@ -14,7 +14,7 @@ from attnspec.bind.candidates import holds_attention, is_named_a_part
 from attnspec.bind.catalogue import Catalogue
 from attnspec.bind.search import Found, Search
 from attnspec.bind.settings import SIZES
-from attnspec.bind.trials import Trial
+from attnspec.bind.trials import Trial, numbers_in
 from attnspec.cases import TOKENS
 from attnspec.loader import AbsentError
 from attnspec.observe.frames import raised_at
@@ -100,7 +100,7 @@ def is_certain(search: Search, found: Found, error: BaseException, place: Place,
     sizes = found.trial.guess.sizes
     if not sizes.d_k == sizes.d_v == sizes.d_model // sizes.h:  # the code's own, perhaps left from a scratch cell
         return False
-    if search.slots and any(n > 7 for n in _numbers(error) & search.around.typed - {*astuple(sizes)}):
+    if search.slots and any(n > 7 for n in {*numbers_in(error)} & search.around.typed - {*astuple(sizes)}):
         return False  # some size may have to agree with one that is typed in
     widths = sum(slot.role in ("d_model", "hidden") for slot in search.slots)
     masks = [node for node in run.tape.inputs.values() if not node.roots and not node.ids]
@@ -113,17 +113,13 @@ def is_certain(search: Search, found: Found, error: BaseException, place: Place,
         (widths <= 1 or isinstance(error, TypeError | UnboundLocalError)) and not masked and "None" not in str(error)
     )
     ours = {*astuple(replace(sizes, max_len=0)), 1, 2}
-    embedded = bool(run.tape.lookups) and "size of tensor" in str(error) and _numbers(error) <= ours
+    embedded = bool(run.tape.lookups) and "size of tensor" in str(error) and {*numbers_in(error)} <= ours
     taken = embedded or any(map(is_dense, run.graph.live))
     return plain and (taken or _stops_in_a_part(search, run, error, place, catalogue))
 
 
-def _numbers(error: BaseException) -> set[int]:
-    return set(map(int, re.findall(r"\d+", str(error))))
-
-
 def _names_a_typed_size(search: Search, error: BaseException) -> bool:
-    return any(number > 7 for number in _numbers(error) & {*search.around.typed, *search.around.values.values()})
+    return any(number > 7 for number in {*numbers_in(error)} & {*search.around.typed, *search.around.values.values()})
 
 
 def _cannot_be_built(search: Search, error: BaseException) -> bool:

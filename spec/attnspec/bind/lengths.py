@@ -1,6 +1,5 @@
 """The lengths and batch sizes at which a search calls a component, whose code may have fixed them."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -8,7 +7,7 @@ from typing import TYPE_CHECKING
 from torch import Tensor, nn
 
 from attnspec.bind import names
-from attnspec.bind.trials import Guess
+from attnspec.bind.trials import Guess, numbers_in
 from attnspec.cases import Sizes
 from attnspec.observe.frames import raised_at
 from attnspec.observe.observation import is_refusal
@@ -44,8 +43,8 @@ def lengths(search: "Search", guess: Guess, built: object) -> Iterator[Guess]:
     for _ in range(2):  # a length that is typed in shows in the error; the other sequence's, in the next one
         best = search.best and search.best.trial
         known = replace(sizes, L=best.guess.sizes.L, S=best.guess.sizes.S) if best else sizes
-        shown = map(int, re.findall(r"\d+", str(best.error))) if best and best.error else ()
-        for length in [n for n in dict.fromkeys(shown) if n in search.around.typed and 7 < n <= _LONGEST][:2]:
+        shown = numbers_in(best.error if best else None)
+        for length in [n for n in shown if n in search.around.typed and 7 < n <= _LONGEST][:2]:
             for axes in ("LS", "L", "S"):
                 longer = dict.fromkeys(axes, length) | {"max_len": max(length, sizes.max_len)}
                 yield replace(guess, sizes=replace(known, **longer))

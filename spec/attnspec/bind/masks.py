@@ -164,11 +164,11 @@ def _fit(form: Form, trial: Trial, usual: list[Site], before: list[Array], opene
         return Fit.RAISES
     tape, inputs = trial.run.tape, trial.run.inputs
     tags = [node for node in tape.nodes if node.op == "clone" and node.call is tape.stack.root]
-    best = Fit.NO_EFFECT
+    best, padded = Fit.NO_EFFECT, trial.run.padding()
     for number, site in enumerate(trial.sites):
         scores = Scores(site)
         sees, (wanted, _) = scores.sees, asked(site, inputs, {form.content})
-        _, real = asked(site, inputs, {form.content, *trial.run.padding()})
+        _, real = asked(site, inputs, {form.content, *padded})
         reached = any(c.follows(tag) for step in scores.maskings for c in step.constants for tag in tags)
         if sees.shape[-1] != site.S or (not reached and np.array_equal(sees, before[number])):
             continue

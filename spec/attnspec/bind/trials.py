@@ -3,7 +3,6 @@
 import gc
 import linecache
 import re
-import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -14,13 +13,18 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from attnspec.cases import INPUTS, Scenario, Sizes
-from attnspec.observe.frames import GENERATED, is_users
+from attnspec.observe.frames import GENERATED, users_frames
 from attnspec.observe.graph import Mismatch, Unreadable, on_source_side
 from attnspec.observe.sites import Site
 from attnspec.observe.specimen import MOST_PARAMETERS, Pass, Recipe, Specimen, members
 from attnspec.observe.wiring import Wiring
 
 BUDGET = 1200  # guesses for one class; a call that fails costs about a millisecond
+
+
+def numbers_in(error: BaseException | None) -> list[int]:
+    """The whole numbers that its message shows, each once, in order."""
+    return list(dict.fromkeys(map(int, re.findall(r"\d+", str(error)))))
 
 
 class Exhausted(Exception):
@@ -89,8 +93,7 @@ class Trial:
 
     @cached_property
     def _frames(self) -> list[tuple[str, int]]:
-        frames = traceback.walk_tb(self.error.__traceback__) if self.error else ()
-        return [(file, line) for frame, line in frames if is_users(file := frame.f_code.co_filename)]
+        return [(frame.f_code.co_filename, line) for frame, line in users_frames(self.error)] if self.error else []
 
     @property
     def is_final(self) -> bool:

@@ -16,6 +16,7 @@ from attnspec.observe.graph import (
     dominator,
     is_choice,
     is_dense,
+    is_shift,
     on_source_side,
     settled,
     upstream,
@@ -97,7 +98,7 @@ def _norm_input(graph: Graph, node: Node) -> Node | None:
 
 
 def _before_centring(graph: Graph, start: Node) -> Node | None:
-    if start.op == "sub" and len(start.live_parents) == 2:
+    if is_shift(start):
         start = dominator(start.live_parents) or start
     return graph.origin(start)
 

@@ -56,7 +56,7 @@ def find_sites(graph: Graph, results: list[Node]) -> list[Site]:
 
 def _is_a_pointer(mix: Mix, earlier: list[Site]) -> bool:
     """Whether it follows a decoder's last layer, and weighs the very memory that the cross-attentions project."""
-    crosses = [site for site in earlier if len(set(map(on_source_side, site.sources))) > 1 and site.feeds[2].denses]
+    crosses = [site for site in earlier if site.crosses and site.feeds[2].denses]
     values = crosses and crosses[-1].graph.origin(mix.form.right)
     elsewhere = all(site.mixes[0].place != mix.node.place for site in earlier)
     return bool(values) and values is crosses[-1].feeds[2].source and elsewhere
@@ -70,8 +70,8 @@ def _refuse_additions(site: Site, earlier: list[Site]) -> None:
     if any(node.op == "cat" and any(constant.learned for constant in node.constants) for node in steps):
         raise Unreadable(f"the attention at {cited} has learned keys or scores beside those of its input")
     theirs = {node for other in earlier for node in (*other.products, *other.feeds[2].denses)}
-    crosses = len(set(map(on_source_side, site.sources))) > 1  # the memory may be projected once for all layers
-    if not theirs.isdisjoint(site.products if crosses else (*site.products, *site.feeds[2].denses)):
+    # The memory may be projected once for all layers.
+    if not theirs.isdisjoint(site.products if site.crosses else (*site.products, *site.feeds[2].denses)):
         raise Unreadable(f"the attention at {cited} shares its scores or values with an earlier one")
     weights = {c.tensor.data_ptr() for feed in site.feeds for dense in feed.denses for c in dense.constants}
     for source in site.sources if len(site.sources) > 1 and all(feed.denses for feed in site.feeds) else ():

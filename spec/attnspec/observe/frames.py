@@ -99,6 +99,11 @@ def _self(frame: FrameType) -> nn.Module | None:
     return module if isinstance(module, nn.Module) else None
 
 
+def users_frames(error: BaseException) -> list[tuple[FrameType, int]]:
+    """The user's frames in a traceback, each with its line, from the outermost."""
+    return [(frame, line) for frame, line in walk_tb(error.__traceback__) if is_users(frame.f_code.co_filename)]
+
+
 def raised_at(error: BaseException, name: str) -> Place:
     """The user's innermost line in a traceback."""
     place = Place(name)

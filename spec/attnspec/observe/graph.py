@@ -54,6 +54,11 @@ def is_product(node: Node) -> bool:
     return node.op in PRODUCTS and len(node.live_parents) >= 2
 
 
+def is_shift(node: Node) -> bool:
+    """One live value less another, as when a mean or a maximum is taken off."""
+    return node.op == "sub" and len(node.live_parents) == 2
+
+
 def is_choice(node: Node) -> bool:
     return node.op in ("topk", "argmax") and any(parent.roots for parent in node.parents)
 

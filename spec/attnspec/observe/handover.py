@@ -11,7 +11,7 @@ from types import FrameType
 import torch
 from torch import Tensor, nn
 
-from attnspec.observe.frames import Stack, is_users
+from attnspec.observe.frames import Stack, is_users, users_frames
 from attnspec.observe.graph import Mismatch
 from attnspec.observe.source import functions_of, syntax_of, text_at
 from attnspec.subject import Place
@@ -39,9 +39,11 @@ def _gives_something(node: ast.AST) -> bool:
 
 def swapped_at(error: BaseException) -> tuple[Place, str] | None:
     """A line that builds one of the modules in the traceback, and passes a name in the place of another parameter."""
-    held = [type(module) for frame, _ in _frames(error) if isinstance(module := frame.f_locals.get("self"), nn.Module)]
+    held = [
+        type(module) for frame, _ in users_frames(error) if isinstance(module := frame.f_locals.get("self"), nn.Module)
+    ]
     takes = {cls.__name__: list(inspect.signature(cls.__init__).parameters)[1:] for cls in held}
-    codes = [(frame.f_code.co_qualname.partition(".")[0], frame.f_code) for frame, _ in _frames(error)]
+    codes = [(frame.f_code.co_qualname.partition(".")[0], frame.f_code) for frame, _ in users_frames(error)]
     codes += [(cls.__name__, function.__code__) for cls in held for function in functions_of(cls)]
     for name, code in codes:
         for call in (node for node in ast.walk(syntax_of(code) or ast.Pass()) if isinstance(node, ast.Call)):
@@ -60,7 +62,7 @@ def is_projected_mask(error: BaseException) -> bool:
 
 def mask_passed_at(error: BaseException) -> tuple[Place, str] | None:
     """The line that passes its mask as an argument on which the callee then stops, and what it passes as what."""
-    frame, line = _frames(error)[-1]
+    frame, line = users_frames(error)[-1]
     words = re.findall(r"\w+", linecache.getline(frame.f_code.co_filename, line))
     named = [value for name, value in frame.f_locals.items() if name in words and isinstance(value, Tensor)]
     suspects = [*((value, ".") for value in _projected(error)), *((value, _VECTORS_NAME) for value in named)]
@@ -71,17 +73,13 @@ def _projected(error: BaseException) -> list[object]:
     """What such a module was given, if that is boolean or came from outside as a mask."""
     frames = (frame for frame, _ in walk_tb(error.__traceback__))
     given = (frame.f_locals["input"] for frame in frames if frame.f_code in _TAKE_NO_MASK)
-    outer = [inspect.getargvalues(frame) for frame, _ in _frames(error)[:1]]
+    outer = [inspect.getargvalues(frame) for frame, _ in users_frames(error)[:1]]
     masks = [found.locals.get(name) for found in outer for name in found.args if re.search("mask(?!ed)", name)]
     return [value for value in given if getattr(value, "dtype", None) == torch.bool or any(value is m for m in masks)]
 
 
-def _frames(error: BaseException) -> list[tuple[FrameType, int]]:
-    return [(frame, line) for frame, line in walk_tb(error.__traceback__) if is_users(frame.f_code.co_filename)]
-
-
 def _passed(error: BaseException, value: object, called: str) -> tuple[Place, str] | None:
-    for (caller, line), (callee, _) in reversed(list(pairwise(_frames(error)))):
+    for (caller, line), (callee, _) in reversed(list(pairwise(users_frames(error)))):
         code = callee.f_code
         parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
         taken = [name for name in _names(callee, value) if name in parameters]

@@ -5,7 +5,7 @@ from functools import cached_property
 import numpy as np
 import torch
 
-from attnspec.observe.graph import Unreadable
+from attnspec.observe.graph import Unreadable, is_shift
 from attnspec.observe.sites import Site
 from attnspec.observe.tape import MOVES, Node
 from attnspec.oracle import Array
@@ -87,16 +87,12 @@ class Scores:
 
 def _levels(node: Node) -> bool:
     """Whether it may give 0 for equal products, with no mask at work."""
-    return _is_shift(node) or "floor" in node.op
-
-
-def _is_shift(node: Node) -> bool:
-    return node.op == "sub" and len(node.live_parents) == 2
+    return is_shift(node) or "floor" in node.op
 
 
 def _before_shift(node: Node) -> Node:
     """The scores, before their maximum is subtracted."""
-    return node.live_parents[0] if _is_shift(node) else node
+    return node.live_parents[0] if is_shift(node) else node
 
 
 def _has_pattern(node: Node) -> bool:

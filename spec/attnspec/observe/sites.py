@@ -23,6 +23,7 @@ from attnspec.observe.graph import (
     dominator,
     is_dense,
     is_product,
+    is_shift,
     on_source_side,
     settled,
     upstream,
@@ -143,6 +144,10 @@ class Site:
         denses = [dense for feed in self.feeds if on_source_side(feed.source) == side for dense in feed.denses]
         return common(*(node.call for node in (*self.mixes, *self.products, *denses)))
 
+    @property
+    def crosses(self) -> bool:
+        return len(set(map(on_source_side, self.sources))) > 1
+
     @cached_property
     def inside(self) -> set[Node]:
         return set(self.graph.between(self.sources, [self.out]))
@@ -150,7 +155,7 @@ class Site:
     @cached_property
     def _unshifted(self) -> dict[Node, Tensor]:
         """Zeros for each row's maximum or mean, where that is subtracted from the scores. No weight depends on it."""
-        pairs = (node.live_parents for node in self.path if node.op == "sub" and len(node.live_parents) == 2)
+        pairs = (node.live_parents for node in self.path if is_shift(node))
         return {
             top: torch.zeros_like(top.value)
             for scores, top in pairs
@@ -229,10 +234,12 @@ class Site:
     def _take_earlier_maps(self, operands: list[Node], taken: set[Node]) -> None:
         """Two linear maps in a row are one, if the first has its own weights and serves some of Q, K and V."""
         graph, sources = self.graph, {feed.source for feed in self.feeds}
+        if len(sources) == 1:
+            return
         inside = set(graph.between(sources, operands))
         factors = [c for feed in self.feeds for dense in feed.denses for c in dense.constants]
         own = [leaf for leaf in graph.tape.nodes if leaf.op == "leaf" and any(c.follows(leaf) for c in factors)]
-        for feed in self.feeds if len(sources) > 1 else ():
+        for feed in self.feeds:
             maps = (node for node in (feed.source, *feed.source.live_parents) if is_dense(node) and node not in taken)
             maps = (node for node in maps if not any(c.follows(weight) for c in node.constants for weight in own))
             first = next((node for node in maps if settled(node) is feed.source), None)

@@ -1,6 +1,6 @@
 """A record of one forward pass as a graph of values, any stretch of which can be run again on other values."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -242,18 +242,18 @@ class Tape(Lenient):
         if node.roots or node.value.numel() < 100_000:  # a later write must not change the record
             node.value = node.value.clone()
 
-    def between(self, starts: Iterable[Node], ends: Iterable[Node], tests: Collection[str] = ()) -> list[Node]:
+    def between(self, starts: Iterable[Node], ends: Iterable[Node], thresholds: bool = False) -> list[Node]:
         """The floating-point values after `starts` that `ends` are computed from, `ends` among them, in order.
 
-        With them, the results of these `tests`.
+        With `thresholds`, also the results of comparisons such as `x > 0`.
         """
         ends = list(ends)
         given, wanted = (sum({1 << node.number for node in nodes}) for nodes in (starts, ends))
-        if (key := (given, wanted, bool(tests))) not in self._plans:
+        if (key := (given, wanted, thresholds)) not in self._plans:
             found: set[Node] = set()
             while ends:
                 node = ends.pop()
-                counts = node.real or node.op in tests
+                counts = node.real or (thresholds and node.op in _THRESHOLDS)
                 if node not in found and counts and node.ancestry & given and not given >> node.number & 1:
                     found.add(node)
                     ends += node.parents
@@ -281,7 +281,7 @@ class Tape(Lenient):
         def read(node: Node) -> Tensor:
             return values.get(node, node.value)
 
-        for node in self.between(given, wanted, _THRESHOLDS):
+        for node in self.between(given, wanted, thresholds=True):
             values[node] = node.again(read)
         return [read(node) for node in wanted]
 
