@@ -47,6 +47,7 @@ class Program:
     arguments: str | None = None  # the text between those parentheses
     broken: dict[str, str] = field(default_factory=dict)  # classes and files that could not be defined, and why
     neighbours: Neighbours | None = None
+    notes: list[str] = field(default_factory=list)  # what was passed over, and cannot have held a part
 
 
 def find(target: str) -> tuple[Path | str, str | None, str | None]:
