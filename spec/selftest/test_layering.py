@@ -25,6 +25,7 @@ LAYERS = [
     {"cases", "tolerance", "causes", "rules"},
     {"subject"},
     {"oracle", "result", "loader", "__init__"},
+    {"confinement"},
 ]
 DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer}
 
