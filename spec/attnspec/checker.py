@@ -1,7 +1,7 @@
 """Check a subject in this process: run every clause that applies and fill the result record."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from importlib import import_module
@@ -58,7 +58,7 @@ def subject_of(target: str, options: Options) -> Iterator[Subject]:
         yield joined(offer.subject(options) for offer in offers)
 
 
-def check_target(target: str, options: Options) -> Result:
+def check_target(target: str, options: Options, on_progress: Callable[[Result], None] | None = None) -> Result:
     with subject_of(target, options) as subject:
         return check_subject(target, subject, options)
 

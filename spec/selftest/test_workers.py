@@ -13,7 +13,7 @@ import pytest
 
 from attnspec import workers
 from attnspec.loader import cite, opened
-from attnspec.result import Options
+from attnspec.result import Options, Result
 from attnspec.workers import Limits, check_all, isolated
 from load_helpers import notebook, tree, write
 
@@ -90,6 +90,28 @@ def test_a_memory_hog_is_stopped():
     stopped, fine = run("kept = b'x' * 2**30; time.sleep(600)", "time.sleep(0.4); return 7", memory_gb=limit)
     assert "GB of memory" in stopped.reason
     assert fine == 7
+
+
+@pytest.mark.parametrize(
+    ("ending", "reason"),
+    [
+        ("time.sleep(600)", "timed out"),
+        ("ctypes.string_at(0)", "the process crashed"),
+        ("sys.exit()", "the code exited"),
+    ],
+)
+def test_a_worker_that_is_stopped_keeps_the_results_that_it_has(monkeypatch, ending, reason):
+    def check_target(target, options, on_progress):
+        on_progress(Result(target, reason="Not reached: a.py, b.py."))
+        on_progress(Result(target, clauses={"heads.split": "passed"}, reason="Not reached: b.py."))
+        call(target)
+
+    monkeypatch.setattr("attnspec.checker.check_target", check_target)
+    tidying = "[shutil.rmtree(folder, ignore_errors=True) for folder in (os.getcwd(), tempfile.gettempdir())]"
+    write(Path(), {"a.py": f"{HEAD}import shutil, tempfile\ndef f():\n    {tidying}\n    {ending}"})
+    [(_, result)] = check_all(["a.py"], Options(), Limits(timeout=1))
+    assert result.clauses == {"heads.split": "passed"}
+    assert result.reason.startswith(reason) and result.reason.endswith(". Not reached: b.py.")
 
 
 def test_results_come_as_they_finish(tmp_path):

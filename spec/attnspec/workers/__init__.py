@@ -12,10 +12,10 @@ from typing import TypeVar
 
 from attnspec.loader import LoadError, find
 from attnspec.result import Options, Result
-from attnspec.workers.child import Limits, Stopped, preload
+from attnspec.workers.child import Limits, Stopped, preload, save_progress
 from attnspec.workers.job import Job
 
-__all__ = ["Limits", "Stopped", "check_all", "isolated"]
+__all__ = ["Limits", "Stopped", "check_all", "isolated", "save_progress"]
 
 T = TypeVar("T")
 _TICK = 0.1  # seconds between looks at time and memory
@@ -55,16 +55,20 @@ def check_all(targets: Sequence[str], options: Options, limits: Limits) -> Itera
             yield index, Result(target, options.strict, reason=str(error))
     for position, outcome in isolated(partial(_check, options), [targets[index] for index in present], limits):
         index = present[position]
-        yield (
-            index,
-            Result(targets[index], options.strict, reason=outcome.reason) if isinstance(outcome, Stopped) else outcome,
-        )
+        yield index, _cut_short(targets[index], options, outcome) if isinstance(outcome, Stopped) else outcome
+
+
+def _cut_short(target: str, options: Options, stopped: Stopped) -> Result:
+    """The results that the worker had when it was stopped, with the reason for the stop before their own."""
+    result: Result = stopped.progress or Result(target, options.strict)
+    result.reason = f"{stopped.reason} {result.reason}" if result.reason else stopped.reason
+    return result
 
 
 def _check(options: Options, target: str) -> Result:
     from attnspec.checker import check_target
 
-    return check_target(target, options)
+    return check_target(target, options, save_progress)
 
 
 def _start_method() -> str:

@@ -23,7 +23,8 @@ from attnspec.loader.absent import one_line
 from attnspec.loader.scope import Scope
 from attnspec.loader.sources import leave_home, place
 
-OUTCOME, STACK = "outcome.pickle", "stack.txt"  # what the child leaves in its scratch folder
+# What the child leaves in its scratch folder, apart from the working and temporary folders that the user's code has.
+OUTCOME, PROGRESS, STACK = "outcome.pickle", "progress.pickle", "stack.txt"
 NARROW = "name one class at small sizes, as in `attnspec check 'model.py:Class(arguments)'`"
 _NETWORK = {"socket.getaddrinfo", "socket.gethostbyname", "socket.gethostbyaddr", "socket.getnameinfo"}
 _ADDRESSED = {"socket.connect", "socket.bind", "socket.sendto", "socket.sendmsg"}
@@ -39,6 +40,34 @@ class Limits:
 @dataclass(frozen=True)
 class Stopped:
     reason: str  # what happened, and what to do next
+    progress: Any = None  # what the work last gave to `save_progress`
+
+
+@dataclass(frozen=True)
+class _Outbox:
+    """Where a worker leaves values for its parent."""
+
+    folder: Path
+    pid: int
+
+    @property
+    def is_ours(self) -> bool:
+        """False in a fork by the user's code, which returns through the worker's functions as well."""
+        return os.getpid() == self.pid
+
+    def leave(self, name: str, pickled: bytes) -> None:
+        """Whole or not at all, since the worker may be killed at any moment."""
+        (self.folder / "unfinished").write_bytes(pickled)
+        (self.folder / "unfinished").replace(self.folder / name)
+
+
+_outbox: _Outbox | None = None
+
+
+def save_progress(value: object) -> None:
+    """Called by the work. If the worker is stopped later, its parent still gets the last such value."""
+    if _outbox and _outbox.is_ours:
+        _outbox.leave(PROGRESS, pickle.dumps(value))
 
 
 class OfflineError(AbsentError, OSError):
@@ -61,18 +90,18 @@ def preload() -> None:
 
 
 def main(work: Callable[[str], object], target: str, scratch: Path, timeout: float) -> NoReturn:
-    pid = os.getpid()
+    global _outbox
+    _outbox = _Outbox(scratch, os.getpid())
     try:
         _bind_to_parent()
         _cut_off(scratch)
         with open(scratch / STACK, "w") as stack:
             faulthandler.enable(stack)
             outcome = _attempt(work, target, timeout, stack.fileno())
-        if os.getpid() == pid:  # and not a fork by the user's code, returning here as well
-            (scratch / "partial").write_bytes(outcome)
-            (scratch / "partial").rename(scratch / OUTCOME)
+        if _outbox.is_ours:
+            _outbox.leave(OUTCOME, outcome)
             if _has_children():
-                kill_descendants(pid)
+                kill_descendants(os.getpid())
     finally:
         os._exit(0)  # no teardown, and none of the user's threads or exit handlers
 

@@ -52,12 +52,19 @@ class Job(Generic[T]):
         return self._overran is not None
 
     def outcome(self) -> T | Stopped:
-        with suppress(FileNotFoundError):
-            try:
-                outcome: T | Stopped = pickle.loads((self._scratch / child.OUTCOME).read_bytes())
-            except (pickle.UnpicklingError, ImportError, AttributeError) as error:
-                return Stopped(f"internal error in attnspec: the result is unreadable: {error}. Please report it.")
-            return outcome
+        try:
+            outcome: T | Stopped = self._left(child.OUTCOME, self._why_it_ended)
+            if isinstance(outcome, Stopped):
+                return Stopped(outcome.reason, self._left(child.PROGRESS, lambda: None))
+        except (pickle.UnpicklingError, ImportError, AttributeError) as error:
+            return Stopped(f"internal error in attnspec: the result is unreadable: {error}. Please report it.")
+        return outcome
+
+    def _left(self, name: str, otherwise: Callable[[], object]) -> Any:
+        path = self._scratch / name
+        return pickle.loads(path.read_bytes()) if path.exists() else otherwise()
+
+    def _why_it_ended(self) -> Stopped:
         code = self.process.exitcode
         if self._overran:
             return Stopped(self._overran)
