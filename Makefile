@@ -8,7 +8,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 CLAUSES := PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTEST_ADDOPTS= PYTEST_PLUGINS= $(BIN)/python
 PYTEST := -m pytest -c spec/attnspec/clauses/pytest.ini spec/attnspec/clauses
 
-.PHONY: spec test lint live bench docs snapshots
+.PHONY: spec test lint live bench survey docs snapshots
 
 spec: .venv/spec.stamp
 	@$(CLAUSES) $(PYTEST) --subject "$$SUBJECT"
@@ -29,6 +29,10 @@ live: .venv/live.stamp
 bench: .venv/libraries.stamp
 	$(BIN)/python bench/commands.py
 	$(BIN)/python bench/reference.py
+
+survey: .venv/libraries.stamp
+	$(if $(CHECKOUTS),,$(error Give the folder of checkouts: make survey CHECKOUTS=FOLDER))
+	$(BIN)/python bench/survey.py "$(CHECKOUTS)"
 
 docs: .venv/spec.stamp
 	$(BIN)/python -m attnspec.pages docs
