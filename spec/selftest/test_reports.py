@@ -144,7 +144,7 @@ def test_junit_has_a_case_for_each_clause_and_an_error_when_incomplete():
         "demo.same-mistake": ["skipped"],
         "complete": ["error"],
     }
-    assert root.attrib == {"name": "attnspec", "tests": "6", "failures": "1", "errors": "1", "skipped": "2"}
+    assert root.attrib == {"name": "attnspec", "tests": "6", "failures": "1", "errors": "1"}
 
 
 def test_github_annotations(tmp_path, monkeypatch):
@@ -159,9 +159,9 @@ def test_github_annotations(tmp_path, monkeypatch):
     help = "%0Ahelp: divide by √6."
     assert render(Run([record]), "github").splitlines() == [
         f"::error file=a%2Cb.py,line=23,title=fault scale-d-model [demo.rule]::a,b.py:23: 100%25%0Awrong{help}",
+        "::error title=not checked in model.py::model.py: it stopped",
         f"::warning file=m.ipynb,title=hazard empty-row-nan [demo.rule]::m.ipynb:cell 3:23: It divides by √24.{help}",
         f"::notice title=variant pre-norm [demo.rule]::model.py: It divides by √24.{help}",
-        "::error title=not checked in model.py::model.py: it stopped",
         "1 target: 0 pass, 1 fail, 0 incomplete",
     ]
 

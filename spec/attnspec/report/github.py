@@ -13,29 +13,35 @@ from attnspec.report.words import (
     standing,
     where,
 )
-from attnspec.result import Result
+from attnspec.result import Level
 
 MESSAGE = str.maketrans({"%": "%25", "\n": "%0A"})
 PROPERTY = str.maketrans({"%": "%25", ":": "%3A", ",": "%2C"})
 
 
 def render(run: Run) -> str:
-    lines = [line for result in run.results for line in _annotations(result)]
+    """GitHub shows the first ten annotations of a kind and drops the rest, so the gravest go first."""
+    lines = [*_findings(run, "fault"), *_not_checked(run), *_findings(run, "hazard"), *_findings(run, "variant")]
     lines += [_command("warning", waiver.stale_note, title="stale waiver") for waiver in run.stale]
     return "\n".join([*lines, class_summary(run.results), ""])
 
 
-def _annotations(result: Result) -> Iterator[str]:
-    for finding in standing(result):
-        yield _command(
-            "error" if result.fails(finding) else "warning" if finding.level == "hazard" else "notice",
-            f"{where(result, finding)}: {finding.message}\nhelp: {finding.help}",
-            file=finding.file and short_path(finding.file),
-            line=None if finding.cell else finding.line,  # a cell's lines are not the file's
-            title=f"{finding.level} {finding.cause} [{citation(finding.clause)}]",
-        )
-    for name, reason in obstacles(result):
-        yield _command("error", f"{name}: {reason}", title=f"not checked in {result.target}")
+def _findings(run: Run, level: Level) -> Iterator[str]:
+    for result in run.results:
+        for finding in standing(result, level):
+            yield _command(
+                "error" if result.fails(finding) else "warning" if level == "hazard" else "notice",
+                f"{where(result, finding)}: {finding.message}\nhelp: {finding.help}",
+                file=finding.file and short_path(finding.file),
+                line=None if finding.cell else finding.line,  # a cell's lines are not the file's
+                title=f"{level} {finding.cause} [{citation(finding.clause)}]",
+            )
+
+
+def _not_checked(run: Run) -> Iterator[str]:
+    for result in run.results:
+        for name, reason in obstacles(result):
+            yield _command("error", f"{name}: {reason}", title=f"not checked in {result.target}")
 
 
 def _command(name: str, message: str, **properties: str | int | None) -> str:

@@ -23,6 +23,7 @@ def render(run: Run) -> str:
             SubElement(case, "skipped", message=printable(waiver.stale_note))
     for element in (root, *root):
         element.attrib |= {total: str(len(element.findall(f".//{tag}"))) for total, tag in TOTALS.items()}
+    del root.attrib["skipped"]  # the schema allows it on a suite alone
     indent(root)
     return f'<?xml version="1.0" encoding="utf-8"?>\n{tostring(root, encoding="unicode")}\n'
 
