@@ -1,4 +1,8 @@
-"""§6.1: greedy and beam search, and the key/value cache that makes them quick."""
+"""Greedy and beam search, and the key/value cache that makes them quick.
+
+§6.1 gives the beam's width, α, the length cap, and that the search stops early when it can. The penalty's formula and
+the rule for stopping are in the authors' code. The paper has neither a greedy search nor a cache.
+"""
 
 from attnspec.offers import caches, searches, toys
 from attnspec.offers.caches import why_cache, why_reorder
@@ -12,7 +16,7 @@ def assert_finds(search, script, best):
     assert found == best, f"output={toy.ids(found)}, but should be {toy.ids(best)}."
 
 
-@clause("cache.equals-uncached", paper="3.2.3", why=why_cache)
+@clause("cache.equals-uncached", source="follows from §3.2.3", why=why_cache)
 def test_a_cache_changes_nothing(cache):
     """Decoding with a cache gives the logits that decoding the whole target at once gives."""
     for feed in cache.feeds:
@@ -20,7 +24,7 @@ def test_a_cache_changes_nothing(cache):
         assert not wrong.any(), f"Fed {feed} tokens at a time, the logits first differ at position {wrong.argmax()}."
 
 
-@clause("cache.reorder", paper="6.1", why=why_reorder)
+@clause("cache.reorder", source="follows from §3.2.3", why=why_reorder)
 def test_a_cache_follows_its_hypotheses(cache):
     """After a reorder, sample i goes on as if its earlier tokens had been those of sample rows[i]."""
     if cache.reorder is None:
@@ -33,7 +37,7 @@ def test_a_cache_follows_its_hypotheses(cache):
     assert not wrong.any(), f"After a reorder by rows={rows}, sample {wrong.argmax()} has another past."
 
 
-@clause("search.greedy", paper="3")
+@clause("search.greedy", source="the authors' code")
 def test_greedy_search_takes_the_likeliest_token(search):
     """Greedy search takes the likeliest next token, given all before it, until that is the end token."""
     search.only("greedy")
@@ -49,7 +53,7 @@ def test_beam_search_equals_exhaustive_search(search):
         assert_finds(search, script, toys.exhaustive(script, searches.accepted_scores(search.alpha)[0]))
 
 
-@clause("search.length-penalty", paper="6.1", why=why_penalty)
+@clause("search.length-penalty", source="the authors' code; α from §6.1", why=why_penalty)
 def test_endings_are_ranked_with_the_length_penalty(search):
     """Finished hypotheses are ranked by log-probability divided by ((5+length)/6)^α.
 
@@ -61,7 +65,7 @@ def test_endings_are_ranked_with_the_length_penalty(search):
     assert right, f"It penalises 6 tokens {search.penalty[0]:.2f} times as much as 2."
 
 
-@clause("search.not-too-early", paper="6.1", why=why_missed)
+@clause("search.not-too-early", source="the authors' code", why=why_missed)
 def test_a_finished_hypothesis_can_still_be_overtaken(search):
     """Beam search goes on while an unfinished hypothesis could still outscore the best finished one."""
     search.only("beam")
@@ -69,7 +73,7 @@ def test_a_finished_hypothesis_can_still_be_overtaken(search):
     assert_finds(search, searches.OVERTAKE, best)
 
 
-@clause("search.many-endings", paper="6.1", why=why_full)
+@clause("search.many-endings", source="the authors' code", why=why_full)
 def test_poor_endings_do_not_stop_the_search(search):
     """However many poor hypotheses have ended, beam search goes on with a better one."""
     search.only("beam")

@@ -10,7 +10,7 @@ from attnspec.offers.schedules import why_schedule
 from attnspec.rules import clause
 
 
-@clause("schedule.rate", paper="5.3 Eq. 3", why=why_schedule)
+@clause("schedule.rate", source="§5.3 Eq. 3; the first step from the authors' code", why=why_schedule)
 def test_the_rate_rises_linearly_and_then_falls_as_the_root(schedule):
     """The rate is d_model^−0.5 · min(step^−0.5, step · warmup^−1.5), and the first update is step 1."""
     right = any(schedules.same(schedule.rates, rates) for rates in schedules.ACCEPTED)
@@ -33,7 +33,7 @@ def test_each_position_is_scored_on_the_next_token(loss):
     assert predicting.value < skipping.value, "A model that predicts the token after next does at least as well."
 
 
-@clause("loss.padding", paper="5.1", why=why_loss)
+@clause("loss.padding", source="the authors' code", why=why_loss)
 def test_padding_is_neither_scored_nor_counted(loss):
     """More padding leaves the loss as it was."""
     less, more = loss.run(padding=2).value, loss.run(padding=5).value
@@ -52,7 +52,7 @@ def test_the_loss_is_cross_entropy_against_smoothed_labels(loss):
     assert right, f"loss={loss.runs[0].value:.5g}, but its mean per token should be {paper:.5g}."
 
 
-@clause("training.learns", paper="5")
+@clause("training.learns", source="a test of the whole; not in the paper")
 def test_a_tiny_model_learns_to_reverse(learner, record_property):
     """Within 1000 updates, a tiny model reverses nine in ten sequences that it has never seen."""
     pad, start, end, vocab_size, longest = 0, 1, 2, 11, 5
