@@ -1,6 +1,5 @@
 """A project's `[tool.attnspec]` table: its targets and its waivers."""
 
-import glob
 import os
 import tomllib
 from collections.abc import Collection, Iterable, Sequence
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from attnspec.causes import causes
+from attnspec.loader.targets import matches, split
 from attnspec.result import Options, Result
 from attnspec.rules import catalogue
 
@@ -57,8 +57,8 @@ class Settings:
 
 
 def _identity(target: str) -> str:
-    path, colon, rest = target.partition(":")
-    return os.path.realpath(path) + colon + rest
+    place = split(target, Path())[0]
+    return os.path.realpath(place) + target.removeprefix(place)
 
 
 def find_settings(start: Path) -> Settings:
@@ -116,11 +116,10 @@ def locate(target: str, folders: Iterable[Path]) -> list[str]:
 
     Anything else, such as a module's name, stays as it is.
     """
-    path, colon, rest = target.partition(":")
     for folder in folders:
-        names = [path] if os.path.exists(folder / path) else sorted(glob.glob(path, root_dir=folder, recursive=True))
-        if names:
-            return [os.path.relpath(folder / name) + colon + rest for name in names]
+        place = split(target, folder)[0]
+        if paths := matches(place, folder):
+            return [os.path.relpath(folder / path) + target.removeprefix(place) for path in paths]
     return [target]
 
 

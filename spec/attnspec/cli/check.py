@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from attnspec.cli.common import add_limits, limits, usage_error
+from attnspec.cli.output import OutputError, require_replaceable, save
+from attnspec.loader import expand
 from attnspec.report import FORMATS, Run, render
 from attnspec.report.terminal import emit, progress, show
 from attnspec.result import Options, Result, exit_status
@@ -18,11 +20,11 @@ def configure(parser: ArgumentParser) -> None:
         "targets",
         nargs="*",
         metavar="TARGET",
-        help="file.py, file.py:Class, notebook.ipynb, a folder, a module or an adapter file"
+        help="file.py, file.py:Class, notebook.ipynb, a folder, a pattern, a module or an adapter file"
         " (default: the targets of [tool.attnspec] in pyproject.toml)",
     )
     parser.add_argument("--format", choices=FORMATS, default="text", help="of the report (default: text)")
-    parser.add_argument("--output", type=_output, metavar="FILE", help="write the report there, and print the text")
+    parser.add_argument("--output", type=Path, metavar="FILE", help="write the report there, and print the text")
     parser.add_argument("--strict", action="store_true", help="fail on variants and hazards too")
     parser.add_argument(
         "--select",
@@ -43,35 +45,22 @@ def _jobs(text: str) -> int:
     return int(text)
 
 
-def _output(text: str) -> Path:
-    path = Path(text)
-    if path.suffix.lower() in (".py", ".ipynb"):  # as after `--output submissions/*.py`
-        raise ArgumentTypeError(f"{text!r} names source code, which the report would overwrite")
-    if path.is_dir() or not path.parent.is_dir():
-        raise ArgumentTypeError(f"{text!r} is not a file in an existing folder")
-    return path
-
-
 def run(arguments: Namespace) -> int:
     try:
         settings, select = find_settings(Path.cwd()), selection(arguments.select)
-    except SettingError as error:
+        if arguments.output:
+            require_replaceable(arguments.output)
+    except (SettingError, OutputError) as error:
         return usage_error(arguments, error)
-    targets = arguments.targets or settings.targets
+    targets = [each for target in arguments.targets for each in expand(target)] or settings.targets
     if not targets:
         return usage_error(arguments, "give a TARGET, or list `targets` under [tool.attnspec] in pyproject.toml")
     options = Options(arguments.strict or settings.strict, select, arguments.dtype, arguments.device)
     results = [settings.waive(result) for result in _check(targets, options, arguments)]
-    report = Run(results, settings.stale(results, options))
-    if arguments.output or arguments.format == "text":
-        show(render(report, "text"))
-    else:
-        emit(render(report, arguments.format).encode())
-    if arguments.output:
-        try:
-            arguments.output.write_bytes(render(report, arguments.format).encode())
-        except OSError as error:
-            return usage_error(arguments, f"cannot write the report: {error}")
+    try:
+        _deliver(Run(results, settings.stale(results, options)), arguments.format, arguments.output)
+    except OutputError as error:
+        return usage_error(arguments, error)
     return exit_status(results)
 
 
@@ -82,3 +71,15 @@ def _check(targets: Sequence[str], options: Options, arguments: Namespace) -> li
             result.pictures = []
         done[index] = result
     return [done[index] for index in range(len(targets))]
+
+
+def _deliver(report: Run, format: str, output: Path | None) -> None:
+    if output:
+        try:
+            save(output, render(report, format).encode())
+        finally:  # the file and the text do not fail together
+            show(render(report, "text"))
+    elif format == "text":
+        show(render(report, "text"))
+    else:
+        emit(render(report, format).encode())

@@ -16,8 +16,9 @@ from attnspec.loader.absent import Absent, AbsentError, LoadError, one_line
 from attnspec.loader.neighbours import Neighbours
 from attnspec.loader.project import Project, may_hold_parts
 from attnspec.loader.scope import Scope
-from attnspec.loader.search import file_at, is_installed, origin_of, sources_in
+from attnspec.loader.search import file_at, origin_of, sources_in
 from attnspec.loader.sources import Source, cite, home, read, shown
+from attnspec.loader.targets import expand, find
 
 __all__ = [
     "Absent",
@@ -27,6 +28,7 @@ __all__ = [
     "Program",
     "Source",
     "cite",
+    "expand",
     "find",
     "load",
     "opened",
@@ -34,8 +36,6 @@ __all__ = [
     "syntax",
 ]
 
-_DOTTED = r"[^\W\d]\w*(?:\.[^\W\d]\w*)*"
-_NAMED = re.compile(rf"(.+?):({_DOTTED})\s*(?:\((.*)\))?\s*", re.DOTALL)
 _open: list[Project] = []
 
 
@@ -48,27 +48,6 @@ class Program:
     broken: dict[str, str] = field(default_factory=dict)  # classes and files that could not be defined, and why
     neighbours: Neighbours | None = None
     notes: list[str] = field(default_factory=list)  # what was passed over, and cannot have held a part
-
-
-def find(target: str) -> tuple[Path | str, str | None, str | None]:
-    """A target's path or installed module, its name and its arguments. Runs nothing. Raises LoadError."""
-    named = None if os.path.exists(home() / target) else _NAMED.fullmatch(target)
-    place, name, arguments = named.groups() if named else (target, None, None)
-    path = home() / os.path.expanduser(place)
-    if place and os.path.exists(path):
-        if not path.is_dir() and not (path.is_file() and path.suffix.lower() in (".py", ".ipynb", "")):
-            raise LoadError(f"{place} is not a .py file, a notebook or a folder.")
-        return path.resolve(), name, arguments
-    if re.fullmatch(_DOTTED, place) and not place.endswith((".py", ".ipynb")):
-        local = file_at(home().joinpath(*place.split(".")))
-        if local and local.exists():
-            return local.resolve(), name, arguments
-        if is_installed(place.partition(".")[0]):
-            return place, name, arguments
-        raise LoadError(f"there is no file, folder or installed module named {place}.")
-    if re.search(r"\.(py|ipynb):", place):
-        raise LoadError(f"{target} is not of the form FILE:Name or FILE:Name(arguments).")
-    raise LoadError(f"there is no file or folder named {place or repr(place)}.")
 
 
 @contextmanager

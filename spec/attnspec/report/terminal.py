@@ -1,10 +1,12 @@
 """Writing to the standard streams: colour on a terminal, a progress bar, and encodings that lack our symbols."""
 
 import codecs
+import errno
 import os
 import sys
 from collections.abc import Iterable, Iterator
-from typing import TypeVar
+from contextlib import suppress
+from typing import TextIO, TypeVar
 
 Item = TypeVar("Item")
 
@@ -33,7 +35,7 @@ codecs.register_error("attnspec.spell", _spell)
 
 def show(text: str) -> None:
     """Print text for people: coloured on a terminal, plain when piped or under NO_COLOR."""
-    encoding = sys.stdout.encoding or "utf-8"
+    encoding = _stdout().encoding or "utf-8"
     text = text.removesuffix("\n").encode(encoding, "attnspec.spell").decode(encoding) + "\n"
     if sys.stdout.isatty() and not os.environ.get("NO_COLOR"):
         from rich.console import Console
@@ -48,18 +50,37 @@ def show(text: str) -> None:
 
 
 def emit(data: bytes) -> None:
-    """Write to standard output. A reader that has gone, like `head`, changes no exit status."""
+    """Write to standard output. The OSError of a full disk or a closed pipe names it."""
+    stream = _stdout()
     try:
-        sys.stdout.flush()
-        sys.stdout.buffer.write(data)
-        sys.stdout.buffer.flush()
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        stream.flush()
+        stream.buffer.write(data)
+        stream.buffer.flush()
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, "standard output") from error
+
+
+def _stdout() -> TextIO:
+    if sys.stdout is None:
+        raise OSError(errno.EBADF, "it is closed", "standard output")
+    return sys.stdout
+
+
+def last_words(message: str) -> None:
+    """Say on standard error why a command ends. Text that a stream cannot take is dropped, or Python would complain."""
+    if sys.stderr:
+        with suppress(OSError):
+            print(message, file=sys.stderr)
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def progress(items: Iterable[Item], total: int) -> Iterator[Item]:
     """Count the items on a terminal's standard error. It has no thread, so the workers may be forked meanwhile."""
-    if total < 2 or not sys.stderr.isatty():
+    if total < 2 or not (sys.stderr and sys.stderr.isatty()):
         yield from items
         return
 
