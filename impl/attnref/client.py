@@ -51,13 +51,16 @@ class Client:
         if not self.model:
             raise failures.BadSetting("No model is named.")
         self.embedding_model = config.api.embedding_model or self.model
+        # Reasoning models reject max_tokens, and older servers know no other name.
+        self.limit_name = "max_completion_tokens" if config.api.max_completion_tokens else "max_tokens"
+        self._limit = config.api.max_completion_tokens or config.api.max_tokens
         self.key = find_key(config, folder, config.env.key_name or _usual_variable(self.route.url.host))
         proxy = self.route.proxy
         self.censor = Censor([self.key.value, key_in_file(config), *(proxy.secrets if proxy else ())])
 
     def chat(self, prompt: str, top_logprobs: int = 0) -> Answer:
         options: dict[str, Any] = {"logprobs": True, "top_logprobs": top_logprobs} if top_logprobs else {}
-        options |= {"messages": [{"role": "user", "content": prompt}], "max_tokens": self._api.max_tokens}
+        options |= {"messages": [{"role": "user", "content": prompt}], self.limit_name: self._limit}
         reply = self._call(
             "chat/completions",
             self.model,
@@ -90,8 +93,7 @@ class Client:
                 return reply
             if isinstance(failure, failures.Unauthorized) and SIGN_IN_TOKEN.match(self.key.value):
                 raise failures.OAuth(failure.problem)
-            asked = response.headers.get("retry-after", "")
-            wait = max(next(backoff, float("inf")), float(asked) if asked.isdecimal() else 0)
+            wait = max(next(backoff, float("inf")), reply.wait())
             passing = isinstance(failure, failures.RateLimit | failures.ServerError)
             if not passing or wait > min(LONGEST_WAIT, (deadline - time.monotonic()) / 2):
                 raise failure

@@ -2,7 +2,7 @@
 
 import json
 import tomllib
-from difflib import get_close_matches
+from difflib import SequenceMatcher, get_close_matches
 from pathlib import Path
 from typing import Any, Self
 
@@ -42,6 +42,13 @@ class Section(BaseModel):
             for key in getattr(field.validation_alias, "choices", [name])
         }
 
+    @classmethod
+    def nearest(cls, key: str) -> str | None:
+        """The key of this section that is spelt most like this one, if any is close."""
+        known = {spelling.lower(): spelling for spelling in cls.spellings()}
+        close = get_close_matches(key.lower(), known, n=1, cutoff=0.7)
+        return known[close[0]] if close else None
+
     @model_validator(mode="before")
     @classmethod
     def _one_spelling(cls, given: Any) -> Any:
@@ -64,7 +71,7 @@ class Model(Section):
     d_k: int = _size(MAX_WIDTH, 0)
     d_v: int = _size(MAX_WIDTH, 0)
     d_ff: int = _size(2**16, 0)
-    N: int = _size(128, 6)
+    N: int = _size(128, 6, validation_alias=AliasChoices("N", "n_layers"))
     dropout: float = Field(0.1, ge=0, lt=1, description="a number from 0 to below 1, without quotes")
     max_seq_len: int = _size(2**20, 512)
     vocab_size: int = _size(2**20, 32000)
@@ -89,7 +96,16 @@ class Api(Section):
     api_key: SecretStr | None = _text("the key", strict=False)
     timeout: float = Field(default=30.0, gt=0, le=3600, description="seconds, above 0 and up to 3600, without quotes")
     max_tokens: int = _size(2**20, 128)
+    max_completion_tokens: int | None = _size(2**20, None)
     allow_http: bool = Field(default=False, description="true or false, without quotes")
+
+    @model_validator(mode="after")
+    def _one_limit(self) -> Self:
+        if self.max_completion_tokens and "max_tokens" in self.model_fields_set:
+            raise _refusal(
+                "max_completion_tokens", "takes the place of max_tokens; keep the one that the model accepts"
+            )
+        return self
 
 
 class Env(Section):
@@ -101,8 +117,33 @@ class Config(Section):
     api: Api = Field(default_factory=Api)
     env: Env = Field(default_factory=Env)
 
+    @model_validator(mode="before")
+    @classmethod
+    def _without_own_sections(cls, given: Any) -> Any:
+        """A section of the user's own is for their other programs. A misspelling of ours would lose its settings."""
+        if not isinstance(given, dict):
+            return given
+        others = [name for name, value in given.items() if name not in SECTIONS and _tables(value)]
+        for name in others:
+            keys = [key for table in _tables(given[name]) for key in table]
+            for ours, section in SECTIONS.items():
+                if _looks_like(name.lower(), ours, ours in given) and any(map(section.nearest, keys)):
+                    raise _refusal(name, f"unknown section; did you mean {ours}? If it is your own, rename it")
+        return {name: value for name, value in given.items() if name not in others}
+
 
 SECTIONS: dict[str, type[Section]] = {"model": Model, "api": Api, "env": Env}
+
+
+def _tables(value: Any) -> list[dict[str, Any]]:
+    """Those of a [section], or of a repeated [[section]]."""
+    return [item for item in (value if isinstance(value, list) else [value]) if isinstance(item, dict)]
+
+
+def _looks_like(name: str, ours: str, beside_ours: bool) -> bool:
+    """A slip of the finger, or a longer name in place of ours: [environment], but not [model_big] beside [model]."""
+    slip = abs(len(name) - len(ours)) <= 1 and SequenceMatcher(None, name, ours).ratio() > 0.65  # two letters in three
+    return slip or (name.startswith(ours) and not beside_ours)
 
 
 def load_config(path: str | Path) -> Config:
@@ -150,7 +191,7 @@ def _shown(key: str) -> str:
 def _explain(error: ErrorDetails) -> str:
     where = [str(step) for step in error["loc"]]
     if error["type"] == "refused":
-        return f"{where[0]}.{error['ctx']['key']}: {error['msg']}"
+        return f"{'.'.join(map(_shown, [*where, error['ctx']['key']]))}: {error['msg']}"
     name = ".".join(map(_shown, where)) or "top level"
     if error["type"] == "model_type":
         return f"{name}: write a section of keys and values here"
@@ -165,6 +206,6 @@ def _instead(key: str, section: type[Section]) -> str:
     for home, other in SECTIONS.items():
         if key in other.spellings():
             return f"move it to the {home} section"
-    known = {spelling.lower(): spelling for spelling in section.spellings()}
-    close = get_close_matches(key.lower(), known, n=1, cutoff=0.7)
-    return f"did you mean {known[close[0]]}?" if close else f"remove it, or use one of {', '.join(known.values())}"
+    if nearest := section.nearest(key):
+        return f"did you mean {nearest}?"
+    return f"remove it, move it to a section of your own, or use one of {', '.join(section.spellings())}"

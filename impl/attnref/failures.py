@@ -1,4 +1,4 @@
-"""The ways in which a call to a gateway fails: one class for each cause, with its remedy."""
+"""The ways in which a call to a gateway fails: a class for each cause, and a subclass where the remedy differs."""
 
 from typing import ClassVar
 
@@ -60,8 +60,16 @@ class UnknownModel(GatewayError, cause="unknown-model"):
     remedy = "Copy the model's exact name from the gateway's list into the config."
 
 
+class NoChannel(UnknownModel, cause="unknown-model"):
+    remedy = "Copy the model's exact name from the gateway's list. If it is right, ask whether this key's group has it."
+
+
 class Rejected(GatewayError, cause="rejected"):
     remedy = "Change what the reply objects to, or choose a model that supports this request."
+
+
+class MaxTokensRejected(Rejected, cause="rejected"):
+    remedy = "Put max_completion_tokens = 4000 in the api section, in place of max_tokens; it counts the reasoning too."
 
 
 class RateLimit(GatewayError, cause="rate-limit"):
@@ -113,7 +121,11 @@ class NoChoices(GatewayError, cause="no-choices"):
 
 
 class EmptyAnswer(GatewayError, cause="empty-answer"):
-    remedy = "If the reason is length, raise max_tokens in the api section; otherwise try another model."
+    remedy = "If the reason is length, raise max_tokens or max_completion_tokens in the api section; or change model."
+
+
+class Declined(EmptyAnswer, cause="empty-answer"):
+    remedy = "The settings work, and the model declined: reword the question, or try another model."
 
 
 class NoLogprobs(GatewayError, cause="no-logprobs"):

@@ -17,6 +17,7 @@ PLACEHOLDER = re.compile(
     r"(^|[-_ ])your[-_ ]|你的|^(sk-)?(<.*>|\$\{?\w+\}?|[x*.…-]*|change.?me|replace.?me|placeholder)$", re.IGNORECASE
 )
 PIECE = 12  # a run of this many characters of a secret counts as the secret
+UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")  # surrogates, and controls but \t and \n
 
 
 @dataclass(frozen=True)
@@ -62,17 +63,23 @@ class Censor:
     """Makes a server's words safe to show: no secret, no long piece of one, and nothing that steers a terminal."""
 
     def __init__(self, secrets: Iterable[str]) -> None:
-        patterns = [
-            re.escape(secret[start : start + PIECE]) if len(secret) >= 8 else rf"(?<!\w){re.escape(secret)}(?!\w)"
+        self._pieces = {
+            secret[start : start + PIECE]
             for secret in filter(None, secrets)
             for start in range(max(1, len(secret) - PIECE + 1))
-        ]
-        self._pieces = re.compile(f"(?=({'|'.join(patterns)}))", re.ASCII)
+        }
 
     def __call__(self, text: str) -> str:
-        shown = [c if c in "\n\t" or unicodedata.category(c) not in ("Cc", "Cs") else " " for c in text]
-        for found in self._pieces.finditer(text):
-            shown[found.start(1) : found.end(1)] = "\0" * len(found[1])
+        printable = UNPRINTABLE.sub(" ", text)
+        present = [piece for piece in self._pieces if piece in text]  # far quicker than a pattern, on a long text
+        if not present:
+            return printable
+        shown = list(printable)
+        for piece in present:
+            # A short password may be part of an honest word.
+            pattern = re.escape(piece) if len(piece) >= 8 else rf"(?<!\w){re.escape(piece)}(?!\w)"
+            for found in re.finditer(f"(?={pattern})", text, re.ASCII):
+                shown[found.start() : found.start() + len(piece)] = "\0" * len(piece)
         return re.sub("\0+", "[hidden]", "".join(shown))
 
     def quote(self, text: str) -> str:

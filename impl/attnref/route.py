@@ -7,9 +7,10 @@ from dataclasses import dataclass, field
 from importlib.util import find_spec
 from ipaddress import ip_address
 from urllib.parse import unquote
-from urllib.request import getproxies, proxy_bypass
+from urllib.request import getproxies
 
 import httpx2
+from httpx2._utils import URLPattern, get_environment_proxies
 
 from attnref.failures import BadSetting, PlainHttp, ProxyFailed, Socks, Tls
 
@@ -85,11 +86,21 @@ def _base(text: str | None) -> httpx2.URL:
     return url.copy_with(path=path if re.search(r"/v\d+\w*(/|$)", path) else f"{path}/v1")
 
 
+def _proxy_scheme(url: httpx2.URL) -> str | None:
+    """The scheme whose proxy httpx2 would use: http, https or all. None if it would connect directly.
+
+    httpx2 has no public way to ask, and its Client fails on a SOCKS proxy even where the request would not use it.
+    """
+    mounts = {URLPattern(pattern): address for pattern, address in get_environment_proxies().items()}
+    chosen = min((pattern for pattern in mounts if pattern.matches(url)), default=None)  # the most specific
+    return (chosen.scheme or "all") if chosen and mounts[chosen] else None
+
+
 def _proxy(url: httpx2.URL) -> Proxy | None:
-    proxies = getproxies()
-    scheme = url.scheme if url.scheme in proxies else "all"
-    if scheme not in proxies or proxy_bypass(url.host) or proxy_bypass(url.netloc.decode()):
+    scheme = _proxy_scheme(url)
+    if scheme is None:
         return None
+    proxies = getproxies()
     names = (
         name for name, value in os.environ.items() if (name.lower(), value) == (f"{scheme}_proxy", proxies[scheme])
     )

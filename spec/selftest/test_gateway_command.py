@@ -6,6 +6,7 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
+import httpx2
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -34,6 +35,34 @@ def test_logprobs_and_embeddings(gateway):
     assert run.status == 0
     assert "sum 0.742  '64' 0.607  '8' 0.135" in run.out and "(3, 2), from wide" in run.out
     assert [request.body["model"] for request in server.seen] == ["tiny", "wide"]
+
+
+def answering(content, **choice):
+    return {"status": 200, "json": {"choices": [{"message": {"content": content}, **choice}]}}
+
+
+@pytest.mark.parametrize("limit", ["max_tokens", "max_completion_tokens"])
+def test_an_answer_cut_short_names_the_limit_that_was_sent(gateway, limit):
+    with serving(reply("cut-short")) as server:
+        assert f"d_k is [cut short by {limit}]\n" in gateway(f"http://{server.host}", **{limit: 2}).out
+
+
+def test_only_the_start_of_a_long_answer_is_printed(gateway):
+    with serving(answering("x" * 200_000, finish_reason="length")) as server:
+        run = gateway(f"http://{server.host}")
+    assert run.status == 0
+    assert f" {'x' * 1000}… [199,000 more characters] [cut short by max_tokens]\ntokens" in run.out
+
+
+@pytest.mark.parametrize(
+    ("top", "status"),
+    [([{"token": "x" * 50_000, "logprob": -1}], 0), ([{"token": "x", "logprob": -1}] * 5000, 1)],
+    ids=["long-token", "many-tokens"],
+)
+def test_nor_do_the_top_tokens_flood_the_terminal(gateway, top, status):
+    with serving(answering("64", logprobs={"content": [{"top_logprobs": top}]})) as server:
+        run = gateway(f"http://{server.host}", "--logprobs")
+    assert run.status == status and len(run.out + run.err) < 2000
 
 
 @pytest.mark.parametrize(("case", "cause"), [("401-echo", "unauthorized"), ("past-one", "not-softmax")])
@@ -103,6 +132,19 @@ def test_the_proxy_is_dialled_unless_the_host_is_exempt(gateway, monkeypatch):
         assert proxy.seen[0].line == f"POST http://{server.host}/v1/chat/completions HTTP/1.1" and not server.seen
         monkeypatch.setenv("NO_PROXY", "localhost, 127.0.0.1")
         assert (gateway(f"http://{server.host}").status, len(proxy.seen)) == (0, 1)
+
+
+@pytest.mark.parametrize(
+    "no_proxy",
+    ["127.0.0.0/8", "127.0.0.2/32", "localhost,*", "http://127.0.0.1", ".0.0.1", "127.0.0.1:PORT", "[::1], a:b:c"],
+)
+def test_the_command_takes_the_route_that_httpx2_takes(gateway, monkeypatch, no_proxy):
+    with serving(reply("plain")) as server, serving(reply("plain")) as proxy:
+        monkeypatch.setenv("HTTP_PROXY", proxy.host)
+        monkeypatch.setenv("NO_PROXY", no_proxy.replace("PORT", str(server.server_port)))
+        httpx2.post(f"http://{server.host}")
+        run = gateway(f"http://{server.host}")
+    assert (len(server.seen), len(proxy.seen)) == ((0, 2) if "through the proxy" in run.out else (2, 0))
 
 
 def test_a_dead_proxy_is_named(gateway, monkeypatch):

@@ -98,7 +98,7 @@ def test_the_naive_client_is_not_blamed_for_what_it_gets_right():
         ("gateway.other-keys", "attnref.client._Sdk", openai.OpenAI),
         ("gateway.other-keys", "attnref.client._usual_variable", lambda host: "TAOTOKEN_API_KEY"),
         ("gateway.secrets", "attnref.keys.Censor.__call__", lambda self, text: text),
-        ("gateway.proxy", "attnref.route.proxy_bypass", lambda host: False),
+        ("gateway.proxy", "attnref.route.URLPattern.matches", lambda pattern, url: not pattern.host),
         ("gateway.plain-http", "attnref.route.is_loopback", lambda host: host.startswith(("127.", "local", "::"))),
         ("gateway.logprobs", "attnref.replies.ROUNDING", 0.0),
     ],

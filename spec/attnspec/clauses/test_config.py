@@ -139,9 +139,55 @@ def test_a_refusal_never_quotes_the_key(config):
         assert not leaked, f"The error for {name} shows the key."
 
 
+# The rest is asked of the reference alone. The tutorials' files leave another reader free to differ.
+
+TWO_NAMES = {
+    "layers.toml": (model(d_model=512, h=8, N=6, n_layers=2), "n_layers"),
+    "limits.toml": ("[api]\nmax_tokens = 100\nmax_completion_tokens = 100\n", "max_completion_tokens"),
+}
+
+
+@clause("config.other-names", source="the reference")
+def test_a_setting_with_two_names_takes_one(subject):
+    """`n_layers` is `N`, and the two must agree. `max_tokens` and `max_completion_tokens` exclude each other."""
+    (reference,) = subject.of("config")
+    assert_sizes(reference, model(d_model=512, h=8, n_layers=2), {"N": 2})
+    assert_refused(reference, TWO_NAMES)
+
+
+SLIPS = {
+    "swapped.toml": (model(**BASE) + '[evn]\nkey_name = "MY_KEY"\n', "evn"),
+    "plural.toml": ('[apis]\nbase_url = "https://gateway.invalid"\nretries = 2\n', "apis"),
+    "capitals.toml": ("[MODEL]\nd_model = 512\nh = 8\n", "MODEL"),
+    "beside.toml": (model(d_model=512, h=8) + "[modl]\ndropout = 0.3\n", "modl"),
+    "both-misspelt.toml": ("[modle]\ndmodel = 512\n", "modle"),
+    "spelt-out.toml": ('[environment]\nkey_name = "MY_KEY"\n', "environment"),
+    "with-own.toml": (model(d_model=512, h=8, n_layer=2) + "[train]\nepochs = 3\n", "n_layer"),
+    "within.toml": (model(**BASE) + "[model.encoder]\nN = 2\n", "encoder"),
+    "list.json": ("[]", "top level"),
+    "loose.toml": ("seed = 1\n" + model(**BASE), "seed"),
+}
+
+
+@clause("config.own-sections", source="the reference")
+def test_a_section_of_the_users_own_is_passed_over(subject):
+    """A section such as `[train]` is passed over. One that misspells `model`, `api` or `env` is refused."""
+    (reference,) = subject.of("config")
+    for own in (
+        "[train]\nepochs = 3\ndropout = 0.3\ntimeout = inf\n[train.adam]\nbetas = [0.9, 0.98]\n",
+        "[data]\nvocab_size = 100\n[eval]\n",
+        '[[runs]]\nname = "a"\n[[runs]]\nname = "b"\n',
+        '[app]\nport = 80\n[amp]\nenabled = true\n[venv]\npath = ".venv"\n',
+        "[model_big]\nd_model = 1024\nh = 16\n",
+    ):
+        assert_sizes(reference, model(**BASE) + own, BASE)
+    assert_sizes(reference, json.dumps({"train": {"epochs": 3}, "model": BASE}), BASE, "config.json")
+    assert_refused(reference, SLIPS)
+
+
 @clause("config.messages", source="the tutorials")
 def test_each_message_names_the_remedy(subject, snapshot):
     """Each of the reference's refusals says what to write instead."""
     (reference,) = subject.of("config")
-    files = DISAGREEING | MISTAKES | HUGE | PASTED
+    files = DISAGREEING | MISTAKES | HUGE | PASTED | TWO_NAMES | SLIPS
     assert [reference.read(name, content).message for name, (content, _) in files.items()] == snapshot

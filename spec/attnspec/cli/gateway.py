@@ -13,6 +13,7 @@ QUESTION = "A Transformer has d_model=512 and 8 attention heads. What is d_k? An
 TEXTS = ("query", "key", "value")
 TOP = 5
 POSITIONS = 8  # shown; all are checked
+LONGEST = 1000  # characters shown of an answer, or of one position's tokens
 USUAL_CONFIG = Path("config.toml")
 
 
@@ -66,7 +67,9 @@ def _ask(client: "Client", arguments: argparse.Namespace) -> None:
     _row("model", client.censor(client.model))
     _row("question", QUESTION)
     answer = client.chat(QUESTION, TOP if arguments.logprobs else 0)
-    _row("answer", answer.text.strip() + (" [cut short by max_tokens]" if answer.cut_short else ""))
+    _row(
+        "answer", _start_of(answer.text.strip()) + (f" [cut short by {client.limit_name}]" if answer.cut_short else "")
+    )
     counts = {"prompt": answer.prompt_tokens, "completion": answer.completion_tokens}
     _row("tokens", ", ".join(f"{n} {name}" for name, n in counts.items() if n is not None) or "not reported")
     if answer.top:
@@ -75,10 +78,17 @@ def _ask(client: "Client", arguments: argparse.Namespace) -> None:
         )
     for position, top in enumerate(answer.top[:POSITIONS], 1):
         tokens = "  ".join(f"{token!r} {math.exp(logprob):.3f}" for token, logprob in top)
-        _row(f"{position:>8}", f"sum {sum(math.exp(logprob) for _, logprob in top):.3f}  {tokens}")
+        _row(f"{position:>8}", f"sum {sum(math.exp(logprob) for _, logprob in top):.3f}  {_start_of(tokens)}")
     if arguments.embeddings:
         rows = client.embed(TEXTS)
         _row("embeddings", f"(inputs, width) = {len(rows), len(rows[0])}, from {client.censor(client.embedding_model)}")
+
+
+def _start_of(text: str) -> str:
+    """A server need not keep to the token limit."""
+    if len(text) <= LONGEST:
+        return text
+    return f"{text[:LONGEST]}… [{len(text) - LONGEST:,} more characters]"
 
 
 def _row(name: str, text: str) -> None:
