@@ -222,7 +222,7 @@ def test_missing_packages_are_no_obstacle_until_used(tmp_path):
         import no_lightning as pl
         from no_types import Float, checked
         from no_text.data import Dataset
-        from torch.nn import Removed
+        from torch.nn.modules import Removed
         plt.style.use("dark")
         class Corpus(Dataset):
             pass

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import attnspec
-from attnspec.loader import Absent, AbsentError, LoadError, cite, find, opened, path_of, search
+from attnspec.loader import Absent, AbsentError, LoadError, cite, find, folders, opened, path_of
 from load_helpers import HEAD, notebook, tree, write
 
 NET = HEAD + "class Net(nn.Module):\n    def forward(self):\n        return 7\n"
@@ -112,8 +112,9 @@ def test_a_later_importer_gets_what_the_first_did_not_need(tmp_path):
         assert isinstance(program.modules[1].C, Absent)
 
 
-def test_an_unreadable_sibling_matters_only_if_it_holds_a_part(tmp_path):
-    write(tmp_path, {"model.py": "import plots\nfrom layers import Net", "plots.py": "print 1", "layers.py": NET + "("})
+def test_an_unreadable_sibling_that_python_may_never_import_matters_only_if_it_holds_a_part(tmp_path):
+    model = "try:\n    import plots\nexcept SyntaxError:\n    pass\nfrom layers import Net"
+    write(tmp_path, {"model.py": model, "plots.py": "print 1", "layers.py": NET + "("})
     with opened("model.py") as program:
         assert list(program.broken) == ["layers.py"]
         with pytest.raises(AbsentError, match=r"layers\.py:5 has a syntax error"):
@@ -192,7 +193,7 @@ def test_a_file_among_installed_packages_imports_them_as_usual(tmp_path, monkeyp
 
 
 def test_a_folder_past_the_limit_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(search, "MAX_FILES", 2)
+    monkeypatch.setattr(folders, "MAX_FILES", 2)
     write(tmp_path, {f"{name}.py": NET for name in "abc"})
     with pytest.raises(LoadError, match="over 2 Python files"), opened("."):
         pass

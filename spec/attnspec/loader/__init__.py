@@ -13,11 +13,16 @@ from types import ModuleType
 
 from attnspec.loader import syntax
 from attnspec.loader.absent import Absent, AbsentError, LoadError, one_line
+from attnspec.loader.bad_imports import bad_imports
+from attnspec.loader.folders import Listing
+from attnspec.loader.imports import what_is_missing
+from attnspec.loader.modules import file_at, is_installed
 from attnspec.loader.neighbours import Neighbours
-from attnspec.loader.project import Project, may_hold_parts
-from attnspec.loader.scope import Scope
-from attnspec.loader.search import file_at, origin_of, sources_in
-from attnspec.loader.sources import Source, cite, home, read, shown
+from attnspec.loader.project import Project
+from attnspec.loader.scope import Scope, scope_of
+from attnspec.loader.search import project_folder
+from attnspec.loader.skim import may_hold_parts
+from attnspec.loader.sources import Source, cite, home, read, shown, writer_of
 from attnspec.loader.targets import expand, find
 
 __all__ = [
@@ -58,13 +63,11 @@ def opened(target: str) -> Iterator[Program]:
         _open.append(project)
         try:
             if isinstance(place, str):
-                entries = [_installed(place)]
-                program = Program(entries, list(entries), name, arguments)
+                library = _installed(place)
+                program = Program([library], [library])
             else:
-                asks = re.findall(r"\w+", f"{name or ''} {arguments or ''}")
-                entries = _folder(project, place, asks) if place.is_dir() else [project.entry(place, asks)]
-                neighbours = Neighbours(project, Path(str(entries[0].__file__)))
-                program = Program(entries, project.reached(entries), name, arguments, project.broken(), neighbours)
+                program = _program(project, place, re.findall(r"\w+", f"{name or ''} {arguments or ''}"))
+            program.name, program.arguments = name, arguments
             if name:
                 _require(program, name, target)
             yield program
@@ -75,19 +78,34 @@ def opened(target: str) -> Iterator[Program]:
 def load(path: str | os.PathLike[str]) -> ModuleType:
     """The definitions in a file or notebook, without running its script.
 
-    The path is taken from the calling file's folder, or else from the working directory.
+    The path is taken from the calling file's folder, from those above it in its project, or else from the working
+    directory. A module's name is found as a target is.
     """
     caller = sys._getframe(1)
-    folders = [home() / Path(caller.f_globals.get("__file__", "")).parent, home()]
-    places = [folder / os.path.expanduser(path) for folder in folders]
-    file = next((found for place in places if (found := place if place.is_file() else file_at(place))), None)
-    if file is None:
-        if isinstance(path, str) and isinstance(module := find(path)[0], str):
-            return _installed(module)
-        raise LoadError(f"there is no file named {path}.")
+    found = _named_by(caller.f_globals.get("__file__"), path)
+    if isinstance(found, str):
+        return _installed(found)
     if isinstance(scope := caller.f_builtins, Scope):
-        return scope.adopt(scope.project.entry(file.resolve(), scope.asks))
-    return (_open[-1] if _open else Project()).entry(file.resolve())
+        return scope.adopt(scope.project.entry(found, scope.asks))
+    return (_open[-1] if _open else Project()).entry(found)
+
+
+def _named_by(caller: str | None, path: str | os.PathLike[str]) -> Path | str:
+    for folder in _starts(caller):
+        place = folder / os.path.expanduser(path)
+        if file := place if place.is_file() or writer_of(place) else file_at(place):
+            return file.resolve()
+    found = find(os.fspath(path))[0]
+    return found / "__init__.py" if isinstance(found, Path) and found.is_dir() else found
+
+
+def _starts(caller: str | None) -> Iterator[Path]:
+    if caller:
+        file = home() / caller
+        yield file.parent
+        project = project_folder(file)
+        yield from (folder for folder in file.parents[1:] if folder.is_relative_to(project))
+    yield home()
 
 
 def path_of(module: ModuleType) -> str:
@@ -98,28 +116,43 @@ def path_of(module: ModuleType) -> str:
 
 
 def _installed(name: str) -> ModuleType:
-    cached = sys.dont_write_bytecode
-    sys.dont_write_bytecode = cached or "-packages" not in (origin_of(name.partition(".")[0]) or "")  # an editable one
     try:
         return import_module(name)
+    except ModuleNotFoundError as error:
+        missing = error.name or name
+        advice = "" if is_installed(missing.partition(".")[0]) else " Install it."
+        raise LoadError(f"importing {name} failed: it needs {what_is_missing(missing)}.{advice}") from error
     except (Exception, SystemExit) as error:
         raise LoadError(f"importing {name} failed with {one_line(error)}") from error
-    finally:
-        sys.dont_write_bytecode = cached
 
 
-def _folder(project: Project, folder: Path, asks: list[str]) -> list[ModuleType]:
-    entries = []
-    for path in filter(may_hold_parts, sources_in(folder)):
+def _program(project: Project, place: Path, asks: list[str]) -> Program:
+    entries, notes = _folder(project, place, asks) if place.is_dir() else (project.entries(place, asks), [])
+    neighbours = Neighbours(project, Path(str(entries[0].__file__)))
+    program = Program(entries, project.reached(entries), broken=project.broken(), neighbours=neighbours, notes=notes)
+    for scope in map(scope_of, program.modules):
+        program.notes += scope.source.lost.notes
+        for bad, where in bad_imports(scope):
+            if bad.is_mistake:
+                program.broken.setdefault(bad.name, f"{where} {bad.message}")
+            else:
+                program.notes.append(f"{where} {bad.message}")
+    program.notes = list(dict.fromkeys(program.notes))
+    return program
+
+
+def _folder(project: Project, folder: Path, asks: list[str]) -> tuple[list[ModuleType], list[str]]:
+    """Its model files, and notes on what was passed over."""
+    entries: list[ModuleType] = []
+    listing = Listing.of(folder)
+    for path in filter(may_hold_parts, listing.paths):
         with suppress(LoadError):  # the project has noted it as broken
             if not _is_adapter(path):
-                entries.append(project.entry(path.resolve(), asks))
+                entries += project.entries(path, asks)
     if not entries:
-        reasons = project.broken().values()
-        raise LoadError(
-            " ".join(reasons) or f"no file in {shown(folder)} defines a torch module or attention function."
-        )
-    return list(dict.fromkeys(entries))
+        nothing = f"no file in {shown(folder)} defines a torch module or attention function."
+        raise LoadError(" ".join([*(project.broken().values() or [nothing]), *listing.notes]))
+    return list(dict.fromkeys(entries)), listing.notes
 
 
 def _is_adapter(path: Path) -> bool:

@@ -7,8 +7,8 @@ from functools import partial
 from types import FunctionType, ModuleType
 
 from attnspec.loader.absent import Absent, AbsentError, LoadError, one_line
+from attnspec.loader.modules import is_installed
 from attnspec.loader.scope import Scope
-from attnspec.loader.search import is_installed
 from attnspec.loader.syntax import Import, bound_name
 
 _EAGER = {"torch", "torch.nn", "torch.nn.functional", "numpy", "dataclasses", "typing", "math"}
@@ -26,9 +26,9 @@ def run_import(scope: Scope, node: Import, trying: bool, settled: set[str]) -> N
                 (_plain if isinstance(node, ast.Import) else _from)(scope, module, alias, trying)
         except Exception as error:
             if name == "*":
-                scope.stars.append(_unimported(name, module, error))
+                scope.stars.append(_unimported(scope, name, module, error))
             elif not isinstance(scope.globals.get(name), type | FunctionType | ModuleType):
-                scope.globals[name] = _unimported(name, module, error)
+                scope.globals[name] = _unimported(scope, name, module, error)
             if trying:
                 raise
 
@@ -102,19 +102,27 @@ def _defer(scope: Scope, name: str, module: str, fetch: Callable[[], object]) ->
         try:
             return fetch()
         except Exception as error:
-            return _unimported(name, module, error)
+            return _unimported(scope, name, module, error)
 
     scope.globals.pop(name, None)
     scope.pop(name, None)
     scope.deferred[name] = resolve
 
 
-def _unimported(name: str, module: str, error: Exception) -> Absent:
+def _unimported(scope: Scope, name: str, module: str, error: Exception) -> Absent:
     if isinstance(error, ModuleNotFoundError):
-        package = error.name or module
-        reason = f"it needs `{package}`, which is neither installed nor in the project"
-        return Absent(name, reason, None if package.startswith(".") else package)
+        missing = error.name or module
+        if missing.startswith(".") or ("." in module and module.startswith(missing) and scope.find(missing, 0)):
+            return Absent(name, f"it needs `{module}`, which the project lacks", None if module[0] == "." else missing)
+        return Absent(name, f"it needs {what_is_missing(missing)}", missing)
     if isinstance(error, LoadError | AbsentError):
         return Absent(name, one_line(error).rstrip("."))
     reason = f"importing it from `{module}` failed with {one_line(error)}"
     return Absent(name, reason, module if is_installed(module.partition(".")[0]) else None)
+
+
+def what_is_missing(module: str) -> str:
+    package = module.partition(".")[0]
+    if is_installed(package):
+        return f"`{module}`, which the installed `{package}` lacks"
+    return f"the package `{package}`, which is not installed"

@@ -12,11 +12,11 @@ from types import ModuleType
 
 from attnspec.loader import syntax
 from attnspec.loader.absent import Absent, LoadError
+from attnspec.loader.folders import is_rival, may_hold_source
 from attnspec.loader.guard import CONFIG_SUFFIXES, MAX_CONFIG_BYTES
 from attnspec.loader.imports import run_import
 from attnspec.loader.project import Project
 from attnspec.loader.scope import Scope
-from attnspec.loader.search import may_hold_source, project_folder, roots_of
 from attnspec.loader.sources import MAX_BYTES, Source, is_notebook, read
 
 MAX_FOLDERS = 100
@@ -40,7 +40,7 @@ class Neighbours:
 
     @cached_property
     def _files(self) -> list[Path]:
-        folders, files = [project_folder(self._entry)], []
+        folders, files = [self._project.folder_of(self._entry)], []
         for folder in folders:
             with suppress(OSError), os.scandir(folder) as entries:
                 for entry in sorted(entries, key=lambda entry: entry.name):
@@ -48,9 +48,12 @@ class Neighbours:
                         files += (
                             [Path(entry)] if entry.name.lower().endswith((".py", ".ipynb", *CONFIG_SUFFIXES)) else []
                         )
-                    elif len(folders) < MAX_FOLDERS and may_hold_source(Path(entry)):
+                    elif len(folders) < MAX_FOLDERS and self._belongs(Path(entry)):
                         folders.append(Path(entry))
         return files
+
+    def _belongs(self, folder: Path) -> bool:
+        return may_hold_source(folder) and not is_rival(folder, self._entry)
 
     @cached_property
     def _related(self) -> dict[Path, str]:
@@ -72,7 +75,8 @@ class Neighbours:
         for path, text in self._related.items():
             if mentioning in text:
                 with suppress(LoadError):
-                    yield self._read(path)
+                    source = self._read(path)
+                    yield from (source, *source.written.values())
 
     def configs(self) -> Iterator[str]:
         return (text for _, text in _texts([path for path in self._files if path.suffix.lower() in CONFIG_SUFFIXES]))
@@ -82,7 +86,7 @@ class Neighbours:
         loaded = self._project.loaded(source.path)
         if loaded and name in vars(loaded):
             return vars(loaded)[name]
-        scope = Scope(self._project, ModuleType("neighbour"), source, roots_of(source.path))
+        scope = Scope(self._project, ModuleType("neighbour"), source, self._project.layout_of(source.path))
         imports = [node for node in ast.walk(source.tree) if isinstance(node, syntax.Import)]
         named = [(node, alias) for node in imports for alias in node.names if syntax.bound_name(alias) == name]
         stars = [(node, node.names[0]) for node in imports if node.names[0].name == "*"]

@@ -7,6 +7,7 @@ import re
 import sys
 import traceback
 from collections.abc import Iterable
+from functools import cache
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -15,9 +16,10 @@ from attnspec.loader import syntax
 from attnspec.loader.absent import Absent, LoadError, one_line
 from attnspec.loader.guard import under, watch_files
 from attnspec.loader.runner import Runner
-from attnspec.loader.scope import Scope
-from attnspec.loader.search import project_folder, roots_of
-from attnspec.loader.sources import MAX_NOTEBOOK_BYTES, Source, is_notebook, read, shown
+from attnspec.loader.scope import Scope, scope_of
+from attnspec.loader.search import Layout, layout_of, project_folder
+from attnspec.loader.skim import may_hold_parts
+from attnspec.loader.sources import Source, read, shown, writer_of
 
 _serial = itertools.count(1)
 
@@ -31,7 +33,8 @@ class Project:
         self._names: set[str] = set()
         self._asked: set[str] = set()
         self._lines_before: dict[str, Any] = {}
-        self._unreadable: dict[str, str] = {}
+        self._unreadable: dict[Path, str] = {}
+        self.folder_of = cache(project_folder)
 
     def close(self) -> None:
         for name in self._names:
@@ -48,20 +51,37 @@ class Project:
     def loaded(self, path: Path) -> ModuleType | None:
         return self._modules.get(path.resolve())
 
+    def layout_of(self, path: Path) -> Layout:
+        script = writer_of(path) or path
+        return layout_of(script, self.folder_of(script))
+
     def entry(self, path: Path, asks: Iterable[str] = ()) -> ModuleType:
-        """A file that the user named, or might run as a script."""
-        module = self.module(path, roots_of(path), asks)
+        """A file that the user named, or might run as a script. Imports also start from the links on the way to it."""
+        layout = self.layout_of(path.resolve())
+        if path != path.resolve():
+            layout.roots += [root for root in self.layout_of(path).roots if root not in layout.roots]
+        return self._script(path, layout, asks)
+
+    def entries(self, path: Path, asks: Iterable[str]) -> list[ModuleType]:
+        """That file; and if it is a notebook, those that it writes and that may hold a part."""
+        entry = self.entry(path, asks)
+        scope = scope_of(entry)
+        written = [each for each in scope.source.written.values() if each.lost.parts or syntax.PART.search(each.text)]
+        return [entry, *(self._script(source.path, scope.layout, asks) for source in written)]
+
+    def _script(self, path: Path, layout: Layout, asks: Iterable[str]) -> ModuleType:
+        module = self.module(path, layout, asks)
         if module in self._runners:
             self._runners[module].run_main()
         return module
 
-    def module(self, path: Path, roots: list[Path], asks: Iterable[str]) -> ModuleType:
+    def module(self, path: Path, layout: Layout, asks: Iterable[str]) -> ModuleType:
         """`asks` are the names that the importer may look up, in this module or through it in any other."""
-        path = path.resolve()
+        path = layout.written[path].path if path in layout.written else path.resolve()
         with under(None):
             self._ask(set(asks) - self._asked)
             if path not in self._modules:
-                self._load(path, roots)
+                self._load(path, layout)
         return self._modules[path]
 
     def _ask(self, names: set[str]) -> None:
@@ -77,30 +97,33 @@ class Project:
         """The entries and what they import, without folders that have no `__init__.py`."""
         modules = list(entries)
         for module in modules:
-            modules += [new for new in vars(module)["__builtins__"].imported if new not in modules]
-        return [module for module in modules if Path(str(module.__file__)).exists()]
+            modules += [new for new in scope_of(module).imported if new not in modules]
+        return [module for module in modules if scope_of(module).source.text or Path(str(module.__file__)).exists()]
 
     def broken(self) -> dict[str, str]:
-        return self._unreadable | {
-            name: why for runner in self._runners.values() for name, why in runner.broken.items()
-        }
+        files = {shown(path): why for path, why in self._unreadable.items() if may_hold_parts(path)}
+        return files | {name: why for runner in self._runners.values() for name, why in runner.broken.items()}
 
-    def _read(self, path: Path) -> Source:
-        if path.stem == "__init__" and not path.exists():
+    def why_unreadable(self, path: Path) -> str | None:
+        return self._unreadable.get(path.resolve())
+
+    def _read(self, path: Path, layout: Layout) -> Source:
+        if written := next((source for source in layout.written.values() if source.path == path), None):
+            return written
+        if path.stem == "__init__" and not path.exists() and not writer_of(path):
             return Source(path, "", ast.Module([], []))
         try:
             return read(path)
         except LoadError as error:
-            if may_hold_parts(path):
-                self._unreadable[shown(path)] = str(error)
+            self._unreadable[path] = str(error)
             raise
 
-    def _load(self, path: Path, roots: list[Path]) -> None:
-        source = self._read(path)
+    def _load(self, path: Path, layout: Layout) -> None:
+        source = self._read(path, layout)
         stem = path.parent.name if path.stem == "__init__" else path.stem
         module = ModuleType(re.sub(r"\W|^(?=\d)", "_", stem) + f"__{next(_serial)}", ast.get_docstring(source.tree))
         module.__file__ = str(path)
-        scope = Scope(self, module, source, roots)
+        scope = Scope(self, module, source, layout)
         self._modules[path] = sys.modules[module.__name__] = module
         self._names.add(module.__name__)
         self._lines_before[str(path)] = linecache.cache.get(str(path))
@@ -109,20 +132,11 @@ class Project:
         if syntax.is_adapter(source.text, source.tree):
             _run_whole(source, scope)
             return
-        runner = self._runners[module] = Runner(source, scope, project_folder(path))
+        folder = layout.folder if path.is_relative_to(layout.folder) else self.folder_of(path)
+        runner = self._runners[module] = Runner(source, scope, folder)
         runner.want(self._asked)
         runner.run()
         _hide_superseded(source.tree, runner.classes, lines)
-
-
-def may_hold_parts(path: Path) -> bool:
-    """From the bytes, so that it can be told of a file that does not parse."""
-    try:
-        with path.open(encoding="latin-1") as file:
-            text = file.read(MAX_NOTEBOOK_BYTES).replace("\0", "")
-    except OSError:
-        return True
-    return bool(syntax.PART.search(re.sub(r'\\n|^\s*"', "\n", text, flags=re.M) if is_notebook(path) else text))
 
 
 def _run_whole(source: Source, scope: Scope) -> None:

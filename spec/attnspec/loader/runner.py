@@ -63,11 +63,8 @@ class Runner:
             if node in self._ahead:
                 del self._ahead[node]
                 self._statement(node)
-        for name, (line, code, reason) in self.source.lost.items():
-            if not any(node.lineno > line and name in syntax.binds(node) for node in self.source.tree.body):
-                self.globals[name] = Absent(name, reason)
-                if syntax.PART.search(code):
-                    self.broken[name] = reason
+        self.globals.update({name: Absent(name, reason) for name, reason in self.source.lost.names.items()})
+        self.broken |= self.source.lost.parts
 
     def run_main(self) -> None:
         """Add the names that are set only under `if __name__ == "__main__"`."""

@@ -13,9 +13,11 @@ from typing import TYPE_CHECKING, Any
 
 from attnspec.loader.absent import HOOK, Absent
 from attnspec.loader.guard import before_import, under
-from attnspec.loader.search import defines, file_at, locate
+from attnspec.loader.ipython import SHELL, shell
+from attnspec.loader.modules import file_at, in_site_packages
+from attnspec.loader.search import Layout, defines, locate
 from attnspec.loader.sources import Source, home
-from attnspec.loader.syntax import asks_of_imports
+from attnspec.loader.syntax import asks_of_imports, binds
 
 if TYPE_CHECKING:
     from attnspec.loader.project import Project
@@ -24,11 +26,13 @@ if TYPE_CHECKING:
 class Scope(dict[str, Any]):
     """Python looks here for any name that the module's globals lack, which is when a deferred import happens."""
 
-    def __init__(self, project: "Project", module: ModuleType, source: Source, roots: list[Path]) -> None:
+    def __init__(self, project: "Project", module: ModuleType, source: Source, layout: Layout) -> None:
         super().__init__(vars(builtins), __import__=self._import, open=self._open)
-        self.project, self.globals, self.source, self.roots = project, vars(module), source, roots
-        self.path = source.path
-        self._locate = cache(partial(locate, importer=self.path))
+        self[SHELL] = shell
+        self.project, self.globals, self.source, self.layout = project, vars(module), source, layout
+        self.path, self.roots = source.stands_for or source.path, layout.roots
+        layout.written |= source.written
+        self._locate = cache(partial(locate, importer=self.path, project=layout.folder))
         self.imported: list[ModuleType] = []  # the project's own
         self.deferred: dict[str, Callable[[], object]] = {}
         self.stars: list[Absent] = []  # `from missing import *` may have been the source of any name
@@ -44,6 +48,8 @@ class Scope(dict[str, Any]):
         if name in self.deferred and name not in self.globals:
             self.globals[name] = self.deferred[name]()
             del self.deferred[name]
+        if name not in self.globals and (written := self._written_with(name)):
+            return getattr(written, name)
         if name not in self.globals and self.stars:
             return Absent(name, self.stars[-1].reason, self.stars[-1].package)
         return self.globals[name]
@@ -52,16 +58,25 @@ class Scope(dict[str, Any]):
         if not name.startswith("__"):
             if name not in self.deferred and HOOK in self:
                 self[HOOK].run_ahead(name)
-            if name in self.globals or name in self.deferred:
+            if name in self.globals or name in self.deferred or self._written_with(name):
                 return self.__missing__(name)
-            if self.path.stem == "__init__" and (child := file_at(self.path.parent / name)):
+            if self.path.stem == "__init__" and (child := self._file_at(self.path.parent / name)):
                 return self._module(child)
         raise AttributeError(f"{self.path.name} defines no {name!r}")
 
+    def _written_with(self, name: str) -> ModuleType | None:
+        """A notebook also offers the names of the files that it writes."""
+        written = self.source.written if self.source.is_notebook else {}
+        paths = [path for path, source in written.items() if name in binds(source.tree)]
+        return self._module(paths[-1]) if paths else None
+
+    def _file_at(self, stem: Path) -> Path | None:
+        return self.layout.written_at(stem) or file_at(stem)
+
     def _open(self, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
         """Read relative paths from wherever in the project the user would have run the script."""
-        if isinstance(file, str | Path) and set(mode) <= set("rbt") and not Path(file).exists():
-            file = next((root / file for root in (*self.roots, home()) if (root / file).is_file()), file)
+        if isinstance(file, str | Path) and set(mode) <= set("rbt") and not _is_in_scratch(file):
+            file = next((root / file for root in self.roots if (root / file).is_file()), file)
         return open(file, mode, *args, **kwargs)
 
     def is_projects(self, name: str) -> bool:
@@ -98,7 +113,7 @@ class Scope(dict[str, Any]):
                 self.roots.insert(1, folder)
 
     def _module(self, path: Path) -> ModuleType:
-        return self.adopt(self.project.module(path, self.roots, self.asks))
+        return self.adopt(self.project.module(path, self.layout, self.asks))
 
     def adopt(self, module: ModuleType) -> ModuleType:
         if module not in self.imported:
@@ -109,16 +124,17 @@ class Scope(dict[str, Any]):
         """The project's file for an import, or None if it has none. A relative import must have one."""
         if not level:
             self._take_paths(self.project.sys_path)
-            return self._locate(name, tuple(self.roots))
+            written = (self.layout.written_at(root.joinpath(*name.split("."))) for root in self.roots)
+            return next(filter(None, written), None) or self._locate(name, tuple(self.roots))
         base = self.path.parents[min(level, len(self.path.parents)) - 1]
-        if path := file_at(base.joinpath(*name.split("."))) if name else base / "__init__.py":
+        if path := self._file_at(base.joinpath(*name.split("."))) if name else base / "__init__.py":
             return path
         raise ModuleNotFoundError(f"No module named {'.' * level + name!r}", name="." * level + name)
 
     def _own_package(self, name: str, members: Sequence[str]) -> Path | None:
         """In transformer/, `from transformer import encoder` means the folder, though transformer.py lies closer."""
         for folder in self.path.parents:
-            if folder.name != name or name == "attnspec":
+            if folder.name != name or name == "attnspec" or not folder.is_dir():
                 continue
             modules = [folder / f"{each}.py" for each in members if f"{each}.py" in os.listdir(folder)]
             # `from attention import attention` may be a function of attention/attention.py.
@@ -155,6 +171,17 @@ class Scope(dict[str, Any]):
         return module
 
 
+def scope_of(module: ModuleType) -> Scope:
+    """For one of the project's modules."""
+    scope: Scope = vars(module)["__builtins__"]
+    return scope
+
+
 def _is_installed(entry: object) -> bool:
     """Some packages put their vendored code on sys.path."""
-    return "-packages" in str(entry)
+    return in_site_packages(str(entry))
+
+
+def _is_in_scratch(file: str | Path) -> bool:
+    """Whether it is in a scratch working directory, where the code itself may have put it."""
+    return Path.cwd() != home() and os.path.exists(file)

@@ -1,39 +1,33 @@
 """Turn a file or a notebook into one Python text, and that text's lines back into places that the user knows."""
 
 import ast
-import json
 import os
-import re
-import sys
-import textwrap
-import warnings
 from bisect import bisect_right
 from dataclasses import dataclass, field
 from importlib.util import decode_source
 from pathlib import Path
 
 from attnspec.loader.absent import LoadError
+from attnspec.loader.ipython import as_python, parse, rejected, with_runs_as_imports
+from attnspec.loader.notebooks import Losses, Script, losses, scripts_in
 
 MAX_BYTES = 5_000_000
 MAX_NOTEBOOK_BYTES = 200_000_000  # they carry their pictures
 
-_MAGIC = re.compile(r"\s*([%!?]|[\w, ]+=\s*[%!]|[\w.]+\?+\s*$|(pip3?|conda|cd|ls|mkdir|cat|rm|cp|mv)\s+[^\s=(])")
-_TIMED = re.compile(r"(\s*)%time\s+(.*)")
-_RUN = re.compile(r"""%run\s+["']?(?:\./)?([A-Za-z_]\w*)(\.py|\.ipynb)?["']?\s*$""")
-_PYTHON_CELL = re.compile(r"%%(time|capture|prun|(write)?file\b.*\.py)\b")
-_DEFINITION = re.compile(r"^(?:class|def)\s+(\w+).*(?:\n(?:[ \t)].*)?$)*", re.MULTILINE)
-
-_cells: dict[str, list[tuple[int, int]]] = {}  # for each notebook: the first line of a cell in its text, and its number
+_cells: dict[str, tuple[Path, list[tuple[int, int]]]] = {}  # for each text made of cells: its notebook, and `starts`
 _home: list[Path] = []
 
 
 @dataclass
 class Source:
+    """The `part.py` that `a/n.ipynb` writes has the path `a/n.ipynb/part.py`, and stands for `a/part.py`."""
+
     path: Path
     text: str
     tree: ast.Module
-    # What cells with a syntax error would have defined: the line where the cell stands, its code, and the error.
-    lost: dict[str, tuple[int, str, str]] = field(default_factory=dict)
+    lost: Losses = field(default_factory=Losses)
+    written: dict[Path, "Source"] = field(default_factory=dict)  # by its notebook, under the paths that they stand for
+    stands_for: Path | None = None
 
     @property
     def is_notebook(self) -> bool:
@@ -47,8 +41,13 @@ def is_notebook(path: Path) -> bool:
     return path.suffix.lower() == ".ipynb"
 
 
+def writer_of(path: Path) -> Path | None:
+    """The notebook, if this is the path of a file that one writes."""
+    return next((above for above in path.parents if is_notebook(above) and above.is_file()), None)
+
+
 def home() -> Path:
-    """The user's working directory."""
+    """The user's working directory. Typed paths start there and reports are relative to it; no verdict rests on it."""
     return _home[-1] if _home else Path.cwd()
 
 
@@ -64,11 +63,11 @@ def shown(path: Path) -> str:
 
 def cite(filename: str, line: int) -> tuple[str, int | None, int]:
     """A traceback's file and line as a report gives them: the path, the notebook cell if any, and the line."""
-    cells = _cells.get(filename)
-    if not cells:
+    notebook, cells = _cells.get(filename, (None, None))
+    if not (notebook and cells):
         return shown(Path(filename)), None, line
     start, cell = cells[max(bisect_right(cells, line, key=lambda entry: entry[0]) - 1, 0)]
-    return shown(Path(filename)), cell, line - start + 1
+    return shown(notebook), cell, line - start + 1
 
 
 def place(filename: str, line: int) -> str:
@@ -78,21 +77,21 @@ def place(filename: str, line: int) -> str:
 
 def read(path: Path) -> Source:
     name = shown(path)
+    if notebook := writer_of(path):
+        return _written_by(notebook, path)
     try:
         if path.stat().st_size > (limit := MAX_NOTEBOOK_BYTES if is_notebook(path) else MAX_BYTES):
             raise LoadError(f"{name} is over the limit of {limit // 10**6} MB. Move the model to a smaller file.")
         data = path.read_bytes()
-        return _notebook(path, data) if is_notebook(path) else Source(path, *_python(_decoded(name, data)))
+        return _notebook(path, data) if is_notebook(path) else _file(path, _decoded(name, data))
     except OSError as error:
         raise LoadError(f"{name} cannot be read: {error.strerror}.") from error
     except SyntaxError as error:
-        raise LoadError(f"{name}:{error.lineno} {_rejected(error)}.") from error
-    except (ValueError, RecursionError) as error:
+        raise LoadError(f"{name}:{error.lineno} {rejected(error)}.") from error
+    except RecursionError as error:
+        raise LoadError(f"{name} is nested too deeply for Python to parse.") from error
+    except ValueError as error:
         raise LoadError(f"{name} is not Python source in UTF-8: {error}.") from error
-
-
-def _rejected(error: SyntaxError) -> str:
-    return f"has a syntax error under Python {sys.version_info.major}.{sys.version_info.minor}: {error.msg}"
 
 
 def _decoded(name: str, data: bytes) -> str:
@@ -105,68 +104,35 @@ def _decoded(name: str, data: bytes) -> str:
         ) from error
 
 
-def _python(text: str) -> tuple[str, ast.Module]:
-    """Parse, taking out IPython's lines. Only a line that Python rejects is one: `% n` may continue a formula."""
-    lines = text.split("\n")
-    while True:
-        text = "\n".join(lines)
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                return text, ast.parse(text)
-        except SyntaxError as error:
-            # An unmatched quote or bracket in a shell line is reported there or further down.
-            above = range(min(error.lineno or 0, len(lines)) - 1, -1, -1)
-            at = next((index for index in above if _MAGIC.match(lines[index])), None)
-            if at is None:
-                raise
-            _replace_magic(lines, at)
-
-
-def _replace_magic(lines: list[str], at: int) -> None:
-    line = lines[at]
-    if timed := _TIMED.match(line):
-        lines[at] = timed[1] + timed[2]
-    elif run := _RUN.match(line):
-        lines[at] = f"from {run[1]} import *"
-    else:
-        lines[at] = line[: len(line) - len(line.lstrip())] + "pass"
-        while line.endswith("\\") and (at := at + 1) < len(lines):
-            line, lines[at] = lines[at], ""
-
-
-def _code_cells(path: Path, data: bytes) -> list[tuple[int, str]]:
-    """Numbered among all cells, in the order in which the author last ran them; those never run come first."""
-    try:
-        cells = [
-            (int(cell.get("execution_count") or 0), number, "".join(cell["source"]))
-            for number, cell in enumerate(json.loads(data)["cells"], 1)
-            if cell["cell_type"] == "code"
-        ]
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise LoadError(
-            f"{shown(path)} is not a notebook in format 4 ({type(error).__name__}: {error}). "
-            "Open it in Jupyter and save it again."
-        ) from error
-    counts = [count for count, _, _ in cells if count]
-    if len(set(counts)) == len(counts):  # a repeated count comes from another kernel, and then counts tell nothing
-        cells.sort()
-    return [(number, text) for _, number, text in cells]
+def _file(path: Path, saved: str) -> Source:
+    """Colab exports a notebook to a .py file with its shell lines in it."""
+    text, tree = as_python(saved, is_cell=False)
+    if text == saved:
+        return Source(path, text, tree)
+    pairs = zip(saved.split("\n"), text.split("\n"), strict=False)
+    first = next((number for number, (old, new) in enumerate(pairs, 1) if old != new), 1)
+    note = f"{shown(path)}:{first} is for IPython, and Python rejects it. The file was read as a notebook's cell."
+    return Source(path, text, with_runs_as_imports(tree), Losses(notes=[note]))
 
 
 def _notebook(path: Path, data: bytes) -> Source:
-    lines: list[str] = []
-    starts: list[tuple[int, int]] = []
-    lost: dict[str, tuple[int, str, str]] = {}
-    for number, code in _code_cells(path, data):
-        code = textwrap.dedent(re.sub(r"\r\n?", "\n", code))
-        if code.lstrip().startswith("%%") and not _PYTHON_CELL.match(code.lstrip()):
-            continue
-        starts.append((len(lines) + 1, number))
-        try:
-            lines += [*_python(code)[0].split("\n"), ""]
-        except SyntaxError as error:
-            reason = f"{shown(path)} cell {number} line {error.lineno} {_rejected(error)}"
-            lost |= {match[1]: (len(lines) + 1, match[0], reason) for match in _DEFINITION.finditer(code)}
-            lines.append("")
-    _cells[str(path)] = starts
-    return Source(path, *_python("\n".join(lines)), lost)
+    own, written = scripts_in(shown(path), data)
+    notebook = _of_cells(path, path, own)
+    for file, script in written.items():
+        source = notebook.written[path.parent / file] = _of_cells(path / file, path, script)
+        source.written, source.stands_for = notebook.written, path.parent / file
+    return notebook
+
+
+def _of_cells(path: Path, notebook: Path, script: Script) -> Source:
+    _cells[str(path)] = notebook, script.starts
+    text = "\n".join(script.lines)
+    tree = with_runs_as_imports(parse(text))
+    return Source(path, text, tree, losses(shown(notebook), script.dropped, tree))
+
+
+def _written_by(notebook: Path, path: Path) -> Source:
+    for source in read(notebook).written.values():
+        if source.path == path:
+            return source
+    raise LoadError(f"no cell of {shown(notebook)} writes {path.relative_to(notebook).as_posix()}.")

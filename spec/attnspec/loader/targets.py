@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 from attnspec.loader.absent import LoadError
-from attnspec.loader.search import file_at, is_installed
+from attnspec.loader.modules import file_at, file_of, is_library, places_of
 from attnspec.loader.sources import home
 
 _DOTTED = r"[^\W\d]\w*(?:\.[^\W\d]\w*)*"
@@ -58,9 +58,14 @@ def _checkable(place: str) -> Path:
 
 
 def _module(name: str) -> Path | str:
+    """Its file or folder; or its name if it is a library's, which alone is safe to import as usual."""
     local = file_at(home().joinpath(*name.split(".")))
     if local and local.exists():
         return local.resolve()
-    if is_installed(name.partition(".")[0]):
+    if is_library(name):
         return name
+    if path := file_of(name):
+        return path.resolve() if path.exists() else path.parent.resolve()
+    if places := places_of(name.partition(".")[0]):
+        raise LoadError(f"there is no Python file for {name} in {places[0]}.")
     raise LoadError(f"there is no file, folder or installed module named {name}.")
