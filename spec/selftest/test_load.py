@@ -311,9 +311,10 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, data):
         (TEXT.encode("gbk"), "UTF-8"),
         (TEXT.encode("utf-16"), "UTF-8"),
         (b"x = 1\ndef f(:\n", "model.py:2 has a syntax error"),
+        (b"x = 1\0\n", r"model\.py(:1)? [^:]*: .*null bytes"),
         (b"#" * 5_000_001, "limit of 5 MB"),
     ],
-    ids=["gbk", "utf-16", "syntax", "size"],
+    ids=["gbk", "utf-16", "syntax", "null", "size"],
 )
 def test_an_unreadable_file_gets_its_cause(tmp_path, data, cause):
     (tmp_path / "model.py").write_bytes(data)

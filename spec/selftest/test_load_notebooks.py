@@ -173,6 +173,12 @@ def test_a_dropped_cell_that_may_hold_a_part_is_not_checked(tmp_path, cell, name
         assert not program.notes
 
 
+def test_a_cell_of_an_unknown_type_is_not_passed_over(tmp_path):
+    write(tmp_path, {"n.ipynb": notebook(NET).replace('"code"', '"python"')})
+    with pytest.raises(LoadError, match=r"not a notebook in format 4 .*'python'"), opened("n.ipynb"):
+        pass
+
+
 def test_a_folder_finds_a_model_behind_prompts(tmp_path):
     write(tmp_path, {"n.ipynb": notebook(HEAD, ">>> class Net(nn.Module):\n...     def forward(self): pass")})
     with opened(".") as program:

@@ -18,7 +18,7 @@ from records import GOOD
 
 NET = HEAD + "class Net(nn.Module):\n    def forward(self):\n        return 7\n"
 RUNS = "open(__file__ + '.ran', 'w')\n"
-links = pytest.mark.skipif(sys.platform == "win32", reason="links need privileges there")
+links = pytest.mark.skipif(sys.platform == "win32", reason="needs links and modes")
 
 
 @pytest.fixture(autouse=True)
@@ -37,6 +37,11 @@ def in_a_scratch_folder(tmp_path, monkeypatch):
         ({"p/scripts/train.py": "import os, nets.model as m"}, "p"),
         ({"p/train.ipynb": notebook("from nets.model import *")}, "p"),
         ({"p/train.py": "import sys\nsys.path.append('nets')\nfrom model import Net"}, "p"),
+        ({"p/train.py": "from nets.whole import Whole", "p/nets/whole.py": "from .model import Net"}, "p"),
+        ({"p/nets/whole.py": "from nets.model import Net"}, "p"),
+        ({"p/other/train.py": "import nets.whole", "p/other/nets/whole.py": "", "p/nets/whole.py": ""}, "p/nets"),
+        ({"p/nets/run.py": "import sys\nsys.path.append('/opt/nets/lib')\nimport model"}, "p/nets"),
+        ({"p/other/run.py": "import sys, model\nsys.path.append('/opt/nets/lib')"}, "p/nets"),
         ({"run.py": "import p.nets.model"}, "."),
         ({"p/nets/model.py": "from utils.masks import causal", "p/utils/masks.py": ""}, "p"),
         ({"p/nets/model.py": "from ..sizes import WIDTH", "p/sizes.py": ""}, "p"),
@@ -52,6 +57,13 @@ def in_a_scratch_folder(tmp_path, monkeypatch):
 def test_a_project_reaches_as_far_as_its_files_are_tied_to_the_target(tmp_path, files, expected):
     write(tmp_path, {"p/nets/model.py": NET, **files})
     assert project_folder(tmp_path / "p/nets/model.py") == tmp_path / expected
+
+
+@links
+def test_a_folder_that_everyone_shares_is_no_project(tmp_path):
+    write(tmp_path, {"p/model.py": "open('config.json')", "config.json": "", "run.py": "import p.model"})
+    tmp_path.chmod(0o1777)
+    assert project_folder(tmp_path / "p/model.py") == tmp_path / "p"
 
 
 def test_a_source_folder_belongs_to_the_project_that_imports_from_it(tmp_path):

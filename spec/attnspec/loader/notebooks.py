@@ -13,6 +13,7 @@ from attnspec.loader.absent import LoadError
 from attnspec.loader.ipython import as_python, parse, rejected, words
 
 _CELL_MAGIC = re.compile(r"((?:[ \t]*(?:#.*)?\n)*)[ \t]*%%(\w+)(.*)")  # Colab lets comments come first
+_IS_CODE = {"code": True, "markdown": False, "raw": False}  # a cell of any other type might be either
 _RUN_THEIR_BODY = ("time", "capture", "prun")
 _WRITE_THEIR_BODY = ("writefile", "file")
 _DEFINITION = re.compile(r"^(?:class|def)\s+(\w+).*(?:\n(?:[ \t)].*)?$)*", re.MULTILINE)
@@ -40,7 +41,8 @@ class Script:
         try:
             text = as_python(textwrap.dedent(code), is_cell=True)[0]
         except SyntaxError as error:
-            self.drop(number, code, "a syntax error", f"{notebook} cell {number} line {error.lineno} {rejected(error)}")
+            line = f" line {error.lineno}" if error.lineno else ""
+            self.drop(number, code, "a syntax error", f"{notebook} cell {number}{line} {rejected(error)}")
         else:
             self.starts.append((len(self.lines) + 1, number))
             self.lines += [*text.split("\n"), ""]
@@ -74,7 +76,7 @@ def _code_cells(notebook: str, data: bytes) -> list[tuple[int, str]]:
         cells = [
             (int(cell.get("execution_count") or 0), number, "".join(cell["source"]))
             for number, cell in enumerate(json.loads(data)["cells"], 1)
-            if cell["cell_type"] == "code"
+            if _IS_CODE[cell["cell_type"]]
         ]
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise LoadError(

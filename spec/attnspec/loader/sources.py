@@ -87,7 +87,8 @@ def read(path: Path) -> Source:
     except OSError as error:
         raise LoadError(f"{name} cannot be read: {error.strerror}.") from error
     except SyntaxError as error:
-        raise LoadError(f"{name}:{error.lineno} {rejected(error)}.") from error
+        where = f"{name}:{error.lineno}" if error.lineno else name
+        raise LoadError(f"{where} {rejected(error)}.") from error
     except RecursionError as error:
         raise LoadError(f"{name} is nested too deeply for Python to parse.") from error
     except ValueError as error:

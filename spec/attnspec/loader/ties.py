@@ -2,11 +2,12 @@
 
 import os
 import re
+import stat
 from collections.abc import Iterator
-from itertools import islice
+from itertools import islice, takewhile
 from pathlib import Path
 
-from attnspec.loader.folders import is_marked, is_package, is_rival, is_source, may_hold_source
+from attnspec.loader.folders import is_marked, is_rival, is_source, may_hold_source
 from attnspec.loader.guard import CONFIG_SUFFIXES, MAX_CONFIG_BYTES
 from attnspec.loader.modules import file_at, is_installed
 from attnspec.loader.skim import imports_in, text_of
@@ -22,8 +23,14 @@ def tied_folders(path: Path, above: list[Path]) -> set[Path]:
     text = _text(path)
     tied = {_holder_of_import(name, above) for name in imports_in(text)}
     tied |= {_holder_of_config(name, above) for name in _CONFIG.findall(text)}
-    tied.add(next((folder for folder in above[1:] if _has_importer(folder, path)), None))
-    return {folder for folder in tied if folder}
+    importable = takewhile(lambda branch: branch.name.isidentifier(), above[:-1])
+    tied |= {branch.parent for branch in importable if _is_imported_from(branch, path)}
+    return {folder for folder in tied if folder and not _is_everyones(folder)}
+
+
+def _is_everyones(folder: Path) -> bool:
+    """Such as / and /tmp, where files of the same name meet by chance."""
+    return folder == folder.parent or bool(folder.stat().st_mode & stat.S_ISVTX)
 
 
 def _text(path: Path) -> str:
@@ -54,34 +61,33 @@ def _holder_of_config(name: str, above: list[Path]) -> Path | None:
     return next((folder for folder in above if file.is_relative_to(folder)), None) if file else None
 
 
-def _has_importer(folder: Path, path: Path) -> bool:
-    """Whether a script here imports the file: by its dotted name from here, or after adding its folder to sys.path."""
-    names = _names(path, folder) | _names(path, folder / "src")
-    start = next((above for above in path.parents if not is_package(above)), path.parent)
-    on_path = re.compile(rf"sys\.path.*\b{re.escape(start.name)}\b")
-    bare_names = _names(path, start) if start.parent == folder else set()
-    if not names and not bare_names:
+def _is_imported_from(branch: Path, path: Path) -> bool:
+    """Whether a nearby script imports from this folder above the file. It may reach the file through others."""
+    scripts = () if _is_everyones(branch.parent) else islice(_scripts(branch.parent, path), MAX_SCRIPTS)
+    return any(_imports_from(branch, script) for script in scripts)
+
+
+def _imports_from(branch: Path, script: Path) -> bool:
+    """By the folder's name; or by a name inside it, if it is `src` or the script puts it on sys.path."""
+    text = _text(script)
+    is_root = branch.name == "src" or re.search(rf"""sys\.path.*["'/]{branch.name}/?["']""", text)
+    if not is_root and branch.name not in text:
         return False
-    for text in map(_text, islice(_scripts(folder, path), MAX_SCRIPTS)):
-        wanted = names | bare_names if on_path.search(text) else names
-        if any(f"{imported}.".startswith(f"{name}.") for imported in imports_in(text) for name in wanted):
+    for parts in (name.split(".") for name in imports_in(text) if not name.startswith(".")):
+        if parts[0] == branch.name and _holds(branch.parent, parts):
+            if script.parent == branch.parent or not _holds(script.parent, parts):
+                return True
+        elif is_root and _holds(branch, parts) and not _holds(script.parent, parts):
             return True
     return False
 
 
-def _names(path: Path, root: Path) -> set[str]:
-    """The dotted names from this root of the file and of the packages that hold it."""
-    modules = [path.with_suffix(""), *filter(is_package, path.parents)]
-    routes = (module.relative_to(root).parts for module in modules if root in module.parents)
-    return {".".join(route) for route in routes if all(map(str.isidentifier, route))}
-
-
 def _scripts(folder: Path, path: Path) -> Iterator[Path]:
-    """Those in the folder, and then those in its subfolders that are neither above the file nor another project."""
+    """Those in the folder, and then those in its subfolders that are not another project."""
     entries = _entries(folder)
     yield from (entry for entry in entries if is_source(entry.name))
     for inner in entries:
-        if os.path.isdir(inner) and inner not in path.parents and _is_open_to(inner, path):
+        if os.path.isdir(inner) and _is_open_to(inner, path):
             yield from (entry for entry in _entries(inner) if is_source(entry.name))
 
 
