@@ -58,13 +58,14 @@ def commit_of(checkout: Path) -> str | None:
     return subprocess.run(command, capture_output=True, text=True).stdout.strip() or None
 
 
-def check(repositories: list[Repository], folder: Path, attnspec: str | None, jobs: int | None) -> Results:
+def check(repositories: list[Repository], options: argparse.Namespace) -> Results:
     # The check runs in the folder, so that results name files in the same way wherever the folder is.
-    command = [os.path.abspath(attnspec)] if attnspec else [sys.executable, "-m", "attnspec"]
+    command = [os.path.abspath(options.attnspec)] if options.attnspec else [sys.executable, "-m", "attnspec"]
     command += ["check", "--format", "json", *(repository.target for repository in repositories)]
-    if jobs:
-        command += ["--jobs", str(jobs)]
-    done = subprocess.run(command, cwd=folder, stdout=subprocess.PIPE)
+    command += ["--timeout", str(options.timeout)]
+    if options.jobs:
+        command += ["--jobs", str(options.jobs)]
+    done = subprocess.run(command, cwd=options.folder, stdout=subprocess.PIPE)
     try:
         results = json.loads(done.stdout)["targets"]
     except ValueError:
@@ -163,6 +164,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--load", type=Path, metavar="FILE", help="score these saved results, and run no check")
     add("--attnspec", metavar="PATH", help="the executable to score (default: the attnspec of this Python)")
     add("--jobs", type=int, metavar="N", help="targets at a time (default: one for each core)")
+    add("--timeout", type=float, metavar="SECONDS", default=300, help="for each target (default: 300)")
     add("--list", type=Path, metavar="FILE", default=Path(__file__).with_name("repositories.tsv"), help="another list")
     return parser.parse_args()
 
@@ -185,7 +187,7 @@ def survey(options: argparse.Namespace) -> None:
     if options.load:
         results = {repository.name: loaded[repository.name] for repository in present}
     else:
-        results = check(present, options.folder, options.attnspec, options.jobs)
+        results = check(present, options)
     print_rates(present, results)
     if saved is not None:
         print_differences(saved, results)

@@ -1,6 +1,8 @@
 """bench/survey.py, on a tiny folder of checkouts."""
 
+import csv
 import json
+import re
 import sys
 
 import pytest
@@ -104,6 +106,7 @@ def test_it_filters_by_name(folder, printed):
         (["--only", "absent"], "none of the listed targets"),
         (["--against", "nowhere.json"], "nowhere.json"),
         (["--against", "list.tsv"], "list.tsv holds no saved results"),
+        (["--timeout", "-1"], "gave no report"),  # attnspec is handed the limit, and refuses it
         (["--attnspec", "nowhere"], "nowhere"),
         (["--attnspec", sys.executable], "gave no report"),
     ],
@@ -113,3 +116,12 @@ def test_a_survey_that_cannot_be_made_says_why(folder, arguments, message):
     assert done.returncode != 0
     assert message in done.stderr
     assert "Traceback" not in done.stderr
+
+
+def test_the_list_gives_whole_commits_and_causes_from_the_docs():
+    causes = set(re.findall(r"^### (\S+)", (ROOT / "docs" / "causes.md").read_text(encoding="utf-8"), re.MULTILINE))
+    rows = list(csv.DictReader((ROOT / "bench" / "repositories.tsv").read_text().splitlines(), delimiter="\t"))
+    assert len({row["name"] for row in rows}) == len(rows) >= 100
+    for row in rows:
+        assert re.fullmatch("[0-9a-f]{40}", row["commit"]), row
+        assert row["faults"] == "none" or set(row["faults"].split()) <= causes, row
