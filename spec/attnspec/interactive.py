@@ -1,18 +1,21 @@
 """`attnspec.check`: the verdict on a class or an instance, in the running Python or notebook."""
 
-import io
 import os
 import random
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import ExitStack, contextmanager, redirect_stdout
+from functools import partial
+from pathlib import Path
 from types import FunctionType, ModuleType
+from typing import Any, TextIO
 
 import numpy as np
 import torch
 
 from attnspec.bind.program import Binder
 from attnspec.checker import check_subject, quietly
+from attnspec.confinement import ConfinedThread, is_confined
 from attnspec.loader import Program
 from attnspec.report.text import verdict
 from attnspec.result import Finding, Options, Result, Stage
@@ -33,20 +36,31 @@ class Report(Result):
 
 
 def check(subject: object, *, strict: bool = False, select: Iterable[str] = ()) -> Report:
-    """Check a class, an attention function, or a copy of an instance. Its weights and mode, and the seeds, stay."""
+    """Check a class, an attention function, or a copy of an instance.
+
+    Its weights and mode, the seeds and your files stay as they are.
+    """
     if not isinstance(subject, type | FunctionType | torch.nn.Module):
         raise TypeError(f"check takes a class, a function or a torch module, not {type(subject).__name__}")
     definition = subject if isinstance(subject, type | FunctionType) else type(subject)
-    home = _home(definition)
+    source = Path(getattr(_home(definition), "__file__", None) or os.curdir)
     options = Options(strict, selection([select] if isinstance(select, str) else list(select)))
-    with _undisturbed():
+    with _undisturbed(), _uncompiled(), ConfinedThread(Path.cwd(), source) as thread:
+        report = thread.run(partial(_checked, subject, definition, options))
+    _cite_cells(report)
+    return report
+
+
+def _checked(subject: object, definition: type | FunctionType, options: Options) -> Report:
+    """On a new thread, torch's modes are the default ones, whichever the caller is in."""
+    home = _home(definition)
+    torch.set_num_threads(1)  # tiny models are slower on several
+    with quietly():
         binder = Binder(Program([home], [home]))
         binder.scope["instance"] = subject
         binder.bind_value(definition.__name__, subject, "instance")
         observed = joined(offer.subject(options) for offer in binder.offers())
-        report = Report(**vars(check_subject(definition.__name__, observed, options)))
-    _cite_cells(report)
-    return report
+        return Report(**vars(check_subject(definition.__name__, observed, options)))
 
 
 def _cite_cells(report: Report) -> None:
@@ -67,11 +81,50 @@ def _home(definition: type | FunctionType) -> ModuleType:
 @contextmanager
 def _undisturbed() -> Iterator[None]:
     threads, states = torch.get_num_threads(), (random.getstate(), np.random.get_state())
-    torch.set_num_threads(1)  # tiny models are slower on several
+    _start_autograd()
     try:
-        with torch.random.fork_rng(devices=[]), torch.inference_mode(False), quietly(), redirect_stdout(io.StringIO()):
+        with torch.random.fork_rng(devices=[]), redirect_stdout(_Hushed(sys.stdout)):
             yield
     finally:
         torch.set_num_threads(threads)
         random.setstate(states[0])
         np.random.set_state(states[1])
+
+
+@contextmanager
+def _uncompiled() -> Iterator[None]:
+    """The compiler's cache and its pool of workers are the session's, and confined code must use neither."""
+    original = torch.compile
+
+    def compile_outside_the_check(*args: Any, **kwargs: Any) -> Any:
+        return original(*args, **(kwargs | {"disable": True} if is_confined() else kwargs))
+
+    with ExitStack() as stack:
+        if "torch._dynamo" in sys.modules:  # or nothing has been compiled yet, and importing it takes seconds
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.callback(setattr, torch, "compile", original)
+        torch.compile = compile_outside_the_check
+        yield
+
+
+def _start_autograd() -> None:
+    """The first backward pass starts a lasting thread for each GPU. Started by the check, those would stay confined."""
+    with torch.inference_mode(False), torch.enable_grad():
+        torch.ones((), device="cpu", requires_grad=True).neg().backward()
+
+
+class _Hushed:
+    """A stream that drops what confined threads print."""
+
+    def __init__(self, stream: TextIO | None) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        return len(text) if self._stream is None or is_confined() else self._stream.write(text)
+
+    def flush(self) -> None:
+        if self._stream is not None:
+            self._stream.flush()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)

@@ -1,9 +1,12 @@
 """Runs the clauses under pytest, one test per clause. There is no entry point: opt in with `-p attnspec.plugin`."""
 
-from collections.abc import Iterator
-from functools import wraps
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from functools import partial, wraps
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import TypeVar
 
 import pytest
 import torch
@@ -14,14 +17,19 @@ from syrupy.location import PyTestLocation
 
 import attnspec_fixtures
 from attnspec.checker import subject_of
+from attnspec.confinement import ConfinedThread
 from attnspec.judge import findings, judge
-from attnspec.loader import LoadError
+from attnspec.loader import LoadError, find
 from attnspec.result import Options, Result
 from attnspec.rules import Clause, catalogue
 from attnspec.subject import Subject
 
 REFERENCE = "attnref"
 SUBJECT = pytest.StashKey[Subject]()
+THREAD = pytest.StashKey[ConfinedThread]()
+GAPS = pytest.StashKey[list[str]]()  # what of the subject the run leaves unchecked
+
+T = TypeVar("T")
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -64,13 +72,40 @@ def snapshot(snapshot: SnapshotAssertion) -> SnapshotAssertion:
 
 @pytest.fixture(scope="session", autouse=True)
 def subject(pytestconfig: pytest.Config) -> Iterator[Subject]:
+    """The subject's code runs on a confined thread. pytest stays on its own, and so can write its reports."""
     target = pytestconfig.getoption("subject")
     try:
-        with subject_of(target, Options()) as loaded:
-            pytestconfig.stash[SUBJECT] = loaded
-            yield loaded
+        with ConfinedThread(Path.cwd(), Path(find(target)[0])) as thread, pytest.MonkeyPatch.context() as patch:
+            for name, value in thread.environment.items():
+                patch.setenv(name, value)
+            pytestconfig.stash[THREAD] = thread
+            loading = ExitStack()
+            try:
+                yield _confined(pytestconfig, partial(_load, pytestconfig, target, loading))
+            finally:
+                _confined(pytestconfig, loading.close)
     except LoadError as error:
         pytest.exit(f"{target}: {error}", returncode=2)
+    finally:
+        gc.enable()
+
+
+def _confined(config: pytest.Config, work: Callable[[], T]) -> T:
+    """Garbage is collected only meanwhile, so that pytest's thread finalises none of the subject's objects."""
+    gc.enable()
+    try:
+        return config.stash[THREAD].run(work)
+    finally:
+        gc.disable()
+
+
+def _load(config: pytest.Config, target: str, loading: ExitStack) -> Subject:
+    torch.set_num_threads(1)
+    loaded = config.stash[SUBJECT] = loading.enter_context(subject_of(target, Options()))
+    loading.callback(loaded.parts.clear)  # pytest keeps the fixture's value for longer
+    gaps = [f"{c.name}: {c.reason}" for c in loaded.components if not c.checked]
+    config.stash[GAPS] = gaps if gaps or loaded.parts else ["nothing to check"]
+    return loaded
 
 
 def _clause(test: object) -> Clause:
@@ -91,9 +126,15 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Func
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
-    clause, config = _clause(pyfuncitem.function), pyfuncitem.config
-    if not clause.kind:
+    if not _clause(pyfuncitem.function).kind:
         return None
+    _confined(pyfuncitem.config, partial(_apply, pyfuncitem))
+    return True
+
+
+def _apply(pyfuncitem: pytest.Function) -> None:
+    """Judge each of the subject's parts by one clause."""
+    clause, config = _clause(pyfuncitem.function), pyfuncitem.config
     fixtures = {name: value for name, value in pyfuncitem.funcargs.items() if name in clause.parameters}
     examples: list[str] = []
 
@@ -105,7 +146,7 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
             examples.extend(getattr(error, "__notes__", ()))  # the sizes at which Hypothesis saw it fail
             raise
 
-    judgement = judge(clause, test, config.stash[SUBJECT].of(clause.kind), **fixtures)
+    judgement = judge(clause, test, config.stash[SUBJECT].of(str(clause.kind)), **fixtures)
     strict = config.getoption("strict_paper") or config.getoption("subject") == REFERENCE
     result = Result("", strict, findings=findings([judgement]))
     lines = [f"{f.file}:{f.line} {f.cause}: {f.message}\nhelp: {f.help}" for f in result.findings if result.fails(f)]
@@ -114,17 +155,13 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
         pytest.fail("\n".join(lines + examples), pytrace=False)
     if not judgement.applied:
         pytest.skip("the subject has no such part")
-    return True
 
 
 def pytest_sessionfinish(session: pytest.Session) -> None:
     """A run that checked nothing, or left a component out, is incomplete."""
     if session.config.getoption("subject") != REFERENCE:  # its summary would advise a user to update our snapshots
         session.config.pluginmanager.unregister(name="syrupy")
-    loaded = session.config.stash.get(SUBJECT, None)
-    if loaded is None or session.exitstatus != pytest.ExitCode.OK:
-        return
-    reasons = [f"{c.name}: {c.reason}" for c in loaded.components if not c.checked]
-    if reasons or not loaded.parts:
-        session.config.get_terminal_writer().line("\n\nincomplete: " + ("\n".join(reasons) or "nothing to check"))
+    gaps = session.config.stash.get(GAPS, [])
+    if gaps and session.exitstatus == pytest.ExitCode.OK:
+        session.config.get_terminal_writer().line("\n\nincomplete: " + "\n".join(gaps))
         session.exitstatus = pytest.ExitCode.INTERRUPTED

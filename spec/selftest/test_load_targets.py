@@ -121,13 +121,6 @@ def test_an_unreadable_sibling_that_python_may_never_import_matters_only_if_it_h
             program.entries[0].Net()
 
 
-def test_code_that_runs_later_cannot_write_in_the_project(tmp_path):
-    write(tmp_path, {"model.py": "def f(): open(__file__ + '.log', 'w')"})
-    with opened("model.py") as program, pytest.raises(AbsentError, match="writes"):
-        program.entries[0].f()
-    assert tree(tmp_path) == {"model.py"}
-
-
 @pytest.mark.parametrize(
     ("suffix", "name", "arguments"),
     [

@@ -161,20 +161,18 @@ def test_what_a_target_starts_ends_with_it(own_session):
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
 def test_no_process_outlives_the_parent(tmp_path, how):
     code = """if True:
-        import pathlib, signal, subprocess, sys
+        import signal, subprocess, sys
         from attnspec.workers import Limits, isolated
         signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it ignored
         def work(target):
             subprocess.Popen(["sleep", "600"])
-            pathlib.Path(target).touch()
             sum(range(10**15))
         outcomes = isolated(work, sys.argv[1:], Limits(jobs=2))
         next(outcomes)
     """
-    marks = [tmp_path / "a", tmp_path / "b"]
     environment = {**os.environ, "TMPDIR": str(tmp_path)}
-    with subprocess.Popen([sys.executable, "-c", code, *marks], stderr=subprocess.DEVNULL, env=environment) as parent:
-        started = eventually(lambda: all(mark.exists() for mark in marks))
+    with subprocess.Popen([sys.executable, "-c", code, "a", "b"], stderr=subprocess.DEVNULL, env=environment) as parent:
+        started = eventually(lambda: len(psutil.Process(parent.pid).children(recursive=True)) == 4)
         descendants = psutil.Process(parent.pid).children(recursive=True)
         parent.send_signal(how)
     assert started

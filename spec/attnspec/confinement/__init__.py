@@ -1,5 +1,13 @@
-"""Run the user's code so that it changes no file outside a scratch folder. Importing this does not import torch."""
+"""Run the user's code so that it changes no file outside a scratch folder. Importing this does not import torch.
 
+`kernel` makes Linux refuse every other write. `file_calls` sends Python's writes to the `view`, so that honest code
+still runs. Where the kernel cannot enforce, `backstop` refuses what Python can see. docs/confinement.md has the limits.
+"""
+
+from attnspec.confinement.process import confine_process
 from attnspec.confinement.refusals import may_be_refusal
+from attnspec.confinement.state import is_confined
+from attnspec.confinement.thread import ConfinedThread
+from attnspec.confinement.view import is_at_work
 
-__all__ = ["may_be_refusal"]
+__all__ = ["ConfinedThread", "confine_process", "is_at_work", "is_confined", "may_be_refusal"]

@@ -26,10 +26,11 @@ _TORCH_WRITERS = (
 
 def may_be_refusal(error: BaseException) -> bool:
     """Whether the error, or one that led to it, may come from a file or a process that the code was denied."""
-    return any(_is_about_files(each) or _is_from_a_torch_writer(each) for each in _chain(error))
+    return any(_is_about_files(each) or _is_from_a_torch_writer(each) for each in chain(error))
 
 
-def _chain(error: BaseException) -> Iterator[BaseException]:
+def chain(error: BaseException) -> Iterator[BaseException]:
+    """The error, and all that led to it."""
     waiting, seen = [error], set()
     while waiting:
         each = waiting.pop()

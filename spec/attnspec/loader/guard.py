@@ -1,6 +1,6 @@
 """Stop a top-level statement at the moment when it turns from computing a value to doing work.
 
-This keeps honest scripts from training or downloading. It does not hold back code that is meant to get out.
+This keeps honest scripts from training or downloading. The user's files are kept safe by `attnspec.confinement`.
 """
 
 import argparse
@@ -17,7 +17,8 @@ from pathlib import Path
 from types import FrameType
 from typing import Any, NoReturn
 
-from attnspec.loader.absent import HOOK, Absent, AbsentError, is_users
+from attnspec.confinement import is_at_work, is_confined
+from attnspec.loader.absent import HOOK, Absent, is_users
 
 MAX_STEPS = 100_000  # lines of the user's code, for one statement
 MAX_CONFIG_BYTES = 100_000
@@ -34,7 +35,9 @@ _WORK = re.compile(
     r"|torch\.(compile|.*\.backward)$"
     r"|torch\.(.*\.)?(set_(default|grad|num|detect|float32)|use_deterministic|init_process_group)"
 )
-_HARMLESS = re.compile(r"^attnspec\.loader\.|logg|Config\.__init__")  # in any package that is loaded already
+_HARMLESS = re.compile(
+    r"^attnspec\.(loader|confinement)\.|logg|Config\.__init__"
+)  # in any package that is loaded already
 _WRITES = {"os.mkdir", "os.remove", "os.rename", "os.rmdir", "os.truncate", "shutil.rmtree"}
 _EFFECTS = re.compile(
     r"(socket|subprocess|urllib|http|ftplib|smtplib|shutil|sqlite3|webbrowser|tempfile)\."
@@ -90,6 +93,11 @@ class Guard:
         inside = path.suffix in CONFIG_SUFFIXES and path.is_relative_to(self.folder)
         if not inside or (path.exists() and path.stat().st_size > MAX_CONFIG_BYTES):
             self.refuse(f"it reads {path.name}")
+
+    def writing(self, path: Path) -> None:
+        """Confined code may make its log and its folders, since it writes only to the scratch folder."""
+        if not is_confined() and str(path) != os.devnull:
+            self.refuse(f"it writes {path.name}")
 
 
 _guards: list[Guard | None] = [None]
@@ -166,22 +174,18 @@ def watch_files() -> None:
 
 def _audit(event: str, args: tuple[Any, ...]) -> None:
     guard = _guards[-1]
-    on_file = (event == "open" or event in _WRITES) and not isinstance(args[0], int)
-    if not on_file and not (guard and _EFFECTS.match(event)):
+    if guard is None:
         return
-    writes = event != "open" or args[2] & (os.O_WRONLY | os.O_RDWR)
-    frame: FrameType | None = sys._getframe(1) if guard or writes else None
+    if (event == "open" or event in _WRITES) and not isinstance(args[0], int):
+        if _is_for_the_user(sys._getframe(1)):
+            writes = event != "open" or args[2] & (os.O_WRONLY | os.O_RDWR)
+            (guard.writing if writes else guard.opening)(Path(os.path.realpath(os.fsdecode(args[0]))))
+    elif _EFFECTS.match(event) and _is_for_the_user(sys._getframe(1)):
+        guard.refuse(f"it uses {event}")
+
+
+def _is_for_the_user(frame: FrameType | None) -> bool:
+    """And not a package's own business while it is imported, or the confinement's as it copies a file."""
     while frame and not is_users(frame):
         frame = None if frame.f_code.co_filename.startswith("<frozen importlib") else frame.f_back
-    if frame is None:  # not on the user's behalf, or a package's own business while it is imported
-        return
-    if not on_file:
-        assert guard
-        guard.refuse(f"it uses {event}")
-    path = Path(os.path.realpath(os.fsdecode(args[0])))
-    if guard and not writes:
-        guard.opening(path)
-    elif guard and str(path) != os.devnull:
-        guard.refuse(f"it writes {path.name}")
-    elif frame.f_builtins[HOOK].protects(path):
-        raise AbsentError(Absent(path.name, "the code writes there, and a check leaves the project's folder as it is"))
+    return frame is not None and not is_at_work()

@@ -5,7 +5,6 @@ import __future__
 import ast
 import copy
 import sys
-import tempfile
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -45,16 +44,10 @@ class Runner:
         self._awaited: dict[Absent, object] = {}  # the values that came later for such stand-ins
         scope[HOOK] = self
 
-    # Called from the rewritten code, and by the guard.
+    # Called from the rewritten code.
 
     def fill(self, slot: int) -> object:
         return self._rewriter.slots[slot](sys._getframe(1).f_locals)
-
-    def protects(self, path: Path) -> bool:
-        scratch = Path(tempfile.gettempdir()).resolve()
-        if self.folder.is_relative_to(scratch) and self.folder != scratch:
-            return path.is_relative_to(self.folder)
-        return path.is_relative_to(self.folder) and not path.is_relative_to(scratch)
 
     # The whole module.
 

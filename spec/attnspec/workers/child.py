@@ -1,4 +1,4 @@
-"""The inside of a worker: cut off from terminal, network and the user's folder, and unable to outlive its parent."""
+"""The inside of a worker: cut off from terminal, network and the user's files, and unable to outlive its parent."""
 
 import faulthandler
 import gc
@@ -7,7 +7,6 @@ import os
 import pickle
 import signal
 import sys
-import tempfile
 import threading
 import traceback
 from collections.abc import Callable
@@ -18,10 +17,12 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, NoReturn
 
-from attnspec.loader import Absent, AbsentError, LoadError
+from attnspec.confinement import confine_process
+from attnspec.loader import Absent, AbsentError, LoadError, find
 from attnspec.loader.absent import one_line
 from attnspec.loader.scope import Scope
-from attnspec.loader.sources import leave_home, place
+from attnspec.loader.search import project_folder
+from attnspec.loader.sources import home, leave_home, place
 
 # What the child leaves in its scratch folder, apart from the working and temporary folders that the user's code has.
 OUTCOME, PROGRESS, STACK = "outcome.pickle", "progress.pickle", "stack.txt"
@@ -97,7 +98,7 @@ def main(work: Callable[[str], object], target: str, scratch: Path, timeout: flo
         _cut_off(scratch)
         with open(scratch / STACK, "w") as stack:
             faulthandler.enable(stack)
-            outcome = _attempt(work, target, timeout, stack.fileno())
+            outcome = _attempt(work, target, scratch, timeout, stack.fileno())
         if _outbox.is_ours:
             _outbox.leave(OUTCOME, outcome)
             if _has_children():
@@ -106,9 +107,10 @@ def main(work: Callable[[str], object], target: str, scratch: Path, timeout: flo
         os._exit(0)  # no teardown, and none of the user's threads or exit handlers
 
 
-def _attempt(work: Callable[[str], object], target: str, timeout: float, stack: int) -> bytes:
+def _attempt(work: Callable[[str], object], target: str, scratch: Path, timeout: float, stack: int) -> bytes:
     try:
         preload()
+        os.chdir(confine_process(scratch, _project_of(target), home()))
         sys.addaudithook(_no_network)
         sys.modules["torch"].set_num_threads(1)
         faulthandler.dump_traceback_later(min(timeout, 1e6), file=stack)  # the parent takes that as time being up
@@ -117,6 +119,14 @@ def _attempt(work: Callable[[str], object], target: str, timeout: float, stack: 
         return pickle.dumps(Stopped(_reason(error)))
     finally:
         faulthandler.cancel_dump_traceback_later()
+
+
+def _project_of(target: str) -> Path:
+    """For an installed module, or what is no target at all, it is the user's working directory."""
+    with suppress(LoadError):
+        if isinstance(path := find(target)[0], Path):
+            return project_folder(path / "__init__.py" if path.is_dir() else path)
+    return home()
 
 
 def _reason(error: BaseException) -> str:
@@ -171,10 +181,8 @@ def _cut_off(scratch: Path) -> None:
         import resource
 
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    (folder := scratch / "work").mkdir()
-    leave_home(str(folder))
-    tempfile.tempdir = str(folder)
-    os.environ.update(TMPDIR=str(folder), HF_HUB_OFFLINE="1", MPLBACKEND="agg", PYTHONBREAKPOINT="0")
+    leave_home(str(scratch))
+    os.environ.update(HF_HUB_OFFLINE="1", MPLBACKEND="agg", PYTHONBREAKPOINT="0")
 
 
 def _no_network(event: str, args: tuple[Any, ...]) -> None:
