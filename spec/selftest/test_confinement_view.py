@@ -162,6 +162,14 @@ def test_a_temporary_file_in_the_project_comes_and_goes():
     assert in_confinement(counts) == (2, 1)
 
 
+def test_a_pattern_finds_what_was_saved_and_not_what_was_deleted():
+    def found():
+        os.rename("inner/kept", "inner/last.pt")
+        return list(Path().glob("inner/*")), list(Path().rglob("last.pt"))
+
+    assert in_confinement(found) == ([Path("inner/last.pt")],) * 2
+
+
 def test_paths_may_be_bytes():
     assert in_confinement(lambda: (os.mkdir(b"inner/new"), os.listdir(b"inner")))[1] == [b"kept", b"new"]
 

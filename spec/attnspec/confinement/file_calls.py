@@ -249,3 +249,5 @@ HANDLERS: dict[str, Handler] = {
     "safetensors:serialize_file": partial(_path_at, 1, _REPLACING),
     "safetensors.torch:load_file": partial(_path_at, 0, os.O_RDONLY),
 }
+if sys.version_info[:2] == (3, 13):  # there `Path.glob` keeps its own references to these two
+    HANDLERS |= {"glob:_StringGlobber.scandir": _scandir, "glob:_StringGlobber.lstat": _read_link}
