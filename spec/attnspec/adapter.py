@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from attnspec.cases import INPUTS, Sizes
 from attnspec.observe.assembly import observe
 from attnspec.observe.builders import observe_builder
-from attnspec.observe.specimen import Recipe, Setting, members, wanted_by
+from attnspec.observe.lines import Lines
+from attnspec.observe.specimen import Recipe, Setting, Specimen, Tour, members, wanted_by
 from attnspec.result import Component, Options
 from attnspec.subject import Offer, Subject
 
@@ -26,10 +27,24 @@ class TorchComponent(Offer):
     assumed: str | None = None
     padding: int | None = None  # set for a mask builder
 
+    def lines(self) -> Lines:
+        """Those that building and calling it runs."""
+        try:
+            return Tour(Specimen(self.recipe, self.recipe.sizes), self.recipe.call).lines
+        except Exception:  # the user's constructor, which the check reports
+            return Lines()
+
     def subject(self, options: Options) -> Subject:
         if self.padding is not None:
             return observe_builder(self.recipe, self.padding, self.assumed)
-        return observe(self.recipe, self.assumed, options)
+        subject = observe(self.recipe, self.assumed, options)
+        return _flagged(subject, self.recipe.flag) if self.recipe.flag else subject
+
+
+def _flagged(subject: Subject, flag: str) -> Subject:
+    """The component is listed for its run without the flag, and what stops this run is only noted."""
+    notes = [f"With {flag}, {c.name} was not checked. {c.reason}" for c in subject.components if not c.checked]
+    return Subject(parts=subject.parts, notes=notes, flagged=[(part, flag) for _, part in subject.parts])
 
 
 @dataclass
@@ -97,16 +112,17 @@ def component(
     positions: bool = True,
     certain: bool = False,
     partial: bool = False,
+    trains: bool = True,
+    longest: int | None = None,
+    flag: str | None = None,
 ) -> Callable[[Call], TorchComponent]:
     """Decorate a function that takes what `build` returns, then the inputs that it names, and calls the model."""
 
     def offer(call: Call) -> TorchComponent:
         if unknown := [input_ for input_ in wanted_by(call) if input_ not in INPUTS]:
             raise TypeError(f"{call.__name__} asks for `{unknown[0]}`; the inputs are {', '.join(INPUTS)}")
-        recipe = Recipe(
-            name or call.__name__, build, call, sizes or Sizes(), settings, causal, masks, positions, certain, partial
-        )
-        return TorchComponent(recipe)
+        options = (causal, masks, positions, certain, partial, trains, longest, flag)
+        return TorchComponent(Recipe(name or call.__name__, build, call, sizes or Sizes(), settings, *options))
 
     return offer
 

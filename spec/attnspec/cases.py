@@ -29,6 +29,9 @@ class Sizes:
         step = -1 if self.L > Sizes.L else 1
         return replace(self, L=self.L + step, S=self.S + step)
 
+    def other_batch(self) -> "Sizes":
+        return replace(self, B=self.B - 1 or Sizes.B)
+
     def unequal_widths(self) -> list["Sizes"]:
         """With d_k ≠ d_v. The later ones suit code that needs h·d_v or h·d_k to be d_model."""
         wider = (self.d_k + 4, self.d_v + 2)

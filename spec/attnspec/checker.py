@@ -9,11 +9,12 @@ from pathlib import Path
 
 import numpy as np
 
-from attnspec.judge import findings, judge
+from attnspec.inventory import Inventory
+from attnspec.judge import Judgement, findings, judge_subject
 from attnspec.loader import cite, opened
 from attnspec.result import Component, Options, Result, ShapeTable
 from attnspec.rules import catalogue
-from attnspec.subject import TORCH_KINDS, Offer, Subject, joined
+from attnspec.subject import TORCH_KINDS, Subject, joined
 
 ADAPTERS = Path(__file__).parent / "adapters"
 SHIPPED = {
@@ -39,48 +40,84 @@ def quietly() -> Iterator[None]:
 
 
 @contextmanager
-def offers_of(target: str) -> Iterator[list[Offer]]:
-    """Load a target. An adapter file gives its offers; anything else is bound. Raises loader.LoadError."""
+def inventory_of(target: str) -> Iterator[Inventory]:
+    """Load a target. Raises loader.LoadError."""
     with ExitStack() as stack, quietly():
-        programs = [stack.enter_context(opened(str(path))) for path in SHIPPED.get(target, [target])]
-        values = [value for program in programs for entry in program.entries for value in vars(entry).values()]
-        offers = [value for value in values if isinstance(value, Offer)]
-        if not offers:
-            from attnspec.bind.program import Binder  # it needs torch, which an adapter of plain functions does not
-
-            offers = list(Binder(programs[0]).bind_all().offers())
-        yield offers
+        yield Inventory([stack.enter_context(opened(str(path))) for path in SHIPPED.get(target, [target])])
 
 
 @contextmanager
 def subject_of(target: str, options: Options) -> Iterator[Subject]:
-    with offers_of(target) as offers:
-        yield joined(offer.subject(options) for offer in offers)
+    with inventory_of(target) as inventory:
+        yield joined(offer.subject(options) for offer in inventory.offers())
 
 
 def check_target(target: str, options: Options, on_progress: Callable[[Result], None] | None = None) -> Result:
-    with subject_of(target, options) as subject:
-        return check_subject(target, subject, options)
+    """`on_progress` gets what there is so far after each component, for a run that may be stopped."""
+    with inventory_of(target) as inventory:
+        return check_inventory(target, inventory, options, on_progress)
+
+
+def check_inventory(
+    target: str, inventory: Inventory, options: Options, on_progress: Callable[[Result], None] | None = None
+) -> Result:
+    verdict = Verdict(target, options)
+
+    def report_progress() -> None:
+        if on_progress:
+            on_progress(replace(verdict.result(), reason=inventory.unreached()))
+
+    for offer in inventory.offers(before_each=report_progress):
+        verdict.add(offer.subject(options))
+    result = verdict.result()
+    result.notes += inventory.notes()
+    result.not_run, result.not_covered = inventory.not_run(), inventory.not_covered()
+    return result
 
 
 def check_subject(target: str, subject: Subject, options: Options) -> Result:
-    judgements = [
-        judge(clause, getattr(import_module(clause.module), clause.test), parts)
-        for clause in catalogue().values()
-        if clause.selected(options.select) and not clause.needs_pytest and (parts := subject.of(str(clause.kind)))
-    ]
-    stopped = [Component(p.place.component, "unknown", False, why) for j in judgements for p, why in j.unchecked]
-    result = Result(target, options.strict, _merged(subject.components + stopped), findings(judgements))
-    result.clauses = {judgement.clause.id: judgement.status for judgement in judgements if judgement.applied}
-    result.shapes, result.notes = cited(subject.shapes), list(dict.fromkeys(subject.notes))
-    result.pictures = list({picture.title: picture for picture in reversed(subject.pictures)}.values())[::-1]
-    if (options.dtype or options.device != "cpu") and subject.of("run"):
-        asked = f"{options.dtype or 'float32'} on {options.device}"
-        if "passed" in (status for id_, status in result.clauses.items() if id_.startswith("kernel.")):
-            result.notes.append(f"The kernel clauses ran in {asked}; the others in float32 on the CPU.")
-        elif not subject.of("kernel"):
-            result.reason = f"It has no plain attention to run in {asked}. Offer a kernel: see docs/porting.md."
-    return result
+    verdict = Verdict(target, options)
+    verdict.add(subject)
+    return verdict.result()
+
+
+class Verdict:
+    """The judgements on a target's components, which come in one by one."""
+
+    def __init__(self, target: str, options: Options) -> None:
+        self.target, self.options = target, options
+        clauses = (c for c in catalogue().values() if c.selected(options.select) and not c.needs_pytest)
+        self.judgements = [Judgement(clause) for clause in clauses]
+        self.seen = Subject()  # without its parts, which hold their tapes
+        self.kinds: set[str] = set()
+
+    def add(self, subject: Subject) -> None:
+        for judgement in self.judgements:
+            clause = judgement.clause
+            if subject.of(str(clause.kind)):
+                judgement.add(judge_subject(clause, getattr(import_module(clause.module), clause.test), subject))
+        self.kinds |= {kind for kind, _ in subject.parts}
+        self.seen = joined([self.seen, replace(subject, parts=[], flagged=[], shapes=cited(subject.shapes))])
+
+    def result(self) -> Result:
+        seen, judgements = self.seen, self.judgements
+        stopped = [Component(p.place.component, "unknown", False, why) for j in judgements for p, why in j.unchecked]
+        result = Result(self.target, self.options.strict, _merged(seen.components + stopped), findings(judgements))
+        result.clauses = {judgement.clause.id: judgement.status for judgement in judgements if judgement.applied}
+        result.shapes = list({table.component: table for table in reversed(seen.shapes)}.values())[::-1]
+        result.notes = list(dict.fromkeys([*seen.notes, *(note for j in judgements for note in j.notes)]))
+        result.pictures = list({picture.title: picture for picture in reversed(seen.pictures)}.values())[::-1]
+        self._say_what_type_ran(result)
+        return result
+
+    def _say_what_type_ran(self, result: Result) -> None:
+        options = self.options
+        if (options.dtype or options.device != "cpu") and "run" in self.kinds:
+            asked = f"{options.dtype or 'float32'} on {options.device}"
+            if "passed" in (status for id_, status in result.clauses.items() if id_.startswith("kernel.")):
+                result.notes.append(f"The kernel clauses ran in {asked}; the others in float32 on the CPU.")
+            elif "kernel" not in self.kinds:
+                result.reason = f"It has no plain attention to run in {asked}. Offer a kernel: see docs/porting.md."
 
 
 def cited(tables: list[ShapeTable]) -> list[ShapeTable]:

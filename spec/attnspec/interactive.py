@@ -4,7 +4,7 @@ import os
 import random
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, redirect_stdout
+from contextlib import contextmanager, nullcontext, redirect_stdout
 from functools import partial
 from pathlib import Path
 from types import FunctionType, ModuleType
@@ -13,14 +13,13 @@ from typing import Any, TextIO
 import numpy as np
 import torch
 
-from attnspec.bind.program import Binder
-from attnspec.checker import check_subject, quietly
+from attnspec.checker import check_inventory, quietly
 from attnspec.confinement import ConfinedThread, is_confined
+from attnspec.inventory import Inventory
 from attnspec.loader import Program
 from attnspec.report.text import verdict
-from attnspec.result import Finding, Options, Result, Stage
+from attnspec.result import Finding, Options, Result, Stage, Stretch
 from attnspec.settings import selection
-from attnspec.subject import joined
 
 
 class Report(Result):
@@ -56,11 +55,8 @@ def _checked(subject: object, definition: type | FunctionType, options: Options)
     home = _home(definition)
     torch.set_num_threads(1)  # tiny models are slower on several
     with quietly():
-        binder = Binder(Program([home], [home]))
-        binder.scope["instance"] = subject
-        binder.bind_value(definition.__name__, subject, "instance")
-        observed = joined(offer.subject(options) for offer in binder.offers())
-        return Report(**vars(check_subject(definition.__name__, observed, options)))
+        inventory = Inventory([Program([home], [home])], instance=subject)
+        return Report(**vars(check_inventory(definition.__name__, inventory, options)))
 
 
 def _cite_cells(report: Report) -> None:
@@ -68,7 +64,8 @@ def _cite_cells(report: Report) -> None:
     shell = "IPython" in sys.modules and sys.modules["IPython"].get_ipython()
     if not shell:
         return
-    places: list[Finding | Stage] = [*report.findings, *(stage for table in report.shapes for stage in table.stages)]
+    stages = (stage for table in report.shapes for stage in table.stages)
+    places: list[Finding | Stage | Stretch] = [*report.findings, *stages, *report.not_run, *report.not_covered]
     for place in places:
         if place.file and (label := shell.compile.format_code_name(os.path.abspath(place.file))):
             place.file = label[1]
@@ -94,16 +91,8 @@ def _undisturbed() -> Iterator[None]:
 @contextmanager
 def _uncompiled() -> Iterator[None]:
     """The compiler's cache and its pool of workers are the session's, and confined code must use neither."""
-    original = torch.compile
-
-    def compile_outside_the_check(*args: Any, **kwargs: Any) -> Any:
-        return original(*args, **(kwargs | {"disable": True} if is_confined() else kwargs))
-
-    with ExitStack() as stack:
-        if "torch._dynamo" in sys.modules:  # or nothing has been compiled yet, and importing it takes seconds
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
-        stack.callback(setattr, torch, "compile", original)
-        torch.compile = compile_outside_the_check
+    has_compiled = "torch._dynamo" in sys.modules  # importing it takes seconds
+    with torch.compiler.set_stance("force_eager") if has_compiled else nullcontext():
         yield
 
 

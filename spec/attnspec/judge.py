@@ -2,14 +2,14 @@
 
 import linecache
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from attnspec.causes import causes
 from attnspec.loader import cite
 from attnspec.result import Finding, Status
 from attnspec.rules import ANY_FAULT, Clause, Diagnosis, NotApplicable, Unchecked
-from attnspec.subject import Part
+from attnspec.subject import Part, Subject
 
 
 @dataclass
@@ -18,6 +18,13 @@ class Judgement:
     applied: int = 0  # to how many parts
     diagnoses: list[Diagnosis] = field(default_factory=list)
     unchecked: list[tuple[Part, str]] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def add(self, other: "Judgement") -> None:
+        self.applied += other.applied
+        self.diagnoses += other.diagnoses
+        self.unchecked += other.unchecked
+        self.notes += other.notes
 
     @property
     def status(self) -> Status:
@@ -44,6 +51,20 @@ def judge(clause: Clause, test: Callable[..., Any], parts: Iterable[Part], **fix
                 raise
             judgement.unchecked.append((part, f"The clause {clause.id} stopped with {error!r}. Please report it."))
         judgement.applied += 1
+    return judgement
+
+
+def judge_subject(clause: Clause, test: Callable[..., Any], subject: Subject, **fixtures: Any) -> Judgement:
+    """Under a flag only a defect counts, since the flag may be there to leave a part out or to swap it for another."""
+    parts = subject.of(str(clause.kind))
+    judgement = judge(clause, test, [part for part in parts if not subject.flag_of(part)], **fixtures)
+    for part in parts:
+        if flag := subject.flag_of(part):
+            under = judge(clause, test, [part], **fixtures)
+            defects = [d for d in under.diagnoses if causes()[d.cause].defect]
+            judgement.diagnoses += [replace(d, message=f"With {flag}, {d.message}") for d in defects]
+            judgement.applied += bool(defects)
+            judgement.notes += [f"With {flag}, {part.place.component} was not checked. {r}" for _, r in under.unchecked]
     return judgement
 
 

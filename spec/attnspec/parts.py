@@ -100,8 +100,10 @@ class Attention:
     scenarios: tuple[Scenario, ...]
     behind: Callable[[Place, str], Place]
     masks_known: bool = True
+    trains: bool = True  # the call also runs in training mode
     meant_causal: bool = False
     is_causal_in_training: Callable[[], bool] = bool
+    masking_in_training: Callable[[], Masking | None] = lambda: None  # None if both modes compute the same
     padded: bool = False  # the caller has some way to say which keys are padding
     from_tokens: bool = False
     partial: bool = False  # taken out of a model, so its W^O may lie outside
@@ -199,6 +201,7 @@ class Embedding:
     from_tokens: bool
     norm: Place | None
     dropped: bool | None  # None if the component has no dropout
+    has_table: bool  # something is added to them
     loose: Place | None  # a table that is neither buffer nor parameter
     fixed_length: Callable[[], bool]
     behind: Callable[[Place, str], Place]
@@ -245,6 +248,10 @@ class Model:
     """A component as a whole, be it one attention or an encoder–decoder."""
 
     place: Place
+    has_weights: bool
+    has_dropout: bool
+    trains: bool  # the call also runs in training mode
+    training_crash: Event | None  # if not, and the code is to blame
     unregistered: Callable[[], list[Event]]
     unused: Callable[[], list[Unused]]
     cuts: Callable[[], list[Event]]
@@ -259,9 +266,11 @@ class Run:
     """What it took to get through the forward pass."""
 
     place: Place
-    crash: Event | None
-    views: list[Place]
-    devices: list[Place]
+    crash: Event | None = None
+    attends: bool = False
+    calls_view: bool = False
+    views: list[Place] = field(default_factory=list)  # those that torch refuses
+    devices: list[Place] | None = None  # the lines that name a GPU; None if that could not be seen
     mismatch: Event | None = None
     mismatch_cause: str = "unexplained"
 
@@ -271,6 +280,8 @@ class MaskBuilder:
     place: Place
     allows: Array  # (B, L, L), read with the polarity of the attention that it is for
     keep: Array  # (B, L)
+    joined_at: Place  # the last line that combines two masks
+    has_triangle: bool  # one went into it
     composite: bool  # it calls other builders
 
 
@@ -280,9 +291,15 @@ class Resizable:
 
     place: Place
     sizes: Sizes
+    longest: Sizes | None  # with the longest sequences that the code says that it takes
     free: frozenset[str]  # the sizes that its constructor is given
     two_sequences: bool
     is_table: bool  # a fixed positional encoding, and no more
     takes_widths: bool  # one attention, whose constructor is given d_k and d_v
     failure: Callable[[Sizes], Event | None]  # an exception that is no deliberate refusal
+    is_refused: Callable[[Sizes], bool]  # the code says that it does not take these sizes
+    shortens: Callable[[], bool]  # it drops or pools positions
     attentions: Callable[[Sizes], list[Attention]]  # none if it cannot be built so
+
+    def takes(self, sizes: Sizes) -> bool:
+        return not self.is_refused(sizes) and self.failure(sizes) is None

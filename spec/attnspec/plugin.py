@@ -18,7 +18,7 @@ from syrupy.location import PyTestLocation
 import attnspec_fixtures
 from attnspec.checker import subject_of
 from attnspec.confinement import ConfinedThread
-from attnspec.judge import findings, judge
+from attnspec.judge import findings, judge_subject
 from attnspec.loader import LoadError, find
 from attnspec.result import Options, Result
 from attnspec.rules import Clause, catalogue
@@ -146,7 +146,7 @@ def _apply(pyfuncitem: pytest.Function) -> None:
             examples.extend(getattr(error, "__notes__", ()))  # the sizes at which Hypothesis saw it fail
             raise
 
-    judgement = judge(clause, test, config.stash[SUBJECT].of(str(clause.kind)), **fixtures)
+    judgement = judge_subject(clause, test, config.stash[SUBJECT], **fixtures)
     strict = config.getoption("strict_paper") or config.getoption("subject") == REFERENCE
     result = Result("", strict, findings=findings([judgement]))
     lines = [f"{f.file}:{f.line} {f.cause}: {f.message}\nhelp: {f.help}" for f in result.findings if result.fails(f)]

@@ -71,6 +71,22 @@ class ShapeTable:
 
 
 @dataclass
+class Stretch:
+    """Lines of the user's code, from `line` to `last`."""
+
+    name: str  # of the function that holds them
+    file: str
+    cell: int | None
+    line: int
+    last: int
+
+
+@dataclass
+class Uncovered(Stretch):
+    kind: Literal["loss", "training loop", "decoding loop"]
+
+
+@dataclass
 class Result:
     target: str
     strict: bool = False
@@ -81,6 +97,8 @@ class Result:
     pictures: list[Picture] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     reason: str | None = None  # why the target as a whole could not be checked
+    not_run: list[Stretch] = field(default_factory=list)
+    not_covered: list[Uncovered] = field(default_factory=list)
 
     def fails(self, finding: Finding) -> bool:
         return finding.waived is None and (finding.level == "fault" or self.strict)

@@ -52,6 +52,12 @@ class Subject:
     notes: list[str] = field(default_factory=list)
     shapes: list[ShapeTable] = field(default_factory=list)
     pictures: list[Picture] = field(default_factory=list)
+    flagged: list[tuple[Part, str]] = field(
+        default_factory=list
+    )  # the parts that were seen under a flag, and that flag
+
+    def flag_of(self, part: Part) -> str | None:
+        return next((flag for other, flag in self.flagged if other is part), None)
 
     def of(self, kind: str) -> list[Part]:
         return [part for its_kind, part in self.parts if its_kind == kind]

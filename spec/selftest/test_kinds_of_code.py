@@ -8,7 +8,8 @@ import pytest
 from planted import PROGRAMS, Case, cases, check, miss, reported
 
 KINDS = PROGRAMS / "kinds"
-REWRITES = [tomllib.loads((KINDS / name).read_text("utf-8")) for name in ("rewrites.toml", "calls.toml", "forms.toml")]
+FILES = ("rewrites", "calls", "forms", "modes", "accounts")
+REWRITES = [tomllib.loads((KINDS / f"{name}.toml").read_text("utf-8")) for name in FILES]
 PARTS = {  # what must be checked in each program, however it is rewritten
     "cached": {"CachedAttention"},
     "constructors": {"TypedAttention", "NestedAttention", "KeptAttention", "Aufmerksamkeit", "SelfAttention"},

@@ -17,6 +17,7 @@ LAYERS = [
     {"cli", "adapters", "plugin", "interactive", "user_suite", "pages"},
     {"workers", "report"},
     {"checker", "settings"},
+    {"inventory"},
     {"clauses", "bind", "judge", "vectors"},
     {"adapter"},
     {"observe", "offers"},

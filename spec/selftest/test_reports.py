@@ -68,7 +68,7 @@ def test_the_compact_verdict():
         "waived: norm-shared (Block): as in ALBERT",
         "note: training code was skipped",
         "not checked: Decoder: it needs `size`: type model.py:Decoder(size=8)",
-        "2 components, 2 clauses: 2 faults, 1 variant, 1 hazard, 1 not checked, 1 waived",
+        "fail: 2 components, 2 clauses: 2 faults, 1 variant, 1 hazard, 1 not checked, 1 waived",
     ]
 
 

@@ -40,6 +40,7 @@ class Plan:
     layout: str = "batch-first"
     alternatives: Mapping[Argument, list[str | None]] = field(default_factory=dict)
     around: str = "{}"
+    spare: tuple[Argument, ...] = ()  # optional, named like sequences and not given one, so they may be masks
 
     @property
     def inputs(self) -> set[str]:
@@ -56,6 +57,11 @@ class Plan:
 
     def given(self, argument: Argument, value: str | None) -> "Plan":
         return replace(self, values={**self.values, argument: value})
+
+    def pinned(self, values: Mapping[Argument, str]) -> "Plan":
+        """With these values, and no alternative to them."""
+        alternatives = {argument: each for argument, each in self.alternatives.items() if argument not in values}
+        return replace(self, values={**self.values, **values}, alternatives=alternatives)
 
     def body(self) -> tuple[str, ...]:
         calls = [f"{method}({', '.join(self._arguments(method))})" for method in self.methods]
@@ -123,7 +129,8 @@ def _plan(signatures: list[Signature], chosen: dict[Argument, str], layout: str,
             values[argument] = others[argument][0]
         else:
             values[argument] = "None" if argument.required else None
-    return Plan(tuple(signature.method for signature in signatures), values, tuple(masks), layout, others)
+    left_out = tuple(a for signature in signatures for a in signature.sequences if values[a] is None)
+    return Plan(tuple(s.method for s in signatures), values, tuple(masks), layout, others, spare=left_out)
 
 
 def layouts(built: object, sizes: Sizes) -> dict[str, str]:

@@ -2,9 +2,12 @@
 
 import ast
 import re
+from difflib import get_close_matches
+from types import FunctionType
 
 from torch import nn
 
+from attnspec.bind import names
 from attnspec.bind.catalogue import Definition
 from attnspec.bind.constructors import is_called
 from attnspec.bind.slots import Slot, parameters
@@ -19,6 +22,8 @@ _BUSY = (
 _SYSTEM = r"\b(os|shutil|subprocess|pickle|requests|urllib)\b|\b(Popen|run|rmtree|Path|load)\w*\(|read_|write_|unlink"
 _PARTS = r"(?i)(layer|rms)_?norm|feed_?forward|ffn|position"
 _AROUND = r"(Loss|Criterion|Scheduler|Optimizer|Dataset|Tokenizer)$"
+_SCORING = r"cross_entropy|nll_loss|kl_div|[a-zA-Z]Loss\("
+_NO_PART = r"(?i)^_?(test|demo|example|plot|show|draw|vis|print|display)|loss|accura|masked|apply|token|mlm"
 _WHOLES = r"(?i)encoder|decoder|transformer|block|layer$|stack|seq2seq|gpt|bert"
 
 
@@ -37,11 +42,6 @@ def is_named_a_part(definition: Definition) -> bool:
     return bool(re.search(_PARTS, definition.name)) and not wraps
 
 
-def only_wraps(definition: Definition) -> bool:
-    """Whether it has no embedding or attention of its own, and so at most wraps a model that has."""
-    return not definition.has_attention and "Embedding(" not in definition.source
-
-
 def _is_recurrent(definition: Definition) -> bool:
     return any(re.search(r"nn\.(LSTM|GRU|RNN)", other.source) for other in definition.reach)
 
@@ -51,17 +51,19 @@ def _is_a_trainer(definition: Definition) -> bool:
     held = [other for other in definition.refers_to if holds_attention(other)]
     whole = len(held) == 1 and any("Embedding(" in other.source for other in held[0].reach)
     trains = "training_step" in vars(definition.value) and not _has_entry_point(definition)
-    return trains and whole and only_wraps(definition)
+    return trains and whole and not definition.has_attention and "Embedding(" not in definition.source
+
+
+def _is_an_interface(definition: Definition) -> bool:
+    return bool(re.fullmatch(r"((super|raise NotImpl|pass|\.\.\.).*\n?)*", definition.source))
 
 
 def looks_like_a_part(definition: Definition) -> bool:
-    """If so, and it cannot be bound, the run is incomplete."""
+    """If so, every call is tried on it, and an error that no guess can have caused is its crash."""
     if _is_recurrent(definition) or not definition.is_module:
         is_script = re.match("test|demo|example", definition.name) and not parameters(definition.value)
         return definition.has_attention and not _is_recurrent(definition) and not is_script
-    if definition.value.__subclasses__() and re.fullmatch(r"((super|raise NotImpl|pass).*\n?)+", definition.source):
-        return False  # an interface
-    if _is_a_trainer(definition):
+    if (definition.value.__subclasses__() and _is_an_interface(definition)) or _is_a_trainer(definition):
         return False
     if re.search(_AROUND, definition.name) and not holds_attention(definition):
         return False
@@ -90,7 +92,38 @@ def _has_entry_point(definition: Definition) -> bool:
     return any(function.__name__ in ("forward", "__call__", "call", "decode") for function in definition.functions)
 
 
+def is_named_for_a_transformer(definition: Definition) -> bool:
+    return bool(re.search(rf"{_WHOLES}|att(n|ention)|head\b|^mha", definition.name)) or is_named_a_part(definition)
+
+
+def is_a_loss(definition: Definition) -> bool:
+    """A module that scores an output, and has no attention or weights of a model's."""
+    scores = re.search("(?i)loss|criterion|smooth", definition.name) or re.search(_SCORING, definition.source)
+    named = re.search(_AROUND, definition.name)
+    has_layers = any(re.search(r"nn\.(Linear|Conv|Embedding|LSTM|GRU)", other.source) for other in definition.reach)
+    return definition.is_module and bool(scores and (named or not has_layers)) and not holds_attention(definition)
+
+
+def is_never_called(definition: Definition) -> bool:
+    """A module only in name: a base class for others, a trainer around one model, or a helper with no layers."""
+    if definition.value.__subclasses__() and (_is_an_interface(definition) or not _has_entry_point(definition)):
+        return True
+    has_methods = any(function.__name__ != "__init__" for function in definition.functions)
+    is_helper = (
+        has_methods
+        and not re.search(r"nn\.[A-Z]", definition.source)
+        and not any(d.is_module for d in definition.refers_to)
+    )
+    may_be_misspelt = misspelt_forward(definition) or looks_like_a_part(definition)
+    return _is_a_trainer(definition) or (is_helper and not _has_entry_point(definition) and not may_be_misspelt)
+
+
+def misspelt_forward(definition: Definition) -> str | None:
+    return next(iter(get_close_matches("forward", [function.__name__ for function in definition.functions], 1)), None)
+
+
 def is_candidate(definition: Definition) -> bool:
+    """Whether it may take sequences, and so is worth a search for its call."""
     source = definition.source
     if not definition.is_class:
         return (definition.has_attention or definition.has_sinusoids) and not re.search(_BUSY, source)
@@ -99,7 +132,7 @@ def is_candidate(definition: Definition) -> bool:
         return runs and definition.has_attention and not re.search(_BUSY, source)
     runs |= definition.value.forward is not nn.Module.forward or definition.has_attention
     runs |= all(f"self.{half} =" in source for half in ("encoder", "decoder"))
-    return runs and not _is_recurrent(definition) and ("Conv2d" not in source or holds_attention(definition))
+    return runs and ("Conv2d" not in source or holds_attention(definition))
 
 
 def is_factory(definition: Definition) -> bool:
@@ -109,8 +142,8 @@ def is_factory(definition: Definition) -> bool:
     made = {other.name for other in definition.refers_to if other.is_module}
     nodes = list(ast.walk(definition.trees[0]))
 
-    def mentions(node: ast.AST, names: set[str]) -> bool:
-        return any(getattr(part, "id", getattr(part, "attr", None)) in names for part in ast.walk(node))
+    def mentions(node: ast.AST, wanted: set[str]) -> bool:
+        return any(getattr(part, "id", getattr(part, "attr", None)) in wanted for part in ast.walk(node))
 
     targets = (target for n in nodes if isinstance(n, ast.Assign) and mentions(n.value, made) for target in n.targets)
     held = {target.id for target in targets if isinstance(target, ast.Name)}
@@ -121,14 +154,25 @@ def is_factory(definition: Definition) -> bool:
 
 
 def is_mask_builder(name: str, source: str) -> bool:
-    named = re.search(r"(?i)mask|subsequent|causal|peak|look_?ahead", name)
-    return bool(named) and not re.search(rf"{_BUSY}|rand|softmax", source)
+    """Whether a function may make a mask for attention, by its name or by a triangle in it."""
+    suggests = re.search(r"(?i)mask|subsequent|causal|peak|look_?ahead", name) or re.search(r"\btri[lu]\(", source)
+    return bool(suggests) and not re.search(rf"{_BUSY}|rand|softmax|argmax", source)
+
+
+def must_be_accounted_for(function: FunctionType) -> bool:
+    """For a function that suggests masks or positions: it takes something, and is no plot, metric or demonstration."""
+    return bool(parameters(function)) and not re.search(_NO_PART, function.__name__)
+
+
+def is_position_function(definition: Definition) -> bool:
+    named = re.search(r"pos\w*_(enc|emb|table)|posenc|sinusoid|rope|rotary|freqs_cis", names.words(definition.name))
+    return not definition.is_class and bool(named) and not re.search(_BUSY, definition.source)
 
 
 def is_table(definition: Definition) -> bool:
     """Whether it may return a table of positions. Rotations and a diffusion model's time steps use sinusoids too."""
     learned = definition.is_module and re.search("(?i)pos", definition.name)
-    positions = learned or any(other.has_sinusoids for other in definition.reach)
+    positions = learned or is_position_function(definition) or any(other.has_sinusoids for other in definition.reach)
     return (
         bool(positions)
         and not holds_attention(definition)

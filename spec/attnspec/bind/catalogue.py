@@ -2,6 +2,7 @@
 
 import ast
 import dis
+import inspect
 import keyword
 import re
 from collections.abc import Iterator
@@ -43,7 +44,7 @@ class Definition:
 
     @cached_property
     def functions(self) -> list[FunctionType]:
-        return list(functions_of(self.value)) if self.is_class else [self.value]
+        return list(functions_of(self.value)) if self.is_class else [inspect.unwrap(self.value)]
 
     @cached_property
     def trees_by_function(self) -> dict[FunctionType, ast.FunctionDef]:

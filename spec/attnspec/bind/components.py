@@ -10,14 +10,15 @@ from attnspec.bind import names
 from attnspec.bind.calls import Plan, plans
 from attnspec.bind.catalogue import Definition
 from attnspec.bind.crashes import is_inherent
+from attnspec.bind.lengths import longest
 from attnspec.bind.masks import ADDITIVE, Masks, first_form, settle
 from attnspec.bind.scales import innocent
 from attnspec.bind.script import Binding, Unbound
 from attnspec.bind.search import Found, Search
 from attnspec.bind.signatures import Argument
 from attnspec.bind.slots import is_named, parameters
-from attnspec.bind.trials import BUDGET, Guess, Trial
-from attnspec.observe.observation import is_refusal
+from attnspec.bind.trials import BUDGET, Bench, Guess, Trial
+from attnspec.observe.errors import is_refusal
 from attnspec.observe.scores import Scores
 from attnspec.observe.source import functions_of
 
@@ -28,9 +29,11 @@ def bindings(search: Search, found: Found, definition: Definition) -> Iterator[B
     built = search.bench.specimen(found.trial.guess).module
     alone = is_alone(found.trial)
     ways = [(found, _meant_causal(found, definition, built) and not _has_switch(search))]
+    turned: list[tuple[Found, bool]] = []
     if alone:
         found = _on_one_sequence(search, found, built) or found
-        ways += [(found, False)] * (found is not ways[0][0]) + list(_turned_flags(search, found))
+        turned = list(_turned_flags(search, found))
+        ways += [(found, False)] * (found is not ways[0][0]) + turned
     settled = [(way, causal, _settled(search, way, alone)) for way, causal in ways]
     understood = {argument for *_, masks in settled for argument in (*masks.forms, *masks.switches)}
     puzzling = [argument for argument in settled[0][2].puzzling if argument not in understood]
@@ -42,7 +45,16 @@ def bindings(search: Search, found: Found, definition: Definition) -> Iterator[B
         for binding in _written(search, way, causal, masks):
             binding.options["positions"] = not _was_given_embeddings(search)
             binding.options["masks"] = not puzzling  # a mask that is left out would look like a fault
+            if masks.forms and any(way is other for other, _ in turned):
+                binding.options["trains"] = False  # with dropout, torch refuses a mask beside its causal flag
             yield binding
+
+
+def trains_without_masks(bench: Bench, binding: Binding) -> bool:
+    """If so, an error in training mode may come from the form that was guessed for a mask."""
+    plan = binding.plan
+    bare = plan and plan.pinned(dict.fromkeys(plan.masks, "None"))
+    return bool(bare and not bench.tour(replace(binding.guess, body=bare.body())).training.error)
 
 
 def _puzzled(search: Search, found: Found, plan: Plan, argument: Argument, definition: Definition) -> Binding | Unbound:
@@ -61,7 +73,7 @@ def _puzzled(search: Search, found: Found, plan: Plan, argument: Argument, defin
     if tested or (not isinstance(trial.error, AttributeError) and is_inherent(search, trial, definition.catalogue)):
         return Binding(trial.guess, options={"certain": True})
     reason = f"No shape or polarity of `{argument.name}` ran and hid what a mask should."
-    return Unbound(definition.name, f"{reason} Run `attnspec bind`, and pass the mask in the adapter it prints.")
+    return Unbound(definition.name, f"{reason} Pass the mask yourself in an adapter: see docs/adapters.md.")
 
 
 def _was_given_embeddings(search: Search) -> bool:
@@ -137,8 +149,9 @@ def _written(search: Search, found: Found, causal: bool, masks: Masks) -> Iterat
     projected, crash = _with_projection(search, guess, masks.plan)
     if crash:
         yield Binding(crash, options={"certain": True})
-    body = projected.body()
-    yield Binding(replace(guess, body=body), options={"causal": causal and not callers}, remarks=remarks, keeps=keeps)
+    options: dict[str, object] = {"causal": causal and not callers, "longest": longest(search, found.choice)}
+    whole = replace(guess, body=projected.body())
+    yield Binding(whole, options=options, remarks=remarks, keeps=keeps, plan=projected, choice=found.choice)
 
     # Given no mask, it may make one of its own, which a mask that hides nothing would replace.
     left_out = all(plan.values[argument] in (None, "None") for argument in plan.masks)

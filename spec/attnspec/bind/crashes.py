@@ -16,11 +16,10 @@ from attnspec.bind.search import Found, Search
 from attnspec.bind.settings import SIZES
 from attnspec.bind.trials import Trial, numbers_in
 from attnspec.cases import TOKENS
-from attnspec.loader import AbsentError
+from attnspec.observe.errors import is_obstacle, is_refusal
 from attnspec.observe.frames import raised_at
-from attnspec.observe.graph import Unreadable, is_dense
-from attnspec.observe.handover import is_projected_mask
-from attnspec.observe.observation import is_refusal
+from attnspec.observe.graph import is_dense
+from attnspec.observe.handover import is_miscounted_result, is_projected_mask
 from attnspec.observe.source import text_at
 from attnspec.observe.specimen import Pass
 from attnspec.subject import Place
@@ -42,12 +41,12 @@ _MADE = ("part", "given", "config")  # roles of arguments that are calls, whose 
 def is_inherent(search: Search, trial: Trial, catalogue: Catalogue) -> bool | None:
     """For an error whose kind tells: whether the code would raise it whatever a caller passed."""
     error = trial.error
-    if not error or isinstance(error, Unreadable | AbsentError) or is_refusal(error) or "Absent" in str(error):
+    if not error or is_obstacle(error) or is_refusal(error) or "Absent" in str(error):
         return False
     place, parts = raised_at(error, ""), _has_guessed_objects(search) or "Vocabulary" in str(error)
     if isinstance(error, NameError) and not isinstance(error, UnboundLocalError):
         return "import *" not in "".join(linecache.getlines(place.file or ""))
-    if re.search(_MISUSED, str(error)):
+    if re.search(_MISUSED, str(error)) or (trial.run and is_miscounted_result(trial.run.tape.stack, error)):
         return True
     if re.search(_MISBUILT, str(error)):
         chosen = any(slot.role in ("activation", "unknown") and slot.text({}) for slot in search.slots)

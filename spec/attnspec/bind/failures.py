@@ -2,38 +2,81 @@
 
 from dataclasses import replace
 
-from attnspec.bind.catalogue import Catalogue
+from attnspec.bind.candidates import misspelt_forward
+from attnspec.bind.catalogue import Definition
 from attnspec.bind.crashes import is_certain
 from attnspec.bind.script import Binding, Unbound
 from attnspec.bind.search import Found, Search
+from attnspec.confinement import may_be_refusal
+from attnspec.loader import AbsentError
+from attnspec.loader.modules import is_installed
+from attnspec.observe.errors import Mismatch, Opaque, Unreadable, describe, is_refusal
 from attnspec.observe.frames import raised_at
-from attnspec.observe.graph import Mismatch, Unreadable
-from attnspec.observe.observation import describe
 
-_ADAPTER = "write an adapter: see docs/adapters.md."
+ADAPTER = "write an adapter: see docs/adapters.md."
 
 
-def failure(search: Search, found: Found | None, name: str, catalogue: Catalogue) -> Binding | Unbound:
+def failure(search: Search, found: Found | None, definition: Definition, may_crash: bool) -> Binding | Unbound:
     """A binding that shows a crash, or the reason why there is none."""
+    name = definition.name
     if found and found.trial.sites is not None:
-        return Unbound(name, f"It ran, but no part of a Transformer was seen in it. If it has one, {_ADAPTER}")
+        return unseen(name, "no part of a Transformer was seen in it")
     if found is None or (error := found.trial.error) is None:
-        return Unbound(name, f"It has no `forward` whose call could be worked out. To check it, {_ADAPTER}")
+        return without_forward(definition)
     crashes = []
-    for each in (search.first or found, found):  # other arguments may only have led past a real crash
+    for each in (search.first or found, found) if may_crash else ():  # other arguments may only lead past a real crash
         guess, error = each.trial.guess, each.trial.error or error
         place = raised_at(error, name)
         crash = Binding(replace(guess, body=guess.body or ("return module",)), options={"certain": True})
         crash.stops_at = (place.file, place.line, type(error))
         crashes.append(crash)
         plainly = place.file and (each is found or not each.trial.run)
-        if isinstance(error, Mismatch) or (plainly and is_certain(search, each, error, place, catalogue)):
+        if isinstance(error, Mismatch) or (plainly and is_certain(search, each, error, place, definition.catalogue)):
             return crash
-    tried = Binding(guess).assumed.removesuffix(", called as ")
+    tried = Binding(found.trial.guess).assumed.removesuffix(", called as ")
+    if isinstance(error, Opaque):
+        return Unbound(name, f"It ran, but {error}. Offer the attention as a kernel: see docs/porting.md.")
     if isinstance(error, Unreadable):
         return Unbound(name, f"It ran as {tried}, but {error}.")
-    where = f" at {place.cited}, in {place.component}" if place.line else ""
     built = any(slot.role == "part" for slot in search.slots)
     remedy = "Check the file that builds it from its parts, or give" if built else "Give"
-    remedy += f" the constructor call, as in `attnspec check 'FILE:{name}(...)'`, or {_ADAPTER}"
-    return Unbound(name, f"The best guess, {tried}, raised {describe(error).rstrip('.')}{where}. {remedy}", crashes)
+    remedy += f" the constructor call, as in `attnspec check 'FILE:{name}(...)'`, or {ADAPTER}"
+    return Unbound(name, f"The best guess, {tried}, {stopped_by(error, remedy)}", crashes)
+
+
+def unseen(name: str, why: str) -> Unbound:
+    return Unbound(name, f"It ran, but {why}. Name the classes that you want checked, or {ADAPTER}")
+
+
+def without_forward(definition: Definition) -> Unbound:
+    near = misspelt_forward(definition)
+    if near and near != "forward":
+        return Unbound(definition.name, f"It has no `forward`. If `{near}` is meant to be that, rename it.")
+    if not near:
+        return Unbound(
+            definition.name, f"It has no `forward`. Write one, or, if it is called in another way, {ADAPTER}"
+        )
+    return Unbound(definition.name, f"It has no `forward` whose call could be worked out. To check it, {ADAPTER}")
+
+
+def stopped_by(error: BaseException, remedy: str) -> str:
+    """What was raised and where, with the advice that fits. `remedy` is for an error that a guess may have caused."""
+    place = raised_at(error, "")
+    where = f" at {place.cited}, in {place.component}" if place.line else ""
+    if package := _missing_package(error):
+        return f"needs the package `{package}`{where}. Install it where attnspec runs, and check again."
+    if isinstance(error, NotImplementedError) and is_refusal(error):
+        remedy = "Finish it, or name the classes that you want checked."
+    elif isinstance(error, FileNotFoundError):
+        remedy = f"If the model can do without that file, give its constructor call, or {ADAPTER}"
+    elif may_be_refusal(error):
+        remedy = "A check can change no file of yours, and reach no network. Leave that step to the training script."
+    return f"raised {describe(error).rstrip('.')}{where}. {remedy}"
+
+
+def _missing_package(error: BaseException) -> str | None:
+    if isinstance(error, AbsentError):
+        package = (error.absent.package or "").partition(".")[0]
+    else:
+        package = (error.name or "").partition(".")[0] if isinstance(error, ModuleNotFoundError) else ""
+    return package if package and not is_installed(package) else None

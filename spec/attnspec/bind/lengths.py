@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING
 from torch import Tensor, nn
 
 from attnspec.bind import names
+from attnspec.bind.slots import Choice
 from attnspec.bind.trials import Guess, numbers_in
 from attnspec.cases import Sizes
+from attnspec.observe.errors import is_refusal
 from attnspec.observe.frames import raised_at
-from attnspec.observe.observation import is_refusal
 from attnspec.observe.source import text_at
 from attnspec.observe.specimen import members
 
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 _TIED_LENGTH = 9
 _LONGEST = 256
+_LONGEST_TRIED = 512
 
 
 def lengths(search: "Search", guess: Guess, built: object) -> Iterator[Guess]:
@@ -55,3 +57,18 @@ def lengths(search: "Search", guess: Guess, built: object) -> Iterator[Guess]:
 
 def tied_lengths(sizes: Sizes) -> Sizes:
     return replace(sizes, L=_TIED_LENGTH, S=_TIED_LENGTH, max_len=_TIED_LENGTH)
+
+
+def longest(search: "Search", choice: Choice) -> int | None:
+    """The longest sequence that the code says that it takes. Of several limits, the lowest; a long one is shortened."""
+    stated = {
+        slot.name: min(slot.usual or Sizes.max_len, Sizes.max_len)
+        for slot in search.slots
+        if slot.text(choice) == "s.max_len"
+    }
+    for name, value in search.around.values.items():
+        is_shortened = any(f"{name!r}, s.max_len" in setting for setting in search.around.settings)
+        if type(value) is int:
+            stated[name] = Sizes.max_len if is_shortened else value
+    limit = min((length for name, length in stated.items() if names.is_a_limit_on_length(name)), default=0)
+    return limit if Sizes.S < limit <= _LONGEST_TRIED else None

@@ -14,12 +14,14 @@ from attnspec.bind.signatures import Argument
 from attnspec.bind.trials import Trial
 from attnspec.cases import Scenario
 from attnspec.diagnose.masks import is_borrowed
+from attnspec.observe.errors import Unreadable
 from attnspec.observe.frames import raised_at
-from attnspec.observe.graph import Unreadable
 from attnspec.observe.masking import asked
 from attnspec.observe.scores import Scores
 from attnspec.observe.sites import Site
 from attnspec.observe.source import text_at
+from attnspec.observe.specimen import Pass
+from attnspec.observe.tape import Node
 from attnspec.oracle import Array
 
 Attempt = Callable[[Plan, Scenario], Trial]
@@ -158,12 +160,16 @@ def _grids(trial: Trial) -> list[Array]:
         return []
 
 
+def _tags(run: Pass) -> list[Node]:
+    """The copies by which the mask that is being tried is marked on the tape."""
+    return [node for node in run.tape.nodes if node.op == "clone" and node.call is run.tape.stack.root]
+
+
 def _fit(form: Form, trial: Trial, usual: list[Site], before: list[Array], opened: Callable[[], list[Array]]) -> Fit:
     """The best that the form does in any one attention."""
     if not trial.sites or not trial.run or [site.h for site in trial.sites] != [site.h for site in usual]:
         return Fit.RAISES
-    tape, inputs = trial.run.tape, trial.run.inputs
-    tags = [node for node in tape.nodes if node.op == "clone" and node.call is tape.stack.root]
+    tags, inputs = _tags(trial.run), trial.run.inputs
     best, padded = Fit.NO_EFFECT, trial.run.padding()
     for number, site in enumerate(trial.sites):
         scores = Scores(site)
@@ -278,11 +284,26 @@ def _is_a_switch(plan: Plan, argument: Argument, attempt: Attempt) -> bool:
     return any(a.shape == b.shape and a.any() and (b & ~a).any() for a, b in zip(on, off, strict=False))
 
 
+def is_named_a_mask(name: str) -> bool:
+    return bool(re.search("(?i)mask|lens?$|length|pad", name)) and not re.search(_OTHER_MASKS, name)
+
+
+def _is_put_on_scores(plan: Plan, argument: Argument, fits: dict[Form, Fit], attempt: Attempt) -> bool:
+    """Whether the code uses it to pick cells of an attention's scores, even if it then drops the result."""
+    form = next((form for form, fit in fits.items() if fit is not Fit.RAISES), None)
+    trial = form and attempt(plan.given(argument, f"({form.text}).clone()"), "masked")
+    if not trial or not trial.run or not trial.sites or re.search(_OTHER_MASKS, argument.name):
+        return False
+    scores = {node for site in trial.sites for node in (*site.products, *site.path)}
+    fills = (n for n in trial.run.graph.live if n.op in ("masked_fill", "where") and scores & set(n.live_parents))
+    return any(constant.follows(tag) for fill in fills for constant in fill.constants for tag in _tags(trial.run))
+
+
 def settle(plan: Plan, usual: Trial, attempt: Attempt, alone: bool) -> Masks:
     """Give each mask parameter the form that hides what it should. One that has no effect is passed all the same."""
     found, sites = Masks(plan), usual.sites or []
     unexplained: dict[Argument, dict[Form, Fit]] = {}
-    for argument in plan.masks:
+    for argument in (*plan.masks, *plan.spare):
         hidden = (
             found.forms
             or any(plan.values[a] not in (None, "None") for a in plan.masks)
@@ -291,14 +312,14 @@ def settle(plan: Plan, usual: Trial, attempt: Attempt, alone: bool) -> Masks:
         before = (_grids(attempt(found.plan, "masked")) if hidden else []) or _grids(usual)
         if not sites or [grid.shape[-1] for grid in before] != [site.S for site in sites]:
             break
-        if _is_a_switch(found.plan, argument, attempt):
+        if argument in plan.masks and _is_a_switch(found.plan, argument, attempt):
             found.plan = found.plan.given(argument, "True")
             found.switches.append(argument)
             continue
         fits = _fits(found.plan, argument, usual, before, attempt, alone)
         if best := _best(fits):
             found.take(argument, best)
-        elif re.search("(?i)mask|lens?$|length|pad", argument.name) and not re.search(_OTHER_MASKS, argument.name):
+        elif is_named_a_mask(argument.name) or _is_put_on_scores(found.plan, argument, fits, attempt):
             unexplained[argument] = fits
 
     two = bool({"memory", "source", "k"} & set(usual.guess.inputs))

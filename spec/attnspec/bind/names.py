@@ -116,6 +116,15 @@ def switches_causality(name: str) -> bool:
     return bool(re.search("causal|mask|decoder|autoregress|future", words(name)))
 
 
+def is_a_limit_on_length(name: str) -> bool:
+    """A count of positions is none, since such a table may keep some rows for padding."""
+    return bool(re.search(r"max.*(len|seq)|^(block_size|n_ctx|context_(len|length|size)|seq_len)$", words(name)))
+
+
+def is_about_a_cache(name: str) -> bool:
+    return bool(re.search(r"cache|past|^prev|(^|_)kvs?($|_)|^mems$|(incremental|layer)_state|history", words(name)))
+
+
 def is_surely_d_model(name: str) -> bool:
     """And not just some width."""
     return bool(re.search(r"model|emb|^(d|dim|size|width|d_in|features|channels|units)$", words(name)))

@@ -3,7 +3,9 @@
 import re
 from dataclasses import asdict, dataclass, field
 
+from attnspec.bind.calls import Plan
 from attnspec.bind.names import words
+from attnspec.bind.slots import Choice
 from attnspec.bind.trials import Guess
 from attnspec.cases import Sizes
 
@@ -23,6 +25,8 @@ class Binding:
     remarks: list[str] = field(default_factory=list)
     keeps: set[bool] = field(default_factory=set)  # for each of its masks, whether True keeps a key
     stops_at: object = None  # for a crash, the line and the kind of error
+    plan: Plan | None = None  # of its call, where that is worth varying
+    choice: Choice = field(default_factory=dict)  # of its constructor
 
     @property
     def assumed(self) -> str:
@@ -42,7 +46,9 @@ class Binding:
         if guess.settings:
             arguments.append(f"settings=lambda s: [{', '.join(guess.settings)}]")
         arguments += [
-            f"{key}={value!r}" for key, value in self.options.items() if bool(value) != (key in ("masks", "positions"))
+            f"{key}={value!r}"
+            for key, value in self.options.items()
+            if bool(value) != (key in ("masks", "positions", "trains"))
         ]
         inside = ", ".join(arguments)
         inside = inside if len(inside) < 95 else "".join(f"\n    {argument}," for argument in arguments) + "\n"
@@ -59,6 +65,13 @@ class Unbound:
 
     def text(self, function: str) -> str:
         return f"{function} = attnspec.unchecked({self.name!r}, {self.reason!r})"
+
+
+@dataclass
+class Remark:
+    """Something for the report to note, which changes no verdict."""
+
+    text: str
 
 
 def named(bindings: list[Binding | Unbound]) -> dict[str, Binding | Unbound]:

@@ -12,7 +12,7 @@ from attnspec.bind.builds import builds, widths_in_the_error
 from attnspec.bind.calls import LAYOUTS, Plan, layouts, plans
 from attnspec.bind.lengths import lengths, tied_lengths
 from attnspec.bind.masks import get_through
-from attnspec.bind.signatures import entry_points
+from attnspec.bind.signatures import Argument, entry_points
 from attnspec.bind.slots import Choice, Slot, Template
 from attnspec.bind.surroundings import Surroundings, own_sizes
 from attnspec.bind.trials import GOOD, Bench, Exhausted, Guess, Trial
@@ -35,6 +35,7 @@ class Search:
         self.best: Found | None = None
         self._walls: set[object] = set()  # errors that no mask leads past
         self.first: Found | None = None  # the best with the likeliest arguments
+        self.pinned: dict[Argument, str] = {}  # what every call is to pass
 
     def attempt(
         self, guess: Guess, plan: Plan, scenario: Scenario = "open", padding: dict[str, int] | None = None
@@ -132,7 +133,7 @@ class Search:
 
     def calls(self, choice: Choice, guess: Guess, candidates: list[Plan]) -> None:
         """Those that take the same inputs are tried in every order, then at equal lengths, before any with fewer."""
-        for inputs, group in groupby(candidates, key=lambda plan: plan.inputs):
+        for inputs, group in groupby((plan.pinned(self.pinned) for plan in candidates), key=lambda plan: plan.inputs):
             orders, sizes = list(group), guess.sizes
             for length in dict.fromkeys([sizes.S, sizes.L] if inputs & {"memory", "source", "k"} else [sizes.S]):
                 trials = []

@@ -13,6 +13,7 @@ REQUIRED = inspect.Parameter.empty
 WIDTHS = ("d_model", "h", "d_k", "d_v", "d_ff")
 GUESSES = ("d_model", "h", "d_ff", "N", "vocab", "max_len", "dropout")
 VOCABULARY = "attnspec.Vocabulary(s.vocab)"
+FEWER_HEADS = "s.h // 2"
 OPTIONS: dict[str, list[Option]] = {
     "d_model": ["s.d_model", "s.d_k"],
     "hidden": ["s.d_model", "s.d_ff"],
@@ -20,7 +21,7 @@ OPTIONS: dict[str, list[Option]] = {
     "d_v": ["s.d_v", "s.d_model"],
     "d_ff": ["s.d_ff"],
     "h": ["s.h"],
-    "kv_heads": ["s.h // 2", "s.h"],
+    "kv_heads": [FEWER_HEADS, "s.h"],
     "N": ["s.N"],
     "vocab": ["s.vocab", VOCABULARY, "None"],
     "max_len": ["s.max_len"],
@@ -77,6 +78,19 @@ def _is_replaceable(role: str, value: object) -> bool:
 
 def slot_for(name: str, known: Known, hint: str = "") -> Slot:
     """The small size if the name suggests one, and else what the code has."""
+    slot = _slot_for(name, known, hint)
+    if isinstance(known.value, bool):
+        slot.turned = str(not known.value)
+    elif slot.role == "flag":
+        slot.turned = str(slot.options[1])
+    elif known.value is None and names.setting(name) == "kv_heads":
+        slot.turned = FEWER_HEADS
+    elif type(known.value) is int:
+        slot.usual = known.value
+    return slot
+
+
+def _slot_for(name: str, known: Known, hint: str) -> Slot:
     role, value = names.setting(name), known.value
     if value is not REQUIRED and not isinstance(value, Absent):
         if role and _is_replaceable(role, value):

@@ -36,6 +36,7 @@ class Argument:
     positional: bool
     within: "Argument | None" = None  # the dict or tuple of which it is an item; a tuple's items are positional
     packed: str = ""  # how its own items are written
+    flag: bool | None = None  # its default, if that is True or False
 
 
 @dataclass
@@ -101,7 +102,8 @@ def _signature(method: str, function: object, sizes: Sizes) -> Signature:
         packed, items = _items(tree, name) if tree and role != "none" and (required or role == "mask") else ("", [])
         if maker := required and getattr(getattr(function, "__self__", None), f"init_{name}", None):
             packed, items = f"{method}.init_{name}({{}})", [p.name for p in parameters(maker) if is_named(p)]
-        argument = Argument(method, name, required, positional, None, "{}" if only_starred else packed)
+        flag = parameter.default if isinstance(parameter.default, bool) else None
+        argument = Argument(method, name, required, positional, None, "{}" if only_starred else packed, flag)
         in_order = packed == "({})" or bool(maker)
         for item in items:
             known_as = f"{name}_{item}" if in_order and role == "mask" else item  # a mask's items are masks

@@ -16,6 +16,8 @@ class Slot:
     sure: bool = True  # the first option is no mere guess
     positional: bool = False
     own: bool = False  # the second option is the value that the code has for it
+    turned: str | None = None  # for a flag, its other value
+    usual: int | None = None  # for a size, the code's own
 
     def text(self, choice: Choice) -> str | None:
         option = choice.get(self, self.options[0])

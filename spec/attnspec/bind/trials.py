@@ -13,10 +13,11 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from attnspec.cases import INPUTS, Scenario, Sizes
+from attnspec.observe.errors import Mismatch, Opaque, Unreadable
 from attnspec.observe.frames import GENERATED, users_frames
-from attnspec.observe.graph import Mismatch, Unreadable, on_source_side
+from attnspec.observe.graph import on_source_side
 from attnspec.observe.sites import Site
-from attnspec.observe.specimen import MOST_PARAMETERS, Pass, Recipe, Specimen, members
+from attnspec.observe.specimen import MOST_PARAMETERS, Pass, Recipe, Specimen, Tour, members
 from attnspec.observe.wiring import Wiring
 
 BUDGET = 1200  # guesses for one class; a call that fails costs about a millisecond
@@ -98,7 +99,8 @@ class Trial:
     @property
     def is_final(self) -> bool:
         """Whether no other guess could do better."""
-        return isinstance(self.error, Mismatch) and self.error.cause == "return-missing"
+        returns_nothing = isinstance(self.error, Mismatch) and self.error.cause == "return-missing"
+        return returns_nothing or isinstance(self.error, Opaque)
 
     @property
     def obstacle(self) -> object:
@@ -198,6 +200,10 @@ class Bench:
         if isinstance(self._built[1], Exception):
             raise self._built[1]
         return self._built[1].resized(guess.sizes)
+
+    def tour(self, guess: Guess) -> Tour:
+        """Raises what the constructor raises."""
+        return Tour(self.specimen(guess), self.call(guess))
 
     def attempt(self, guess: Guess, scenario: Scenario = "open", padding: dict[str, int] | None = None) -> Trial:
         self.left -= 1 + self._weight // 10_000_000

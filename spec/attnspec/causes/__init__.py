@@ -16,6 +16,7 @@ class Cause:
     help: str
     wrong: str = ""  # for a variant, the variant's code
     right: str = ""
+    defect: bool = False  # nobody means it, so it counts even where a flag asks for it
 
 
 @cache

@@ -8,12 +8,16 @@ from attnspec.rules import NotApplicable, clause
 @clause("dropout.evaluation", paper="5.4", why=why.random_in_eval)
 def test_evaluation_is_deterministic(model):
     """In evaluation mode nothing is dropped, whatever the rate."""
+    if not model.has_dropout and not model.random_in_eval():
+        raise NotApplicable
     assert not model.random_in_eval()
 
 
 @clause("dropout.training", paper="5.4", why=why.idle_in_training)
 def test_training_drops_out(model):
     """In training mode every dropout works, also after an evaluation."""
+    if not (model.has_dropout and model.trains):
+        raise NotApplicable
     assert not model.idle_in_training()
 
 

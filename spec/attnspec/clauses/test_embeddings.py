@@ -1,5 +1,7 @@
 """§3.4 and §3.5: embeddings, positions and logits."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from attnspec import oracle
@@ -74,6 +76,8 @@ def test_a_shift_is_a_rotation(embedding):
 @clause("positions.buffer", source="PyTorch", why=why.loose_table)
 def test_the_table_moves_with_the_model(embedding):
     """A stored table is a buffer, so that it follows the model to its device."""
+    if not embedding.has_table:
+        raise NotApplicable
     assert embedding.loose is None
 
 
@@ -82,4 +86,7 @@ def test_d_model_may_be_odd(resizable):
     """The formula holds for an odd d_model too, where the last column is a sine."""
     if not (resizable.is_table and "d_model" in resizable.free):
         raise NotApplicable
-    assert not any(whole.odd_width(resizable))
+    odd = replace(resizable.sizes, d_model=resizable.sizes.d_model + 1)
+    if resizable.is_refused(odd):
+        raise NotApplicable
+    assert resizable.failure(odd) is None

@@ -37,8 +37,19 @@ def test_a_decoder_does_not_see_the_future(attention):
     over_all_keys(attention)
     if not why.must_be_causal(attention):
         raise NotApplicable
-    sees = attention.masking("masked").sees
-    assert not sees[0].all()
+    unpadded_sample = attention.masking("masked").sees[0]
+    assert not np.triu(unpadded_sample, 1).any()
+
+
+@clause("mask.training", paper="3.2.3", why=why.in_training)
+def test_training_hides_what_evaluation_hides(attention):
+    """A key that is hidden from a real query in evaluation mode is hidden in training mode too."""
+    over_all_keys(attention)
+    usual = attention.masking("masked")
+    if usual.sees.all() or not attention.trains:
+        raise NotApplicable
+    training = attention.masking_in_training() or usual
+    assert not (training.sees & ~usual.sees).swapaxes(1, 2)[usual.real].any()
 
 
 @clause("mask.given", paper="3.2.3", why=why.given)
@@ -109,3 +120,4 @@ def test_the_fill_fits_in_float16(attention):
 def test_a_mask_builder_agrees_with_its_attention(mask_builder):
     """Read as the attention reads it, a built mask is the causal one, a padding mask, or both together."""
     assert why.is_valid(mask_builder, mask_builder.allows)
+    assert not (mask_builder.has_triangle and mask_builder.allows[0].all())

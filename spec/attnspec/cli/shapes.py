@@ -44,11 +44,13 @@ def run(arguments: Namespace) -> int:
 
 def _tables(sizes: dict[str, int], target: str) -> list[ShapeTable]:
     from attnspec.adapter import TorchComponent, unchecked
-    from attnspec.checker import cited, offers_of
+    from attnspec.checker import cited, inventory_of
     from attnspec.observe.shapes import shape_tables
 
-    with offers_of(target) as offers:
+    with inventory_of(target) as inventory:
+        offers = list(inventory.offers())
         recipes = [offer.recipe for offer in offers if isinstance(offer, TorchComponent) and offer.padding is None]
+        recipes = [recipe for recipe in recipes if not recipe.flag]
         if target == "attnref":
             recipes = [recipe for recipe in recipes if recipe.name == "MultiHeadAttention"][:1]
         tables, reasons = shape_tables([replace(r, sizes=replace(r.sizes, **sizes)) for r in recipes], sizes)

@@ -131,9 +131,16 @@ def _fulfil(work: Call, future: Future[Any]) -> None:
         future.set_result(work())
     except BaseException as error:
         for each in chain(error):  # or the code's objects would be finalised by whoever drops the traceback
-            traceback.clear_frames(each.__traceback__)
+            _clear_frames(each)
         if not future.done():
             future.set_exception(error)
+
+
+def _clear_frames(error: BaseException) -> None:
+    """Before Python 3.13, a frame that was inspected keeps a copy of its variables until they are read again."""
+    traceback.clear_frames(error.__traceback__)
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        frame.f_locals  # noqa: B018
 
 
 def _interrupt(thread: threading.Thread) -> None:

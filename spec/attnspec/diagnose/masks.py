@@ -105,8 +105,30 @@ def _open_future(attention: Attention, place: Place, *unless: str) -> Diagnosis:
     return said("causal-missing", place, "lets every position see the whole future.", *unless)
 
 
+def _some_future(attention: Attention, masking: Masking) -> Iterator[Diagnosis]:
+    """A wrong triangle, or a mask that is disobeyed, is reported by the clause that it breaks."""
+    sees = masking.sees[0]
+    is_own_pattern = (sees == attention.masking("open").sees[0]).all() and not triangle(sees)
+    ahead = max(int(key - query) for query, key in np.argwhere(sees.any(0)))
+    text, unless = f"lets position i see position i+{ahead}.", () if is_own_pattern else ANY_FAULT
+    yield drawn(said("causal-sees-future", masking.built_at(), text, *unless), np.tril(sees), sees)
+
+
+def in_training(attention: Attention) -> Iterator[Diagnosis]:
+    usual, training = attention.masking("masked"), attention.masking_in_training()
+    assert training
+    if (training.sees & ~usual.sees)[0].any():  # sample 0 has no padding
+        diagnosis = said("causal-missing", training.lost("causal")[1], "sees the future in training mode alone.")
+    else:
+        diagnosis = said("padding-leaks", training.lost("padding")[1], "sees padding in training mode alone.")
+    yield drawn(diagnosis, usual.sees, training.sees)
+
+
 def future(attention: Attention) -> Iterator[Diagnosis]:
     masking = attention.masking("masked")
+    if not masking.sees[0].all():
+        yield from _some_future(attention, masking)
+        return
     inside, place = masking.lost("causal")
     if inside and not attention.is_causal_in_training():
         diagnosis = said("mask-ignored", place, "has a causal mask that does not reach its softmax.")
@@ -152,7 +174,9 @@ def given(attention: Attention) -> Iterator[Diagnosis]:
         elif future_leaks:
             diagnosis = _open_future(attention, place)
         else:
-            unless = ["causal-missing"] * (attention.role == "decoder" or must_be_causal(attention))
+            unless = ["causal-missing", "causal-sees-future"] * (
+                attention.role == "decoder" or must_be_causal(attention)
+            )
             unless += ["cross-attention-wiring"] * any(p.reads != p.should_read for p in attention.projections)
             diagnosis = said(
                 "padding-leaks", place, "lets real positions see padding, though there is a mask for it.", *unless
@@ -253,7 +277,10 @@ def is_valid(builder: MaskBuilder, allows: Array) -> bool:
 def built(builder: MaskBuilder) -> Iterator[Diagnosis]:
     allows, place = builder.allows, builder.place
     expected = valid_masks(builder)[1 if (allows[0] == allows[0, 0, 0]).all() else 0]
-    if is_valid(builder, ~allows):
+    if builder.has_triangle and allows[0].all():
+        diagnosis = said("causal-missing", builder.joined_at, "makes a triangle, yet its mask hides no later position.")
+        expected = valid_masks(builder)[0]
+    elif is_valid(builder, ~allows):
         diagnosis = said(
             "mask-inverted", place, "marks the positions the other way round than the attention reads them."
         )

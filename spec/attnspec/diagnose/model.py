@@ -15,11 +15,17 @@ _SKIPPING = (
     "projection-missing",
 )
 _MISMATCHING = ("qkv-mixed-up", "cross-attention-mask", "cross-attention-wiring", "heads-split", "heads-merge")
+_WRONG_AXIS = ("attention-batch-axis", "pe-batch-axis", "mask-wrong-sample", "norm-axis")
 
 
 def crash(run: Run) -> Iterator[Diagnosis]:
     if run.crash:
         yield said("crash", run.crash.place, f"raises on valid input: {run.crash.text}")
+
+
+def training_crash(model: Model) -> Iterator[Diagnosis]:
+    if event := model.training_crash:
+        yield said("crash", event.place, f"raises in training mode: {event.text}")
 
 
 def mismatch(run: Run) -> Iterator[Diagnosis]:
@@ -35,7 +41,8 @@ def views(run: Run) -> Iterator[Diagnosis]:
 
 
 def devices(run: Run) -> Iterator[Diagnosis]:
-    yield said("device-hard-coded", run.devices[0], "names a GPU in its code, so it fails on a machine without one.")
+    for place in (run.devices or [])[:1]:
+        yield said("device-hard-coded", place, "names a GPU in its code, so it fails on a machine without one.")
 
 
 def width_failures(resizable: Resizable) -> Iterator[Event | None]:
@@ -58,14 +65,27 @@ def fixed_length(resizable: Resizable) -> Iterator[Diagnosis]:
         yield said("length-hard-coded", failure.place, f"works at one length only: {failure.text}")
 
 
-def batch_failure(resizable: Resizable) -> Event | None:
-    s = resizable.sizes
-    return resizable.failure(replace(s, B=s.B - 1 or Sizes.B))
-
-
 def batch(resizable: Resizable) -> Iterator[Diagnosis]:
-    if failure := batch_failure(resizable):
+    if failure := resizable.failure(resizable.sizes.other_batch()):
         yield said("length-hard-coded", failure.place, f"works at one batch size only: {failure.text}")
+
+
+def _raises(resizable: Resizable, sizes: Sizes, where: str) -> Iterator[Diagnosis]:
+    if failure := resizable.failure(sizes):
+        yield said("crash", failure.place, f"raises on {where}: {failure.text}", *_MISMATCHING, *_WRONG_AXIS)
+
+
+def one_sample(resizable: Resizable) -> Iterator[Diagnosis]:
+    return _raises(resizable, replace(resizable.sizes, B=1), "a batch of one")
+
+
+def one_position(resizable: Resizable) -> Iterator[Diagnosis]:
+    return _raises(resizable, replace(resizable.sizes, L=1, S=1), "a sequence of one position")
+
+
+def longest(resizable: Resizable) -> Iterator[Diagnosis]:
+    sizes = resizable.longest or resizable.sizes
+    return _raises(resizable, sizes, f"{sizes.L} positions, which it says that it takes")
 
 
 def unequal_lengths(resizable: Resizable) -> Iterator[Diagnosis]:

@@ -8,19 +8,20 @@ import numpy as np
 import torch
 
 from attnspec import oracle
-from attnspec.loader import AbsentError
 from attnspec.observe.blocks import observe_feed_forward, observe_norm
 from attnspec.observe.dependence import observe_dependence
 from attnspec.observe.embedding import observe_embeddings
+from attnspec.observe.errors import Mismatch, Unreadable, describe, is_obstacle, may_lack_an_argument
 from attnspec.observe.frames import raised_at
-from attnspec.observe.graph import Mismatch, Unreadable, on_source_side
+from attnspec.observe.graph import on_source_side
 from attnspec.observe.handover import mask_passed_at, swapped_at
 from attnspec.observe.inventory import inventory
 from attnspec.observe.learning import observe_logits
 from attnspec.observe.masking import is_padded
-from attnspec.observe.observation import Observation, describe
+from attnspec.observe.observation import Observation
+from attnspec.observe.sizes import observe_resizable
 from attnspec.observe.specimen import Recipe
-from attnspec.observe.wholes import observe_model, observe_resizable
+from attnspec.observe.wholes import observe_model
 from attnspec.parts import Attention, Embedding, Event, Resizable, Run
 from attnspec.result import Component, Options, Picture, ShapeTable
 from attnspec.rules import Unchecked
@@ -54,6 +55,9 @@ def observe(recipe: Recipe, assumed: str | None, options: Options) -> Subject:
         subject.parts += [("kernel", kernel) for kernel in observe_kernel(observation, options)]
     if observation.sizes.B == 1 and observation.attentions and not recipe.partial:
         subject.notes.append(f"{recipe.name} was run on one sample at a time, so padding was not checked.")
+    stop = observation.training.error or observation.masked_training.error
+    if stop and may_lack_an_argument(stop) and not recipe.partial:
+        subject.notes.append(f"{recipe.name} did not run to its end in training mode: {describe(stop).rstrip('.')}.")
     with suppress(Unchecked):  # the clauses will say so
         _illustrate(subject)
     return subject
@@ -63,16 +67,18 @@ def _stopped(recipe: Recipe, assumed: str | None, error: Exception) -> Subject:
     place = error.place if isinstance(error, Mismatch) else raised_at(error, recipe.name)
     checked = [Component(recipe.name, "unknown", True, None, assumed)]
     if isinstance(error, Mismatch):
-        return Subject(checked, [("run", Run(place, None, [], [], Event(place, str(error)), error.cause))])
-    if recipe.certain and place.file and not isinstance(error, Unreadable | AbsentError):
+        return Subject(checked, [("run", Run(place, mismatch=Event(place, str(error)), mismatch_cause=error.cause))])
+    if recipe.certain and place.file and not is_obstacle(error):
         crash = Event(place, describe(error))
         if passed := mask_passed_at(error) or swapped_at(error):
             crash = Event(passed[0], f"it passes {passed[1]}. At {place.cited}, {crash.text}")
-        return Subject(checked, [("run", Run(crash.place, crash, [], []))])
+        return Subject(checked, [("run", Run(crash.place, crash))])
     where = f" at {place.cited}, in {place.component}" if place.line else ""
     reason = f"It ran, but {error}." if isinstance(error, Unreadable) else f"{describe(error).rstrip('.')}{where}."
     reason = str(error) if isinstance(error, Unchecked) else reason
-    return Subject([] if recipe.partial else [Component(recipe.name, "unknown", False, reason, assumed)])
+    return Subject(
+        [] if recipe.partial and not recipe.flag else [Component(recipe.name, "unknown", False, reason, assumed)]
+    )
 
 
 def _attentions(observation: Observation, resizable: Resizable) -> Parts:
@@ -103,8 +109,10 @@ def _whole(observation: Observation, resizable: Resizable) -> Parts:
     yield "resizable", resizable
     modes = (observation.specimen.building, observation.open.tape, observation.record("masked").tape)
     # With a GPU at hand, code that asks for one only if there is one looks the same.
-    devices = [] if torch.accelerator.is_available() else [place for mode in modes for place in mode.devices]
-    yield "run", Run(resizable.place, None, [place for mode in modes for place in mode.views], devices)
+    devices = None if torch.accelerator.is_available() else [place for mode in modes for place in mode.devices]
+    views = [place for mode in modes for place in mode.views]
+    calls_view = bool(views) or any(node.op == "view" for node in observation.open.tape.nodes)
+    yield "run", Run(resizable.place, None, bool(observation.open.sites), calls_view, views, devices)
 
 
 def _blocks(observation: Observation, _: Resizable) -> Parts:
@@ -149,7 +157,7 @@ def _illustrate(subject: Subject) -> None:
             title = f"{embedding.table_place.component}: positions by column"
             subject.pictures.append(Picture(title, "positions", *(table[:16, :32].tolist() for table in tables)))
     for attention in attentions:
-        if np.ptp(np.where(attention.visible, attention.bias, attention.bias[0, 0, -1, 0])) > 1e-5:
+        if attention.visible.any() and np.ptp(attention.bias[attention.visible]) > 1e-5:
             subject.notes.append(f"{attention.place.component} adds a bias to its scores. Its values were not checked.")
     undecided = [
         a for a in attentions if a.role == "stack" and a.from_tokens and not a.meant_causal and a.visible.all()

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from attnspec.observe.errors import describe
 from attnspec.observe.masking import TRIANGLE
-from attnspec.observe.observation import describe
 from attnspec.observe.source import behind
 from attnspec.observe.specimen import Pass, Recipe, Specimen
 from attnspec.parts import MaskBuilder
@@ -28,4 +28,7 @@ def read_builder(run: Pass) -> MaskBuilder:
     marked = [node for node in lines if node.op in ("tril", "triu", "le", "lt", "ge", "gt")]
     marked = marked or [node for node in lines if node.op in ("eq", "ne")]
     place = behind((marked or lines)[0].place if lines else run.place(), TRIANGLE)
-    return MaskBuilder(place, allows, run.inputs["keep"], len({node.call.name for node in lines}) > 1)
+    joined_at = next((node.place for node in reversed(lines) if len(node.parents) > 1), place)
+    has_triangle = any(run.results[0].follows(node) for node in lines if node.op in ("tril", "triu"))
+    composite = len({node.call.name for node in lines}) > 1
+    return MaskBuilder(place, allows, run.inputs["keep"], joined_at, has_triangle, composite)

@@ -2,12 +2,11 @@
 
 from torch import nn
 
+from attnspec.observe.errors import Mismatch, Unreadable
 from attnspec.observe.frames import Call, common
 from attnspec.observe.graph import (
     ACTIVATIONS,
     Graph,
-    Mismatch,
-    Unreadable,
     contraction,
     is_dense,
     is_product,

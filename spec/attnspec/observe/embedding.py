@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from attnspec.observe.graph import Graph, Unreadable, is_dense, same
+from attnspec.observe.errors import Unreadable
+from attnspec.observe.graph import Graph, is_dense, same
 from attnspec.observe.source import assignment, behind, methods
 from attnspec.observe.specimen import members
 from attnspec.observe.tape import MOVES, Node
@@ -108,6 +109,7 @@ def _observe(wiring: Wiring, root: Node, entry: Node, fixed_length: Callable[[],
         from_tokens=root.op != "input",
         norm=norms[0].key.place if norms else None,
         dropped=bool(dropouts) if has_dropout else None,
+        has_table=bool(addends),
         loose=_loose(wiring, addends),
         fixed_length=fixed_length,
         behind=partial(_behind, wiring),

@@ -12,28 +12,16 @@ import torch
 from torch import Tensor, nn
 
 from attnspec.cases import SOURCE_SIDE, Sizes
+from attnspec.observe.errors import Mismatch, Unreadable
 from attnspec.observe.frames import Call
 from attnspec.observe.tape import MOVES, REARRANGEMENTS, Node, Tape
 from attnspec.oracle import Array
-from attnspec.subject import Place
 
 PRODUCTS = frozenset({"matmul", "bmm", "mm", "einsum", "baddbmm", "addmm", "linear", "conv1d", "tensordot"})
 _TOTALS = ("sum", "mean")
 ACTIVATIONS = frozenset(
     "relu relu6 gelu silu elu selu celu leaky_relu prelu mish tanh sigmoid softplus hardtanh hardswish".split()
 )
-
-
-class Unreadable(Exception):
-    """The code does something that cannot be read as one of the paper's parts. That is never a fault."""
-
-
-class Mismatch(Unreadable):
-    """It cannot be read further because it is certainly wrong."""
-
-    def __init__(self, place: Place, text: str, cause: str = "unexplained") -> None:
-        super().__init__(text)
-        self.place, self.cause = place, cause
 
 
 def array(tensor: Tensor) -> Array:

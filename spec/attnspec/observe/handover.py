@@ -11,8 +11,8 @@ from types import FrameType
 import torch
 from torch import Tensor, nn
 
+from attnspec.observe.errors import Mismatch
 from attnspec.observe.frames import Stack, is_users, users_frames
-from attnspec.observe.graph import Mismatch
 from attnspec.observe.source import functions_of, syntax_of, text_at
 from attnspec.subject import Place
 
@@ -35,6 +35,26 @@ def missing_return(stack: Stack, error: BaseException | None) -> Mismatch | None
 def _gives_something(node: ast.AST) -> bool:
     kept = isinstance(node, ast.Attribute | ast.Subscript) and type(node.ctx) is ast.Store
     return kept or isinstance(node, ast.Return | ast.Yield) or getattr(node, "attr", None) in ("append", "update")
+
+
+def is_miscounted_result(stack: Stack, error: BaseException) -> bool:
+    """Whether a line unpacks the result of a function that always returns another number of values."""
+    if type(error) is not ValueError or not (frames := users_frames(error)):
+        return False
+    frame, line = frames[-1]
+    statements = (node for node in ast.walk(syntax_of(frame.f_code) or ast.Pass()) if isinstance(node, ast.Assign))
+    match next((node for node in statements if node.lineno == line), None):
+        case ast.Assign([ast.Tuple(targets)], ast.Call()) if not any(isinstance(t, ast.Starred) for t in targets):
+            ended = [c for c in stack.ended(error) if (c.site.file, c.site.line) == (frame.f_code.co_filename, line)]
+            counts = _counts_returned(syntax_of(ended[0].code)) if len(ended) == 1 else set()
+            return len(counts) == 1 and not counts & {None, len(targets)}
+    return False
+
+
+def _counts_returned(function: ast.FunctionDef | None) -> set[int | None]:
+    """The length of the tuple in each `return`; None for one that gives anything else."""
+    returned = [node.value for node in ast.walk(function or ast.Pass()) if isinstance(node, ast.Return)]
+    return {len(value.elts) if isinstance(value, ast.Tuple) else None for value in returned}
 
 
 def swapped_at(error: BaseException) -> tuple[Place, str] | None:

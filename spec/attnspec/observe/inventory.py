@@ -2,8 +2,9 @@
 
 from collections import defaultdict
 
+from attnspec.observe.errors import Unreadable
 from attnspec.observe.frames import Call, is_users
-from attnspec.observe.graph import Unreadable, is_dense
+from attnspec.observe.graph import is_dense
 from attnspec.observe.wiring import Wiring
 from attnspec.result import Component
 

@@ -21,6 +21,10 @@ def _weights(run: Pass) -> list[Node]:
     return [node for node in run.tape.nodes if node.op == "leaf" and node.tracked]
 
 
+def has_weights(run: Pass) -> bool:
+    return bool(_weights(run))
+
+
 def unregistered(run: Pass, module: object) -> Iterator[Event]:
     if not isinstance(module, nn.Module):
         return
@@ -62,7 +66,8 @@ def unused(run: Pass, module: object) -> Iterator[Unused]:
         if id(owner) not in called:
             continue
         place = assignment(owner, name, Place(""))
-        if not place.file or (owner is module and vocabularies & {len(t) for t in tensors if t.dim() == 2}):
+        to_vocabulary = vocabularies & {len(t) for t in tensors if t.dim() == 2}
+        if not place.file or (owner is module and to_vocabulary and not isinstance(member, nn.Embedding)):
             continue  # an output projection is often applied by the training loop
         dropped = [n for n in run.graph.live if any(c.tensor is t for c in n.constants for t in tensors)]
         sites = (c.site for n in dropped[:1] for c in n.call.chain() if c.module is member and c.site.file)
@@ -153,11 +158,8 @@ def fails_backward(results: list[Tensor]) -> bool:
 
 
 def backward_error(run: Pass) -> Event | None:
-    weights = [node.tensor for node in _weights(run) if node.tensor.is_leaf]
     try:
-        if weights and run.output.tracked:
-            with torch.enable_grad():
-                torch.autograd.grad(run.output.tensor.sum(), weights, allow_unused=True, retain_graph=True)
+        torch.autograd.backward([node.tensor.sum() for node in run.results if node.tracked])
     except RuntimeError as error:
         written = [node for node in run.tape.written if node.roots and str(list(node.shape)) in str(error)]
         if "inplace operation" in str(error) and (written := written or run.tape.written):

@@ -7,9 +7,10 @@ from functools import cache
 from typing import Any, Self
 
 import torch
+from torch._ops import HigherOrderOperator
 from torch.overrides import TorchFunctionMode
-from torch.utils.checkpoint import CheckpointFunction
 
+from attnspec.observe.errors import Opaque
 from attnspec.observe.frames import Stack
 from attnspec.subject import Place
 
@@ -18,15 +19,6 @@ _ALIASES |= {"concat": "cat", "concatenate": "cat", "safe_softmax": "softmax", "
 _ALIASES |= {prefix + op: op for prefix in "ir" for op in ("add", "sub", "mul", "div")} | {"itruediv": "div"}
 _DEVICE_TAKERS = ("to", "type", "cuda")
 _CASTS = ("to", "type", "half", "bfloat16")
-_TYPES = ("Bool", "Byte", "Int", "Long", "Float", "Double")
-# What names a GPU or saves memory, and is no operation on a tensor: a holder, a name, and its stand-in.
-ON_THE_CPU = [
-    *((torch.cuda, f"{kind}Tensor", getattr(torch, f"{kind}Tensor")) for kind in _TYPES),
-    (torch.cuda, "current_device", lambda: 0),
-    (CheckpointFunction, "apply", lambda function, _, *arguments: function(*arguments)),
-    (torch.autocast, "__enter__", lambda self: self),
-    (torch.autocast, "__exit__", lambda *_: None),
-]
 HALVES = (torch.float16, torch.bfloat16)
 
 
@@ -52,7 +44,7 @@ class Dropout:
 class Lenient(TorchFunctionMode):
     """Runs CUDA code on the CPU, half precision in float32, and `view` as `reshape` where it would fail.
 
-    Dropout is noted and drops nothing.
+    Dropout is noted and drops nothing, and a batch norm keeps its running statistics.
     """
 
     def __init__(self, name: str) -> None:
@@ -69,17 +61,17 @@ class Lenient(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         op, kwargs = op_name(func), kwargs or {}
+        if isinstance(func, HigherOrderOperator):
+            raise Opaque(f"it calls `{op}` at {self.stack.here()[1].cited}, whose inside cannot be watched")
+        if op == "batch_norm" and "momentum" in kwargs:
+            kwargs = kwargs | {"momentum": 0.0}
         if op in _DEVICE_TAKERS or "device" in kwargs:
             func, args, kwargs = self._on_cpu(op, func, args, kwargs)
         if op in _CASTS or "dtype" in kwargs:
             func = torch.Tensor.float if op in ("half", "bfloat16") else func
             args, kwargs = tuple(map(_widened, args)), {key: _widened(value) for key, value in kwargs.items()}
         if op == "dropout":
-            given = dict(zip(("input", "p", "training"), args, strict=False)) | kwargs
-            if not isinstance(given["input"], torch.Tensor):
-                return func(*args, **kwargs)  # for the error that the user would see
-            self._note_dropout(given.get("p", 0.5), given.get("training", given.get("train", True)))
-            return self.run(op, torch.clone, (given["input"],), {})
+            return self._dropout(func, args, kwargs)
         if op == "view" and not isinstance(args[-1], torch.dtype) and not args[0].is_contiguous():
             try:
                 func(*args, **kwargs)
@@ -92,11 +84,18 @@ class Lenient(TorchFunctionMode):
             return _OPENED[op](self, func, args, kwargs)
         return self.run(op, func, args, kwargs)
 
+    def _dropout(self, func: Any, args: Any, kwargs: Any) -> Any:
+        given = dict(zip(("input", "p", "training"), args, strict=False)) | kwargs
+        if not isinstance(given["input"], torch.Tensor):
+            return func(*args, **kwargs)  # for the error that the user would see
+        rate, active = float(given.get("p", 0.5)), bool(given.get("training", given.get("train", True)))
+        self.dropouts.append(Dropout(self.stack.here()[1], rate, active))
+        if rate and active and (given.get("inplace") or func.__name__.endswith("_")):
+            return self.run("dropout", torch.Tensor.mul_, (given["input"], 1), {})  # autograd must see the write
+        return self.run("dropout", torch.clone, (given["input"],), {})
+
     def run(self, op: str, func: Any, args: Any, kwargs: Any) -> Any:
         return func(*args, **kwargs)
-
-    def _note_dropout(self, rate: float, active: bool) -> None:
-        self.dropouts.append(Dropout(self.stack.here()[1], float(rate), bool(active)))
 
     def _on_cpu(self, op: str, func: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
         def moved(value: object) -> object:

@@ -6,8 +6,9 @@ from typing import Literal
 import numpy as np
 import torch
 
+from attnspec.observe.errors import Unreadable
 from attnspec.observe.frames import common
-from attnspec.observe.graph import Unreadable, on_source_side
+from attnspec.observe.graph import on_source_side
 from attnspec.observe.scores import HIDDEN, Scores
 from attnspec.observe.sites import Site
 from attnspec.observe.source import behind, is_optional

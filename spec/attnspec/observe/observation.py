@@ -6,26 +6,16 @@ from typing import Any
 
 from attnspec.cases import Scenario, Sizes
 from attnspec.observe.attention import observe_attention
-from attnspec.observe.frames import raised_at
-from attnspec.observe.graph import Unreadable, on_source_side
+from attnspec.observe.errors import Unreadable, describe
+from attnspec.observe.graph import array, on_source_side, same
 from attnspec.observe.masking import asked, is_padded, observe_masking, offered
 from attnspec.observe.scores import Scores
 from attnspec.observe.sites import Site
-from attnspec.observe.source import text_at
 from attnspec.observe.specimen import Pass, Recipe, Rehearsal, Specimen
 from attnspec.observe.wiring import Wiring
 from attnspec.oracle import causal
 from attnspec.parts import Attention, Masking, Role
 from attnspec.rules import Unchecked
-
-
-def describe(error: BaseException) -> str:
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-
-
-def is_refusal(error: BaseException) -> bool:
-    """The author's own `assert` or `raise`: a stated limit, and no fault."""
-    return isinstance(error, AssertionError) or text_at(raised_at(error, "")).lstrip().startswith("raise")
 
 
 class Observation:
@@ -75,6 +65,8 @@ class Observation:
         scenarios: tuple[Scenario, ...] = ("open", "masked")
         if self.wiring.alone and self.names & {"keep", "source_keep", "mask", "memory_mask"}:
             scenarios += ("left", "pattern", "empty") if self.names & {"mask", "memory_mask"} else ("left",)
+        elif not self.wiring.alone and self._drops_padding_mask():
+            scenarios += ("left",)
 
         def observed(number: int, site: Site) -> Attention:
             def masking(scenario: Scenario) -> Masking:
@@ -87,13 +79,59 @@ class Observation:
             attention = observe_attention(site, self._role(site), masking, scenarios)
             attention.padded, attention.from_tokens = is_padded(site, self.names), bool(self.open.tape.lookups)
             attention.is_causal_in_training = cache(partial(self._is_causal_in_training, number))
-            attention.masks_known = self.recipe.masks
+            attention.masking_in_training = cache(partial(self._masking_in_training, site))
+            attention.masks_known, attention.trains = self.recipe.masks, not self.masked_training.error
             attention.meant_causal, attention.partial, attention.peers = self.recipe.causal, self.recipe.partial, found
             return attention
 
         found: list[Attention] = []
         found += [observed(number, site) for number, site in enumerate(self.open.sites)]
         return found
+
+    def _drops_padding_mask(self) -> bool:
+        """Whether a padding mask is passed, is meant for the attentions, and reaches none of them.
+
+        A causal mask would hide that as long as the padding is on the right.
+        """
+        tape, sites = self.open.tape, self.open.sites
+        given = tape.inputs.get("keep") or tape.inputs.get("mask")
+        if not given or not sites or {"source", "memory"} & self.names or "source" in tape.inputs:
+            return False
+        uses = [node for node in tape.nodes if node.follows(given) and not node.roots]
+        late = (node for node in self.open.graph.live if node.number >= sites[0].products[0].number)
+        if any(constant in uses for node in late for constant in node.constants):
+            return False
+        left_out = (name for name, value in sites[0].call.owner().arguments.items() if value is None)
+        return any("mask" in name for name in left_out) or any(node.op == "cumsum" for node in uses)
+
+    @cached_property
+    def masked_training(self) -> Rehearsal:
+        return Rehearsal(self.specimen, self.recipe.call, training=True, padding=self.padding, scenario="masked")
+
+    @cached_property
+    def _modes_agree(self) -> bool:
+        usual, trained = self.record("masked").results, self.masked_training.results
+        pairs = zip(usual, trained, strict=False)
+        return len(usual) == len(trained) and all(same(array(node.value), array(tensor)) for node, tensor in pairs)
+
+    def _masking_in_training(self, usual: Site) -> Masking | None:
+        """Of the attention that the same modules and lines compute in training mode."""
+
+        def route(site: Site) -> list[object]:
+            return [(call.module, call.site) for call in site.call.owner().chain()]
+
+        try:
+            if self.masked_training.error or self._modes_agree:
+                return None
+            run = self._in_training
+            if len(run.sites) == len(self.open.sites):
+                twin: Site | None = run.sites[self.open.sites.index(usual)]
+            else:
+                twin = next((site for site in run.sites if route(site) == route(usual)), None)
+            alike = twin is not None and (twin.h, twin.L, twin.S) == (usual.h, usual.L, usual.S)
+            return observe_masking(run, twin, self.names) if twin and alike else None
+        except Unreadable as error:
+            raise Unchecked(f"Its masks could not be read in training mode: {error}.") from error
 
     @cached_property
     def _in_training(self) -> Pass:

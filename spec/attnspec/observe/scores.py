@@ -5,7 +5,8 @@ from functools import cached_property
 import numpy as np
 import torch
 
-from attnspec.observe.graph import Unreadable, is_shift
+from attnspec.observe.errors import Unreadable
+from attnspec.observe.graph import is_shift
 from attnspec.observe.sites import Site
 from attnspec.observe.tape import MOVES, Node
 from attnspec.oracle import Array

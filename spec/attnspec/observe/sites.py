@@ -12,13 +12,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from attnspec.observe.errors import Unreadable
 from attnspec.observe.frames import Call, common
 from attnspec.observe.graph import (
     ACTIVATIONS,
     Contraction,
     Gather,
     Graph,
-    Unreadable,
     contraction,
     dominator,
     is_dense,

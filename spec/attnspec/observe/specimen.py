@@ -14,13 +14,16 @@ from torch import Tensor, nn
 
 from attnspec.cases import VECTORS, Scenario, Sizes, case
 from attnspec.observe.discovery import find_sites
+from attnspec.observe.errors import Unreadable, as_seen
 from attnspec.observe.frames import Call
-from attnspec.observe.graph import Graph, Unreadable
+from attnspec.observe.graph import Graph
 from attnspec.observe.handover import missing_return
-from attnspec.observe.lenient import HALVES, ON_THE_CPU, Lenient
+from attnspec.observe.lenient import HALVES, Lenient
+from attnspec.observe.lines import Lines
 from attnspec.observe.padding import padding_of
 from attnspec.observe.sites import Site
 from attnspec.observe.source import assignment, behind
+from attnspec.observe.stand_ins import STAND_INS
 from attnspec.observe.tape import Node, Tape, tensors_in
 from attnspec.oracle import Array
 from attnspec.subject import Place
@@ -44,6 +47,9 @@ class Recipe:
     positions: bool = True  # if it takes tokens, adding positions is its job
     certain: bool = False  # the call is valid, so an exception is a fault
     partial: bool = False  # it is checked inside a larger component too
+    trains: bool = True  # the call is valid in training mode too
+    longest: int | None = None  # the longest sequence that the code says that it takes
+    flag: str | None = None  # it is built or called with this flag, which is not the default
 
 
 @contextmanager
@@ -151,7 +157,8 @@ class Specimen:
         self.located: dict[object, list[Array]] = {}  # where the rows of each form of attention come from
         self.building = Lenient(recipe.name).start(recipe.build)
         with self.conditions(), _at_most(most):
-            self.module = self._build()
+            with Lines().noting() as self.built_lines:
+                self.module = self._build()
             _enliven(self.module)
         self._is_lazy = any(isinstance(member, nn.UninitializedParameter) for *_, member in members(self.module))
 
@@ -167,7 +174,7 @@ class Specimen:
     @contextmanager
     def conditions(self, seed: int = 0) -> Iterator[None]:
         with ExitStack() as stack:
-            for setting in (*ON_THE_CPU, *self.recipe.settings(self.sizes)):
+            for setting in (*STAND_INS, *self.recipe.settings(self.sizes)):
                 stack.enter_context(_set(*setting))
             torch.default_generator.manual_seed(seed)
             stack.enter_context(torch.enable_grad())
@@ -236,17 +243,28 @@ class Rehearsal:
         training: bool = False,
         padding: dict[str, int] | None = None,
         seed: int = 0,
+        scenario: Scenario = "open",
     ) -> None:
         self.mode, self.error = Lenient(specimen.name).start(call), None
         self.results: list[Tensor] = []
         specimen.train(training)
         with specimen.conditions(seed):
-            tensors = as_tensors(case(specimen.sizes, "open", padding or {}), wanted_by(call))
+            tensors = as_tensors(case(specimen.sizes, scenario, padding or {}), wanted_by(call))
             try:
                 with self.mode:
                     self.results = list(tensors_in(call(specimen.module, **tensors)))
             except Exception as error:
-                self.error = error
+                self.error = as_seen(error)
+
+
+class Tour:
+    """A specimen's call in both modes, with its masks at work, and the lines that this and its building ran."""
+
+    def __init__(self, specimen: Specimen, call: Callable[..., Any]) -> None:
+        with Lines().noting() as self.lines:
+            self.evaluation = Rehearsal(specimen, call, scenario="masked")
+            self.training = Rehearsal(specimen, call, training=True, scenario="masked")
+        self.lines.add(specimen.built_lines)
 
 
 class Pass:
@@ -267,7 +285,7 @@ class Pass:
                     result = call(specimen.module, **self.tensors)
                 self.results = [self.tape.node(tensor) for tensor in tensors_in(result)]
             except Exception as error:
-                self.error = error
+                self.error = as_seen(error)
         if "None" in str(self.error) or not (self.error or self.results):
             self.error = missing_return(self.tape.stack, self.error) or self.error
 

@@ -65,6 +65,11 @@ class Node:
     def constants(self) -> list["Node"]:
         return [parent for parent in self.parents if not parent.roots]
 
+    @property
+    def is_torchs(self) -> bool:
+        """Whether the operation is one of torch's own, and not a kernel that another package has registered."""
+        return not (getattr(self.func, "__module__", None) or "").startswith("torch._ops")
+
     def __repr__(self) -> str:
         return f"<{self.number} {self.op} {self.shape} line {self.place.line}>"
 
@@ -144,6 +149,7 @@ class Tape(Lenient):
         self.nodes: list[Node] = []
         self.inputs: dict[str, Node] = {}
         self.lookups: list[Node] = []  # the embeddings of tokens
+        self.exits: list[Place] = []  # where the numbers of a live value leave torch
         self._latest: dict[int, tuple[Node, int]] = {}  # by the tensor's id; with the writes that it has seen
         self._writes: list[tuple[int, Node]] = []  # by storage
         self._plans: dict[tuple[int, int, bool], list[Node]] = {}
@@ -209,6 +215,8 @@ class Tape(Lenient):
         version = first._version if first is not None else 0
         result = func(*args, **kwargs)
 
+        if op in ("numpy", "array", "tolist") and any(parent.roots for parent in parents):
+            self.exits.append(self.stack.here()[1])
         outputs = result
         op = _einsum_is(args[0]) if op == "einsum" else op
         if first is not None and first._version != version:

@@ -1,18 +1,16 @@
-"""A component as a whole: its parameters and state, and how it fares at other sizes."""
+"""A component as a whole: its parameters, its state, and its two modes."""
 
 from collections.abc import Iterator
-from dataclasses import fields
-from functools import cache, partial
-from types import FunctionType
+from functools import cache
 
-from attnspec.cases import Sizes
+import torch
+
 from attnspec.observe import learning, state
+from attnspec.observe.errors import describe, may_lack_an_argument
 from attnspec.observe.frames import raised_at
-from attnspec.observe.graph import Mismatch, Unreadable
-from attnspec.observe.observation import Observation, describe, is_refusal
+from attnspec.observe.observation import Observation
 from attnspec.observe.specimen import Rehearsal, Specimen
-from attnspec.parts import Attention, Event, Model, Resizable
-from attnspec.subject import Place
+from attnspec.parts import Event, Model
 
 
 def observe_model(observation: Observation) -> Model:
@@ -35,16 +33,24 @@ def observe_model(observation: Observation) -> Model:
             yield Event(state.random_step(run))
 
     def backward_error() -> Event | None:
-        """A cache that is kept for decoding need not be differentiable."""
-        event = learning.backward_error(run)
-        fresh = event and Rehearsal(Specimen(observation.recipe, specimen.sizes), call, training=True)
-        return event if fresh and learning.fails_backward(fresh.results) else None
+        """A later call may have written to what the first one saved, so a failure is tried again on a new instance."""
+        with torch.enable_grad():
+            if not learning.fails_backward(observation.training.results):
+                return None
+            fresh = Specimen(observation.recipe, specimen.sizes)
+            return learning.backward_error(fresh.record(call, "open", observation.padding, training=True))
 
     def idle_in_training() -> Iterator[Event]:
         return state.idle_dropouts(specimen, run, observation.training, Rehearsal(specimen, call, training=True))
 
+    error = observation.training.error or observation.masked_training.error
+    crashes = error is not None and observation.recipe.trains and not may_lack_an_argument(error)
     return Model(
         place=run.place(),
+        has_weights=learning.has_weights(run),
+        has_dropout=any(dropout.rate for dropout in (*run.tape.dropouts, *observation.training.mode.dropouts)),
+        trains=error is None,
+        training_crash=Event(raised_at(error, specimen.name), describe(error)) if error and crashes else None,
         unregistered=cache(lambda: list(learning.unregistered(run, specimen.module))),
         unused=cache(lambda: list(learning.unused(run, specimen.module))),
         cuts=cache(lambda: list(learning.cuts(run))),
@@ -53,48 +59,3 @@ def observe_model(observation: Observation) -> Model:
         random_in_eval=cache(lambda: list(random_in_eval())),
         idle_in_training=cache(lambda: list(idle_in_training())),
     )
-
-
-def observe_resizable(observation: Observation) -> Resizable:
-    free = observation.asked_for & {field.name for field in fields(Sizes)}
-    if isinstance(observation.specimen.module, FunctionType):
-        free |= {"d_model"}  # it goes by its input
-    return Resizable(
-        place=observation.open.place(),
-        sizes=observation.sizes,
-        free=frozenset(free),
-        two_sequences=bool({"memory", "source", "k"} & set(observation.open.tensors))
-        and not observation.recipe.partial,
-        is_table=False,
-        takes_widths=observation.wiring.alone and {"d_k", "d_v"} <= free,
-        failure=cache(partial(_failure, observation)),
-        attentions=cache(partial(_attentions, observation)),
-    )
-
-
-def _failure(observation: Observation, sizes: Sizes) -> Event | None:
-    recipe = observation.recipe
-    same_build = all(getattr(sizes, name) == getattr(observation.sizes, name) for name in observation.asked_for)
-    try:
-        specimen = observation.specimen.resized(sizes) if same_build else Specimen(recipe, sizes)
-        error = Rehearsal(specimen, recipe.call, padding=observation.padding).error
-        if not error and sizes.d_k != sizes.d_v:
-            specimen.record(recipe.call, "open", observation.padding).sites  # noqa: B018 (reading them may raise)
-    except Mismatch as mismatch:
-        return Event(mismatch.place, str(mismatch))
-    except Unreadable:
-        return None
-    except Exception as raised:
-        error = raised
-    if not error or is_refusal(error):
-        return None
-    place = raised_at(error, recipe.name)
-    in_adapter = place.component == getattr(recipe.call, "__name__", None)
-    return Event(Place(recipe.name) if in_adapter else place, describe(error))
-
-
-def _attentions(observation: Observation, sizes: Sizes) -> list[Attention]:
-    try:
-        return Observation(observation.recipe, sizes).attentions
-    except Exception:
-        return []

@@ -13,14 +13,14 @@ Item = TypeVar("Item")
 SPELT = {"√": "sqrt ", "§": "Sec. ", "×": "x", "−": "-", "–": "-", "≠": "!=", "≤": "<=", "≥": ">=", "·": "*", "→": "->"}
 SPELT |= {"ε": "eps", "α": "alpha", "β": "beta", "ᵀ": "^T", "²": "^2", "∞": "inf"}
 STYLES = {
-    r"^\S.*?(?=  (?:fault|hazard|variant)  \S+  \[)|^== .*|^\d+ (?:component|target).*": "bold",
+    r"^\S.*?(?=  (?:fault|hazard|variant)  \S+  \[)|^== .*|^\d+ target.*": "bold",
     r"^(?:target|cause) +(?:verdict|level) .*": "bold underline",
-    r"(?<=  )fault  [a-z-]+(?=  \[)|(?<=  )(?:fault|fail)(?=  |$)|(?<=: )fail$|^  wrong:$": "bold red",
+    r"(?<=  )fault  [a-z-]+(?=  \[)|(?<=  )(?:fault|fail)(?=  |$)|(?<=: )fail$|^fail:|^  wrong:$": "bold red",
     r"(?<=  )hazard  [a-z-]+(?=  \[)|(?<=  )(?:hazard|incomplete)(?=  |$)|(?<=: )incomplete$": "bold yellow",
-    r"^(?:not checked|stale):": "bold yellow",
+    r"^(?:not checked|stale|incomplete):": "bold yellow",
     r"(?<=  )variant  [a-z-]+(?=  \[)|(?<=  )variant(?=  )|^variants:|^ *help:": "cyan",
-    r"(?<=  )pass$|(?<=: )pass$|^  right:$": "bold green",
-    r"^    \d+ \||(?<=  )\[[^]\n]*\]$|^assumed: .*(?:\n {9}.*)*|^(?:waived|note):": "dim",
+    r"(?<=  )pass$|(?<=: )pass$|^pass:|^  right:$": "bold green",
+    r"^    \d+ \||(?<=  )\[[^]\n]*\]$|^assumed: .*(?:\n {9}.*)*|^(?:waived|note|not covered):": "dim",
 }
 
 

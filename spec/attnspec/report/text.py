@@ -15,6 +15,7 @@ from attnspec.report.words import (
     printable,
     standing,
     summary,
+    uncovered,
     where,
 )
 from attnspec.result import Finding, Picture, Result, ShapeTable
@@ -47,9 +48,11 @@ def verdict(result: Result) -> str:
             lines += _hanging(f"waived: {finding.cause} ({finding.component}): ", finding.waived)
     for note in result.notes:
         lines += _hanging("note: ", note)
+    if result.not_covered:
+        lines.append(f"not covered: {uncovered(result)}")
     for name, reason in obstacles(result):
         lines += _hanging(f"not checked: {name}: ", reason)
-    return _joined([*lines, summary(result)])
+    return _joined([*lines, f"{result.verdict}: {summary(result)}"])
 
 
 def describe(result: Result, finding: Finding) -> str:

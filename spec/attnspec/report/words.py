@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import get_args
 
 from attnspec.causes import Cause
-from attnspec.result import Finding, Level, Result
+from attnspec.result import Finding, Level, Result, Stretch
 from attnspec.rules import catalogue
 
 LEVELS: tuple[Level, ...] = get_args(Level)
@@ -96,6 +96,16 @@ def summary(result: Result) -> str:
     counts += [f"{numbers['waived']} waived"] if numbers["waived"] else []
     components = len({component.name for component in result.components})
     return f"{count(components, 'component')}, {count(len(result.clauses), 'clause')}: {', '.join(counts)}"
+
+
+def stretch(lines: Stretch) -> str:
+    """`model.py:23-25`."""
+    return place(lines.file, lines.cell, lines.line) + (f"-{lines.last}" if lines.last > lines.line else "")
+
+
+def uncovered(result: Result) -> str:
+    """The losses and loops that were not run, in one sentence."""
+    return "; ".join(f"a {u.kind} in {u.name} ({place(u.file, u.cell, u.line)})" for u in result.not_covered)
 
 
 def class_summary(results: Sequence[Result]) -> str:

@@ -1,0 +1,57 @@
+"""What a loaded target offers to be checked, and afterwards what of it was never run."""
+
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from attnspec.loader import Program
+from attnspec.loader.sources import shown
+from attnspec.result import Stretch, Uncovered
+from attnspec.subject import Offer
+
+if TYPE_CHECKING:
+    from attnspec.bind.program import Binder
+
+
+class Inventory:
+    """An adapter file gives its own offers; anything else is bound."""
+
+    def __init__(self, programs: list[Program], instance: object = None) -> None:
+        """With an `instance`, which may also be a class or a function, only that is checked."""
+        self.program, self.instance = programs[0], instance
+        values = (value for program in programs for entry in program.entries for value in vars(entry).values())
+        self.adapted = [] if instance is not None else [value for value in values if isinstance(value, Offer)]
+
+    @cached_property
+    def binder(self) -> "Binder":
+        from attnspec.bind.program import Binder  # it needs torch, which an adapter of plain functions does not
+
+        return Binder(self.program, self.instance)
+
+    def offers(self, before_each: Callable[[], None] = lambda: None) -> Iterator[Offer]:
+        """`before_each` is called before each piece of work on the user's code."""
+        if not self.adapted:
+            yield from self.binder.offers(before_each)
+        for offer in self.adapted:
+            before_each()
+            yield offer
+
+    def unreached(self) -> str:
+        """For a run that is stopped now."""
+        waiting = [] if self.adapted else self.binder.unfinished()
+        files = sorted({shown(Path(f.__code__.co_filename)) for definition in waiting for f in definition.functions})
+        if len(self.program.entries) > 1 and files:
+            return f"These files were not reached, or not finished: {', '.join(files)}."
+        return "What is listed was checked before that."
+
+    def notes(self) -> list[str]:
+        return [*self.program.notes, *([] if self.adapted else self.binder.ledger.notes)]
+
+    def not_run(self) -> list[Stretch]:
+        if self.adapted and len(self.program.modules) == len(self.program.entries):
+            return []  # it loads none of a project's files
+        return self.binder.not_run(self.adapted)
+
+    def not_covered(self) -> list[Uncovered]:
+        return [] if self.adapted else self.binder.not_covered()

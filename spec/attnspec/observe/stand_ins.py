@@ -1,0 +1,42 @@
+"""What takes the place of some of torch's functions while the user's code is built and called."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import CheckpointFunction
+
+_TYPES = ("Bool", "Byte", "Int", "Long", "Float", "Double")
+_load, _load_state_dict = torch.load, nn.Module.load_state_dict
+
+
+class _NoWeights(dict[str, Any]):
+    """What a checkpoint holds when its path was left at None. The weights are overwritten in any case."""
+
+    def __missing__(self, key: str) -> "_NoWeights":
+        return self
+
+
+def _load_if_named(f: Any, *args: Any, **kwargs: Any) -> Any:
+    return _NoWeights() if f is None else _load(f, *args, **kwargs)
+
+
+def _load_if_any(module: nn.Module, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+    return None if isinstance(state_dict, _NoWeights) else _load_state_dict(module, state_dict, *args, **kwargs)
+
+
+def _uncompiled(model: Any = None, **_: object) -> Any:
+    return _uncompiled if model is None else model
+
+
+# Each is a holder, a name in it, and the stand-in. They name a GPU, save memory or time, or load weights.
+STAND_INS = [
+    *((torch.cuda, f"{kind}Tensor", getattr(torch, f"{kind}Tensor")) for kind in _TYPES),
+    (torch.cuda, "current_device", lambda: 0),
+    (CheckpointFunction, "apply", lambda function, _, *arguments: function(*arguments)),
+    (torch, "compile", _uncompiled),
+    (torch.autocast, "__enter__", lambda self: self),
+    (torch.autocast, "__exit__", lambda *_: None),
+    (torch, "load", _load_if_named),
+    (nn.Module, "load_state_dict", _load_if_any),
+]
