@@ -18,12 +18,12 @@ _HOMES = {
     "copied": "attnspec.adapter",
     "matrix": "attnspec.adapter",
     "Vocabulary": "attnspec.adapter",
-    "Sizes": "attnspec.cases",
+    "Sizes": "attnspec.paper.cases",
     "functions": "attnspec.porting",
-    "library": "attnspec.offers.library",
-    "training": "attnspec.offers.training",
-    "decoding": "attnspec.offers.decoding",
-    "client": "attnspec.offers.client",
+    "library": "attnspec.porting.library",
+    "training": "attnspec.loops.training",
+    "decoding": "attnspec.loops.decoding",
+    "client": "attnspec.gateway.client",
 }
 __all__ = list(_HOMES)
 

@@ -10,13 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from attnspec.cases import INPUTS, Sizes
 from attnspec.observe.assembly import observe
 from attnspec.observe.builders import observe_builder
-from attnspec.observe.lines import Lines
 from attnspec.observe.specimen import Recipe, Setting, Specimen, Tour, members, wanted_by
+from attnspec.paper.cases import INPUTS, Sizes
 from attnspec.result import Component, Options
 from attnspec.subject import Offer, Subject
+from attnspec.trace.lines import Lines
 
 Call = Callable[..., Any]
 

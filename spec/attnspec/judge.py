@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from attnspec.causes import causes
+from attnspec.causes.engine import diagnose
 from attnspec.loader import cite
 from attnspec.result import Finding, Status
 from attnspec.rules import ANY_FAULT, Clause, Diagnosis, NotApplicable, Unchecked
@@ -41,7 +42,7 @@ def judge(clause: Clause, test: Callable[..., Any], parts: Iterable[Part], **fix
                 test(**{**fixtures, str(clause.kind): part})
             except AssertionError as error:
                 why = test.__dict__["why"]
-                judgement.diagnoses += list(why(part) if why else ()) or [_unexplained(clause, part, error)]
+                judgement.diagnoses += list(why(part) if why else ()) or _diagnosed(clause, part, error)
         except NotApplicable:
             continue
         except Unchecked as error:
@@ -68,9 +69,17 @@ def judge_subject(clause: Clause, test: Callable[..., Any], subject: Subject, **
     return judgement
 
 
-def _unexplained(clause: Clause, part: Part, error: AssertionError) -> Diagnosis:
-    message = f"{part.place.component} breaks this rule: {clause.statement} {error}"
-    return Diagnosis("unexplained", message.strip(), part.place)
+def _diagnosed(clause: Clause, part: Part, error: AssertionError) -> list[Diagnosis]:
+    return [
+        Diagnosis(
+            d.cause.name,
+            f"{d.sign.place.component} {d.sign.says}",
+            d.sign.place,
+            d.sign.picture,
+            frozenset(d.sign.unless),
+        )
+        for d in diagnose(clause, part, str(error))
+    ]
 
 
 def findings(judgements: Iterable[Judgement]) -> list[Finding]:
@@ -80,6 +89,8 @@ def findings(judgements: Iterable[Judgement]) -> list[Finding]:
 
     def is_explained(diagnosis: Diagnosis) -> bool:
         others = {cause for cause, unless in faults if diagnosis.cause not in unless}  # or each would hide the other
+        if any(diagnosis.cause in causes()[other].explains for other in others):
+            return True
         return bool(faults) if diagnosis.unless == ANY_FAULT else not others.isdisjoint(diagnosis.unless)
 
     unique: dict[object, Finding] = {}

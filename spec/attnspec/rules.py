@@ -42,6 +42,7 @@ class Clause:
     module: str
     test: str
     parameters: tuple[str, ...]
+    overall: bool = False
 
     @property
     def topic(self) -> str:
@@ -61,11 +62,18 @@ class Clause:
 
 
 def clause(
-    id: str, *, paper: str = "", source: str = "", why: Callable[[Any], Iterable[Diagnosis]] | None = None
+    id: str,
+    *,
+    paper: str = "",
+    source: str = "",
+    overall: bool = False,
+    why: Callable[[Any], Iterable[Diagnosis]] | None = None,
 ) -> Callable[[Test], Test]:
     """Declare a test as a clause, as its outermost decorator. The first paragraph of its docstring is the rule.
 
     `paper` is a section of the paper; any other authority goes in `source`. Write all three as string literals.
+    An `overall` clause judges the result of stages that have clauses of their own, so any other fault explains its
+    failure.
     `why` gets the part after an assertion has failed and yields the causes. If it yields none, the fault is
     `unexplained`.
     """
@@ -100,4 +108,5 @@ def _read(path: Path, test: ast.FunctionDef, call: ast.Call) -> Clause:
         module=f"attnspec.clauses.{path.stem}",
         test=test.name,
         parameters=tuple(argument.arg for argument in test.args.args),
+        overall=given.get("overall", False),
     )

@@ -20,7 +20,7 @@ KINDS = (
     *TORCH_KINDS,
     # Plain functions on arrays; see attnspec.porting.
     *("function", "kernel"),
-    # See attnspec.offers.
+    # See attnspec.loops and attnspec.gateway.
     *("library", "schedule", "loss", "cache", "search", "learner", "config", "client"),
 )
 

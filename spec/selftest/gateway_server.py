@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import pytest
 
 from attnspec.cli import main
-from attnspec.offers.stage import AMBIENT, table
+from attnspec.gateway.stage import AMBIENT, table
 
 KEY, PASSWORD = table()["secrets"]
 

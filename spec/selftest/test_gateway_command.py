@@ -174,7 +174,8 @@ def test_socks_matters_only_when_it_would_be_used(gateway, monkeypatch):
 
 
 def test_reading_a_config_does_not_import_openai():
-    code = "import sys, attnspec.cli.gateway, attnspec.offers.client, attnref.config; sys.exit('openai' in sys.modules)"
+    code = "import sys, attnspec.cli.gateway, attnspec.gateway.client, attnref.config"
+    code += "; sys.exit('openai' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
 
 

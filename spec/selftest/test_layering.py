@@ -18,14 +18,15 @@ LAYERS = [
     {"workers", "report"},
     {"checker", "settings"},
     {"inventory"},
-    {"clauses", "bind", "judge", "vectors"},
+    {"clauses", "bind", "judge"},
     {"adapter"},
-    {"observe", "offers"},
+    {"observe", "loops", "gateway"},
     {"diagnose", "porting"},
-    {"parts", "deviations"},
-    {"cases", "tolerance", "causes", "rules"},
+    {"causes", "trace", "callbacks"},
+    {"parts"},
+    {"paper", "rules"},
     {"subject"},
-    {"oracle", "result", "loader", "__init__"},
+    {"result", "loader", "__init__"},
     {"confinement"},
 ]
 DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer}
@@ -77,7 +78,7 @@ def test_the_clauses_reach_no_observer_or_binder_even_through_others():
     reached = {"clauses"}
     for layer in LAYERS:
         reached.update(*(within("attnspec", SPEC[name]) for name in layer & reached))
-    assert "oracle" in reached and not reached & {"observe", "bind", "adapter", "adapters", "cli"}
+    assert "paper" in reached and not reached & {"observe", "bind", "adapter", "adapters", "cli"}
 
 
 def test_only_the_commands_and_the_adapters_import_the_reference():
@@ -85,7 +86,7 @@ def test_only_the_commands_and_the_adapters_import_the_reference():
 
 
 def test_the_oracle_and_the_reference_share_nothing():
-    assert packages(SPEC["oracle"]) == {"numpy"}
+    assert packages(imported(ROOT / "spec/attnspec/paper/oracle.py", ROOT / "spec")) == {"numpy"}
     assert not packages(set().union(*REFERENCE.values())) & {"attnspec", "attnspec_fixtures"}
     assert packages(REFERENCE["model"]) == {"torch", "attnref"}
 

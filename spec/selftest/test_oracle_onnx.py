@@ -7,8 +7,8 @@ import numpy as np
 from onnx.backend.test.case import node
 from onnx.helper import get_attribute_value
 
-from attnspec import oracle
-from attnspec.tolerance import bound, error
+from attnspec.paper import oracle
+from attnspec.paper.tolerance import bound, error
 
 INPUTS = ("q", "k", "v", "mask", "past_k", "past_v", "lengths")
 PLAIN = {"is_causal", "q_num_heads", "kv_num_heads", "qk_matmul_output_mode", "softmax_precision"}

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional as F
 
-from attnspec import oracle
+from attnspec.paper import oracle
 
 sizes = st.integers(1, 5)
 quick = settings(max_examples=15)

@@ -8,14 +8,14 @@ import numpy as np
 import pytest
 
 import attnspec
-from attnspec import deviations, oracle
-from attnspec.causes import causes
+from attnspec.causes import causes, deviations
 from attnspec.checker import check_subject, check_target
+from attnspec.paper import oracle
+from attnspec.paper.tolerance import PORTABLE
 from attnspec.porting.cases import FORMULAS, cases_of
 from attnspec.porting.explain import Witness, explain, predicted
 from attnspec.result import Options
 from attnspec.rules import catalogue
-from attnspec.tolerance import PORTABLE
 from ports import EXAMPLES, check_edited, named
 
 SCALE = " / np.sqrt(q.shape[-1])"

@@ -12,13 +12,13 @@ from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import attnspec
-from attnspec import oracle
 from attnspec.checker import check_subject, check_target
+from attnspec.paper import oracle
+from attnspec.paper.tolerance import rounded
 from attnspec.porting import Support, attention_kernel, multi_head_kernel
 from attnspec.porting.kernel_cases import trials
 from attnspec.result import Options
 from attnspec.subject import Place, Subject
-from attnspec.tolerance import rounded
 from ports import EXAMPLES, named
 
 every_type = pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from attnspec.cli import main
-from attnspec.vectors.export import DECIMALS, exported
+from attnspec.porting.vectors.export import DECIMALS, exported
 from ports import edited
 
 

@@ -5,8 +5,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from attnspec.observe.graph import array, contraction
-from attnspec.observe.tape import Tape
+from attnspec.trace.graph import array, contraction
+from attnspec.trace.tape import Tape
 
 
 def write_to_a_view(x):

@@ -12,7 +12,7 @@ from attnspec.bind.stated import label
 from attnspec.bind.unrun import has_run, work_in
 from attnspec.loader import syntax
 from attnspec.loader.sources import place
-from attnspec.observe.lines import Lines
+from attnspec.trace.lines import Lines
 
 _ADVICE = {
     "mask": "Pass it in an adapter: see docs/adapters.md.",

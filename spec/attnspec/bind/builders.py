@@ -19,9 +19,9 @@ from attnspec.bind.surroundings import surroundings
 from attnspec.bind.trials import Bench, Guess, Trial
 from attnspec.diagnose.masks import is_valid, triangle
 from attnspec.observe.builders import read_builder
-from attnspec.observe.graph import array
-from attnspec.observe.source import parsed
-from attnspec.oracle import Array
+from attnspec.paper.oracle import Array
+from attnspec.trace.graph import array
+from attnspec.trace.source import parsed
 
 _TURNED = r"~|== ?(0|False)|!=|logical_not|1(\.0?)? ?-|\.eq\(|masked_fill|where|\.m?T\b|transpose"
 _LENGTH = ["tokens.size(1)", "tokens"]

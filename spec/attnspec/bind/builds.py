@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 from attnspec.bind.settings import WIDTHS, Known, nameless, reconciled, slot_for, spare_sizes
 from attnspec.bind.slots import Choice, Template
 from attnspec.bind.trials import Guess, numbers_in
-from attnspec.cases import Sizes
 from attnspec.loader import AbsentError
+from attnspec.paper.cases import Sizes
 
 if TYPE_CHECKING:
     from attnspec.bind.search import Search

@@ -15,13 +15,13 @@ from attnspec.bind.constructors import constructor
 from attnspec.bind.script import Binding, Unbound
 from attnspec.bind.signatures import Argument
 from attnspec.bind.trials import Bench
-from attnspec.cases import case
-from attnspec.observe.graph import array
-from attnspec.observe.lenient import Lenient
-from attnspec.observe.lines import Lines
 from attnspec.observe.specimen import Specimen, as_tensors
-from attnspec.observe.tape import tensors_in
-from attnspec.oracle import Array, causal
+from attnspec.paper.cases import case
+from attnspec.paper.oracle import Array, causal
+from attnspec.trace.graph import array
+from attnspec.trace.lines import Lines
+from attnspec.trace.remedies import Lenient
+from attnspec.trace.tape import tensors_in
 
 _EMPTY = ("None", "{}", "[]", "[None] * s.N", "[{} for _ in range(s.N)]", "[[] for _ in range(s.N)]")
 _START = r"start|offset|^(step|pos|cur\w*_pos|time_?step)$|(past|cache)\w*_(len|length|pos|index|idx)$"

@@ -9,7 +9,7 @@ from torch import nn
 
 from attnspec.bind import names
 from attnspec.bind.signatures import Argument, Signature, entry_points
-from attnspec.cases import TOKENS, VECTORS, Sizes
+from attnspec.paper.cases import TOKENS, VECTORS, Sizes
 
 _Table = dict[int, list[tuple[str, ...]]]  # by the number of sequences
 _TOKENS: _Table = {1: [("tokens",)], 2: [("source", "tokens"), ("tokens", "memory"), ("tokens", "tokens")]}

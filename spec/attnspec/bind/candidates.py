@@ -12,9 +12,9 @@ from attnspec.bind.catalogue import Definition
 from attnspec.bind.constructors import is_called
 from attnspec.bind.slots import Slot, parameters
 from attnspec.bind.trials import Guess
-from attnspec.observe.graph import is_dense, on_source_side
 from attnspec.observe.specimen import Pass
 from attnspec.observe.wiring import Wiring
+from attnspec.trace.graph import is_dense, on_source_side
 
 _BUSY = (
     r"\.backward\(|\.step\(|\bopen\(|\.fit\(|DataLoader|load_dataset|download|from_pretrained|input\(|\.save\(|plt\."

@@ -15,9 +15,9 @@ from torch import nn
 from torch.autograd import Function
 
 from attnspec.bind.stated import Stated, label, stated_in
-from attnspec.cases import INPUTS
 from attnspec.loader import Absent, Program
-from attnspec.observe.source import functions_of, syntax_of
+from attnspec.paper.cases import INPUTS
+from attnspec.trace.source import functions_of, syntax_of
 
 Path = tuple[tuple[bool, str], ...]  # steps into a config: whether by key, and the name
 _TORCHS = (nn.MultiheadAttention, nn.Transformer, nn.TransformerEncoderLayer, nn.TransformerDecoderLayer)

@@ -18,9 +18,9 @@ from attnspec.bind.search import Found, Search
 from attnspec.bind.signatures import Argument
 from attnspec.bind.slots import is_named, parameters
 from attnspec.bind.trials import BUDGET, Bench, Guess, Trial
-from attnspec.observe.errors import is_refusal
 from attnspec.observe.scores import Scores
-from attnspec.observe.source import functions_of
+from attnspec.trace.errors import is_refusal
+from attnspec.trace.source import functions_of
 
 
 def bindings(search: Search, found: Found, definition: Definition) -> Iterator[Binding | Unbound]:

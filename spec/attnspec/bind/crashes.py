@@ -15,14 +15,14 @@ from attnspec.bind.catalogue import Catalogue
 from attnspec.bind.search import Found, Search
 from attnspec.bind.settings import SIZES
 from attnspec.bind.trials import Trial, numbers_in
-from attnspec.cases import TOKENS
-from attnspec.observe.errors import is_obstacle, is_refusal
-from attnspec.observe.frames import raised_at
-from attnspec.observe.graph import is_dense
-from attnspec.observe.handover import is_miscounted_result, is_projected_mask
-from attnspec.observe.source import text_at
+from attnspec.observe.miscalls import is_miscounted_result, is_projected_mask
 from attnspec.observe.specimen import Pass
+from attnspec.paper.cases import TOKENS
 from attnspec.subject import Place
+from attnspec.trace.errors import is_obstacle, is_refusal
+from attnspec.trace.frames import raised_at
+from attnspec.trace.graph import is_dense
+from attnspec.trace.source import text_at
 
 _MISCALLED = r"missing \d+ required|unexpected keyword|positional arg"
 # Mistakes in the use of a class or of torch, whatever the arguments.

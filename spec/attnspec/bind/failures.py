@@ -10,8 +10,8 @@ from attnspec.bind.search import Found, Search
 from attnspec.confinement import may_be_refusal
 from attnspec.loader import AbsentError
 from attnspec.loader.modules import is_installed
-from attnspec.observe.errors import Mismatch, Opaque, Unreadable, describe, is_refusal
-from attnspec.observe.frames import raised_at
+from attnspec.trace.errors import Mismatch, Opaque, Unreadable, describe, is_refusal
+from attnspec.trace.frames import raised_at
 
 ADAPTER = "write an adapter: see docs/adapters.md."
 

@@ -14,12 +14,12 @@ from attnspec.bind.search import Search
 from attnspec.bind.settings import FEWER_HEADS
 from attnspec.bind.signatures import Argument
 from attnspec.bind.trials import BUDGET, GOOD, Bench, Exhausted, Guess, Trial
-from attnspec.observe.errors import Unreadable, describe, is_refusal, may_lack_an_argument
-from attnspec.observe.frames import raised_at
-from attnspec.observe.graph import array, same
-from attnspec.observe.lines import Lines
 from attnspec.observe.scores import Scores
 from attnspec.observe.specimen import Rehearsal, Tour
+from attnspec.trace.errors import Unreadable, describe, is_refusal, may_lack_an_argument
+from attnspec.trace.frames import raised_at
+from attnspec.trace.graph import array, same
+from attnspec.trace.lines import Lines
 
 MOST_FLAGS = 12  # for one component
 # Whatever is seen or hidden under such a flag may be what it is for.

@@ -12,7 +12,7 @@ from attnspec.bind.script import Binding, Unbound
 from attnspec.bind.settings import REQUIRED
 from attnspec.bind.slots import is_named, parameters
 from attnspec.bind.trials import Bench, Guess
-from attnspec.observe.tape import tensors_in
+from attnspec.trace.tape import tensors_in
 
 _TRIES = 40
 

@@ -8,8 +8,8 @@ from torch import nn
 
 from attnspec.bind.catalogue import Catalogue, Definition
 from attnspec.bind.script import Binding, Unbound
-from attnspec.observe.lines import Lines
 from attnspec.observe.specimen import Pass
+from attnspec.trace.lines import Lines
 
 
 class Ledger:

@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from attnspec.bind import names
 from attnspec.bind.slots import Choice
 from attnspec.bind.trials import Guess, numbers_in
-from attnspec.cases import Sizes
-from attnspec.observe.errors import is_refusal
-from attnspec.observe.frames import raised_at
-from attnspec.observe.source import text_at
 from attnspec.observe.specimen import members
+from attnspec.paper.cases import Sizes
+from attnspec.trace.errors import is_refusal
+from attnspec.trace.frames import raised_at
+from attnspec.trace.source import text_at
 
 if TYPE_CHECKING:
     from attnspec.bind.search import Search

@@ -12,17 +12,17 @@ from attnspec.bind import names
 from attnspec.bind.calls import Plan
 from attnspec.bind.signatures import Argument
 from attnspec.bind.trials import Trial
-from attnspec.cases import Scenario
 from attnspec.diagnose.masks import is_borrowed
-from attnspec.observe.errors import Unreadable
-from attnspec.observe.frames import raised_at
 from attnspec.observe.masking import asked
 from attnspec.observe.scores import Scores
 from attnspec.observe.sites import Site
-from attnspec.observe.source import text_at
 from attnspec.observe.specimen import Pass
-from attnspec.observe.tape import Node
-from attnspec.oracle import Array
+from attnspec.paper.cases import Scenario
+from attnspec.paper.oracle import Array
+from attnspec.trace.errors import Unreadable
+from attnspec.trace.frames import raised_at
+from attnspec.trace.source import text_at
+from attnspec.trace.tape import Node
 
 Attempt = Callable[[Plan, Scenario], Trial]
 

@@ -17,10 +17,10 @@ from attnspec.bind.search import Search
 from attnspec.bind.settings import REQUIRED
 from attnspec.bind.slots import is_named, parameters
 from attnspec.bind.trials import BUDGET, Exhausted, Guess, Trial
-from attnspec.cases import Sizes
-from attnspec.observe.graph import is_product
-from attnspec.observe.source import syntax_of
 from attnspec.observe.specimen import Pass
+from attnspec.paper.cases import Sizes
+from attnspec.trace.graph import is_product
+from attnspec.trace.source import syntax_of
 
 _RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu", "lstm_cell", "gru_cell", "rnn_tanh_cell", "rnn_relu_cell"}
 _SIDES = (32, 28, 64, 224)  # of an image

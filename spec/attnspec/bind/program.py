@@ -30,13 +30,13 @@ from attnspec.bind.trials import Bench, Exhausted
 from attnspec.bind.unrun import could_run_more
 from attnspec.bind.ways import searched
 from attnspec.loader import LoadError, Program, path_of
-from attnspec.observe.errors import Unreadable
-from attnspec.observe.frames import GENERATED
 from attnspec.observe.inventory import inventory
-from attnspec.observe.lines import Lines
 from attnspec.observe.specimen import Pass
 from attnspec.result import Stretch, Uncovered
 from attnspec.subject import Offer
+from attnspec.trace.errors import Unreadable
+from attnspec.trace.frames import GENERATED
+from attnspec.trace.lines import Lines
 
 
 class Binder:

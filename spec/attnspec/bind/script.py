@@ -7,7 +7,7 @@ from attnspec.bind.calls import Plan
 from attnspec.bind.names import words
 from attnspec.bind.slots import Choice
 from attnspec.bind.trials import Guess
-from attnspec.cases import Sizes
+from attnspec.paper.cases import Sizes
 
 IMPORTS = {
     "copy": "import copy",

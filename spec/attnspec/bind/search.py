@@ -16,7 +16,7 @@ from attnspec.bind.signatures import Argument, entry_points
 from attnspec.bind.slots import Choice, Slot, Template
 from attnspec.bind.surroundings import Surroundings, own_sizes
 from attnspec.bind.trials import GOOD, Bench, Exhausted, Guess, Trial
-from attnspec.cases import Scenario, Sizes
+from attnspec.paper.cases import Scenario, Sizes
 
 
 @dataclass

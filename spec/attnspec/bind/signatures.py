@@ -11,9 +11,9 @@ from attnspec.bind import names
 from attnspec.bind.catalogue import paths, texts_for
 from attnspec.bind.settings import OPTIONS, REQUIRED
 from attnspec.bind.slots import annotation, is_named, parameters
-from attnspec.cases import Sizes
 from attnspec.loader import syntax
-from attnspec.observe.source import syntax_of
+from attnspec.paper.cases import Sizes
+from attnspec.trace.source import syntax_of
 
 # SEQUENCE stands for the input that the argument goes with.
 _FILLERS = {

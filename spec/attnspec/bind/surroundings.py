@@ -15,8 +15,8 @@ from attnspec.bind.candidates import does_work
 from attnspec.bind.catalogue import NOT_THERE, Definition, Path, follow, paths, written
 from attnspec.bind.constructors import namespace
 from attnspec.bind.settings import OPTIONS, VOCABULARY, WIDTHS, is_number
-from attnspec.cases import Sizes
 from attnspec.loader import Absent
+from attnspec.paper.cases import Sizes
 
 _FEWEST_WORDS = 4
 _LARGE = {"N": Sizes.N, "vocab": 1000, "max_len": 512}

@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from attnspec.cases import INPUTS, Scenario, Sizes
-from attnspec.observe.errors import Mismatch, Opaque, Unreadable
-from attnspec.observe.frames import GENERATED, users_frames
-from attnspec.observe.graph import on_source_side
 from attnspec.observe.sites import Site
 from attnspec.observe.specimen import MOST_PARAMETERS, Pass, Recipe, Specimen, Tour, members
 from attnspec.observe.wiring import Wiring
+from attnspec.paper.cases import INPUTS, Scenario, Sizes
+from attnspec.trace.errors import Mismatch, Opaque, Unreadable
+from attnspec.trace.frames import GENERATED, users_frames
+from attnspec.trace.graph import on_source_side
 
 BUDGET = 1200  # guesses for one class; a call that fails costs about a millisecond
 

@@ -9,9 +9,9 @@ from typing import Literal
 from attnspec.bind.catalogue import Definition
 from attnspec.bind.stated import label
 from attnspec.loader import cite, syntax
-from attnspec.observe.lines import Lines
-from attnspec.observe.source import parsed
 from attnspec.result import Stretch, Uncovered
+from attnspec.trace.lines import Lines
+from attnspec.trace.source import parsed
 
 Kind = Literal["loss", "training loop", "decoding loop"]
 Scope = tuple[str, str, list[ast.stmt]]  # a file, a function's name in it, and its body

@@ -1,25 +1,15 @@
-"""The catalogue of causes, one TOML file per subject area."""
+"""All that is known of each cause, in one module for each topic. Importing them does not import torch."""
 
-import tomllib
-from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
+from importlib import import_module
+from pkgutil import iter_modules
 
-from attnspec.result import Level
-
-
-@dataclass(frozen=True)
-class Cause:
-    name: str
-    level: Level
-    summary: str
-    help: str
-    wrong: str = ""  # for a variant, the variant's code
-    right: str = ""
-    defect: bool = False  # nobody means it, so it counts even where a flag asks for it
+from attnspec.causes.cause import Cause
 
 
 @cache
 def causes() -> dict[str, Cause]:
-    tables = (tomllib.loads(path.read_text("utf-8")) for path in sorted(Path(__file__).parent.glob("*.toml")))
-    return {name: Cause(name, **fields) for table in tables for name, fields in table.items()}
+    """Every cause by its name: module by module, and within a module as they are written."""
+    modules = [import_module(f"{__name__}.{module.name}") for module in iter_modules(__path__)]
+    found = (value for module in modules for value in vars(module).values() if isinstance(value, Cause))
+    return {cause.name: cause for cause in sorted(found, key=lambda cause: cause.written_at)}

@@ -2,9 +2,10 @@
 
 import numpy as np
 
-from attnspec import oracle
 from attnspec.diagnose import attention as why
-from attnspec.diagnose.common import close, echo
+from attnspec.diagnose.common import echo
+from attnspec.paper import oracle
+from attnspec.paper.tolerance import close
 from attnspec.rules import NotApplicable, clause
 
 

@@ -5,7 +5,7 @@ from itertools import product
 import torch
 from torch.nn import functional as F
 
-from attnspec.offers.library import close, noise, refusal, works
+from attnspec.porting.library import close, noise, refusal, works
 from attnspec.rules import clause
 
 

@@ -4,9 +4,9 @@
 the rule for stopping are in the authors' code. The paper has neither a greedy search nor a cache.
 """
 
-from attnspec.offers import caches, searches, toys
-from attnspec.offers.caches import why_cache, why_reorder
-from attnspec.offers.searches import why_cap, why_full, why_missed, why_penalty, why_unstopped
+from attnspec.loops import caches, searches, toys
+from attnspec.loops.caches import why_cache, why_reorder
+from attnspec.loops.searches import why_cap, why_full, why_missed, why_penalty, why_unstopped
 from attnspec.rules import NotApplicable, clause
 
 

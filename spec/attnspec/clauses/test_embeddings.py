@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from attnspec import oracle
 from attnspec.diagnose import model as whole
 from attnspec.diagnose import parts as why
 from attnspec.diagnose.attention import has_positions
-from attnspec.diagnose.common import close
+from attnspec.paper import oracle
+from attnspec.paper.tolerance import close
 from attnspec.rules import NotApplicable, clause
 
 

@@ -2,10 +2,11 @@
 
 import numpy as np
 
-from attnspec import oracle
 from attnspec.diagnose import parts as why
 from attnspec.diagnose import wiring
-from attnspec.diagnose.common import close, echo, is_affine
+from attnspec.diagnose.common import echo
+from attnspec.paper import oracle
+from attnspec.paper.tolerance import close, is_affine
 from attnspec.rules import clause
 
 

@@ -1,13 +1,11 @@
 """§3.2.2: multi-head attention."""
 
-from dataclasses import replace
-
 import numpy as np
 
-from attnspec import oracle
 from attnspec.diagnose import attention as why
-from attnspec.diagnose import model as whole
-from attnspec.diagnose.common import close, echo, is_affine
+from attnspec.diagnose.common import echo
+from attnspec.paper import oracle
+from attnspec.paper.tolerance import close, is_affine
 from attnspec.rules import NotApplicable, Unchecked, clause
 
 
@@ -78,21 +76,3 @@ def test_multi_head_attention_equals_the_oracle(attention):
     expected = oracle.multi_head(x_q, x_k, x_v, attention.visible, attention.recover(), attention.sizes.h)
     rows = attention.visible.any(-1).all(1)
     assert close(attention.output[rows], expected[rows], 1e-3)
-
-
-@clause("heads.widths", paper="3.2.2", why=whole.widths)
-def test_d_k_and_d_v_may_differ(resizable):
-    """An attention that takes both d_k and d_v works when they differ: the scale has d_k, and W^O has h·d_v rows."""
-    if not resizable.takes_widths or all(map(resizable.is_refused, resizable.sizes.unequal_widths())):
-        raise NotApplicable
-    assert not all(whole.width_failures(resizable))
-
-
-@clause("heads.lengths", paper="3.2.3", why=whole.unequal_lengths)
-def test_queries_and_keys_may_differ_in_length(resizable):
-    """Queries and keys may come from sequences of different lengths."""
-    s = resizable.sizes
-    unequal = replace(s, S=s.L + 2) if s.S == s.L else s
-    if not resizable.two_sequences or resizable.failure(s.other_length()) or resizable.is_refused(unequal):
-        raise NotApplicable
-    assert resizable.failure(unequal) is None

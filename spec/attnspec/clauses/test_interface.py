@@ -5,7 +5,7 @@ from itertools import product
 
 import torch
 
-from attnspec.offers.library import close, noise, refusal, works
+from attnspec.porting.library import close, noise, refusal, works
 from attnspec.rules import NotApplicable, clause
 
 B, H, L_Q, L_K, D_K, D_V, D_MODEL = 2, 3, 4, 9, 5, 7, 12

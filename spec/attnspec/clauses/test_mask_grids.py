@@ -1,6 +1,6 @@
 """The masks as pictures. A row is a query and a column a key; `#` may be seen, and a padded query is left blank."""
 
-from attnspec.cases import Sizes
+from attnspec.paper.cases import Sizes
 from attnspec.rules import NotApplicable, clause
 
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from attnspec import oracle
 from attnspec.diagnose import masks as why
+from attnspec.paper import oracle
 from attnspec.rules import NotApplicable, clause
 
 

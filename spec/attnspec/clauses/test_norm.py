@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from attnspec import oracle
 from attnspec.diagnose import parts as why
-from attnspec.diagnose.common import close
+from attnspec.paper import oracle
+from attnspec.paper.tolerance import close
 from attnspec.rules import NotApplicable, clause
 
 

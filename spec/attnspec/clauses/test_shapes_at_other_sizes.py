@@ -6,9 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from attnspec import oracle
 from attnspec.diagnose.attention import has_papers_scores
-from attnspec.diagnose.common import close, echo
+from attnspec.diagnose.common import echo
+from attnspec.paper import oracle
+from attnspec.paper.tolerance import close
 from attnspec.rules import NotApplicable, clause
 
 BASE = {"B": 2, "L": 10, "S": 10, "d_model": 512, "h": 8, "d_k": 64, "d_v": 64}

@@ -4,9 +4,9 @@ import random
 
 import torch
 
-from attnspec.offers import losses, schedules
-from attnspec.offers.losses import why_loss
-from attnspec.offers.schedules import why_schedule
+from attnspec.loops import losses, schedules
+from attnspec.loops.losses import why_loss
+from attnspec.loops.schedules import why_schedule
 from attnspec.rules import clause
 
 

@@ -8,8 +8,8 @@ import math
 import torch
 from torch.nn import functional as F
 
-from attnspec import oracle
-from attnspec.offers.library import close, noise, refusal
+from attnspec.paper import oracle
+from attnspec.porting.library import close, noise, refusal
 from attnspec.rules import clause
 
 B, L, H, D_K, D_MODEL = 2, 10, 8, 64, 512

@@ -4,7 +4,8 @@ import textwrap
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable
 
-from attnspec.causes import Cause, causes
+from attnspec.causes import causes
+from attnspec.causes.cause import Cause
 from attnspec.cli.common import usage_error
 from attnspec.report.clause_code import code_of, typical_causes
 from attnspec.report.terminal import show

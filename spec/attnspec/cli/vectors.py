@@ -4,10 +4,10 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from pathlib import Path
 
 from attnspec.cli.common import usage_error
+from attnspec.porting.vectors import VectorError
 from attnspec.report import FORMATS, Run, render
 from attnspec.report.terminal import emit, show
 from attnspec.result import Options, Result, exit_status
-from attnspec.vectors import VectorError
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -43,7 +43,7 @@ def _functions(text: str) -> list[str]:
 
 
 def run(arguments: Namespace) -> int:
-    from attnspec.vectors.export import export
+    from attnspec.porting.vectors.export import export
 
     if arguments.action == "export":
         try:
@@ -62,7 +62,7 @@ def run(arguments: Namespace) -> int:
 
 def _verify(arguments: Namespace) -> Result:
     from attnspec.checker import check_subject
-    from attnspec.vectors.results import read_results
+    from attnspec.porting.vectors.results import read_results
 
     try:
         results = read_results(arguments.folder, Path(arguments.results), arguments.only)

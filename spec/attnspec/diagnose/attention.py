@@ -5,10 +5,11 @@ from math import isclose, sqrt
 
 import numpy as np
 
-from attnspec import oracle
-from attnspec.diagnose.common import close, is_affine, remembered, said
-from attnspec.oracle import Array
-from attnspec.parts import Attention, Projection
+from attnspec.diagnose.common import remembered, said
+from attnspec.paper import oracle
+from attnspec.paper.oracle import Array
+from attnspec.paper.tolerance import close, is_affine
+from attnspec.parts.attention import Attention, Projection
 from attnspec.rules import Diagnosis
 
 ROOT = r"sqrt|\*\*|pow\(|scal(?!ed)\w* = "

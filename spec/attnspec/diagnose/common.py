@@ -3,14 +3,9 @@ from functools import wraps
 from typing import TypeVar
 from weakref import WeakKeyDictionary
 
-import numpy as np
-
-from attnspec.oracle import Array
 from attnspec.rules import ANY_FAULT, Diagnosis
 from attnspec.subject import Part, Place
 
-# Parts run in their own float32, one stage at a time; rounding stays under 1e-5 and the least fault is over 1e-3.
-TOLERANCE = 1e-4
 P = TypeVar("P")
 
 
@@ -25,19 +20,6 @@ def remembered(question: Callable[[P], bool]) -> Callable[[P], bool]:
         return answers[part]
 
     return ask
-
-
-def close(observed: Array | float, expected: Array | float, tolerance: float = TOLERANCE) -> bool:
-    """Equal, relative to the largest expected number. NaN equals nothing."""
-    observed, expected = np.asarray(observed), np.asarray(expected)
-    if expected.ndim and observed.shape != expected.shape:
-        return False
-    return bool((np.abs(observed - expected) <= tolerance * np.abs(expected).max(initial=1e-3)).all())
-
-
-def is_affine(function: Callable[[Array], Array], width: int) -> bool:
-    a, b = np.random.default_rng(0).normal(scale=2, size=(2, width))
-    return close(function(a) + function(b), function(a + b) + function(0 * a))
 
 
 def said(cause: str, place: Place, text: str, *unless: str) -> Diagnosis:

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from attnspec import oracle
-from attnspec.cases import Scenario
 from attnspec.diagnose.common import said
-from attnspec.oracle import Array
-from attnspec.parts import Attention, MaskBuilder, Masking
+from attnspec.paper import oracle
+from attnspec.paper.cases import Scenario
+from attnspec.paper.oracle import Array
+from attnspec.parts.attention import Attention, MaskBuilder, Masking
 from attnspec.result import Picture
 from attnspec.rules import ANY_FAULT, Diagnosis
 from attnspec.subject import Place

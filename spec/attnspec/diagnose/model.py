@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from attnspec.cases import Sizes
 from attnspec.diagnose.common import said
-from attnspec.parts import Dependence, Event, Model, Resizable, Run
+from attnspec.paper.cases import Sizes
+from attnspec.parts.model import Dependence, Event, Model, Resizable, Run
 from attnspec.rules import ANY_FAULT, Diagnosis
 
 # Each of these leaves some module out of the forward pass.

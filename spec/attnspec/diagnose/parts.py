@@ -6,11 +6,13 @@ from math import isclose, sqrt
 
 import numpy as np
 
-from attnspec import oracle
 from attnspec.diagnose.attention import ROOT
-from attnspec.diagnose.common import close, is_affine, said
-from attnspec.oracle import Array
-from attnspec.parts import Embedding, FeedForward, Function, Logits, Norm
+from attnspec.diagnose.common import said
+from attnspec.paper import oracle
+from attnspec.paper.oracle import Array, Map
+from attnspec.paper.tolerance import close, is_affine
+from attnspec.parts.embeddings import Embedding, Logits
+from attnspec.parts.layers import FeedForward, Norm
 from attnspec.result import Picture
 from attnspec.rules import Diagnosis
 
@@ -18,7 +20,7 @@ _POWER = r"^(?!.*0\.5).*(\*\*|pow(er)?\(|exp\(|log(space)?\()"
 _OFFSETS = 8  # some count positions from 1, or from just after the padding id
 
 
-def is_position_wise(function: Function, x: Array) -> bool:
+def is_position_wise(function: Map, x: Array) -> bool:
     """Change one position, and only that one moves; and equal inputs give equal outputs."""
     changed = x.copy()
     changed[0, 1] = changed[-1, 0]

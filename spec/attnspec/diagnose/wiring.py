@@ -6,8 +6,9 @@ from itertools import combinations
 
 import numpy as np
 
-from attnspec.diagnose.common import close, said
-from attnspec.parts import Layer, Stack, Sublayer
+from attnspec.diagnose.common import said
+from attnspec.paper.tolerance import close
+from attnspec.parts.layers import Layer, Stack, Sublayer
 from attnspec.rules import ANY_FAULT, Diagnosis
 
 Why = Callable[[Layer], Iterator[Diagnosis]]

@@ -7,25 +7,27 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from attnspec import oracle
 from attnspec.observe.blocks import observe_feed_forward, observe_norm
 from attnspec.observe.dependence import observe_dependence
 from attnspec.observe.embedding import observe_embeddings
-from attnspec.observe.errors import Mismatch, Unreadable, describe, is_obstacle, may_lack_an_argument
-from attnspec.observe.frames import raised_at
-from attnspec.observe.graph import on_source_side
-from attnspec.observe.handover import mask_passed_at, swapped_at
 from attnspec.observe.inventory import inventory
 from attnspec.observe.learning import observe_logits
 from attnspec.observe.masking import is_padded
+from attnspec.observe.miscalls import mask_passed_at, swapped_at
+from attnspec.observe.model import observe_model
 from attnspec.observe.observation import Observation
 from attnspec.observe.sizes import observe_resizable
 from attnspec.observe.specimen import Recipe
-from attnspec.observe.wholes import observe_model
-from attnspec.parts import Attention, Embedding, Event, Resizable, Run
+from attnspec.paper import oracle
+from attnspec.parts.attention import Attention
+from attnspec.parts.embeddings import Embedding
+from attnspec.parts.model import Event, Resizable, Run
 from attnspec.result import Component, Options, Picture, ShapeTable
 from attnspec.rules import Unchecked
 from attnspec.subject import Part, Subject
+from attnspec.trace.errors import Mismatch, Unreadable, describe, is_obstacle, may_lack_an_argument
+from attnspec.trace.frames import raised_at
+from attnspec.trace.graph import on_source_side
 
 Parts = Iterator[tuple[str, Part]]
 

@@ -10,17 +10,17 @@ import numpy as np
 import torch
 from torch import nn
 
-from attnspec.cases import Scenario
-from attnspec.observe.graph import ACTIVATIONS, Gather, array, is_dense, on_source_side, settled
 from attnspec.observe.scores import Scores
 from attnspec.observe.shapes import stages
 from attnspec.observe.sites import Feed, Site
-from attnspec.observe.source import behind
 from attnspec.observe.specimen import made_twice
-from attnspec.observe.tape import MOVES, RESHAPES, Node, tensors_in
-from attnspec.oracle import Array, Weights, merge, split
-from attnspec.parts import Attention, Function, Masking, Projection, Role
+from attnspec.paper.cases import Scenario
+from attnspec.paper.oracle import Array, Map, Weights, merge, split
+from attnspec.parts.attention import Attention, Masking, Projection, Role
 from attnspec.subject import Place
+from attnspec.trace.graph import ACTIVATIONS, Gather, array, is_dense, on_source_side, settled
+from attnspec.trace.source import behind
+from attnspec.trace.tape import MOVES, RESHAPES, Node, tensors_in
 
 
 def observe_attention(
@@ -150,11 +150,11 @@ def _scales(node: Node) -> bool:
     return node.op in ("mul", "div") and all(c.value.numel() == 1 for c in node.constants)
 
 
-def _projector(site: Site, feed: Feed, operand: Gather, gain: float) -> Function:
+def _projector(site: Site, feed: Feed, operand: Gather, gain: float) -> Map:
     return lambda x: merge(site.read({feed.source: site.graph.native(feed.source, x)}, operand)[0]) / gain
 
 
-def _affine(function: Function, shape: tuple[int, ...]) -> tuple[Array, Array]:
+def _affine(function: Map, shape: tuple[int, ...]) -> tuple[Array, Array]:
     """The matrix and bias of a map that is applied at each position, from its values on a basis."""
     rows, width = shape[0] * shape[1], shape[2]
     bias = function(np.zeros(shape))[0, 0]

@@ -7,8 +7,12 @@ from functools import cached_property, partial
 import numpy as np
 from torch import nn
 
-from attnspec.observe.frames import Call, common
-from attnspec.observe.graph import (
+from attnspec.observe.sites import Site
+from attnspec.paper.oracle import Map
+from attnspec.parts.layers import FeedForward, Norm
+from attnspec.subject import Place
+from attnspec.trace.frames import Call, common
+from attnspec.trace.graph import (
     ACTIVATIONS,
     Gather,
     Graph,
@@ -21,11 +25,8 @@ from attnspec.observe.graph import (
     settled,
     upstream,
 )
-from attnspec.observe.sites import Site
-from attnspec.observe.source import anywhere, assignment, behind, methods
-from attnspec.observe.tape import MOVES, Node
-from attnspec.parts import FeedForward, Function, Norm
-from attnspec.subject import Place
+from attnspec.trace.source import anywhere, assignment, behind, methods
+from attnspec.trace.tape import MOVES, Node
 
 _NORMS = frozenset({"layer_norm", "rms_norm", "batch_norm", "group_norm", "instance_norm", "normalize"})
 _REDUCTIONS = frozenset(
@@ -256,7 +257,7 @@ def observe_feed_forward(block: Block) -> FeedForward:
     hidden = block.key.live_parents[0] if is_dense(block.key) else block.key
     last = settled(block.key)
 
-    def between(starts: list[Node], end: Node) -> tuple[Function, int]:
+    def between(starts: list[Node], end: Node) -> tuple[Map, int]:
         flat = Gather(starts, np.arange(sum(node.value.numel() for node in starts)))
         return lambda numbers: array(graph.replay(flat.scatter(numbers), [end])[0]).ravel(), len(flat.index)
 

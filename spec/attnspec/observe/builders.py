@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from attnspec.observe.errors import describe
 from attnspec.observe.masking import TRIANGLE
-from attnspec.observe.source import behind
 from attnspec.observe.specimen import Pass, Recipe, Specimen
-from attnspec.parts import MaskBuilder
+from attnspec.parts.attention import MaskBuilder
 from attnspec.result import Component
 from attnspec.subject import Subject
+from attnspec.trace.errors import describe
+from attnspec.trace.source import behind
 
 
 def observe_builder(recipe: Recipe, padding: int, assumed: str | None) -> Subject:

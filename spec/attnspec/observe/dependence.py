@@ -5,13 +5,13 @@ from typing import Literal
 
 import numpy as np
 
-from attnspec.observe.graph import is_product, on_source_side
 from attnspec.observe.specimen import Pass
-from attnspec.observe.tape import Node
 from attnspec.observe.wiring import Wiring
-from attnspec.oracle import Array
-from attnspec.parts import Dependence, Event
+from attnspec.paper.oracle import Array
+from attnspec.parts.model import Dependence, Event
 from attnspec.subject import Place
+from attnspec.trace.graph import is_product, on_source_side
+from attnspec.trace.tape import Node
 
 _MOST = 8  # positions to try in a sequence whose length is fixed in the code
 _BANNED = -1e3  # a logit that is kept below this is set by hand, and would swamp the others

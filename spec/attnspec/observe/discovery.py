@@ -2,9 +2,10 @@
 
 from torch import nn
 
-from attnspec.observe.errors import Mismatch, Unreadable
-from attnspec.observe.frames import Call, common
-from attnspec.observe.graph import (
+from attnspec.observe.sites import Mix, Site
+from attnspec.trace.errors import Mismatch, Unreadable
+from attnspec.trace.frames import Call, common
+from attnspec.trace.graph import (
     ACTIVATIONS,
     Graph,
     contraction,
@@ -14,8 +15,7 @@ from attnspec.observe.graph import (
     settled,
     upstream,
 )
-from attnspec.observe.sites import Mix, Site
-from attnspec.observe.tape import MOVES, Node
+from attnspec.trace.tape import MOVES, Node
 
 
 def find_sites(graph: Graph, results: list[Node]) -> list[Site]:

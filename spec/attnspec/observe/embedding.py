@@ -9,15 +9,15 @@ import numpy as np
 import torch
 from torch import nn
 
-from attnspec.observe.errors import Unreadable
-from attnspec.observe.graph import Graph, is_dense, same
-from attnspec.observe.source import assignment, behind, methods
 from attnspec.observe.specimen import members
-from attnspec.observe.tape import MOVES, Node
 from attnspec.observe.wiring import Wiring
-from attnspec.oracle import Array
-from attnspec.parts import Embedding
+from attnspec.paper.oracle import Array
+from attnspec.parts.embeddings import Embedding
 from attnspec.subject import Place
+from attnspec.trace.errors import Unreadable
+from attnspec.trace.graph import Graph, is_dense, same
+from attnspec.trace.source import assignment, behind, methods
+from attnspec.trace.tape import MOVES, Node
 
 
 def observe_embeddings(wiring: Wiring, fixed_length: Callable[[], bool]) -> Iterator[Embedding]:

@@ -2,11 +2,11 @@
 
 from collections import defaultdict
 
-from attnspec.observe.errors import Unreadable
-from attnspec.observe.frames import Call, is_users
-from attnspec.observe.graph import is_dense
 from attnspec.observe.wiring import Wiring
 from attnspec.result import Component
+from attnspec.trace.errors import Unreadable
+from attnspec.trace.frames import Call, is_users
+from attnspec.trace.graph import is_dense
 
 
 def inventory(wiring: Wiring, name: str) -> list[Component]:

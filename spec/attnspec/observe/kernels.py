@@ -8,17 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from attnspec.cases import Sizes
 from attnspec.diagnose.attention import distinct_heads, has_papers_scores, is_plain
 from attnspec.observe.observation import Observation
 from attnspec.observe.specimen import Rehearsal
-from attnspec.observe.tape import tensors_in
-from attnspec.oracle import Weights
+from attnspec.paper.cases import Sizes
+from attnspec.paper.oracle import Weights
+from attnspec.paper.tolerance import rounded
 from attnspec.porting import Support, attention_kernel, multi_head_kernel
 from attnspec.porting.kernel_cases import LONGEST, MASKS
 from attnspec.result import Options
 from attnspec.subject import Part
-from attnspec.tolerance import rounded
+from attnspec.trace.tape import tensors_in
 
 
 def observe_kernel(usual: Observation, options: Options) -> Iterator[Part]:

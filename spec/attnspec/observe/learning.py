@@ -7,14 +7,15 @@ from contextlib import suppress
 import torch
 from torch import Tensor, nn
 
-from attnspec.observe.estimators import straight_through
-from attnspec.observe.graph import array, is_dense
-from attnspec.observe.source import assignment, early_exit, is_handed_on, is_read, methods, parsed
 from attnspec.observe.specimen import Pass, members
-from attnspec.observe.tape import Node
 from attnspec.observe.wiring import Wiring
-from attnspec.parts import Event, Logits, Unused
+from attnspec.parts.embeddings import Logits
+from attnspec.parts.model import Event, Unused
 from attnspec.subject import Place
+from attnspec.trace.estimators import straight_through
+from attnspec.trace.graph import array, is_dense
+from attnspec.trace.source import assignment, early_exit, is_handed_on, is_read, methods, parsed
+from attnspec.trace.tape import Node
 
 
 def _weights(run: Pass) -> list[Node]:

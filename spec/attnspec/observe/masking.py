@@ -6,17 +6,17 @@ from typing import Literal
 import numpy as np
 import torch
 
-from attnspec.observe.errors import Unreadable
-from attnspec.observe.frames import common
-from attnspec.observe.graph import on_source_side
 from attnspec.observe.scores import HIDDEN, Scores
 from attnspec.observe.sites import Site
-from attnspec.observe.source import behind, is_optional
 from attnspec.observe.specimen import Pass
-from attnspec.observe.tape import MOVES, Node, tensors_in
-from attnspec.oracle import Array
-from attnspec.parts import Masking
+from attnspec.paper.oracle import Array
+from attnspec.parts.attention import Masking
 from attnspec.subject import Place
+from attnspec.trace.errors import Unreadable
+from attnspec.trace.frames import common
+from attnspec.trace.graph import on_source_side
+from attnspec.trace.source import behind, is_optional
+from attnspec.trace.tape import MOVES, Node, tensors_in
 
 # The inputs through which each sequence's padding can arrive; a token input counts once its padding id is known.
 _PADDING = {

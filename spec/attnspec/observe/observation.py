@@ -4,18 +4,18 @@ from dataclasses import replace
 from functools import cache, cached_property, partial
 from typing import Any
 
-from attnspec.cases import Scenario, Sizes
 from attnspec.observe.attention import observe_attention
-from attnspec.observe.errors import Unreadable, describe
-from attnspec.observe.graph import array, on_source_side, same
 from attnspec.observe.masking import asked, is_padded, observe_masking, offered
 from attnspec.observe.scores import Scores
 from attnspec.observe.sites import Site
 from attnspec.observe.specimen import Pass, Recipe, Rehearsal, Specimen
 from attnspec.observe.wiring import Wiring
-from attnspec.oracle import causal
-from attnspec.parts import Attention, Masking, Role
+from attnspec.paper.cases import Scenario, Sizes
+from attnspec.paper.oracle import causal
+from attnspec.parts.attention import Attention, Masking, Role
 from attnspec.rules import Unchecked
+from attnspec.trace.errors import Unreadable, describe
+from attnspec.trace.graph import array, on_source_side, same
 
 
 class Observation:

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import nn
 
-from attnspec.cases import TOKENS
-from attnspec.observe.source import methods, text_at
-from attnspec.observe.tape import Node, Tape
+from attnspec.paper.cases import TOKENS
+from attnspec.trace.source import methods, text_at
+from attnspec.trace.tape import Node, Tape
 
 _NAMED = r"(?i)pad(ding)?(_?(token_)?i(d|dx|ndex)|_token)?$"
 

@@ -5,11 +5,11 @@ from functools import cached_property
 import numpy as np
 import torch
 
-from attnspec.observe.errors import Unreadable
-from attnspec.observe.graph import is_shift
 from attnspec.observe.sites import Site
-from attnspec.observe.tape import MOVES, Node
-from attnspec.oracle import Array
+from attnspec.paper.oracle import Array
+from attnspec.trace.errors import Unreadable
+from attnspec.trace.graph import is_shift
+from attnspec.trace.tape import MOVES, Node
 
 HIDDEN = -50.0  # a score this far below the others has a weight under 1e-21
 _SOFTMAXES = ("softmax", "log_softmax", "exp")

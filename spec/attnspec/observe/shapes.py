@@ -5,8 +5,8 @@ from dataclasses import replace
 from attnspec.observe.scores import Scores
 from attnspec.observe.sites import Site
 from attnspec.observe.specimen import Recipe, Specimen
-from attnspec.observe.tape import Node
 from attnspec.result import ShapeTable, Stage
+from attnspec.trace.tape import Node
 
 
 def stages(site: Site, scores: Scores) -> list[Stage]:

@@ -12,9 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from attnspec.observe.errors import Unreadable
-from attnspec.observe.frames import Call, common
-from attnspec.observe.graph import (
+from attnspec.paper.oracle import Array
+from attnspec.trace.errors import Unreadable
+from attnspec.trace.frames import Call, common
+from attnspec.trace.graph import (
     ACTIVATIONS,
     Contraction,
     Gather,
@@ -28,8 +29,7 @@ from attnspec.observe.graph import (
     settled,
     upstream,
 )
-from attnspec.observe.tape import MOVES, Node
-from attnspec.oracle import Array
+from attnspec.trace.tape import MOVES, Node
 
 NOWHERE = -1  # the label of a row that belongs to no one position
 

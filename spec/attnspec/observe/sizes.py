@@ -4,14 +4,15 @@ from dataclasses import fields, replace
 from functools import cache
 from types import FunctionType
 
-from attnspec.cases import Sizes
-from attnspec.observe.errors import Mismatch, Unreadable, describe, is_obstacle, is_refusal
-from attnspec.observe.frames import raised_at
-from attnspec.observe.graph import on_source_side
 from attnspec.observe.observation import Observation
 from attnspec.observe.specimen import Pass, Rehearsal, Specimen
-from attnspec.parts import Attention, Event, Resizable
+from attnspec.paper.cases import Sizes
+from attnspec.parts.attention import Attention
+from attnspec.parts.model import Event, Resizable
 from attnspec.subject import Place
+from attnspec.trace.errors import Mismatch, Unreadable, describe, is_obstacle, is_refusal
+from attnspec.trace.frames import raised_at
+from attnspec.trace.graph import on_source_side
 
 
 class Resized:

@@ -12,21 +12,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from attnspec.cases import VECTORS, Scenario, Sizes, case
 from attnspec.observe.discovery import find_sites
-from attnspec.observe.errors import Unreadable, as_seen
-from attnspec.observe.frames import Call
-from attnspec.observe.graph import Graph
-from attnspec.observe.handover import missing_return
-from attnspec.observe.lenient import HALVES, Lenient
-from attnspec.observe.lines import Lines
+from attnspec.observe.miscalls import missing_return
 from attnspec.observe.padding import padding_of
 from attnspec.observe.sites import Site
-from attnspec.observe.source import assignment, behind
-from attnspec.observe.stand_ins import STAND_INS
-from attnspec.observe.tape import Node, Tape, tensors_in
-from attnspec.oracle import Array
+from attnspec.paper.cases import VECTORS, Scenario, Sizes, case
+from attnspec.paper.oracle import Array
 from attnspec.subject import Place
+from attnspec.trace.errors import Unreadable, as_seen
+from attnspec.trace.frames import Call
+from attnspec.trace.graph import Graph
+from attnspec.trace.lines import Lines
+from attnspec.trace.remedies import HALVES, Lenient
+from attnspec.trace.source import assignment, behind
+from attnspec.trace.stand_ins import STAND_INS
+from attnspec.trace.tape import Node, Tape, tensors_in
 
 Setting = tuple[Any, str, object]  # an object or dict, a name in it, and the value that it is to have
 MOST_PARAMETERS = 250_000_000

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 import numpy as np
 from torch import nn
 
-from attnspec.observe.graph import array
-from attnspec.observe.lenient import Dropout
-from attnspec.observe.source import methods
 from attnspec.observe.specimen import Pass, Rehearsal, Specimen, members
-from attnspec.parts import Event
+from attnspec.parts.model import Event
 from attnspec.subject import Place
+from attnspec.trace.graph import array
+from attnspec.trace.remedies import Dropout
+from attnspec.trace.source import methods
 
 _RANDOM = ("rand", "bernoulli", "normal", "uniform")
 

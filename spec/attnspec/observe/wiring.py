@@ -6,15 +6,15 @@ from itertools import pairwise, takewhile
 from typing import Literal
 
 from attnspec.observe.blocks import Block, attention_block, find_feed_forwards, find_mixtures, find_norms, run_of
-from attnspec.observe.errors import Unreadable
-from attnspec.observe.frames import Call, common, is_users
-from attnspec.observe.graph import Graph, is_dense, on_source_side, same
 from attnspec.observe.sites import Feed
 from attnspec.observe.specimen import Pass, made_twice
-from attnspec.observe.tape import MOVES, Node, tensors_in
-from attnspec.oracle import Array
-from attnspec.parts import Joint, Layer, Stack, Sublayer
+from attnspec.paper.oracle import Array
+from attnspec.parts.layers import Joint, Layer, Stack, Sublayer
 from attnspec.subject import Place
+from attnspec.trace.errors import Unreadable
+from attnspec.trace.frames import Call, common, is_users
+from attnspec.trace.graph import Graph, is_dense, on_source_side, same
+from attnspec.trace.tape import MOVES, Node, tensors_in
 
 
 @dataclass(eq=False)

@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from attnspec.oracle import Array
+from attnspec.paper.oracle import Array
 from attnspec.subject import Place
 
 Library = Literal["numpy", "torch"]

@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from attnspec import deviations as known
-from attnspec import oracle
-from attnspec.deviations import Deviation, Family
-from attnspec.oracle import PAPER, Array, FeedForward, Layer, Norm, Steps, Weights
+from attnspec.causes import deviations as known
+from attnspec.causes.cause import Deviation, Family
+from attnspec.paper import oracle
+from attnspec.paper.oracle import PAPER, Array, FeedForward, Layer, Norm, Steps, Weights
 
 B, H, L, S, D_K, D_FF = 2, 3, 5, 7, 4, 10
 D_MODEL = H * D_K
@@ -29,20 +29,28 @@ class Formula:
     built_from: tuple[str, ...] = ()
 
 
-_HEADS = known.ATTENTION + known.HEADS
-_LAYER = _HEADS + known.FEED_FORWARD + known.NORM + known.LAYER
+_HEADS = known.deviations("attention") + known.deviations("heads")
+_LAYER = _HEADS + known.deviations("feed_forward") + known.deviations("norm") + known.deviations("layer")
 _INNER = ("attention", "multi_head", "feed_forward", "layer_norm")
 FORMULAS = {
-    "attention": Formula(oracle.attention, known.ATTENTION, known.SCALES),
-    "multi_head": Formula(oracle.multi_head, _HEADS + known.INPUTS + known.BIASES, known.SCALES, ("attention",)),
-    "causal_mask": Formula(lambda length, steps: steps.causal(length).astype(np.float64), known.CAUSAL),
-    "feed_forward": Formula(oracle.feed_forward, known.FEED_FORWARD),
-    "layer_norm": Formula(lambda x, gain, bias, steps: steps.norm(x, gain, bias), known.NORM),
-    "embedding": Formula(oracle.embedding, known.EMBEDDING, (known.EMBEDDING_SCALES,)),
-    "positions": Formula(oracle.positions, known.POSITIONS, (known.BASES,)),
-    "encoder_layer": Formula(oracle.encoder_layer, _LAYER, known.SCALES, _INNER),
+    "attention": Formula(oracle.attention, known.deviations("attention"), known.families("attention")),
+    "multi_head": Formula(
+        oracle.multi_head,
+        _HEADS + known.deviations("inputs") + known.deviations("biases"),
+        known.families("attention"),
+        ("attention",),
+    ),
+    "causal_mask": Formula(lambda length, steps: steps.causal(length).astype(np.float64), known.deviations("causal")),
+    "feed_forward": Formula(oracle.feed_forward, known.deviations("feed_forward")),
+    "layer_norm": Formula(lambda x, gain, bias, steps: steps.norm(x, gain, bias), known.deviations("norm")),
+    "embedding": Formula(oracle.embedding, known.deviations("embedding"), known.families("embedding")),
+    "positions": Formula(oracle.positions, known.deviations("positions"), known.families("positions")),
+    "encoder_layer": Formula(oracle.encoder_layer, _LAYER, known.families("attention"), _INNER),
     "decoder_layer": Formula(
-        oracle.decoder_layer, _LAYER + known.CAUSAL + known.CROSS_ATTENTION, known.SCALES, (*_INNER, "causal_mask")
+        oracle.decoder_layer,
+        _LAYER + known.deviations("causal") + known.deviations("cross_attention"),
+        known.families("attention"),
+        (*_INNER, "causal_mask"),
     ),
 }
 

@@ -7,11 +7,12 @@ from itertools import chain, combinations, product
 import numpy as np
 
 from attnspec.causes import causes
-from attnspec.deviations import Deviation, Family, applied
-from attnspec.oracle import Array, Steps
+from attnspec.causes.cause import Deviation, Family
+from attnspec.causes.deviations import applied
+from attnspec.paper.oracle import Array, Steps
+from attnspec.paper.tolerance import error, row_errors
 from attnspec.rules import Diagnosis
 from attnspec.subject import Place
-from attnspec.tolerance import error, row_errors
 
 Theory = tuple[Deviation, ...]
 Predict = Callable[[Steps], Array]

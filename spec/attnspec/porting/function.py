@@ -7,14 +7,14 @@ from functools import cached_property
 import numpy as np
 
 from attnspec.causes import causes
-from attnspec.deviations import applied
-from attnspec.oracle import Steps
+from attnspec.causes.deviations import applied
+from attnspec.paper.oracle import Steps
+from attnspec.paper.tolerance import PORTABLE
 from attnspec.porting.calling import Answer, Failure
 from attnspec.porting.cases import FORMULAS, Case
 from attnspec.porting.explain import Theory, Witness, diagnoses, explain, predicted
 from attnspec.rules import ANY_FAULT, Diagnosis, NotApplicable, Unchecked
 from attnspec.subject import Place
-from attnspec.tolerance import PORTABLE
 
 
 @dataclass(eq=False)

@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from attnspec import deviations as known
-from attnspec import oracle
-from attnspec.oracle import PAPER, Array, Steps, Weights
+from attnspec.causes import deviations as known
+from attnspec.paper import oracle
+from attnspec.paper.oracle import PAPER, Array, Steps, Weights
+from attnspec.paper.tolerance import bound, epsilon, error, rounded, row_errors
 from attnspec.porting.calling import Answer, Arrays, Failure, Library
 from attnspec.porting.explain import Witness, diagnoses, explain
 from attnspec.porting.kernel_cases import Support, Trial, trials
 from attnspec.result import Options
 from attnspec.rules import ANY_FAULT, Diagnosis, NotApplicable, Unchecked
 from attnspec.subject import Place
-from attnspec.tolerance import bound, epsilon, error, rounded, row_errors
 
 SPIKE = 32  # makes one key in 1025 show in bfloat16, and overflows no score in float16
 Inputs = tuple[Array, ...]  # the queries' source, then whatever keys and values come from
@@ -197,12 +197,14 @@ class Kernel:
         difference = self._witness(self._wrong[0]).difference(PAPER)
         theories = []
         if any(trial.short for trial in self._wrong):
-            deviations = known.ATTENTION + (known.HEADS + known.INPUTS if self.weights else ())
+            deviations = known.deviations("attention") + (
+                known.deviations("heads") + known.deviations("inputs") if self.weights else ()
+            )
             if set(self.support.masks) == {"none"}:
                 deviations = tuple(d for d in deviations if not str(d.cause).startswith("mask-"))
-            deviations += known.CAUSAL if self.support.causal else ()
+            deviations += known.deviations("causal") if self.support.causal else ()
             witnesses = [self._witness(trial) for trial in self._misfits if trial.short]
-            theories = explain(witnesses, deviations, known.SCALES, self.tolerance)
+            theories = explain(witnesses, deviations, known.families("attention"), self.tolerance)
         if not theories and self._dependence:
             return self._dependence
         worst = max(self._misfits.values())

@@ -6,9 +6,9 @@ from itertools import product
 
 import numpy as np
 
-from attnspec.oracle import Array, causal
+from attnspec.paper.oracle import Array, causal
+from attnspec.paper.tolerance import BITS
 from attnspec.porting.cases import padded
-from attnspec.tolerance import BITS
 
 MASKS = ("none", "causal", "padding", "any")
 WIDTHS = (16, 64, 24, 128, 32)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+from attnspec.paper.tolerance import PORTABLE, bound
 from attnspec.porting.calling import Answer, Arrays, Library, place_of
 from attnspec.porting.cases import FORMULAS, Case, Draw, H, cases_of
 from attnspec.porting.function import Function
@@ -12,7 +13,6 @@ from attnspec.porting.kernel import Kernel, attention_kernel, multi_head_kernel
 from attnspec.porting.kernel_cases import MASKS, Support
 from attnspec.result import Component, Options
 from attnspec.subject import Offer, Place, Subject, joined
-from attnspec.tolerance import PORTABLE, bound
 
 Plain = Callable[..., Any]
 

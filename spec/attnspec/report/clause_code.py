@@ -4,7 +4,8 @@ import ast
 import tomllib
 from pathlib import Path
 
-from attnspec.causes import Cause, causes
+from attnspec.causes import causes
+from attnspec.causes.cause import Cause
 from attnspec.rules import CLAUSES, Clause
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import get_args
 
-from attnspec.causes import Cause
+from attnspec.causes.cause import Cause
 from attnspec.result import Finding, Level, Result, Stretch
 from attnspec.rules import catalogue
 

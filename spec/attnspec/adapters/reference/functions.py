@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 import attnref
-from attnspec import oracle
+from attnspec.paper import oracle
 from attnspec.porting import Support, functions
 
 

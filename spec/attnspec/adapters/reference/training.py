@@ -7,7 +7,7 @@ from torch import Tensor
 
 import attnref
 import attnspec
-from attnspec.offers.training import Translate, Update
+from attnspec.loops.training import Translate, Update
 
 
 def learner(vocab_size: int) -> tuple[Update, Translate]:

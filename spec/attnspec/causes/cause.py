@@ -1,0 +1,98 @@
+"""A cause, and the two ways in which one is recognised.
+
+Where a part can be looked into, a *recogniser* reads its measurements. Where only its outputs are known, a *deviation*
+says what the paper's formula becomes with the mistake in it, and the outputs are compared with that.
+"""
+
+import sys
+from collections.abc import Callable, Iterable
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, TypeVar
+
+from attnspec.result import Level, Picture
+from attnspec.subject import Place
+
+ANY_FAULT = ("*",)
+
+
+@dataclass(frozen=True)
+class Sign:
+    """What a recogniser saw. `says` completes a sentence that begins with the component's name."""
+
+    place: Place
+    says: str
+    picture: Picture | None = None
+    unless: tuple[str, ...] = ()  # faults that would explain this sign away, or ANY_FAULT
+
+
+Recognise = Callable[[Any], Sign | Iterable[Sign] | None]
+R = TypeVar("R", bound=Recognise)
+
+
+@dataclass(frozen=True)
+class Recogniser:
+    cause: "Cause"
+    clauses: tuple[str, ...]
+    recognise: Recognise
+    before: tuple[str, ...]
+    alongside: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Deviation:
+    """The oracle with some of its steps replaced. With no cause, it is a choice that the paper leaves open."""
+
+    cause: str | None
+    says: str
+    steps: dict[str, Callable[..., Any]]
+
+
+@dataclass(frozen=True)
+class Family:
+    """Deviations that differ by one positive number, which is measured when no listed deviation fits."""
+
+    member: Callable[[float], Deviation]
+    low: float
+    high: float
+
+
+@dataclass(eq=False)
+class Cause:
+    name: str
+    level: Level
+    _: KW_ONLY
+    summary: str
+    help: str
+    wrong: str = ""  # for a variant, the variant's code
+    right: str = ""
+    defect: bool = False  # nobody means it, so it counts even where a flag asks for it
+    explains: tuple[str, ...] = ()  # causes that follow from this one, and are not reported beside it
+    recognisers: list[Recogniser] = field(default_factory=list, repr=False)
+    deviations: list[tuple[str, Deviation | Family]] = field(default_factory=list, repr=False)
+
+    def __post_init__(self) -> None:
+        writer = sys._getframe(2)
+        self.written_at = writer.f_code.co_filename, writer.f_lineno
+
+    def recogniser(self, *clauses: str, before: tuple[str, ...] = (), alongside: bool = False) -> Callable[[R], R]:
+        """Declare a function that gets a part which broke one of these clauses, and returns its signs of this cause.
+
+        A clause's recognisers are tried in the order in which their causes are written, and the first that sees a sign
+        ends the search. `before` names causes to go ahead of. With `alongside`, the search goes on after a sign.
+        """
+
+        def declare(recognise: R) -> R:
+            self.recognisers.append(Recogniser(self, clauses, recognise, before, alongside))
+            return recognise
+
+        return declare
+
+    def deviation(self, formula: str, says: str, **steps: Callable[..., Any]) -> None:
+        """Declare which of the oracle's steps this mistake replaces, in the formula that has those steps."""
+        self.deviations.append((formula, Deviation(self.name, says, steps)))
+
+    def family(
+        self, formula: str, member: Callable[[float], tuple[str, dict[str, Any]]], low: float, high: float
+    ) -> None:
+        """Declare a deviation for each number from `low` to `high`. `member` gives its words and its steps."""
+        self.deviations.append((formula, Family(lambda number: Deviation(self.name, *member(number)), low, high)))

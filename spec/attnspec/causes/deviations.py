@@ -1,0 +1,55 @@
+"""The deviations of a formula, and the oracle's steps under them.
+
+A deviation gives NaN where it leaves the result open, as in a row that sees no key.
+"""
+
+from collections.abc import Iterable
+from functools import partial, reduce
+
+import numpy as np
+
+from attnspec.causes import causes
+from attnspec.causes.cause import Deviation, Family
+from attnspec.paper import oracle
+from attnspec.paper.oracle import PAPER, Array, Steps, Weights
+
+
+def _without(names: tuple[str, ...], w: Weights) -> Weights:
+    return w._replace(**{name: 0 * getattr(w, name) for name in names})
+
+
+# What the paper leaves open. These have no cause, and are never reported.
+CHOICES: list[tuple[str, Deviation | Family]] = [
+    *(
+        ("biases", Deviation(None, f"has no {', '.join(names)}", {"biases": partial(_without, names)}))
+        for names in (("b_q", "b_k", "b_v", "b_o"), ("b_q", "b_k", "b_v"), ("b_o",))
+    ),
+    (
+        "positions",
+        Deviation(
+            None, "scales the embeddings", {"add_positions": lambda x, pe: x * x.shape[2] ** 0.5 + pe(x.shape[1])}
+        ),
+    ),
+]
+
+
+def _declared(formulas: Iterable[str]) -> list[Deviation | Family]:
+    everything = [pair for cause in causes().values() for pair in cause.deviations] + CHOICES
+    return [found for wanted in formulas for formula, found in everything if formula == wanted]
+
+
+def deviations(*formulas: str) -> tuple[Deviation, ...]:
+    return tuple(found for found in _declared(formulas) if isinstance(found, Deviation))
+
+
+def families(*formulas: str) -> tuple[Family, ...]:
+    return tuple(found for found in _declared(formulas) if isinstance(found, Family))
+
+
+def open_softmax(x: Array, axis: int = -1) -> Array:
+    return np.where(np.isneginf(x).all(axis, keepdims=True), np.nan, oracle.softmax(x, axis))
+
+
+def applied(deviations: Iterable[Deviation]) -> Steps:
+    start = PAPER._replace(softmax=open_softmax)
+    return reduce(lambda steps, deviation: steps._replace(**deviation.steps), deviations, start)

@@ -1,0 +1,1 @@
+"""Training and decoding: schedules, losses, caches and searches."""

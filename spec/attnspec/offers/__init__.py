@@ -1,1 +1,0 @@
-"""What an adapter file can offer besides a model's components."""

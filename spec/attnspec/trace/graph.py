@@ -1,0 +1,320 @@
+"""Questions about a tape's graph: which values are sequences, what is a matrix product, where each number went."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import takewhile
+from math import prod
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from attnspec.paper.cases import SOURCE_SIDE, Sizes
+from attnspec.paper.oracle import Array
+from attnspec.trace.errors import Mismatch, Unreadable
+from attnspec.trace.frames import Call
+from attnspec.trace.tape import MOVES, REARRANGEMENTS, Node, Tape
+
+PRODUCTS = frozenset({"matmul", "bmm", "mm", "einsum", "baddbmm", "addmm", "linear", "conv1d", "tensordot"})
+_TOTALS = ("sum", "mean")
+ACTIVATIONS = frozenset(
+    "relu relu6 gelu silu elu selu celu leaky_relu prelu mish tanh sigmoid softplus hardtanh hardswish".split()
+)
+
+
+def array(tensor: Tensor) -> Array:
+    return tensor.detach().double().numpy()
+
+
+def same(a: Array, b: Array) -> bool:
+    """Equal but for rounding, relative to the largest number. NaN equals NaN."""
+    largest = np.abs(a).max(initial=1e-3, where=np.isfinite(a))
+    return a.shape == b.shape and np.allclose(a, b, rtol=0, atol=1e-5 * largest, equal_nan=True)
+
+
+def is_product(node: Node) -> bool:
+    """A sum of products of two live values, as QKᵀ is."""
+    if node.op in _TOTALS and node.live_parents:
+        inner = node.live_parents[0]
+        return inner.op == "mul" and len({parent.shape for parent in inner.live_parents}) == 2
+    return node.op in PRODUCTS and len(node.live_parents) >= 2
+
+
+def is_shift(node: Node) -> bool:
+    """One live value less another, as when a mean or a maximum is taken off."""
+    return node.op == "sub" and len(node.live_parents) == 2
+
+
+def is_choice(node: Node) -> bool:
+    return node.op in ("topk", "argmax") and any(parent.roots for parent in node.parents)
+
+
+def is_dense(node: Node) -> bool:
+    """A live value times a matrix of weights."""
+    weights = (c.learned or (c.op == "leaf" and len(c.shape) == 2) for c in node.constants)
+    return node.op in PRODUCTS and len(node.live_parents) == 1 and any(weights)
+
+
+def settled(dense: Node) -> Node:
+    """A dense map's result, with its bias if that is added in a step of its own."""
+    result = dense
+    while len(result.children) == 1 and result.children[0].op == "squeeze":  # a product with column vectors
+        result = result.children[0]
+    match result.children:
+        case [child] if child.op == "add" and len(child.live_parents) == 1 and child.constants:
+            bias = child.constants[0]
+            return child if bias.learned and bias.value.numel() < child.value.numel() // 2 else dense
+    return dense
+
+
+def upstream(nodes: Iterable[Node], stop: Callable[[Node], bool]) -> list[Node]:
+    """The nearest live ancestors, these nodes included, at which `stop` holds or the graph begins."""
+    pending, seen, found = list(nodes), set(), []
+    while pending:
+        node = pending.pop()
+        if node not in seen:
+            seen.add(node)
+            if stop(node) or not node.live_parents:
+                found.append(node)
+            else:
+                pending += node.live_parents
+    return sorted(found, key=lambda node: node.number)
+
+
+def dominator(nodes: Iterable[Node]) -> Node | None:
+    """The last live value that every path to these nodes passes through."""
+    frontier = set(nodes)
+    while len(frontier) > 1:
+        last = max(frontier, key=lambda node: node.number)
+        if not last.live_parents:
+            return None
+        frontier = frontier - {last} | set(last.live_parents)
+    return frontier.pop() if frontier else None
+
+
+def on_source_side(node: Node) -> bool:
+    return node.roots <= SOURCE_SIDE
+
+
+@dataclass
+class Contraction:
+    """A product as (G, M, C) × (G, N, C) → (G, M, N). The arrays hold flat positions in each of the three values."""
+
+    left: Node
+    right: Node
+    in_left: Array
+    in_right: Array
+    in_result: Array
+
+    def swapped(self) -> "Contraction":
+        return Contraction(self.right, self.left, self.in_right, self.in_left, self.in_result.swapaxes(1, 2))
+
+
+def contraction(node: Node) -> Contraction:
+    left, right = (node.live_parents[0] if node.op in _TOTALS else node).live_parents[-2:]
+    a, b, out = _subscripts(node, len(left.shape), len(right.shape))
+    # An axis of size 1 is broadcast, so it is as if the factor did not have it.
+    axes = [{x: n for x, n in zip(*pair, strict=True) if n > 1} for pair in ((a, left.shape), (b, right.shape))]
+    size = axes[0] | axes[1]
+    a, b, out = "".join(axes[0]), "".join(axes[1]), "".join(x for x in out if x in size)
+    groups = [x for x in out if x in a and x in b]
+    rows, columns = [x for x in out if x not in b], [x for x in out if x not in a]
+    summed = [x for x in a if x not in out]
+    lone = [x for x in set(a) ^ set(b) if x not in out]
+    if lone and any(n.op == "softmax" for n in upstream([left, right], lambda n: n.op == "softmax" or is_dense(n))):
+        raise Mismatch(node.place, "the weights and V are each summed over the keys on their own, and not together")
+    if set(summed) != set(b) - set(out) or prod(size[x] for x in out) != node.value.numel():
+        raise Unreadable(f"the product at {node.place.cited} is no plain matrix product")
+
+    def positions(labels: str, *sides: list[str]) -> Array:
+        flat = np.arange(prod(size[x] for x in labels)).reshape([size[x] for x in labels])
+        ordered = flat.transpose([labels.index(x) for side in sides for x in side])
+        return ordered.reshape([prod(size[x] for x in side) for side in sides])
+
+    return Contraction(
+        left,
+        right,
+        positions(a, groups, rows, summed),
+        positions(b, groups, columns, summed),
+        positions(out, groups, rows, columns),
+    )
+
+
+def _subscripts(node: Node, left: int, right: int) -> tuple[str, str, str]:
+    """The product in einsum's notation, with no ellipsis."""
+    if node.op in _TOTALS:
+        labels = "abcdefgh"[: max(left, right)]
+        axis = node.kwargs.get("dim", node.kwargs.get("axis", node.args[-1]))
+        if isinstance(axis, int):
+            return labels[-left:], labels[-right:], labels.replace(labels[axis], "")
+    equation = node.args[0] if node.op == "einsum" else "...mc,...cn->...mn"
+    terms = re.split(",|->", str(equation).replace(" ", ""))
+    if len(terms) != 3 or min(left, right) < 2 or node.op in (*_TOTALS, "linear", "conv1d", "tensordot"):
+        raise Unreadable(f"the product at {node.place.cited} is no plain matrix product")
+    widths = [rank - len(term.replace("...", "")) for term, rank in zip(terms, (left, right), strict=False)]
+    a, b, out = (t.replace("...", "012345"[6 - n :]) for t, n in zip(terms, (*widths, max(widths)), strict=True))
+    return a, b, out
+
+
+def _holds_several(module: nn.Module) -> bool:
+    stacked = any(parameter.dim() == 3 for parameter in module.parameters())
+    return stacked or any(isinstance(inner, nn.ModuleList | nn.ModuleDict) for inner in module.modules())
+
+
+class Graph:
+    """A tape, with the sizes that tell its axes apart."""
+
+    def __init__(self, tape: Tape, sizes: Sizes, located: dict[object, list[Array]]) -> None:
+        self.tape, self.sizes, self.located = tape, sizes, located
+        self.random = np.random.default_rng(3762)
+        self.between, self.replay = tape.between, tape.replay
+
+    @cached_property
+    def live(self) -> list[Node]:
+        return [node for node in self.tape.nodes if node.roots]
+
+    @cached_property
+    def starts(self) -> list[Node]:
+        """The input vectors and the tokens' embeddings, as sequences."""
+        return [start for node in self.live if not node.live_parents and (start := self.as_sequence(node))]
+
+    @cached_property
+    def routers(self) -> list[Call]:
+        """The calls of modules that pick experts for each position."""
+        found = []
+        for node in filter(is_choice, self.tape.nodes):
+            holders = takewhile(self._is_one_sublayer, node.call.chain())
+            found += [call for call in holders if call.module is not None and _holds_several(call.module)][-1:]
+        return list(dict.fromkeys(found))
+
+    def _is_one_sublayer(self, call: Call) -> bool:
+        """Whether a call holds no start, no attention and no residual sum."""
+        nodes = [node for node in self.live if call in node.call.chain()]
+        entered = {self.origin(parent) for node in nodes for parent in node.live_parents if parent not in nodes}
+        sums = (node for node in nodes if node.op == "add" and len(node.live_parents) > 1)
+        residual = any(self.origin(parent) in entered - {None} for node in sums for parent in node.live_parents)
+        attends = any(node.op == "softmax" and node.shape[-2:] == (self.sizes.L,) * 2 for node in nodes)
+        return all(node.live_parents for node in nodes) and not attends and not residual
+
+    def is_routed(self, node: Node) -> bool:
+        return bool(self.routers) and any(call in self.routers for call in node.call.chain())
+
+    def as_sequence(self, node: Node) -> Node | None:
+        """The value, or what it is next rearranged into if it is flattened."""
+        while not self.axes(node):
+            if len(node.children) != 1 or node.children[0].op not in MOVES:
+                return None
+            node = node.children[0]
+        return node
+
+    def axes(self, node: Node) -> tuple[int, ...] | None:
+        """The order of axes that makes a value (B, length, width), if it is a batch of sequences."""
+        shape, s = node.shape, self.sizes
+        if node.op == "input":
+            return (0, 2, 1, 3) if len(shape) == 4 else (0, 1, 2)
+        if len(shape) == 2 and s.B == 1:
+            shape = (1, *shape)
+        if len(shape) != 3 or s.B not in shape[:2]:
+            return None
+        batch = shape.index(s.B)
+        first, second = (axis for axis in range(3) if axis != batch)
+        if shape[second] in (s.L, s.S) and shape[first] not in (s.L, s.S):
+            first, second = second, first
+        return (batch, first, second) if shape[first] > 1 else None
+
+    def sequence(self, node: Node, value: Tensor | None = None) -> Array:
+        """A value as (B, length, width)."""
+        axes = self.axes(node)
+        if axes is None:
+            raise Unreadable(f"the value at {node.place.cited} is not laid out as a batch of sequences")
+        data = array(node.value if value is None else value)
+        data = (data[None] if data.ndim == 2 else data).transpose(axes)
+        return data.reshape(*data.shape[:2], -1)
+
+    def equal(self, a: Node, b: Node) -> bool:
+        """Whether two values are the same sequence, in whatever layout."""
+        return a is b or bool(self.axes(a) and self.axes(b) and same(self.sequence(a), self.sequence(b)))
+
+    def native(self, node: Node, sequence: Array) -> Tensor:
+        """The inverse of `sequence`."""
+        axes = self.axes(node) or ()
+        order = [axes.index(axis) for axis in range(len(axes))]
+        shape = (1, *node.shape) if len(node.shape) == 2 else node.shape
+        data = sequence.reshape([shape[axis] for axis in axes]).transpose(order).reshape(node.shape)
+        return torch.from_numpy(data.copy()).to(node.value.dtype)
+
+    def noise(self, node: Node) -> Tensor:
+        return torch.tensor(self.random.standard_normal(node.shape), dtype=node.value.dtype)
+
+    def function(self, start: Node, end: Node) -> Callable[[Array], Array]:
+        """What lies between two sequences, as a function on (B, length, width) arrays."""
+        return lambda x: self.sequence(end, self.replay({start: self.native(start, x)}, [end])[0])
+
+    def origin(self, node: Node) -> Node | None:
+        """The earliest sequence of which this value is only a rearrangement."""
+        found = node if self.axes(node) else None
+        while node.op in MOVES and len(set(node.live_parents)) == 1 and node.op not in ("cat", "pad", "setitem"):
+            node = node.live_parents[0]
+            found = node if self.axes(node) else found
+        return found
+
+    def last_sequence(self, node: Node) -> Node | None:
+        """This value or, if it is flattened, pooled or cut to one position, the sequence that it was made from."""
+        return next((n for n in reversed(self.live) if node.follows(n) and self.axes(n)), None)
+
+    def carry(self, labels: Mapping[Node, Array], ends: list[Node]) -> dict[Node, Array]:
+        """Follow labels, one on each number, through rearrangements and elementwise steps. −1 is no label."""
+        held = {node: torch.tensor(label).reshape(node.shape).double() for node, label in labels.items()}
+
+        def read(node: Node) -> Tensor:
+            return held[node] if node in held else torch.full(node.shape, -1.0).double() if node.real else node.value
+
+        for node in self.between(labels, ends):
+            if node.op in REARRANGEMENTS and (node.op != "setitem" or node.args[-1] in node.live_parents):
+                held[node] = node.again(read).clamp(min=-1)
+            elif fitting := [p for p in node.live_parents if p in held and p.value.numel() == node.value.numel()]:
+                held[node] = held[fitting[0]].reshape(node.shape)
+        return {node: label.long().numpy() for node, label in held.items()}
+
+
+@dataclass
+class Gather:
+    """Numbers picked from several values, as one array. `index` counts through the values one after another."""
+
+    nodes: list[Node]
+    index: Array
+
+    def __call__(self, values: Iterable[Tensor]) -> Array:
+        flat = [value.detach().reshape(-1) for value in values]
+        picked: Array = (flat[0] if len(flat) == 1 else torch.cat(flat)).double().numpy()[self.index]
+        return picked
+
+    def __getitem__(self, key: object) -> "Gather":
+        return Gather(self.nodes, self.index[key])  # type: ignore[call-overload]
+
+    def scatter(self, numbers: Array | float) -> dict[Node, Tensor]:
+        """The values that would give these numbers."""
+        counts = [node.value.numel() for node in self.nodes]
+        flat = np.zeros(sum(counts))
+        flat[self.index] = numbers
+        pieces = zip(self.nodes, torch.from_numpy(flat).split_with_sizes(counts), strict=True)
+        return {node: piece.reshape(node.shape).to(node.value.dtype) for node, piece in pieces}
+
+    @staticmethod
+    def of(pieces: Iterable[tuple[Node, Array]]) -> "Gather":
+        """Join, along the first axis, arrays of flat positions in each value."""
+        pieces = list(pieces)
+        nodes = list(dict.fromkeys(node for node, _ in pieces))
+        offsets = dict(zip(nodes, np.cumsum([0] + [node.value.numel() for node in nodes]), strict=False))
+        if (
+            len({index.ndim for _, index in pieces}) == 1
+            and len({index.shape[1] for _, index in pieces}) > 1
+            and pieces[0][1].ndim == 2
+            and nodes[0].op not in PRODUCTS
+        ):
+            raise Unreadable(f"the attention at {nodes[0].place.cited} is computed in pieces of different sizes")
+        if len({index.shape[1:] for _, index in pieces}) != 1:
+            raise Mismatch(nodes[0].place, "its heads differ in width")
+        return Gather(nodes, np.concatenate([index + offsets[node] for node, index in pieces]))
