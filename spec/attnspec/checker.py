@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from attnspec.inventory import Inventory
+from attnspec.account.inventory import Inventory
 from attnspec.judge import Judgement, findings, judge_subject
 from attnspec.loader import cite, opened
 from attnspec.result import Component, Options, Result, ShapeTable
@@ -25,7 +25,7 @@ SHIPPED = {
 
 def warm() -> None:
     """Import what a check of torch code needs, so that forked workers share it."""
-    import_module("attnspec.bind.program")
+    import_module("attnspec.account.binder")
     import_module("attnspec.adapter")
     for clause in catalogue().values():
         if clause.kind in TORCH_KINDS and not clause.needs_pytest:

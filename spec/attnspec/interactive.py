@@ -13,9 +13,9 @@ from typing import Any, TextIO
 import numpy as np
 import torch
 
+from attnspec.account.inventory import Inventory
 from attnspec.checker import check_inventory, quietly
 from attnspec.confinement import ConfinedThread, is_confined
-from attnspec.inventory import Inventory
 from attnspec.loader import Program
 from attnspec.report.text import verdict
 from attnspec.result import Finding, Options, Result, Stage, Stretch

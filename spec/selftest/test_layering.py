@@ -17,7 +17,7 @@ LAYERS = [
     {"cli", "adapters", "plugin", "interactive", "user_suite", "pages"},
     {"workers", "report"},
     {"checker", "settings"},
-    {"inventory"},
+    {"account"},
     {"clauses", "bind", "judge"},
     {"adapter"},
     {"observe", "loops", "gateway"},

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import attnspec
-from attnspec.bind.program import Binder
+from attnspec.account.binder import Binder
 from attnspec.loader import Absent, LoadError, cite, opened, path_of
 from commands import run
 from load_helpers import HEAD, notebook, tree, write

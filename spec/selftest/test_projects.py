@@ -2,7 +2,7 @@
 
 import pytest
 
-from attnspec.bind.program import Binder
+from attnspec.account.binder import Binder
 from attnspec.loader import opened
 from planted import PROGRAMS, check, reported
 

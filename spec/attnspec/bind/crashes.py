@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from attnspec.bind import names
-from attnspec.bind.candidates import holds_attention, is_named_a_part
 from attnspec.bind.catalogue import Catalogue
 from attnspec.bind.search import Found, Search
 from attnspec.bind.settings import SIZES
+from attnspec.bind.traits import holds_attention, is_named_a_part
 from attnspec.bind.trials import Trial, numbers_in
 from attnspec.observe.miscalls import is_miscounted_result, is_projected_mask
 from attnspec.observe.specimen import Pass

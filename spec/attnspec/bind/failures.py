@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
-from attnspec.bind.candidates import misspelt_forward
 from attnspec.bind.catalogue import Definition
 from attnspec.bind.crashes import is_certain
 from attnspec.bind.script import Binding, Unbound
 from attnspec.bind.search import Found, Search
+from attnspec.bind.traits import misspelt_forward
 from attnspec.confinement import may_be_refusal
 from attnspec.loader import AbsentError
 from attnspec.loader.modules import is_installed

@@ -11,10 +11,10 @@ from types import ModuleType
 from torch import Tensor
 
 from attnspec.bind import names
-from attnspec.bind.candidates import does_work
 from attnspec.bind.catalogue import NOT_THERE, Definition, Path, follow, paths, written
 from attnspec.bind.constructors import namespace
 from attnspec.bind.settings import OPTIONS, VOCABULARY, WIDTHS, is_number
+from attnspec.bind.traits import does_work
 from attnspec.loader import Absent
 from attnspec.paper.cases import Sizes
 

@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from itertools import chain, islice
 
-from attnspec.bind.candidates import takes_parts
 from attnspec.bind.catalogue import Definition
 from attnspec.bind.constructors import constructor
 from attnspec.bind.crashes import is_inherent
 from attnspec.bind.precedents import Precedent, precedents
 from attnspec.bind.search import Found, Search
 from attnspec.bind.surroundings import surroundings
+from attnspec.bind.traits import takes_parts
 from attnspec.bind.trials import BUDGET, Bench, Rank
 
 

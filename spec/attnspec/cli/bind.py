@@ -28,7 +28,7 @@ def run(arguments: Namespace) -> int:
 
 
 def _adapter(target: str) -> tuple[str, int]:
-    from attnspec.bind.program import Binder
+    from attnspec.account.binder import Binder
     from attnspec.bind.script import Unbound
     from attnspec.checker import SHIPPED, quietly
 

@@ -2,44 +2,23 @@
 
 import ast
 import re
-from difflib import get_close_matches
 from types import FunctionType
 
 from torch import nn
 
 from attnspec.bind import names
 from attnspec.bind.catalogue import Definition
-from attnspec.bind.constructors import is_called
-from attnspec.bind.slots import Slot, parameters
+from attnspec.bind.slots import parameters
+from attnspec.bind.traits import BUSY, holds_attention, is_named_a_part, misspelt_forward
 from attnspec.bind.trials import Guess
 from attnspec.observe.specimen import Pass
 from attnspec.observe.wiring import Wiring
 from attnspec.trace.graph import is_dense, on_source_side
 
-_BUSY = (
-    r"\.backward\(|\.step\(|\bopen\(|\.fit\(|DataLoader|load_dataset|download|from_pretrained|input\(|\.save\(|plt\."
-)
-_SYSTEM = r"\b(os|shutil|subprocess|pickle|requests|urllib)\b|\b(Popen|run|rmtree|Path|load)\w*\(|read_|write_|unlink"
-_PARTS = r"(?i)(layer|rms)_?norm|feed_?forward|ffn|position"
 _AROUND = r"(Loss|Criterion|Scheduler|Optimizer|Dataset|Tokenizer)$"
 _SCORING = r"cross_entropy|nll_loss|kl_div|[a-zA-Z]Loss\("
 _NO_PART = r"(?i)^_?(test|demo|example|plot|show|draw|vis|print|display)|loss|accura|masked|apply|token|mlm"
 _WHOLES = r"(?i)encoder|decoder|transformer|block|layer$|stack|seq2seq|gpt|bert"
-
-
-def does_work(definition: Definition) -> bool:
-    """Whether calling it may read data, train or touch the system. Building a module runs none of its other methods."""
-    plain = (other for other in definition.reach if not other.is_module)
-    return not definition.is_module and any(re.search(f"{_BUSY}|{_SYSTEM}", other.source) for other in plain)
-
-
-def holds_attention(definition: Definition) -> bool:
-    return any(other.has_attention for other in definition.reach)
-
-
-def is_named_a_part(definition: Definition) -> bool:
-    wraps = re.search("(?i)residual|wrapper", definition.name) and not re.search("mean|std|Linear", definition.source)
-    return bool(re.search(_PARTS, definition.name)) and not wraps
 
 
 def _is_recurrent(definition: Definition) -> bool:
@@ -80,14 +59,6 @@ def looks_like_a_part(definition: Definition) -> bool:
     return nearby and bool(re.search(_WHOLES, definition.name)) and not for_images
 
 
-def takes_parts(definition: Definition, slots: list[Slot]) -> bool:
-    return any(
-        slot.role == "part" or (None not in slot.options and is_called(definition, slot.name))
-        for slot in slots
-        if slot.role not in ("dropout", "activation")
-    )
-
-
 def _has_entry_point(definition: Definition) -> bool:
     return any(function.__name__ in ("forward", "__call__", "call", "decode") for function in definition.functions)
 
@@ -118,18 +89,14 @@ def is_never_called(definition: Definition) -> bool:
     return _is_a_trainer(definition) or (is_helper and not _has_entry_point(definition) and not may_be_misspelt)
 
 
-def misspelt_forward(definition: Definition) -> str | None:
-    return next(iter(get_close_matches("forward", [function.__name__ for function in definition.functions], 1)), None)
-
-
 def is_candidate(definition: Definition) -> bool:
     """Whether it may take sequences, and so is worth a search for its call."""
     source = definition.source
     if not definition.is_class:
-        return (definition.has_attention or definition.has_sinusoids) and not re.search(_BUSY, source)
+        return (definition.has_attention or definition.has_sinusoids) and not re.search(BUSY, source)
     runs = _has_entry_point(definition)
     if not definition.is_module:
-        return runs and definition.has_attention and not re.search(_BUSY, source)
+        return runs and definition.has_attention and not re.search(BUSY, source)
     runs |= definition.value.forward is not nn.Module.forward or definition.has_attention
     runs |= all(f"self.{half} =" in source for half in ("encoder", "decoder"))
     return runs and ("Conv2d" not in source or holds_attention(definition))
@@ -137,7 +104,7 @@ def is_candidate(definition: Definition) -> bool:
 
 def is_factory(definition: Definition) -> bool:
     """A function that makes one of the program's modules with attention, returns it, and does no other work."""
-    if definition.is_class or not definition.trees or re.search(_BUSY, definition.source):
+    if definition.is_class or not definition.trees or re.search(BUSY, definition.source):
         return False
     made = {other.name for other in definition.refers_to if other.is_module}
     nodes = list(ast.walk(definition.trees[0]))
@@ -156,7 +123,7 @@ def is_factory(definition: Definition) -> bool:
 def is_mask_builder(name: str, source: str) -> bool:
     """Whether a function may make a mask for attention, by its name or by a triangle in it."""
     suggests = re.search(r"(?i)mask|subsequent|causal|peak|look_?ahead", name) or re.search(r"\btri[lu]\(", source)
-    return bool(suggests) and not re.search(rf"{_BUSY}|rand|softmax|argmax", source)
+    return bool(suggests) and not re.search(rf"{BUSY}|rand|softmax|argmax", source)
 
 
 def must_be_accounted_for(function: FunctionType) -> bool:
@@ -166,7 +133,7 @@ def must_be_accounted_for(function: FunctionType) -> bool:
 
 def is_position_function(definition: Definition) -> bool:
     named = re.search(r"pos\w*_(enc|emb|table)|posenc|sinusoid|rope|rotary|freqs_cis", names.words(definition.name))
-    return not definition.is_class and bool(named) and not re.search(_BUSY, definition.source)
+    return not definition.is_class and bool(named) and not re.search(BUSY, definition.source)
 
 
 def is_table(definition: Definition) -> bool:

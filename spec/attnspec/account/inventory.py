@@ -11,7 +11,7 @@ from attnspec.result import Stretch, Uncovered
 from attnspec.subject import Offer
 
 if TYPE_CHECKING:
-    from attnspec.bind.program import Binder
+    from attnspec.account.binder import Binder
 
 
 class Inventory:
@@ -25,7 +25,7 @@ class Inventory:
 
     @cached_property
     def binder(self) -> "Binder":
-        from attnspec.bind.program import Binder  # it needs torch, which an adapter of plain functions does not
+        from attnspec.account.binder import Binder  # it needs torch, which an adapter of plain functions does not
 
         return Binder(self.program, self.instance)
 

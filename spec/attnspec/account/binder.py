@@ -11,23 +11,24 @@ import torch
 from torch import nn
 
 import attnspec
+from attnspec.account import candidates, other_networks, unrun
+from attnspec.account.caches import Cache
+from attnspec.account.flags import Flags
+from attnspec.account.ledger import Ledger
+from attnspec.account.mask_builders import bind_builders
+from attnspec.account.position_tables import bind_table, unbound_table
+from attnspec.account.unexercised import unexercised
+from attnspec.account.unrun import could_run_more
 from attnspec.adapter import TorchComponent
-from attnspec.bind import candidates, others, unrun
-from attnspec.bind.arguments import unexercised
-from attnspec.bind.builders import bind_builders
-from attnspec.bind.caches import Cache
+from attnspec.bind import traits
 from attnspec.bind.catalogue import Catalogue, Definition
 from attnspec.bind.components import bindings, trains_without_masks
 from attnspec.bind.constructors import constructor, with_arguments
 from attnspec.bind.failures import failure, unseen
-from attnspec.bind.flags import Flags
-from attnspec.bind.functions import bind_table, unbound_table
-from attnspec.bind.ledger import Ledger
 from attnspec.bind.script import Binding, Remark, Unbound, adapter_file
 from attnspec.bind.search import Found, Search
 from attnspec.bind.surroundings import surroundings
 from attnspec.bind.trials import Bench, Exhausted
-from attnspec.bind.unrun import could_run_more
 from attnspec.bind.ways import searched
 from attnspec.loader import LoadError, Program, path_of
 from attnspec.observe.inventory import inventory
@@ -156,7 +157,7 @@ class Binder:
 
     def _is_known_as_other(self, definition: Definition) -> bool:
         """A norm or a table of positions is still checked by itself, wherever it is used."""
-        return definition in self.ledger.others and not candidates.is_named_a_part(definition)
+        return definition in self.ledger.others and not traits.is_named_a_part(definition)
 
     def _search(self, definition: Definition, build: str | None = None, arguments: str | None = None) -> Search:
         around, bench = surroundings(definition), Bench(self.scope, definition.has_attention)
@@ -195,29 +196,29 @@ class Binder:
         """None if it was bound, or was shown to be something else."""
         arguments = self.program.arguments if named else None
         search, found = self._search(definition, build, arguments), None
-        if candidates.takes_parts(definition, search.slots):
+        if traits.takes_parts(definition, search.slots):
             self.ledger.assembled.add(definition)
         if arguments:
             found = search.run(thorough=True)
         elif definition.is_class or not (
             candidates.is_table(definition) or candidates.is_position_function(definition)
         ):
-            search, found = searched(definition, search, likely or candidates.holds_attention(definition))
+            search, found = searched(definition, search, likely or traits.holds_attention(definition))
         may_be_part = likely or candidates.is_candidate(definition)
         if may_be_part and (self._accept(search, found, definition) or self._accept_table(search, definition)):
             return None
         if candidates.is_position_function(definition) and not likely:
             return unbound_table(definition)
         ran = found.trial if found and found.trial.run and not found.trial.run.error else None
-        if ran and ran.run and (ran.sites is not None or others.is_recurrent(ran.run)) and not named:
+        if ran and ran.run and (ran.sites is not None or other_networks.is_recurrent(ran.run)) and not named:
             return self._as_other(ran.run, definition)
-        if not likely and definition.is_module and (trial := others.other_run(search)) and trial.run:
+        if not likely and definition.is_module and (trial := other_networks.other_run(search)) and trial.run:
             return self._as_other(trial.run, definition)
         return failure(search, found, definition, may_crash=likely)
 
     def _as_other(self, run: Pass, definition: Definition) -> Unbound | None:
-        doubt = others.doubt(run, definition)
-        if not doubt and candidates.holds_attention(definition) and not others.is_recurrent(run):
+        doubt = other_networks.doubt(run, definition)
+        if not doubt and traits.holds_attention(definition) and not other_networks.is_recurrent(run):
             doubt = "no part of a Transformer was seen in it"
         if doubt:
             return unseen(definition.name, doubt)
@@ -227,7 +228,7 @@ class Binder:
     def _accept(self, search: Search, found: Found | None, definition: Definition) -> bool:
         """Whether what ran is a Transformer's part."""
         run = found and found.trial.run
-        if not found or not run or found.trial.sites is None or others.is_recurrent(run):
+        if not found or not run or found.trial.sites is None or other_networks.is_recurrent(run):
             return False
         try:
             kinds = {component.name: component.kind for component in inventory(found.trial.wiring, definition.name)}
@@ -314,7 +315,7 @@ class Binder:
 
     def _bind_alone(self, definition: Definition) -> None:
         search, attends = self._search(definition), self._inner.get(definition)
-        if attends is None and candidates.takes_parts(definition, search.slots):
+        if attends is None and traits.takes_parts(definition, search.slots):
             return
         search.bench.left //= 4
         found = search.run(thorough=bool(attends))

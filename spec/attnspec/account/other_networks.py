@@ -10,8 +10,8 @@ from types import FunctionType
 
 from torch import nn
 
+from attnspec.account.candidates import is_named_for_a_transformer
 from attnspec.bind import names
-from attnspec.bind.candidates import is_named_for_a_transformer
 from attnspec.bind.catalogue import Definition
 from attnspec.bind.search import Search
 from attnspec.bind.settings import REQUIRED

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from attnspec.bind import candidates
+from attnspec.account import candidates
+from attnspec.account.ledger import Ledger
+from attnspec.account.position_tables import argument_lists
 from attnspec.bind.catalogue import Catalogue, Definition
 from attnspec.bind.failures import ADAPTER, stopped_by
-from attnspec.bind.functions import argument_lists
-from attnspec.bind.ledger import Ledger
 from attnspec.bind.script import Binding, Unbound
 from attnspec.bind.surroundings import surroundings
 from attnspec.bind.trials import Bench, Guess, Trial

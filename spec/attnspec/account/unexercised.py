@@ -4,12 +4,12 @@ import ast
 from collections.abc import Iterator
 from types import CodeType
 
+from attnspec.account.unrun import has_run, work_in
 from attnspec.bind import names
 from attnspec.bind.catalogue import Definition
 from attnspec.bind.masks import is_named_a_mask
 from attnspec.bind.script import Unbound
 from attnspec.bind.stated import label
-from attnspec.bind.unrun import has_run, work_in
 from attnspec.loader import syntax
 from attnspec.loader.sources import place
 from attnspec.trace.lines import Lines

@@ -1,0 +1,39 @@
+"""What a definition's name and source suggest about it, before it is run."""
+
+import re
+from difflib import get_close_matches
+
+from attnspec.bind.catalogue import Definition
+from attnspec.bind.constructors import is_called
+from attnspec.bind.slots import Slot
+
+BUSY = r"\.backward\(|\.step\(|\bopen\(|\.fit\(|DataLoader|load_dataset|download|from_pretrained|input\(|\.save\(|plt\."
+_SYSTEM = r"\b(os|shutil|subprocess|pickle|requests|urllib)\b|\b(Popen|run|rmtree|Path|load)\w*\(|read_|write_|unlink"
+_PARTS = r"(?i)(layer|rms)_?norm|feed_?forward|ffn|position"
+
+
+def does_work(definition: Definition) -> bool:
+    """Whether calling it may read data, train or touch the system. Building a module runs none of its other methods."""
+    plain = (other for other in definition.reach if not other.is_module)
+    return not definition.is_module and any(re.search(f"{BUSY}|{_SYSTEM}", other.source) for other in plain)
+
+
+def holds_attention(definition: Definition) -> bool:
+    return any(other.has_attention for other in definition.reach)
+
+
+def is_named_a_part(definition: Definition) -> bool:
+    wraps = re.search("(?i)residual|wrapper", definition.name) and not re.search("mean|std|Linear", definition.source)
+    return bool(re.search(_PARTS, definition.name)) and not wraps
+
+
+def takes_parts(definition: Definition, slots: list[Slot]) -> bool:
+    return any(
+        slot.role == "part" or (None not in slot.options and is_called(definition, slot.name))
+        for slot in slots
+        if slot.role not in ("dropout", "activation")
+    )
+
+
+def misspelt_forward(definition: Definition) -> str | None:
+    return next(iter(get_close_matches("forward", [function.__name__ for function in definition.functions], 1)), None)
