@@ -21,15 +21,16 @@ from attnspec.account.unexercised import unexercised
 from attnspec.account.unrun import could_run_more
 from attnspec.adapter import TorchComponent
 from attnspec.bind import traits
+from attnspec.bind.binding import Binding, Remark, Unbound, adapter_file
 from attnspec.bind.catalogue import Catalogue, Definition
 from attnspec.bind.components import bindings, trains_without_masks
+from attnspec.bind.constructor_search import run_search
 from attnspec.bind.constructors import constructor, with_arguments
 from attnspec.bind.failures import failure, unseen
-from attnspec.bind.script import Binding, Remark, Unbound, adapter_file
+from attnspec.bind.global_values import global_values
 from attnspec.bind.search import Found, Search
-from attnspec.bind.surroundings import surroundings
+from attnspec.bind.strategies import best_search
 from attnspec.bind.trials import Bench, Exhausted
-from attnspec.bind.ways import searched
 from attnspec.loader import LoadError, Program, path_of
 from attnspec.observe.inventory import inventory
 from attnspec.observe.specimen import Pass
@@ -160,7 +161,7 @@ class Binder:
         return definition in self.ledger.others and not traits.is_named_a_part(definition)
 
     def _search(self, definition: Definition, build: str | None = None, arguments: str | None = None) -> Search:
-        around, bench = surroundings(definition), Bench(self.scope, definition.has_attention)
+        around, bench = global_values(definition), Bench(self.scope, definition.has_attention)
         if build:
             return Search(definition.name, build, replace(around, helpful=[]), bench)
         if not (definition.is_class or candidates.is_factory(definition) or arguments is not None):
@@ -199,11 +200,11 @@ class Binder:
         if traits.takes_parts(definition, search.slots):
             self.ledger.assembled.add(definition)
         if arguments:
-            found = search.run(thorough=True)
+            found = run_search(search, thorough=True)
         elif definition.is_class or not (
             candidates.is_table(definition) or candidates.is_position_function(definition)
         ):
-            search, found = searched(definition, search, likely or traits.holds_attention(definition))
+            search, found = best_search(definition, search, likely or traits.holds_attention(definition))
         may_be_part = likely or candidates.is_candidate(definition)
         if may_be_part and (self._accept(search, found, definition) or self._accept_table(search, definition)):
             return None
@@ -318,7 +319,7 @@ class Binder:
         if attends is None and traits.takes_parts(definition, search.slots):
             return
         search.bench.left //= 4
-        found = search.run(thorough=bool(attends))
+        found = run_search(search, thorough=bool(attends))
         if found and found.trial.sites is not None and attends in (None, bool(found.trial.sites)):
             made = (binding for binding in bindings(search, found, definition) if isinstance(binding, Binding))
             partial = [replace(b, options=b.options | {"partial": True, "causal": False}) for b in made]

@@ -9,10 +9,10 @@ import numpy as np
 from torch import Tensor
 
 from attnspec.bind import names
+from attnspec.bind.binding import Binding, Unbound
 from attnspec.bind.calls import Plan
 from attnspec.bind.catalogue import Catalogue
 from attnspec.bind.constructors import constructor
-from attnspec.bind.script import Binding, Unbound
 from attnspec.bind.signatures import Argument
 from attnspec.bind.trials import Bench
 from attnspec.observe.specimen import Specimen, as_tensors

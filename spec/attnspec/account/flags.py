@@ -6,13 +6,14 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from attnspec.bind import names
+from attnspec.bind.binding import Binding, Remark
 from attnspec.bind.catalogue import Definition
 from attnspec.bind.components import bindings
+from attnspec.bind.constructor_search import run_search
 from attnspec.bind.crashes import is_inherent
-from attnspec.bind.script import Binding, Remark
 from attnspec.bind.search import Search
-from attnspec.bind.settings import FEWER_HEADS
 from attnspec.bind.signatures import Argument
+from attnspec.bind.slot_options import FEWER_HEADS
 from attnspec.bind.trials import BUDGET, GOOD, Bench, Exhausted, Guess, Trial
 from attnspec.observe.scores import Scores
 from attnspec.observe.specimen import Rehearsal, Tour
@@ -91,10 +92,10 @@ class Flags:
 
     def _searched(self, turn: Turn, first: Trial) -> Iterator[Binding | Remark]:
         """The flag may change how it is called, as `batch_first` does."""
-        search = Search(turn.guess.name, turn.guess.build, replace(self.search.around, helpful=[]), self._bench())
-        search.around.needed, search.sizes, search.pinned = list(turn.guess.settings), turn.guess.sizes, turn.pinned
+        search = Search(turn.guess.name, turn.guess.build, replace(self.search.globals, helpful=[]), self._bench())
+        search.globals.needed, search.sizes, search.pinned = list(turn.guess.settings), turn.guess.sizes, turn.pinned
         search.bench.left = BUDGET // 8
-        found = None if first.error and is_refusal(first.error) else search.run(thorough=True)
+        found = None if first.error and is_refusal(first.error) else run_search(search, thorough=True)
         if not found or not found.trial.rank.readable:
             yield from self._stopped(turn, found.trial if found and found.trial.rank.ran else first)
             return

@@ -6,8 +6,8 @@ from types import CodeType
 
 from torch import nn
 
+from attnspec.bind.binding import Binding, Unbound
 from attnspec.bind.catalogue import Catalogue, Definition
-from attnspec.bind.script import Binding, Unbound
 from attnspec.observe.specimen import Pass
 from attnspec.trace.lines import Lines
 

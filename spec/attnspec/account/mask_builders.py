@@ -12,10 +12,10 @@ import numpy as np
 from attnspec.account import candidates
 from attnspec.account.ledger import Ledger
 from attnspec.account.position_tables import argument_lists
+from attnspec.bind.binding import Binding, Unbound
 from attnspec.bind.catalogue import Catalogue, Definition
 from attnspec.bind.failures import ADAPTER, stopped_by
-from attnspec.bind.script import Binding, Unbound
-from attnspec.bind.surroundings import surroundings
+from attnspec.bind.global_values import global_values
 from attnspec.bind.trials import Bench, Guess, Trial
 from attnspec.diagnose.masks import is_valid, triangle
 from attnspec.observe.builders import read_builder
@@ -65,7 +65,7 @@ def _builders(asked: list[Definition], outer: list[Binding]) -> Iterator[tuple[F
             if name in ("__init__", "forward") or not candidates.is_mask_builder(name, ast.unparse(tree)):
                 continue
             if not definition.is_class and not definition.has_attention:
-                yield function, Guess(name, definition.text, settings=tuple(surroundings(definition).needed)), "module"
+                yield function, Guess(name, definition.text, settings=tuple(global_values(definition).needed)), "module"
             elif owner and f".{name}(" not in definition.source:
                 yield function, replace(owner, name=f"{definition.name}.{name}"), f"module.{name}"
 

@@ -14,8 +14,7 @@ from attnspec.account.candidates import is_named_for_a_transformer
 from attnspec.bind import names
 from attnspec.bind.catalogue import Definition
 from attnspec.bind.search import Search
-from attnspec.bind.settings import REQUIRED
-from attnspec.bind.slots import is_named, parameters
+from attnspec.bind.slots import REQUIRED, is_named, parameters
 from attnspec.bind.trials import BUDGET, Exhausted, Guess, Trial
 from attnspec.observe.specimen import Pass
 from attnspec.paper.cases import Sizes

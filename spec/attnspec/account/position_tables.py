@@ -6,11 +6,10 @@ from dataclasses import replace
 from itertools import islice, product
 
 from attnspec.bind import names
+from attnspec.bind.binding import Binding, Unbound
 from attnspec.bind.catalogue import Definition
 from attnspec.bind.failures import ADAPTER
-from attnspec.bind.script import Binding, Unbound
-from attnspec.bind.settings import REQUIRED
-from attnspec.bind.slots import is_named, parameters
+from attnspec.bind.slots import REQUIRED, is_named, parameters
 from attnspec.bind.trials import Bench, Guess
 from attnspec.trace.tape import tensors_in
 

@@ -6,10 +6,9 @@ from types import CodeType
 
 from attnspec.account.unrun import has_run, work_in
 from attnspec.bind import names
+from attnspec.bind.binding import Unbound
 from attnspec.bind.catalogue import Definition
-from attnspec.bind.masks import is_named_a_mask
-from attnspec.bind.script import Unbound
-from attnspec.bind.stated import label
+from attnspec.bind.usage import label
 from attnspec.loader import syntax
 from attnspec.loader.sources import place
 from attnspec.trace.lines import Lines
@@ -52,5 +51,5 @@ def _kind(name: str, waiting: list[ast.stmt], is_flag: bool) -> str | None:
         return None  # it is for a loss
     if names.is_about_a_cache(name):
         return "cache"
-    is_mask = "masked_fill" in done or ("mask" in name.lower() and is_named_a_mask(name))
+    is_mask = "masked_fill" in done or ("mask" in name.lower() and names.is_a_mask(name))
     return "mask" if is_mask and not is_flag else None

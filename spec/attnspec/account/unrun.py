@@ -7,7 +7,7 @@ from itertools import groupby
 from typing import Literal
 
 from attnspec.bind.catalogue import Definition
-from attnspec.bind.stated import label
+from attnspec.bind.usage import label
 from attnspec.loader import cite, syntax
 from attnspec.result import Stretch, Uncovered
 from attnspec.trace.lines import Lines

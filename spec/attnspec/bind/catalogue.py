@@ -14,14 +14,12 @@ from typing import Any
 from torch import nn
 from torch.autograd import Function
 
-from attnspec.bind.stated import Stated, label, stated_in
+from attnspec.bind.project_values import Stated, stated_in
 from attnspec.loader import Absent, Program
 from attnspec.paper.cases import INPUTS
 from attnspec.trace.source import functions_of, syntax_of
 
-Path = tuple[tuple[bool, str], ...]  # steps into a config: whether by key, and the name
 _TORCHS = (nn.MultiheadAttention, nn.Transformer, nn.TransformerEncoderLayer, nn.TransformerDecoderLayer)
-NOT_THERE = Absent("a field", "the config has none of that name")
 _TAKEN = {"s", "module", "encoded", "torch", "attnspec", "nn", "copy", "instance", *INPUTS}
 _ATTENTION = r"scaled_dot_product_attention\(|MultiheadAttention\(|nn\.Transformer"
 _SINUSOIDS = r"(?s)^(?=.*\bsin\()(?=.*\bcos\()"
@@ -135,61 +133,6 @@ def _with_members(path: str, value: object) -> Iterator[tuple[str, object]]:
     yield path, value
     for name, member in (*_static_methods(value), *_inner_classes(value)):
         yield from _with_members(f"{path}.{name}", member)
-
-
-def paths(trees: list[ast.FunctionDef], roots: set[str]) -> list[Path]:
-    """What the code reads from a config that goes by one of these names: `cfg.a.b`, `self.cfg["a"]`, `cfg.get("a")`."""
-
-    def path(node: ast.AST) -> Path | None:
-        match node:
-            case ast.Name(name) | ast.Attribute(ast.Name("self"), name) if name in roots:
-                return ()
-            case ast.Subscript(base, ast.Constant(str(key))):
-                step = True, key
-            case ast.Call(ast.Attribute(base, "get" | "pop"), [ast.Constant(str(key)), *_]):
-                step = True, key
-            case ast.Call(ast.Name("getattr"), [base, ast.Constant(str(key)), *_]) | ast.Attribute(
-                base, key, ast.Load()
-            ):
-                step = False, key
-            case _:
-                return None
-        start = path(base)
-        return None if start is None or step in ((False, "get"), (False, "pop")) else (*start, step)
-
-    found = dict.fromkeys(filter(None, (path(node) for tree in trees for node in ast.walk(tree))))
-    return list(found)
-
-
-def texts_for(name: str, trees: list[ast.FunctionDef]) -> list[str]:
-    """The strings, as Python, with which the code compares a name or for which it looks it up."""
-    found: list[ast.AST] = []
-    for node in (node for tree in trees for node in ast.walk(tree)):
-        match node:
-            case ast.Compare(subject, _, values) if label(subject) == name:
-                found += (part for value in values for part in ast.walk(value) if not isinstance(value, ast.Subscript))
-            case ast.Subscript(ast.Dict(keys), subject) if label(subject) == name:
-                found += filter(None, keys)
-            case ast.Match(subject, cases) if label(subject) == name:
-                found += (part for case in cases for part in ast.walk(case.pattern))
-    strings = (node.value for node in found if isinstance(node, ast.Constant) and isinstance(node.value, str))
-    return list(map(repr, dict.fromkeys(strings)))
-
-
-def follow(value: object, path: Path) -> object:
-    """The value at a path, or an Absent."""
-    for by_key, name in path:
-        if isinstance(value, Absent):
-            break
-        try:
-            value = value[name] if by_key else getattr(value, name)  # type: ignore[index]
-        except Exception:
-            return NOT_THERE
-    return value
-
-
-def written(path: Path) -> str:
-    return "".join(f"[{name!r}]" if by_key else f".{name}" for by_key, name in path)
 
 
 class Catalogue:

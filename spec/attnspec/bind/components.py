@@ -7,13 +7,13 @@ from dataclasses import replace
 from torch import nn
 
 from attnspec.bind import names
+from attnspec.bind.binding import Binding, Unbound
 from attnspec.bind.calls import Plan, plans
 from attnspec.bind.catalogue import Definition
 from attnspec.bind.crashes import is_inherent
 from attnspec.bind.lengths import longest
 from attnspec.bind.masks import ADDITIVE, Masks, first_form, settle
 from attnspec.bind.scales import innocent
-from attnspec.bind.script import Binding, Unbound
 from attnspec.bind.search import Found, Search
 from attnspec.bind.signatures import Argument
 from attnspec.bind.slots import is_named, parameters

@@ -9,10 +9,11 @@ from enum import EnumType
 from types import FunctionType
 
 from attnspec.bind import names
-from attnspec.bind.catalogue import Catalogue, Definition, Path, follow, paths, texts_for, written
-from attnspec.bind.settings import REQUIRED, VOCABULARY, WIDTHS, Known, reconciled, slot_for, stated_for
-from attnspec.bind.slots import Slot, Template, annotation, is_named, parameters
-from attnspec.bind.stated import Stated, label
+from attnspec.bind.catalogue import Catalogue, Definition
+from attnspec.bind.project_values import Stated
+from attnspec.bind.slot_options import VOCABULARY, WIDTHS, Known, reconciled, slot_for, stated_for
+from attnspec.bind.slots import REQUIRED, Slot, Template, annotation, is_named, parameters
+from attnspec.bind.usage import Path, follow, label, paths, texts_for, written
 from attnspec.loader import Absent
 
 _STOCK = {

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from attnspec.bind import names
 from attnspec.bind.catalogue import Catalogue
 from attnspec.bind.search import Found, Search
-from attnspec.bind.settings import SIZES
+from attnspec.bind.slot_options import SIZES
 from attnspec.bind.traits import holds_attention, is_named_a_part
 from attnspec.bind.trials import Trial, numbers_in
 from attnspec.observe.miscalls import is_miscounted_result, is_projected_mask
@@ -87,8 +87,8 @@ def is_certain(search: Search, found: Found, error: BaseException, place: Place,
     # Any other error must come after the input has been taken, on a call in which nothing was guessed.
     run, plan = found.trial.run, found.plan
     unsure = any(not slot.sure and slot.role != "flag" for slot in search.slots)  # flags were tried both ways
-    guessed = found.choice or search.around.needed or unsure or _has_guessed_objects(search)
-    if not run and not (found.choice or search.around.needed or unsure):
+    guessed = found.choice or search.globals.needed or unsure or _has_guessed_objects(search)
+    if not run and not (found.choice or search.globals.needed or unsure):
         return _cannot_be_built(search, error)
     if not run or not plan or guessed or plan.layout != "batch-first" or search.bench.left < 0:
         return False
@@ -99,7 +99,7 @@ def is_certain(search: Search, found: Found, error: BaseException, place: Place,
     sizes = found.trial.guess.sizes
     if not sizes.d_k == sizes.d_v == sizes.d_model // sizes.h:  # the code's own, perhaps left from a scratch cell
         return False
-    if search.slots and any(n > 7 for n in {*numbers_in(error)} & search.around.typed - {*astuple(sizes)}):
+    if search.slots and any(n > 7 for n in {*numbers_in(error)} & search.globals.typed - {*astuple(sizes)}):
         return False  # some size may have to agree with one that is typed in
     widths = sum(slot.role in ("d_model", "hidden") for slot in search.slots)
     masks = [node for node in run.tape.inputs.values() if not node.roots and not node.ids]
@@ -118,7 +118,7 @@ def is_certain(search: Search, found: Found, error: BaseException, place: Place,
 
 
 def _names_a_typed_size(search: Search, error: BaseException) -> bool:
-    return any(number > 7 for number in {*numbers_in(error)} & {*search.around.typed, *search.around.values.values()})
+    return any(number > 7 for number in {*numbers_in(error)} & {*search.globals.typed, *search.globals.values.values()})
 
 
 def _cannot_be_built(search: Search, error: BaseException) -> bool:
@@ -126,7 +126,7 @@ def _cannot_be_built(search: Search, error: BaseException) -> bool:
     passed = [(slot.role, text) for slot in search.slots if slot.role not in _MADE and (text := slot.text({}))]
     if isinstance(search.template, str) or not all(role in SIZES and re.match(r'[s0"]', text) for role, text in passed):
         return False
-    if search.around.unset:
+    if search.globals.unset:
         return False
     if "NoneType" in str(error):
         return all(slot.role not in ("none", *_MADE) for slot in search.slots)

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
+from attnspec.bind.binding import Binding, Unbound
 from attnspec.bind.catalogue import Definition
 from attnspec.bind.crashes import is_certain
-from attnspec.bind.script import Binding, Unbound
 from attnspec.bind.search import Found, Search
 from attnspec.bind.traits import misspelt_forward
 from attnspec.confinement import may_be_refusal

@@ -27,13 +27,13 @@ def lengths(search: "Search", guess: Guess, built: object) -> Iterator[Guess]:
     """The usual lengths and batch size; then those that the code may have fixed."""
     sizes, modules = guess.sizes, list(built.modules()) if isinstance(built, nn.Module) else []
     yield guess
-    settings = tuple(dict.fromkeys([*guess.settings, *search.around.lengths]))
+    settings = tuple(dict.fromkeys([*guess.settings, *search.globals.lengths]))
     if "s.max_len" in f"{guess.build}{settings}":
         tied = tied_lengths(sizes)
         yield replace(guess, sizes=tied, settings=settings)
         if search.best and {"source", "memory"} & set(search.best.trial.guess.inputs):  # the target is shifted
             yield replace(guess, sizes=replace(tied, L=_TIED_LENGTH - 1), settings=settings)
-    held = search.around.values | {name: value for module in modules for name, value in vars(module).items()}
+    held = search.globals.values | {name: value for module in modules for name, value in vars(module).items()}
     known_lengths = [value for name, value in held.items() if names.setting(name) == "max_len" and type(value) is int]
     known_lengths += [
         side for *_, t in members(built) if isinstance(t, Tensor) and not t.requires_grad for side in t.shape
@@ -46,7 +46,7 @@ def lengths(search: "Search", guess: Guess, built: object) -> Iterator[Guess]:
         best = search.best and search.best.trial
         known = replace(sizes, L=best.guess.sizes.L, S=best.guess.sizes.S) if best else sizes
         shown = numbers_in(best.error if best else None)
-        for length in [n for n in shown if n in search.around.typed and 7 < n <= _LONGEST][:2]:
+        for length in [n for n in shown if n in search.globals.typed and 7 < n <= _LONGEST][:2]:
             for axes in ("LS", "L", "S"):
                 longer = dict.fromkeys(axes, length) | {"max_len": max(length, sizes.max_len)}
                 yield replace(guess, sizes=replace(known, **longer))
@@ -66,8 +66,8 @@ def longest(search: "Search", choice: Choice) -> int | None:
         for slot in search.slots
         if slot.text(choice) == "s.max_len"
     }
-    for name, value in search.around.values.items():
-        is_shortened = any(f"{name!r}, s.max_len" in setting for setting in search.around.settings)
+    for name, value in search.globals.values.items():
+        is_shortened = any(f"{name!r}, s.max_len" in setting for setting in search.globals.settings)
         if type(value) is int:
             stated[name] = Sizes.max_len if is_shortened else value
     limit = min((length for name, length in stated.items() if names.is_a_limit_on_length(name)), default=0)

@@ -59,7 +59,6 @@ _SHAPES = {
 _BARE: tuple[dict[str, str], ...] = ({}, {"mask": "causal"}, {"mask": "keep"})
 _MISTYPED = r"(?i)bool|dtype|float|long|byte|integer|scalar type|Subtraction|Negation|not implemented"
 _OF_MASKS = r"(?i)mask|None|bool|pad|len|size of tensor"
-_OTHER_MASKS = r"head|layer|token|loss|label|channel|drop|mlm|quer|^q_"
 
 
 class Fit(IntEnum):
@@ -284,15 +283,11 @@ def _is_a_switch(plan: Plan, argument: Argument, attempt: Attempt) -> bool:
     return any(a.shape == b.shape and a.any() and (b & ~a).any() for a, b in zip(on, off, strict=False))
 
 
-def is_named_a_mask(name: str) -> bool:
-    return bool(re.search("(?i)mask|lens?$|length|pad", name)) and not re.search(_OTHER_MASKS, name)
-
-
 def _is_put_on_scores(plan: Plan, argument: Argument, fits: dict[Form, Fit], attempt: Attempt) -> bool:
     """Whether the code uses it to pick cells of an attention's scores, even if it then drops the result."""
     form = next((form for form, fit in fits.items() if fit is not Fit.RAISES), None)
     trial = form and attempt(plan.given(argument, f"({form.text}).clone()"), "masked")
-    if not trial or not trial.run or not trial.sites or re.search(_OTHER_MASKS, argument.name):
+    if not trial or not trial.run or not trial.sites or re.search(names.OTHER_MASKS, argument.name):
         return False
     scores = {node for site in trial.sites for node in (*site.products, *site.path)}
     fills = (n for n in trial.run.graph.live if n.op in ("masked_fill", "where") and scores & set(n.live_parents))
@@ -319,7 +314,7 @@ def settle(plan: Plan, usual: Trial, attempt: Attempt, alone: bool) -> Masks:
         fits = _fits(found.plan, argument, usual, before, attempt, alone)
         if best := _best(fits):
             found.take(argument, best)
-        elif is_named_a_mask(argument.name) or _is_put_on_scores(found.plan, argument, fits, attempt):
+        elif names.is_a_mask(argument.name) or _is_put_on_scores(found.plan, argument, fits, attempt):
             unexplained[argument] = fits
 
     two = bool({"memory", "source", "k"} & set(usual.guess.inputs))

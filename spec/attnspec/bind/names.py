@@ -66,6 +66,7 @@ _ARGUMENTS: dict[str, str | tuple[str, ...]] = {
     "zero": r"start|offset|(layer|step)_?(idx|id|index)?$",
     "none": r"cache|past|^prev|^state|label|freqs|^(cos|sin)$|rope|rotary",
 }
+OTHER_MASKS = r"head|layer|token|loss|label|channel|drop|mlm|quer|^q_"
 _SIDES = {
     "value": r"^(v|val|values?)(_|$)|_(v|values?)$",
     "key": r"^(k|keys?)(_|$)|_(k|keys?)$",
@@ -145,3 +146,7 @@ def likeness(a: str, b: str) -> int:
     initials = "".join(word[:1] for word in words(b).split("_"))
     short = words(a).removesuffix("_block").removesuffix("_layer")
     return len(stems[0] & stems[1]) + 2 * (len(short) > 1 and short.rstrip("n") in initials)
+
+
+def is_a_mask(name: str) -> bool:
+    return bool(re.search("(?i)mask|lens?$|length|pad", name)) and not re.search(OTHER_MASKS, name)

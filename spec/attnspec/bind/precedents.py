@@ -10,12 +10,13 @@ from types import FunctionType, ModuleType
 from torch import nn
 
 from attnspec.bind import names
-from attnspec.bind.catalogue import NOT_THERE, Definition
+from attnspec.bind.catalogue import Definition
 from attnspec.bind.constructors import constructor
-from attnspec.bind.settings import Known, reconciled, slot_for, stated_for
+from attnspec.bind.project_values import Stated, is_plain
+from attnspec.bind.slot_options import Known, reconciled, slot_for, stated_for
 from attnspec.bind.slots import Choice, Phrase, Slot, Template, is_named, parameters
-from attnspec.bind.stated import Stated, is_plain, label
 from attnspec.bind.traits import does_work
+from attnspec.bind.usage import NOT_THERE, label
 from attnspec.loader import Absent, Neighbours, Source, syntax
 
 _MOVES = ("to", "cuda", "cpu", "float", "half", "bfloat16", "train", "eval")

@@ -8,13 +8,13 @@ from itertools import groupby, islice
 
 from torch import nn
 
-from attnspec.bind.builds import builds, widths_in_the_error
 from attnspec.bind.calls import LAYOUTS, Plan, layouts, plans
+from attnspec.bind.constructor_search import builds, widths_in_the_error
+from attnspec.bind.global_values import GlobalValues, own_sizes
 from attnspec.bind.lengths import lengths, tied_lengths
 from attnspec.bind.masks import get_through
 from attnspec.bind.signatures import Argument, entry_points
 from attnspec.bind.slots import Choice, Slot, Template
-from attnspec.bind.surroundings import Surroundings, own_sizes
 from attnspec.bind.trials import GOOD, Bench, Exhausted, Guess, Trial
 from attnspec.paper.cases import Scenario, Sizes
 
@@ -27,8 +27,8 @@ class Found:
 
 
 class Search:
-    def __init__(self, name: str, template: Template | str, around: Surroundings, bench: Bench) -> None:
-        self.name, self.template, self.around, self.bench = name, template, around, bench
+    def __init__(self, name: str, template: Template | str, around: GlobalValues, bench: Bench) -> None:
+        self.name, self.template, self.globals, self.bench = name, template, around, bench
         self.slots: list[Slot] = template.all_slots() if isinstance(template, Template) else []
         self.own_sizes = own_sizes(around.values)
         self.sizes = self.own_sizes or Sizes()
@@ -53,7 +53,7 @@ class Search:
         build = self.template if isinstance(self.template, str) else self.template.text(choice)
         if self.own_sizes:  # they are not free, so no clause may change them
             build = re.sub(r"\bs\.(d_\w+|h)\b", lambda match: str(getattr(sizes, match[1])), build)
-        return Guess(self.name, build, (), sizes, self.around.settings if settings is None else settings)
+        return Guess(self.name, build, (), sizes, self.globals.settings if settings is None else settings)
 
     def run(self, thorough: bool) -> Found | None:
         """The first guess that is good, or else the best."""

@@ -8,9 +8,9 @@ from types import FunctionType
 from torch import Tensor, nn
 
 from attnspec.bind import names
-from attnspec.bind.catalogue import paths, texts_for
-from attnspec.bind.settings import OPTIONS, REQUIRED
-from attnspec.bind.slots import annotation, is_named, parameters
+from attnspec.bind.slot_options import OPTIONS
+from attnspec.bind.slots import REQUIRED, annotation, is_named, parameters
+from attnspec.bind.usage import paths, texts_for
 from attnspec.loader import syntax
 from attnspec.paper.cases import Sizes
 from attnspec.trace.source import syntax_of

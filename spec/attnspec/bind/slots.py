@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import combinations, product
 
+REQUIRED = inspect.Parameter.empty
 Choice = Mapping["Slot", "Option"]
 
 

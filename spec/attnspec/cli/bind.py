@@ -29,7 +29,7 @@ def run(arguments: Namespace) -> int:
 
 def _adapter(target: str) -> tuple[str, int]:
     from attnspec.account.binder import Binder
-    from attnspec.bind.script import Unbound
+    from attnspec.bind.binding import Unbound
     from attnspec.checker import SHIPPED, quietly
 
     if target in SHIPPED:

@@ -1,15 +1,13 @@
 """What to pass for one setting, be it a parameter or a config's field, given its name and the value that it has."""
 
-import inspect
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from attnspec.bind import names
-from attnspec.bind.slots import Option, Slot, Template
+from attnspec.bind.slots import REQUIRED, Option, Slot, Template
 from attnspec.loader import Absent
 
-REQUIRED = inspect.Parameter.empty
 WIDTHS = ("d_model", "h", "d_k", "d_v", "d_ff")
 GUESSES = ("d_model", "h", "d_ff", "N", "vocab", "max_len", "dropout")
 VOCABULARY = "attnspec.Vocabulary(s.vocab)"

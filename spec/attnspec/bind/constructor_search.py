@@ -5,14 +5,14 @@ from itertools import chain, combinations, islice, permutations
 from types import SimpleNamespace
 from typing import TYPE_CHECKING
 
-from attnspec.bind.settings import WIDTHS, Known, nameless, reconciled, slot_for, spare_sizes
+from attnspec.bind.slot_options import WIDTHS, Known, nameless, reconciled, slot_for, spare_sizes
 from attnspec.bind.slots import Choice, Template
 from attnspec.bind.trials import Guess, numbers_in
 from attnspec.loader import AbsentError
 from attnspec.paper.cases import Sizes
 
 if TYPE_CHECKING:
-    from attnspec.bind.search import Search
+    from attnspec.bind.search import Found, Search
 
 _WIDER = [{"d_model": d, "h": h, "d_k": d // h, "d_v": d // h} for d, h in ((96, 4), (128, 4), (512, 8), (768, 12))]
 _WIDEST = 1024
@@ -21,11 +21,11 @@ _CONSTRUCTORS = 120
 
 def builds(search: "Search") -> Iterator[tuple[Choice, Guess]]:
     yield {}, search.guess({})
-    if search.best and isinstance(search.best.trial.error, OSError | AbsentError) and search.around.readers:
-        search.around.needed += search.around.readers
+    if search.best and isinstance(search.best.trial.error, OSError | AbsentError) and search.globals.readers:
+        search.globals.needed += search.globals.readers
         yield {}, search.guess({})
-    if search.around.helpful:
-        yield {}, search.guess({}, settings=tuple(search.around.needed))
+    if search.globals.helpful:
+        yield {}, search.guess({}, settings=tuple(search.globals.needed))
     if isinstance(search.template, str):
         return
     for sizes in widths_in_the_error(search):
@@ -52,7 +52,7 @@ def widths_in_the_error(search: "Search") -> list[Sizes]:
     """Where d_model meets a number that is typed in the code, some part keeps that width whatever it is told."""
     error = search.best.trial.error if search.best and not search.own_sizes else None
     shown = numbers_in(error)
-    widths = [n for n in shown if n in search.around.typed and n % 8 == 0 and Sizes.d_model < n <= _WIDEST]
+    widths = [n for n in shown if n in search.globals.typed and n % 8 == 0 and Sizes.d_model < n <= _WIDEST]
     return [Sizes(d_model=n, h=8, d_k=n // 8, d_v=n // 8) for n in widths[:1] if Sizes.d_model in shown]
 
 
@@ -98,3 +98,7 @@ def _orders(search: "Search") -> Iterator[Choice]:
     rest = sorted((size for size in spare if size not in needed), key=lambda size: size != "s.dropout")
     for hand in combinations(rest, max(len(slots) - len(needed), 0)):
         yield from (dict(zip(slots, order, strict=True)) for order in permutations([*needed, *hand], len(slots)))
+
+
+def run_search(search: "Search", thorough: bool) -> "Found | None":
+    return search.run(thorough)

@@ -11,10 +11,11 @@ from types import ModuleType
 from torch import Tensor
 
 from attnspec.bind import names
-from attnspec.bind.catalogue import NOT_THERE, Definition, Path, follow, paths, written
+from attnspec.bind.catalogue import Definition
 from attnspec.bind.constructors import namespace
-from attnspec.bind.settings import OPTIONS, VOCABULARY, WIDTHS, is_number
+from attnspec.bind.slot_options import OPTIONS, VOCABULARY, WIDTHS, is_number
 from attnspec.bind.traits import does_work
+from attnspec.bind.usage import NOT_THERE, Path, follow, paths, written
 from attnspec.loader import Absent
 from attnspec.paper.cases import Sizes
 
@@ -42,7 +43,7 @@ def own_sizes(values: dict[str, object]) -> Sizes | None:
 
 
 @dataclass
-class Surroundings:
+class GlobalValues:
     values: dict[str, object] = field(default_factory=dict)
     needed: list[str] = field(default_factory=list)  # settings for what the loader could not give a value
     helpful: list[str] = field(default_factory=list)  # settings that make it small, and its dropout visible
@@ -83,8 +84,8 @@ def _stands_for_words(name: str, value: object, read: list[Path], user: Definiti
     return names.setting(name) == "vocab" or only_its_size or f"len({name}" in user.source
 
 
-def surroundings(definition: Definition, *parts: Definition) -> Surroundings:
-    catalogue, found = definition.catalogue, Surroundings()
+def global_values(definition: Definition, *parts: Definition) -> GlobalValues:
+    catalogue, found = definition.catalogue, GlobalValues()
     reach = dict.fromkeys(other for each in (definition, *parts) for other in each.reach)
     used = [d for d in reach if d.is_class or d is definition or not re.search("train|main|eval", d.name)]
     for other in used:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from attnspec.bind import names
+from attnspec.bind.usage import label
 from attnspec.loader import Neighbours
 
 Stated = dict[str, object]  # by the name's words
@@ -60,17 +61,3 @@ def _in_code(node: ast.AST) -> Iterator[tuple[str, ast.expr]]:
                 yield from ((name, ast.Constant(value)) for value in (False, True))
             elif "default" in given:
                 yield name, given["default"]
-
-
-def label(node: ast.AST) -> str:
-    """The name that an expression goes by: `b` for `a.b`, `a["b"]`, `a.get("b")` and `a.b()`."""
-    match node:
-        case ast.Call(ast.Attribute(_, "get" | "pop" | "getint" | "getfloat"), [ast.Constant(str(name)), *_]):
-            return name
-        case ast.Name(name) | ast.Attribute(_, name) | ast.Subscript(_, ast.Constant(str(name))):
-            return name
-        case ast.Call(ast.Name("len")):
-            return "vocab_size"  # of all that a model is told, only that is counted from the data
-        case ast.Call(ast.Name("int" | "float" | "bool"), [inner]) | ast.Call(ast.Attribute() as inner, []):
-            return label(inner)
-    return ""

@@ -4,16 +4,17 @@ from collections.abc import Iterator
 from itertools import chain, islice
 
 from attnspec.bind.catalogue import Definition
+from attnspec.bind.constructor_search import run_search
 from attnspec.bind.constructors import constructor
 from attnspec.bind.crashes import is_inherent
+from attnspec.bind.global_values import global_values
 from attnspec.bind.precedents import Precedent, precedents
 from attnspec.bind.search import Found, Search
-from attnspec.bind.surroundings import surroundings
 from attnspec.bind.traits import takes_parts
 from attnspec.bind.trials import BUDGET, Bench, Rank
 
 
-def searched(definition: Definition, plain: Search, thorough: bool) -> tuple[Search, Found | None]:
+def best_search(definition: Definition, plain: Search, thorough: bool) -> tuple[Search, Found | None]:
     """The first search that ran, or the one that got furthest. Parts and flags are first taken from the project."""
     assembled = takes_parts(definition, plain.slots)
     doubtful = assembled or (thorough and any(slot.role == "flag" and not slot.sure for slot in plain.slots))
@@ -24,7 +25,7 @@ def searched(definition: Definition, plain: Search, thorough: bool) -> tuple[Sea
             if search is plain and assembled:
                 break
             search.bench.left = BUDGET if search is plain else BUDGET // 4
-        found = search.run(thorough or search is not plain)
+        found = run_search(search, thorough or search is not plain)
         if found and (found.trial.rank.readable or found.trial.is_final):
             return search, found
         if search is plain and not doubtful and found and is_inherent(search, found.trial, definition.catalogue):
@@ -52,4 +53,4 @@ def _informed(definition: Definition, plain: Search) -> Iterator[Search]:
     for text, way in islice(ways.items(), 2):
         if calls or text != plain.guess({}).build:
             bench = Bench(scope, definition.has_attention)
-            yield Search(definition.name, way.template, surroundings(definition, *way.definitions), bench)
+            yield Search(definition.name, way.template, global_values(definition, *way.definitions), bench)

@@ -1,0 +1,79 @@
+"""How source code uses a name: the fields that it reads, and the strings that it expects."""
+
+import ast
+
+from attnspec.loader import Absent
+
+Path = tuple[tuple[bool, str], ...]  # steps into a config: whether by key, and the name
+
+
+NOT_THERE = Absent("a field", "the config has none of that name")
+
+
+def paths(trees: list[ast.FunctionDef], roots: set[str]) -> list[Path]:
+    """What the code reads from a config that goes by one of these names: `cfg.a.b`, `self.cfg["a"]`, `cfg.get("a")`."""
+
+    def path(node: ast.AST) -> Path | None:
+        match node:
+            case ast.Name(name) | ast.Attribute(ast.Name("self"), name) if name in roots:
+                return ()
+            case ast.Subscript(base, ast.Constant(str(key))):
+                step = True, key
+            case ast.Call(ast.Attribute(base, "get" | "pop"), [ast.Constant(str(key)), *_]):
+                step = True, key
+            case ast.Call(ast.Name("getattr"), [base, ast.Constant(str(key)), *_]) | ast.Attribute(
+                base, key, ast.Load()
+            ):
+                step = False, key
+            case _:
+                return None
+        start = path(base)
+        return None if start is None or step in ((False, "get"), (False, "pop")) else (*start, step)
+
+    found = dict.fromkeys(filter(None, (path(node) for tree in trees for node in ast.walk(tree))))
+    return list(found)
+
+
+def texts_for(name: str, trees: list[ast.FunctionDef]) -> list[str]:
+    """The strings, as Python, with which the code compares a name or for which it looks it up."""
+    found: list[ast.AST] = []
+    for node in (node for tree in trees for node in ast.walk(tree)):
+        match node:
+            case ast.Compare(subject, _, values) if label(subject) == name:
+                found += (part for value in values for part in ast.walk(value) if not isinstance(value, ast.Subscript))
+            case ast.Subscript(ast.Dict(keys), subject) if label(subject) == name:
+                found += filter(None, keys)
+            case ast.Match(subject, cases) if label(subject) == name:
+                found += (part for case in cases for part in ast.walk(case.pattern))
+    strings = (node.value for node in found if isinstance(node, ast.Constant) and isinstance(node.value, str))
+    return list(map(repr, dict.fromkeys(strings)))
+
+
+def follow(value: object, path: Path) -> object:
+    """The value at a path, or an Absent."""
+    for by_key, name in path:
+        if isinstance(value, Absent):
+            break
+        try:
+            value = value[name] if by_key else getattr(value, name)  # type: ignore[index]
+        except Exception:
+            return NOT_THERE
+    return value
+
+
+def written(path: Path) -> str:
+    return "".join(f"[{name!r}]" if by_key else f".{name}" for by_key, name in path)
+
+
+def label(node: ast.AST) -> str:
+    """The name that an expression goes by: `b` for `a.b`, `a["b"]`, `a.get("b")` and `a.b()`."""
+    match node:
+        case ast.Call(ast.Attribute(_, "get" | "pop" | "getint" | "getfloat"), [ast.Constant(str(name)), *_]):
+            return name
+        case ast.Name(name) | ast.Attribute(_, name) | ast.Subscript(_, ast.Constant(str(name))):
+            return name
+        case ast.Call(ast.Name("len")):
+            return "vocab_size"  # of all that a model is told, only that is counted from the data
+        case ast.Call(ast.Name("int" | "float" | "bool"), [inner]) | ast.Call(ast.Attribute() as inner, []):
+            return label(inner)
+    return ""
