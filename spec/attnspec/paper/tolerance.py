@@ -1,6 +1,7 @@
-"""How far a correct result may lie from the float64 oracle's."""
+"""How numbers are compared, and how far a correct result may lie from the float64 oracle's."""
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from attnspec.paper.oracle import Array, Map
 
@@ -8,6 +9,7 @@ BITS = {"float64": 53, "float32": 24, "float16": 11, "bfloat16": 8}  # of the si
 # For the worst row, in units of the type's epsilon. docs/porting.md has the errors that these stand between.
 EPSILONS = {"float32": 128, "float16": 8, "bfloat16": 8}
 # Parts run in their own float32, one stage at a time; rounding stays under 1e-5 and the least fault is over 1e-3.
+ROUNDING = 1e-5
 TOLERANCE = 1e-4
 PORTABLE = 1e-4  # lets a port compute in float32 and print six digits
 
@@ -47,12 +49,30 @@ def error(observed: Array, expected: Array) -> float:
     return float(row_errors(observed, expected).max()) if observed.shape == expected.shape else np.inf
 
 
-def close(observed: Array | float, expected: Array | float, tolerance: float = TOLERANCE) -> bool:
-    """Equal, relative to the largest expected number. NaN equals nothing."""
+def close(
+    observed: ArrayLike,
+    expected: ArrayLike,
+    tolerance: float = TOLERANCE,
+    *,
+    scale: Array | float | None = None,
+    equal_nan: bool = False,
+) -> bool:
+    """Equal to within tolerance · scale. The scale is the largest finite expected number, unless one is given."""
     observed, expected = np.asarray(observed), np.asarray(expected)
     if expected.ndim and observed.shape != expected.shape:
         return False
-    return bool((np.abs(observed - expected) <= tolerance * np.abs(expected).max(initial=1e-3)).all())
+    if scale is None:
+        scale = np.abs(expected).max(initial=1e-3, where=np.isfinite(expected))
+    with np.errstate(invalid="ignore"):
+        is_near = (np.abs(observed - expected) <= tolerance * np.abs(scale)) | (observed == expected)
+    if equal_nan:
+        is_near |= np.isnan(observed) & np.isnan(expected)
+    return bool(is_near.all())
+
+
+def same(a: Array, b: Array) -> bool:
+    """Two computations of one value: equal but for rounding, with any NaN in the same places."""
+    return a.shape == b.shape and close(b, a, ROUNDING, equal_nan=True)
 
 
 def assert_close(observed: Array | float, expected: Array | float, name: str, tolerance: float = TOLERANCE) -> None:
