@@ -1,7 +1,7 @@
 """A cause, and the two ways in which one is recognised.
 
 Where a part can be looked into, a *recogniser* reads its measurements. Where only its outputs are known, a *deviation*
-says what the paper's formula becomes with the mistake in it, and the outputs are compared with that.
+says what the paper's formula becomes with the mistake in it, and a *fitter* finds those that give the same outputs.
 """
 
 import sys
@@ -44,7 +44,7 @@ class Deviation:
 
     cause: str | None
     says: str
-    steps: dict[str, Callable[..., Any]]
+    steps: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ class Cause:
 
         return declare
 
-    def deviation(self, formula: str, says: str, **steps: Callable[..., Any]) -> None:
+    def deviation(self, formula: str, says: str, **steps: Any) -> None:
         """Declare which of the oracle's steps this mistake replaces, in the formula that has those steps."""
         self.deviations.append((formula, Deviation(self.name, says, steps)))
 
@@ -96,3 +96,34 @@ class Cause:
     ) -> None:
         """Declare a deviation for each number from `low` to `high`. `member` gives its words and its steps."""
         self.deviations.append((formula, Family(lambda number: Deviation(self.name, *member(number)), low, high)))
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    cause: Cause
+    sign: Sign
+
+
+Fit = Callable[[Any], list[Diagnosis]]
+
+
+@dataclass(frozen=True)
+class Fitter:
+    fit: Fit
+    formulas: tuple[str, ...]
+
+
+FITTERS: dict[str, Fitter] = {}  # by clause
+
+
+def fitter(*clauses: str, formulas: tuple[str, ...]) -> Callable[[Fit], Fit]:
+    """Declare a function that gets a part which broke one of these clauses, and names the deviations that it has.
+
+    They are deviations of these formulas, of whatever cause. If it names none, the clause's recognisers are tried.
+    """
+
+    def declare(fit: Fit) -> Fit:
+        FITTERS.update(dict.fromkeys(clauses, Fitter(fit, formulas)))
+        return fit
+
+    return declare

@@ -1,19 +1,12 @@
 """Name the causes of a broken clause."""
 
-from dataclasses import dataclass
 from functools import cache
 
 from attnspec.causes import causes
-from attnspec.causes.cause import ANY_FAULT, Cause, Recogniser, Sign
+from attnspec.causes.cause import ANY_FAULT, FITTERS, Cause, Diagnosis, Fitter, Recogniser, Sign
 from attnspec.causes.general import unexplained
 from attnspec.rules import Clause
 from attnspec.subject import Part
-
-
-@dataclass(frozen=True)
-class Diagnosis:
-    cause: Cause
-    sign: Sign
 
 
 @cache
@@ -28,8 +21,24 @@ def recognisers(clause: str) -> list[Recogniser]:
     return ordered
 
 
+def _fitter(clause: str) -> Fitter | None:
+    causes()  # imports the modules that declare them
+    return FITTERS.get(clause)
+
+
+def causes_of(clause: str) -> list[Cause]:
+    """The causes that this clause can name, other than `unexplained`."""
+    fitter = _fitter(clause)
+    formulas = fitter.formulas if fitter else ()
+    fitted = [cause for cause in causes().values() if any(formula in formulas for formula, _ in cause.deviations)]
+    recognised = [recogniser.cause for recogniser in recognisers(clause) if recogniser.cause is not unexplained]
+    return list(dict.fromkeys(fitted + recognised))
+
+
 def diagnose(clause: Clause, part: Part, measured: str) -> list[Diagnosis]:
     """`measured` is the text of the assertion that failed."""
+    if (fitter := _fitter(clause.id)) and (fitted := fitter.fit(part)):
+        return fitted
     found: list[Diagnosis] = []
     for recogniser in recognisers(clause.id):
         seen = recogniser.recognise(part) or ()
