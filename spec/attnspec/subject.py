@@ -3,10 +3,12 @@
 A clause names the kind that it judges as its parameter, and runs once for every such part.
 """
 
+import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Protocol
+from functools import partial
+from typing import Any, NamedTuple, Protocol
 
 from attnspec.loader.sources import place
 from attnspec.result import Component, Options, Picture, ShapeTable
@@ -25,13 +27,38 @@ KINDS = (
 )
 
 
+class Span(NamedTuple):
+    """The extent of an expression, as `ast` counts it: lines from 1, and columns from 0 in UTF-8 bytes."""
+
+    line: int
+    column: int
+    end_line: int
+    end_column: int  # just past the end
+
+
 @dataclass(frozen=True)
 class Place:
-    """Where to mend something: a class or function, and a line as Python's tracebacks would give it."""
+    """Where to mend something: a class or function, and a line as Python's tracebacks would give it.
+
+    Two places on one line are equal, whatever their spans.
+    """
 
     component: str
     file: str | None = None
     line: int | None = None
+    span: Span | None = field(default=None, compare=False, repr=False)
+
+    @staticmethod
+    def of(function: Callable[..., Any], role: str) -> "Place":
+        """Where a function, class or other callable is defined. One without a name of its own goes by its role."""
+        function = inspect.unwrap(function)
+        if isinstance(function, partial):
+            return Place.of(function.func, role)
+        name = getattr(function, "__name__", type(function).__name__)
+        name = name if name.isidentifier() else role
+        body = function.__init__ if inspect.isclass(function) else getattr(function, "forward", function)
+        code = getattr(body, "__code__", None) or getattr(type(function).__call__, "__code__", None)
+        return Place(name, code.co_filename, code.co_firstlineno) if code else Place(name)
 
     @property
     def cited(self) -> str:

@@ -3,16 +3,15 @@
 import sys
 import sysconfig
 from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from traceback import walk_tb
-from types import CodeType, FrameType, TracebackType
+from types import CodeType, FrameType
 
 import torch
 from torch import nn
 
-from attnspec.subject import Place
+from attnspec.subject import Place, Span
 
 GENERATED = "<adapter>"
 _LIBRARIES = (Path(torch.__file__).parent, Path(__file__).parents[1])
@@ -28,19 +27,40 @@ def is_users(filename: str) -> bool:
     return not (standard or library or filename in (GENERATED, "<string>") or filename.startswith("<frozen"))
 
 
-@dataclass(eq=False)
+@lru_cache(maxsize=1024)
+def _spans(code: CodeType) -> list[Span | None]:
+    """One for each two bytes of the code. Python leaves some out, and all under `-X no_debug_ranges`."""
+    return [
+        Span(line, column, end_line, end_column) if line and end_line and column is not None and end_column else None
+        for line, end_line, column, end_column in code.co_positions()
+    ]
+
+
+def _module_of(frame: FrameType) -> nn.Module | None:
+    module = frame.f_locals.get("self")
+    return module if isinstance(module, nn.Module) else None
+
+
+def _component(code: CodeType, module: nn.Module | None) -> str:
+    return type(module).__name__ if module is not None else code.co_qualname.partition(".")[0]
+
+
 class Call:
     """One run of a user's function, or of the `forward` of one of torch's modules."""
 
-    code: CodeType
-    module: nn.Module | None
-    caller: "Call | None"
-    site: Place  # the user's line that made this call
-    arguments: dict[str, object]
+    def __init__(self, frame: FrameType, caller: "Call | None", site: Place) -> None:
+        self.frame, self.code, self.caller = frame, frame.f_code, caller
+        self.site = site  # the user's expression that made this call
+        self.module = _module_of(frame) if caller else None
+        self.arguments: dict[str, object] = dict(frame.f_locals) if caller else {}
+        self.name = _component(self.code, self.module)
+        self._spans = _spans(self.code) if is_users(self.code.co_filename) else None
 
-    @property
-    def name(self) -> str:
-        return type(self.module).__name__ if self.module is not None else self.code.co_qualname.partition(".")[0]
+    def place(self) -> Place:
+        """The user's expression that is being evaluated now."""
+        if self._spans is None:
+            return self.site
+        return Place(self.name, self.code.co_filename, self.frame.f_lineno, self._spans[self.frame.f_lasti // 2])
 
     def chain(self) -> Iterator["Call"]:
         """This call and its callers, outward."""
@@ -62,7 +82,7 @@ class Stack:
 
     def __init__(self, outermost: FrameType, name: str, adapter: object) -> None:
         self._adapter = getattr(adapter, "__code__", None)
-        self.root = Call(outermost.f_code, None, None, Place(name), {})
+        self.root = Call(outermost, None, Place(name))
         self._calls = {outermost: self.root}
 
     @property
@@ -85,18 +105,13 @@ class Stack:
         while frame and frame not in self._calls:
             code = frame.f_code
             if code is not self._adapter and (is_users(code.co_filename) or code.co_name == "forward"):
-                self._calls[frame] = Call(frame.f_code, _self(frame), *self._at(frame.f_back), dict(frame.f_locals))
-                break
-            frame = frame.f_back
-        call = self._calls[frame] if frame else self.root
-        if frame and is_users(call.code.co_filename):
-            return call, Place(call.name, call.code.co_filename, frame.f_lineno)
-        return call, call.site
-
-
-def _self(frame: FrameType) -> nn.Module | None:
-    module = frame.f_locals.get("self")
-    return module if isinstance(module, nn.Module) else None
+                self._calls[frame] = Call(frame, *self._at(frame.f_back))
+            else:
+                frame = frame.f_back
+        if frame is None:
+            return self.root, self.root.site
+        call = self._calls[frame]
+        return call, call.place()
 
 
 def users_frames(error: BaseException) -> list[tuple[FrameType, int]]:
@@ -105,13 +120,13 @@ def users_frames(error: BaseException) -> list[tuple[FrameType, int]]:
 
 
 def raised_at(error: BaseException, name: str) -> Place:
-    """The user's innermost line in a traceback."""
-    place = Place(name)
-    trace: TracebackType | None = error.__traceback__
+    """The user's innermost expression in a traceback."""
+    place, trace = Place(name), error.__traceback__
     while trace:
-        code, module = trace.tb_frame.f_code, _self(trace.tb_frame)
+        code = trace.tb_frame.f_code
         if is_users(code.co_filename):
-            place = Place(Call(code, module, None, place, {}).name, code.co_filename, trace.tb_lineno)
+            component = _component(code, _module_of(trace.tb_frame))
+            place = Place(component, code.co_filename, trace.tb_lineno, _spans(code)[trace.tb_lasti // 2])
         trace = trace.tb_next
     return place
 
