@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from attnspec.loader import Absent, AbsentError, LoadError, opened
+from attnspec.loader.errors import InternalError
 from load_helpers import HEAD, loaded, tree, write
 
 USES_X = "\nclass Net(nn.Module):\n    def forward(self):\n        return X\n"
@@ -43,6 +44,10 @@ HARMLESS = {
     "beside a data file": "with open('data.txt') as f:\n    text = f.read()\n    X = 7",
     "beside a lost entry": "C = dict(vocab=len(open('data.txt').read()), x=7)\nX = C['x']",
     "environment": "import os\nX = int(os.environ.get('NO_SUCH_VARIABLE', 7))",
+    "after a path that is absent": "import sys\nroot = input()\nsys.path.append(root)\nfrom math import isqrt\n"
+    "X = isqrt(49)",
+    "handler that is absent": "from no_such_package import Slow\ntry:\n    X = 1 / 0\nexcept (Slow, ArithmeticError):\n"
+    "    X = 7",
     "shadowed builtin": "from statistics import median as max\nX = max([1, 7, 9])",
 }
 WORK = {
@@ -289,6 +294,16 @@ def test_source_and_tracebacks_agree_for_a_class_defined_twice(tmp_path):
             module.Net()()
         frame = traceback.extract_tb(raised.tb)[-1]
         assert lines[frame.lineno - start].strip() == frame.line == "1 / 0"
+
+
+@pytest.mark.parametrize("step", ["runner.Runner._is_needed", "rewriting.may_be_module", "scope.locate"])
+def test_a_bug_in_the_loader_is_not_taken_for_the_users(tmp_path, monkeypatch, step):
+    monkeypatch.setattr(f"attnspec.loader.{step}", lambda *args, **kwargs: 1 / 0)
+    part = "from no_such_package import Base\nclass Net(Base): pass\nX = 7"
+    code = "try:\n    import part\nexcept Exception:\n    pass"
+    ours = pytest.raises(InternalError, match="internal error in attnspec: ZeroDivisionError")
+    with ours, loaded(tmp_path, code, {"part.py": part}):
+        pass
 
 
 TEXT = "# 注意力\nclass Net:\n    name = '注意'\n"

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import attnspec
 from attnspec.loader import Absent, LoadError, find, folders, opened, path_of
-from attnspec.loader.search import project_folder
+from attnspec.loader.project_folder import project_folder
 from load_helpers import HEAD, notebook, tree, write
 from planted import check, reported
 from records import GOOD

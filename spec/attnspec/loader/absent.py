@@ -1,4 +1,4 @@
-"""What stands in for a value that loading did not produce, and the errors of loading."""
+"""What stands in for a value that loading did not produce."""
 
 import linecache
 import re
@@ -6,12 +6,12 @@ import sys
 from types import FrameType
 from typing import Any, NoReturn
 
-HOOK = "__attnspec__"  # present in the builtins of every module that is loaded the safe way
-_LOGGING = "(debug|info|warn|warning|error|exception|critical|log|add_scalar)"  # as a statement, it changes no model
+HOOK = "__attnspec__"  # in the builtins of each of the user's modules but adapters: rewritten code calls it
 
-
-class LoadError(Exception):
-    """The target cannot be read. The text names the cause and what to do."""
+# The lines in which a use of an Absent can change nothing of a model. Each captures the dotted name that is called.
+_LOGS = re.compile(r"\s*[\w.]+\.(debug|info|warn|warning|error|exception|critical|log|add_scalar)\(")
+_KEEPS_AN_INSTANCE = re.compile(r"\s*self\.\w+\s*=\s*((?:\w+\.)*[A-Z]\w*)\(")  # self.writer = SummaryWriter()
+_IS_A_LONE_CALL = re.compile(r"\s*([\w.]+)\([^()]*\)\s*(#.*\s*)?$")  # seed_everything(0)
 
 
 class AbsentError(Exception):
@@ -41,6 +41,9 @@ class Absent:
     def __init__(self, name: str, reason: str, package: str | None = None) -> None:
         self.name, self.reason, self.package = name, reason, package
 
+    def renamed(self, name: str) -> "Absent":
+        return Absent(name, self.reason, self.package)
+
     def __repr__(self) -> str:
         return f"Absent({self.name!r})"
 
@@ -58,27 +61,26 @@ class Absent:
         return self._use() if is_users(sys._getframe(1)) else self is other
 
     def __getattr__(self, attribute: str) -> Any:
-        if attribute.startswith("_") and not is_users(
-            sys._getframe(1)
-        ):  # the protocols that copy, inspect and dataclasses ask about
+        caller = sys._getframe(1)
+        if attribute.startswith("_") and not is_users(caller):  # copy, inspect and dataclasses ask for such names
             raise AttributeError(attribute)
-        if re.match(rf"\s*[\w.]+\.(?={_LOGGING}\(){attribute}\(", _line(sys._getframe(1))):
+        if (logs := _LOGS.match(_line(caller))) and logs[1] == attribute:
             return lambda *args, **kwargs: None
-        return Absent(f"{self.name}.{attribute}", self.reason, self.package) if self._is_only_kept() else self._use()
+        if self._is_called_as(caller, _KEEPS_AN_INSTANCE) or self._is_called_as(caller, _IS_A_LONE_CALL):
+            return self.renamed(f"{self.name}.{attribute}")
+        raise AbsentError(self)
 
     def __call__(self, *args: object, **kwargs: object) -> "Absent":
-        plain = all(isinstance(value, str | int | float | None) for value in (*args, *kwargs.values()))
-        return Absent(f"{self.name}()", self.reason, self.package) if self._is_only_kept(plain) else self._use()
+        caller = sys._getframe(1)
+        is_plain = all(isinstance(value, str | int | float | None) for value in (*args, *kwargs.values()))
+        if self._is_called_as(caller, _KEEPS_AN_INSTANCE) or (is_plain and self._is_called_as(caller, _IS_A_LONE_CALL)):
+            return self.renamed(f"{self.name}()")
+        raise AbsentError(self)
 
-    def _is_only_kept(self, plain: bool = True) -> bool:
-        """As in `self.writer = SummaryWriter()`: the model is fine unless it goes on to use that object.
-
-        Or `seed_everything(0)`: a statement of its own, with plain arguments, can change nothing of the model's.
-        """
-        line = _line(sys._getframe(2)) if self.package else ""
-        kept = re.match(r"\s*self\.\w+\s*=\s*((?:\w+\.)*[A-Z]\w*)\(", line)
-        kept = kept or (re.fullmatch(r"\s*([\w.]+)\([^()]*\)\s*(#.*\s*)?", line) if plain else None)
-        return kept is not None and f"{kept[1]}.".startswith(f"{self.name}.")
+    def _is_called_as(self, caller: FrameType, pattern: re.Pattern[str]) -> bool:
+        """Whether this is from a missing package, and the caller's line calls it, or a member of it, in that form."""
+        found = pattern.match(_line(caller)) if self.package else None
+        return found is not None and f"{found[1]}.".startswith(f"{self.name}.")
 
     def _use(self, *args: object, **kwargs: object) -> NoReturn:
         raise AbsentError(self)
@@ -90,14 +92,8 @@ class Absent:
         raise AbsentError(next(value for value in flat if isinstance(value, cls)))
 
 
+# Any operator is a real use.
 _BINARY = "add sub mul matmul truediv floordiv mod divmod pow lshift rshift and or xor"
 _OTHER = "lt le gt ge neg pos abs invert bool int float index round len iter contains fspath getitem setitem"
 for _name in [*_OTHER.split(), *(side + name for name in _BINARY.split() for side in ("", "r"))]:
     setattr(Absent, f"__{_name}__", Absent._use)
-
-
-def one_line(error: BaseException) -> str:
-    text = str(error).strip().partition("\n")[0]
-    if isinstance(error, LoadError | AbsentError):
-        return text
-    return f"{type(error).__name__}: {text}" if text else type(error).__name__

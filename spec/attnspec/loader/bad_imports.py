@@ -16,13 +16,14 @@ from pathlib import Path
 from types import ModuleType
 
 from attnspec.loader import syntax
-from attnspec.loader.absent import LoadError
+from attnspec.loader.errors import LoadError
 from attnspec.loader.folders import is_package
+from attnspec.loader.import_paths import candidates
 from attnspec.loader.modules import file_of, is_library
+from attnspec.loader.project import Project
 from attnspec.loader.scope import Scope, scope_of
-from attnspec.loader.search import candidates
-from attnspec.loader.skim import text_of
 from attnspec.loader.sources import shown
+from attnspec.loader.unparsed import text_of
 
 # torch keeps the public names of these modules from release to release, but for a few of its earliest.
 _STABLE = ("torch", "torch.nn", "torch.nn.functional")
@@ -37,29 +38,30 @@ class BadImport:
     is_mistake: bool = True
 
 
-def bad_imports(scope: Scope) -> Iterator[tuple[BadImport, str]]:
+def bad_imports(project: Project, scope: Scope) -> Iterator[tuple[BadImport, str]]:
     """Those of a loaded module, each with its place. An import under `if` or `try` may never run, and is left alone."""
-    for node in scope.source.tree.body:
-        for alias in node.names if isinstance(node, syntax.Import) else ():
-            if isinstance(node, ast.ImportFrom):
-                bad = _examine(scope, node.module or "", node.level, None if alias.name == "*" else alias.name)
+    statements = (node for node in scope.source.tree.body if isinstance(node, syntax.Import))
+    for node in statements:
+        for alias in node.names:
+            if isinstance(node, ast.Import):
+                bad = _examine(project, scope, alias.name, 0, None)
             else:
-                bad = _examine(scope, alias.name, 0, None)
+                bad = _examine(project, scope, node.module or "", node.level, None if alias.name == "*" else alias.name)
             if bad:
                 yield bad, scope.source.where(alias.lineno)
 
 
-def _examine(scope: Scope, module: str, level: int, member: str | None) -> BadImport | None:
-    path = _find(scope, module, level)
+def _examine(project: Project, scope: Scope, module: str, level: int, member: str | None) -> BadImport | None:
+    path = scope.file_for(module, level)
     if path is None and not level and is_library(module):
         return _in_library(module, member)
     if path is None:
         return _in_project_folder(scope, module, level)
     if not _is_sure(scope, module, level, path):
         return None
-    if why := scope.project.why_unreadable(path):
+    if why := project.why_unreadable(path):
         return BadImport(shown(path), f"imports it, and {why}")
-    return _in_project_file(scope, module, level, member) if member else None
+    return _in_project_file(project, scope, module, level, member) if member else None
 
 
 def _mistake(module: str, name: str, meant: str | None) -> BadImport:
@@ -68,14 +70,7 @@ def _mistake(module: str, name: str, meant: str | None) -> BadImport:
     return BadImport(f"{module}.{name}".lstrip("."), message)
 
 
-def _find(scope: Scope, module: str, level: int) -> Path | None:
-    try:
-        return scope.find(module, level)
-    except ModuleNotFoundError:
-        return None
-
-
-def misspelt(name: str, known: Iterable[str]) -> str | None:
+def _misspelt(name: str, known: Iterable[str]) -> str | None:
     """The known name that differs only in case, or in one letter, or by a swap of two. `_x` is no slip for `x`."""
     near = (other for other in known if other != name and other.startswith("_") == name.startswith("_"))
     slips = [other for other in near if _is_one_slip(name.lower(), other.lower())]
@@ -108,16 +103,16 @@ def _is_sure(scope: Scope, module: str, level: int, path: Path) -> bool:
     return is_only and not is_package(found[0][0]) and path.is_relative_to(scope.layout.folder)
 
 
-def _in_project_file(scope: Scope, module: str, level: int, member: str) -> BadImport | None:
+def _in_project_file(project: Project, scope: Scope, module: str, level: int, member: str) -> BadImport | None:
     try:
         holder = scope["__import__"](module, fromlist=(member,), level=level)
         its = scope_of(holder)
         known = _names_of(its) | _modules_in(its.path)
-        if member in known or hasattr(holder, member) or _may_have_any_name(its, holder):
+        if member in known or hasattr(holder, member) or _may_have_any_name(project, holder):
             return None
     except LoadError:  # from a submodule, which counts by itself if it may hold a part
         return None
-    meant = misspelt(member, known)
+    meant = _misspelt(member, known)
     may_be_a_missing_file = its.path.stem == "__init__" and not its.source.text
     return None if may_be_a_missing_file and not meant else _mistake(module, member, meant)
 
@@ -129,9 +124,11 @@ def _names_of(scope: Scope) -> set[str]:
     return {*scope.globals, *scope.deferred, *syntax.binds(tree), *declared}
 
 
-def _may_have_any_name(scope: Scope, module: ModuleType) -> bool:
+def _may_have_any_name(project: Project, module: ModuleType) -> bool:
+    """Through `import *` of something missing, or because it makes names as it runs."""
+    scope = scope_of(module)
     has_star = "*" in syntax.binds(scope.source.tree)
-    givers = [scope_of(giver) for giver in scope.project.reached([module])] if has_star else [scope]
+    givers = [scope_of(giver) for giver in project.reached([module])] if has_star else [scope]
     return bool(scope.stars) or any(_MAKES_NAMES.search(giver.source.text) for giver in givers)
 
 
@@ -140,7 +137,7 @@ def _in_project_folder(scope: Scope, module: str, level: int) -> BadImport | Non
     package, _, name = module.rpartition(".")
     if not (level or package):
         return None
-    meant = misspelt(name, _modules_in(_find(scope, package, level)))
+    meant = _misspelt(name, _modules_in(scope.file_for(package, level)))
     return _mistake(package, name, meant) if meant else None
 
 
@@ -149,10 +146,12 @@ def _in_project_folder(scope: Scope, module: str, level: int) -> BadImport | Non
 
 def _in_library(module: str, member: str | None) -> BadImport | None:
     parent, *inner = module.split(".")
-    steps = [(name, False) for name in inner] + ([(member, True)] if member else [])
+    steps = [(name, False) for name in inner]
+    if member:
+        steps.append((member, True))
     for name, is_member in steps:
         if f"{parent}.{name}" not in sys.modules and name not in (known := _offered(parent, is_member)):
-            in_doubt = parent in sys.modules or misspelt(name, known)
+            in_doubt = parent in sys.modules or _misspelt(name, known)
             return _judged(parent, name, is_member) if in_doubt and _fails(parent, name, is_member) else None
         parent += f".{name}"
     return None
@@ -182,7 +181,7 @@ def _fails(parent: str, name: str, is_member: bool) -> bool:
 
 
 def _judged(parent: str, name: str, is_member: bool) -> BadImport:
-    meant = misspelt(name, _offered(parent, is_member))
+    meant = _misspelt(name, _offered(parent, is_member))
     never_there = parent in _STABLE and not name.startswith("_")
     if (meant or never_there) and f"{parent}.{name}" not in _ONCE_IN_TORCH:
         return _mistake(parent, name, meant)

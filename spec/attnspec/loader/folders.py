@@ -5,9 +5,9 @@ from collections import deque
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from attnspec.loader.absent import LoadError
-from attnspec.loader.skim import may_hold_parts
+from attnspec.loader.errors import LoadError
 from attnspec.loader.sources import shown
+from attnspec.loader.unparsed import may_hold_parts
 
 MAX_FILES = 2000  # Python files and notebooks in a folder
 MAX_LINKED = 20_000  # files and folders of any kind behind one link
@@ -15,8 +15,8 @@ _MARKERS = (".git", "pyproject.toml", "setup.py", "requirements.txt")
 _NOT_SOURCE = {"__pycache__", "site-packages", "node_modules", "build", "dist", "tests", "test", "wandb"}
 
 
-def is_marked(folder: Path) -> bool:
-    """Whether it looks like a repository's root."""
+def is_repository(folder: Path) -> bool:
+    """Whether it has a file that marks the root of one."""
     return any(os.path.exists(folder / marker) for marker in _MARKERS)
 
 
@@ -33,8 +33,8 @@ def may_hold_source(folder: Path) -> bool:
     return not (folder.name.startswith(".") or folder.name in _NOT_SOURCE or environment)
 
 
-def is_rival(folder: Path, target: Path) -> bool:
-    """Whether it is another version of a folder above the target: for ann/model.py, bo/ if that has a model.py."""
+def is_another_version(folder: Path, target: Path) -> bool:
+    """Of a folder above the target. For ann/model.py, bo/ is one if it has a model.py of its own."""
     if not target.is_relative_to(folder.parent) or target.is_relative_to(folder):
         return False
     inner = target.relative_to(folder.parent).parts[1:]
@@ -68,7 +68,7 @@ class Listing:
         while waiting:
             entries = self._entries(waiting.popleft())
             for entry in entries:
-                self._sort(entry, waiting, found)
+                self._take(entry, waiting, found)
             count += len(entries)
             if len(self.paths) + len(found) > MAX_FILES:
                 raise _too_large(self.top, f"{MAX_FILES} Python files")
@@ -92,7 +92,7 @@ class Listing:
             self.notes.append(f"{shown(folder)} was passed over: {error.strerror}.")
             return []
 
-    def _sort(self, entry: os.DirEntry[str], folders: deque[Path], files: list[Path]) -> None:
+    def _take(self, entry: os.DirEntry[str], folders: deque[Path], files: list[Path]) -> None:
         if entry.name.startswith("."):
             return
         is_dangling = entry.is_symlink() and not os.path.exists(entry)

@@ -11,13 +11,14 @@ from pathlib import Path
 from types import ModuleType
 
 from attnspec.loader import syntax
-from attnspec.loader.absent import Absent, LoadError
-from attnspec.loader.folders import is_rival, may_hold_source
-from attnspec.loader.guard import CONFIG_SUFFIXES, MAX_CONFIG_BYTES
-from attnspec.loader.imports import run_import
+from attnspec.loader.absent import Absent
+from attnspec.loader.errors import LoadError
+from attnspec.loader.folders import is_another_version, is_source, may_hold_source
+from attnspec.loader.import_statements import run_import
 from attnspec.loader.project import Project
 from attnspec.loader.scope import Scope
-from attnspec.loader.sources import MAX_BYTES, Source, is_notebook, read
+from attnspec.loader.sources import Source, read
+from attnspec.loader.unparsed import CONFIG_SUFFIXES, size_limit
 
 MAX_FOLDERS = 100
 MAX_FILES = 100  # of each kind; the nearest to the project's root are taken
@@ -29,7 +30,7 @@ _UNKNOWN = Absent("a name", "the file does not import it from the project")
 def _texts(paths: list[Path]) -> Iterator[tuple[Path, str]]:
     for path in list(dict.fromkeys(paths))[:MAX_FILES]:
         with suppress(OSError):
-            if path.is_file() and path.stat().st_size <= (MAX_BYTES if is_notebook(path) else MAX_CONFIG_BYTES):
+            if path.is_file() and path.stat().st_size <= size_limit(path):
                 yield path, path.read_text("utf-8-sig", "replace")
 
 
@@ -40,35 +41,36 @@ class Neighbours:
 
     @cached_property
     def _files(self) -> list[Path]:
+        """Nearest to the project's root first."""
         folders, files = [self._project.folder_of(self._entry)], []
         for folder in folders:
             with suppress(OSError), os.scandir(folder) as entries:
                 for entry in sorted(entries, key=lambda entry: entry.name):
                     if not entry.is_dir(follow_symlinks=False):
-                        files += (
-                            [Path(entry)] if entry.name.lower().endswith((".py", ".ipynb", *CONFIG_SUFFIXES)) else []
-                        )
+                        if entry.name.lower().endswith((".py", ".ipynb", *CONFIG_SUFFIXES)):
+                            files.append(Path(entry))
                     elif len(folders) < MAX_FOLDERS and self._belongs(Path(entry)):
                         folders.append(Path(entry))
         return files
 
     def _belongs(self, folder: Path) -> bool:
-        return may_hold_source(folder) and not is_rival(folder, self._entry)
+        return may_hold_source(folder) and not is_another_version(folder, self._entry)
 
     @cached_property
     def _related(self) -> dict[Path, str]:
         """The target, the files that import it however indirectly, and all that those import; scripts early."""
-        paths = [path for path in self._files if path.suffix.lower() not in CONFIG_SUFFIXES]
+        paths = [path for path in self._files if is_source(path.name)]
         texts = dict(_texts([self._entry, *sorted(paths, key=lambda path: not _SCRIPT.search(path.stem))]))
         imports = {path: set(re.findall(r"\w+", " ".join(_IMPORT.findall(text)))) for path, text in texts.items()}
 
         def imports_it(importer: Path, path: Path) -> bool:
             return (path.parent.name if path.stem == "__init__" else path.stem) in imports.get(importer, ())
 
-        related = [self._entry]
-        for is_linked in (imports_it, lambda other, path: imports_it(path, other)):
-            for path in related:
-                related += [other for other in texts if other not in related and is_linked(other, path)]
+        related = [self._entry]  # each loop also visits what it adds
+        for path in related:
+            related += [other for other in texts if other not in related and imports_it(other, path)]
+        for path in related:
+            related += [other for other in texts if other not in related and imports_it(path, other)]
         return {path: text for path, text in texts.items() if path in related}
 
     def sources(self, mentioning: str = "") -> Iterator[Source]:
@@ -92,19 +94,12 @@ class Neighbours:
         stars = [(node, node.names[0]) for node in imports if node.names[0].name == "*"]
         for node, alias in named or stars[::-1]:
             if isinstance(node, ast.Import):
-                run_import(scope, ast.Import([alias]), False, set())
-            elif named or self._is_projects(scope, node):
-                run_import(scope, ast.ImportFrom(node.module, [alias], node.level), False, set())
+                run_import(scope, ast.Import([alias]))
+            elif named or scope.file_for(node.module or "", node.level):
+                run_import(scope, ast.ImportFrom(node.module, [alias], node.level))
             if name in scope.globals:
                 return scope.globals[name]
         return _UNKNOWN
-
-    @staticmethod
-    def _is_projects(scope: Scope, node: ast.ImportFrom) -> bool:
-        try:
-            return scope.find(node.module or "", node.level) is not None
-        except ImportError:
-            return False
 
     def modules(self, name: str) -> list[ModuleType]:
         """The module of this name and those that it imports, if it is one of the project's."""

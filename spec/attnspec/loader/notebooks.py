@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 
 from attnspec.loader import syntax
-from attnspec.loader.absent import LoadError
+from attnspec.loader.errors import LoadError
 from attnspec.loader.ipython import as_python, parse, rejected, words
 
 _CELL_MAGIC = re.compile(r"((?:[ \t]*(?:#.*)?\n)*)[ \t]*%%(\w+)(.*)")  # Colab lets comments come first

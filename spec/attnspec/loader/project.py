@@ -13,13 +13,15 @@ from types import ModuleType
 from typing import Any
 
 from attnspec.loader import syntax
-from attnspec.loader.absent import Absent, LoadError, one_line
-from attnspec.loader.guard import under, watch_files
-from attnspec.loader.runner import Runner
+from attnspec.loader.absent import Absent
+from attnspec.loader.errors import LoadError, one_line, our_code
+from attnspec.loader.import_paths import Layout, layout_of
+from attnspec.loader.project_folder import project_folder
+from attnspec.loader.runner import Runner, with_late_values
 from attnspec.loader.scope import Scope, scope_of
-from attnspec.loader.search import Layout, layout_of, project_folder
-from attnspec.loader.skim import may_hold_parts
 from attnspec.loader.sources import Source, read, shown, writer_of
+from attnspec.loader.unparsed import may_hold_parts
+from attnspec.loader.work_guard import under, watch_files
 
 _serial = itertools.count(1)
 
@@ -31,7 +33,7 @@ class Project:
         self._modules: dict[Path, ModuleType] = {}
         self._runners: dict[ModuleType, Runner] = {}
         self._names: set[str] = set()
-        self._asked: set[str] = set()
+        self._wanted: set[str] = set()
         self._lines_before: dict[str, Any] = {}
         self._unreadable: dict[Path, str] = {}
         self.folder_of = cache(project_folder)
@@ -55,43 +57,47 @@ class Project:
         script = writer_of(path) or path
         return layout_of(script, self.folder_of(script))
 
-    def entry(self, path: Path, asks: Iterable[str] = ()) -> ModuleType:
+    def entry(self, path: Path, wanted: Iterable[str] = ()) -> ModuleType:
         """A file that the user named, or might run as a script. Imports also start from the links on the way to it."""
         layout = self.layout_of(path.resolve())
         if path != path.resolve():
             layout.roots += [root for root in self.layout_of(path).roots if root not in layout.roots]
-        return self._script(path, layout, asks)
+        return self._script(path, layout, wanted)
 
-    def entries(self, path: Path, asks: Iterable[str]) -> list[ModuleType]:
+    def entries(self, path: Path, wanted: Iterable[str]) -> list[ModuleType]:
         """That file; and if it is a notebook, those that it writes and that may hold a part."""
-        entry = self.entry(path, asks)
+        entry = self.entry(path, wanted)
         scope = scope_of(entry)
         written = [each for each in scope.source.written.values() if each.lost.parts or syntax.PART.search(each.text)]
-        return [entry, *(self._script(source.path, scope.layout, asks) for source in written)]
+        return [entry, *(self._script(source.path, scope.layout, wanted) for source in written)]
 
-    def _script(self, path: Path, layout: Layout, asks: Iterable[str]) -> ModuleType:
-        module = self.module(path, layout, asks)
+    def _script(self, path: Path, layout: Layout, wanted: Iterable[str]) -> ModuleType:
+        module = self.module(path, layout, wanted)
         if module in self._runners:
-            self._runners[module].run_main()
+            with our_code():
+                self._runners[module].run_main()
         return module
 
-    def module(self, path: Path, layout: Layout, asks: Iterable[str]) -> ModuleType:
-        """`asks` are the names that the importer may look up, in this module or through it in any other."""
+    def module(self, path: Path, layout: Layout, wanted: Iterable[str]) -> ModuleType:
+        """`wanted` holds the names that the importer may look up, in this module or through it in any other."""
         path = layout.written[path].path if path in layout.written else path.resolve()
-        with under(None):
-            self._ask(set(asks) - self._asked)
+        with under(None), our_code():
+            self._provide(set(wanted) - self._wanted)
             if path not in self._modules:
                 self._load(path, layout)
         return self._modules[path]
 
-    def _ask(self, names: set[str]) -> None:
-        self._asked |= names
-        arrived: dict[Absent, object] = {}
-        for runner in list(self._runners.values()) if names else ():
-            arrived |= runner.want(names)
-        for module in self._modules.values() if arrived else ():  # `from settings import *` made copies
-            stand_ins = {name: value for name, value in vars(module).items() if isinstance(value, Absent)}
-            vars(module).update({name: arrived.get(value, value) for name, value in stand_ins.items()})
+    def _provide(self, names: set[str]) -> None:
+        """Have the loaded modules compute what they skipped, if it is among these names."""
+        if not names:
+            return
+        self._wanted |= names
+        late: dict[Absent, object] = {}
+        for runner in list(self._runners.values()):
+            late |= runner.provide(names)
+        if late:  # `from settings import *` made copies of the stand-ins
+            for module in self._modules.values():
+                vars(module).update(with_late_values(vars(module), late))
 
     def reached(self, entries: list[ModuleType]) -> list[ModuleType]:
         """The entries and what they import, without folders that have no `__init__.py`."""
@@ -130,16 +136,16 @@ class Project:
         lines = [f"{line}\n" for line in source.text.split("\n")]
         linecache.cache[str(path)] = (len(source.text), None, lines, str(path))
         if syntax.is_adapter(source.text, source.tree):
-            _run_whole(source, scope)
+            _run_adapter(source, scope)
             return
         folder = layout.folder if path.is_relative_to(layout.folder) else self.folder_of(path)
-        runner = self._runners[module] = Runner(source, scope, folder)
-        runner.want(self._asked)
+        runner = self._runners[module] = Runner(scope, folder)
+        runner.provide(self._wanted)
         runner.run()
         _hide_superseded(source.tree, runner.classes, lines)
 
 
-def _run_whole(source: Source, scope: Scope) -> None:
+def _run_adapter(source: Source, scope: Scope) -> None:
     try:
         with scope.taking_paths():
             exec(compile(source.tree, str(source.path), "exec", dont_inherit=True), scope.globals)

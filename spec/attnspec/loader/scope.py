@@ -4,29 +4,37 @@ import builtins
 import importlib
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, cached_property, partial
 from pathlib import Path
 from types import FunctionType, ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
-from attnspec.loader.absent import HOOK, Absent
-from attnspec.loader.guard import before_import, under
+from attnspec.loader.absent import Absent
+from attnspec.loader.errors import our_code
+from attnspec.loader.import_paths import Layout, enclosing_package, locate
 from attnspec.loader.ipython import SHELL, shell
 from attnspec.loader.modules import file_at, in_site_packages
-from attnspec.loader.search import Layout, defines, locate
 from attnspec.loader.sources import Source, home
-from attnspec.loader.syntax import asks_of_imports, binds
+from attnspec.loader.syntax import binds, names_used_from_imports
+from attnspec.loader.work_guard import before_import, under
 
-if TYPE_CHECKING:
-    from attnspec.loader.project import Project
+
+class Modules(Protocol):
+    """What a scope needs of its project."""
+
+    sys_path: list[str]  # as it was before the user's code ran
+
+    def owns(self, module_name: str) -> bool: ...
+    def module(self, path: Path, layout: Layout, wanted: Iterable[str]) -> ModuleType: ...
+    def entry(self, path: Path, wanted: Iterable[str]) -> ModuleType: ...
 
 
 class Scope(dict[str, Any]):
     """Python looks here for any name that the module's globals lack, which is when a deferred import happens."""
 
-    def __init__(self, project: "Project", module: ModuleType, source: Source, layout: Layout) -> None:
+    def __init__(self, project: Modules, module: ModuleType, source: Source, layout: Layout) -> None:
         super().__init__(vars(builtins), __import__=self._import, open=self._open)
         self[SHELL] = shell
         self.project, self.globals, self.source, self.layout = project, vars(module), source, layout
@@ -34,30 +42,35 @@ class Scope(dict[str, Any]):
         layout.written |= source.written
         self._locate = cache(partial(locate, importer=self.path, project=layout.folder))
         self.imported: list[ModuleType] = []  # the project's own
-        self.deferred: dict[str, Callable[[], object]] = {}
+        self.deferred: dict[str, Callable[[], object]] = {}  # how to get each name that waits for its first use
         self.stars: list[Absent] = []  # `from missing import *` may have been the source of any name
+        self.run_ahead: Callable[[str], None] = lambda name: None  # runs the later statement that defines a name
         self.globals.update(__builtins__=self, __getattr__=self._attribute)
 
     @cached_property
-    def asks(self) -> set[str]:
-        return asks_of_imports(self.source.tree)
+    def wanted(self) -> set[str]:
+        return names_used_from_imports(self.source.tree)
 
     def __missing__(self, name: str) -> Any:
-        if self.source.is_notebook and name not in self.deferred and HOOK in self:
-            self[HOOK].run_ahead(name)
-        if name in self.deferred and name not in self.globals:
+        if self.source.is_notebook and name not in self.deferred:
+            self.run_ahead(name)
+        if name in self.globals:
+            return self.globals[name]
+        if name in self.deferred:
             self.globals[name] = self.deferred[name]()
             del self.deferred[name]
-        if name not in self.globals and (written := self._written_with(name)):
+            return self.globals[name]
+        if written := self._written_with(name):
             return getattr(written, name)
-        if name not in self.globals and self.stars:
-            return Absent(name, self.stars[-1].reason, self.stars[-1].package)
-        return self.globals[name]
+        if self.stars:
+            return self.stars[-1].renamed(name)
+        raise KeyError(name)
 
     def _attribute(self, name: str) -> Any:
+        """The module's `__getattr__`."""
         if not name.startswith("__"):
-            if name not in self.deferred and HOOK in self:
-                self[HOOK].run_ahead(name)
+            if name not in self.deferred:
+                self.run_ahead(name)
             if name in self.globals or name in self.deferred or self._written_with(name):
                 return self.__missing__(name)
             if self.path.stem == "__init__" and (child := self._file_at(self.path.parent / name)):
@@ -105,21 +118,20 @@ class Scope(dict[str, Any]):
 
     def _take_paths(self, known: Sequence[str]) -> None:
         for entry in sys.path:
-            if (
-                entry not in known
-                and not _is_installed(entry)
-                and (folder := (self.path.parent / entry).resolve()) not in self.roots
-            ):
-                self.roots.insert(1, folder)
+            if isinstance(entry, str | Path) and entry not in known and not _is_installed(entry):
+                folder = (self.path.parent / entry).resolve()
+                if folder not in self.roots:
+                    self.roots.insert(1, folder)
 
     def _module(self, path: Path) -> ModuleType:
-        return self.adopt(self.project.module(path, self.layout, self.asks))
+        return self.adopt(self.project.module(path, self.layout, self.wanted))
 
     def adopt(self, module: ModuleType) -> ModuleType:
         if module not in self.imported:
             self.imported.append(module)
         return module
 
+    @our_code()
     def find(self, name: str, level: int) -> Path | None:
         """The project's file for an import, or None if it has none. A relative import must have one."""
         if not level:
@@ -127,20 +139,18 @@ class Scope(dict[str, Any]):
             written = (self.layout.written_at(root.joinpath(*name.split("."))) for root in self.roots)
             return next(filter(None, written), None) or self._locate(name, tuple(self.roots))
         base = self.path.parents[min(level, len(self.path.parents)) - 1]
-        if path := self._file_at(base.joinpath(*name.split("."))) if name else base / "__init__.py":
+        if not name:
+            return base / "__init__.py"
+        if path := self._file_at(base.joinpath(*name.split("."))):
             return path
         raise ModuleNotFoundError(f"No module named {'.' * level + name!r}", name="." * level + name)
 
-    def _own_package(self, name: str, members: Sequence[str]) -> Path | None:
-        """In transformer/, `from transformer import encoder` means the folder, though transformer.py lies closer."""
-        for folder in self.path.parents:
-            if folder.name != name or name == "attnspec" or not folder.is_dir():
-                continue
-            modules = [folder / f"{each}.py" for each in members if f"{each}.py" in os.listdir(folder)]
-            # `from attention import attention` may be a function of attention/attention.py.
-            if any(path.stem != name or not defines(path, name) for path in modules):
-                return folder / "__init__.py"
-        return None
+    def file_for(self, name: str, level: int) -> Path | None:
+        """As `find`, with None for a relative import too."""
+        try:
+            return self.find(name, level)
+        except ModuleNotFoundError:
+            return None
 
     def import_module(self, name: str, package: object = None) -> ModuleType:
         """As importlib's, with relative names taken from this file."""
@@ -156,12 +166,14 @@ class Scope(dict[str, Any]):
     ) -> ModuleType:
         if fromlist == []:  # a C extension, for its own use
             return builtins.__import__(name)
-        if path := (not level and self._own_package(name, fromlist or ())) or self.find(name, level):
+        path = None if level else enclosing_package(name, fromlist or (), self.path)
+        if path := path or self.find(name, level):
             module = self._module(path)
             if fromlist or "." not in name:
                 return module
             # `import a.b` gives `a`, which finds `b` when asked.
-            return self._module(path.parents[name.count(".") - (path.stem != "__init__")] / "__init__.py")
+            stem = path.parent if path.stem == "__init__" else path
+            return self._module(stem.parents[name.count(".") - 1] / "__init__.py")
         before_import(name)
         with under(None):
             module = builtins.__import__(name, None, None, fromlist or ())

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from importlib.util import decode_source
 from pathlib import Path
 
-from attnspec.loader.absent import LoadError
+from attnspec.loader.errors import LoadError
 from attnspec.loader.ipython import as_python, parse, rejected, with_runs_as_imports
 from attnspec.loader.notebooks import Losses, Script, losses, scripts_in
 

@@ -5,7 +5,7 @@ import os
 import re
 from pathlib import Path
 
-from attnspec.loader.absent import LoadError
+from attnspec.loader.errors import LoadError
 from attnspec.loader.modules import file_at, file_of, is_library, places_of
 from attnspec.loader.sources import home
 

@@ -19,9 +19,9 @@ from typing import Any, NoReturn
 
 from attnspec.confinement import confine_process
 from attnspec.loader import Absent, AbsentError, LoadError, find
-from attnspec.loader.absent import one_line
+from attnspec.loader.errors import one_line
+from attnspec.loader.project_folder import project_folder
 from attnspec.loader.scope import Scope
-from attnspec.loader.search import project_folder
 from attnspec.loader.sources import home, leave_home, place
 
 # What the child leaves in its scratch folder, apart from the working and temporary folders that the user's code has.
@@ -82,7 +82,7 @@ def preload() -> None:
         os.environ.setdefault(variable, "1")
     gc.disable()
     try:
-        import_module("attnspec.loader.torch_side")
+        import_module("attnspec.loader.small_tensors")
         import_module("attnspec.checker").warm()
         gc.freeze()
         gc.set_threshold(50_000)  # a check makes many small objects, and keeps most of them

@@ -2,44 +2,47 @@
 
 import ast
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from types import FunctionType, ModuleType
 
-from attnspec.loader.absent import Absent, AbsentError, LoadError, one_line
+from attnspec.loader.absent import Absent, AbsentError
+from attnspec.loader.errors import LoadError, one_line
 from attnspec.loader.modules import is_installed
 from attnspec.loader.scope import Scope
 from attnspec.loader.syntax import Import, bound_name
 
+# Nearly every model uses these, so nothing is gained by putting them off.
 _EAGER = {"torch", "torch.nn", "torch.nn.functional", "numpy", "dataclasses", "typing", "math"}
 
 
-def run_import(scope: Scope, node: Import, trying: bool, settled: set[str]) -> None:
-    """Inside a `try`, what is missing is raised as well."""
+def run_import(scope: Scope, node: Import, in_try: bool = False, protected: Collection[str] = ()) -> None:
+    """Inside a `try`, what is missing is raised as well. `protected` names keep their values."""
     for alias in node.names:
         name = bound_name(alias)
         module = "." * node.level + (node.module or "") if isinstance(node, ast.ImportFrom) else alias.name
         try:
             if name == "*":
-                _star(scope, scope.import_module(module), settled)
-            elif name not in settled:
-                (_plain if isinstance(node, ast.Import) else _from)(scope, module, alias, trying)
-        except Exception as error:
+                _star(scope, scope.import_module(module), protected)
+            elif name not in protected:
+                take = _plain if isinstance(node, ast.Import) else _from
+                take(scope, module, alias, in_try)
+        except Exception as error:  # a library may raise anything as it is imported
             if name == "*":
                 scope.stars.append(_unimported(scope, name, module, error))
             elif not isinstance(scope.globals.get(name), type | FunctionType | ModuleType):
                 scope.globals[name] = _unimported(scope, name, module, error)
-            if trying:
+            if in_try:
                 raise
 
 
-def _is_outside(scope: Scope, module: str) -> bool:
+def _can_wait(scope: Scope, module: str) -> bool:
     """Whether it is installed, and worth putting off."""
     package = module.partition(".")[0]
     return bool(package) and module not in _EAGER and not scope.find(module, 0) and is_installed(package)
 
 
-def _plain(scope: Scope, module: str, alias: ast.alias, trying: bool) -> None:
+def _plain(scope: Scope, module: str, alias: ast.alias, in_try: bool) -> None:
     name = bound_name(alias)
     earlier = None if alias.asname else scope.deferred.get(name)
 
@@ -48,16 +51,17 @@ def _plain(scope: Scope, module: str, alias: ast.alias, trying: bool) -> None:
             earlier()
         return scope.import_module(module) if alias.asname else scope["__import__"](module)
 
-    in_use = not alias.asname and (name in scope.globals or name in _EAGER)
-    if module in sys.modules or in_use or (trying and "." in module) or not _is_outside(scope, module):
-        if in_use and name in sys.modules and name not in scope.globals:
-            scope.globals[name] = scope["__import__"](name)  # torch is there even if its tensorboard is not
-        scope.globals[name] = fetch()
-    else:
+    extends_a_name = not alias.asname and (name in scope.globals or name in _EAGER)
+    decides_a_fallback = in_try and "." in module  # only the import shows if the submodule is there
+    if not (module in sys.modules or extends_a_name or decides_a_fallback) and _can_wait(scope, module):
         _defer(scope, name, module, fetch)
+        return
+    if extends_a_name and name in sys.modules and name not in scope.globals:
+        scope.globals[name] = scope["__import__"](name)  # torch is there even if its tensorboard is not
+    scope.globals[name] = fetch()
 
 
-def _from(scope: Scope, module: str, alias: ast.alias, trying: bool) -> None:
+def _from(scope: Scope, module: str, alias: ast.alias, in_try: bool) -> None:
     name, bare = bound_name(alias), module.lstrip(".")
     source = partial(scope["__import__"], bare, fromlist=(alias.name,), level=len(module) - len(bare))
 
@@ -68,8 +72,8 @@ def _from(scope: Scope, module: str, alias: ast.alias, trying: bool) -> None:
         except AttributeError:
             raise ImportError(f"it has no {alias.name}", name=module) from None
 
-    if _is_outside(scope, module):  # inside a `try`, the fallback depends on whether the name is there
-        wait = not trying and alias.name not in getattr(sys.modules.get(module), "__dict__", ())
+    if _can_wait(scope, module):  # inside a `try`, the fallback depends on whether the name is there
+        wait = not in_try and alias.name not in getattr(sys.modules.get(module), "__dict__", ())
     else:
         wait = alias.name in _waiting(source())
     if wait:
@@ -78,7 +82,7 @@ def _from(scope: Scope, module: str, alias: ast.alias, trying: bool) -> None:
         scope.globals[name] = fetch()
 
 
-def _star(scope: Scope, module: ModuleType, settled: set[str]) -> None:
+def _star(scope: Scope, module: ModuleType, protected: Collection[str]) -> None:
     if isinstance(its := vars(module).get("__builtins__"), Scope):
         scope.stars += its.stars
     waiting, listed = _waiting(module), vars(module).get("__all__")
@@ -87,7 +91,7 @@ def _star(scope: Scope, module: ModuleType, settled: set[str]) -> None:
         if name in waiting:
             if name not in scope.globals:
                 _defer(scope, name, module.__name__, partial(getattr, module, name))
-        elif name not in settled and hasattr(module, name):
+        elif name not in protected and hasattr(module, name):
             scope.globals[name] = getattr(module, name)
 
 
@@ -101,7 +105,7 @@ def _defer(scope: Scope, name: str, module: str, fetch: Callable[[], object]) ->
     def resolve() -> object:
         try:
             return fetch()
-        except Exception as error:
+        except Exception as error:  # a library may raise anything as it is imported
             return _unimported(scope, name, module, error)
 
     scope.globals.pop(name, None)
@@ -112,7 +116,8 @@ def _defer(scope: Scope, name: str, module: str, fetch: Callable[[], object]) ->
 def _unimported(scope: Scope, name: str, module: str, error: Exception) -> Absent:
     if isinstance(error, ModuleNotFoundError):
         missing = error.name or module
-        if missing.startswith(".") or ("." in module and module.startswith(missing) and scope.find(missing, 0)):
+        is_inside_a_package = "." in module and module.startswith(missing)
+        if missing.startswith(".") or (is_inside_a_package and scope.find(missing, 0)):
             return Absent(name, f"it needs `{module}`, which the project lacks", None if module[0] == "." else missing)
         return Absent(name, f"it needs {what_is_missing(missing)}", missing)
     if isinstance(error, LoadError | AbsentError):

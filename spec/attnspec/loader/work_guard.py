@@ -19,11 +19,12 @@ from typing import Any, NoReturn
 
 from attnspec.confinement import is_at_work, is_confined
 from attnspec.loader.absent import HOOK, Absent, is_users
+from attnspec.loader.errors import Refused
+from attnspec.loader.unparsed import CONFIG_SUFFIXES, MAX_CONFIG_BYTES
 
 MAX_STEPS = 100_000  # lines of the user's code, for one statement
-MAX_CONFIG_BYTES = 100_000
-CONFIG_SUFFIXES = {".json", ".yaml", ".yml", ".toml", ".ini", ".cfg"}
 
+# The packages that a statement may call. Within them, the functions that match _WORK are still refused.
 _LIGHT = sys.stdlib_module_names | {
     *("torch", "numpy", "einops", "packaging", "typing_extensions", "yaml", "toml", "tomli"),
     *("addict", "attr", "attrs", "box", "easydict", "ml_collections", "munch", "omegaconf", "pydantic", "yacs"),
@@ -35,18 +36,14 @@ _WORK = re.compile(
     r"|torch\.(compile|.*\.backward)$"
     r"|torch\.(.*\.)?(set_(default|grad|num|detect|float32)|use_deterministic|init_process_group)"
 )
-_HARMLESS = re.compile(
-    r"^attnspec\.(loader|confinement)\.|logg|Config\.__init__"
-)  # in any package that is loaded already
+# These may be called in any package that is loaded already.
+_HARMLESS = re.compile(r"^attnspec\.(loader|confinement)\.|logg|Config\.__init__")
+# Audit events.
 _WRITES = {"os.mkdir", "os.remove", "os.rename", "os.rmdir", "os.truncate", "shutil.rmtree"}
 _EFFECTS = re.compile(
     r"(socket|subprocess|urllib|http|ftplib|smtplib|shutil|sqlite3|webbrowser|tempfile)\."
     r"|os\.(system|exec|fork|posix_spawn|spawn|kill|chdir|chmod|link|symlink|putenv|unsetenv|startfile)"
 )
-
-
-class Refused(BaseException):
-    """Not an Exception, so that the user's handlers do not take it for a failed download and try again."""
 
 
 @dataclass
@@ -75,19 +72,22 @@ class Guard:
             self._called(f"{arg.__module__ or type(arg.__self__).__module__}.{arg.__name__}")
         elif event == "call" and not is_users(frame):
             name = f"{frame.f_globals.get('__name__')}.{frame.f_code.co_qualname}"
+            is_generated = frame.f_code.co_filename == "<string>"  # such as a namedtuple's __new__
             if name == "torch.nn.modules.module.Module.__init__" and not self.may_build:
-                built = type(frame.f_locals["self"])
-                if HOOK in getattr(sys.modules.get(built.__module__), "__builtins__", ()):
-                    self.refuse(f"it builds {built.__name__}")
-            elif is_users(frame.f_back) and frame.f_code.co_filename != "<string>":  # such as a namedtuple's __new__
+                self._building(type(frame.f_locals["self"]))
+            elif is_users(frame.f_back) and not is_generated:
                 self._called(name)
+
+    def _building(self, module: type) -> None:
+        if HOOK in getattr(sys.modules.get(module.__module__), "__builtins__", ()):
+            self.refuse(f"it builds {module.__name__}")
 
     def _called(self, name: str) -> None:
         foreign = name.partition(".")[0] not in _LIGHT and not _HARMLESS.search(name)
         if self.refusal or (not self.any_package and (foreign or _WORK.match(name))):
             self.refuse(f"it calls {name.removesuffix('.__init__')}")
 
-    def opening(self, path: Path) -> None:
+    def reading(self, path: Path) -> None:
         if self.any_package or path.suffix == ".py":
             return
         inside = path.suffix in CONFIG_SUFFIXES and path.is_relative_to(self.folder)
@@ -120,7 +120,7 @@ def under(guard: Guard | None) -> Iterator[None]:
     with ExitStack() as stack:
         stack.callback(sys.setprofile, profile)
         if guard:
-            _prepare(stack)
+            _set_the_stage(stack)
         _guards.append(guard)
         sys.settrace(guard.trace if guard else None)
         sys.setprofile(guard.profile if guard else None)
@@ -134,7 +134,8 @@ def under(guard: Guard | None) -> Iterator[None]:
         raise Refused(guard.refusal)
 
 
-def _prepare(stack: ExitStack) -> None:
+def _set_the_stage(stack: ExitStack) -> None:
+    """Until the stack closes, a statement has no command line, input or output, and makes no large tensor."""
     if gc.isenabled():  # a finalizer would look like a call by the user
         gc.disable()
         stack.callback(gc.enable)
@@ -143,12 +144,12 @@ def _prepare(stack: ExitStack) -> None:
     for owner, name, value in (
         (sys, "argv", sys.argv[:1]),
         (sys, "stdin", io.StringIO()),
-        (argparse.ArgumentParser, "parse_known_args", _defaults),
+        (argparse.ArgumentParser, "parse_known_args", _parse_with_defaults),
     ):
         stack.callback(setattr, owner, name, getattr(owner, name))
         setattr(owner, name, value)
     if "torch" in sys.modules:
-        from attnspec.loader.torch_side import SmallTensors
+        from attnspec.loader.small_tensors import SmallTensors
 
         stack.enter_context(SmallTensors())
 
@@ -156,7 +157,7 @@ def _prepare(stack: ExitStack) -> None:
 _parse = argparse.ArgumentParser.parse_known_args
 
 
-def _defaults(parser: argparse.ArgumentParser, args: Any = None, namespace: Any = None) -> Any:
+def _parse_with_defaults(parser: argparse.ArgumentParser, args: Any = None, namespace: Any = None) -> Any:
     """Parse as if the required arguments had been given, as Absent."""
     if not args:
         for action in parser._actions:
@@ -176,16 +177,22 @@ def _audit(event: str, args: tuple[Any, ...]) -> None:
     guard = _guards[-1]
     if guard is None:
         return
-    if (event == "open" or event in _WRITES) and not isinstance(args[0], int):
-        if _is_for_the_user(sys._getframe(1)):
-            writes = event != "open" or args[2] & (os.O_WRONLY | os.O_RDWR)
-            (guard.writing if writes else guard.opening)(Path(os.path.realpath(os.fsdecode(args[0]))))
-    elif _EFFECTS.match(event) and _is_for_the_user(sys._getframe(1)):
+    is_about_a_path = (event == "open" or event in _WRITES) and not isinstance(args[0], int)
+    if not (is_about_a_path or _EFFECTS.match(event)) or not _is_for_the_user(sys._getframe(1)):
+        return
+    if not is_about_a_path:
         guard.refuse(f"it uses {event}")
+    path = Path(os.path.realpath(os.fsdecode(args[0])))
+    if event == "open" and not args[2] & (os.O_WRONLY | os.O_RDWR):
+        guard.reading(path)
+    else:
+        guard.writing(path)
 
 
 def _is_for_the_user(frame: FrameType | None) -> bool:
-    """And not a package's own business while it is imported, or the confinement's as it copies a file."""
+    """False while a package is being imported, and while the confinement copies a file."""
     while frame and not is_users(frame):
-        frame = None if frame.f_code.co_filename.startswith("<frozen importlib") else frame.f_back
+        if frame.f_code.co_filename.startswith("<frozen importlib"):
+            return False
+        frame = frame.f_back
     return frame is not None and not is_at_work()

@@ -4,7 +4,10 @@ import re
 from pathlib import Path
 
 from attnspec.loader import syntax
-from attnspec.loader.sources import MAX_NOTEBOOK_BYTES, is_notebook
+from attnspec.loader.sources import MAX_BYTES, MAX_NOTEBOOK_BYTES, is_notebook
+
+MAX_CONFIG_BYTES = 100_000
+CONFIG_SUFFIXES = {".json", ".yaml", ".yml", ".toml", ".ini", ".cfg"}
 
 _STARTS_A_LINE = re.compile(r'(?:\\r)?(?:\\n|(?<!\\)")(?:>>> |\.\.\. |In \[\d+\]: )?')  # in a notebook's JSON
 _IMPORT = re.compile(r"^[ \t]*(?:from[ \t]+([\w.]+)[ \t]+)?import[ \t]*(\([^)]*|[^#;\n]*)", re.MULTILINE)
@@ -17,6 +20,11 @@ def text_of(path: Path, limit: int = MAX_NOTEBOOK_BYTES) -> str:
     if is_notebook(path):
         return _STARTS_A_LINE.sub("\n", text).replace("\\t", "\t").replace('\\"', '"')
     return text
+
+
+def size_limit(path: Path) -> int:
+    """How much is read of a file that is not the target."""
+    return MAX_BYTES if is_notebook(path) else MAX_CONFIG_BYTES
 
 
 def may_hold_parts(path: Path) -> bool:

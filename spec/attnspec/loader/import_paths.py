@@ -1,17 +1,17 @@
-"""A file's project, and the file that an import means. Both rest on the files alone, never on the working directory."""
+"""The file that an import means. That rests on the files alone, never on the working directory."""
 
 import os
 import re
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from attnspec.loader.folders import is_marked, is_package, is_rival, may_hold_source
-from attnspec.loader.modules import file_at, in_site_packages, is_installed, origin_of
+from attnspec.loader.folders import is_another_version, is_package, is_repository, may_hold_source
+from attnspec.loader.modules import file_at, in_site_packages, origin_of
+from attnspec.loader.project_folder import ancestors
 from attnspec.loader.sources import Source
-from attnspec.loader.ties import tied_folders
 
-MAX_ANCESTORS = 5
 _FEW_FOLDERS = 12
 _STARTUP = {"os", "io", "abc", "site", "codecs", "stat", "math", *sys.builtin_module_names}  # no script can shadow them
 
@@ -36,29 +36,22 @@ class Layout:
 
 
 def layout_of(path: Path, project: Path) -> Layout:
-    folders = _ancestors(path)
+    folders = ancestors(path)
     return Layout(project, list(dict.fromkeys([*folders, project / "src", folders[-1].parent])))
 
 
-def _ancestors(path: Path) -> list[Path]:
-    folders = []
-    for folder in path.parents:
-        folders.append(folder)
-        if os.path.exists(folder / ".git") or (len(folders) > MAX_ANCESTORS and not is_package(folder)):
-            break
-    return folders
+def enclosing_package(name: str, members: Sequence[str], importer: Path) -> Path | None:
+    """In transformer/, `from transformer import encoder` means the folder, though transformer.py lies closer."""
+    for folder in importer.parents:
+        if folder.name == name != "attnspec" and folder.is_dir():
+            modules = [folder / f"{each}.py" for each in members if f"{each}.py" in os.listdir(folder)]
+            # `from attention import attention` may be a function of attention/attention.py.
+            if any(path.stem != name or not _defines(path, name) for path in modules):
+                return folder / "__init__.py"
+    return None
 
 
-def project_folder(path: Path) -> Path:
-    """The nearest folder that looks like a repository's root; or else the least one that holds all the file's ties."""
-    folders = _ancestors(path)
-    if marked := next(filter(is_marked, folders), None):
-        return marked
-    farthest = max(map(folders.index, tied_folders(path, folders)), default=0)
-    return next((folder for folder in folders[farthest:] if not is_package(folder)), folders[farthest])
-
-
-def defines(path: Path, name: str) -> bool:
+def _defines(path: Path, name: str) -> bool:
     return bool(re.search(rf"^(def |class )?{name}\b", path.read_text("utf-8", "replace"), re.MULTILINE))
 
 
@@ -73,38 +66,42 @@ def locate(name: str, roots: tuple[Path, ...], importer: Path, project: Path) ->
     parts = name.split(".")
     if parts[0] in _STARTUP or parts[0] == "attnspec":
         return None
-    found = candidates(name, roots, importer)
-    if not found:
-        if is_installed(parts[0]):
-            return None
-        return _only_one(parts, project, importer) or _renamed(parts, importer)
     origin = origin_of(parts[0])
-    for root, path in sorted(found, key=lambda entry: not entry[1].exists()):
-        if origin is None and (path.exists() or any(path.parent.glob("*.py")) or any(path.parent.glob("*/*.py"))):
-            return path
-        if origin is None:  # a folder of data or logs, such as wandb/
-            continue
-        # As in Python, a script's own folder comes before what is installed; the inside of a package does not.
-        top = file_at(root / parts[0])
+    found = sorted(candidates(name, roots, importer), key=lambda entry: not entry[1].exists())
+    if origin is not None:
+        return _shadowing(parts[0], origin, found, run_from=(roots[0], project))
+    if found:
+        return next((path for _, path in found if _holds_code(path)), None)
+    return _only_one(parts, project, importer) or _renamed(parts, importer)
+
+
+def _holds_code(path: Path) -> bool:
+    """A folder of data or logs, such as wandb/, is no package."""
+    return path.exists() or any(path.parent.glob("*.py")) or any(path.parent.glob("*/*.py"))
+
+
+def _shadowing(package: str, origin: str, found: list[tuple[Path, Path]], run_from: tuple[Path, ...]) -> Path | None:
+    """As in Python, a script's own folder comes before what is installed; the inside of a package does not."""
+    for root, path in found:
+        top = file_at(root / package)
         if top and origin and top.resolve() == Path(origin).resolve():  # the project is installed, or on sys.path
             return None if in_site_packages(top) else path
-        run_from = root in (roots[0], project) and not is_package(root)
-        if top and top.suffix == ".py" and top.exists() and run_from:
+        if top and top.suffix == ".py" and top.exists() and root in run_from and not is_package(root):
             return path
     return None
 
 
 def _only_one(parts: list[str], project: Path, importer: Path) -> Path | None:
     """An editor puts its source folders on the path. If just one of the project's has the module, that is it."""
-    if not is_marked(project) and len(list(project.glob("*/"))) > _FEW_FOLDERS:
+    if not is_repository(project) and len(list(project.glob("*/"))) > _FEW_FOLDERS:
         return None
     found = [path for depth in ("*", "*/*") for path in project.glob(f"{depth}/{'/'.join(parts)}.py")]
-    found = [path for path in found if not any(is_rival(folder, importer) for folder in path.parents)]
+    found = [path for path in found if not any(is_another_version(folder, importer) for folder in path.parents)]
     return found[0] if len(found) == 1 and all(map(may_hold_source, found[0].parents[:2])) else None
 
 
 def _renamed(parts: list[str], importer: Path) -> Path | None:
     """A project that imports itself as `pkg.x` may lie in a folder such as `pkg-main`, as a download does."""
-    folders = (f for f in _ancestors(importer) if parts[0].lower() in f.name.lower().replace("-", "_"))
+    folders = (f for f in ancestors(importer) if parts[0].lower() in f.name.lower().replace("-", "_"))
     found = (file_at(folder.joinpath(*parts[1:])) for folder in folders if len(parts) > 1)
     return next((path for path in found if path and path.exists() and path != importer), None)

@@ -1,4 +1,4 @@
-"""What ties a file to the folders above it: its imports, the configs that it names, and the scripts that import it."""
+"""The folder of a file's project. It rests on the files alone, never on the working directory."""
 
 import os
 import re
@@ -7,35 +7,53 @@ from collections.abc import Iterator
 from itertools import islice, takewhile
 from pathlib import Path
 
-from attnspec.loader.folders import is_marked, is_rival, is_source, may_hold_source
-from attnspec.loader.guard import CONFIG_SUFFIXES, MAX_CONFIG_BYTES
+from attnspec.loader.folders import is_another_version, is_package, is_repository, is_source, may_hold_source
 from attnspec.loader.modules import file_at, is_installed
-from attnspec.loader.skim import imports_in, text_of
-from attnspec.loader.sources import MAX_BYTES, is_notebook
+from attnspec.loader.unparsed import CONFIG_SUFFIXES, imports_in, size_limit, text_of
 
+MAX_ANCESTORS = 5
 MAX_SCRIPTS = 100  # that are read for each folder above
 _MAX_ENTRIES = 2000  # a folder with more is no folder of scripts
 _CONFIG = re.compile(rf"""["']([\w./-]+(?:{"|".join(map(re.escape, CONFIG_SUFFIXES))}))["']""")
 
 
-def tied_folders(path: Path, above: list[Path]) -> set[Path]:
-    """Those of the folders above the file, which are given nearest first, that it has a tie with."""
+def project_folder(path: Path) -> Path:
+    """The nearest root of a repository; or else the smallest folder that holds all the file's relatives."""
+    folders = ancestors(path)
+    if marked := next(filter(is_repository, folders), None):
+        return marked
+    farthest = max(map(folders.index, _folders_of_relatives(path, folders)), default=0)
+    return next((folder for folder in folders[farthest:] if not is_package(folder)), folders[farthest])
+
+
+def ancestors(path: Path) -> list[Path]:
+    """The folders above a file that may belong to its project, nearest first."""
+    folders = []
+    for folder in path.parents:
+        folders.append(folder)
+        if os.path.exists(folder / ".git") or (len(folders) > MAX_ANCESTORS and not is_package(folder)):
+            break
+    return folders
+
+
+def _folders_of_relatives(path: Path, above: list[Path]) -> set[Path]:
+    """The folders above the file that hold what it imports, a config that it names, or a script that imports it."""
     text = _text(path)
-    tied = {_holder_of_import(name, above) for name in imports_in(text)}
-    tied |= {_holder_of_config(name, above) for name in _CONFIG.findall(text)}
+    folders = {_holder_of_import(name, above) for name in imports_in(text)}
+    folders |= {_holder_of_config(name, above) for name in _CONFIG.findall(text)}
     importable = takewhile(lambda branch: branch.name.isidentifier(), above[:-1])
-    tied |= {branch.parent for branch in importable if _is_imported_from(branch, path)}
-    return {folder for folder in tied if folder and not _is_everyones(folder)}
+    folders |= {branch.parent for branch in importable if _is_imported_from(branch, path)}
+    return {folder for folder in folders if folder and not _is_shared(folder)}
 
 
-def _is_everyones(folder: Path) -> bool:
+def _is_shared(folder: Path) -> bool:
     """Such as / and /tmp, where files of the same name meet by chance."""
     return folder == folder.parent or bool(folder.stat().st_mode & stat.S_ISVTX)
 
 
 def _text(path: Path) -> str:
     try:
-        return text_of(path, MAX_BYTES if is_notebook(path) else MAX_CONFIG_BYTES) if os.path.isfile(path) else ""
+        return text_of(path, size_limit(path)) if os.path.isfile(path) else ""
     except OSError:
         return ""
 
@@ -49,7 +67,7 @@ def _holder_of_import(name: str, above: list[Path]) -> Path | None:
 
 
 def _holds(folder: Path, parts: list[str]) -> bool:
-    """The last part may be a name in the module."""
+    """Whether the folder has the module of this dotted name, whose last part may be a name in the module."""
     files = (file_at(folder.joinpath(*some)) for some in (parts, parts[:-1]) if some)
     return any(file and os.path.isfile(file) for file in files)
 
@@ -63,7 +81,7 @@ def _holder_of_config(name: str, above: list[Path]) -> Path | None:
 
 def _is_imported_from(branch: Path, path: Path) -> bool:
     """Whether a nearby script imports from this folder above the file. It may reach the file through others."""
-    scripts = () if _is_everyones(branch.parent) else islice(_scripts(branch.parent, path), MAX_SCRIPTS)
+    scripts = () if _is_shared(branch.parent) else islice(_scripts(branch.parent, path), MAX_SCRIPTS)
     return any(_imports_from(branch, script) for script in scripts)
 
 
@@ -87,12 +105,17 @@ def _scripts(folder: Path, path: Path) -> Iterator[Path]:
     entries = _entries(folder)
     yield from (entry for entry in entries if is_source(entry.name))
     for inner in entries:
-        if os.path.isdir(inner) and _is_open_to(inner, path):
+        if os.path.isdir(inner) and _may_be_of_its_project(inner, path):
             yield from (entry for entry in _entries(inner) if is_source(entry.name))
 
 
-def _is_open_to(folder: Path, path: Path) -> bool:
-    return may_hold_source(folder) and not folder.is_symlink() and not is_marked(folder) and not is_rival(folder, path)
+def _may_be_of_its_project(folder: Path, path: Path) -> bool:
+    return (
+        may_hold_source(folder)
+        and not folder.is_symlink()
+        and not is_repository(folder)
+        and not is_another_version(folder, path)
+    )
 
 
 def _entries(folder: Path) -> list[Path]:
