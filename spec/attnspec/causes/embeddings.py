@@ -1,6 +1,10 @@
 """Causes in the embeddings and the logits."""
 
-from attnspec.causes.cause import Cause
+from math import isclose, sqrt
+
+from attnspec.causes.cause import Cause, Sign
+from attnspec.causes.positions import TABLE_CLAUSES, pictured
+from attnspec.parts.embeddings import Embedding, Logits
 
 embedding_unscaled = Cause(
     "embedding-unscaled",
@@ -11,6 +15,14 @@ embedding_unscaled = Cause(
     right="x = self.embedding(tokens) * math.sqrt(d_model)",
 )
 embedding_unscaled.deviation("embedding", "does not multiply by √d_model", embedding_scale=lambda d: 1)
+
+
+@embedding_unscaled.recogniser("embedding.scale")
+def _has_no_gain(embedding: Embedding) -> Sign | None:
+    if not embedding.shift and isclose(embedding.gain or 0, 1, rel_tol=1e-4):
+        return Sign(embedding.place, "does not multiply its embeddings by √d_model.")
+    return None
+
 
 embedding_scale_wrong = Cause(
     "embedding-scale-wrong",
@@ -29,6 +41,24 @@ embedding_scale_wrong.family(
     high=1e3,
 )
 
+
+@embedding_scale_wrong.recogniser("embedding.scale")
+def _has_another_gain(embedding: Embedding) -> Sign:
+    root = f"√d_model = {sqrt(embedding.d_model):.4g}"
+    if embedding.shift:
+        says = f"adds {embedding.shift:.4g} to its embeddings; the paper multiplies them by {root}."
+        return Sign(embedding.place, says)
+    says = f"multiplies its embeddings by {embedding.gain:.4g}; the paper multiplies by {root}."
+    return Sign(embedding.gain_at(), says)
+
+
+@embedding_scale_wrong.recogniser(*TABLE_CLAUSES)
+def _scales_the_positions_too(embedding: Embedding) -> Sign | None:
+    if embedding.adds(sqrt(embedding.d_model) * embedding.papers_table):
+        return pictured(embedding, embedding.place, "multiplies the positions by √d_model along with the embeddings.")
+    return None
+
+
 embedding_norm = Cause(
     "embedding-norm",
     "variant",
@@ -37,6 +67,12 @@ embedding_norm = Cause(
     wrong="x = self.norm(embedded + positions)",
     right="x = embedded + positions",
 )
+
+
+@embedding_norm.recogniser("embedding.no-norm")
+def _normalises_embeddings(embedding: Embedding) -> Sign:
+    return Sign(embedding.norm or embedding.place, "normalises its embeddings before the first layer.")
+
 
 embedding_untied = Cause(
     "embedding-untied",
@@ -48,6 +84,12 @@ embedding_untied = Cause(
     "self.to_logits.weight = self.embedding.weight\n",
 )
 
+
+@embedding_untied.recogniser("embedding.tied")
+def _has_several_matrices(logits: Logits) -> Sign:
+    return Sign(logits.place, f"has {logits.matrices} matrices for its embeddings and logits.")
+
+
 logits_scaled = Cause(
     "logits-scaled",
     "variant",
@@ -57,6 +99,12 @@ logits_scaled = Cause(
     right="logits = self.to_logits(x)",
 )
 
+
+@logits_scaled.recogniser("embedding.logits")
+def _scales_logits(logits: Logits) -> Sign:
+    return Sign(logits.scaled_at or logits.place, "multiplies its logits by a constant.")
+
+
 output_is_probabilities = Cause(
     "output-is-probabilities",
     "hazard",
@@ -65,3 +113,8 @@ output_is_probabilities = Cause(
     wrong="return self.to_logits(x).softmax(dim=-1)",
     right="return self.to_logits(x)",
 )
+
+
+@output_is_probabilities.recogniser("embedding.no-softmax")
+def _ends_in_softmax(logits: Logits) -> Sign:
+    return Sign(logits.last_place, "returns probabilities; cross-entropy would take the softmax of them again.")

@@ -4,8 +4,12 @@ from math import erf, pi, sqrt
 
 import numpy as np
 
-from attnspec.causes.cause import Cause
+from attnspec.causes.cause import Cause, Sign
+from attnspec.causes.general import unexplained
 from attnspec.paper.oracle import Map, relu
+from attnspec.paper.tolerance import is_affine
+from attnspec.parts.feed_forwards import FeedForward
+from attnspec.parts.layers import Layer
 
 ffn_activation_last = Cause(
     "ffn-activation-last",
@@ -20,6 +24,14 @@ ffn_activation_last.deviation(
     "feed_forward", "applies ReLU after the second map only", activation=np.asarray, finish=relu
 )
 
+
+@ffn_activation_last.recogniser("ffn.relu")
+def _ends_in_activation(network: FeedForward) -> Sign | None:
+    if not is_affine(network.after_maps.run, network.after_maps.width):
+        return Sign(network.after_maps.place, "applies an activation after its last linear map.")
+    return None
+
+
 ffn_no_activation = Cause(
     "ffn-no-activation",
     "fault",
@@ -29,6 +41,14 @@ ffn_no_activation = Cause(
     right="out = self.w_2(F.relu(self.w_1(x)))",
 )
 ffn_no_activation.deviation("feed_forward", "has no activation between its two maps", activation=np.asarray)
+
+
+@ffn_no_activation.recogniser("ffn.relu")
+def _is_linear(network: FeedForward) -> Sign | None:
+    if is_affine(network.between_maps.run, network.between_maps.width):
+        return Sign(network.place, "has no activation, so its two maps are one linear map.")
+    return None
+
 
 ffn_other_activation = Cause(
     "ffn-other-activation",
@@ -50,6 +70,16 @@ ACTIVATIONS: dict[str, Map] = {
 for name, activation in ACTIVATIONS.items():
     ffn_other_activation.deviation("feed_forward", f"uses {name} in place of ReLU", activation=activation)
 
+
+@ffn_other_activation.recogniser("ffn.relu")
+def _is_gated_or_elementwise(network: FeedForward) -> Sign | None:
+    activate, hidden = network.between_maps.run, np.linspace(-3, 3, network.between_maps.width)
+    one_changed = np.append(hidden[:-1], 1.0)
+    if network.is_gated or np.count_nonzero(activate(one_changed) != activate(hidden)) <= 1:
+        return Sign(network.place, "has another activation than ReLU.")
+    return None
+
+
 ffn_mixture = Cause(
     "ffn-mixture",
     "variant",
@@ -60,6 +90,13 @@ ffn_mixture = Cause(
     right="x = norm(x + feed_forward(x))",
 )
 
+
+@ffn_mixture.recogniser("ffn.one-network")
+def _has_router(layer: Layer) -> list[Sign]:
+    says = "routes each position to some of several experts, whose insides are not checked."
+    return [Sign(sublayer.places.in_layer, says) for sublayer in layer.sublayers if sublayer.is_mixture]
+
+
 ffn_no_bias = Cause(
     "ffn-no-bias",
     "variant",
@@ -69,3 +106,8 @@ ffn_no_bias = Cause(
     right="out = np.maximum(0, x @ w_1 + b_1) @ w_2 + b_2",
 )
 ffn_no_bias.deviation("feed_forward", "leaves out both feed-forward biases", linear=lambda x, w, b: x @ w)
+
+
+@unexplained.recogniser("ffn.relu")
+def _mixes_hidden_units(network: FeedForward) -> Sign:
+    return Sign(network.place, "first differs at the activation, which mixes the hidden units.")

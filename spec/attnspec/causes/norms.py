@@ -1,13 +1,31 @@
 """Causes within a norm."""
 
 from functools import partial
-from math import sqrt
+from math import isclose, sqrt
 
 import numpy as np
 
-from attnspec.causes.cause import Cause
+from attnspec.causes.cause import Cause, Sign
+from attnspec.causes.general import unexplained
 from attnspec.paper import oracle
 from attnspec.paper.oracle import Array
+from attnspec.paper.tolerance import close
+from attnspec.parts.norms import Norm, fit_gain_and_bias, standardised
+
+
+def _factors(norm: Norm, normalised: Array, output: Array) -> list[float]:
+    """Each c for which the output is c · gain · normalised + bias, with a gain that the norm's parameters allow."""
+    gain, bias = fit_gain_and_bias(normalised, output)
+    if not close(output, gain * normalised + bias):
+        return []
+    ratios = (gain / own for own in norm.possible_gains)
+    return [factor for ratio in ratios if close(ratio, factor := float(np.median(ratio)))]
+
+
+def _unbiased_factor(norm: Norm) -> float:
+    """The biased standard deviation over the unbiased one."""
+    return sqrt(1 - 1 / norm.input.shape[-1])
+
 
 norm_tanh = Cause(
     "norm-tanh",
@@ -17,6 +35,12 @@ norm_tanh = Cause(
     wrong="y = gain * torch.tanh(alpha * x) + bias",
     right="y = F.layer_norm(x, (d_model,), gain, bias)",
 )
+
+
+@norm_tanh.recogniser("norm.value")
+def _is_tanh(norm: Norm) -> Sign | None:
+    return Sign(norm.place, "has gain · tanh(αx) + bias in place of a norm.") if norm.op == "tanh" else None
+
 
 norm_axis = Cause(
     "norm-axis",
@@ -45,6 +69,17 @@ for name, axis in OTHER_AXES.items():
     says = f"normalises across {name}, not over one position's features"
     norm_axis.deviation("norm", says, norm=partial(_norm_over, axis))
 
+
+@norm_axis.recogniser("norm.value")
+def _mixes_positions(norm: Norm) -> Sign | None:
+    x, expected = norm.input.copy(), norm.run(norm.input).copy()
+    x[0, 1], expected[0, 1] = x[-1, 0], expected[-1, 0]
+    # In evaluation mode these two use stored statistics, so no run shows that they mix positions.
+    if norm.op in ("batch_norm", "instance_norm") or not close(norm.run(x), expected):
+        return Sign(norm.statistics_at, "normalises across positions or samples, not over each position's features.")
+    return None
+
+
 norm_unbiased_std = Cause(
     "norm-unbiased-std",
     "variant",
@@ -58,6 +93,17 @@ norm_unbiased_std.deviation(
     "divides by the unbiased deviation",
     norm=lambda x, gain, bias: oracle.layer_norm(x, gain * sqrt(1 - 1 / x.shape[-1]), bias, 1e-6),
 )
+
+
+@norm_unbiased_std.recogniser("norm.value")
+def _has_other_deviation(norm: Norm) -> Sign | None:
+    factors = _factors(norm, standardised(norm.large_input), norm.large_output)
+    if any(close(factor, _unbiased_factor(norm)) for factor in factors):
+        return Sign(norm.statistics_at, "divides by the unbiased standard deviation.")
+    if any(close(factor, 1) for factor in factors):
+        return Sign(norm.place, "adds its epsilon outside the square root.")
+    return None
+
 
 rms_norm = Cause(
     "rms-norm",
@@ -77,6 +123,14 @@ def _over_rms(x: Array) -> Array:
 rms_norm.deviation("norm", "divides by the root mean square", norm=lambda x, gain, bias: gain * _over_rms(x))
 rms_norm.deviation("norm", "does not subtract the mean", norm=lambda x, gain, bias: gain * _over_rms(x) + bias)
 
+
+@rms_norm.recogniser("norm.value")
+def _divides_by_rms(norm: Norm) -> Sign | None:
+    if _factors(norm, _over_rms(norm.large_input), norm.large_output):
+        return Sign(norm.place, "divides by the root mean square and does not subtract the mean.")
+    return None
+
+
 norm_epsilon_large = Cause(
     "norm-epsilon-large",
     "fault",
@@ -86,6 +140,25 @@ norm_epsilon_large = Cause(
     right="self.norm = Norm(eps=1e-6)",
 )
 
+
+@norm_epsilon_large.recogniser("norm.value")
+def _normalises_only_vast_inputs(norm: Norm) -> Sign | None:
+    unit, vast = standardised(norm.input), 1e8
+    measured = _factors(norm, unit, norm.run(vast * unit))
+    factor = next((f for f in (1, _unbiased_factor(norm)) if any(close(each, f) for each in measured)), None)
+    if factor is None:
+        return None
+    shares = {sigma / factor: norm.output_size(sigma) / norm.output_size(vast) for sigma in (1, 10)}
+    if not all(shares.values()):
+        return None
+    # The share of the output that is left is σ / √(σ² + ε), or σ / (σ + ε). The right form gives one ε for both σ.
+    for power in (2, 1):
+        epsilon, again = (sigma**power * (share**-power - 1) for sigma, share in shares.items())
+        if epsilon > 0 and isclose(epsilon, again, rel_tol=0.02):
+            return Sign(norm.built_at(), f"has a norm with ε = {epsilon:.3g}, which hardly normalises.")
+    return None
+
+
 norm_no_epsilon = Cause(
     "norm-no-epsilon",
     "hazard",
@@ -94,3 +167,13 @@ norm_no_epsilon = Cause(
     wrong="y = (x - mean) / torch.sqrt(x.var(-1, keepdim=True, correction=0))",
     right="y = (x - mean) / torch.sqrt(x.var(-1, keepdim=True, correction=0) + eps)",
 )
+
+
+@norm_no_epsilon.recogniser("norm.epsilon")
+def _gives_nan(norm: Norm) -> Sign:
+    return Sign(norm.place, "gives NaN for a position whose features are all equal.")
+
+
+@unexplained.recogniser("norm.value")
+def _is_no_known_norm(norm: Norm) -> Sign:
+    return Sign(norm.place, "first differs at the norm: it is not gain · (x − mean) / σ + bias.")

@@ -1,11 +1,26 @@
-"""Causes in the positional encoding."""
+"""Causes in how a stack gets its positions. Those within a table of sinusoids are in `sinusoids`."""
 
-from functools import partial
+from dataclasses import replace
 
 import numpy as np
 
-from attnspec.causes.cause import Cause
-from attnspec.paper.oracle import Array, Map
+from attnspec.causes.cause import Cause, Sign
+from attnspec.causes.projections import pe_rotary
+from attnspec.paper.tolerance import close
+from attnspec.parts.embeddings import Embedding
+from attnspec.parts.model import Resizable
+from attnspec.result import Picture
+from attnspec.subject import Place
+
+TABLE_CLAUSES = ("positions.sinusoids", "positions.linear")
+
+
+def pictured(embedding: Embedding, place: Place, says: str) -> Sign:
+    """A sign that shows the table beside the paper's."""
+    table = np.nan_to_num(embedding.table[0, :, :32])
+    papers = embedding.papers_table[: len(table), :32]
+    return Sign(place, says, Picture("positions by column", "positions", papers.tolist(), table.tolist()))
+
 
 pe_not_added = Cause(
     "pe-not-added",
@@ -17,6 +32,12 @@ pe_not_added = Cause(
 )
 pe_not_added.deviation("positions", "returns its input with no positions added", add_positions=lambda x, pe: x)
 
+
+@pe_not_added.recogniser("positions.added")
+def _has_no_positions(embedding: Embedding) -> Sign:
+    return Sign(embedding.table_place, "gives a stack no positions, so it cannot tell the order of its tokens.")
+
+
 pe_added_twice = Cause(
     "pe-added-twice",
     "fault",
@@ -25,6 +46,14 @@ pe_added_twice = Cause(
     wrong="x = self.encoder(self.positions(x))  # the encoder adds them too",
     right="x = self.encoder(x)",
 )
+
+
+@pe_added_twice.recogniser(*TABLE_CLAUSES)
+def _adds_twice(embedding: Embedding) -> Sign | None:
+    if len(embedding.sums) > 1 and embedding.adds(2 * embedding.papers_table):
+        return pictured(embedding, embedding.sums[-1], "adds the positions to vectors that have them already.")
+    return None
+
 
 pe_batch_axis = Cause(
     "pe-batch-axis",
@@ -39,6 +68,16 @@ pe_batch_axis.deviation(
     "positions", "takes position along the batch", add_positions=lambda x, pe: x + pe(len(x))[:, None]
 )
 
+
+@pe_batch_axis.recogniser(*TABLE_CLAUSES)
+def _varies_by_sample_only(embedding: Embedding) -> Sign | None:
+    table = embedding.table
+    if close(table, np.broadcast_to(table[:, :1], table.shape)) and not close(table[0], table[-1]):
+        says = "takes positions along the axis that its attention treats as the batch: a sample's tokens all get one."
+        return pictured(embedding, embedding.table_place, says)
+    return None
+
+
 pe_learned = Cause(
     "pe-learned",
     "variant",
@@ -48,75 +87,11 @@ pe_learned = Cause(
     right='self.register_buffer("pe", sinusoids(max_length, d_model))',
 )
 
-pe_concatenated = Cause(
-    "pe-concatenated",
-    "variant",
-    summary="The sines fill one half of the width and the cosines the other, at the paper's frequencies or "
-    "tensor2tensor's.",
-    help="to match the paper, put sines in the even columns and cosines in the odd ones.",
-    wrong="pe = torch.cat([angles.sin(), angles.cos()], dim=-1)",
-    right="pe = torch.stack([angles.sin(), angles.cos()], dim=-1).flatten(-2)",
-)
 
+@pe_learned.recogniser(*TABLE_CLAUSES)
+def _is_learned(embedding: Embedding) -> Sign | None:
+    return pictured(embedding, embedding.table_place, "learns its positions.") if embedding.learned else None
 
-def _in_halves(angles: Array) -> Array:
-    return np.concatenate([np.sin(angles[:, 0::2]), np.cos(angles[:, 1::2])], axis=-1)
-
-
-pe_concatenated.deviation("positions", "puts the sines in one half and the cosines in the other", waves=_in_halves)
-pe_concatenated.deviation(
-    "positions",
-    "puts the sines in one half and the cosines in the other, at tensor2tensor's frequencies",
-    frequencies=lambda d: 10000.0 ** (-(np.arange(d) // 2) / (d // 2 - 1)),
-    waves=_in_halves,
-)
-
-pe_exponent = Cause(
-    "pe-exponent",
-    "fault",
-    summary="The sinusoids' exponent is wrong: the index is doubled twice, or a pair's frequencies differ.",
-    help="give columns 2i and 2i+1 the same angle, pos / 10000^(2i/d_model).",
-    wrong="angles = pos / 10000 ** (2 * torch.arange(0, d_model, 2) / d_model)",
-    right="angles = pos / 10000 ** (torch.arange(0, d_model, 2) / d_model)",
-)
-# Each takes the columns' numbers, and gives d_model times the power of 10000.
-WRONG_EXPONENTS: dict[str, Map] = {
-    "uses the exponent 4i/d_model": lambda column: 4 * (column // 2),
-    "uses the exponent i/d_model": lambda column: column // 2,
-    "gives column j the exponent 2j/d_model": lambda column: 2 * column,
-    "gives column j the exponent j/d_model": lambda column: column,
-}
-
-
-def _frequencies(exponent: Map, d_model: int) -> Array:
-    rates: Array = 10000.0 ** (-exponent(np.arange(d_model)) / d_model)
-    return rates
-
-
-for says, exponent in WRONG_EXPONENTS.items():
-    pe_exponent.deviation(
-        "positions",
-        f"{says}; the paper gives columns 2i and 2i+1 the exponent 2i/d_model",
-        frequencies=partial(_frequencies, exponent),
-    )
-
-pe_base = Cause(
-    "pe-base",
-    "fault",
-    summary="The sinusoids' base is not 10000.",
-    help="use 10000 as the base of the wavelengths.",
-    wrong="angles = pos / 1000 ** (torch.arange(0, d_model, 2) / d_model)",
-    right="angles = pos / 10000 ** (torch.arange(0, d_model, 2) / d_model)",
-)
-pe_base.family(
-    "positions",
-    lambda base: (
-        f"uses the base {float(f'{base:.3g}'):.0f}, not 10000",
-        {"frequencies": lambda d: base ** (-2 * (np.arange(d) // 2) / d)},
-    ),
-    low=2,
-    high=1e10,
-)
 
 pe_not_buffer = Cause(
     "pe-not-buffer",
@@ -127,6 +102,13 @@ pe_not_buffer = Cause(
     right='self.register_buffer("pe", pe, persistent=False)',
 )
 
+
+@pe_not_buffer.recogniser("positions.buffer")
+def _is_plain_attribute(embedding: Embedding) -> Sign:
+    says = "keeps its table as a plain attribute, which `.to(device)` leaves behind."
+    return Sign(embedding.plain_attribute or embedding.place, says)
+
+
 pe_odd_width = Cause(
     "pe-odd-width",
     "hazard",
@@ -135,3 +117,16 @@ pe_odd_width = Cause(
     wrong="pe[:, 1::2] = angles.cos()",
     right="pe[:, 1::2] = angles[:, : d_model // 2].cos()",
 )
+
+
+@pe_odd_width.recogniser("positions.odd-width")
+def _fails_at_odd_width(resizable: Resizable) -> Sign | None:
+    failure = resizable.failure(replace(resizable.sizes, d_model=resizable.sizes.d_model + 1))
+    return Sign(failure.place, f"fails when d_model is odd: {failure.text}") if failure else None
+
+
+@pe_rotary.recogniser(*TABLE_CLAUSES, before=("embedding-scale-wrong",))
+def _rotates_embeddings(embedding: Embedding) -> Sign | None:
+    if embedding.rotated:
+        return pictured(embedding, embedding.place, "turns its embeddings, not its queries and keys, by position.")
+    return None

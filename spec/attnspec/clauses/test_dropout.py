@@ -1,7 +1,6 @@
 """§5.4: residual dropout."""
 
 from attnspec.diagnose import model as why
-from attnspec.diagnose import parts, wiring
 from attnspec.rules import NotApplicable, clause
 
 
@@ -21,15 +20,17 @@ def test_training_drops_out(model):
     assert not model.idle_in_training()
 
 
-@clause("dropout.sub-layers", paper="5.4", why=wiring.dropout)
+@clause("dropout.sub-layers", paper="5.4")
 def test_each_sub_layers_output_is_dropped(layer):
     """Dropout is applied to each sub-layer's output, before the sum and the norm."""
     if not layer.has_dropout:
         raise NotApplicable
-    assert all(sublayer.dropped == ["branch"] for sublayer in layer.sublayers)
+    for sublayer in layer.sublayers:
+        assert sublayer.has_dropout_on_output
+        assert not sublayer.has_dropout_on_sum
 
 
-@clause("dropout.embeddings", paper="5.4", why=parts.embedding_dropout)
+@clause("dropout.embeddings", paper="5.4")
 def test_the_sum_of_embeddings_and_positions_is_dropped(embedding):
     """Dropout is applied to the sum of the embeddings and the positions."""
     if embedding.dropped is None:

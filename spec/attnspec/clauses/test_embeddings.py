@@ -4,84 +4,88 @@ from dataclasses import replace
 
 import numpy as np
 
-from attnspec.diagnose import model as whole
-from attnspec.diagnose import parts as why
 from attnspec.diagnose.attention import has_positions
 from attnspec.paper import oracle
-from attnspec.paper.tolerance import close
+from attnspec.paper.tolerance import assert_close, close
 from attnspec.rules import NotApplicable, clause
 
 
-@clause("embedding.scale", paper="3.4", why=why.embedding_scale)
+@clause("embedding.scale", paper="3.4")
 def test_embeddings_are_multiplied_by_root_d_model(embedding):
     """The embeddings are multiplied by √d_model."""
     if embedding.gain is None:
         raise NotApplicable
-    assert embedding.shift is None
-    assert close(embedding.gain, np.sqrt(embedding.table.shape[-1]))
+    assert embedding.shift == 0, f"{embedding.shift:.4g} is added to them."
+    assert_close(embedding.gain, np.sqrt(embedding.d_model), "gain")
 
 
-@clause("embedding.no-norm", paper="3.5", why=why.embedding_norm)
+@clause("embedding.no-norm", paper="3.5")
 def test_the_sum_goes_straight_into_the_stack(embedding):
     """The first layer gets the sum of embeddings and positions as it is."""
     assert embedding.norm is None
 
 
-@clause("embedding.tied", paper="3.4", why=why.untied)
+@clause("embedding.tied", paper="3.4")
 def test_one_matrix_serves_all_three(logits):
     """Both embeddings and the pre-softmax map share one matrix."""
     assert logits.matrices == 1
 
 
-@clause("embedding.logits", paper="3.4", why=why.scaled)
+@clause("embedding.logits", paper="3.4")
 def test_the_logits_are_a_linear_map(logits):
     """The logits are a linear map of the decoder's output, with no further factor."""
     assert logits.scaled_at is None
 
 
-@clause("embedding.no-softmax", source="PyTorch", why=why.probabilities)
+@clause("embedding.no-softmax", source="PyTorch")
 def test_the_softmax_is_left_to_the_loss(logits):
     """The model returns logits or log-probabilities, which is what torch's losses take."""
-    assert logits.values.min() < 0 or not close(logits.values.sum(-1), 1)
+    are_probabilities = logits.values.min() >= 0 and close(logits.values.sum(-1), 1)
+    assert not are_probabilities
 
 
-@clause("positions.added", paper="3.5", why=why.no_positions)
+@clause("positions.added", paper="3.5")
 def test_each_stack_gets_positions(embedding):
     """Positions are added at the bottom of each stack."""
     if not (embedding.feeds_stack and embedding.from_tokens):
         raise NotApplicable
-    assert why.varies(embedding) or embedding.turned or any(map(has_positions, embedding.attentions))
+    in_attention = (has_positions(attention) for attention in embedding.attentions)
+    assert embedding.table_varies or embedding.rotated or any(in_attention)
 
 
-@clause("positions.sinusoids", paper="3.5", why=why.positions)
+@clause("positions.sinusoids", paper="3.5")
 def test_the_positions_are_the_papers_sinusoids(embedding):
     """PE(pos, 2i) = sin(pos/10000^(2i/d_model)), and PE(pos, 2i+1) is the cosine of that angle."""
-    if not (why.varies(embedding) or embedding.turned):
+    assert not embedding.rotated, "The embeddings are rotated."
+    if not embedding.table_varies:
         raise NotApplicable
-    assert not embedding.turned
-    assert why.is_table(embedding, why.sinusoids(embedding))
+    pos, column = embedding.positions_in(embedding.papers_table)[:, None], np.arange(embedding.d_model)
+    angle = pos / 10000 ** (2 * (column // 2) / embedding.d_model)
+    for table in embedding.table:
+        assert_close(table, np.where(column % 2 == 0, np.sin(angle), np.cos(angle)), "PE")
 
 
-@clause("positions.linear", paper="3.5", why=why.positions)
+@clause("positions.linear", paper="3.5")
 def test_a_shift_is_a_rotation(embedding):
     """For a fixed k, PE(pos + k) is a linear function of PE(pos): each pair of columns turns by its own angle."""
     _, length, width = embedding.table.shape
-    if not why.varies(embedding) or embedding.fixed_length():
+    if not embedding.table_varies or embedding.has_fixed_length():
         raise NotApplicable
-    pairs = embedding.table[..., 1::2] + 1j * embedding.table[..., 0 : width - 1 : 2]
+    pairs = embedding.table[..., 1::2] + 1j * embedding.table[..., 0 : width - 1 : 2]  # cosine + i · sine
     for k in (1, length - 1):
-        assert close(pairs[:, k:], pairs[:, :-k] * np.exp(1j * k * oracle.frequencies(width)[1::2]), 1e-3)
+        turn = np.exp(1j * k * oracle.frequencies(width)[1::2])
+        assert_close(pairs[:, k:], turn * pairs[:, :-k], f"PE(pos + {k})", 1e-3)
 
 
-@clause("positions.buffer", source="PyTorch", why=why.loose_table)
+@clause("positions.buffer", source="PyTorch")
 def test_the_table_moves_with_the_model(embedding):
     """A stored table is a buffer, so that it follows the model to its device."""
     if not embedding.has_table:
         raise NotApplicable
-    assert embedding.loose is None
+    assert embedding.plain_attribute is None
 
 
-@clause("positions.odd-width", paper="3.5", why=whole.odd_width)
+@clause("positions.odd-width", paper="3.5")
 def test_d_model_may_be_odd(resizable):
     """The formula holds for an odd d_model too, where the last column is a sine."""
     if not (resizable.is_table and "d_model" in resizable.free):

@@ -2,29 +2,30 @@
 
 import numpy as np
 
-from attnspec.diagnose import parts as why
-from attnspec.diagnose import wiring
-from attnspec.diagnose.common import echo
-from attnspec.paper import oracle
-from attnspec.paper.tolerance import close, is_affine
+from attnspec.paper.tolerance import assert_close, is_affine
 from attnspec.rules import clause
 
 
-@clause("ffn.relu", paper="3.3 Eq. 2", why=why.activation)
+@clause("ffn.relu", paper="3.3 Eq. 2")
 def test_there_is_a_relu_between_two_linear_maps(feed_forward):
     """FFN(x) = max(0, xW₁ + b₁)W₂ + b₂."""
-    hidden = np.linspace(-8, 8, feed_forward.hidden_width)
-    assert close(np.sort(feed_forward.activation(hidden)), oracle.relu(hidden))
-    assert is_affine(feed_forward.ending, feed_forward.ending_width)
+    between, after = feed_forward.between_maps, feed_forward.after_maps
+    hidden = np.linspace(-8, 8, between.width)
+    activated = np.sort(between.run(hidden))  # the code may lay the hidden units out in another order
+    assert_close(activated, np.maximum(0, hidden), "activation")
+    assert is_affine(after.run, after.width), "What follows the second map is not linear."
 
 
-@clause("ffn.one-network", paper="3.3", why=wiring.mixture)
+@clause("ffn.one-network", paper="3.3")
 def test_all_positions_share_one_network(layer):
     """A layer has one feed-forward network for all positions."""
-    assert not any(sublayer.routed for sublayer in layer.sublayers)
+    assert not any(sublayer.is_mixture for sublayer in layer.sublayers), "A router chooses among several."
 
 
-@clause("ffn.position-wise", paper="3.3", why=echo("has a feed-forward that mixes positions."))
+@clause("ffn.position-wise", paper="3.3", overall=True)
 def test_it_is_the_same_at_each_position(feed_forward):
     """The network is applied to each position separately and identically."""
-    assert why.is_position_wise(feed_forward.run, feed_forward.input)
+    x, expected = feed_forward.input.copy(), feed_forward.run(feed_forward.input).copy()
+    # Copying one position's input to another copies its output there, and changes no other.
+    x[0, 1], expected[0, 1] = x[-1, 0], expected[-1, 0]
+    assert_close(feed_forward.run(x), expected, "FFN(x)")

@@ -1,63 +1,69 @@
 """§3.1: layers and stacks. A layer is judged against its own sub-layers, and a stack against its own layers."""
 
-from attnspec.diagnose import wiring as why
+from attnspec.paper.tolerance import assert_close
 from attnspec.rules import NotApplicable, clause
 
 
-@clause("layer.order", paper="3.1", why=why.order)
+@clause("layer.order", paper="3.1")
 def test_each_sub_layer_reads_the_last_ones_result(layer):
     """Each sub-layer gets the result of the one before it."""
-    assert all(why.reads_x(sublayer) for sublayer in layer.sublayers)
+    for sublayer in layer.sublayers:
+        assert_close(sublayer.input, sublayer.x, f"The {sublayer.kind}'s input")
 
 
-@clause("layer.residual", paper="3.1", why=why.residual)
+@clause("layer.residual", paper="3.1", overall=True)
 def test_each_sub_layer_has_a_residual(layer):
     """Each sub-layer's output is added to its input: x + Sublayer(x)."""
-    assert all(why.adds_x(sublayer) for sublayer in layer.sublayers)
+    for sublayer in layer.sublayers:
+        assert sublayer.residual, f"Nothing is added to the {sublayer.kind}'s output."
+        assert sublayer.output.shape == sublayer.x.shape
+        assert_close(sublayer.residual.sum, sublayer.x + sublayer.output, f"The {sublayer.kind}'s sum")
 
 
-@clause("layer.norm", paper="3.1", why=why.norms)
+@clause("layer.norm", paper="3.1", overall=True)
 def test_the_norm_follows_the_sum(layer):
     """The sum is then normalised: LayerNorm(x + Sublayer(x))."""
-    if len(layer.sublayers) == 1 and not layer.sublayers[0].norms:
+    if len(layer.sublayers) == 1 and not layer.sublayers[0].has_norm:
         raise NotApplicable  # a lone attention with its residual: the norm may be its caller's job
-    assert all(sublayer.norm_after and sublayer.normed_from is None for sublayer in layer.sublayers)
+    for sublayer in layer.sublayers:
+        assert sublayer.has_norm_after_sum, f"No norm follows the {sublayer.kind}'s sum."
 
 
-@clause("layer.one-norm", paper="3.1", why=why.extra_norms)
+@clause("layer.one-norm", paper="3.1")
 def test_there_is_no_other_norm(layer):
     """A layer has one norm for each sub-layer, and no other."""
-    assert not layer.extra_norms
+    assert not layer.extra_norms, f"It has {len(layer.extra_norms)} more."
 
 
-@clause("stack.chained", paper="3.1", why=why.chain)
+@clause("stack.chained", paper="3.1")
 def test_each_layer_feeds_the_next(stack):
     """Each layer's output is the next one's input, and the last one's is the stack's output."""
-    assert all(joint == "direct" for joint, _ in stack.joints)
+    for number, output in enumerate(stack.outputs, 1):
+        assert output.fate == "passed on", f"The output of layer {number} is {output.fate}."
 
 
-@clause("stack.own-parameters", paper="3.3", why=why.shared)
+@clause("stack.own-parameters", paper="3.3")
 def test_no_two_sub_layers_share_parameters(stack):
     """Every attention, feed-forward and norm has parameters of its own."""
     sublayers = [sublayer for layer in stack.layers for sublayer in layer.sublayers]
-    weights = [s.weights for s in sublayers] + [norm for s in sublayers for norm in {norm for norm, _ in s.norms}]
-    weights = [each for each in weights if each]
-    if any(layer.parallel for layer in stack.layers):
-        weights = [s.weights for s in sublayers]  # sub-layers side by side may read one norm's output
-    assert len(set(weights)) == len(weights)
+    uses = [sublayer.parameters for sublayer in sublayers if sublayer.parameters]
+    if not any(layer.is_parallel for layer in stack.layers):  # sub-layers side by side may read one norm's output
+        uses += [sublayer.norm_parameters for sublayer in sublayers if sublayer.norm_parameters]
+    assert len(set(uses)) == len(uses), f"{len(set(uses))} sets of parameters serve in {len(uses)} places."
 
 
-@clause("stack.no-final-norm", paper="3.1", why=why.final_norm)
+@clause("stack.no-final-norm", paper="3.1")
 def test_a_stack_ends_with_its_last_layer(stack):
     """There is no further norm after the last layer."""
     assert stack.final_norm is None
 
 
-@clause("stack.cross-attention", paper="3.2.3", why=why.memory)
+@clause("stack.cross-attention", paper="3.2.3")
 def test_each_decoder_layer_attends_to_the_encoder(stack):
     """Every decoder layer has a sub-layer whose keys and values come from the encoder stack's output."""
-    if not stack.needs_memory:
+    if not stack.is_decoder:
         raise NotApplicable
-    crossed = [any(s.kind == "cross-attention" for s in layer.sublayers) for layer in stack.layers]
-    assert any(crossed) if stack.layers[0].flat else all(crossed)  # written out, its first layers may be an encoder's
-    assert all(reads_the_encoder for _, reads_the_encoder in stack.memory)
+    attends = [any(sublayer.kind == "cross-attention" for sublayer in layer.sublayers) for layer in stack.layers]
+    # Where one method holds all the layers, the first of them may be an encoder's.
+    assert any(attends) if stack.is_written_out else all(attends)
+    assert all(memory.is_encoders_output for memory in stack.memories)

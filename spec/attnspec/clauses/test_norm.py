@@ -2,23 +2,25 @@
 
 import numpy as np
 
-from attnspec.diagnose import parts as why
-from attnspec.paper import oracle
-from attnspec.paper.tolerance import close
+from attnspec.paper.tolerance import assert_close, close
+from attnspec.parts.norms import fit_gain_and_bias
 from attnspec.rules import NotApplicable, clause
 
 
-@clause("norm.value", paper="3.1", why=why.normalisation)
+@clause("norm.value", paper="3.1")
 def test_each_position_is_normalised_over_its_features(norm):
     """LayerNorm(x) = gain · (x − mean) / √(variance + ε) + bias, over the features of one position."""
-    x = why.widened(norm)
-    assert any(close(gain, 1) for gain in why.gains(norm, oracle.layer_norm(x, np.ones(1), np.zeros(1), 0), x))
-    assert not why.has_epsilon_outside(norm)
+    x, y = norm.large_input, norm.large_output  # beside this variance, ε is negligible
+    normalised = (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True))
+    gain, bias = fit_gain_and_bias(normalised, y)
+    assert_close(y, gain * normalised + bias, "LayerNorm(x)")
+    assert any(close(gain / own, 1) for own in norm.possible_gains), "Its gain is none of its parameters."
+    assert not norm.has_epsilon_outside_root, "It divides by √variance + ε."
 
 
-@clause("norm.epsilon", source="the authors' code", why=why.no_epsilon)
+@clause("norm.epsilon", source="the authors' code")
 def test_a_constant_vector_stays_finite(norm):
     """A small ε keeps a position of variance 0 finite."""
     if not np.isfinite(norm.run(norm.input)).all():
         raise NotApplicable
-    assert np.isfinite(norm.run(0 * norm.input)).all()
+    assert np.isfinite(norm.run(np.zeros_like(norm.input))).all()

@@ -7,17 +7,19 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from attnspec.observe.blocks import observe_feed_forward, observe_norm
 from attnspec.observe.dependence import observe_dependence
 from attnspec.observe.embedding import observe_embeddings
+from attnspec.observe.feed_forwards import observe_feed_forward
 from attnspec.observe.inventory import inventory
 from attnspec.observe.learning import observe_logits
 from attnspec.observe.masking import is_padded
 from attnspec.observe.miscalls import mask_passed_at, swapped_at
 from attnspec.observe.model import observe_model
+from attnspec.observe.norms import observe_norm
 from attnspec.observe.observation import Observation
 from attnspec.observe.sizes import observe_resizable
 from attnspec.observe.specimen import Recipe
+from attnspec.observe.stacks import observe_stack
 from attnspec.paper import oracle
 from attnspec.parts.attention import Attention
 from attnspec.parts.embeddings import Embedding
@@ -124,7 +126,7 @@ def _blocks(observation: Observation, _: Resizable) -> Parts:
 
 
 def _stacks(observation: Observation, _: Resizable) -> Parts:
-    for stack in map(observation.wiring.observe, observation.wiring.stacks):
+    for stack in (observe_stack(observation.wiring, steps) for steps in observation.wiring.stacks):
         yield from (("layer", layer) for layer in stack.layers)
         yield "stack", stack
 

@@ -1,169 +1,223 @@
-"""The bottom of a stack: how tokens' embeddings and positions are combined."""
+"""The bottom of a stack: how the tokens' embeddings and their positions are combined."""
 
-import ast
-from collections.abc import Callable, Iterator
-from functools import partial
-from itertools import chain, combinations
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import combinations
 
 import numpy as np
 import torch
-from torch import nn
 
+from attnspec.observe.blocks import has_learned_factor
 from attnspec.observe.specimen import members
 from attnspec.observe.wiring import Wiring
 from attnspec.paper.oracle import Array
+from attnspec.paper.tolerance import same
 from attnspec.parts.embeddings import Embedding
 from attnspec.subject import Place
 from attnspec.trace.errors import Unreadable
-from attnspec.trace.graph import Graph, is_dense, same
-from attnspec.trace.source import assignment, behind, methods
+from attnspec.trace.graph import Graph, is_dense
+from attnspec.trace.origins import Formula, origin
+from attnspec.trace.source import assignment
 from attnspec.trace.tape import MOVES, Node
 
 
-def observe_embeddings(wiring: Wiring, fixed_length: Callable[[], bool]) -> Iterator[Embedding]:
-    graph = wiring.graph
-    entries = [stack[0][0].entry for stack in wiring.stacks]
-    firsts = [entry for entry in entries if not any(entry.follows(site.out) for site in wiring.run.sites)]
-    if not wiring.run.sites and not wiring.networks and not any(is_dense(node) for node in graph.live):
-        firsts = [wiring.run.output] if graph.axes(wiring.run.output) else []
-    for entry in firsts:
-        root = next((node for node in graph.starts if entry.follows(node)), None)
-        if root and (embedding := _observe(wiring, root, entry, fixed_length)) is not None:
-            yield embedding
+@dataclass
+class Bottom:
+    """The stretch in which positions are added. It holds no norm and no linear map, and can be run on other values."""
+
+    graph: Graph
+    tokens: Node  # their embeddings, or the input if it is vectors already
+    sums: list[Node]  # the steps that add a table, or join one on
+    start: Node
+    end: Node
+
+    @property
+    def has_lookup(self) -> bool:
+        return self.tokens.op != "input"
+
+    @property
+    def starts_at_lookup(self) -> bool:
+        return self.has_lookup and self.start is self.tokens
+
+    @property
+    def last_sum(self) -> Node:
+        return self.sums[-1] if self.sums else self.tokens
+
+    @cached_property
+    def tables(self) -> list[Node]:
+        within = (node for node in self.sums if node.follows(self.start) and node is not self.start)
+        return [constant for node in within for constant in node.constants if constant.real]
+
+    @cached_property
+    def other_steps(self) -> list[Node]:
+        """What it computes besides its sums: as a rule, the multiplication by √d_model."""
+        return [n for n in self.graph.between([self.start], [self.end]) if n.op not in MOVES and n not in self.sums]
+
+    @cached_property
+    def added(self) -> Array:
+        """All that is added to the embeddings."""
+        return self.run(0)
+
+    def run(self, embedded: Array | float, without: Sequence[Node] = ()) -> Array:
+        """Its result for other embeddings, with some of its tables set to 0."""
+        graph = self.graph
+        given = {table: torch.zeros_like(table.value) for table in without}
+        given[self.start] = graph.native(self.start, np.broadcast_to(embedded, graph.sequence(self.start).shape))
+        return graph.sequence(self.end, graph.replay(given, [self.end])[0])
 
 
-def _observe(wiring: Wiring, root: Node, entry: Node, fixed_length: Callable[[], bool]) -> Embedding | None:
+def observe_embeddings(wiring: Wiring, has_fixed_length: Callable[[], bool]) -> Iterator[Embedding]:
+    for entry in _entries(wiring):
+        if not (bottom := _find_bottom(wiring, entry)):
+            continue
+        if gain := _measure_gain(bottom, may_rotate=bool(wiring.stacks)):
+            yield _embedding(wiring, bottom, entry, *gain, has_fixed_length)
+        elif wiring.stacks:  # with no stack it may be a rotation, which is judged in the attention that uses it
+            raise Unreadable(f"what is done to the embeddings up to {bottom.end.place.cited} is no scaling and sum")
+
+
+def _entries(wiring: Wiring) -> list[Node]:
+    """The input of each stack that follows no attention; or the output, if there is nothing but embeddings."""
+    run = wiring.run
+    if not run.sites and not wiring.networks and not any(map(is_dense, run.graph.live)):
+        return [run.output] if run.graph.axes(run.output) else []
+    entries = (stack[0][0].entry for stack in wiring.stacks)
+    return [entry for entry in entries if not any(entry.follows(site.out) for site in run.sites)]
+
+
+def _find_bottom(wiring: Wiring, entry: Node) -> Bottom | None:
     graph = wiring.graph
-    way = graph.between([root], [entry])
-    glue = [node for node in way if node not in wiring.taken]
-    sums = [node for node in glue if node.op in ("add", "sub", "cat") and any(c.real for c in node.constants)]
-    if root.op == "input" and not sums:
+    if not (tokens := next(filter(entry.follows, graph.starts), None)):
+        return None
+    way = graph.between([tokens], [entry])
+    free = [node for node in way if node not in wiring.taken]
+    sums = [node for node in free if node.op in ("add", "sub", "cat") and any(c.real for c in node.constants)]
+    if tokens.op == "input" and not sums:
         return None
 
-    # A class token may join tokens that already have their positions.
-    ends = [entry]
-    joined_last = [node.op == "cat" for node in sums[-2:]] == [False, True]
-    if joined_last and _is_longer(graph, sums[-1], sums[-1].live_parents[0]):
-        ends += sums.pop().live_parents
-
-    # The stretch around the last sum that holds no norm and no dense map.
-    fences = [n.end for n in wiring.norms if entry.follows(n.end)] + [node for node in way if is_dense(node)]
-    pivot = sums[-1] if sums else root
-    base = max((node for node in (root, *fences) if pivot.follows(node)), key=lambda node: node.number)
-    tops = [n.start for n in wiring.norms if entry.follows(n.end)] + [n.live_parents[0] for n in way if is_dense(n)]
-    tops += [n.live_parents[0] for n in glue if n.op == "mul" and any(c.learned for c in n.constants) and sums]
-    top = min((node for node in (*ends, *tops) if node.follows(pivot)), key=lambda node: node.number)
-    joined = [node for node in sums if node.op == "cat" and graph.axes(node)]
-    if joined and _is_longer(graph, joined[0], base):
-        base = joined[0]  # a class token is put in front, which hides the embeddings' scale
-    if not graph.axes(base) or not graph.axes(top) or graph.sequence(base).shape != graph.sequence(top).shape:
-        raise Unreadable(f"the embeddings at {top.place.cited} are not laid out as the tokens are")
-
-    addends = [c for node in sums if node.follows(base) and node is not base for c in node.constants if c.real]
-    trained = [
-        c for c in addends if any(c.follows(leaf) for leaf in graph.tape.nodes if leaf.tracked and not leaf.parents)
-    ]
-
-    def bottom(embedded: Array, without: list[Node]) -> Array:
-        given = {node: torch.zeros_like(node.value) for node in without} | {base: graph.native(base, embedded)}
-        return graph.sequence(top, graph.replay(given, [top])[0])
-
-    noise = graph.random.standard_normal(graph.sequence(base).shape)
-    table, fixed = bottom(0 * noise, []), bottom(0 * noise, trained)
-    # Where the fixed part tells all positions apart and the learned part does not, that one holds segments.
-    segments = _tells_apart(fixed[0]) and not _tells_apart((table - fixed)[0])
-    learned = not segments and not same(table - fixed, np.broadcast_to((table - fixed)[:1, :1], table.shape))
-    moved = bottom(noise, []) - table
-    gain = float((moved * noise).sum() / (noise * noise).sum())
-    stretch = np.linalg.norm(moved, axis=-1) / np.linalg.norm(noise, axis=-1)
-    turned = same(stretch, np.full_like(stretch, stretch.mean())) and not same(moved, gain * noise)
-    level = bottom(0 * noise + noise[0, 0], []) - table if turned else table
-    if turned := turned and bool(wiring.stacks) and _tells_apart(level[0]):
-        gain = float(stretch.mean())
-    elif np.abs(moved - gain * noise).max() > 1e-4 * np.abs(moved).max() + 1e-5 * np.abs(table).max():
-        if not wiring.stacks:
-            return None  # a rotation, say, which is judged in the attention that uses it
-        raise Unreadable(f"what is done to the embeddings up to {top.place.cited} is no scaling and sum")
-
-    scalings = [n for n in graph.between([base], [top]) if n.op not in MOVES and n not in sums]
-    norms = [norm for norm in wiring.norms if entry.follows(norm.end) and norm.start.follows(root)]
-    readers = [stack[0][0].block.key for stack in wiring.stacks if stack[0][0].entry is entry]
-    dropouts = [n for n in graph.between([pivot], readers) if n.rate and (n in way or graph.origin(n) is entry)]
-    has_dropout = wiring.stacks and root.op != "input" and any(d.rate for d in wiring.run.tape.dropouts)
-    scaling = (scalings or [root if root.op != "input" else pivot])[0]
-    is_embedded = base is root and root.op != "input"
-    shifts = [n for n in scalings if is_embedded and n.op in ("add", "sub") and len(n.parents) == 1]
-    rest = bottom(0 * noise, addends) if shifts else np.zeros(1)
-    shift = float(rest.mean()) if np.ptp(rest) < 1e-4 and abs(rest.mean()) > 1e-4 else 0.0
-    fixed_gain = is_embedded and not any(c.learned for n in scalings if n.op == "mul" for c in n.constants)
-    return Embedding(
-        place=scaling.place,
-        table_place=_table_line(wiring, pivot) if sums else _stack_line(wiring, root),
-        sums=[site if (site := node.call.owner().site).file else node.place for node in sums],
-        gain=gain if fixed_gain else None,
-        shift=(shifts[0].place, shift) if shift else None,
-        table=(table if learned else fixed) - shift,
-        learned=learned,
-        turned=turned,
-        feeds_stack=bool(wiring.stacks),
-        from_tokens=root.op != "input",
-        norm=norms[0].key.place if norms else None,
-        dropped=bool(dropouts) if has_dropout else None,
-        has_table=bool(addends),
-        loose=_loose(wiring, addends),
-        fixed_length=fixed_length,
-        behind=partial(_behind, wiring),
-        # Embeddings that are added to themselves have no factor to look for.
-        behind_gain=lambda pattern: scaling.place if scaling.op == "add" else behind(scaling.place, pattern),
-    )
+    norms, maps = [norm for norm in wiring.norms if entry.follows(norm.end)], list(filter(is_dense, way))
+    starts = [tokens, *maps, *(norm.end for norm in norms)]
+    ends = [entry, *(node.live_parents[0] for node in maps), *(norm.start for norm in norms)]
+    if sums:
+        ends += [node.live_parents[0] for node in free if has_learned_factor(node)]
+    if len(sums) > 1 and sums[-2].op != "cat" and _adds_class_token(graph, sums[-1], sums[-1].live_parents[0]):
+        ends += sums.pop().live_parents  # the tokens have their positions before the class token joins them
+    last_sum = sums[-1] if sums else tokens
+    start = max(filter(last_sum.follows, starts), key=lambda node: node.number)
+    end = min((node for node in ends if node.follows(last_sum)), key=lambda node: node.number)
+    joined = next((node for node in sums if node.op == "cat" and graph.axes(node)), None)
+    if joined and _adds_class_token(graph, joined, start):
+        start = joined
+    if not graph.axes(start) or not graph.axes(end) or graph.sequence(start).shape != graph.sequence(end).shape:
+        raise Unreadable(f"the embeddings at {end.place.cited} are not laid out as the tokens are")
+    return Bottom(graph, tokens, sums, start, end)
 
 
-def _tells_apart(rows: Array) -> bool:
+def _adds_class_token(graph: Graph, step: Node, before: Node) -> bool:
+    if step.op != "cat" or not graph.axes(step) or not graph.axes(before):
+        return False
+    return len(graph.sequence(step)[0]) > len(graph.sequence(before)[0])
+
+
+def _measure_gain(bottom: Bottom, may_rotate: bool) -> tuple[float, bool] | None:
+    """The factor on the embeddings, and whether they are also rotated by position. None if more is done to them."""
+    embedded = bottom.graph.random.standard_normal(bottom.added.shape)
+    result = bottom.run(embedded) - bottom.added
+    gain = float((result * embedded).sum() / (embedded * embedded).sum())
+    growth = np.linalg.norm(result, axis=-1) / np.linalg.norm(embedded, axis=-1)
+    only_turns = same(growth, np.full_like(growth, growth.mean())) and not same(result, gain * embedded)
+    if may_rotate and only_turns and _all_differ((bottom.run(embedded[0, 0]) - bottom.added)[0]):
+        return float(growth.mean()), True
+    rounding = 1e-4 * np.abs(result).max() + 1e-5 * np.abs(bottom.added).max()
+    return None if np.abs(result - gain * embedded).max() > rounding else (gain, False)
+
+
+def _measure_table(bottom: Bottom) -> tuple[Array, bool]:
+    """The positions' table, and whether it is learned. A learned table of segments is left out."""
+    parameters = [node for node in bottom.graph.tape.nodes if node.tracked and not node.parents]
+    fixed = bottom.run(0, without=[table for table in bottom.tables if any(map(table.follows, parameters))])
+    learned = bottom.added - fixed
+    holds_segments = _all_differ(fixed[0]) and not _all_differ(learned[0])
+    if holds_segments or same(learned, np.broadcast_to(learned[:1, :1], learned.shape)):
+        return fixed, False
+    return bottom.added, True
+
+
+def _measure_shift(bottom: Bottom) -> tuple[float, Node | None]:
+    """A Python number that is added to every feature of the embeddings, and the step that adds it."""
+    steps = [node for node in bottom.other_steps if node.op in ("add", "sub") and len(node.parents) == 1]
+    if steps and bottom.starts_at_lookup:
+        rest = bottom.run(0, without=bottom.tables)
+        if np.ptp(rest) < 1e-4 < abs(rest.mean()):
+            return float(rest.mean()), steps[0]
+    return 0.0, None
+
+
+def _all_differ(rows: Array) -> bool:
     return not any(same(*pair) for pair in combinations(rows, 2))
 
 
-def _is_longer(graph: Graph, joined: Node, before: Node) -> bool:
-    return all(map(graph.axes, (before, joined))) and graph.sequence(joined).shape[1] > graph.sequence(before).shape[1]
-
-
-def _behind(wiring: Wiring, place: Place, pattern: str) -> Place:
-    """The table may be made in another class or file than the one that adds it, so look from its sines too."""
-    calls = (call for call in wiring.graph.tape.stack.calls if "sin" in call.code.co_names)
-    ran = (Place(call.name, call.code.co_filename, call.code.co_firstlineno) for call in calls)
-    modules = wiring.root.modules() if isinstance(wiring.root, nn.Module) else ()
-    written = (
-        Place(type(module).__name__, file, node.lineno)
-        for module in modules
-        for file, method in methods(module)
-        for node in ast.walk(method)
-        if isinstance(node, ast.Attribute) and node.attr == "sin"
+def _embedding(
+    wiring: Wiring, bottom: Bottom, entry: Node, gain: float, rotated: bool, has_fixed_length: Callable[[], bool]
+) -> Embedding:
+    (table, learned), (shift, shifting) = _measure_table(bottom), _measure_shift(bottom)
+    scaling = next(iter(bottom.other_steps), bottom.tokens if bottom.has_lookup else bottom.last_sum)
+    has_fixed_gain = bottom.starts_at_lookup and not any(map(has_learned_factor, bottom.other_steps))
+    table_place = _added_at(wiring, bottom.last_sum) if bottom.sums else _missing_at(wiring, bottom.tokens)
+    norms = (norm for norm in wiring.norms if entry.follows(norm.end) and norm.start.follows(bottom.tokens))
+    return Embedding(
+        place=(shifting or scaling).place,
+        gain=gain if has_fixed_gain else None,
+        gain_at=lambda: scaling.place if scaling.op == "add" else origin(scaling),  # x + x has no factor
+        shift=shift,
+        table=table - shift,
+        table_place=table_place,
+        sums=[site if (site := node.call.owner().site).file else node.place for node in bottom.sums],
+        formula=Formula(table_place, wiring.root, wiring.run.tape.stack.calls),
+        has_table=bool(bottom.tables),
+        learned=learned,
+        rotated=rotated,
+        plain_attribute=_plain_attribute(wiring, bottom.tables),
+        norm=next((norm.key.place for norm in norms), None),
+        dropped=_is_dropped_out(wiring, bottom, entry),
+        feeds_stack=bool(wiring.stacks),
+        from_tokens=bottom.has_lookup,
+        has_fixed_length=has_fixed_length,
     )
-    found = ((start, behind(start, pattern)) for start in chain([place], written, ran))
-    return next((end for start, end in found if end is not start), place)
 
 
-def _table_line(wiring: Wiring, total: Node) -> Place:
-    """The sum's line; or, if the adapter does the sum, the line that made the table."""
-    made = (node for node in reversed(wiring.graph.tape.nodes) if total.follows(node) and node.place.file)
-    return total.place if total.place.file else next((node.place for node in made), wiring.run.place())
+def _is_dropped_out(wiring: Wiring, bottom: Bottom, entry: Node) -> bool | None:
+    if not (wiring.stacks and bottom.has_lookup and any(dropout.rate for dropout in wiring.run.tape.dropouts)):
+        return None
+    readers = [stack[0][0].block.key for stack in wiring.stacks if stack[0][0].entry is entry]
+    dropouts = (node for node in wiring.graph.between([bottom.last_sum], readers) if node.rate)
+    return any(entry.follows(node) or wiring.graph.origin(node) is entry for node in dropouts)
 
 
-def _stack_line(wiring: Wiring, root: Node) -> Place:
-    """Where positions were computed and dropped; else the embedding's line in the module that runs the stack."""
-    dead = (n for n in wiring.graph.live if n.op == "add" and n.follows(root) and not wiring.run.output.follows(n))
-    node = next(dead, root)
-    holders = {call.module for site in wiring.run.sites for call in site.call.chain()}
-    place = node.place
-    for call in node.call.chain():
-        if call.module in holders or node is not root:
+def _added_at(wiring: Wiring, total: Node) -> Place:
+    """The sum's line; or, if the adapter makes the sum, the line that made the table."""
+    places = (node.place for node in reversed(wiring.graph.tape.nodes) if total.follows(node) and node.place.file)
+    return next(places, None) or wiring.run.place()
+
+
+def _missing_at(wiring: Wiring, tokens: Node) -> Place:
+    """A sum whose result is dropped; or else the embedding's line in the module that runs the stack."""
+    for node in wiring.graph.live:
+        if node.op == "add" and node.follows(tokens) and not wiring.run.output.follows(node):
+            return node.place
+    around_attentions = {call.module for site in wiring.run.sites for call in site.call.chain()}
+    place = tokens.place
+    for call in tokens.call.chain():
+        if call.module in around_attentions:
             break
         place = call.site if call.site.file else place
     return place
 
 
-def _loose(wiring: Wiring, addends: list[Node]) -> Place | None:
-    """A table kept as a plain attribute stays behind when the model moves to another device."""
-    nodes = [node for node in wiring.graph.tape.nodes if any(addend.follows(node) for addend in addends)]
+def _plain_attribute(wiring: Wiring, tables: list[Node]) -> Place | None:
+    """Where a table is stored as neither buffer nor parameter, unless the forward pass moves it to its device."""
+    nodes = [node for node in wiring.graph.tape.nodes if any(table.follows(node) for table in tables)]
     if any(node.op in ("to", "type_as", "cuda") for node in nodes):
         return None
     for owner, name, member in members(wiring.root):

@@ -1,85 +1,107 @@
-"""Feed-forward networks, norms, and the layers and stacks that join them."""
+"""Sub-layers, layers and stacks. Every array is (B, L, d_model), and None stands for a step that does not happen."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-from attnspec.paper.oracle import Array, Map
+from attnspec.paper.oracle import Array
+from attnspec.paper.tolerance import close
 from attnspec.subject import Place
 
-Joint = Literal["direct", "norm", "added", "weighted", "changed", "aside", "broken"]
+Kind = Literal["self-attention", "cross-attention", "feed-forward"]
+# What becomes of an output on its way to the next input. Blending is adding with learned factors.
+Fate = Literal["passed on", "normalised", "added to", "blended", "changed", "used elsewhere", "dropped"]
 
 
 @dataclass
-class FeedForward:
-    place: Place
-    last_place: Place
-    input: Array
-    run: Map
-    activation: Map  # between the two maps, on flat arrays
-    hidden_width: int
-    gated: bool
-    normed: bool
-    ending: Map  # after the second map
-    ending_width: int
+class Residual:
+    sum: Array
+    skip: Array | None  # the term that is added to the sub-layer's output
+    has_learned_factor: bool
+    has_third_term: bool
+    adds_skip_twice: bool
+
+    def skips_from(self, value: Array | None) -> bool:
+        return self.skip is not None and value is not None and close(self.skip, value)
 
 
 @dataclass
-class Norm:
-    place: Place
-    op: str
-    input: Array
-    run: Map
-    parameters: list[Array]
-    statistics_at: Place
-    built_at: Callable[[], Place]  # the line that makes its module
+class SublayerPlaces:
+    call: Place  # where it is given its input
+    in_layer: Place  # the layer's own line that leads to it
+    sum: Place  # where the residual sum is, or should be
+    dropout: Place
+    unused_norm: Place | None  # a norm of its input or its sum, whose result nothing reads
+    shared: Callable[[Place], Place]  # the line that put its module in a second place, or else the one given
+    norm_shared: Callable[[], Place]
 
 
 @dataclass
 class Sublayer:
-    """The values around one sub-layer, each (B, L, d_model). None is a step that does not happen."""
-
-    kind: Literal["self-attention", "cross-attention", "feed-forward"]
-    place: Place
-    place_in_layer: Place
-    sum_place: Place
-    x: Array  # what the previous step gave
-    normed_from: Array | None  # the input of a norm that comes first
-    input: Array
+    kind: Kind
+    places: SublayerPlaces
+    x: Array  # the result of the sub-layer before it, or the layer's input
+    input: Array  # what it is given, before any norm
+    normed_input: Array | None
     output: Array
-    normed_output: Array | None  # a norm on the branch
-    sum: Array | None
-    skip: Array | None
-    routed: bool  # a mixture of experts
-    gated: bool  # a learned factor is on the way to the sum
-    extra_terms: bool  # a third tensor joins the sum
-    skip_twice: bool  # and it is the skip again
-    entangled: bool  # its input is made from x, but is not x
-    norm_after: bool
-    dropped_norm: Place | None  # a norm of its input or its sum whose result goes nowhere
-    dropped_at: Place
-    dropped: list[Literal["branch", "stream"]]
-    weights: frozenset[int]  # which parameters it uses
-    made_at: Callable[[Place], Place]  # where its module was put in a second place
-    norms: list[tuple[frozenset[int], Callable[[], Place]]]
+    normed_output: Array | None
+    residual: Residual | None
+    has_norm_after_sum: bool
+    input_depends_on_x: bool
+    is_mixture: bool  # of experts
+    has_dropout_on_output: bool
+    has_dropout_on_sum: bool
+    parameters: frozenset[int]  # their addresses
+    norm_parameters: frozenset[int]
+
+    @property
+    def reads_x(self) -> bool:
+        return close(self.input, self.x)
+
+    @property
+    def has_norm(self) -> bool:
+        """Before it, or after its sum."""
+        return self.normed_input is not None or self.has_norm_after_sum
+
+    def adds_to_x(self, branch: Array | None) -> bool:
+        """Whether its residual sum is x + branch."""
+        if self.residual is None or branch is None or branch.shape != self.x.shape:
+            return False
+        return close(self.residual.sum, self.x + branch)
 
 
 @dataclass
 class Layer:
     place: Place  # where the stack calls it
-    name: str
-    flat: bool  # its sub-layers are written out in the stack's own method
     sublayers: list[Sublayer]
-    parallel: bool
-    extra_norms: list[Place]
+    is_parallel: bool  # its two sub-layers read the same input, and both outputs are added to that
+    extra_norms: list[Place]  # beyond one for each sub-layer
     has_dropout: bool  # anywhere in the component
+
+
+@dataclass
+class LayerOutput:
+    place: Place
+    fate: Fate
+
+
+@dataclass
+class Memory:
+    """What a cross-attention takes its keys and values from."""
+
+    place: Place
+    is_encoders_output: bool
 
 
 @dataclass
 class Stack:
     place: Place
     layers: list[Layer]
-    joints: list[tuple[Joint, Place]]  # after each layer: to the next, or to the output
+    outputs: list[LayerOutput]  # one for each layer
     final_norm: Place | None
-    needs_memory: bool
-    memory: list[tuple[Place, bool]]  # each cross-attention, and whether it reads the encoder's output
+    is_decoder: bool  # of a model that has a source
+    is_written_out: bool  # one method holds the sub-layers of several layers
+    memories: list[Memory]
+
+    def where_output_is(self, fate: Fate) -> list[Place]:
+        return [output.place for output in self.outputs if output.fate == fate]

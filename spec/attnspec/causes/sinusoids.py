@@ -1,0 +1,184 @@
+"""Causes within a table of sinusoids. They are told apart by the frequencies that the table shows."""
+
+from dataclasses import dataclass
+from functools import partial
+from math import isclose, log
+
+import numpy as np
+
+from attnspec.causes.cause import Cause, Sign
+from attnspec.causes.general import unexplained
+from attnspec.causes.positions import TABLE_CLAUSES, pictured
+from attnspec.paper import oracle
+from attnspec.paper.oracle import Array, Map
+from attnspec.paper.tolerance import close
+from attnspec.parts.embeddings import Embedding
+
+
+@dataclass
+class Frequencies:
+    by_column: Array
+    of_sines: Array  # one for each pair of columns
+    of_cosines: Array
+
+
+def _read_frequencies(embedding: Embedding) -> Frequencies | None:
+    """None unless each column is the sine or cosine of the position times a frequency, interleaved or in halves."""
+    table, pairs = embedding.table[0], embedding.d_model // 2
+    columns = np.arange(embedding.d_model)
+    # Row 1 holds sin(ω) or cos(ω). A sine's row 2 holds 2 sin(ω) cos(ω).
+    with np.errstate(invalid="ignore", divide="ignore"):
+        if_sine, if_cosine = np.arctan2(table[1], table[2] / (2 * table[1])), np.arccos(np.clip(table[1], -1, 1))
+    for is_sine in (columns % 2 == 0, columns < pairs):
+        rates = np.nan_to_num(np.where(is_sine, if_sine, if_cosine))
+        angles = np.arange(len(table))[:, None] * rates
+        waves = np.where(is_sine, np.sin(angles), np.cos(angles))
+        if close(table, waves, 2e-2) or _starts_with(embedding, waves):
+            return Frequencies(rates, rates[is_sine][:pairs], rates[~is_sine][:pairs])
+    return None
+
+
+def _starts_with(embedding: Embedding, waves: Array) -> bool:
+    """Whether the first columns are these waves and not the paper's, and every later pair is some sine and cosine.
+
+    Frequencies that grow from column to column are soon lost in rounding, so only the first can be read.
+    """
+    table = embedding.table[0]
+    first, papers = table[:, :4], embedding.papers_table[: len(table), :4]
+    radii = np.hypot(table[:, 0:-1:2], table[:, 1::2])
+    return close(radii, 1) and close(first, waves[:, :4], 2e-2) and not close(first, papers, 2e-2)
+
+
+def _other_base(frequencies: Frequencies) -> float | None:
+    """The b for which pair i has the frequency 1/b^(2i/d_model), if somebody may have written that number.
+
+    A wrong factor in the exponent also changes b: to 100 if it is a half, to a power of 10000 if it is whole, and
+    otherwise to a number that is not round.
+    """
+    sines, d_model = frequencies.of_sines, len(frequencies.by_column)
+    if len(sines) < 2 or not 1e-9 < sines[1] < 1:
+        return None
+    base = float(sines[1]) ** (-d_model / 2)
+    fits = close(sines, base ** (-2 * np.arange(len(sines)) / d_model), 1e-3)
+    if not fits or not close(frequencies.of_cosines, sines, 2e-3):
+        return None
+    written = round(base) if base < 10000 else float(f"{base:.3g}")
+    factor = log(base, 10000)
+    is_factor = isclose(factor, 0.5, rel_tol=1e-4) or isclose(factor, round(factor), rel_tol=1e-4)
+    return written if isclose(base, written, rel_tol=1e-4) and not is_factor else None
+
+
+pe_concatenated = Cause(
+    "pe-concatenated",
+    "variant",
+    summary="The sines fill one half of the width and the cosines the other, at the paper's frequencies or "
+    "tensor2tensor's.",
+    help="to match the paper, put sines in the even columns and cosines in the odd ones.",
+    wrong="pe = torch.cat([angles.sin(), angles.cos()], dim=-1)",
+    right="pe = torch.stack([angles.sin(), angles.cos()], dim=-1).flatten(-2)",
+)
+
+
+def _in_halves(angles: Array) -> Array:
+    return np.concatenate([np.sin(angles[:, 0::2]), np.cos(angles[:, 1::2])], axis=-1)
+
+
+pe_concatenated.deviation("positions", "puts the sines in one half and the cosines in the other", waves=_in_halves)
+pe_concatenated.deviation(
+    "positions",
+    "puts the sines in one half and the cosines in the other, at tensor2tensor's frequencies",
+    frequencies=lambda d: 10000.0 ** (-(np.arange(d) // 2) / (d // 2 - 1)),
+    waves=_in_halves,
+)
+
+
+@pe_concatenated.recogniser(*TABLE_CLAUSES)
+def _is_in_halves(embedding: Embedding) -> Sign | None:
+    papers, pairs = embedding.papers_table, embedding.d_model // 2
+    tensor2tensor = np.arange(len(papers))[:, None] * 10000.0 ** (-np.arange(pairs) / max(pairs - 1, 1))
+    for halves in ([papers[:, 0::2], papers[:, 1::2]], [np.sin(tensor2tensor), np.cos(tensor2tensor)]):
+        if (encoding := np.hstack(halves)).shape == papers.shape and embedding.adds(encoding):
+            return pictured(embedding, embedding.table_place, "puts all the sines before all the cosines.")
+    return None
+
+
+pe_exponent = Cause(
+    "pe-exponent",
+    "fault",
+    summary="The sinusoids' exponent is wrong: the index is doubled twice, or a pair's frequencies differ.",
+    help="give columns 2i and 2i+1 the same angle, pos / 10000^(2i/d_model).",
+    wrong="angles = pos / 10000 ** (2 * torch.arange(0, d_model, 2) / d_model)",
+    right="angles = pos / 10000 ** (torch.arange(0, d_model, 2) / d_model)",
+)
+# Each takes the columns' numbers, and gives d_model times the power of 10000.
+WRONG_EXPONENTS: dict[str, Map] = {
+    "uses the exponent 4i/d_model": lambda column: 4 * (column // 2),
+    "uses the exponent i/d_model": lambda column: column // 2,
+    "gives column j the exponent 2j/d_model": lambda column: 2 * column,
+    "gives column j the exponent j/d_model": lambda column: column,
+}
+
+
+def _frequencies(exponent: Map, d_model: int) -> Array:
+    rates: Array = 10000.0 ** (-exponent(np.arange(d_model)) / d_model)
+    return rates
+
+
+for says, exponent in WRONG_EXPONENTS.items():
+    pe_exponent.deviation(
+        "positions",
+        f"{says}; the paper gives columns 2i and 2i+1 the exponent 2i/d_model",
+        frequencies=partial(_frequencies, exponent),
+    )
+
+
+@pe_exponent.recogniser(*TABLE_CLAUSES)
+def _has_other_frequencies(embedding: Embedding) -> Sign | None:
+    frequencies = _read_frequencies(embedding)
+    if not frequencies or _other_base(frequencies):
+        return None
+    papers, formula = oracle.frequencies(embedding.d_model), embedding.formula
+    if close(frequencies.of_sines, papers[1::2], 1e-3):
+        place = formula.exponent_of_cosines
+    elif close(frequencies.of_sines, papers[1::2] ** 2, 1e-3):
+        place = formula.doubling
+    else:
+        place = formula.exponent
+    found, wanted = (", ".join(f"{rate:.3g}" for rate in rates[:4]) for rates in (frequencies.by_column, papers))
+    return pictured(embedding, place, f"gives its first columns the frequencies {found}; the paper's are {wanted}.")
+
+
+pe_base = Cause(
+    "pe-base",
+    "fault",
+    summary="The sinusoids' base is not 10000.",
+    help="use 10000 as the base of the wavelengths.",
+    wrong="angles = pos / 1000 ** (torch.arange(0, d_model, 2) / d_model)",
+    right="angles = pos / 10000 ** (torch.arange(0, d_model, 2) / d_model)",
+)
+pe_base.family(
+    "positions",
+    lambda base: (
+        f"uses the base {float(f'{base:.3g}'):.0f}, not 10000",
+        {"frequencies": lambda d: base ** (-2 * (np.arange(d) // 2) / d)},
+    ),
+    low=2,
+    high=1e10,
+)
+
+
+@pe_base.recogniser(*TABLE_CLAUSES)
+def _has_other_base(embedding: Embedding) -> Sign | None:
+    if (frequencies := _read_frequencies(embedding)) and (base := _other_base(frequencies)):
+        return pictured(embedding, embedding.formula.base, f"has sinusoids of base {base:.0f}, not 10000.")
+    return None
+
+
+@unexplained.recogniser(*TABLE_CLAUSES)
+def _is_no_table_of_waves(embedding: Embedding) -> Sign:
+    table = embedding.table[0]
+    sines_are_right = close(table[:, 0::2], embedding.papers_table[: len(table), 0::2])
+    has_no_cosines = sines_are_right and close(table[:, 1::2], table[:, 0:-1:2])
+    what = "the odd columns hold sines, not cosines" if has_no_cosines else "they are not the paper's sinusoids"
+    place = embedding.formula.cosines if sines_are_right else embedding.formula.sines
+    return pictured(embedding, place, f"first differs at the positions: {what}.")

@@ -1,0 +1,119 @@
+"""Causes in a whole stack: shared parameters, a final norm, and a decoder that misses the encoder's output."""
+
+from collections.abc import Iterator
+from itertools import combinations, combinations_with_replacement, product
+
+from attnspec.causes.cause import Cause, Sign
+from attnspec.causes.projections import cross_attention_wiring
+from attnspec.parts.layers import Layer, Stack, Sublayer
+
+
+def _twins(first: Layer, second: Layer) -> list[tuple[Sublayer, Sublayer]]:
+    """The pairs of sub-layers that have the same parameters: within one layer, or of one kind across two."""
+    return [
+        (a, b)
+        for a, b in _pairs(first, second)
+        if a.parameters and a.parameters == b.parameters and (first is second or a.kind == b.kind)
+    ]
+
+
+def _pairs(first: Layer, second: Layer) -> Iterator[tuple[Sublayer, Sublayer]]:
+    return combinations(first.sublayers, 2) if first is second else product(first.sublayers, second.sublayers)
+
+
+attention_shared = Cause(
+    "attention-shared",
+    "fault",
+    summary="One module serves both self-attention and cross-attention.",
+    help="build a second attention module for the cross-attention.",
+    wrong="x = self.norm_1(x + self.attention(x, x, x))\nx = self.norm_2(x + self.attention(x, memory, memory))\n",
+    right="x = self.norm_1(x + self.self_attention(x, x, x))\n"
+    "x = self.norm_2(x + self.cross_attention(x, memory, memory))\n",
+)
+attention_shared.deviation(
+    "cross_attention", "uses self-attention's weights twice", cross=lambda x, memory, own, _: (x, memory, memory, own)
+)
+
+
+@attention_shared.recogniser("stack.own-parameters", alongside=True)
+def _repeats_within_a_layer(stack: Stack) -> Iterator[Sign]:
+    for layer in stack.layers:
+        for a, b in _twins(layer, layer):
+            yield Sign(b.places.shared(b.places.call), f"uses one module for its {a.kind} and its {b.kind}.")
+
+
+layers_shared = Cause(
+    "layers-shared",
+    "fault",
+    summary="One layer object is repeated, so every layer has the same weights.",
+    help="build a new layer, or a deep copy, for each place in the stack.",
+    wrong="self.layers = nn.ModuleList([EncoderLayer(d_model)] * N)",
+    right="self.layers = nn.ModuleList(EncoderLayer(d_model) for _ in range(N))",
+)
+
+
+@layers_shared.recogniser("stack.own-parameters", alongside=True)
+def _repeats_across_layers(stack: Stack) -> Iterator[Sign]:
+    for (i, first), (j, second) in combinations(enumerate(stack.layers, 1), 2):
+        for _, twin in _twins(first, second)[:1]:
+            is_whole = all(
+                a.parameters == b.parameters for a, b in zip(first.sublayers, second.sublayers, strict=False)
+            )
+            place = twin.places.shared(second.place if is_whole else twin.places.call)
+            yield Sign(place, f"has the same parameters in layers {i} and {j}.")
+
+
+norm_shared = Cause(
+    "norm-shared",
+    "fault",
+    summary="One norm's gain and bias serve several sub-layers.",
+    help="build one LayerNorm for each sub-layer.",
+    wrong="x = self.norm(x + self.attention(x))\nx = self.norm(x + self.feed_forward(x))\n",
+    right="x = self.norm_1(x + self.attention(x))\nx = self.norm_2(x + self.feed_forward(x))\n",
+)
+norm_shared.deviation("layer", "uses the first norm for every sub-layer", norms=lambda norms: norms[:1] * len(norms))
+
+
+@norm_shared.recogniser("stack.own-parameters")
+def _repeats_a_norm(stack: Stack) -> Sign | None:
+    """A norm that is shared along with a sub-layer, or by the same line as one, is no second mistake."""
+    reported = {sign.place for sign in _repeats_across_layers(stack)}
+    for first, second in combinations_with_replacement(stack.layers, 2):
+        if _twins(first, second) or (first is second and first.is_parallel):
+            continue
+        for a, b in _pairs(first, second):
+            is_shared = a.norm_parameters and a.norm_parameters == b.norm_parameters
+            if is_shared and (place := b.places.norm_shared()) not in reported:
+                return Sign(place, "uses one norm, with one gain and bias, for several sub-layers.")
+    return None
+
+
+final_norm = Cause(
+    "final-norm",
+    "variant",
+    summary="A norm follows the last layer of a stack.",
+    help="to match the paper, return the last layer's output as it is.",
+    wrong="return self.norm(self.layers(x))",
+    right="return self.layers(x)",
+)
+
+
+@final_norm.recogniser("stack.no-final-norm")
+def _ends_in_a_norm(stack: Stack) -> Sign:
+    return Sign(stack.final_norm or stack.place, "has a norm after its last layer.")
+
+
+@cross_attention_wiring.recogniser("stack.cross-attention")
+def _reads_another_memory(stack: Stack) -> list[Sign]:
+    says = "gives its cross-attention something else than the encoder's output."
+    return [Sign(memory.place, says) for memory in stack.memories if not memory.is_encoders_output][:1]
+
+
+@cross_attention_wiring.recogniser("stack.cross-attention")
+def _has_no_cross_attention(stack: Stack) -> Sign:
+    layer = next(layer for layer in stack.layers if all(s.kind != "cross-attention" for s in layer.sublayers))
+    attentions = [sublayer for sublayer in layer.sublayers if sublayer.kind == "self-attention"]
+    # A second self-attention is the one that was meant to read the encoder's output.
+    suspect = attentions[-1] if len(attentions) > 1 else layer.sublayers[-1]
+    says = "never attends to the encoder's output."
+    return Sign(suspect.places.call, says, unless=("qkv-mixed-up", "cross-attention-wiring"))

@@ -1,0 +1,153 @@
+"""Find the feed-forward networks in a recorded pass, however they are written, and measure them."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from torch import nn
+
+from attnspec.observe.blocks import Block, end_of_run
+from attnspec.observe.norms import norm_input
+from attnspec.parts.feed_forwards import FeedForward, Stage
+from attnspec.subject import Place
+from attnspec.trace.flow import call_of, nearest
+from attnspec.trace.frames import Call, common
+from attnspec.trace.graph import ACTIVATIONS, Gather, Graph, array, dominator, is_choice, is_dense, settled, upstream
+from attnspec.trace.source import assignment, methods
+from attnspec.trace.tape import MOVES, Node
+
+
+def find_mixtures(graph: Graph) -> Iterator[Block]:
+    """A mixture of experts is one block, from its router's input to its last sequence of the same width."""
+    for call in graph.routers:
+        nodes = [node for node in graph.live if call in node.call.chain()]
+        given = dominator(parent for node in nodes for parent in node.live_parents if parent not in nodes)
+        if not given or not (start := graph.origin(given)):
+            continue
+        if ends := [node for node in nodes if graph.axes(node) and node.shape[-1] == given.shape[-1]]:
+            choice = next(node for node in graph.tape.nodes if is_choice(node) and call in node.call.chain())
+            yield Block(graph, "mixture", start, graph.origin(ends[-1]) or ends[-1], choice.parents[0], call)
+
+
+def find_feed_forwards(graph: Graph, taken: set[Node]) -> list[Block]:
+    """`taken` holds the steps of other blocks. A network that is run on each position or sample in turn counts once."""
+    return list({(block.start, block.identity, block.key.place): block for block in _networks(graph, taken)}.values())
+
+
+def _networks(graph: Graph, taken: set[Node]) -> Iterator[Block]:
+    """Two or more linear maps in a row, or side by side under a gate, which end at the width where they began."""
+    starts: dict[Node, Node | None] = {}  # for each map of an unfinished network, the sequence where that began
+    finished: set[Node] = set()
+    for node in graph.live:
+        if node in taken or node in finished or graph.is_routed(node) or not (is_dense(node) or _is_final_gate(node)):
+            continue
+        earlier = upstream(node.live_parents, lambda other: is_dense(other) or other in taken)
+        if not all(other in starts for other in earlier):
+            if is_dense(node):
+                starts[node] = graph.origin(node.live_parents[0])
+        elif is_dense(node) or len(earlier) > 1:
+            start, *other_starts = {starts[other] for other in earlier}
+            starts[node] = start = None if other_starts else start
+            last = _last_step(node, taken)
+            if start and (end := _end(graph, start, last, taken)):
+                steps = graph.between([start], [node])
+                starts = {step: its_start for step, its_start in starts.items() if step not in steps}
+                finished.update(graph.between([node], [last]))
+                yield Block(graph, "feed-forward", start, end, node, common(*(s.call for s in steps if is_dense(s))))
+
+
+def _end(graph: Graph, start: Node, last: Node, taken: set[Node]) -> Node | None:
+    """The network's output, if it can end with this step."""
+    end = graph.as_sequence(last)
+    if not end or _leads_to_gate(last, taken) or _leads_to_more_maps(last, taken):
+        return None
+    return (graph.origin(end) or end) if graph.sequence(start).shape == graph.sequence(end).shape else None
+
+
+def _last_step(key: Node, taken: set[Node]) -> Node:
+    """Go past any activation, and past any square map that follows at once, since two linear maps are one."""
+    last = settled(key)
+    match end_of_run(last, {"dropout"}).children:
+        case [child] if is_dense(child) and child not in taken and child.shape == last.shape:
+            if not _leads_to_gate(child, taken):
+                return _last_step(child, taken)
+    last = end_of_run(last, ACTIVATIONS | {"dropout"})
+    while last.op == "dropout":
+        last = last.live_parents[0]
+    return last
+
+
+def _leads_to_more_maps(last: Node, taken: set[Node]) -> bool:
+    """Whether it leads only into maps that come back to this width. Such a chain is one network."""
+    node = last
+    while len(node.children) == 1 and (node := node.children[0]) not in taken:
+        if is_dense(node) and node.shape == last.shape:
+            return True
+        if not (is_dense(node) or node.op in MOVES | ACTIVATIONS):
+            break
+    return False
+
+
+def _leads_to_gate(node: Node, taken: set[Node]) -> bool:
+    """Whether it goes on to be multiplied with another branch."""
+    onward = (child for child in node.children if child not in taken and not is_dense(child))
+    return any(child.op == "mul" if len(child.live_parents) > 1 else _leads_to_gate(child, taken) for child in onward)
+
+
+def _is_final_gate(node: Node) -> bool:
+    """A product of two branches that goes into a sum, with no map after it."""
+    if node.op != "mul" or len(node.live_parents) < 2:
+        return False
+    readers = end_of_run(node, {"dropout"}).children
+    return bool(readers) and all(reader.op == "add" and len(reader.live_parents) > 1 for reader in readers)
+
+
+def observe_feed_forward(block: Block) -> FeedForward:
+    graph, key = block.graph, block.key
+    first_maps = [settled(node) for node in upstream(key.live_parents, is_dense)]
+    hidden = key.live_parents[0] if is_dense(key) else key
+    activation = _stage(block, first_maps, hidden)
+    return FeedForward(
+        input=graph.random.standard_normal(graph.sequence(block.start).shape),
+        run=graph.function(block.start, block.end),
+        between_maps=activation,
+        after_maps=_stage(block, [settled(key)], block.end),
+        is_gated=activation.width > hidden.value.numel(),
+        has_norm=any(norm_input(graph, node) for node in graph.between(first_maps, [hidden])),
+    )
+
+
+def _stage(block: Block, starts: list[Node], end: Node) -> Stage:
+    graph, width = block.graph, sum(node.value.numel() for node in starts)
+    inputs = Gather(starts, np.arange(width))
+    first_step = next((node for node in graph.between(starts, [end]) if node.op not in MOVES), block.key)
+    return Stage(
+        place=_line_in_network(first_step, block),
+        width=width,
+        run=lambda numbers: array(graph.replay(inputs.scatter(numbers), [end])[0]).ravel(),
+    )
+
+
+def _line_in_network(node: Node, network: Block) -> Place:
+    """The line in the network's own class, not in an activation's; or where an `nn.Sequential` is put together."""
+    owner = network.call.owner()
+    if isinstance(owner.module, nn.Sequential):
+        return _sequential_built_at(owner.module, owner, node.place)
+    place = node.place
+    for call in node.call.chain():
+        if call.module is owner.module:
+            return place
+        place = call.site
+    return node.place
+
+
+def _sequential_built_at(sequential: nn.Sequential, call: Call, otherwise: Place) -> Place:
+    """Where a subclass makes its maps, or where the module that holds a plain `nn.Sequential` gets it from."""
+    for file, method in methods(sequential):
+        last_statement = Place(call.name, file, method.body[-1].lineno)
+        return nearest(last_statement, call_of("Linear", "Conv1d")) or last_statement
+    for holder in (outer.module for outer in call.chain() if outer.module is not None):
+        for name, child in holder.named_children():
+            if child is sequential:
+                assigned = assignment(holder, name, otherwise)
+                return nearest(assigned, call_of("Sequential")) or assigned
+    return otherwise

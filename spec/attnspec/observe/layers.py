@@ -1,0 +1,186 @@
+"""Measure a layer: the values that enter and leave its own sub-layers and norms."""
+
+from dataclasses import replace
+from functools import partial
+from itertools import takewhile
+
+from attnspec.observe.blocks import Block, has_learned_factor
+from attnspec.observe.specimen import made_twice
+from attnspec.observe.wiring import LayerSteps, Step, Wiring, scope_of
+from attnspec.paper.tolerance import same
+from attnspec.parts.layers import Fate, Kind, Layer, Residual, Sublayer, SublayerPlaces
+from attnspec.subject import Place
+from attnspec.trace.errors import Unreadable
+from attnspec.trace.frames import Call, common, is_users
+from attnspec.trace.graph import is_dense, on_source_side
+from attnspec.trace.tape import Node
+
+
+def observe_layer(wiring: Wiring, steps: LayerSteps) -> Layer:
+    scope, x = scope_of(steps), steps[0].entry
+    extra_norms = [step.norm_on_branch.key.place for step in steps if step.norm_on_branch and step.norm_before]
+    sublayers = []
+    for previous, step in zip([None, *steps], steps, strict=False):
+        if previous and fate(wiring, x, step.entry) == "normalised":
+            extra_norms.append(step.entry.place)
+            x = step.entry
+        near = common(previous.block.call, step.block.call) if previous else scope
+        sublayers.append(_sublayer(wiring, step, x, scope, near))
+        x = step.result
+    owner = scope.owner()
+    return Layer(
+        place=owner.site if owner.site.file else sublayers[0].places.call,
+        sublayers=sublayers,
+        is_parallel=_is_parallel(wiring, steps),
+        extra_norms=extra_norms,
+        has_dropout=any(dropout.rate for dropout in wiring.run.tape.dropouts),
+    )
+
+
+def fate(wiring: Wiring, result: Node, entry: Node) -> Fate:
+    """What becomes of one step's result on its way to the next step's input."""
+    graph, output = wiring.graph, wiring.run.output
+    if graph.equal(result, entry):
+        return "passed on"
+    if (norm := norm_between(wiring, result, entry)) and graph.equal(norm.end, entry):
+        return "normalised"
+    way = graph.between([result], [entry])
+    _refuse_stray_maps(wiring, way)
+    if any(len(node.live_parents) > 1 for node in way):
+        return "blended" if any(map(has_learned_factor, way)) else "added to"
+    if way:
+        return "changed"
+    reaches_decoder = on_source_side(result) and not on_source_side(output) and output.follows(result)
+    return "used elsewhere" if reaches_decoder else "dropped"
+
+
+def norm_between(wiring: Wiring, start: Node, end: Node) -> Block | None:
+    return next((n for n in wiring.norms if wiring.graph.equal(n.start, start) and end.follows(n.end)), None)
+
+
+def _refuse_stray_maps(wiring: Wiring, way: list[Node]) -> None:
+    for node in way:
+        if is_dense(node) and node not in wiring.taken:
+            raise Unreadable(f"the linear map at {node.place.cited} is part of no attention or feed-forward")
+
+
+def _is_parallel(wiring: Wiring, steps: LayerSteps) -> bool:
+    """Whether it computes x + First(norm(x)) + Second(norm(x))."""
+    graph, x = wiring.graph, steps[0].entry
+    if len(steps) != 2 or not all(step.norm_before and graph.equal(step.entry, x) for step in steps):
+        return False
+    expected = graph.sequence(x) + sum(graph.sequence(step.block.end) for step in steps)
+    sums = (node for node in graph.live if node.op == "add" and node.follows(steps[-1].block.end))
+    return any(graph.axes(node) and same(graph.sequence(node), expected) for node in sums)
+
+
+def _sublayer(wiring: Wiring, step: Step, x: Node, scope: Call, near: Call) -> Sublayer:
+    """The call `scope` holds the whole layer, and `near` holds this sub-layer and the one before it."""
+    graph, block, norm = wiring.graph, step.block, step.norm_before or step.norm_after
+    _refuse_stray_maps(wiring, _beside_block(wiring, step, x))
+    branch = graph.between([block.end], [step.sum]) if step.sum else []
+    return Sublayer(
+        kind=_kind(step),
+        places=_places(wiring, step, x, scope, near),
+        x=graph.sequence(x),
+        input=graph.sequence(step.entry),
+        normed_input=graph.sequence(block.start) if step.norm_before else None,
+        output=graph.sequence(block.end),
+        normed_output=graph.sequence(step.norm_on_branch.end) if step.norm_on_branch else None,
+        residual=_residual(wiring, step, branch),
+        has_norm_after_sum=step.norm_after is not None,
+        input_depends_on_x=step.entry.follows(x),
+        is_mixture=block.kind == "mixture",
+        has_dropout_on_output=any(node.rate for node in branch),
+        has_dropout_on_sum=bool(_dropouts_on_sum(wiring, step)),
+        parameters=block.identity,
+        norm_parameters=norm.identity if norm else frozenset(),
+    )
+
+
+def _kind(step: Step) -> Kind:
+    if not step.is_attention:
+        return "feed-forward"
+    return "cross-attention" if step.memory else "self-attention"
+
+
+def _beside_block(wiring: Wiring, step: Step, x: Node) -> list[Node]:
+    """The steps on the way to a sum that was not found, or to a gate on the branch."""
+    graph, block = wiring.graph, step.block
+    if not step.sum:
+        return graph.between([block.end], [node for node in x.children if node.op == "add"])
+    gates = (node for node in graph.between([block.end], [step.sum]) if node.op == "mul" and node not in wiring.taken)
+    return graph.between([block.start], [factor for gate in gates for factor in gate.live_parents])
+
+
+def _total(step: Step) -> Node | None:
+    """The residual sum, with all that is done to it before the norm."""
+    return step.norm_after.start if step.sum and step.norm_after else step.second_sum or step.sum
+
+
+def _residual(wiring: Wiring, step: Step, branch: list[Node]) -> Residual | None:
+    graph, total = wiring.graph, _total(step)
+    if not (total and step.sum and step.skip):
+        return None
+    return Residual(
+        sum=graph.sequence(total),
+        skip=graph.sequence(step.skip) if graph.axes(step.skip) else None,
+        has_learned_factor=any(has_learned_factor(node) for node in (*branch, step.skip) if node not in wiring.taken),
+        has_third_term=any(len(node.live_parents) > 1 for node in graph.between([step.sum], [total])),
+        adds_skip_twice=step.second_sum is not None,
+    )
+
+
+def _dropouts_on_sum(wiring: Wiring, step: Step) -> list[Node]:
+    """On either side of the norm."""
+    after_norm = step.result.children if step.norm_after else []
+    before_norm = wiring.graph.between([step.sum], [total]) if step.sum and (total := _total(step)) else []
+    return [node for node in (*after_norm, *before_norm) if node.rate]
+
+
+def _places(wiring: Wiring, step: Step, x: Node, scope: Call, near: Call) -> SublayerPlaces:
+    block, norm = step.block, step.norm_before or step.norm_after
+    called = called_at(block.call, scope, block.key.place)
+    in_layer = replace(called, component=scope.owner().name)
+    nearby = (n for value in (step.result, x) for n in wiring.norms if wiring.graph.equal(n.start, value))
+    unused_norm = None if norm else next(filter(wiring.is_unused, nearby), None)
+    return SublayerPlaces(
+        call=called_at(block.call, near, block.key.place),
+        in_layer=in_layer,
+        sum=_sum_at(wiring, step, scope) or called,
+        dropout=next((node.place for node in _dropouts_on_sum(wiring, step)), in_layer),
+        unused_norm=called_at(unused_norm.call, scope, unused_norm.key.place) if unused_norm else None,
+        shared=partial(made_twice, block.call),
+        norm_shared=partial(_norm_shared_at, wiring, norm, scope) if norm else lambda: in_layer,
+    )
+
+
+def _sum_at(wiring: Wiring, step: Step, scope: Call) -> Place | None:
+    """The line of the residual sum, or one that is better than the sub-layer's call for a sum that is missing."""
+    if total := _total(step):
+        return total.place
+    if step.norm_after:
+        return step.norm_after.key.place
+    owner = step.block.call.owner()
+    for call in takewhile(lambda call: call is not scope, step.block.call.chain()):
+        caller = call.caller
+        is_in_wrapper = caller and caller.module not in (owner.module, scope.owner().module, None)
+        if caller and is_in_wrapper and is_users(caller.code.co_filename):
+            return call.site  # a module between the layer and its sub-layer is there to make the sum
+    has_no_layer = owner is scope.owner() and not step.norm_before and any([step] in stack for stack in wiring.stacks)
+    return owner.site if has_no_layer and owner.site.file else None
+
+
+def _norm_shared_at(wiring: Wiring, norm: Block, scope: Call) -> Place:
+    """A line of the innermost module that uses this norm twice, be it the layer or a part of it."""
+    earlier = [n for n in wiring.norms if n.key.number < norm.key.number and n.identity == norm.identity]
+    both = common(earlier[-1].call, norm.call) if earlier else scope
+    return made_twice(norm.call, called_at(norm.call, both if scope in both.chain() else scope, norm.key.place))
+
+
+def called_at(call: Call, scope: Call, own_line: Place) -> Place:
+    """The innermost line of `scope`'s module that leads to `call`. It is `own_line` if the call is that module's."""
+    module = scope.owner().module
+    if call.owner().module is module:
+        return own_line
+    return next((c.site for c in call.chain() if c.caller and c.caller.module is module), own_line)

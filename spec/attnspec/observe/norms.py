@@ -1,0 +1,117 @@
+"""Find the norms in a recorded pass, however they are written, and measure them."""
+
+from collections.abc import Iterator
+from functools import partial
+
+from torch import nn
+
+from attnspec.observe.blocks import Block, has_learned_factor
+from attnspec.parts.norms import Norm
+from attnspec.subject import Place
+from attnspec.trace.graph import Graph, array, dominator, is_dense, is_shift
+from attnspec.trace.source import assignment
+from attnspec.trace.tape import Node
+
+_TORCH_NORMS = frozenset({"layer_norm", "rms_norm", "batch_norm", "group_norm", "instance_norm", "normalize"})
+_STATISTICS = frozenset(
+    {"mean", "var", "std", "sum", "norm", "linalg_norm", "vector_norm", "linalg_vector_norm", "var_mean", "std_mean"}
+)
+_CASTS = frozenset({"to", "type_as", "type", "float"})
+
+
+def find_norms(graph: Graph, taken: set[Node]) -> Iterator[Block]:
+    """`taken` holds the steps that belong to other blocks."""
+    for node in graph.live:
+        if node in taken or graph.is_routed(node) or not (start := norm_input(graph, node)):
+            continue
+        if end := graph.as_sequence(_after_gain_and_bias(_end_of_module(graph, node))):
+            block = Block(graph, "norm", start, graph.origin(end) or end, node, node.call)
+            taken = taken | set(block.inside)
+            yield block
+
+
+def norm_input(graph: Graph, node: Node) -> Node | None:
+    """The sequence that this step normalises, if it is a norm's key step."""
+    if node.op in _TORCH_NORMS:
+        return _input_of_torchs_norm(graph, node)
+    if node.op == "tanh":  # Dynamic Tanh: gain · tanh(αx) + bias
+        scaled = node.live_parents[0]
+        is_dynamic = has_learned_factor(scaled) and _after_gain_and_bias(node) is not node
+        return graph.origin(scaled.live_parents[0]) if is_dynamic else None
+    if node.op in ("div", "mul") and len(node.live_parents) == 2:
+        return _divided_by_own_statistic(graph, node)
+    return None
+
+
+def _input_of_torchs_norm(graph: Graph, node: Node) -> Node | None:
+    given = node.live_parents[0]
+    start = _before_centring(graph, given) if node.op == "normalize" else graph.origin(given)
+    is_slice = start and graph.axes(given) and start.value.numel() > given.value.numel()
+    return given if is_slice else start
+
+
+def _divided_by_own_statistic(graph: Graph, quotient: Node) -> Node | None:
+    if not (start := dominator(quotient.live_parents)):
+        return None
+    steps = graph.between([start], [quotient])
+    is_softmax_or_gate = any(step.op == "exp" or is_dense(step) for step in steps)
+    if is_softmax_or_gate or not any(step.op in _STATISTICS for step in steps):
+        return None
+    return _before_centring(graph, start)
+
+
+def _before_centring(graph: Graph, node: Node) -> Node | None:
+    if is_shift(node):
+        node = dominator(node.live_parents) or node
+    return graph.origin(node)
+
+
+def _end_of_module(graph: Graph, key: Node) -> Node:
+    """In a module that is named a norm and reads one tensor, every later step is part of the norm, right or wrong."""
+    owner = key.call.owner()
+    if key.op in _TORCH_NORMS or "norm" not in owner.name.lower():
+        return key
+    inside = [node for node in graph.live if owner in node.call.chain()]
+    inputs = {parent for node in inside for parent in node.live_parents} - set(inside)
+    return inside[-1] if len(inputs) == 1 and all(node.call.owner() is owner for node in inside) else key
+
+
+def _after_gain_and_bias(node: Node) -> Node:
+    """Go past the factors, terms and casts that follow. After a learned one, stay within its module."""
+    while len(node.children) == 1 and _is_gain_bias_or_cast(child := node.children[0]):
+        if any(constant.learned for constant in node.constants) and child.call.owner() is not node.call.owner():
+            break
+        node = child
+    return node
+
+
+def _is_gain_bias_or_cast(node: Node) -> bool:
+    by_vectors = all(sum(side > 1 for side in constant.shape) <= 1 for constant in node.constants)
+    return len(node.live_parents) == 1 and (node.op in _CASTS or (node.op in ("mul", "add", "addcmul") and by_vectors))
+
+
+def observe_norm(block: Block) -> Norm:
+    graph, module = block.graph, block.call.owner().module
+    statistic = next((node for node in reversed(block.inside) if node.op in _STATISTICS), block.key)
+    is_built_for_several_axes = isinstance(module, nn.LayerNorm) and len(module.normalized_shape) > 1
+    return Norm(
+        place=block.key.place,
+        op=block.key.op,
+        input=graph.random.standard_normal(graph.sequence(block.start).shape),
+        run=graph.function(block.start, block.end),
+        parameters=[array(parameter.value).ravel() for parameter in block.weights],
+        statistics_at=_built_at(block) if is_built_for_several_axes else statistic.place,
+        built_at=partial(_built_at, block),
+    )
+
+
+def _built_at(norm: Block) -> Place:
+    """The line that builds a norm's module; or the norm's own line, if it is written out in a layer."""
+    owner = norm.call.owner()
+    if any(is_dense(node) for node in norm.graph.live if owner in node.call.chain()):
+        return norm.key.place
+    for holder in (call.module for call in owner.chain() if call.module is not None):
+        for name, child in holder.named_children():
+            if any(module is owner.module for module in child.modules()):
+                return assignment(holder, name, norm.key.place)
+    return norm.key.place
