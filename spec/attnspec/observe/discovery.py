@@ -5,16 +5,8 @@ from torch import nn
 from attnspec.observe.sites import Mix, Site
 from attnspec.trace.errors import Mismatch, Unreadable
 from attnspec.trace.frames import Call, common
-from attnspec.trace.graph import (
-    ACTIVATIONS,
-    Graph,
-    contraction,
-    is_dense,
-    is_product,
-    on_source_side,
-    settled,
-    upstream,
-)
+from attnspec.trace.graph import ACTIVATIONS, Graph, is_dense, is_product, on_source_side, settled, upstream
+from attnspec.trace.products import contraction
 from attnspec.trace.tape import MOVES, Node
 
 

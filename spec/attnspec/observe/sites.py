@@ -17,10 +17,8 @@ from attnspec.trace.errors import Unreadable
 from attnspec.trace.frames import Call, common
 from attnspec.trace.graph import (
     ACTIVATIONS,
-    Contraction,
     Gather,
     Graph,
-    contraction,
     dominator,
     is_dense,
     is_product,
@@ -29,6 +27,7 @@ from attnspec.trace.graph import (
     settled,
     upstream,
 )
+from attnspec.trace.products import Contraction, contraction
 from attnspec.trace.tape import MOVES, Node
 
 NOWHERE = -1  # the label of a row that belongs to no one position

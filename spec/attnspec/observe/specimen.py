@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from copy import copy
 from dataclasses import dataclass, field
 from functools import cached_property
+from operator import delitem, setitem
 from types import ModuleType
 from typing import Any
 
@@ -13,6 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from attnspec.observe.discovery import find_sites
+from attnspec.observe.members import made_twice as made_twice
+from attnspec.observe.members import members as members
 from attnspec.observe.miscalls import missing_return
 from attnspec.observe.padding import padding_of
 from attnspec.observe.sites import Site
@@ -20,11 +23,9 @@ from attnspec.paper.cases import VECTORS, Scenario, Sizes, case
 from attnspec.paper.oracle import Array
 from attnspec.subject import Place
 from attnspec.trace.errors import Unreadable, as_seen
-from attnspec.trace.frames import Call
 from attnspec.trace.graph import Graph
 from attnspec.trace.lines import Lines
 from attnspec.trace.remedies import HALVES, Lenient
-from attnspec.trace.source import assignment, behind
 from attnspec.trace.stand_ins import STAND_INS
 from attnspec.trace.tape import Node, Tape, tensors_in
 
@@ -54,67 +55,20 @@ class Recipe:
 
 @contextmanager
 def _set(holder: Any, name: str, value: object) -> Iterator[None]:
-    def put(item: object) -> None:
-        if isinstance(holder, dict):
-            holder.pop(name) if item is _UNSET else holder.update({name: item})
-        else:
-            delattr(holder, name) if item is _UNSET else setattr(holder, name, item)
-
+    """Give an attribute or an item a value for a while."""
     holder = vars(holder) if isinstance(holder, ModuleType) else holder  # asking a module may import a package
-    old = holder.get(name, _UNSET) if isinstance(holder, dict) else getattr(holder, name, _UNSET)
-    put(value)
+    if isinstance(holder, dict):
+        old, put, remove = holder.get(name, _UNSET), setitem, delitem
+    else:
+        old, put, remove = getattr(holder, name, _UNSET), setattr, delattr  # type: ignore[assignment]
+    put(holder, name, value)
     try:
         yield
     finally:
-        put(old)
-
-
-def members(root: object) -> Iterator[tuple[nn.Module, str, nn.Module | Tensor]]:
-    """Every module and tensor that a module holds, registered or not, with its owner and attribute."""
-    pending, seen = [root] if isinstance(root, nn.Module) else [], set()
-    while pending:
-        owner = pending.pop()
-        if id(owner) in seen:
-            continue
-        seen.add(id(owner))
-        plain = {name: value for name, value in vars(owner).items() if name not in _MODULE_FIELDS}
-        for name, value in (
-            *owner._modules.items(),
-            *owner._parameters.items(),
-            *owner._buffers.items(),
-            *plain.items(),
-        ):
-            for member in _held(value):
-                yield owner, name, member
-                if isinstance(member, nn.Module):
-                    pending.append(member)
-
-
-_MODULE_FIELDS = frozenset(vars(nn.Module()))
-
-
-def _held(value: object) -> Iterator[nn.Module | Tensor]:
-    if isinstance(value, nn.Module | Tensor):
-        yield value
-    elif isinstance(value, list | tuple | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _held(item)
-
-
-def made_twice(call: Call, otherwise: Place) -> Place:
-    """The line that put one of the modules around this call in a second place, if any did."""
-    modules = [c.module for c in call.chain() if c.module is not None]
-    held = list(members(modules[-1])) if modules else []
-    for module in reversed(modules):
-        if module is not modules[0] and all(member is not modules[0] for *_, member in members(module)):
-            continue  # a wrapper that was handed a function
-        holders = [(owner, name) for owner, name, member in held if member is module]
-        if len(holders) > 1:
-            owner, name = holders[-1]
-            while isinstance(owner, nn.ModuleList | nn.Sequential) and any(member is owner for *_, member in held):
-                owner, name = next((o, n) for o, n, member in held if member is owner)
-            return behind(assignment(owner, name, otherwise), r"\] ?\* ?\w|\w ?\* ?\[|\bfor\b")
-    return otherwise
+        if old is _UNSET:
+            remove(holder, name)
+        else:
+            put(holder, name, old)
 
 
 def _enliven(module: object) -> None:
@@ -131,7 +85,7 @@ def _enliven(module: object) -> None:
 
 
 class TooLarge(Exception):
-    pass
+    """The component would have more parameters than a check allows."""
 
 
 @contextmanager
@@ -272,29 +226,26 @@ class Pass:
 
     def __init__(self, specimen: Specimen, call: Callable[..., Any], inputs: dict[str, Array], seed: int) -> None:
         self.error: Exception | None = None
-        self.inputs, self.tape = inputs, Tape(specimen.name).start(call)
+        self.inputs, self.tape = inputs, Tape(specimen.name)
         self.graph = Graph(self.tape, specimen.sizes, specimen.located)
         self.results: list[Node] = []
         self.module = specimen.module
         with specimen.conditions(seed):
             self.tensors = as_tensors(inputs, wanted_by(call))
-            for name, tensor in self.tensors.items():
-                self.tape.add_input(name, tensor)
             try:
-                with self.tape:
-                    result = call(specimen.module, **self.tensors)
-                self.results = [self.tape.node(tensor) for tensor in tensors_in(result)]
-            except Exception as error:
+                self.results = self.tape.record(call, specimen.module, **self.tensors).results
+            except Exception as error:  # the user's code may raise anything
                 self.error = as_seen(error)
-        if "None" in str(self.error) or not (self.error or self.results):
+        may_have_met_none = isinstance(self.error, TypeError | AttributeError) if self.error else not self.results
+        if may_have_met_none:
             self.error = missing_return(self.tape.stack, self.error) or self.error
 
     @cached_property
     def output(self) -> Node:
         """Of all that the call returned, the value that the most work went into."""
         live = [node for node in self.results if node.roots and node.shape]
-        losses = (self.graph.last_sequence(node) for node in self.results)
-        live = live or [node for node in losses if node]  # if it returns just a loss or ids, what they are taken of
+        if not live:  # it returns just a loss or ids, so take what they are computed from
+            live = list(filter(None, map(self.graph.last_sequence, self.results)))
         if not live:
             raise Unreadable("it returned no tensor that is computed from its input")
         sequences = [node for node in live if self.graph.axes(node) or len(node.shape) == 2] or live
@@ -314,10 +265,10 @@ class Pass:
 
     def place(self) -> Place:
         """The outermost line of the user's."""
-        calls = (call for node in self.tape.nodes for call in node.call.chain() if call.caller is self.tape.stack.root)
-        call = next(calls, None)
         if code := getattr(self.module, "__code__", None):
             return Place(self.tape.name, code.co_filename, code.co_firstlineno)
-        if call is None or not (call.code.co_filename and any(n.place.file for n in self.tape.nodes)):
-            return self.tape.stack.root.site
+        root = self.tape.stack.root
+        call = next((call for node in self.tape.nodes for call in node.call.chain() if call.caller is root), None)
+        if call is None or not any(node.place.file for node in self.tape.nodes):
+            return root.site
         return Place(call.name, call.code.co_filename, call.code.co_firstlineno)

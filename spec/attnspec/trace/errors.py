@@ -6,8 +6,7 @@ from types import FrameType
 from attnspec.confinement import may_be_refusal
 from attnspec.loader import AbsentError
 from attnspec.subject import Place
-from attnspec.trace.frames import raised_at, users_frames
-from attnspec.trace.source import text_at
+from attnspec.trace.frames import is_raised_by_user, raised_at, users_frames
 
 
 class Unreadable(Exception):
@@ -41,7 +40,7 @@ def as_seen(error: Exception) -> Exception:
 
 def is_refusal(error: BaseException) -> bool:
     """The author's own `assert` or `raise`: a stated limit, and no fault."""
-    return isinstance(error, AssertionError) or text_at(raised_at(error, "")).lstrip().startswith("raise")
+    return isinstance(error, AssertionError) or is_raised_by_user(error)
 
 
 def is_obstacle(error: BaseException) -> bool:

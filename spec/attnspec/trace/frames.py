@@ -3,10 +3,11 @@
 import sys
 import sysconfig
 from collections.abc import Iterator
+from dis import opmap
 from functools import cache, lru_cache
 from pathlib import Path
 from traceback import walk_tb
-from types import CodeType, FrameType
+from types import CodeType, FrameType, TracebackType
 
 import torch
 from torch import nn
@@ -80,19 +81,24 @@ class Call:
 class Stack:
     """Gives the current call. Frames are kept alive, so one frame is one Call."""
 
-    def __init__(self, outermost: FrameType, name: str, adapter: object) -> None:
+    def __init__(self, name: str) -> None:
+        self.root = Call(sys._getframe(), None, Place(name))  # stands for whatever calls the user's code
+        self._calls = {self.root.frame: self.root}
+        self._adapter: object = None
+
+    def start(self, outermost: FrameType, adapter: object) -> None:
+        """The search for callers ends at `outermost`, and passes over the function `adapter`."""
+        self._calls[outermost] = self.root
         self._adapter = getattr(adapter, "__code__", None)
-        self.root = Call(outermost, None, Place(name))
-        self._calls = {outermost: self.root}
 
     @property
     def calls(self) -> list[Call]:
-        return list(self._calls.values())
+        return list(dict.fromkeys(self._calls.values()))
 
     def ended(self, error: BaseException | None) -> list[Call]:
         """The calls that this error did not cut short."""
         cut = {frame for frame, _ in walk_tb(error.__traceback__)} if error else set()
-        return [call for frame, call in self._calls.items() if frame not in cut]
+        return [call for call in self.calls if call.frame not in cut]
 
     def here(self) -> tuple[Call, Place]:
         return self._at(sys._getframe(1))
@@ -119,16 +125,26 @@ def users_frames(error: BaseException) -> list[tuple[FrameType, int]]:
     return [(frame, line) for frame, line in walk_tb(error.__traceback__) if is_users(frame.f_code.co_filename)]
 
 
+def _users_innermost(error: BaseException) -> TracebackType | None:
+    found, trace = None, error.__traceback__
+    while trace:
+        found = trace if is_users(trace.tb_frame.f_code.co_filename) else found
+        trace = trace.tb_next
+    return found
+
+
 def raised_at(error: BaseException, name: str) -> Place:
     """The user's innermost expression in a traceback."""
-    place, trace = Place(name), error.__traceback__
-    while trace:
-        code = trace.tb_frame.f_code
-        if is_users(code.co_filename):
-            component = _component(code, _module_of(trace.tb_frame))
-            place = Place(component, code.co_filename, trace.tb_lineno, _spans(code)[trace.tb_lasti // 2])
-        trace = trace.tb_next
-    return place
+    if not (trace := _users_innermost(error)):
+        return Place(name)
+    code, module = trace.tb_frame.f_code, _module_of(trace.tb_frame)
+    return Place(_component(code, module), code.co_filename, trace.tb_lineno, _spans(code)[trace.tb_lasti // 2])
+
+
+def is_raised_by_user(error: BaseException) -> bool:
+    """Whether the user's innermost frame stopped at a `raise` of its own."""
+    trace = _users_innermost(error)
+    return trace is not None and trace.tb_frame.f_code.co_code[trace.tb_lasti] == opmap["RAISE_VARARGS"]
 
 
 def common(*calls: Call) -> Call:

@@ -1,11 +1,9 @@
 """Questions about a tape's graph: which values are sequences, what is a matrix product, where each number went."""
 
-import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import takewhile
-from math import prod
 
 import numpy as np
 import torch
@@ -15,13 +13,12 @@ from attnspec.paper.cases import SOURCE_SIDE, Sizes
 from attnspec.paper.oracle import Array
 from attnspec.trace.errors import Mismatch, Unreadable
 from attnspec.trace.frames import Call
-from attnspec.trace.tape import MOVES, REARRANGEMENTS, Node, Tape
+from attnspec.trace.tape import Node, Tape
+from attnspec.trace.vocabulary import ACTIVATIONS as ACTIVATIONS
+from attnspec.trace.vocabulary import MOVES, REARRANGEMENTS
+from attnspec.trace.vocabulary import PRODUCTS as PRODUCTS
 
-PRODUCTS = frozenset({"matmul", "bmm", "mm", "einsum", "baddbmm", "addmm", "linear", "conv1d", "tensordot"})
-_TOTALS = ("sum", "mean")
-ACTIVATIONS = frozenset(
-    "relu relu6 gelu silu elu selu celu leaky_relu prelu mish tanh sigmoid softplus hardtanh hardswish".split()
-)
+TOTALS = ("sum", "mean")
 
 
 def array(tensor: Tensor) -> Array:
@@ -36,7 +33,7 @@ def same(a: Array, b: Array) -> bool:
 
 def is_product(node: Node) -> bool:
     """A sum of products of two live values, as QKᵀ is."""
-    if node.op in _TOTALS and node.live_parents:
+    if node.op in TOTALS and node.live_parents:
         inner = node.live_parents[0]
         return inner.op == "mul" and len({parent.shape for parent in inner.live_parents}) == 2
     return node.op in PRODUCTS and len(node.live_parents) >= 2
@@ -96,66 +93,6 @@ def dominator(nodes: Iterable[Node]) -> Node | None:
 
 def on_source_side(node: Node) -> bool:
     return node.roots <= SOURCE_SIDE
-
-
-@dataclass
-class Contraction:
-    """A product as (G, M, C) × (G, N, C) → (G, M, N). The arrays hold flat positions in each of the three values."""
-
-    left: Node
-    right: Node
-    in_left: Array
-    in_right: Array
-    in_result: Array
-
-    def swapped(self) -> "Contraction":
-        return Contraction(self.right, self.left, self.in_right, self.in_left, self.in_result.swapaxes(1, 2))
-
-
-def contraction(node: Node) -> Contraction:
-    left, right = (node.live_parents[0] if node.op in _TOTALS else node).live_parents[-2:]
-    a, b, out = _subscripts(node, len(left.shape), len(right.shape))
-    # An axis of size 1 is broadcast, so it is as if the factor did not have it.
-    axes = [{x: n for x, n in zip(*pair, strict=True) if n > 1} for pair in ((a, left.shape), (b, right.shape))]
-    size = axes[0] | axes[1]
-    a, b, out = "".join(axes[0]), "".join(axes[1]), "".join(x for x in out if x in size)
-    groups = [x for x in out if x in a and x in b]
-    rows, columns = [x for x in out if x not in b], [x for x in out if x not in a]
-    summed = [x for x in a if x not in out]
-    lone = [x for x in set(a) ^ set(b) if x not in out]
-    if lone and any(n.op == "softmax" for n in upstream([left, right], lambda n: n.op == "softmax" or is_dense(n))):
-        raise Mismatch(node.place, "the weights and V are each summed over the keys on their own, and not together")
-    if set(summed) != set(b) - set(out) or prod(size[x] for x in out) != node.value.numel():
-        raise Unreadable(f"the product at {node.place.cited} is no plain matrix product")
-
-    def positions(labels: str, *sides: list[str]) -> Array:
-        flat = np.arange(prod(size[x] for x in labels)).reshape([size[x] for x in labels])
-        ordered = flat.transpose([labels.index(x) for side in sides for x in side])
-        return ordered.reshape([prod(size[x] for x in side) for side in sides])
-
-    return Contraction(
-        left,
-        right,
-        positions(a, groups, rows, summed),
-        positions(b, groups, columns, summed),
-        positions(out, groups, rows, columns),
-    )
-
-
-def _subscripts(node: Node, left: int, right: int) -> tuple[str, str, str]:
-    """The product in einsum's notation, with no ellipsis."""
-    if node.op in _TOTALS:
-        labels = "abcdefgh"[: max(left, right)]
-        axis = node.kwargs.get("dim", node.kwargs.get("axis", node.args[-1]))
-        if isinstance(axis, int):
-            return labels[-left:], labels[-right:], labels.replace(labels[axis], "")
-    equation = node.args[0] if node.op == "einsum" else "...mc,...cn->...mn"
-    terms = re.split(",|->", str(equation).replace(" ", ""))
-    if len(terms) != 3 or min(left, right) < 2 or node.op in (*_TOTALS, "linear", "conv1d", "tensordot"):
-        raise Unreadable(f"the product at {node.place.cited} is no plain matrix product")
-    widths = [rank - len(term.replace("...", "")) for term, rank in zip(terms, (left, right), strict=False)]
-    a, b, out = (t.replace("...", "012345"[6 - n :]) for t, n in zip(terms, (*widths, max(widths)), strict=True))
-    return a, b, out
 
 
 def _holds_several(module: nn.Module) -> bool:
@@ -269,7 +206,9 @@ class Graph:
         held = {node: torch.tensor(label).reshape(node.shape).double() for node, label in labels.items()}
 
         def read(node: Node) -> Tensor:
-            return held[node] if node in held else torch.full(node.shape, -1.0).double() if node.real else node.value
+            if node in held:
+                return held[node]
+            return torch.full(node.shape, -1.0).double() if node.real else node.value
 
         for node in self.between(labels, ends):
             if node.op in REARRANGEMENTS and (node.op != "setitem" or node.args[-1] in node.live_parents):
@@ -308,12 +247,8 @@ class Gather:
         pieces = list(pieces)
         nodes = list(dict.fromkeys(node for node, _ in pieces))
         offsets = dict(zip(nodes, np.cumsum([0] + [node.value.numel() for node in nodes]), strict=False))
-        if (
-            len({index.ndim for _, index in pieces}) == 1
-            and len({index.shape[1] for _, index in pieces}) > 1
-            and pieces[0][1].ndim == 2
-            and nodes[0].op not in PRODUCTS
-        ):
+        are_rows = all(index.ndim == 2 for _, index in pieces)
+        if are_rows and len({index.shape[1] for _, index in pieces}) > 1 and nodes[0].op not in PRODUCTS:
             raise Unreadable(f"the attention at {nodes[0].place.cited} is computed in pieces of different sizes")
         if len({index.shape[1:] for _, index in pieces}) != 1:
             raise Mismatch(nodes[0].place, "its heads differ in width")

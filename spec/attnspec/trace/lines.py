@@ -14,10 +14,8 @@ from attnspec.trace.frames import is_users
 class Lines:
     ran: set[tuple[str, int]] = field(default_factory=set)  # by file and line
     entered: set[CodeType] = field(default_factory=set)
-    given: set[tuple[CodeType, str]] = field(
-        default_factory=set
-    )  # the parameters that had a value, other than False or 0
-    off: set[tuple[CodeType, str]] = field(default_factory=set)  # those that were False or 0
+    given: set[tuple[CodeType, str]] = field(default_factory=set)  # parameters with a value but False or 0
+    off: set[tuple[CodeType, str]] = field(default_factory=set)  # parameters that were False or 0
 
     def add(self, other: "Lines") -> None:
         self.ran |= other.ran

@@ -14,7 +14,8 @@ from attnspec.trace.flow import Test, call_of, matches, nearest, trail
 from attnspec.trace.frames import Call
 from attnspec.trace.source import methods
 from attnspec.trace.syntax import Written, last_name, written_at
-from attnspec.trace.tape import MOVES, Node
+from attnspec.trace.tape import Node
+from attnspec.trace.vocabulary import MOVES
 
 
 def origin(node: Node) -> Place:

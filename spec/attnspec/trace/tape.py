@@ -1,6 +1,9 @@
-"""A record of one forward pass as a graph of values, any stretch of which can be run again on other values."""
+"""A record of torch code as a graph of values, any stretch of which can be run again on other values."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -8,25 +11,19 @@ from torch import Tensor, nn
 
 from attnspec.paper.cases import TOKENS, VECTORS
 from attnspec.subject import Place
+from attnspec.trace.errors import Unreadable, describe
 from attnspec.trace.frames import Call
 from attnspec.trace.remedies import Lenient
+from attnspec.trace.vocabulary import MOVES as MOVES
+from attnspec.trace.vocabulary import ORDERINGS, PICKS, einsum_name, spelling
+from attnspec.trace.vocabulary import RESHAPES as RESHAPES
+from attnspec.trace.writes import addresses, may_write, memory_of, on_a_copy, overwrite
 
-RESHAPES = frozenset({"view", "reshape", "view_as", "reshape_as", "flatten", "unflatten"})
-REARRANGEMENTS = RESHAPES | frozenset(
-    "transpose permute swapaxes swapdims movedim moveaxis T mT t squeeze unsqueeze expand expand_as broadcast_to "
-    "repeat repeat_interleave tile split split_with_sizes tensor_split chunk unbind cat stack hstack dstack vstack "
-    "getitem setitem narrow select index_select copy overwrite pad flip roll".split()
-)
-# Operations that keep every number as it is.
-MOVES = REARRANGEMENTS | frozenset(
-    "contiguous clone to cpu cuda float double half bfloat16 long int type type_as detach data requires_grad tensor "
-    "as_tensor dropout".split()
-)
-# These read only the shape or type of their later arguments; `*_like` and `new_*` do so of the first.
-_TEMPLATED = frozenset({"to", "type_as", "view_as", "reshape_as", "expand_as"})
-_THRESHOLDS = frozenset({"gt", "ge", "lt", "le"})
+_QUERIES = frozenset({"size", "shape", "dim", "ndim", "dtype", "device", "is_nested", "grad"})  # never recorded
+_EXITS = frozenset({"numpy", "array", "tolist"})
+_LOOKUPS = PICKS | {"embedding", "matmul", "linear"}
 _NESTS = (tuple, list, dict)
-_LOOKUPS = frozenset({"embedding", "getitem", "index_select", "gather", "matmul", "linear"})
+_LARGE = 100_000  # a constant with this many numbers is copied only when something is about to write to it
 
 
 class Node:
@@ -85,12 +82,13 @@ def _mapped(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
     """A tuple, list or dict, with its items of one kind changed at any depth."""
     if type(value) is dict:
         return value and dict(zip(value, _mapped(list(value.values()), kind, change), strict=True))
-    return type(value)(
-        [
-            change(item) if isinstance(item, kind) else _mapped(item, kind, change) if type(item) in _NESTS else item
-            for item in value
-        ]
-    )
+    items = list(value)
+    for index, item in enumerate(items):
+        if isinstance(item, kind):
+            items[index] = change(item)
+        elif type(item) in _NESTS:
+            items[index] = _mapped(item, kind, change)
+    return type(value)(items)
 
 
 def tensors_in(value: object) -> Iterator[Tensor]:
@@ -105,15 +103,6 @@ def tensors_in(value: object) -> Iterator[Tensor]:
         yield from (item for item in getattr(value, "__dict__", {}).values() if isinstance(item, Tensor))
 
 
-def _einsum_is(equation: object) -> str:
-    """A mere product if it sums over no axis and lines its factors up at one end; a sum if both have the same axes."""
-    terms, _, result = str(equation).replace(" ", "").partition("->")
-    factors = terms.split(",")
-    if len(factors) > 1 and all(result.endswith(f) or (result in factors and result.startswith(f)) for f in factors):
-        return "mul"
-    return "sum" if len(factors) == 2 and factors[0] == factors[1] != result and "->" in str(equation) else "einsum"
-
-
 def _is_one_hot(node: Node) -> bool:
     if node.op == "eq" and len(node.parents) == 2:
         ids, every = node.parents
@@ -121,49 +110,74 @@ def _is_one_hot(node: Node) -> bool:
     return node.op in ("one_hot", "scatter")
 
 
-def _on_a_copy(func: Callable[..., Any]) -> Callable[..., Tensor]:
-    def pure(first: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        first = first.clone()
-        func(first, *args, **kwargs)
-        return first
-
-    return pure
-
-
-def _addresses(tensor: Tensor) -> Tensor:
-    cells = torch.arange(tensor.untyped_storage().nbytes() // tensor.element_size())
-    return cells.as_strided(tensor.shape, tensor.stride(), int(tensor.storage_offset()))
+def _read_operands(op: str, operands: list[Node]) -> list[Node]:
+    """Without those that only lend their shape or type, as `y` does in `x.type_as(y)` and `zeros_like(y)`."""
+    if op in ("to", "reshape", "expand"):
+        return operands[:1]
+    if op.endswith("_like") or op.startswith("new") or op in ("zero", "fill"):
+        return operands[1:]
+    return operands
 
 
-def _overwrite(old: Tensor, new: Tensor, where: tuple[Any, Any]) -> Tensor:
-    """`old`, after `new` was written to another view of the same memory."""
-    mine, theirs = map(torch.as_tensor, where)
-    memory = old.new_zeros(int(max(mine.max(), theirs.max())) + 1)
-    memory[mine], memory[theirs] = old, new.to(old.dtype)
-    return memory[mine]
+def _for_replay(op: str, func: Any, args: Any) -> Any:
+    """A replay must not depend on a layout in memory, and lets gradients through where the code cuts them."""
+    if op == "view" and not isinstance(args[-1], torch.dtype):
+        return Tensor.reshape
+    if op in ("detach", "tensor", "requires_grad"):
+        return torch.clone
+    return func
+
+
+def _bits(nodes: Iterable[Node]) -> int:
+    return sum({1 << node.number for node in nodes})
+
+
+@dataclass
+class Turn:
+    """One of the calls that a tape spans."""
+
+    inputs: dict[str, Node]
+    returned: Any
+    results: list[Node]  # of the tensors in what it returned
 
 
 class Tape(Lenient):
     def __init__(self, name: str) -> None:
         super().__init__(name)
         self.nodes: list[Node] = []
-        self.inputs: dict[str, Node] = {}
+        self.inputs: dict[str, Node] = {}  # the latest of each name
         self.lookups: list[Node] = []  # the embeddings of tokens
         self.exits: list[Place] = []  # where the numbers of a live value leave torch
-        self._latest: dict[int, tuple[Node, int]] = {}  # by the tensor's id; with the writes that it has seen
-        self._writes: list[tuple[int, Node]] = []  # by storage
+        self.written: list[Node] = []  # the results of operations in place
+        self._latest: dict[int, tuple[Node, int]] = {}  # by the tensor's id; with the count of writes it has seen
+        self._uncopied: dict[int, list[Node]] = defaultdict(list)  # by the memory that their values still share
+        self._versions: list[tuple[Node, int]] = []  # as the last turn left them
         self._plans: dict[tuple[int, int, bool], list[Node]] = {}
 
-    def add_input(self, name: str, tensor: Tensor) -> None:
+    def record(self, function: Callable[..., Any], /, *arguments: object, **inputs: object) -> Turn:
+        """Record a call, after any that the tape holds. Each new tensor among the keywords is an input of that name.
+
+        State is followed from call to call, whether it is passed, kept in an attribute or written to a buffer. Whatever
+        changes it between two calls, such as an optimiser's step, must be recorded as a call too.
+        """
+        if changed := [node for node, version in self._versions if node.tensor._version != version]:
+            raise Unreadable(f"the value at {changed[0].place.cited} was changed between two recorded calls")
+        self.start(function)
+        new = {name: t for name, t in inputs.items() if isinstance(t, Tensor) and id(t) not in self._latest}
+        nodes = {name: self.add_input(name, tensor) for name, tensor in new.items()}
+        self._versions = []
+        with self:
+            returned = function(*arguments, **inputs)
+        results = [self.node(tensor) for tensor in tensors_in(returned)]
+        self._versions = [(node, node.tensor._version) for node in self.nodes if not node.tensor.is_inference()]
+        return Turn(nodes, returned, results)
+
+    def add_input(self, name: str, tensor: Tensor) -> Node:
         node = self.inputs[name] = self._add("input", tensor, [])
         node.value, node.learned = node.value.clone(), False
         node.roots = frozenset({name} if name in VECTORS else ())
         node.ids = name if name in TOKENS else None
-
-    @property
-    def written(self) -> list[Node]:
-        """The results of operations in place."""
-        return [node for _, node in self._writes]
+        return node
 
     def known(self, tensor: object) -> list[Node]:
         """Every value that this tensor has had."""
@@ -174,99 +188,134 @@ class Tape(Lenient):
         if id(tensor) not in self._latest:
             return self._newcomer(tensor)
         node, seen = self._latest[id(tensor)]
-        for storage, written in self._writes[seen:]:
-            if storage == tensor.untyped_storage().data_ptr() and tensor.numel() and written.value.numel():
+        for written in self.written[seen:]:
+            if memory_of(written.tensor) == memory_of(tensor) and tensor.numel() and written.value.numel():
                 old, node = node, self._add("overwrite", tensor, [node, written])
-                where = (_addresses(tensor).numpy(), _addresses(written.tensor).numpy())
-                node.func, node.args, node.place = _overwrite, (old, written, where), written.place
-                node.value = _overwrite(old.value, written.value, where)
-        self._latest[id(tensor)] = node, len(self._writes)
+                where = (addresses(tensor), addresses(written.tensor))
+                node.func, node.args, node.place = overwrite, (old, written, where), written.place
+                node.value = overwrite(old.value, written.value, where)
+        self._latest[id(tensor)] = node, len(self.written)
         return node
 
     def _newcomer(self, tensor: Tensor) -> Node:
         """A parameter or constant; or a known value that left torch's sight, as it does in `Variable(x)`."""
-        if not isinstance(tensor, nn.Parameter):
-            for other in reversed(self.nodes):
-                if other.shape == tensor.shape and other.tensor.data_ptr() == tensor.data_ptr():
-                    node = self._add("detach", tensor, [other])
-                    node.func, node.args, node.ids = torch.clone, (other,), other.ids
-                    return node
-        return self._add("leaf", tensor, [])
+        earlier = () if isinstance(tensor, nn.Parameter) else reversed(self.nodes)
+        same = next((n for n in earlier if n.shape == tensor.shape and n.tensor.data_ptr() == tensor.data_ptr()), None)
+        node = self._add("detach", tensor, [same]) if same else self._add("leaf", tensor, [])
+        if same:
+            node.func, node.args, node.ids = torch.clone, (same,), same.ids
+        self._copy_later(node)
+        return node
+
+    def _copy_later(self, node: Node) -> None:
+        if node.tensor.layout == torch.strided:  # a sparse tensor has no one memory
+            self._uncopied[memory_of(node.tensor)].append(node)
 
     def _add(self, op: str, tensor: Tensor, parents: list[Node]) -> Node:
         node = Node(len(self.nodes), op, tensor, parents, *self.stack.here())
         self.nodes.append(node)
-        self._latest[id(tensor)] = node, len(self._writes)
+        self._latest[id(tensor)] = node, len(self.written)
         return node
 
     def run(self, op: str, func: Any, args: Any, kwargs: Any) -> Any:
-        if op in ("size", "shape", "dim", "ndim", "dtype", "device", "is_nested"):
+        if op in _QUERIES:
             return func(*args, **kwargs)
-        parents: list[Node] = []
-
-        def traced(tensor: Tensor) -> Node:
-            if op == "einsum" and self.node(tensor) in parents:  # each factor must be a value of its own
-                tensor = self.run("clone", torch.clone, (tensor,), {})
-            parents.append(self.node(tensor))
-            return parents[-1]
-
-        node_args, node_kwargs = _mapped((tuple(args), kwargs), Tensor, traced)
         first = args[0] if args and isinstance(args[0], Tensor) else None
-        version = first._version if first is not None else 0
+        with self._own_work():
+            operands, traced_args, traced_kwargs = self._trace(op, args, kwargs)
+            version = 0 if first is None else first._version
+            if first is not None and may_write(func, kwargs):
+                for node in self._uncopied.pop(memory_of(first), ()):
+                    node.value = node.value.clone()
+
         result = func(*args, **kwargs)
 
-        if op in ("numpy", "array", "tolist") and any(parent.roots for parent in parents):
-            self.exits.append(self.stack.here()[1])
-        outputs = result
-        op = _einsum_is(args[0]) if op == "einsum" else op
-        if first is not None and first._version != version:
-            func, outputs = _on_a_copy(func), first
-        if op in _TEMPLATED:
-            parents = parents[:1]
-        elif op.endswith("_like") or op.startswith("new") or op in ("zero", "fill"):
-            parents = parents[1:]
-        many = isinstance(outputs, tuple | list)
-        for item, tensor in enumerate(outputs if many else [outputs]):
-            if isinstance(tensor, Tensor):
-                node = self._add(op, tensor, parents)
-                node.args, node.kwargs, node.item = node_args, node_kwargs, item if many else None
-                node.func = torch.Tensor.reshape if op == "view" else torch.clone if op in _CUTS else func
-                self._describe(node)
-                if outputs is first and first._version != version:
-                    self._writes.append((tensor.untyped_storage().data_ptr(), node))
-                    self._latest[id(tensor)] = node, len(self._writes)
+        with self._own_work():
+            wrote = first is not None and first._version != version
+            outputs, func = (first, on_a_copy(func)) if wrote else (result, func)
+            op = einsum_name(str(args[0])) if op == "einsum" else op
+            if op in _EXITS and any(operand.roots for operand in operands):
+                self.exits.append(self.stack.here()[1])
+            for node in self._add_outputs(op, outputs, _read_operands(op, operands)):
+                node.func, node.args, node.kwargs = _for_replay(op, func, args), traced_args, traced_kwargs
+                if wrote:
+                    self.written.append(node)
+                    self._latest[id(first)] = node, len(self.written)
         return result
 
-    def _describe(self, node: Node) -> None:
-        ids = next((parent.ids for parent in node.parents if parent.ids), None)
-        table = any(parent.real and not parent.ids and len(parent.shape) == 2 for parent in node.constants)
-        if ids and node.op in _LOOKUPS and table:
+    @contextmanager
+    def _own_work(self) -> Iterator[None]:
+        """An error in the recorder must not be taken for one in the user's code."""
+        try:
+            yield
+        except (RuntimeError, TypeError, ValueError, LookupError, AttributeError) as error:
+            if isinstance(error, RecursionError):  # the user's code used up the stack
+                raise
+            where = self.stack.here()[1].cited
+            raise Unreadable(f"attnspec's recorder failed at {where} ({describe(error)})") from error
+
+    def _trace(self, op: str, args: Any, kwargs: Any) -> tuple[list[Node], tuple[Any, ...], dict[str, Any]]:
+        """The nodes of an operation's tensors, and its arguments with those nodes in place of the tensors."""
+        operands: list[Node] = []
+
+        def traced(tensor: Tensor) -> Node:
+            if op == "einsum" and self.node(tensor) in operands:  # each factor must be a value of its own
+                tensor = self.run("clone", torch.clone, (tensor,), {})
+            operands.append(self.node(tensor))
+            return operands[-1]
+
+        return operands, _mapped(tuple(args), Tensor, traced), _mapped(kwargs, Tensor, traced)
+
+    def _add_outputs(self, op: str, outputs: object, parents: list[Node]) -> Iterator[Node]:
+        numbered = enumerate(outputs) if isinstance(outputs, tuple | list) else [(None, outputs)]
+        for item, tensor in numbered:
+            if isinstance(tensor, Tensor):
+                node = self._add(op, tensor, parents)
+                node.item = item
+                node.rate = self.dropouts[-1].rate if op == "dropout" else 0.0
+                self._follow_tokens(node)
+                if node.roots or node.value.numel() < _LARGE:  # a later write must not change the record
+                    node.value = node.value.clone()
+                else:
+                    self._copy_later(node)
+                yield node
+
+    def _follow_tokens(self, node: Node) -> None:
+        """Token ids stay ids through rearrangements, and come alive where they pick rows of a table."""
+        if not (ids := next((parent.ids for parent in node.parents if parent.ids), None)):
+            return
+        has_table = any(parent.real and not parent.ids and len(parent.shape) == 2 for parent in node.constants)
+        if node.op in _LOOKUPS and has_table:
             node.roots = frozenset({ids})
             self.lookups.append(node)
         elif node.op in MOVES or _is_one_hot(node):
             node.ids = ids
-        if node.op == "dropout":
-            node.rate = self.dropouts[-1].rate
-        if node.roots or node.value.numel() < 100_000:  # a later write must not change the record
-            node.value = node.value.clone()
 
-    def between(self, starts: Iterable[Node], ends: Iterable[Node], thresholds: bool = False) -> list[Node]:
-        """The floating-point values after `starts` that `ends` are computed from, `ends` among them, in order.
+    def between(self, starts: Iterable[Node], ends: Iterable[Node]) -> list[Node]:
+        """The floating-point values after `starts` that `ends` are computed from, `ends` among them, in order."""
+        return self._plan(list(starts), list(ends), replaying=False)
 
-        With `thresholds`, also the results of comparisons such as `x > 0`.
-        """
-        ends = list(ends)
-        given, wanted = (sum({1 << node.number for node in nodes}) for nodes in (starts, ends))
-        if (key := (given, wanted, thresholds)) not in self._plans:
-            found: set[Node] = set()
-            while ends:
-                node = ends.pop()
-                counts = node.real or (thresholds and node.op in _THRESHOLDS)
+    def _plan(self, starts: list[Node], ends: list[Node], replaying: bool) -> list[Node]:
+        given = _bits(starts)
+        if (key := (given, _bits(ends), replaying)) not in self._plans:
+            remade = self._constants_made_of(starts) if replaying else set()
+            pending, found = list(ends), set()
+            while pending:
+                node = pending.pop()
+                counts = node.real or node in remade or (replaying and node.op in ORDERINGS)
                 if node not in found and counts and node.ancestry & given and not given >> node.number & 1:
                     found.add(node)
-                    ends += node.parents
+                    pending += node.parents
             self._plans[key] = sorted(found, key=lambda node: node.number)
         return self._plans[key]
+
+    def _constants_made_of(self, given: list[Node]) -> set[Node]:
+        """The given masks, ids and other constants, and all that is made of them with no live value."""
+        made = {node for node in given if not node.roots}
+        for node in self.nodes if made else ():
+            if not made.isdisjoint(node.parents) and not node.roots and node.constants == node.parents:
+                made.add(node)
+        return made
 
     def form(self, starts: list[Node], ends: list[Node]) -> str:
         """The same text for two stretches that do the same steps, whatever their floating-point numbers."""
@@ -274,24 +323,26 @@ class Tape(Lenient):
         numbers = {node: number for number, node in enumerate([*starts, *steps])}
 
         def name(node: Node) -> object:
-            return f"#{numbers[node]}" if node in numbers else node.shape if node.real else node.value.tolist()
+            if node in numbers:
+                return f"#{numbers[node]}"
+            return node.shape if node.real else node.value.tolist()
 
-        described = [(node.op, node.item, _mapped((node.args, node.kwargs), Node, name)) for node in steps]
+        described = [
+            (node.op, spelling(node.func), node.item, _mapped((node.args, node.kwargs), Node, name)) for node in steps
+        ]
         return repr(([node.shape for node in starts], described, [name(node) for node in ends]))
 
     def replay(self, given: Mapping[Node, Tensor], wanted: list[Node]) -> list[Tensor]:
         """What `wanted` would have been had `given` held those values.
 
-        Masks and indices stay as they were, but for thresholds such as `x > 0`.
+        A mask or ids may be given too. What Python decided, as in `if mask.any()`, stays as it was. So do choices that
+        were made from live values, such as an `argmax`, but for thresholds such as `x > 0`.
         """
         values = dict(given)
 
         def read(node: Node) -> Tensor:
             return values.get(node, node.value)
 
-        for node in self.between(given, wanted, thresholds=True):
+        for node in self._plan(list(given), wanted, replaying=True):
             values[node] = node.again(read)
         return [read(node) for node in wanted]
-
-
-_CUTS = frozenset({"detach", "data", "tensor", "requires_grad"})  # replayed as copies, which gradients pass through
