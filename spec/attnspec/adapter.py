@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 from attnspec.observe.assembly import observe
 from attnspec.observe.builders import observe_builder
-from attnspec.observe.specimen import Recipe, Setting, Specimen, Tour, members, wanted_by
+from attnspec.observe.observation import Stopped, built
+from attnspec.observe.specimen import Recipe, Setting, Tour, members, wanted_by
 from attnspec.paper.cases import INPUTS, Sizes
 from attnspec.result import Component, Options
 from attnspec.subject import Offer, Subject
@@ -23,15 +24,17 @@ Call = Callable[..., Any]
 
 @dataclass
 class TorchComponent(Offer):
+    """What `component` and `mask_builder` make of the function that they decorate."""
+
     recipe: Recipe
-    assumed: str | None = None
-    padding: int | None = None  # set for a mask builder
+    assumed: str | None = None  # how it is built and called, if that was worked out and not given
+    padding: int | None = None  # the padding id of a mask builder; None for anything else
 
     def lines(self) -> Lines:
         """Those that building and calling it runs."""
         try:
-            return Tour(Specimen(self.recipe, self.recipe.sizes), self.recipe.call).lines
-        except Exception:  # the user's constructor, which the check reports
+            return Tour(built(self.recipe, self.recipe.sizes), self.recipe.call).lines
+        except Stopped:  # the check reports it
             return Lines()
 
     def subject(self, options: Options) -> Subject:
@@ -63,11 +66,9 @@ def copied(module: nn.Module) -> nn.Module:
 
     def fresh(tensor: Tensor) -> Tensor:
         data = tensor.detach().to("cpu", torch.float32 if tensor.is_floating_point() else None, copy=True)
-        return (
-            nn.Parameter(data, tensor.requires_grad)
-            if isinstance(tensor, nn.Parameter)
-            else data.requires_grad_(tensor.is_leaf and tensor.requires_grad)
-        )
+        if isinstance(tensor, nn.Parameter):
+            return nn.Parameter(data, tensor.requires_grad)
+        return data.requires_grad_(tensor.is_leaf and tensor.requires_grad)
 
     return deepcopy(module, {id(held): fresh(held) for *_, held in members(module) if isinstance(held, Tensor)})
 
@@ -79,15 +80,17 @@ class Vocabulary(int):
         return int(self)
 
     def __getitem__(self, token: object) -> object:
-        """A model that looks its words up itself is given ids for words."""
-        return token if isinstance(token, Tensor) else self if type(token) is int else 0
+        if isinstance(token, Tensor):  # a model that looks its words up itself is given ids for words
+            return token
+        return self if type(token) is int else 0  # an item of a list of vocabularies, or a special token's id
 
     def __iter__(self) -> Iterator[int]:
         return iter(range(self))
 
     def __call__(self, *args: object, **kwargs: object) -> "Vocabulary":
-        asks_for_an_id = args and isinstance(args[0], str) and re.fullmatch(r"[<\[].*[>\]]", args[0])
-        return Vocabulary(0) if asks_for_an_id else self
+        """As `tokenizer.token_to_id("[PAD]")`, or as `tokenizer.get_vocab_size()`."""
+        is_special_token = args and isinstance(args[0], str) and re.fullmatch(r"[<\[].*[>\]]", args[0])
+        return Vocabulary(0) if is_special_token else self
 
     def __getattr__(self, name: str) -> int:
         if name.startswith("_"):
@@ -121,8 +124,8 @@ def component(
     def offer(call: Call) -> TorchComponent:
         if unknown := [input_ for input_ in wanted_by(call) if input_ not in INPUTS]:
             raise TypeError(f"{call.__name__} asks for `{unknown[0]}`; the inputs are {', '.join(INPUTS)}")
-        options = (causal, masks, positions, certain, partial, trains, longest, flag)
-        return TorchComponent(Recipe(name or call.__name__, build, call, sizes or Sizes(), settings, *options))
+        options = (settings, causal, masks, positions, certain, partial, trains, longest, flag)  # in Recipe's order
+        return TorchComponent(Recipe(name or call.__name__, build, call, sizes or Sizes(), *options))
 
     return offer
 

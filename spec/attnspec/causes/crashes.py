@@ -1,6 +1,15 @@
 """Causes of a run that raises, now or at another size."""
 
-from attnspec.causes.cause import Cause
+from collections.abc import Iterator
+
+from attnspec.causes.cause import Cause, Sign
+from attnspec.causes.general import crash, unexplained
+from attnspec.parts.model import Failure, Model, Resizable, Run
+
+
+def _sign(failure: Failure | None, says: str, unless: tuple[str, ...] = ()) -> Sign | None:
+    return Sign(failure.place, f"{says}: {failure.text}", unless=unless) if failure else None
+
 
 view_after_transpose = Cause(
     "view-after-transpose",
@@ -12,6 +21,13 @@ view_after_transpose = Cause(
     defect=True,
 )
 
+
+@view_after_transpose.recogniser("model.view")
+def _views_what_is_not_contiguous(run: Run) -> Iterator[Sign]:
+    says = "calls `view` on a tensor that is not contiguous, and torch raises: view size is not compatible."
+    return (Sign(place, says) for place, is_allowed in run.views.items() if not is_allowed)
+
+
 return_missing = Cause(
     "return-missing",
     "fault",
@@ -21,6 +37,14 @@ return_missing = Cause(
     right="return self.norm(x + self.ffn(x))",
     defect=True,
 )
+
+
+@return_missing.recogniser("model.runs")
+def _returns_nothing(run: Run) -> Sign | None:
+    if run.returns_nothing_at:
+        return Sign(run.returns_nothing_at, "ends its `forward` here, and returns nothing.")
+    return None
+
 
 dk_dv_confused = Cause(
     "dk-dv-confused",
@@ -32,6 +56,13 @@ dk_dv_confused = Cause(
     defect=True,
 )
 
+
+@dk_dv_confused.recogniser("heads.widths")
+def _fails_at_unequal_widths(resizable: Resizable) -> Sign | None:
+    s = resizable.sizes.unequal_widths()[0]
+    return _sign(resizable.failure(s), f"takes d_k and d_v, and fails when they differ ({s.d_k} and {s.d_v})")
+
+
 length_hard_coded = Cause(
     "length-hard-coded",
     "hazard",
@@ -41,6 +72,17 @@ length_hard_coded = Cause(
     right="x = x + self.pe[: x.size(1)]",
 )
 
+
+@length_hard_coded.recogniser("model.any-length")
+def _fails_at_another_length(resizable: Resizable) -> Sign | None:
+    return _sign(resizable.failure(resizable.sizes.other_length()), "works at one length only")
+
+
+@length_hard_coded.recogniser("model.any-batch")
+def _fails_at_another_batch_size(resizable: Resizable) -> Sign | None:
+    return _sign(resizable.failure(resizable.sizes.other_batch()), "works at one batch size only")
+
+
 device_hard_coded = Cause(
     "device-hard-coded",
     "hazard",
@@ -49,3 +91,61 @@ device_hard_coded = Cause(
     wrong="mask = torch.ones(L, L).tril().cuda()",
     right="mask = torch.ones(L, L, device=x.device).tril()",
 )
+
+
+@device_hard_coded.recogniser("model.device")
+def _names_a_gpu(run: Run) -> Sign | None:
+    return Sign(run.gpus[0], "names a GPU in its code, so it fails on a machine without one.") if run.gpus else None
+
+
+@crash.recogniser("model.runs")
+def _raises(run: Run) -> Sign | None:
+    if run.crash and (call := run.miscall):
+        passes = f"it passes {call.argument} as `{call.parameter}`"
+        return Sign(call.place, f"raises on valid input: {passes}. At {run.crash.place.cited}, {run.crash.text}")
+    return _sign(run.crash, "raises on valid input")
+
+
+@crash.recogniser("model.trains")
+def _raises_in_training(model: Model) -> Sign | None:
+    return _sign(model.training_crash, "raises in training mode")
+
+
+@crash.recogniser("gradients.backward")
+def _raises_in_the_backward_pass(model: Model) -> Sign | None:
+    if place := model.overwrite_before_backward():
+        says = "cannot be trained: an operation in place overwrites a value that the backward pass needs."
+        return Sign(place, says, unless=("state-mutated",))
+    return None
+
+
+# These faults give wrong numbers at the usual sizes, and may raise at others. The crash then adds nothing.
+_MIX_UP_SEQUENCES = ("qkv-mixed-up", "cross-attention-mask", "cross-attention-wiring", "heads-split", "heads-merge")
+_MIX_UP_AXES = (*_MIX_UP_SEQUENCES, "attention-batch-axis", "pe-batch-axis", "mask-wrong-sample", "norm-axis")
+
+
+@crash.recogniser("model.one-sample")
+def _raises_on_one_sample(resizable: Resizable) -> Sign | None:
+    return _sign(resizable.failure(resizable.at(B=1)), "raises on a batch of one", _MIX_UP_AXES)
+
+
+@crash.recogniser("model.one-position")
+def _raises_on_one_position(resizable: Resizable) -> Sign | None:
+    return _sign(resizable.failure(resizable.at(L=1, S=1)), "raises on a sequence of one position", _MIX_UP_AXES)
+
+
+@crash.recogniser("model.longest")
+def _raises_at_the_longest_length(resizable: Resizable) -> Sign | None:
+    s = resizable.longest or resizable.sizes
+    return _sign(resizable.failure(s), f"raises on {s.L} positions, which it says that it takes", _MIX_UP_AXES)
+
+
+@crash.recogniser("heads.lengths")
+def _raises_on_unequal_lengths(resizable: Resizable) -> Sign | None:
+    says = "raises when the keys' sequence has another length than the queries'"
+    return _sign(resizable.failure(resizable.unequal_lengths), says, _MIX_UP_SEQUENCES)
+
+
+@unexplained.recogniser("model.products")
+def _has_operands_that_do_not_fit(run: Run) -> Sign | None:
+    return Sign(run.misfit.place, f"first differs here: {run.misfit.text}.") if run.misfit else None

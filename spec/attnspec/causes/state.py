@@ -1,6 +1,9 @@
 """Causes in a model's parameters, gradients, state and two modes."""
 
-from attnspec.causes.cause import Cause
+from collections.abc import Iterator
+
+from attnspec.causes.cause import Cause, Sign
+from attnspec.parts.model import GRADIENT_TOLERANCE, OTHER_SEED, SAME_SEED, Model
 
 parameters_unregistered = Cause(
     "parameters-unregistered",
@@ -12,6 +15,16 @@ parameters_unregistered = Cause(
     defect=True,
 )
 
+
+@parameters_unregistered.recogniser("gradients.registered")
+def _has_unregistered_weights(model: Model) -> Iterator[Sign]:
+    for weight in model.weights():
+        if not weight.is_registered:
+            kept = f"keeps `{weight.kept_in}` where torch does not register it"
+            how = kept if weight.kept_in else "makes new weights in every forward pass"
+            yield Sign(weight.place, f"{how}, so no optimiser or checkpoint gets them.")
+
+
 parameters_unused = Cause(
     "parameters-unused",
     "fault",
@@ -20,6 +33,27 @@ parameters_unused = Cause(
     wrong="self.norm = nn.LayerNorm(d_model)\n...\nreturn x\n",
     right="self.norm = nn.LayerNorm(d_model)\n...\nreturn self.norm(x)\n",
 )
+
+
+# Each of these faults leaves some module out of the forward pass, and says better why.
+_SKIP_A_MODULE = (
+    *("qkv-mixed-up", "projection-missing", "output-projection-missing", "attention-shared", "cross-attention-wiring"),
+    *("norm-missing", "norm-shared", "layers-shared", "layers-not-chained", "pe-not-added", "residual-wrong-input"),
+)
+
+
+@parameters_unused.recogniser("gradients.used", alongside=True)
+def _has_unused_members(model: Model) -> Iterator[Sign]:
+    for member in model.members():
+        wordings = {
+            "skipped": f"never runs `{member.name}`",
+            "discarded": f"computes `{member.name}` and does not use the result",
+            "unread": f"never uses `{member.name}`",
+        }
+        if member.fate in wordings:
+            says = f"{wordings[member.fate]}, so those parameters get no gradient."
+            yield Sign(member.place, says, unless=_SKIP_A_MODULE)
+
 
 prototype_kept = Cause(
     "prototype-kept",
@@ -30,6 +64,15 @@ prototype_kept = Cause(
     right="layer = EncoderLayer(d_model, h)\nself.layers = clones(layer, N)\n",
 )
 
+
+@prototype_kept.recogniser("gradients.used")
+def _runs_only_copies(model: Model) -> Iterator[Sign]:
+    for member in model.members():
+        if member.fate == "copied":
+            says = f"runs only copies of `{member.name}`, and keeps the original, so those parameters get no gradient."
+            yield Sign(member.place, says, unless=_SKIP_A_MODULE)
+
+
 gradient_cut = Cause(
     "gradient-cut",
     "fault",
@@ -38,6 +81,14 @@ gradient_cut = Cause(
     wrong="out = weights.detach() @ v",
     right="out = weights @ v",
 )
+
+
+@gradient_cut.recogniser("gradients.whole")
+def _leaves_the_graph(model: Model) -> Iterator[Sign]:
+    for place, error in model.gradient_errors().items():
+        if error > GRADIENT_TOLERANCE:
+            yield Sign(place, f"leaves the autograd graph here; the gradient is off by {error:.0%}.")
+
 
 dropout_in_eval = Cause(
     "dropout-in-eval",
@@ -49,6 +100,16 @@ dropout_in_eval = Cause(
     defect=True,
 )
 
+
+@dropout_in_eval.recogniser("dropout.evaluation")
+def _is_random_in_evaluation(model: Model) -> Iterator[Sign]:
+    for place, rate in model.dropout_in_evaluation.items():
+        if rate:
+            yield Sign(place, f"still drops out in evaluation mode, here at rate {rate:g}.")
+    if model.is_random:  # as it also is if each call makes new weights
+        yield Sign(model.random_at(), "gives random outputs in evaluation mode.", unless=("parameters-unregistered",))
+
+
 dropout_stuck_off = Cause(
     "dropout-stuck-off",
     "fault",
@@ -58,6 +119,17 @@ dropout_stuck_off = Cause(
     right="p = self.p if self.training else 0.0",
 )
 
+
+@dropout_stuck_off.recogniser("dropout.training")
+def _does_not_drop_in_training(model: Model) -> Iterator[Sign]:
+    for place, rate in model.dropout_in_training.items():
+        if not rate:
+            yield Sign(place, "does not drop out in training mode at all.")
+        elif not model.dropout_in_later_training().get(place):
+            says = "does not drop out in training mode after one call in evaluation mode."
+            yield Sign(model.state_changed_at() or place, says)
+
+
 state_mutated = Cause(
     "state-mutated",
     "fault",
@@ -66,3 +138,12 @@ state_mutated = Cause(
     wrong="x += self.pe[:L]",
     right="x = x + self.pe[:L]",
 )
+
+
+@state_mutated.recogniser("model.stateless")
+def _leaves_a_change_behind(model: Model) -> Iterator[Sign]:
+    for name, place in model.input_writes().items():
+        yield Sign(place, f"changes its input `{name}` in place.")
+    if not model.repeats(OTHER_SEED) and not model.repeats(SAME_SEED):
+        place = model.state_changed_at() or model.output_at()
+        yield Sign(place, "gives another output when it is called again on the same input.")

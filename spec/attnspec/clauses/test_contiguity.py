@@ -5,7 +5,8 @@ from itertools import product
 import torch
 from torch.nn import functional as F
 
-from attnspec.porting.library import close, noise, refusal, works
+from attnspec.paper.tolerance import assert_close
+from attnspec.porting.library import noise, refusal, works
 from attnspec.rules import clause
 
 
@@ -40,7 +41,7 @@ def test_the_failure_hides_after_the_fused_kernel():
     """It also succeeds after the fused kernel, whose output lies as its query did; but not after Eq. 1 written out."""
     q = noise(2, 4, 3 * 8).view(2, 4, 3, 8).transpose(1, 2)
     fused, explicit = F.scaled_dot_product_attention(q, q, q), (q @ q.mT / 8**0.5).softmax(-1) @ q
-    assert close(fused, explicit)
+    assert_close(fused.detach().numpy(), explicit.detach().numpy(), "output")
     assert can_view(fused) and not can_view(explicit)
 
 
@@ -63,4 +64,4 @@ def test_the_layout_of_an_input_does_not_matter(library):
     for x, need_weights in product((*inputs, noise(4, 12).expand(2, 4, 12)), (True, False)):
         out, _ = works(mha, x, mask=mask, need_weights=need_weights)
         copy, _ = works(mha, x.contiguous(), mask=mask.contiguous(), need_weights=need_weights)
-        assert close(out, copy), f"They differ for strides {x.stride()}."
+        assert_close(out.detach().numpy(), copy.detach().numpy(), f"At strides {x.stride()}, output")

@@ -1,23 +1,25 @@
 """§5.4: residual dropout."""
 
-from attnspec.diagnose import model as why
 from attnspec.rules import NotApplicable, clause
 
 
-@clause("dropout.evaluation", paper="5.4", why=why.random_in_eval)
+@clause("dropout.evaluation", paper="5.4")
 def test_evaluation_is_deterministic(model):
     """In evaluation mode nothing is dropped, whatever the rate."""
-    if not model.has_dropout and not model.random_in_eval():
+    if not model.has_dropout and not model.is_random:
         raise NotApplicable
-    assert not model.random_in_eval()
+    assert all(rate == 0 for rate in model.dropout_in_evaluation.values())
+    assert not model.is_random
 
 
-@clause("dropout.training", paper="5.4", why=why.idle_in_training)
+@clause("dropout.training", paper="5.4")
 def test_training_drops_out(model):
     """In training mode every dropout works, also after an evaluation."""
     if not (model.has_dropout and model.trains):
         raise NotApplicable
-    assert not model.idle_in_training()
+    for dropout, rate in model.dropout_in_training.items():
+        assert rate > 0
+        assert model.dropout_in_later_training().get(dropout, 0) > 0
 
 
 @clause("dropout.sub-layers", paper="5.4")

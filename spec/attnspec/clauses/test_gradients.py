@@ -1,37 +1,37 @@
 """Every parameter is registered, used, and gets its gradient."""
 
-from attnspec.diagnose import model as why
+from attnspec.parts.model import GRADIENT_TOLERANCE
 from attnspec.rules import NotApplicable, clause
 
 
-@clause("gradients.registered", source="PyTorch", why=why.unregistered)
+@clause("gradients.registered", source="PyTorch")
 def test_every_weight_is_a_parameter(model):
     """Every weight that the output depends on is among the module's parameters."""
     if not model.has_weights:
         raise NotApplicable
-    assert not model.unregistered()
+    assert all(weight.is_registered for weight in model.weights())
 
 
-@clause("gradients.used", source="PyTorch", why=why.unused)
+@clause("gradients.used", source="PyTorch")
 def test_every_parameter_is_used(model):
     """Every parameter takes part in the output. A key bias does, although its gradient is zero."""
-    if not model.has_weights and not model.unused():
+    if not model.has_weights and not model.members():
         raise NotApplicable
-    assert not model.unused()
+    assert all(member.fate == "used" for member in model.members())
 
 
-@clause("gradients.whole", source="PyTorch", why=why.cuts)
+@clause("gradients.whole", source="PyTorch")
 def test_no_path_is_cut(model):
     """Autograd gives the gradient of the function that the forward pass computes.
 
     A straight-through estimator, which gives a step function the gradient of its argument, is left alone.
     """
-    assert not model.cuts()
+    assert all(error <= GRADIENT_TOLERANCE for error in model.gradient_errors().values())
 
 
-@clause("gradients.backward", source="PyTorch", why=why.backward)
+@clause("gradients.backward", source="PyTorch")
 def test_the_backward_pass_runs(model):
     """No operation in place overwrites a value that the backward pass needs."""
     if not model.trains:
         raise NotApplicable
-    assert model.backward_error() is None
+    assert model.overwrite_before_backward() is None

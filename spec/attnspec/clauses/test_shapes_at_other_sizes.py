@@ -1,15 +1,12 @@
 """The shape table and Eq. 1 at the tutorials' sizes, and at sizes that Hypothesis draws."""
 
-from dataclasses import replace
-
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from attnspec.diagnose.attention import has_papers_scores
-from attnspec.diagnose.common import echo
 from attnspec.paper import oracle
-from attnspec.paper.tolerance import close
+from attnspec.paper.tolerance import assert_close
 from attnspec.rules import NotApplicable, clause
 
 BASE = {"B": 2, "L": 10, "S": 10, "d_model": 512, "h": 8, "d_k": 64, "d_v": 64}
@@ -39,7 +36,7 @@ def observed(attention):
     return {stage.name: stage.shape for stage in attention.shapes}
 
 
-def in_the_tables_layout(resizable):
+def require_the_tables_layout(resizable):
     """Fused projections and folded heads are as right, and `shapes.table` holds them to the same sizes."""
     if not (resizable.takes_widths and resizable.two_sequences and {"d_model", "h"} <= resizable.free):
         raise NotApplicable
@@ -51,8 +48,11 @@ def in_the_tables_layout(resizable):
 @pytest.mark.parametrize("name", TABLES)
 def test_the_tutorials_tables(resizable, name, snapshot):
     """At the tutorials' sizes, every stage of a forward pass has the shape in their table."""
-    in_the_tables_layout(resizable)
-    for attention in resizable.attentions(replace(resizable.sizes, **TABLES[name])) or pytest.skip("it refuses these"):
+    require_the_tables_layout(resizable)
+    attentions = resizable.attentions(resizable.at(**TABLES[name]))
+    if not attentions:
+        pytest.skip("it refuses these sizes")
+    for attention in attentions:
         rows = [f"{stage.name:13}{stage.symbols:17}{stage.shape}" for stage in attention.shapes]
         assert "\n".join(rows) == snapshot(name="table")
 
@@ -72,16 +72,15 @@ def sizes(draw):
     }
 
 
-@clause("shapes.any-size", paper="3.2.2", why=echo("differs from the shape table, or from §3.2.2, at some sizes."))
+@clause("shapes.any-size", paper="3.2.2", overall=True)
 @given(drawn=sizes())
 def test_the_table_and_the_values_hold_at_any_size(resizable, drawn):
     """At any sizes, h·d_k ≠ d_model among them, the stages have the table's shapes and the output is the oracle's."""
-    in_the_tables_layout(resizable)
-    s = replace(resizable.sizes, **drawn)
+    require_the_tables_layout(resizable)
+    s = resizable.at(**drawn)
     for attention in resizable.attentions(s):
-        assert observed(attention) == table(s)
+        assert observed(attention) == table(s), f"The shapes are {observed(attention)}, but should be {table(s)}."
         if has_papers_scores(attention):
             x_q, x_k, x_v = attention.inputs
-            assert close(
-                attention.output, oracle.multi_head(x_q, x_k, x_v, attention.visible, attention.recover(), s.h), 1e-3
-            )
+            expected = oracle.multi_head(x_q, x_k, x_v, attention.visible, attention.recover(), s.h)
+            assert_close(attention.output, expected, "output", 1e-3)

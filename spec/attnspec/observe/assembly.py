@@ -2,100 +2,78 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import replace
+from functools import partial
 
-import numpy as np
-import torch
-
+from attnspec.observe.feed_forwards import observe_feed_forward
+from attnspec.observe.norms import observe_norm
+from attnspec.observe.stacks import observe_stack
+from attnspec.observe.components import components_of
 from attnspec.observe.dependence import observe_dependence
 from attnspec.observe.embedding import observe_embeddings
-from attnspec.observe.feed_forwards import observe_feed_forward
-from attnspec.observe.inventory import inventory
-from attnspec.observe.learning import observe_logits
-from attnspec.observe.masking import is_padded
-from attnspec.observe.miscalls import mask_passed_at, swapped_at
-from attnspec.observe.model import observe_model
-from attnspec.observe.norms import observe_norm
+from attnspec.observe.illustrations import illustrate
+from attnspec.observe.logits import observe_logits
+from attnspec.observe.model import observe_model, observe_run
 from attnspec.observe.observation import Observation
 from attnspec.observe.sizes import observe_resizable
 from attnspec.observe.specimen import Recipe
-from attnspec.observe.stacks import observe_stack
-from attnspec.paper import oracle
+from attnspec.observe.stops import failed_run, unchecked_part
 from attnspec.parts.attention import Attention
-from attnspec.parts.embeddings import Embedding
-from attnspec.parts.model import Event, Resizable, Run
-from attnspec.result import Component, Options, Picture, ShapeTable
+from attnspec.parts.model import Resizable
+from attnspec.result import Component, Options
 from attnspec.rules import Unchecked
-from attnspec.subject import Part, Subject
-from attnspec.trace.errors import Mismatch, Unreadable, describe, is_obstacle, may_lack_an_argument
-from attnspec.trace.frames import raised_at
-from attnspec.trace.graph import on_source_side
+from attnspec.subject import Part, Subject, joined
+from attnspec.trace.errors import describe, may_lack_an_argument
 
 Parts = Iterator[tuple[str, Part]]
+Reader = Callable[[Observation, Resizable], Parts]
 
 
 def observe(recipe: Recipe, assumed: str | None, options: Options) -> Subject:
-    """Never raises for what the user's code does: that is a crash, or a reason why it was not checked."""
+    """Whatever stops it becomes a crash to judge, or a reason why the component was not checked."""
     try:
         observation = Observation(recipe, recipe.sizes)
-        subject = Subject(inventory(observation.wiring, recipe.name))
+        subject = Subject(components_of(observation.wiring, recipe.name))
         resizable = observe_resizable(observation)
     except Exception as error:
-        return _stopped(recipe, assumed, error)
+        if run := failed_run(recipe, error):
+            return Subject([Component(recipe.name, "unknown", True, None, assumed)], [("run", run)])
+        return unchecked_part(recipe, assumed, error)
     subject.components[0].assumed = None if recipe.partial else assumed
 
-    # A part taken out of a model is run for what the model cannot show of it.
-    readers: list[Callable[[Observation, Resizable], Parts]] = [_attentions, _embeddings, _whole]
-    for read in readers if recipe.partial else [*readers, _blocks, _stacks, _dependence]:
+    for read in _readers(recipe, options):
         try:
             subject.parts += read(observation, resizable)
-        except Exception as error:
-            subject.components += _stopped(replace(recipe, certain=False), assumed, error).components
-    if recipe.partial:
-        subject.parts = [(kind, part) for kind, part in subject.parts if kind != "embedding"]
-    if (options.dtype or options.device != "cpu") and observation.wiring.alone:
-        from attnspec.observe.kernels import observe_kernel  # seldom wanted
-
-        subject.parts += [("kernel", kernel) for kernel in observe_kernel(observation, options)]
-    if observation.sizes.B == 1 and observation.attentions and not recipe.partial:
-        subject.notes.append(f"{recipe.name} was run on one sample at a time, so padding was not checked.")
-    stop = observation.training.error or observation.masked_training.error
-    if stop and may_lack_an_argument(stop) and not recipe.partial:
-        subject.notes.append(f"{recipe.name} did not run to its end in training mode: {describe(stop).rstrip('.')}.")
-    with suppress(Unchecked):  # the clauses will say so
-        _illustrate(subject)
+        except Exception as error:  # the other readers' parts are still worth judging
+            subject = joined([subject, unchecked_part(recipe, assumed, error)])
+    attentions = [part for part in subject.of("attention") if isinstance(part, Attention)]
+    with suppress(Unchecked):  # masks that cannot be read, which the clauses report
+        subject.notes += _notes(observation, attentions)
+    illustrate(subject)
     return subject
 
 
-def _stopped(recipe: Recipe, assumed: str | None, error: Exception) -> Subject:
-    place = error.place if isinstance(error, Mismatch) else raised_at(error, recipe.name)
-    checked = [Component(recipe.name, "unknown", True, None, assumed)]
-    if isinstance(error, Mismatch):
-        return Subject(checked, [("run", Run(place, mismatch=Event(place, str(error)), mismatch_cause=error.cause))])
-    if recipe.certain and place.file and not is_obstacle(error):
-        crash = Event(place, describe(error))
-        if passed := mask_passed_at(error) or swapped_at(error):
-            crash = Event(passed[0], f"it passes {passed[1]}. At {place.cited}, {crash.text}")
-        return Subject(checked, [("run", Run(crash.place, crash))])
-    where = f" at {place.cited}, in {place.component}" if place.line else ""
-    reason = f"It ran, but {error}." if isinstance(error, Unreadable) else f"{describe(error).rstrip('.')}{where}."
-    reason = str(error) if isinstance(error, Unchecked) else reason
-    return Subject(
-        [] if recipe.partial and not recipe.flag else [Component(recipe.name, "unknown", False, reason, assumed)]
-    )
+def _readers(recipe: Recipe, options: Options) -> list[Reader]:
+    """A part that is taken out of a model is run only for what the model cannot show of it."""
+    readers: list[Reader] = [_attentions, _ends, _whole]
+    if not recipe.partial:
+        readers += [_blocks, _stacks, _dependence]
+    if options.dtype or options.device != "cpu":
+        readers.append(partial(_kernels, options))
+    return readers
 
 
 def _attentions(observation: Observation, resizable: Resizable) -> Parts:
     yield from (("attention", attention) for attention in observation.attentions)
-    # Again with d_k ≠ d_v, where the code allows it and takes them as the widths of one head.
-    for sizes in observation.sizes.unequal_widths() if resizable.takes_widths else ():
-        found = [a for a in resizable.attentions(sizes) if (a.sizes.d_k, a.sizes.d_v) == (sizes.d_k, sizes.d_v)]
-        yield from (("attention", attention) for attention in found)
-        if found:
-            break
+    if not resizable.takes_widths:
+        return
+    # Once more with d_k ≠ d_v, if the code allows that and takes them for the widths of one head.
+    for sizes in observation.sizes.unequal_widths():
+        if found := [a for a in resizable.attentions(sizes) if (a.sizes.d_k, a.sizes.d_v) == (sizes.d_k, sizes.d_v)]:
+            yield from (("attention", attention) for attention in found)
+            return
 
 
-def _embeddings(observation: Observation, resizable: Resizable) -> Parts:
+def _ends(observation: Observation, resizable: Resizable) -> Parts:
     def has_fixed_length() -> bool:
         return bool(resizable.failure(observation.sizes.other_length()))
 
@@ -103,7 +81,8 @@ def _embeddings(observation: Observation, resizable: Resizable) -> Parts:
         embedding.attentions = observation.attentions
         embedding.from_tokens &= observation.recipe.positions
         resizable.is_table = bool(embedding.table.any()) and not embedding.learned and not observation.attentions
-        yield "embedding", embedding
+        if not observation.recipe.partial:
+            yield "embedding", embedding
     if logits := observe_logits(observation.wiring):
         yield "logits", logits
 
@@ -111,12 +90,7 @@ def _embeddings(observation: Observation, resizable: Resizable) -> Parts:
 def _whole(observation: Observation, resizable: Resizable) -> Parts:
     yield "model", observe_model(observation)
     yield "resizable", resizable
-    modes = (observation.specimen.building, observation.open.tape, observation.record("masked").tape)
-    # With a GPU at hand, code that asks for one only if there is one looks the same.
-    devices = None if torch.accelerator.is_available() else [place for mode in modes for place in mode.devices]
-    views = [place for mode in modes for place in mode.views]
-    calls_view = bool(views) or any(node.op == "view" for node in observation.open.tape.nodes)
-    yield "run", Run(resizable.place, None, bool(observation.open.sites), calls_view, views, devices)
+    yield "run", observe_run(observation)
 
 
 def _blocks(observation: Observation, _: Resizable) -> Parts:
@@ -131,43 +105,33 @@ def _stacks(observation: Observation, _: Resizable) -> Parts:
         yield "stack", stack
 
 
-def _dependence(observation: Observation, resizable: Resizable) -> Parts:
-    if not observation.attentions or observation.wiring.alone or not observation.recipe.masks:
-        return
-    own = [a for a in observation.attentions if a.role in ("decoder", "stack") and a.visible.shape[-1] == a.sizes.S]
-    causal = bool(own) and not any(np.triu(a.masking("masked").sees, 1).any() for a in own)
-    sites = observation.open.sites
-    padded = {on_source_side(site.feeds[1].source) for site in sites if is_padded(site, observation.names)}
-    if not causal and any(attention.is_causal_in_training() for attention in own[:1] if attention.role == "decoder"):
-        padded -= {False}  # in training the causal mask hides it
-    if found := observe_dependence(observation.open, observation.record("masked"), resizable.place, causal, padded):
-        found.from_tokens &= observation.recipe.positions
-        yield "dependence", found
+def _dependence(observation: Observation, _: Resizable) -> Parts:
+    applies = observation.attentions and not observation.wiring.alone and observation.recipe.masks
+    if applies and (dependence := observe_dependence(observation)):
+        yield "dependence", dependence
 
 
-def _illustrate(subject: Subject) -> None:
-    """The shape table, the heat maps, and what could not be known."""
-    attentions = [part for part in subject.of("attention") if isinstance(part, Attention)]
-    for attention in attentions[:1]:
-        name = attention.place.component
-        subject.shapes.append(ShapeTable(name, attention.shapes))
-        if attention.k.shape[2] == attention.visible.shape[3]:
-            expected = oracle.softmax(oracle.hide(oracle.scores(attention.q, attention.k), attention.visible))
-            grids = (np.nan_to_num(weights[0, 0, :16, :16]).tolist() for weights in (expected, attention.weights))
-            subject.pictures.append(Picture(f"{name}: the first head's weights", "attention", *grids))
-    for embedding in subject.of("embedding")[:1]:
-        if isinstance(embedding, Embedding) and not embedding.learned and embedding.table.any():
-            tables = (oracle.sinusoids(*embedding.table.shape[1:]), np.nan_to_num(embedding.table[0]))
-            title = f"{embedding.table_place.component}: positions by column"
-            subject.pictures.append(Picture(title, "positions", *(table[:16, :32].tolist() for table in tables)))
+def _kernels(options: Options, observation: Observation, _: Resizable) -> Parts:
+    from attnspec.observe.kernels import observe_kernel  # few checks need what it imports
+
+    if observation.wiring.alone:
+        yield from (("kernel", kernel) for kernel in observe_kernel(observation, options))
+
+
+def _notes(observation: Observation, attentions: list[Attention]) -> Iterator[str]:
+    """What the clauses cannot know of this component."""
+    name, error = observation.recipe.name, observation.training_error
+    if not observation.recipe.partial:
+        if observation.sizes.B == 1 and attentions:
+            yield f"{name} was run on one sample at a time, so padding was not checked."
+        if error and may_lack_an_argument(error):
+            yield f"{name} did not run to its end in training mode: {describe(error).rstrip('.')}."
+        if attentions and observation.replaces_tokens_in_training:
+            yield f"{name} replaces tokens in training mode, so its masks were not checked there."
     for attention in attentions:
-        if attention.visible.any() and np.ptp(attention.bias[attention.visible]) > 1e-5:
-            subject.notes.append(f"{attention.place.component} adds a bias to its scores. Its values were not checked.")
-    undecided = [
-        a for a in attentions if a.role == "stack" and a.from_tokens and not a.meant_causal and a.visible.all()
-    ]
-    if undecided and undecided[0].masks_known and all(a.masking("masked").sees[0].all() for a in undecided):
-        name = subject.components[0].name
-        subject.notes.append(
-            f"{name} lets every position see every other. Whether it should be causal was not checked."
-        )
+        biases = attention.bias[attention.visible]
+        if biases.size and biases.max() - biases.min() > 1e-5:
+            yield f"{attention.place.component} adds a bias to its scores. Its values were not checked."
+    unmasked = [a for a in attentions if a.role == "stack" and a.from_tokens and not a.meant_causal and a.visible.all()]
+    if unmasked and observation.recipe.masks and all(a.masking("masked").sees[0].all() for a in unmasked):
+        yield f"{name} lets every position see every other. Whether it should be causal was not checked."

@@ -2,33 +2,53 @@
 
 import numpy as np
 
-from attnspec.observe.masking import TRIANGLE
-from attnspec.observe.specimen import Pass, Recipe, Specimen
+from attnspec.observe.observation import Stopped, built
+from attnspec.observe.specimen import Pass, Recipe
+from attnspec.observe.stops import reason
+from attnspec.paper.oracle import Array
 from attnspec.parts.attention import MaskBuilder
 from attnspec.result import Component
 from attnspec.subject import Subject
-from attnspec.trace.errors import describe
-from attnspec.trace.source import behind
+from attnspec.trace.errors import Unreadable
+from attnspec.trace.origins import triangle_behind
 
 
 def observe_builder(recipe: Recipe, padding: int, assumed: str | None) -> Subject:
     try:
-        run = Specimen(recipe, recipe.sizes).record(recipe.call, "masked", {"tokens": padding})
+        run = built(recipe, recipe.sizes).record(recipe.call, "masked", {"tokens": padding})
         if run.error:
-            raise run.error
-        return Subject([Component(recipe.name, "mask", True, None, assumed)], [("mask_builder", read_builder(run))])
-    except Exception as error:
-        return Subject([Component(recipe.name, "mask", False, f"{describe(error)}.", assumed)])
+            raise Stopped(run.error)
+        builder = read_builder(run)
+    except Exception as error:  # `reason` tells the user's errors from ours
+        return Subject([Component(recipe.name, "mask", False, reason(error), assumed)])
+    return Subject([Component(recipe.name, "mask", True, None, assumed)], [("mask_builder", builder)])
+
+
+def _grid(run: Pass) -> Array:
+    """What the builder returned, as (B, L, L)."""
+    s = run.graph.sizes
+    if not run.results:
+        raise Unreadable("it returned no tensor")
+    mask = run.results[0].value.numpy().astype(bool)
+    try:
+        return np.broadcast_to(mask[:, 0] if mask.ndim == 4 else mask, (s.B, s.L, s.L))
+    except ValueError as error:
+        raise Unreadable(f"its mask has the shape {mask.shape}, which does not broadcast to (B, L, L)") from error
 
 
 def read_builder(run: Pass) -> MaskBuilder:
-    s, allows = run.graph.sizes, run.results[0].value.numpy().astype(bool)
-    allows = np.broadcast_to(allows[:, 0] if allows.ndim == 4 else allows, (s.B, s.L, s.L))
-    lines = [node for node in run.tape.nodes if node.place.file]
-    marked = [node for node in lines if node.op in ("tril", "triu", "le", "lt", "ge", "gt")]
-    marked = marked or [node for node in lines if node.op in ("eq", "ne")]
-    place = behind((marked or lines)[0].place if lines else run.place(), TRIANGLE)
-    joined_at = next((node.place for node in reversed(lines) if len(node.parents) > 1), place)
-    has_triangle = any(run.results[0].follows(node) for node in lines if node.op in ("tril", "triu"))
-    composite = len({node.call.name for node in lines}) > 1
-    return MaskBuilder(place, allows, run.inputs["keep"], joined_at, has_triangle, composite)
+    allows = _grid(run)
+    steps = [node for node in run.tape.nodes if node.place.file]
+    triangles = [node for node in steps if node.op in ("tril", "triu")]
+    orderings = [node for node in steps if node.op in ("tril", "triu", "le", "lt", "ge", "gt")]
+    equalities = [node for node in steps if node.op in ("eq", "ne")]
+    first = next((node.place for node in orderings or equalities or steps), run.place())
+    place = triangle_behind(first) or first  # NumPy may have made the triangle
+    return MaskBuilder(
+        place=place,
+        allows=allows,
+        keep=run.inputs["keep"],
+        joined_at=next((node.place for node in reversed(steps) if len(node.parents) > 1), place),
+        has_triangle=any(map(run.results[0].follows, triangles)),
+        composite=len({node.call.name for node in steps}) > 1,
+    )

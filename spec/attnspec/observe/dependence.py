@@ -1,109 +1,187 @@
 """End to end: which inputs move which outputs."""
 
 from collections.abc import Callable
-from typing import Literal
+from functools import cache, cached_property
 
 import numpy as np
+import torch
 
+from attnspec.observe.masking import is_padded
+from attnspec.observe.observation import Observation, lookups_of_made_ids
 from attnspec.observe.specimen import Pass
 from attnspec.observe.wiring import Wiring
+from attnspec.paper.cases import Scenario
 from attnspec.paper.oracle import Array
-from attnspec.parts.model import Dependence, Event
+from attnspec.parts.attention import Attention
+from attnspec.parts.model import NOTHING, Dependence, Mode, Side
 from attnspec.subject import Place
+from attnspec.trace.errors import Unreadable
 from attnspec.trace.graph import is_product, on_source_side
 from attnspec.trace.tape import Node
 
-_MOST = 8  # positions to try in a sequence whose length is fixed in the code
-_BANNED = -1e3  # a logit that is kept below this is set by hand, and would swamp the others
+_MOST_POSITIONS = 8  # to try, in a sequence whose length is fixed in the code
+_BANNED = -1e3  # a logit that is always below this is set by hand, and would swamp the others
 _POOLS = ("sum", "mean", "max", "amax")
 _PICKS = ("gather", "take_along_dim", "index_select", "getitem")
 
+Choice = Callable[[Side, Array, Array], Array]  # from a side, and grids of samples and positions, to the chosen cells
 
-def _judged(run: Pass) -> Node | None:
+
+def _side(node: Node) -> Side:
+    return "source" if on_source_side(node) else "target"
+
+
+class Probe:
+    """The way from a pass's input sequences to its output sequence, replayed on other inputs."""
+
+    def __init__(self, run: Pass, starts: dict[Node, Side], end: Node) -> None:
+        self.run, self.graph, self.starts, self.end = run, run.graph, starts, end
+
+    def output(self, change: Callable[[Side, Array], Array]) -> Array:
+        """As (B, length, width), once `change` has been applied to each input sequence."""
+        graph = self.graph
+        given = {node: graph.native(node, change(side, graph.sequence(node))) for node, side in self.starts.items()}
+        torch.default_generator.manual_seed(0)  # so that any noise is the same in each replay
+        values = graph.sequence(self.end, graph.replay(given, [self.end])[0])
+        return np.where((values < _BANNED).all((0, 1)), 0, values)
+
+    @cached_property
+    def usual(self) -> Array:
+        return self.output(lambda _, x: x)
+
+    def moved(self, chosen: Choice) -> Array:
+        """(B, length): how far each output moves when noise is added to the chosen inputs."""
+
+        def add_noise(side: Side, x: Array) -> Array:
+            noisy: Array = x + chosen(side, *np.indices(x.shape[:2]))[..., None] * self.graph.random.normal(
+                size=x.shape
+            )
+            return noisy
+
+        distance: Array = np.abs(self.output(add_noise) - self.usual).max(-1) / np.nanmax(np.abs(self.usual))
+        return distance
+
+    def reach(self, side: Side) -> Array:
+        """[i, j]: how far output i moves with input j, in the first sample, which has no padding."""
+        lengths = [self.graph.sequence(node).shape[1] for node in self.starts if self.starts[node] == side]
+
+        def column(j: int) -> Array:
+            moved = self.moved(lambda other, sample, position: (other == side) & (sample == 0) & (position == j))
+            return moved[0, :_MOST_POSITIONS]
+
+        return np.array([column(j) for j in range(min(min(lengths, default=0), _MOST_POSITIONS))]).T
+
+    def by_order(self) -> float:
+        """Rotate the source. If there is none, rotate the only sequence, and then its outputs back."""
+        rotated: Side = "source" if "source" in self.starts.values() else "target"
+        output = self.output(lambda side, x: np.roll(x, 1, 1) if side == rotated else x)
+        if rotated == "target":
+            output = np.roll(output, -1, 1)
+        return float(np.abs(output - self.usual).max() / np.abs(self.usual).max())
+
+    def first_nan_at(self) -> Place:
+        return next((node for node in self.graph.live if node.value.isnan().any()), self.end).place
+
+    def looks_ahead_at(self) -> Place:
+        """The first value of the target's shape, on the way to the output, that moves with a later position."""
+        shapes = {node.shape for node, side in self.starts.items() if side == "target"}
+        for node in self.graph.between(self.starts, [self.end]):
+            if node.shape in shapes and np.triu(Probe(self.run, self.starts, node).reach("target"), 1).max() > NOTHING:
+                return node.place
+        return self.end.place
+
+
+def _probe(run: Pass) -> Probe | None:
+    end = _output_sequence(run)
+    return Probe(run, {node: _side(node) for node in run.graph.starts}, end) if end and run.graph.starts else None
+
+
+def _output_sequence(run: Pass) -> Node | None:
     """The output as a sequence; or the last layer's, if what follows it pools, picks or points at positions."""
     graph, end = run.graph, run.graph.last_sequence(run.output)
     if not end or not run.sites:
         return end
-    late = [node for node in graph.between([run.sites[-1].out], [run.output]) if not graph.is_routed(node)]
-    picks = any(is_product(node) or (node.op in _PICKS and node.constants) for node in late)
-    length = graph.sequence(end).shape[1]
-    picks |= any(node.op == "getitem" for node in late) and length < run.sites[-1].L
-    if not picks and not any(node.op in _POOLS for node in graph.between([end], [run.output])):
+    head = [node for node in graph.between([run.sites[-1].out], [run.output]) if not graph.is_routed(node)]
+    picks = any(is_product(node) or (node.op in _PICKS and node.constants) for node in head)
+    crops = any(node.op == "getitem" for node in head) and graph.sequence(end).shape[1] < run.sites[-1].L
+    pools = any(node.op in _POOLS for node in graph.between([end], [run.output]))
+    if not (picks or crops or pools):
         return end
     results = (layer[-1].result for stack in Wiring(run, run.module).stacks for layer in stack)
-    return max((n for n in results if end.follows(n) and graph.axes(n)), key=lambda n: n.number, default=end)
+    sequences = (node for node in results if end.follows(node) and graph.axes(node))
+    return max(sequences, key=lambda node: node.number, default=end)
 
 
-def observe_dependence(open_: Pass, masked: Pass, place: Place, causal: bool, padded: set[bool]) -> Dependence | None:
-    """`padded` holds the sides, True for the source's, whose padding the code is told of."""
-    ends = {run: _judged(run) for run in (open_, masked)}
-    starts = {run: run.graph.starts for run in ends}
-    if not all(ends.values()) or not all(starts.values()):
+def _probe_in_training(observation: Observation, usual: Probe) -> Probe | None:
+    """None if training mode computes nothing else than evaluation mode, or its output cannot be found."""
+    run = observation.other_pass_in_training
+    if run is None or run.error:
         return None
+    if not observation.replaces_tokens_in_training:
+        try:
+            return _probe(run)
+        except Unreadable:  # the clause on masks in training mode reports that
+            return None
+    # Start from the embeddings of the replaced tokens, and end at the step that gives the output in evaluation mode.
+    starts = {node: _side(node) for node in run.graph.starts}
+    target = run.tape.inputs.get("tokens")
+    starts |= {node: "target" for node in lookups_of_made_ids(run) if target and node.follows(target)}
+    starts = {node: side for node, side in starts.items() if run.graph.axes(node)}
+    ends = [n for n in run.tape.nodes if (n.place, n.op, n.shape) == (usual.end.place, usual.end.op, usual.end.shape)]
+    return Probe(run, starts, ends[-1]) if ends and "target" in starts.values() else None
 
-    def output(run: Pass, change: Callable[[Node, Array], Array]) -> Array:
-        graph, end = run.graph, ends[run]
-        assert end
-        given = {node: graph.native(node, change(node, graph.sequence(node))) for node in starts[run]}
-        values = graph.sequence(end, graph.replay(given, [end])[0])
-        return np.where((values < _BANNED).all((0, 1)), 0, values)
 
-    def moved(chosen: Callable[[Node, Array], Array]) -> Array:
-        """How far each output position moves when the chosen input positions do, relative to its size."""
+def _self_attentions(observation: Observation) -> list[Attention]:
+    """Of the target, and over all its positions."""
+    of_target = (attention for attention in observation.attentions if attention.role in ("decoder", "stack"))
+    return [attention for attention in of_target if attention.visible.shape[-1] == attention.sizes.S]
 
-        def change(node: Node, x: Array) -> Array:
-            return x + chosen(node, np.zeros(x.shape[:2], bool))[..., None] * masked.graph.random.normal(size=x.shape)
 
-        distance: Array = np.abs(output(masked, change) - usual).max(-1) / np.nanmax(np.abs(usual))
-        return distance
+def observe_dependence(observation: Observation) -> Dependence | None:
+    own = _self_attentions(observation)
+    is_causal = bool(own) and not any(np.triu(attention.masking("masked").sees, 1).any() for attention in own)
+    decoder = [attention for attention in own if attention.role == "decoder"]
+    only_in_training = not is_causal and bool(decoder) and all(a.is_causal_in_training() for a in decoder)
 
-    usual = output(masked, lambda _, x: x)
-    real = masked.inputs["keep"][:, : usual.shape[1]] | (False not in padded)
+    # The sides whose padding the code is told of. A causal mask in training hides the target's where that matters.
+    padded = {_side(site.feeds[1].source) for site in observation.open.sites if is_padded(site, observation.names)}
+    if only_in_training:
+        padded.discard("target")
 
-    def reach(side: Literal["target", "source"]) -> Array:
-        source = side == "source"
-        lengths = [masked.graph.sequence(node).shape[1] for node in starts[masked] if on_source_side(node) is source]
+    unmasked, masked = _probe(observation.open), _probe(observation.record("masked"))
+    if not unmasked or not masked:
+        return None
+    keep = {"target": masked.run.inputs["keep"], "source": masked.run.inputs["source_keep"]}
+    real = keep["target"][:, : masked.usual.shape[1]] | ("target" not in padded)
+    if real.shape != masked.usual.shape[:2]:
+        return None
+    in_training = cache(lambda: _probe_in_training(observation, masked))
 
-        def at(position: int) -> Callable[[Node, Array], Array]:
-            return lambda node, none: (
-                none
-                | (
-                    (on_source_side(node) is source)
-                    & np.outer(np.arange(len(none)) == 0, np.arange(none.shape[1]) == position)
-                )
-            )
+    def causal_modes() -> list[Mode]:
+        modes: list[Mode] = ["evaluation"] if is_causal else []
+        if (is_causal or only_in_training) and in_training():
+            modes.append("training")
+        return modes
 
-        columns = [moved(at(j))[0, :_MOST] for j in range(min([*lengths, _MOST]) if lengths else 0)]
-        return np.array(columns).T
+    def probe(mode: Mode) -> Probe:
+        return (in_training() or masked) if mode == "training" else masked
 
-    def pads(node: Node, none: Array) -> Array:
-        keep = masked.inputs["source_keep" if on_source_side(node) else "keep"][:, : none.shape[1]]
-        chosen: Array = ~keep & (on_source_side(node) in padded)
+    def pads(side: Side, sample: Array, position: Array) -> Array:
+        chosen: Array = ~keep[side][sample, position] & (side in padded)
         return chosen
 
-    def reordered() -> float:
-        """Rotate the source, or else the only sequence; what is left once the outputs are rotated back."""
-        source = any(map(on_source_side, starts[open_]))
-        rotated = output(open_, lambda node, x: np.roll(x, 1, 1) if on_source_side(node) is source else x)
-        before = output(open_, lambda _, x: x)
-        return float(np.abs((rotated if source else np.roll(rotated, -1, 1)) - before).max() / np.abs(before).max())
+    def real_outputs(scenario: Scenario) -> Array:
+        return unmasked.usual if scenario == "open" else masked.usual[real]
 
-    def not_finite() -> Event | None:
-        for run, values in ((open_, output(open_, lambda _, x: x)), (masked, usual[real])):
-            if not np.isfinite(values).all():
-                first = next(node for node in run.graph.live if node.value.isnan().any() or node is ends[run])
-                return Event(first.place, "padded" if run is masked else "")
-        return None
-
-    if real.shape != usual.shape[:2]:
-        return None
     return Dependence(
-        place=place,
-        causal=causal,
-        from_tokens=all(node.op != "input" for node in starts[open_]),
-        reach=reach,
-        by_padding=lambda: float(moved(pads)[real].max()) if padded else None,
-        by_other_samples=lambda: float(moved(lambda _, none: none | (np.arange(len(none)) > 0)[:, None])[0].max()),
-        by_order=reordered,
-        not_finite=not_finite,
+        place=observation.open.place(),
+        from_tokens=observation.recipe.positions and all(node.op != "input" for node in unmasked.starts),
+        causal_modes=causal_modes,
+        reach=cache(lambda side, mode: probe(mode).reach(side)),
+        looks_ahead_in_training_at=lambda: probe("training").looks_ahead_at(),
+        by_padding=lambda: float(masked.moved(pads)[real].max()) if padded else None,
+        by_other_samples=lambda: float(masked.moved(lambda side, sample, position: sample > 0)[0].max()),
+        by_order=unmasked.by_order,
+        real_outputs=real_outputs,
+        first_nan_at=lambda scenario: (unmasked if scenario == "open" else masked).first_nan_at(),
     )

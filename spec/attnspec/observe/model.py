@@ -1,61 +1,82 @@
-"""A component as a whole: its parameters, its state, and its two modes."""
+"""A component as a whole: how its first pass went, and its parameters, state and two modes."""
 
-from collections.abc import Iterator
-from functools import cache
+from functools import cache, partial
 
 import torch
 
-from attnspec.observe import learning, state
-from attnspec.observe.observation import Observation
-from attnspec.observe.specimen import Rehearsal, Specimen
-from attnspec.parts.model import Event, Model
+from attnspec.observe import gradients, parameters, state
+from attnspec.observe.observation import Observation, built
+from attnspec.observe.specimen import Rehearsal
+from attnspec.parts.model import Failure, Model, Run
+from attnspec.subject import Place
 from attnspec.trace.errors import describe, may_lack_an_argument
 from attnspec.trace.frames import raised_at
+from attnspec.trace.remedies import Dropout
+
+_RANDOM = ("rand", "bernoulli", "normal", "uniform")  # how the names of random operations begin
+
+
+def observe_run(observation: Observation) -> Run:
+    run = observation.open
+    watchers = (observation.specimen.building, run.tape, observation.record("masked").tape)
+    views = {node.place: True for node in run.tape.nodes if node.op == "view"}
+    views |= {place: False for watcher in watchers for place in watcher.views}
+    # With a GPU at hand, code that asks for one only if there is one looks like code that always does.
+    gpus = None if torch.accelerator.is_available() else [place for watcher in watchers for place in watcher.devices]
+    return Run(run.place(), has_attention=bool(run.sites), views=views, gpus=gpus)
 
 
 def observe_model(observation: Observation) -> Model:
-    specimen, run, call = observation.specimen, observation.open, observation.recipe.call
+    specimen, run, recipe = observation.specimen, observation.open, observation.recipe
+    training = observation.first_training
 
-    @cache
     def repeats(seed: int) -> bool:
-        return state.repeats(run, Rehearsal(specimen, call, padding=observation.padding, seed=seed))
+        return state.gives_same_output(run, Rehearsal(specimen, recipe.call, padding=observation.padding, seed=seed))
 
-    def mutations() -> Iterator[Event]:
-        if not observation.recipe.partial:  # inside a model, its input is a temporary
-            yield from state.changed_inputs(observation.record("masked"))
-        if not repeats(1) and not repeats(0):
-            place = state.lasting_change(run, specimen.module, run.output.place)
-            yield Event(place, "gives another output when it is called again on the same input")
+    def input_writes() -> dict[str, Place]:
+        """A part that is taken out of a model may overwrite its input, which there is a temporary."""
+        return {} if recipe.partial else state.input_writes(observation.record("masked"))
 
-    def random_in_eval() -> Iterator[Event]:
-        yield from (Event(d.place, f"{d.rate:g}") for d in run.tape.dropouts if d.active and d.rate)
-        if not repeats(1) and repeats(0):
-            yield Event(state.random_step(run))
-
-    def backward_error() -> Event | None:
+    def overwrite_before_backward() -> Place | None:
         """A later call may have written to what the first one saved, so a failure is tried again on a new instance."""
-        with torch.enable_grad():
-            if not learning.fails_backward(observation.training.results):
-                return None
-            fresh = Specimen(observation.recipe, specimen.sizes)
-            return learning.backward_error(fresh.record(call, "open", observation.padding, training=True))
+        if gradients.backward_runs(training.results):
+            return None
+        record = partial(built(recipe, specimen.sizes).record, recipe.call, "open", observation.padding, training=True)
+        return gradients.overwrite_before_backward(record)
 
-    def idle_in_training() -> Iterator[Event]:
-        return state.idle_dropouts(specimen, run, observation.training, Rehearsal(specimen, call, training=True))
+    def dropout_in_later_training() -> dict[Place, float]:
+        later = Rehearsal(specimen, recipe.call, training=True)
+        return _rates((training if later.error else later).mode.dropouts)
 
-    error = observation.training.error or observation.masked_training.error
-    crashes = error is not None and observation.recipe.trains and not may_lack_an_argument(error)
+    draws = (node for node in run.tape.nodes if node.op.startswith(_RANDOM) and run.output.follows(node))
     return Model(
         place=run.place(),
-        has_weights=learning.has_weights(run),
-        has_dropout=any(dropout.rate for dropout in (*run.tape.dropouts, *observation.training.mode.dropouts)),
-        trains=error is None,
-        training_crash=Event(raised_at(error, specimen.name), describe(error)) if error and crashes else None,
-        unregistered=cache(lambda: list(learning.unregistered(run, specimen.module))),
-        unused=cache(lambda: list(learning.unused(run, specimen.module))),
-        cuts=cache(lambda: list(learning.cuts(run))),
-        backward_error=cache(backward_error),
-        mutations=cache(lambda: list(mutations())),
-        random_in_eval=cache(lambda: list(random_in_eval())),
-        idle_in_training=cache(lambda: list(idle_in_training())),
+        has_weights=bool(parameters.weights_read(run)),
+        trains=observation.training_error is None,
+        training_crash=_training_crash(observation),
+        weights=cache(partial(parameters.observe_weights, run)),
+        members=cache(lambda: list(parameters.Usage(run).members())),
+        gradient_errors=cache(partial(gradients.gradient_errors, run)),
+        overwrite_before_backward=cache(overwrite_before_backward),
+        input_writes=input_writes,
+        repeats=cache(repeats),
+        state_changed_at=partial(state.state_changed_at, run),
+        output_at=lambda: run.output.place,
+        random_at=cache(lambda: next(draws, run.output).place),
+        dropout_in_evaluation=_rates(run.tape.dropouts),
+        dropout_in_training=_rates(training.mode.dropouts),
+        dropout_in_later_training=cache(dropout_in_later_training),
     )
+
+
+def _training_crash(observation: Observation) -> Failure | None:
+    error, recipe = observation.training_error, observation.recipe
+    if error is None or not recipe.trains or may_lack_an_argument(error):
+        return None
+    return Failure(raised_at(error, recipe.name), describe(error))
+
+
+def _rates(dropouts: list[Dropout]) -> dict[Place, float]:
+    """A line that drops out in any of its calls counts as dropping."""
+    configured = {dropout.place: 0.0 for dropout in dropouts if dropout.rate}
+    return configured | {dropout.place: dropout.rate for dropout in dropouts if dropout.rate and dropout.active}

@@ -1,8 +1,8 @@
-"""One component, built once and recorded in each scenario."""
+"""One component, built once and recorded in each scenario and mode."""
 
 from dataclasses import replace
 from functools import cache, cached_property, partial
-from typing import Any
+from typing import Any, cast
 
 from attnspec.observe.attention import observe_attention
 from attnspec.observe.masking import asked, is_padded, observe_masking, offered
@@ -10,44 +10,69 @@ from attnspec.observe.scores import Scores
 from attnspec.observe.sites import Site
 from attnspec.observe.specimen import Pass, Recipe, Rehearsal, Specimen
 from attnspec.observe.wiring import Wiring
-from attnspec.paper.cases import Scenario, Sizes
+from attnspec.paper.cases import VECTORS, Scenario, Sizes
 from attnspec.paper.oracle import causal
+from attnspec.paper.tolerance import same
 from attnspec.parts.attention import Attention, Masking, Role
 from attnspec.rules import Unchecked
 from attnspec.trace.errors import Unreadable, describe
-from attnspec.trace.graph import array, on_source_side, same
+from attnspec.trace.graph import array, on_source_side
+from attnspec.trace.tape import Node
+
+
+class Stopped(Exception):
+    """Building or calling the component raised `error`. That tells the user's errors from attnspec's own."""
+
+    def __init__(self, error: Exception) -> None:
+        super().__init__(describe(error))
+        self.error = error
+
+
+def built(recipe: Recipe, sizes: Sizes) -> Specimen:
+    try:
+        return Specimen(recipe, sizes)
+    except Exception as error:  # the user's constructor may raise anything
+        raise Stopped(error) from error
+
+
+def lookups_of_made_ids(run: Pass) -> list[Node]:
+    """The embeddings of ids that the code computes from its tokens, which the tape does not take for inputs."""
+    tokens = [node for node in run.tape.inputs.values() if node.ids]
+    lookups = (node for node in run.tape.nodes if node.op == "embedding" and not node.roots)
+    return [node for node in lookups if any(map(node.follows, tokens))]
+
+
+class _WatchedSizes:
+    """Stands for the sizes, and notes which of them are read."""
+
+    def __init__(self, sizes: Sizes, read: set[str]) -> None:
+        self._sizes, self._read = sizes, read
+
+    def __getattr__(self, name: str) -> Any:
+        self._read.add(name)
+        return getattr(self._sizes, name)
 
 
 class Observation:
-    """Raises whatever building it, or its first call, raises."""
+    """Raises Stopped if the component cannot be built, or its first call fails."""
 
     def __init__(self, recipe: Recipe, sizes: Sizes) -> None:
         self.recipe, self.sizes = recipe, sizes
-        self.asked_for: set[str] = set()  # the sizes that `build` reads
-        self.specimen = Specimen(replace(recipe, build=self._build), sizes)
-        self.training = Rehearsal(self.specimen, recipe.call, training=True)  # before any call in evaluation mode
-        self.open = self.specimen.record(recipe.call, "open", {})
+        self.sizes_read: set[str] = set()  # by `recipe.build`
+        watched = replace(recipe, build=lambda s: recipe.build(cast(Sizes, _WatchedSizes(s, self.sizes_read))))
+        self.specimen = built(watched, sizes)
+        self.first_training = Rehearsal(self.specimen, recipe.call, training=True)  # before any evaluation
+        self.open = self.specimen.record(recipe.call, "open", {})  # the pass in which the caller hides nothing
         if self.open.error:
-            raise self.open.error
+            raise Stopped(self.open.error)
         self.padding = self.open.padding()
-        if not {1, 2, 3}.isdisjoint(self.padding.values()):
+        if not {1, 2, 3}.isdisjoint(self.padding.values()):  # it took some of the real tokens for padding
             self.open = self.specimen.record(recipe.call, "open", self.padding)
-        self.names = offered(self.open, self.padding)
+        self.names = offered(self.open, self.padding)  # its inputs, less any tokens that have no padding id
         self.record = cache(self._record)
 
-    def _build(self, sizes: Sizes) -> Any:
-        asked_for = self.asked_for
-
-        class Noting:
-            def __getattr__(self, name: str) -> Any:
-                asked_for.add(name)
-                return getattr(sizes, name)
-
-        return self.recipe.build(Noting())  # type: ignore[arg-type]
-
     def _record(self, scenario: Scenario) -> Pass:
-        hides = self.names - {"x", "memory", "values", "q", "k", "v"}
-        if scenario == "open" or not hides:
+        if scenario == "open" or self.names <= set(VECTORS):  # vectors alone hide nothing
             return self.open
         run = self.specimen.record(self.recipe.call, scenario, self.padding)
         if run.error:
@@ -62,31 +87,48 @@ class Observation:
 
     @cached_property
     def attentions(self) -> list[Attention]:
-        scenarios: tuple[Scenario, ...] = ("open", "masked")
-        if self.wiring.alone and self.names & {"keep", "source_keep", "mask", "memory_mask"}:
-            scenarios += ("left", "pattern", "empty") if self.names & {"mask", "memory_mask"} else ("left",)
-        elif not self.wiring.alone and self._drops_padding_mask():
-            scenarios += ("left",)
-
-        def observed(number: int, site: Site) -> Attention:
-            def masking(scenario: Scenario) -> Masking:
-                try:
-                    run = self.record(scenario)
-                    return observe_masking(run, run.sites[number], self.names)
-                except Unreadable as error:
-                    raise Unchecked(f"Its masks could not be read: {error}.") from error
-
-            attention = observe_attention(site, self._role(site), masking, scenarios)
-            attention.padded, attention.from_tokens = is_padded(site, self.names), bool(self.open.tape.lookups)
-            attention.is_causal_in_training = cache(partial(self._is_causal_in_training, number))
-            attention.masking_in_training = cache(partial(self._masking_in_training, site))
-            attention.masks_known, attention.trains = self.recipe.masks, not self.masked_training.error
-            attention.meant_causal, attention.partial, attention.peers = self.recipe.causal, self.recipe.partial, found
-            return attention
-
-        found: list[Attention] = []
-        found += [observed(number, site) for number, site in enumerate(self.open.sites)]
+        scenarios = self._scenarios()
+        found = [self._attention(number, site, scenarios) for number, site in enumerate(self.open.sites)]
+        for attention in found:
+            attention.peers = found
         return found
+
+    def _attention(self, number: int, site: Site, scenarios: tuple[Scenario, ...]) -> Attention:
+        attention = observe_attention(site, self._role(site), partial(self._masking, number), scenarios)
+        attention.padded = is_padded(site, self.names)
+        attention.from_tokens = bool(self.open.tape.lookups)
+        attention.masks_known = self.recipe.masks
+        attention.meant_causal = self.recipe.causal
+        attention.partial = self.recipe.partial
+        attention.trains = not self._masked_training.error and not self.replaces_tokens_in_training
+        attention.is_causal_in_training = cache(partial(self._is_causal_in_training, number))
+        attention.masking_in_training = cache(partial(self._masking_in_training, site))
+        return attention
+
+    def _role(self, site: Site) -> Role:
+        from_source = [on_source_side(feed.source) for feed in site.feeds]
+        if self.wiring.alone:
+            return "alone"
+        if any(from_source):
+            return "encoder" if all(from_source) else "cross"
+        return "decoder" if {"source", "memory"} & set(self.open.tensors) else "stack"
+
+    def _masking(self, number: int, scenario: Scenario) -> Masking:
+        try:
+            run = self.record(scenario)
+            return observe_masking(run, run.sites[number], self.names)
+        except Unreadable as error:
+            raise Unchecked(f"Its masks could not be read: {error}.") from error
+
+    def _scenarios(self) -> tuple[Scenario, ...]:
+        """Those that the attentions must get right. Only one that stands alone is held to any mask at all."""
+        if self.wiring.alone and self.names & {"mask", "memory_mask"}:
+            return "open", "masked", "left", "pattern", "empty"
+        if self.wiring.alone:
+            pads_on_the_left = bool(self.names & {"keep", "source_keep"})
+        else:
+            pads_on_the_left = self._drops_padding_mask()
+        return ("open", "masked", "left") if pads_on_the_left else ("open", "masked")
 
     def _drops_padding_mask(self) -> bool:
         """Whether a padding mask is passed, is meant for the attentions, and reaches none of them.
@@ -94,52 +136,73 @@ class Observation:
         A causal mask would hide that as long as the padding is on the right.
         """
         tape, sites = self.open.tape, self.open.sites
-        given = tape.inputs.get("keep") or tape.inputs.get("mask")
-        if not given or not sites or {"source", "memory"} & self.names or "source" in tape.inputs:
+        mask = tape.inputs.get("keep") or tape.inputs.get("mask")
+        if not mask or not sites or {"source", "memory"} & set(tape.inputs):
             return False
-        uses = [node for node in tape.nodes if node.follows(given) and not node.roots]
-        late = (node for node in self.open.graph.live if node.number >= sites[0].products[0].number)
-        if any(constant in uses for node in late for constant in node.constants):
+        made_of_it = [node for node in tape.nodes if node.follows(mask) and not node.roots]
+        from_first_attention = (node for node in self.open.graph.live if node.number >= sites[0].products[0].number)
+        if any(constant in made_of_it for node in from_first_attention for constant in node.constants):
             return False
         left_out = (name for name, value in sites[0].call.owner().arguments.items() if value is None)
-        return any("mask" in name for name in left_out) or any(node.op == "cumsum" for node in uses)
+        counts_positions = any(node.op == "cumsum" for node in made_of_it)  # as code for padding on the left does
+        return counts_positions or any("mask" in name for name in left_out)
+
+    # Training mode. It is recorded only if it computes something else than evaluation mode.
 
     @cached_property
-    def masked_training(self) -> Rehearsal:
+    def _masked_training(self) -> Rehearsal:
         return Rehearsal(self.specimen, self.recipe.call, training=True, padding=self.padding, scenario="masked")
 
     @cached_property
-    def _modes_agree(self) -> bool:
-        usual, trained = self.record("masked").results, self.masked_training.results
-        pairs = zip(usual, trained, strict=False)
-        return len(usual) == len(trained) and all(same(array(node.value), array(tensor)) for node, tensor in pairs)
+    def _training_pass(self) -> Pass:
+        return self.specimen.record(self.recipe.call, "masked", self.padding, training=True)
+
+    @property
+    def training_error(self) -> Exception | None:
+        return self.first_training.error or self._masked_training.error
+
+    @cached_property
+    def other_pass_in_training(self) -> Pass | None:
+        """The masked pass in training mode. None if that raises, or gives the results of evaluation mode."""
+        if self._masked_training.error:
+            return None
+        usual = [array(node.value) for node in self.record("masked").results]
+        trained = [array(tensor) for tensor in self._masked_training.results]
+        modes_agree = len(usual) == len(trained) and all(map(same, usual, trained))
+        return None if modes_agree else self._training_pass
+
+    @cached_property
+    def replaces_tokens_in_training(self) -> bool:
+        """As word dropout and scheduled sampling do. Its attentions then cannot be traced back to the input."""
+        try:
+            run = self.other_pass_in_training if self.open.tape.lookups else None
+        except Unreadable:  # the clauses on masks report that
+            return False
+        return run is not None and len(lookups_of_made_ids(run)) > len(lookups_of_made_ids(self.open))
 
     def _masking_in_training(self, usual: Site) -> Masking | None:
-        """Of the attention that the same modules and lines compute in training mode."""
+        try:
+            run = self.other_pass_in_training
+            twin = run and self._twin(usual, run)
+            return observe_masking(run, twin, self.names) if run and twin else None
+        except Unreadable as error:
+            raise Unchecked(f"Its masks could not be read in training mode: {error}.") from error
+
+    def _twin(self, usual: Site, run: Pass) -> Site | None:
+        """The attention of another pass that the same modules and lines compute."""
 
         def route(site: Site) -> list[object]:
             return [(call.module, call.site) for call in site.call.owner().chain()]
 
-        try:
-            if self.masked_training.error or self._modes_agree:
-                return None
-            run = self._in_training
-            if len(run.sites) == len(self.open.sites):
-                twin: Site | None = run.sites[self.open.sites.index(usual)]
-            else:
-                twin = next((site for site in run.sites if route(site) == route(usual)), None)
-            alike = twin is not None and (twin.h, twin.L, twin.S) == (usual.h, usual.L, usual.S)
-            return observe_masking(run, twin, self.names) if twin and alike else None
-        except Unreadable as error:
-            raise Unchecked(f"Its masks could not be read in training mode: {error}.") from error
-
-    @cached_property
-    def _in_training(self) -> Pass:
-        return self.specimen.record(self.recipe.call, "masked", self.padding, training=True)
+        if len(run.sites) == len(self.open.sites):
+            twin: Site | None = run.sites[self.open.sites.index(usual)]
+        else:
+            twin = next((site for site in run.sites if route(site) == route(usual)), None)
+        return twin if twin and (twin.h, twin.L, twin.S) == (usual.h, usual.L, usual.S) else None
 
     def _is_causal_in_training(self, number: int) -> bool:
         """For every real query of every sample, with no weight left on what is hidden."""
-        run = self._in_training
+        run = self._training_pass
         try:
             if run.error or len(run.sites) != len(self.open.sites):
                 return False
@@ -150,11 +213,3 @@ class Observation:
         if sees.shape[-1] != sees.shape[-2] or not scores.hides_properly or scores.cleared.swapaxes(1, 2)[real].any():
             return False
         return bool((sees == causal(sees.shape[-1])).swapaxes(1, 2)[real].all())
-
-    def _role(self, site: Site) -> Role:
-        sides = {on_source_side(feed.source) for feed in site.feeds}
-        if self.wiring.alone:
-            return "alone"
-        if sides != {False}:
-            return "encoder" if sides == {True} else "cross"
-        return "decoder" if {"source", "memory"} & set(self.open.tensors) else "stack"

@@ -4,11 +4,11 @@ from dataclasses import fields, replace
 from functools import cache
 from types import FunctionType
 
-from attnspec.observe.observation import Observation
+from attnspec.observe.observation import Observation, Stopped, built
 from attnspec.observe.specimen import Pass, Rehearsal, Specimen
 from attnspec.paper.cases import Sizes
 from attnspec.parts.attention import Attention
-from attnspec.parts.model import Event, Resizable
+from attnspec.parts.model import Failure, Resizable
 from attnspec.subject import Place
 from attnspec.trace.errors import Mismatch, Unreadable, describe, is_obstacle, is_refusal
 from attnspec.trace.frames import raised_at
@@ -18,65 +18,66 @@ from attnspec.trace.graph import on_source_side
 class Resized:
     """One component's runs at other sizes, each made once."""
 
-    def __init__(self, observation: Observation) -> None:
-        self.observation, self.recipe = observation, observation.recipe
+    def __init__(self, usual: Observation) -> None:
+        self.usual, self.recipe = usual, usual.recipe
         self.error = cache(self._error)
 
     def _specimen(self, sizes: Sizes) -> Specimen:
-        usual = self.observation
-        same_build = all(getattr(sizes, name) == getattr(usual.sizes, name) for name in usual.asked_for)
-        return usual.specimen.resized(sizes) if same_build else Specimen(self.recipe, sizes)
+        """The usual instance, unless its constructor reads a size that differs."""
+        fits = all(getattr(sizes, name) == getattr(self.usual.sizes, name) for name in self.usual.sizes_read)
+        return self.usual.specimen.resized(sizes) if fits else built(self.recipe, sizes)
 
     def _error(self, sizes: Sizes) -> Exception | None:
-        call, padding = self.recipe.call, self.observation.padding
         try:
             specimen = self._specimen(sizes)
-            error = Rehearsal(specimen, call, padding=padding).error
-            if not error and sizes.d_k != sizes.d_v:
-                specimen.record(call, "open", padding).sites  # noqa: B018 (reading them may raise)
-        except Exception as raised:
-            return raised
+            error = Rehearsal(specimen, self.recipe.call, padding=self.usual.padding).error
+            if not error and sizes.d_k != sizes.d_v:  # code that confuses the two may still run
+                _ = specimen.record(self.recipe.call, "open", self.usual.padding).sites
+        except Stopped as stopped:
+            return stopped.error
+        except Unreadable as unreadable:
+            return unreadable
         return error
 
     def is_refused(self, sizes: Sizes) -> bool:
         error = self.error(sizes)
         return error is not None and not isinstance(error, Unreadable) and (is_refusal(error) or is_obstacle(error))
 
-    def failure(self, sizes: Sizes) -> Event | None:
+    def failure(self, sizes: Sizes) -> Failure | None:
         error = self.error(sizes)
         if isinstance(error, Mismatch):
-            return Event(error.place, str(error))
+            return Failure(error.place, str(error))
         if error is None or isinstance(error, Unreadable) or self.is_refused(sizes):
             return None
         place = raised_at(error, self.recipe.name)
         in_adapter = place.component == getattr(self.recipe.call, "__name__", None)
-        return Event(Place(self.recipe.name) if in_adapter else place, describe(error))
+        return Failure(Place(self.recipe.name) if in_adapter else place, describe(error))
 
     def _added_positions(self) -> list[int]:
         """How many more positions than its input has each attention gets, as queries and as keys."""
-        sizes, sites = self.observation.sizes, self.observation.open.sites
-        lengths = [pair for site in sites for pair in zip(site.feeds, (site.L, site.S), strict=False)]
+        sizes, sites = self.usual.sizes, self.usual.open.sites
+        lengths = [pair for site in sites for pair in zip(site.feeds[:2], (site.L, site.S), strict=True)]
         return [length - (sizes.S if on_source_side(feed.source) else sizes.L) for feed, length in lengths] or [0]
 
     def shortens(self) -> bool:
         """Whether the code drops or pools positions, and so needs more than one."""
-        usual, shortest = self.observation, replace(self.observation.sizes, L=1, S=1)
-        short = self._specimen(shortest).record(self.recipe.call, "open", usual.padding)
-        return min(self._added_positions()) < 0 or (_has_empty_value(short) and not _has_empty_value(usual.open))
+        shortest = self._specimen(replace(self.usual.sizes, L=1, S=1))
+        run = shortest.record(self.recipe.call, "open", self.usual.padding)
+        return min(self._added_positions()) < 0 or (_has_empty_value(run) and not _has_empty_value(self.usual.open))
 
     def longest(self) -> Sizes | None:
         """The sizes at which the attentions get the longest sequence that the code states."""
-        sizes, stated = self.observation.sizes, self.recipe.longest
+        sizes, stated = self.usual.sizes, self.recipe.longest
         if not stated:
             return None
         length = stated - max(*self._added_positions(), 0)  # a class token takes a position too
-        batch = sizes.B if length <= Sizes.max_len else min(sizes.B, 2)
+        batch = sizes.B if length <= Sizes.max_len else min(sizes.B, 2)  # long sequences are slow
         return replace(sizes, B=batch, L=length, S=length, max_len=stated)
 
     def attentions(self, sizes: Sizes) -> list[Attention]:
         try:
             return Observation(self.recipe, sizes).attentions
-        except Exception:
+        except (Stopped, Unreadable):
             return []
 
 
@@ -85,9 +86,10 @@ def _has_empty_value(run: Pass) -> bool:
 
 
 def observe_resizable(observation: Observation) -> Resizable:
-    resized, free = Resized(observation), observation.asked_for & {field.name for field in fields(Sizes)}
+    resized = Resized(observation)
+    free = observation.sizes_read & {field.name for field in fields(Sizes)}
     if isinstance(observation.specimen.module, FunctionType):
-        free |= {"d_model"}  # it goes by its input
+        free |= {"d_model"}  # a function takes its width from its input
     has_source = bool({"memory", "source", "k"} & set(observation.open.tensors))
     return Resizable(
         place=observation.open.place(),

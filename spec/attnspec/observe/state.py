@@ -1,70 +1,58 @@
-"""What one call does to the next, and what changes between training and evaluation."""
+"""What a call leaves behind: in its inputs, in its module, and so in the next call."""
 
 import ast
+from collections import Counter
 from collections.abc import Iterator
 
 import numpy as np
-from torch import nn
+from torch import Tensor, nn
 
-from attnspec.observe.specimen import Pass, Rehearsal, Specimen, members
-from attnspec.parts.model import Event
+from attnspec.observe.specimen import Pass, Rehearsal, members
+from attnspec.paper.tolerance import close
 from attnspec.subject import Place
 from attnspec.trace.graph import array
-from attnspec.trace.remedies import Dropout
 from attnspec.trace.source import methods
-
-_RANDOM = ("rand", "bernoulli", "normal", "uniform")
-
-
-def changed_inputs(run: Pass) -> Iterator[Event]:
-    for name, tensor in run.tensors.items():
-        if not np.array_equal(array(tensor), run.inputs[name]):
-            memory = tensor.untyped_storage().data_ptr()
-            writes = (node for node in run.tape.written if node.tensor.untyped_storage().data_ptr() == memory)
-            yield Event(next(writes, run.output).place, f"changes its input `{name}` in place")
+from attnspec.trace.tape import Node
 
 
-def repeats(run: Pass, again: Rehearsal) -> bool:
+def writes_to(tensor: Tensor, run: Pass) -> list[Node]:
+    """The operations in place on this tensor, or on any view of its memory."""
+    memory = tensor.untyped_storage().data_ptr()
+    return [node for node in run.tape.written if node.tensor.untyped_storage().data_ptr() == memory]
+
+
+def input_writes(run: Pass) -> dict[str, Place]:
+    """The inputs that hold other numbers after the call, each with the line that first writes to it."""
+    changed = (name for name, tensor in run.tensors.items() if not np.array_equal(array(tensor), run.inputs[name]))
+    return {name: [*writes_to(run.tensors[name], run), run.output][0].place for name in changed}
+
+
+def gives_same_output(run: Pass, again: Rehearsal) -> bool:
     if again.error or len(again.results) != len(run.results):
         return False
-    pairs = zip(run.results, again.results, strict=True)
-    return all(
-        a.shape == b.shape and np.allclose(array(a.value), array(b), rtol=1e-3, atol=1e-3, equal_nan=True)
-        for a, b in pairs
-        if a is run.output
-    )
+    if run.output not in run.results:  # it returns only a loss, say
+        return True
+    first, second = array(run.output.value), array(again.results[run.results.index(run.output)])
+    return close(second, first, 1e-3, scale=1 + np.abs(first), equal_nan=True)
 
 
-def random_step(run: Pass) -> Place:
-    return next((n for n in run.tape.nodes if n.op.startswith(_RANDOM) and run.output.follows(n)), run.output).place
+def state_changed_at(run: Pass) -> Place | None:
+    """The line that writes to one of the module's tensors during the call, or else one that sets an attribute."""
+    tensors = (member for *_, member in members(run.module) if isinstance(member, Tensor))
+    if writes := [node for tensor in tensors for node in writes_to(tensor, run)]:
+        return min(writes, key=lambda node: node.number).place
+    calls = (call for node in run.tape.nodes for call in node.call.chain())
+    modules = dict.fromkeys(call.module for call in calls if call.module is not None)
+    settings = [setting for module in modules for setting in _attribute_settings(module)]
+    carried_over = [place for place, is_read in settings if is_read]
+    return next(iter(carried_over or [place for place, _ in settings]), None)
 
 
-def lasting_change(run: Pass, module: object, otherwise: Place) -> Place:
-    """The line that writes to a buffer or sets an attribute during a call."""
-    held = {m.untyped_storage().data_ptr() for _, _, m in members(module) if not isinstance(m, nn.Module)}
-    for node in run.tape.written:
-        if node.tensor.untyped_storage().data_ptr() in held:
-            return node.place
-    ran = {(call.code.co_filename, call.code.co_name): call for node in run.tape.nodes for call in node.call.chain()}
-    stores = []
-    for call in {call.module: call for call in ran.values() if call.module is not None}.values():
-        for file, method in methods(call.module) if call.module is not None else ():
-            for part in ast.walk(method) if method.name != "__init__" else ():
-                if isinstance(part, ast.Attribute) and isinstance(part.ctx, ast.Store):
-                    read = any(getattr(n, "attr", "") == part.attr and n is not part for n in ast.walk(method))
-                    stores.append((not read, Place(call.name, file, part.lineno)))
-    return min(stores, key=lambda store: store[0])[1] if stores else otherwise
-
-
-def idle_dropouts(specimen: Specimen, run: Pass, first: Rehearsal, later: Rehearsal) -> Iterator[Event]:
-    """Dropouts that do nothing in training: from the start, or since the evaluation in between."""
-
-    def working(dropouts: list[Dropout]) -> set[Place]:
-        return {dropout.place for dropout in dropouts if dropout.active and dropout.rate}
-
-    if first.error or later.error:
-        return
-    for place in working(first.mode.dropouts) - working(later.mode.dropouts):
-        yield Event(lasting_change(run, specimen.module, place), "after one call in evaluation mode")
-    for place in {dropout.place for dropout in first.mode.dropouts if dropout.rate} - working(first.mode.dropouts):
-        yield Event(place, "at all")
+def _attribute_settings(module: nn.Module) -> Iterator[tuple[Place, bool]]:
+    """The lines outside `__init__` that set an attribute, each with whether its method also reads that attribute."""
+    for file, method in methods(module):
+        attributes = [node for node in ast.walk(method) if isinstance(node, ast.Attribute)]
+        mentions = Counter(node.attr for node in attributes)
+        for node in attributes:
+            if isinstance(node.ctx, ast.Store) and method.name != "__init__":
+                yield Place(type(module).__name__, file, node.lineno), mentions[node.attr] > 1

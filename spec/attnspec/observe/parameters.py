@@ -1,0 +1,148 @@
+"""Which weights a module has registered, and what its forward pass does with each."""
+
+import ast
+from collections.abc import Iterator
+
+from torch import Tensor, nn
+
+from attnspec.observe.specimen import Pass, members
+from attnspec.parts.model import Member, Weight
+from attnspec.subject import Place
+from attnspec.trace.source import assignment, early_exit, is_handed_on, is_read, methods, parsed
+from attnspec.trace.tape import Node
+
+
+def weights_read(run: Pass) -> list[Node]:
+    """The tensors that come from outside the pass and take gradients."""
+    return [node for node in run.tape.nodes if node.op == "leaf" and node.tracked]
+
+
+def _tensors_of(member: nn.Module | Tensor) -> list[Tensor]:
+    return list(member.parameters()) if isinstance(member, nn.Module) else [member]
+
+
+def observe_weights(run: Pass) -> list[Weight]:
+    if not isinstance(run.module, nn.Module):
+        return []
+    registered = {id(parameter) for parameter in run.module.parameters()}
+    nodes = [node for node in run.tape.nodes if node.op == "leaf" or isinstance(node.tensor, nn.Parameter)]
+    return [
+        Weight(node.place, is_registered=True) if id(node.tensor) in registered else _unregistered(node, run.module)
+        for node in nodes
+        if node.tracked and run.output.follows(node)
+    ]
+
+
+def _unregistered(node: Node, module: nn.Module) -> Weight:
+    for owner, name, member in members(module):
+        if name in vars(owner) and any(node.tensor is tensor for tensor in _tensors_of(member)):
+            return Weight(assignment(owner, name, node.place), is_registered=False, kept_in=name)
+    return Weight(node.place, is_registered=False)
+
+
+class Usage:
+    """What one pass does with the members of its module."""
+
+    def __init__(self, run: Pass) -> None:
+        self.run = run
+        weights = weights_read(run)
+        # Sets of the ids of tensors, and of modules.
+        self.read = {id(node.tensor) for node in weights}
+        self.used = {id(node.tensor) for node in weights if any(result.follows(node) for result in run.results)}
+        self.called = {id(call.module) for node in run.graph.live for call in node.call.chain()}
+
+    def members(self) -> Iterator[Member]:
+        """One that another method, branch or file may use is left out, and so is the inside of an unused one."""
+        for owner, name, member in members(self.run.module):
+            parameters = [t for t in _tensors_of(member) if isinstance(t, nn.Parameter) and t.requires_grad]
+            if self._is_used(member):
+                yield Member(Place(type(owner).__name__), name, "used")
+            elif parameters and (owner is self.run.module or self._is_used(owner)):
+                found = self._skipped(owner, name, member) or self._idle(owner, name, member)
+                if found:
+                    yield found
+
+    def _is_used(self, member: nn.Module | Tensor) -> bool:
+        return any(id(tensor) in self.used for tensor in _tensors_of(member))
+
+    def _skipped(self, owner: nn.Module, index: str, item: nn.Module | Tensor) -> Member | None:
+        """A layer in a list that never runs, though others of its class do. A router may skip an expert."""
+        if not isinstance(owner, nn.ModuleList) or self.run.graph.routers:
+            return None
+        tensors = _tensors_of(item)
+        others_run = any(type(other) is type(item) and id(other) in self.called for other in owner)
+        if not others_run or any(id(t) in self.read for t in tensors) or all(t.dim() < 2 for t in tensors):
+            return None
+        holder, name = next((holder, name) for holder, name, held in members(self.run.module) if held is owner)
+        place = early_exit(holder, name) or assignment(holder, name, self.run.place())
+        return Member(place, f"{name}[{index}]", "skipped")
+
+    def _idle(self, owner: nn.Module, name: str, member: nn.Module | Tensor) -> Member | None:
+        """An attribute, of a module that runs, that has no part in the output."""
+        if id(owner) not in self.called or self._is_output_projection(owner, member):
+            return None
+        set_at = assignment(owner, name, Place(""))
+        if not set_at.file:
+            return None
+        if run_at := self._run_at(member):
+            return None if _may_keep_result(owner, run_at) else Member(run_at, name, "discarded")
+        if is_read(owner, name) or _is_read_from_outside(set_at.file, name):
+            return None
+        is_copied = self._has_used_twin(owner, member) and is_handed_on(owner, name)
+        return Member(set_at, name, "copied" if is_copied else "unread")
+
+    def _is_output_projection(self, owner: nn.Module, member: nn.Module | Tensor) -> bool:
+        """The training loop often applies that one itself."""
+        if owner is not self.run.module or isinstance(member, nn.Embedding):
+            return False
+        vocabularies = {len(table.value) for node in self.run.tape.lookups for table in node.constants if table.real}
+        return any(tensor.dim() == 2 and len(tensor) in vocabularies for tensor in _tensors_of(member))
+
+    def _run_at(self, member: nn.Module | Tensor) -> Place | None:
+        """The line that first calls it, or computes with it."""
+        own = {id(tensor) for tensor in _tensors_of(member)}
+        for node in self.run.graph.live:
+            if any(id(constant.tensor) in own for constant in node.constants):
+                calls = (call for call in node.call.chain() if call.module is member and call.site.file)
+                return next((call.site for call in calls), node.place)
+        return None
+
+    def _has_used_twin(self, owner: nn.Module, member: nn.Module | Tensor) -> bool:
+        """Whether a module of the same class and shapes is in use."""
+        shapes = [tensor.shape for tensor in _tensors_of(member)]
+        peers = (peer for peer in owner.modules() if type(peer) is type(member) and self._is_used(peer))
+        return any([parameter.shape for parameter in peer.parameters()] == shapes for peer in peers)
+
+
+def _may_keep_result(owner: nn.Module, place: Place) -> bool:
+    """Whether the method at this line stores things, has several exits, or returns what the line computes."""
+    line = place.line or 0
+    around = (method for file, method in methods(owner) if file == place.file and _covers(method, line))
+    nodes = [node for method in around for node in ast.walk(method)]
+    stores = any(isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store) for node in nodes)
+    return stores or sum(isinstance(node, ast.Return) for node in nodes) > 1 or _is_returned(nodes, line)
+
+
+def _covers(statement: ast.stmt, line: int) -> bool:
+    return statement.lineno <= line <= (statement.end_lineno or 0)
+
+
+def _is_returned(nodes: list[ast.AST], line: int) -> bool:
+    """Whether what is computed at a line of a method goes, from variable to variable, into its `return`."""
+    statements = (node for node in nodes if isinstance(node, ast.Assign | ast.AnnAssign | ast.Return))
+    holders: set[str] = set()
+    for statement in sorted(statements, key=lambda statement: statement.lineno):
+        names = [node for node in ast.walk(statement) if isinstance(node, ast.Name)]
+        read = {name.id for name in names if isinstance(name.ctx, ast.Load)}
+        written = {name.id for name in names if isinstance(name.ctx, ast.Store)}
+        has_result = bool(read & holders) or _covers(statement, line)
+        if isinstance(statement, ast.Return):
+            return has_result
+        holders = holders | written if has_result else holders - written
+    return False
+
+
+def _is_read_from_outside(file: str, name: str) -> bool:
+    """Whether the file has something like `model.name`."""
+    reads = (node for node in ast.walk(parsed(file)) if isinstance(node, ast.Attribute) and node.attr == name)
+    return any(getattr(node.value, "id", None) not in ("self", "nn", "torch", "F") for node in reads)

@@ -1,0 +1,53 @@
+"""What becomes of an exception that ends an observation: a run to judge, or a reason why nothing was judged."""
+
+from pathlib import Path
+from traceback import extract_tb
+
+from attnspec.observe.miscalls import MissingReturn, miscall_behind
+from attnspec.observe.observation import Stopped
+from attnspec.observe.specimen import Recipe
+from attnspec.parts.model import Failure, Run
+from attnspec.result import Component
+from attnspec.rules import Unchecked
+from attnspec.subject import Subject
+from attnspec.trace.errors import Mismatch, Unreadable, describe, is_obstacle
+from attnspec.trace.frames import raised_at
+
+_PACKAGE = Path(__file__).parents[1]
+
+
+def failed_run(recipe: Recipe, stop: Exception) -> Run | None:
+    """None unless the code is certainly to blame."""
+    error = stop.error if isinstance(stop, Stopped) else stop
+    if isinstance(error, MissingReturn):
+        return Run(error.place, returns_nothing_at=error.place)
+    if isinstance(error, Mismatch):
+        return Run(error.place, misfit=Failure(error.place, str(error)))
+    place = raised_at(error, recipe.name)
+    if isinstance(stop, Stopped) and recipe.certain and place.file and not is_obstacle(error):
+        return Run(place, crash=Failure(place, describe(error)), miscall=miscall_behind(error))
+    return None
+
+
+def unchecked_part(recipe: Recipe, assumed: str | None, stop: Exception) -> Subject:
+    """A part that its model has shown already need not run on its own. An error of ours is noted even then."""
+    if not recipe.partial or recipe.flag:
+        return Subject([Component(recipe.name, "unknown", False, reason(stop), assumed)])
+    if isinstance(stop, Stopped | Unreadable | Unchecked):
+        return Subject()
+    return Subject(notes=[f"{recipe.name} was not checked on its own. {reason(stop)}"])
+
+
+def reason(stop: Exception) -> str:
+    error = stop.error if isinstance(stop, Stopped) else stop
+    if isinstance(error, Unchecked):
+        return str(error)
+    if isinstance(error, Unreadable):
+        return f"It ran, but {error}."
+    text = describe(error).rstrip(".")
+    if isinstance(stop, Stopped):
+        place = raised_at(error, "")
+        return f"{text} at {place.cited}, in {place.component}." if place.line else f"{text}."
+    ours = [frame for frame in extract_tb(error.__traceback__) if Path(frame.filename).is_relative_to(_PACKAGE)]
+    where = f"{Path(ours[-1].filename).name}:{ours[-1].lineno}"
+    return f"attnspec stopped on an error of its own, at {where}: {text}. Please report it."
