@@ -12,8 +12,9 @@ from torch import Tensor, nn
 
 from attnspec.observe.assembly import observe
 from attnspec.observe.builders import observe_builder
+from attnspec.observe.members import members
 from attnspec.observe.observation import Stopped, built
-from attnspec.observe.specimen import Recipe, Setting, Tour, members, wanted_by
+from attnspec.observe.specimen import Recipe, Setting, Tour, wanted_by
 from attnspec.paper.cases import INPUTS, Sizes
 from attnspec.result import Component, Options
 from attnspec.subject import Offer, Subject

@@ -4,18 +4,18 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 
-from attnspec.observe.feed_forwards import observe_feed_forward
-from attnspec.observe.norms import observe_norm
-from attnspec.observe.stacks import observe_stack
 from attnspec.observe.components import components_of
 from attnspec.observe.dependence import observe_dependence
 from attnspec.observe.embedding import observe_embeddings
+from attnspec.observe.feed_forwards import observe_feed_forward
 from attnspec.observe.illustrations import illustrate
 from attnspec.observe.logits import observe_logits
 from attnspec.observe.model import observe_model, observe_run
+from attnspec.observe.norms import observe_norm
 from attnspec.observe.observation import Observation
 from attnspec.observe.sizes import observe_resizable
 from attnspec.observe.specimen import Recipe
+from attnspec.observe.stacks import observe_stack
 from attnspec.observe.stops import failed_run, unchecked_part
 from attnspec.parts.attention import Attention
 from attnspec.parts.model import Resizable

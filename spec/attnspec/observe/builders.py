@@ -11,6 +11,7 @@ from attnspec.result import Component
 from attnspec.subject import Subject
 from attnspec.trace.errors import Unreadable
 from attnspec.trace.origins import triangle_behind
+from attnspec.trace.vocabulary import EQUALITIES, ORDERINGS, TRIANGLES
 
 
 def observe_builder(recipe: Recipe, padding: int, assumed: str | None) -> Subject:
@@ -39,9 +40,9 @@ def _grid(run: Pass) -> Array:
 def read_builder(run: Pass) -> MaskBuilder:
     allows = _grid(run)
     steps = [node for node in run.tape.nodes if node.place.file]
-    triangles = [node for node in steps if node.op in ("tril", "triu")]
-    orderings = [node for node in steps if node.op in ("tril", "triu", "le", "lt", "ge", "gt")]
-    equalities = [node for node in steps if node.op in ("eq", "ne")]
+    triangles = [node for node in steps if node.op in TRIANGLES]
+    orderings = [node for node in steps if node.op in TRIANGLES | ORDERINGS]
+    equalities = [node for node in steps if node.op in EQUALITIES]
     first = next((node.place for node in orderings or equalities or steps), run.place())
     place = triangle_behind(first) or first  # NumPy may have made the triangle
     return MaskBuilder(

@@ -18,11 +18,10 @@ from attnspec.subject import Place
 from attnspec.trace.errors import Unreadable
 from attnspec.trace.graph import is_product, on_source_side
 from attnspec.trace.tape import Node
+from attnspec.trace.vocabulary import PICKS, POOLS
 
 _MOST_POSITIONS = 8  # to try, in a sequence whose length is fixed in the code
 _BANNED = -1e3  # a logit that is always below this is set by hand, and would swamp the others
-_POOLS = ("sum", "mean", "max", "amax")
-_PICKS = ("gather", "take_along_dim", "index_select", "getitem")
 
 Choice = Callable[[Side, Array, Array], Array]  # from a side, and grids of samples and positions, to the chosen cells
 
@@ -102,9 +101,9 @@ def _output_sequence(run: Pass) -> Node | None:
     if not end or not run.sites:
         return end
     head = [node for node in graph.between([run.sites[-1].out], [run.output]) if not graph.is_routed(node)]
-    picks = any(is_product(node) or (node.op in _PICKS and node.constants) for node in head)
+    picks = any(is_product(node) or (node.op in PICKS and node.constants) for node in head)
     crops = any(node.op == "getitem" for node in head) and graph.sequence(end).shape[1] < run.sites[-1].L
-    pools = any(node.op in _POOLS for node in graph.between([end], [run.output]))
+    pools = any(node.op in POOLS for node in graph.between([end], [run.output]))
     if not (picks or crops or pools):
         return end
     results = (layer[-1].result for stack in Wiring(run, run.module).stacks for layer in stack)

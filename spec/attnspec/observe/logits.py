@@ -4,6 +4,7 @@ from attnspec.observe.parameters import weights_read
 from attnspec.observe.wiring import Wiring
 from attnspec.parts.embeddings import Logits
 from attnspec.trace.graph import array, is_dense
+from attnspec.trace.vocabulary import SCALINGS
 
 
 def observe_logits(wiring: Wiring) -> Logits | None:
@@ -17,7 +18,7 @@ def observe_logits(wiring: Wiring) -> Logits | None:
         leaf for leaf in weights_read(run) if len(leaf.shape) == 2 and any(c.follows(leaf) for c in head.constants)
     ]
     way = run.graph.between([wiring.stacks[-1][-1][-1].result], [run.output])
-    scalings = [n for n in way if n.op in ("mul", "div") and n not in wiring.taken and len(n.live_parents) == 1]
+    scalings = [n for n in way if n.op in SCALINGS and n not in wiring.taken and len(n.live_parents) == 1]
     softmaxes = [node for node in way if node.op in ("softmax", "exp", "div")]
     return Logits(
         place=head.place,

@@ -15,7 +15,8 @@ from attnspec.parts.model import Miscall
 from attnspec.subject import Place
 from attnspec.trace.errors import Mismatch
 from attnspec.trace.frames import Stack, is_users, users_frames
-from attnspec.trace.source import functions_of, parsed, syntax_of
+from attnspec.trace.source import functions_of, syntax_of
+from attnspec.trace.syntax import parsed
 
 _TAKE_NO_MASK = {kind.forward.__code__ for kind in (nn.Linear, nn.Embedding, nn.LayerNorm)}
 # Names of variables.

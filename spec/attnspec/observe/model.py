@@ -12,8 +12,7 @@ from attnspec.subject import Place
 from attnspec.trace.errors import describe, may_lack_an_argument
 from attnspec.trace.frames import raised_at
 from attnspec.trace.remedies import Dropout
-
-_RANDOM = ("rand", "bernoulli", "normal", "uniform")  # how the names of random operations begin
+from attnspec.trace.vocabulary import RANDOM
 
 
 def observe_run(observation: Observation) -> Run:
@@ -48,7 +47,7 @@ def observe_model(observation: Observation) -> Model:
         later = Rehearsal(specimen, recipe.call, training=True)
         return _rates((training if later.error else later).mode.dropouts)
 
-    draws = (node for node in run.tape.nodes if node.op.startswith(_RANDOM) and run.output.follows(node))
+    draws = (node for node in run.tape.nodes if node.op in RANDOM and run.output.follows(node))
     return Model(
         place=run.place(),
         has_weights=bool(parameters.weights_read(run)),

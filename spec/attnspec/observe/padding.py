@@ -11,6 +11,7 @@ from attnspec.paper.cases import TOKENS
 from attnspec.paper.oracle import Array
 from attnspec.trace.source import methods, text_at
 from attnspec.trace.tape import Node, Tape
+from attnspec.trace.vocabulary import EQUALITIES
 
 _PADDING_ATTRIBUTE = re.compile(r"pad(ding)?(_?(token_)?i(d|dx|ndex)|_token)?$", re.IGNORECASE)
 
@@ -44,7 +45,7 @@ def _compared_with(comparison: Node) -> int | None:
     other = comparison.args[1] if len(comparison.args) > 1 else None
     if isinstance(other, Node) and len(other.value.unique()) == 1:
         other = other.value.flatten()[0].item()
-    singles_out_one_id = comparison.op in ("eq", "ne") or (comparison.op == "gt" and other == 0)
+    singles_out_one_id = comparison.op in EQUALITIES or (comparison.op == "gt" and other == 0)
     return int(other) if singles_out_one_id and isinstance(other, int | float) else None
 
 

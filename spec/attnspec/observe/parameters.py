@@ -5,10 +5,12 @@ from collections.abc import Iterator
 
 from torch import Tensor, nn
 
-from attnspec.observe.specimen import Pass, members
+from attnspec.observe.members import members
+from attnspec.observe.specimen import Pass
 from attnspec.parts.model import Member, Weight
 from attnspec.subject import Place
-from attnspec.trace.source import assignment, early_exit, is_handed_on, is_read, methods, parsed
+from attnspec.trace.source import assignment, early_exit, is_handed_on, is_read, methods
+from attnspec.trace.syntax import parsed
 from attnspec.trace.tape import Node
 
 

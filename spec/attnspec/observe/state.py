@@ -7,7 +7,8 @@ from collections.abc import Iterator
 import numpy as np
 from torch import Tensor, nn
 
-from attnspec.observe.specimen import Pass, Rehearsal, members
+from attnspec.observe.members import members
+from attnspec.observe.specimen import Pass, Rehearsal
 from attnspec.paper.tolerance import close
 from attnspec.subject import Place
 from attnspec.trace.graph import array
