@@ -45,7 +45,11 @@ def check(subject: object, *, strict: bool = False, select: Iterable[str] = ()) 
     source = Path(getattr(_home(definition), "__file__", None) or os.curdir)
     options = Options(strict, selection([select] if isinstance(select, str) else list(select)))
     with _undisturbed(), _uncompiled(), ConfinedThread(Path.cwd(), source) as thread:
-        report = thread.run(partial(_checked, subject, definition, options))
+        try:
+            report = thread.run(partial(_checked, subject, definition, options))
+        except Exception as error:  # the checker reports the errors of the user's code, and raises none of them
+            error.add_note("This is an internal error in attnspec. Please report it.")
+            raise
     _cite_cells(report)
     return report
 

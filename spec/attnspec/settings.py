@@ -14,7 +14,7 @@ from attnspec.result import Options, Result
 from attnspec.rules import catalogue
 
 
-class SettingError(ValueError):
+class UsageError(ValueError):
     """A setting or an argument cannot be used. The text says which, and why."""
 
 
@@ -69,7 +69,7 @@ def find_settings(start: Path) -> Settings:
             if path.is_file() and (table := _table(path)) is not None:
                 return _settings(folder, table)
         except (OSError, ValueError) as error:
-            raise SettingError(f"{path}: {error}") from None
+            raise UsageError(f"{path}: {error}") from None
         if (folder / ".git").exists():
             break
     return Settings(start)
@@ -82,21 +82,21 @@ def _table(path: Path) -> Any:
     try:
         return tomllib.loads(data.decode("utf-8-sig")).get("tool", {}).get("attnspec")
     except UnicodeDecodeError:
-        raise SettingError("it is not UTF-8 text: save it as UTF-8") from None
+        raise UsageError("it is not UTF-8 text: save it as UTF-8") from None
 
 
 def _settings(root: Path, table: Any) -> Settings:
     if not isinstance(table, dict):
-        raise SettingError("write [tool.attnspec] as a table, in single brackets")
+        raise UsageError("write [tool.attnspec] as a table, in single brackets")
     for key in table:
         require_known(key, ("targets", "waivers", "strict"), "setting of [tool.attnspec]")
     targets, waivers, strict = table.get("targets", []), table.get("waivers", []), table.get("strict", False)
     if not isinstance(targets, list) or not all(isinstance(target, str) and target for target in targets):
-        raise SettingError('targets must be a list of strings, such as ["model.py"]')
+        raise UsageError('targets must be a list of strings, such as ["model.py"]')
     if not isinstance(waivers, list):
-        raise SettingError("waivers must be a list: head each with [[tool.attnspec.waivers]], in double brackets")
+        raise UsageError("waivers must be a list: head each with [[tool.attnspec.waivers]], in double brackets")
     if not isinstance(strict, bool):
-        raise SettingError("strict must be true or false")
+        raise UsageError("strict must be true or false")
     found = dict.fromkeys(each for target in targets for each in locate(target, [root]))
     return Settings(root, tuple(found), tuple(map(_waiver, waivers)), strict)
 
@@ -108,7 +108,7 @@ def _waiver(table: Any) -> Waiver:
         ):
             require_known(cause, causes(), "cause")
             return Waiver(cause, component, reason.strip())
-    raise SettingError(f"a waiver holds a cause, a component and a reason, and nothing else; this one is {table!r}")
+    raise UsageError(f"a waiver holds a cause, a component and a reason, and nothing else; this one is {table!r}")
 
 
 def locate(target: str, folders: Iterable[Path]) -> list[str]:
@@ -130,7 +130,7 @@ def selection(names: Iterable[str]) -> tuple[str, ...]:
         known = {each for clause in catalogue().values() for each in (clause.id, clause.topic)}
         require_known(name, known, "clause or topic")
         if all(clause.needs_pytest for clause in catalogue().values() if clause.selected([name])):
-            raise SettingError(f"{name} runs only under `make spec`, so it cannot be selected")
+            raise UsageError(f"{name} runs only under `make spec`, so it cannot be selected")
     return chosen
 
 
@@ -138,6 +138,6 @@ def require_known(name: str, known: Collection[str], what: str) -> None:
     if name not in known:
         near = get_close_matches(name, known)
         listed = ", ".join(known) if len(known) < 10 else "`attnspec explain` lists them"
-        raise SettingError(
+        raise UsageError(
             f"{name!r} is no {what}" + (f"; did you mean {' or '.join(near)}?" if near else f" ({listed})")
         )

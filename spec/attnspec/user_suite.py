@@ -16,7 +16,7 @@ from attnspec.report.outcomes import COMPLETE, outcome
 from attnspec.report.words import printable
 from attnspec.result import Options, Result
 from attnspec.rules import catalogue
-from attnspec.settings import SettingError, find_settings, locate, selection
+from attnspec.settings import UsageError, find_settings, locate, selection
 from attnspec.workers import Limits, check_all
 
 
@@ -43,7 +43,7 @@ def suite(
     above = [folder for folder in here.parents if any(map(folder.is_relative_to, (settings.root, Path.cwd())))]
     found = [each for target in targets for each in locate(str(target), [here, *above])] or settings.targets
     if not found:
-        raise SettingError("give suite() a target, or list `targets` under [tool.attnspec] in pyproject.toml")
+        raise UsageError("give suite() a target, or list `targets` under [tool.attnspec] in pyproject.toml")
     chosen = selection([select] if isinstance(select, str) else select)
     options = Options(settings.strict if strict is None else strict, chosen, dtype, device)
     bounds, start = Limits(**limits), Path.cwd()

@@ -144,6 +144,12 @@ def test_select_and_strict(cell):
     assert [attnspec.check(network, strict=strict).verdict for strict in (False, True)] == ["pass", "fail"]
 
 
+def test_an_internal_error_says_that_it_is_ours(cell, monkeypatch):
+    monkeypatch.setattr("attnspec.interactive.check_inventory", lambda *arguments: 1 / 0)
+    with pytest.raises(ZeroDivisionError, match="internal error in attnspec"):
+        attnspec.check(cell(GOOD).Attention)
+
+
 def test_what_is_no_part_of_a_transformer_does_not_pass():
     assert attnspec.check(torch.nn.Flatten()).verdict == "incomplete"
     with pytest.raises(TypeError, match="not str"):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import re
 import sys
 import traceback
 
@@ -10,7 +11,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from attnspec.loader import Absent, AbsentError, LoadError, opened
+from attnspec.loader import Absent, AbsentError, LoadError, as_absent_error, opened
 from attnspec.loader.errors import InternalError
 from load_helpers import HEAD, loaded, tree, write
 
@@ -119,6 +120,12 @@ def test_a_demonstration_does_not_cost_a_definition_its_name(tmp_path):
         assert isinstance(module.Head, type)
 
 
+def absent_error_of(function):
+    with pytest.raises((AbsentError, TypeError)) as raised:
+        function()
+    return as_absent_error(raised.value)
+
+
 def test_absent_values_do_not_stop_a_definition(tmp_path):
     code = """
         from dataclasses import dataclass
@@ -141,9 +148,9 @@ def test_absent_values_do_not_stop_a_definition(tmp_path):
         assert dataclasses.astuple(module.config)[1:] == (8, 3)
         assert all(isinstance(value, Absent) for value in (module.config.vocab, module.config.pad, module.Net.size))
         assert module.Net(5).table.weight.shape == (5, 8)
-        with pytest.raises(AbsentError, match=r"`vocab`.*model.py:\d+ was not run, as it reads data.txt") as raised:
-            module.Net()
-        assert raised.value.absent is inspect.signature(module.Net).parameters["vocab"].default
+        error = absent_error_of(module.Net)
+        assert re.search(r"`vocab`.*model.py:\d+ was not run, as it reads data.txt", str(error))
+        assert error.absent is inspect.signature(module.Net).parameters["vocab"].default
 
 
 @pytest.mark.parametrize(
@@ -158,8 +165,21 @@ def test_a_real_use_of_an_absent_raises(tmp_path, use):
     with loaded(tmp_path, f"X = input()\ndef f(): return {use}\ndef g(): return f'{{X:,d}}'") as module:
         assert "X" in module.g()
         assert module.X not in (None, 1)  # the checker may compare
-        with pytest.raises(AbsentError):
-            module.f()
+        assert absent_error_of(module.f).absent is module.X
+
+
+def test_an_absent_size_is_known_though_a_library_replaces_its_error(tmp_path):
+    code = """
+        X = input()
+        def g(): return torch.empty((X, 2))
+        def h():
+            try: torch.zeros(2, X)
+            except Exception: pass
+            return torch.zeros(2, 0.5)
+    """
+    with loaded(tmp_path, code) as module:
+        assert absent_error_of(module.g).absent is module.X
+        assert absent_error_of(module.h) is None
 
 
 PATCHES = {

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from attnspec.result import Component, Options, Result
-from attnspec.settings import SettingError, Settings, Waiver, find_settings
+from attnspec.settings import Settings, UsageError, Waiver, find_settings
 from records import finding, result
 
 TABLE = """[tool.attnspec]
@@ -57,7 +57,7 @@ def test_settings_outside_the_repository_are_not_taken(tmp_path):
 )
 def test_a_bad_table_is_refused_with_its_cause(tmp_path, saved, message):
     (tmp_path / "pyproject.toml").write_bytes(saved)
-    with pytest.raises(SettingError, match=f"pyproject.toml: .*{message}"):
+    with pytest.raises(UsageError, match=f"pyproject.toml: .*{message}"):
         find_settings(tmp_path)
 
 

@@ -5,16 +5,16 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
 import psutil
 import pytest
 
-from attnspec import workers
 from attnspec.loader import cite, opened
 from attnspec.result import Options, Result
-from attnspec.workers import Limits, check_all, isolated
+from attnspec.workers import Limits, check_all, isolated, pool
 from load_helpers import notebook, tree, write
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs fork and POSIX signals")
@@ -109,9 +109,21 @@ def test_a_worker_that_is_stopped_keeps_the_results_that_it_has(monkeypatch, end
     monkeypatch.setattr("attnspec.checker.check_target", check_target)
     tidying = "[shutil.rmtree(folder, ignore_errors=True) for folder in (os.getcwd(), tempfile.gettempdir())]"
     write(Path(), {"a.py": f"{HEAD}import shutil, tempfile\ndef f():\n    {tidying}\n    {ending}"})
-    [(_, result)] = check_all(["a.py"], Options(), Limits(timeout=1))
+    [(_, result)] = check_all(["a.py"], Options(), Limits(timeout=1 if "sleep" in ending else 60))
     assert result.clauses == {"heads.split": "passed"}
     assert result.reason.startswith(reason) and result.reason.endswith(". Not reached: b.py.")
+
+
+def test_a_worker_with_no_room_for_its_result_says_so(monkeypatch):
+    def check_target(target, options, on_progress):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
+        on_progress(Result(target))
+        return Result(target)
+
+    resource = pytest.importorskip("resource")
+    monkeypatch.setattr("attnspec.checker.check_target", check_target)
+    [(_, result)] = check_all(["."], Options(), Limits())
+    assert result.reason.startswith(f"the result could not be written in {tempfile.gettempdir()}: File too large.")
 
 
 def test_results_come_as_they_finish(tmp_path):
@@ -181,7 +193,7 @@ def test_no_process_outlives_the_parent(tmp_path, how):
 
 
 def test_where_there_is_no_fork_a_fresh_interpreter_serves(monkeypatch):
-    monkeypatch.setattr(workers, "_start_method", lambda: "spawn")
+    monkeypatch.setattr(pool, "_start_method", lambda: "spawn")
     assert run("print('a'); return 7") == [7]
 
 

@@ -72,5 +72,11 @@ def _run(argv: Sequence[str]) -> int:
         if name in argv[:1]:  # the others stay unimported
             import_module(f"attnspec.cli.{name}").configure(command)
     arguments = parser.parse_args(argv)
-    status: int = import_module(f"attnspec.cli.{arguments.command}").run(arguments)
+    from attnspec.report.words import printable_lines
+    from attnspec.settings import UsageError
+
+    try:
+        status: int = import_module(f"attnspec.cli.{arguments.command}").run(arguments)
+    except UsageError as error:
+        return _give_up(printable_lines(f"attnspec {arguments.command}: error: {error}"), 2)
     return status

@@ -3,11 +3,10 @@
 import sys
 from argparse import ArgumentParser, Namespace
 
-from attnspec.cli.common import add_limits, limits, usage_error
+from attnspec.cli.common import add_limits, in_a_worker
 from attnspec.loader import LoadError, opened
 from attnspec.report.terminal import emit
 from attnspec.subject import Offer
-from attnspec.workers import Stopped, isolated
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -17,10 +16,7 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    ((_, outcome),) = isolated(_adapter, [arguments.target], limits(arguments))
-    if isinstance(outcome, Stopped):
-        return usage_error(arguments, outcome.reason)
-    text, unbound = outcome
+    text, unbound = in_a_worker(_adapter, arguments.target, arguments)
     emit(text.encode())
     if unbound:
         print(f"attnspec bind: {unbound} could not be bound: replace each `attnspec.unchecked` line.", file=sys.stderr)

@@ -4,13 +4,13 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Sequence
 from pathlib import Path
 
-from attnspec.cli.common import add_limits, limits, usage_error
-from attnspec.cli.output import OutputError, require_replaceable, save
+from attnspec.cli.common import add_limits, limits, print_report
+from attnspec.cli.output import require_replaceable, save
 from attnspec.loader import expand
 from attnspec.report import FORMATS, Run, render
-from attnspec.report.terminal import emit, progress, show
+from attnspec.report.terminal import progress
 from attnspec.result import Options, Result, exit_status
-from attnspec.settings import SettingError, find_settings, selection
+from attnspec.settings import UsageError, find_settings, selection
 from attnspec.workers import check_all
 
 
@@ -46,21 +46,22 @@ def _jobs(text: str) -> int:
 
 
 def run(arguments: Namespace) -> int:
-    try:
-        settings, select = find_settings(Path.cwd()), selection(arguments.select)
-        if arguments.output:
-            require_replaceable(arguments.output)
-    except (SettingError, OutputError) as error:
-        return usage_error(arguments, error)
+    settings, select = find_settings(Path.cwd()), selection(arguments.select)
+    if arguments.output:
+        require_replaceable(arguments.output)
     targets = [each for target in arguments.targets for each in expand(target)] or settings.targets
     if not targets:
-        return usage_error(arguments, "give a TARGET, or list `targets` under [tool.attnspec] in pyproject.toml")
+        raise UsageError("give a TARGET, or list `targets` under [tool.attnspec] in pyproject.toml")
     options = Options(arguments.strict or settings.strict, select, arguments.dtype, arguments.device)
     results = [settings.waive(result) for result in _check(targets, options, arguments)]
-    try:
-        _deliver(Run(results, settings.stale(results, options)), arguments.format, arguments.output)
-    except OutputError as error:
-        return usage_error(arguments, error)
+    report = Run(results, settings.stale(results, options))
+    if arguments.output:
+        try:
+            save(arguments.output, render(report, arguments.format).encode())
+        finally:  # the file and the text do not fail together
+            print_report(report, "text")
+    else:
+        print_report(report, arguments.format)
     return exit_status(results)
 
 
@@ -71,15 +72,3 @@ def _check(targets: Sequence[str], options: Options, arguments: Namespace) -> li
             result.pictures = []
         done[index] = result
     return [done[index] for index in range(len(targets))]
-
-
-def _deliver(report: Run, format: str, output: Path | None) -> None:
-    if output:
-        try:
-            save(output, render(report, format).encode())
-        finally:  # the file and the text do not fail together
-            show(render(report, "text"))
-    elif format == "text":
-        show(render(report, "text"))
-    else:
-        emit(render(report, format).encode())

@@ -1,11 +1,16 @@
-"""What several commands share: the flags that limit a worker, and usage errors."""
+"""What several commands share: workers and their limits, and printing a report."""
 
 import math
-import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Callable
+from typing import TypeVar
 
-from attnspec.report.words import printable_lines
-from attnspec.workers import Limits
+from attnspec.report import Run, render
+from attnspec.report.terminal import emit, show
+from attnspec.settings import UsageError
+from attnspec.workers import Limits, Stopped, isolated
+
+T = TypeVar("T")
 
 
 def _positive(text: str) -> float:
@@ -29,7 +34,15 @@ def limits(arguments: Namespace) -> Limits:
     return Limits(arguments.timeout, arguments.memory_gb, getattr(arguments, "jobs", None))
 
 
-def usage_error(arguments: Namespace, message: object) -> int:
-    """Say what is wrong on standard error, and give the exit status."""
-    print(printable_lines(f"attnspec {arguments.command}: error: {message}"), file=sys.stderr)
-    return 2
+def in_a_worker(work: Callable[[str], T], target: str, arguments: Namespace) -> T:
+    [(_, outcome)] = isolated(work, [target], limits(arguments))
+    if isinstance(outcome, Stopped):
+        raise UsageError(outcome.reason)
+    return outcome
+
+
+def print_report(run: Run, format: str) -> None:
+    if format == "text":
+        show(render(run, format))
+    else:
+        emit(render(run, format).encode())

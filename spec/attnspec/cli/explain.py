@@ -6,13 +6,12 @@ from collections.abc import Iterable
 
 from attnspec.causes import causes
 from attnspec.causes.cause import Cause
-from attnspec.cli.common import usage_error
 from attnspec.report.clause_code import code_of, typical_causes
 from attnspec.report.terminal import show
 from attnspec.report.text import columns
 from attnspec.report.words import LEVELS, examples
 from attnspec.rules import Clause, catalogue
-from attnspec.settings import SettingError, require_known
+from attnspec.settings import require_known
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -29,10 +28,7 @@ def run(arguments: Namespace) -> int:
         show(_clause(catalogue()[name]))
     else:
         topics = {clause.topic for clause in catalogue().values()}
-        try:
-            require_known(name, {*topics, *catalogue(), *causes()}, "clause, topic or cause")
-        except SettingError as error:
-            return usage_error(arguments, error)
+        require_known(name, {*topics, *catalogue(), *causes()}, "clause, topic or cause")
         show(_clauses(clause for clause in catalogue().values() if clause.topic == name))
     return 0
 

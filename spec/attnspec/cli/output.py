@@ -5,6 +5,8 @@ import re
 import shutil
 from pathlib import Path
 
+from attnspec.settings import UsageError
+
 _SOURCE_SUFFIXES = (".py", ".ipynb", ".toml")
 _SAMPLE = 65_536  # bytes read at each end of a file
 # JSON, JUnit, HTML and CSV reports are known by how they begin.
@@ -18,25 +20,21 @@ _BEGINNING = re.compile(
 _SUMMARY = re.compile(r"\d+ faults?, .*\d+ not checked|\d+ targets?: \d+ pass, \d+ fail")
 
 
-class OutputError(Exception):
-    """The report cannot go there. The text says why."""
-
-
 def require_replaceable(path: Path) -> None:
     """Raise unless a report can be written there with nothing lost."""
     real = Path(os.path.realpath(path))
     if path.suffix.lower() in _SOURCE_SUFFIXES or real.suffix.lower() in _SOURCE_SUFFIXES:
-        raise OutputError(f"{path} names source code or settings, which the report would overwrite")
+        raise UsageError(f"{path} names source code or settings, which the report would overwrite")
     if _is_stream(path):
         return
     if real.is_dir() or not real.parent.is_dir():
-        raise OutputError(f"{path} is not a file in an existing folder")
+        raise UsageError(f"{path} is not a file in an existing folder")
     if real.exists() and not (real.is_file() and _is_report_or_empty(real)):
-        raise OutputError(
+        raise UsageError(
             f"{path} is not an earlier report, and this one would overwrite it: choose another name, or remove it"
         )
     if not os.access(real.parent, os.W_OK) or (real.exists() and not os.access(real, os.W_OK)):
-        raise OutputError(f"cannot write {path}: it or its folder is read-only")
+        raise UsageError(f"cannot write {path}: it or its folder is read-only")
 
 
 def save(path: Path, report: bytes) -> None:
@@ -47,7 +45,7 @@ def save(path: Path, report: bytes) -> None:
         else:
             _replace(Path(os.path.realpath(path)), report)
     except OSError as error:
-        raise OutputError(f"cannot write {path}: {error.strerror}") from error
+        raise UsageError(f"cannot write {path}: {error.strerror}") from error
 
 
 def _is_stream(path: Path) -> bool:

@@ -4,12 +4,12 @@ from argparse import ArgumentParser, Namespace
 from dataclasses import replace
 from functools import partial
 
-from attnspec.cli.common import add_limits, limits, usage_error
+from attnspec.cli.common import add_limits, in_a_worker
 from attnspec.loader import LoadError
 from attnspec.report.terminal import show
 from attnspec.report.text import shape_table
 from attnspec.result import ShapeTable
-from attnspec.workers import Stopped, isolated
+from attnspec.settings import UsageError
 
 TUTORIAL = {"d_model": 512, "h": 8, "d_k": 64, "d_v": 64}
 BATCH = {"B": 2, "L": 10, "S": 10}
@@ -24,22 +24,22 @@ def configure(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> int:
     sizes = {} if arguments.target else TUTORIAL | BATCH
     if arguments.config:
-        from attnref.config import ConfigError, load_config
-
-        try:
-            model = load_config(arguments.config).model
-        except ConfigError as error:
-            return usage_error(arguments, error)
-        if model is None:
-            return usage_error(
-                arguments, f"{arguments.config}: there is no [model] section; add one with d_model and h"
-            )
-        sizes = {name: getattr(model, name) for name in TUTORIAL} | BATCH
-    ((_, outcome),) = isolated(partial(_tables, sizes), [arguments.target or "attnref"], limits(arguments))
-    if isinstance(outcome, Stopped):
-        return usage_error(arguments, outcome.reason)
-    show("\n\n".join(map(shape_table, outcome)) + "\n")
+        sizes = _sizes_in(arguments.config) | BATCH
+    tables = in_a_worker(partial(_tables, sizes), arguments.target or "attnref", arguments)
+    show("\n\n".join(map(shape_table, tables)) + "\n")
     return 0
+
+
+def _sizes_in(config: str) -> dict[str, int]:
+    from attnref.config import ConfigError, load_config
+
+    try:
+        model = load_config(config).model
+    except ConfigError as error:
+        raise UsageError(error) from error
+    if model is None:
+        raise UsageError(f"{config}: there is no [model] section; add one with d_model and h")
+    return {name: getattr(model, name) for name in TUTORIAL}
 
 
 def _tables(sizes: dict[str, int], target: str) -> list[ShapeTable]:

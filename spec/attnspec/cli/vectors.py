@@ -3,11 +3,12 @@
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from pathlib import Path
 
-from attnspec.cli.common import usage_error
+from attnspec.cli.common import print_report
 from attnspec.porting.vectors import VectorError
-from attnspec.report import FORMATS, Run, render
-from attnspec.report.terminal import emit, show
+from attnspec.report import FORMATS, Run
+from attnspec.report.terminal import show
 from attnspec.result import Options, Result, exit_status
+from attnspec.settings import UsageError
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -49,14 +50,10 @@ def run(arguments: Namespace) -> int:
         try:
             show("".join(f"{path}\n" for path in export(arguments.folder)))
         except VectorError as error:
-            return usage_error(arguments, error)
+            raise UsageError(error) from error
         return 0
     result = _verify(arguments)
-    report = render(Run([result]), arguments.format)
-    if arguments.format == "text":
-        show(report)
-    else:
-        emit(report.encode())
+    print_report(Run([result]), arguments.format)
     return exit_status([result])
 
 

@@ -8,6 +8,6 @@ from attnspec.confinement.process import confine_process
 from attnspec.confinement.refusals import may_be_refusal
 from attnspec.confinement.state import is_confined
 from attnspec.confinement.thread import ConfinedThread
-from attnspec.confinement.view import is_at_work
+from attnspec.confinement.view import uses_real_paths
 
-__all__ = ["ConfinedThread", "confine_process", "is_at_work", "is_confined", "may_be_refusal"]
+__all__ = ["ConfinedThread", "confine_process", "is_confined", "may_be_refusal", "uses_real_paths"]

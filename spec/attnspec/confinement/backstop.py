@@ -3,11 +3,12 @@
 import errno
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache
+from pathlib import Path
 from typing import Any
 
-from attnspec.confinement import state
+from attnspec.confinement import kernel, state
 from attnspec.confinement.file_calls import database_file
 from attnspec.confinement.patches import Handler
 from attnspec.confinement.paths import WRITING, is_device, is_within, named, refusal
@@ -37,8 +38,15 @@ _ON_THE_LINK_ITSELF = {"os.remove", "os.rename", "os.symlink"}
 _HEARD = {"open", "sqlite3.connect", *_STARTS, *_CHANGES}
 
 
+def enforce(confinement: Confinement, homes: Iterable[Path]) -> None:
+    """Have the kernel restrict the calling thread, and back it up where it cannot do all."""
+    confinement.is_enforced = kernel.restrict(confinement.view.scratch, homes)
+    if not confinement.is_enforced:
+        _listen()
+
+
 @cache
-def listen() -> None:
+def _listen() -> None:
     """Python keeps an audit hook for good, so it is added once. It passes over threads that are not confined."""
     sys.addaudithook(_audit)
 

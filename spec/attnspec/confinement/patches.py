@@ -5,7 +5,6 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import update_wrapper
-from importlib import import_module
 from pkgutil import resolve_name
 from types import MethodType, ModuleType
 from typing import Any
@@ -27,7 +26,7 @@ class StandIn:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         confinement = state.current()
-        if confinement is None or view.is_at_work():
+        if confinement is None or view.uses_real_paths():
             return self.original(*args, **kwargs)
         return self._handler(confinement, self.original, *args, **kwargs)
 
@@ -84,11 +83,9 @@ class Patches:
     def _places(self) -> Iterator[tuple[str, Any, str]]:
         for name in self._handlers:
             module, _, path = name.partition(":")
-            *classes, attribute = path.split(".")
+            inside, _, attribute = path.rpartition(".")
             with suppress(ImportError, AttributeError):
-                owner: Any = import_module(module)
-                for each in classes:
-                    owner = getattr(owner, each)
+                owner = resolve_name(f"{module}:{inside}")
                 if hasattr(owner, attribute):
                     yield name, owner, attribute
 

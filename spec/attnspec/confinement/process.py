@@ -7,7 +7,7 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from attnspec.confinement import backstop, file_calls, kernel, logs, state
+from attnspec.confinement import backstop, file_calls, logs, state
 from attnspec.confinement.patches import Patches
 from attnspec.confinement.paths import is_within, named
 from attnspec.confinement.view import View
@@ -24,9 +24,7 @@ def confine_process(scratch: Path, project: Path, home: Path) -> str:
     tempfile.tempdir = confinement.view.temporary
     _disconnect_open_files(confinement.view.scratch)
     Patches(file_calls.HANDLERS | logs.HANDLERS | backstop.HANDLERS).hold()
-    confinement.is_enforced = kernel.restrict(confinement.view.scratch, [project, home])
-    if not confinement.is_enforced:
-        backstop.listen()
+    backstop.enforce(confinement, [project, home])
     state.bind_process(confinement)
     return twin
 

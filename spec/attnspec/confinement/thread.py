@@ -100,9 +100,7 @@ class ConfinedThread:
             _PATCHES.release()
 
     def _confine(self) -> None:
-        self._confinement.is_enforced = kernel.restrict(self._confinement.view.scratch, self._homes)
-        if not self._confinement.is_enforced:
-            backstop.listen()
+        backstop.enforce(self._confinement, self._homes)
         state.bind_thread(self._confinement)
 
     def _collect(self) -> None:

@@ -35,7 +35,7 @@ class _Activity(threading.local):
 _activity = _Activity()
 
 
-def is_at_work() -> bool:
+def uses_real_paths() -> bool:
     """Whether this thread is inside a view, whose own file calls mean the real paths."""
     return _activity.in_view
 
@@ -85,12 +85,12 @@ class View:
     @on_real_paths
     def to_read(self, path: str, follow: bool = True) -> str:
         """Where the file lies. That is given as the path itself wherever it can be."""
-        if self._is_as_it_seems(path):
+        if self._is_untouched(path):
             return path
         located = self._locate(path, follow)
-        holder = self._holder(located)
-        leads_there = holder == os.path.abspath(path) and os.pardir not in path
-        return path if leads_there or is_device(located) else holder
+        seen = self._file_seen_at(located)
+        leads_there = seen == os.path.abspath(path) and os.pardir not in path
+        return path if leads_there or is_device(located) else seen
 
     @on_real_paths
     def to_write(self, path: str, flags: int) -> str:
@@ -98,49 +98,49 @@ class View:
         located = self._locate(path, follow=True)
         if is_device(located):
             return path
-        holder, twin = self._holder(located), self._make_room(located)
-        if holder == twin:
+        seen, twin = self._file_seen_at(located), self._make_room(located)
+        if seen == twin:
             return twin
         if flags & os.O_EXCL:
             raise failure(errno.EEXIST, path)
-        if os.path.isdir(holder):
+        if os.path.isdir(seen):
             os.makedirs(twin, exist_ok=True)
         else:
-            _copy(holder, twin, flags)
+            _copy(seen, twin, flags)
         return twin
 
     @on_real_paths
     def own_file(self, path: str, follow: bool) -> str | None:
         """Where the file lies if it is in the scratch folder, and None if it is a real one."""
-        holder = self._existing(self._locate(path, follow))
-        return holder if is_within(holder, self.scratch) else None
+        seen = self._existing(self._locate(path, follow))
+        return seen if is_within(seen, self.scratch) else None
 
     @on_real_paths
     def changed_listing(self, path: str) -> list[str] | None:
         """The names in a folder, or None if listing the path itself gives the same."""
-        return None if self._is_as_it_seems(path) else self._names(self._locate(path, follow=True))
+        return None if self._is_untouched(path) else self._names(self._locate(path, follow=True))
 
     # Changes.
 
     @on_real_paths
     def make_folder(self, path: str, mode: int) -> None:
         """A folder that is there already is no error, since a check runs a constructor many times."""
-        if not os.path.isdir(self._holder(self._locate(path, follow=True))):
-            os.mkdir(self._vacant(path), mode)
+        if not os.path.isdir(self._file_seen_at(self._locate(path, follow=True))):
+            os.mkdir(self._new_twin(path), mode)
 
     @on_real_paths
     def make_symlink(self, target: str, path: str) -> None:
-        os.symlink(target, self._vacant(path))
+        os.symlink(target, self._new_twin(path))
 
     @on_real_paths
     def make_link(self, source: str, path: str) -> None:
         """A real file gets no second name, through which it could be written."""
-        holder = self._existing(self._locate(source, follow=True))
-        twin = self._vacant(path)
-        if is_within(holder, self.scratch):
-            os.link(holder, twin)
+        seen = self._existing(self._locate(source, follow=True))
+        twin = self._new_twin(path)
+        if is_within(seen, self.scratch):
+            os.link(seen, twin)
         else:
-            self._show(self._locate(path, follow=False), holder)
+            self._set_original(self._locate(path, follow=False), seen)
 
     @on_real_paths
     def remove_file(self, path: str) -> None:
@@ -176,7 +176,7 @@ class View:
             return
         if is_within(new, old):
             raise failure(errno.EINVAL, source)
-        if _is_folder(self._holder(new)) and self._names(new):
+        if _is_folder(self._file_seen_at(new)) and self._names(new):
             raise failure(errno.ENOTEMPTY, destination)
         carried = {new: self._original(old)}
         carried |= {
@@ -187,14 +187,14 @@ class View:
             os.replace(self._twin(old), twin)
         else:
             _discard(twin)
-        self._show(old, None)
+        self._set_original(old, None)
         for path in sorted(carried):
-            self._show(path, carried[path])
+            self._set_original(path, carried[path])
 
     # The two layers.
 
-    def _is_as_it_seems(self, path: str) -> bool:
-        """The quick answer, while Python has changed nothing. C code may have made a twin, by a relative path."""
+    def _is_untouched(self, path: str) -> bool:
+        """A quick test, which passes only while Python has changed nothing. C code may have made a twin meanwhile."""
         if self._has_twins or self._originals:
             return not path
         absolute = os.path.abspath(path)
@@ -215,17 +215,17 @@ class View:
         real = self._originals[above]
         return real and real + path[len(above) :]
 
-    def _holder(self, path: str) -> str:
+    def _file_seen_at(self, path: str) -> str:
         """The file that the code sees at this path. A twin folder only adds to a real one."""
         twin, original = self._twin(path), self._original(path)
         is_written = os.path.lexists(twin) and not _is_folder(twin)
         return original if original and not is_written and os.path.lexists(original) else twin
 
     def _existing(self, path: str) -> str:
-        holder = self._holder(path)
-        if not os.path.lexists(holder):
+        seen = self._file_seen_at(path)
+        if not os.path.lexists(seen):
             raise failure(errno.ENOENT, path)
-        return holder
+        return seen
 
     def _locate(self, path: str, follow: bool) -> str:
         """As `os.path.realpath`, through the links that the code sees. `follow` is for the last part alone."""
@@ -235,12 +235,12 @@ class View:
         located, links = "", 0
         while parts:
             step = os.path.normpath(os.path.join(located, parts.popleft()))
-            holder = self._holder(step)
-            if (parts or follow) and os.path.islink(holder):
+            seen = self._file_seen_at(step)
+            if (parts or follow) and os.path.islink(seen):
                 links += 1
                 if links > _MAX_LINKS:
                     raise failure(errno.ELOOP, path)
-                parts.extendleft(reversed(PurePath(os.readlink(holder)).parts))
+                parts.extendleft(reversed(PurePath(os.readlink(seen)).parts))
             else:
                 located = step
         return located
@@ -252,12 +252,12 @@ class View:
         for path in list(self._originals):
             if path != folder and os.path.dirname(path) == folder:
                 names.discard(os.path.basename(path))
-                if os.path.lexists(self._holder(path)):
+                if os.path.lexists(self._file_seen_at(path)):
                     names.add(os.path.basename(path))
         return sorted(names)
 
     def _make_room(self, path: str) -> str:
-        """Missing folders are made, since the statement that would have made them may have been passed over."""
+        """The twin, with its folders made: the statement that would have made them may have been passed over."""
         if self._is_closed:
             raise refusal(path)
         twin = self._twin(path)
@@ -265,17 +265,18 @@ class View:
         os.makedirs(os.path.dirname(twin), exist_ok=True)
         return twin
 
-    def _vacant(self, path: str) -> str:
+    def _new_twin(self, path: str) -> str:
+        """The twin of a path at which the code must see nothing yet."""
         located = self._locate(path, follow=False)
-        if os.path.lexists(self._holder(located)):
+        if os.path.lexists(self._file_seen_at(located)):
             raise failure(errno.EEXIST, path)
         return self._make_room(located)
 
     def _delete(self, path: str) -> None:
         _discard(self._make_room(path))
-        self._show(path, None)
+        self._set_original(path, None)
 
-    def _show(self, path: str, real: str | None) -> None:
+    def _set_original(self, path: str, real: str | None) -> None:
         """Make this real path, or nothing, the original of a path and of all below it."""
         for below in [each for each in list(self._originals) if is_within(each, path)]:
             self._originals.pop(below, None)

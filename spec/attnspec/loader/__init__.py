@@ -4,7 +4,7 @@
 statement at a time, under the `work_guard`. A name whose statement did not run holds an `Absent`.
 """
 
-from attnspec.loader.absent import Absent, AbsentError
+from attnspec.loader.absent import Absent, AbsentError, as_absent_error
 from attnspec.loader.errors import LoadError
 from attnspec.loader.neighbours import Neighbours
 from attnspec.loader.program import Program, load, opened, path_of
@@ -18,6 +18,7 @@ __all__ = [
     "Neighbours",
     "Program",
     "Source",
+    "as_absent_error",
     "cite",
     "expand",
     "find",

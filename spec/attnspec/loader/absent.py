@@ -7,6 +7,7 @@ from types import FrameType
 from typing import Any, NoReturn
 
 HOOK = "__attnspec__"  # in the builtins of each of the user's modules but adapters: rewritten code calls it
+_LAST_SIZE = "<absent size>"  # the key of a mark among a frame's variables
 
 # The lines in which a use of an Absent can change nothing of a model. Each captures the dotted name that is called.
 _LOGS = re.compile(r"\s*[\w.]+\.(debug|info|warn|warning|error|exception|critical|log|add_scalar)\(")
@@ -82,6 +83,12 @@ class Absent:
         found = pattern.match(_line(caller)) if self.package else None
         return found is not None and f"{found[1]}.".startswith(f"{self.name}.")
 
+    def __index__(self) -> NoReturn:
+        """Some releases of torch drop this error for a TypeError of their own, so a mark is left."""
+        caller = sys._getframe(1)
+        caller.f_locals[_LAST_SIZE] = caller.f_lasti, self
+        raise AbsentError(self)
+
     def _use(self, *args: object, **kwargs: object) -> NoReturn:
         raise AbsentError(self)
 
@@ -92,8 +99,21 @@ class Absent:
         raise AbsentError(next(value for value in flat if isinstance(value, cls)))
 
 
+def as_absent_error(error: BaseException) -> AbsentError | None:
+    """The error itself, or the one that torch replaced with it. None if no Absent caused it."""
+    if isinstance(error, AbsentError):
+        return error
+    innermost = error.__traceback__
+    while innermost and innermost.tb_next:
+        innermost = innermost.tb_next
+    if innermost is None:
+        return None
+    instruction, absent = innermost.tb_frame.f_locals.get(_LAST_SIZE, (None, None))
+    return AbsentError(absent) if instruction == innermost.tb_lasti else None
+
+
 # Any operator is a real use.
 _BINARY = "add sub mul matmul truediv floordiv mod divmod pow lshift rshift and or xor"
-_OTHER = "lt le gt ge neg pos abs invert bool int float index round len iter contains fspath getitem setitem"
+_OTHER = "lt le gt ge neg pos abs invert bool int float round len iter contains fspath getitem setitem"
 for _name in [*_OTHER.split(), *(side + name for name in _BINARY.split() for side in ("", "r"))]:
     setattr(Absent, f"__{_name}__", Absent._use)

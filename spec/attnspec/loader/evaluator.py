@@ -8,7 +8,7 @@ from pathlib import Path
 from types import CodeType
 from typing import Any
 
-from attnspec.loader.absent import HOOK, Absent, AbsentError
+from attnspec.loader.absent import HOOK, Absent, as_absent_error
 from attnspec.loader.errors import Failed, Refused, one_line, users_code
 from attnspec.loader.scope import Scope
 from attnspec.loader.syntax import has_call
@@ -56,7 +56,7 @@ class Evaluator:
 
     def absent(self, name: str, node: Code, error: BaseException) -> Absent:
         """What stands for a name that the code would have set, had the error not stopped it."""
-        if isinstance(error, AbsentError):
-            return error.absent.renamed(name)
+        if cause := as_absent_error(error):
+            return cause.absent.renamed(name)
         what = f"was not run, as {error}" if isinstance(error, Refused) else f"failed with {one_line(error)}"
         return Absent(name, f"{self.scope.source.where(node.lineno)} {what}")

@@ -14,7 +14,7 @@ from types import FunctionType, ModuleType
 from typing import NamedTuple
 
 from attnspec.loader import syntax
-from attnspec.loader.absent import Absent, AbsentError
+from attnspec.loader.absent import Absent, as_absent_error
 from attnspec.loader.errors import Failed, Refused, our_code, users_code
 from attnspec.loader.evaluator import Evaluator, Namespace
 from attnspec.loader.import_statements import run_import
@@ -106,7 +106,7 @@ class Runner:
         except Failed as failed:
             if not isinstance(node, ast.If | ast.Try):  # their statements have seen to their own names
                 self._give_up(node, failed.error)
-            python_would_raise = isinstance(failed.error, Exception) and not isinstance(failed.error, AbsentError)
+            python_would_raise = isinstance(failed.error, Exception) and not as_absent_error(failed.error)
             if in_try and python_would_raise:
                 raise
 

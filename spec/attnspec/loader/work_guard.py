@@ -17,7 +17,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any, NoReturn
 
-from attnspec.confinement import is_at_work, is_confined
+from attnspec.confinement import is_confined, uses_real_paths
 from attnspec.loader.absent import HOOK, Absent, is_users
 from attnspec.loader.errors import Refused
 from attnspec.loader.unparsed import CONFIG_SUFFIXES, MAX_CONFIG_BYTES
@@ -195,4 +195,4 @@ def _is_for_the_user(frame: FrameType | None) -> bool:
         if frame.f_code.co_filename.startswith("<frozen importlib"):
             return False
         frame = frame.f_back
-    return frame is not None and not is_at_work()
+    return frame is not None and not uses_real_paths()

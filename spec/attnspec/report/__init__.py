@@ -1,18 +1,12 @@
 """Reports. Each format is a module with `render(run) -> str`, imported only when it is asked for."""
 
-from dataclasses import dataclass, field
 from importlib import import_module
 
-from attnspec.result import Result
-from attnspec.settings import Waiver
+from attnspec.report.run import Run
+
+__all__ = ["FORMATS", "Run", "render"]
 
 FORMATS = ("text", "json", "junit", "github", "html", "csv")
-
-
-@dataclass
-class Run:
-    results: list[Result]  # in the order of the targets
-    stale: list[Waiver] = field(default_factory=list)
 
 
 def render(run: Run, format: str) -> str:

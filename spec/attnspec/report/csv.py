@@ -4,7 +4,7 @@ import csv
 import io
 from collections import Counter
 
-from attnspec.report import Run
+from attnspec.report.run import Run
 from attnspec.report.words import census, obstacles, printable, standing, tally
 
 COUNTS = {

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from attnspec.report import Run
+from attnspec.report.run import Run
 from attnspec.report.words import (
     citation,
     class_summary,
@@ -15,6 +15,7 @@ from attnspec.report.words import (
 )
 from attnspec.result import Level
 
+COMMANDS = {"fault": "error", "hazard": "warning", "variant": "notice"}
 MESSAGE = str.maketrans({"%": "%25", "\n": "%0A"})
 PROPERTY = str.maketrans({"%": "%25", ":": "%3A", ",": "%2C"})
 
@@ -30,7 +31,7 @@ def _findings(run: Run, level: Level) -> Iterator[str]:
     for result in run.results:
         for finding in standing(result, level):
             yield _command(
-                "error" if result.fails(finding) else "warning" if level == "hazard" else "notice",
+                "error" if result.fails(finding) else COMMANDS[level],
                 f"{where(result, finding)}: {finding.message}\nhelp: {finding.help}",
                 file=finding.file and short_path(finding.file),
                 line=None if finding.cell else finding.line,  # a cell's lines are not the file's

@@ -6,8 +6,9 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from attnspec.causes import causes
-from attnspec.report import Run, words
+from attnspec.report import words
 from attnspec.report.heatmap import panels
+from attnspec.report.run import Run
 from attnspec.result import Result
 from attnspec.rules import catalogue
 

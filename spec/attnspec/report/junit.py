@@ -2,8 +2,8 @@
 
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from attnspec.report import Run
 from attnspec.report.outcomes import COMPLETE, outcome
+from attnspec.report.run import Run
 from attnspec.report.words import printable
 from attnspec.result import Result
 

@@ -3,8 +3,9 @@
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
+from itertools import zip_longest
 
-from attnspec.report import Run
+from attnspec.report.run import Run
 from attnspec.report.words import (
     cause_names,
     census,
@@ -41,6 +42,17 @@ def verdict(result: Result) -> str:
     for finding in in_full:
         lines += [*_finding(result, finding), ""]
     lines += _assumed(result)
+    lines += _remarks(result)
+    if result.not_covered:
+        lines.append(f"not covered: {uncovered(result)}")
+    for name, reason in obstacles(result):
+        lines += _hanging(f"not checked: {name}: ", reason)
+    return _joined([*lines, f"{result.verdict}: {summary(result)}"])
+
+
+def _remarks(result: Result) -> list[str]:
+    """A line for the variants, and one for each waived finding and each note."""
+    lines = []
     if not result.strict and (variants := standing(result, "variant")):
         lines.append("variants: " + ", ".join(_with_components(cause, variants) for cause in cause_names(variants)))
     for finding in result.findings:
@@ -48,11 +60,7 @@ def verdict(result: Result) -> str:
             lines += _hanging(f"waived: {finding.cause} ({finding.component}): ", finding.waived)
     for note in result.notes:
         lines += _hanging("note: ", note)
-    if result.not_covered:
-        lines.append(f"not covered: {uncovered(result)}")
-    for name, reason in obstacles(result):
-        lines += _hanging(f"not checked: {name}: ", reason)
-    return _joined([*lines, f"{result.verdict}: {summary(result)}"])
+    return lines
 
 
 def describe(result: Result, finding: Finding) -> str:
@@ -106,11 +114,12 @@ def _finding(result: Result, finding: Finding) -> list[str]:
 def _side_by_side(picture: Picture) -> list[str]:
     masks = (picture.expected, picture.observed)
     left, right = (grid(row[:GRID_LIMIT] for row in mask[:GRID_LIMIT]).splitlines() for mask in masks)
-    height = max(len(left), len(right))
-    left, right = ([*side, *[""] * (height - len(side))] for side in (left, right))
     cut = any(len(mask) > GRID_LIMIT or any(len(row) > GRID_LIMIT for row in mask) for mask in masks)
     legend = f"{picture.title} (# where the row sees the column{f'; the first {GRID_LIMIT} of each' if cut else ''})"
-    return [legend, *columns((a, "", b) for a, b in [("expected", "observed"), *zip(left, right, strict=True)])]
+    return [
+        legend,
+        *columns((a, "", b) for a, b in [("expected", "observed"), *zip_longest(left, right, fillvalue="")]),
+    ]
 
 
 def _with_components(cause: str, findings: Iterable[Finding]) -> str:
@@ -131,7 +140,9 @@ def _assumed(result: Result) -> list[str]:
 def _class_table(results: Sequence[Result]) -> list[str]:
     rows = [("target", "verdict", "causes")]
     for result in results:
-        names = cause_names(filter(result.fails, result.findings)) + ["(not all checked)"] * bool(obstacles(result))
+        names = cause_names(filter(result.fails, result.findings))
+        if obstacles(result):
+            names.append("(not all checked)")
         rows.append((result.target, result.verdict, ", ".join(names)))
     lines = [*columns(rows), ""]
     if causes := [(cause, level, str(number)) for cause, level, number in census(results)]:

@@ -11,13 +11,14 @@ from attnspec.result import Finding, Level, Result, Stretch
 from attnspec.rules import catalogue
 
 LEVELS: tuple[Level, ...] = get_args(Level)
+_AS_SPACES = str.maketrans("\t\xa0\u3000", "   ")
 
 
 def printable(text: str) -> str:
     """One line, in which control characters, escapes and direction overrides are spelt out."""
     if text.isprintable():
         return text
-    return "".join(c if c.isprintable() else " " if c in "\t\xa0\u3000" else ascii(c)[1:-1] for c in text)
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text.translate(_AS_SPACES))
 
 
 def printable_lines(text: str) -> str:
@@ -93,7 +94,8 @@ def tally(result: Result) -> dict[str, int]:
 def summary(result: Result) -> str:
     numbers = tally(result)
     counts = [*(count(numbers[level], level) for level in LEVELS), f"{numbers['not checked']} not checked"]
-    counts += [f"{numbers['waived']} waived"] if numbers["waived"] else []
+    if numbers["waived"]:
+        counts.append(f"{numbers['waived']} waived")
     components = len({component.name for component in result.components})
     return f"{count(components, 'component')}, {count(len(result.clauses), 'clause')}: {', '.join(counts)}"
 

@@ -4,7 +4,7 @@ from traceback import walk_tb
 from types import FrameType
 
 from attnspec.confinement import may_be_refusal
-from attnspec.loader import AbsentError
+from attnspec.loader import as_absent_error
 from attnspec.subject import Place
 from attnspec.trace.frames import is_raised_by_user, raised_at, users_frames
 
@@ -45,7 +45,7 @@ def is_refusal(error: BaseException) -> bool:
 
 def is_obstacle(error: BaseException) -> bool:
     """Whether the check itself may have caused it: by a name that it did not load, or a write that it stopped."""
-    return isinstance(error, Unreadable | AbsentError) or may_be_refusal(error)
+    return isinstance(error, Unreadable) or as_absent_error(error) is not None or may_be_refusal(error)
 
 
 def may_lack_an_argument(error: BaseException) -> bool:

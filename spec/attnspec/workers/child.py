@@ -8,10 +8,8 @@ import pickle
 import signal
 import sys
 import threading
-import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
 from pathlib import Path
@@ -19,56 +17,21 @@ from typing import Any, NoReturn
 
 from attnspec.confinement import confine_process
 from attnspec.loader import Absent, AbsentError, LoadError, find
-from attnspec.loader.errors import one_line
 from attnspec.loader.project_folder import project_folder
-from attnspec.loader.scope import Scope
-from attnspec.loader.sources import home, leave_home, place
+from attnspec.loader.sources import home, leave_home
+from attnspec.workers.outcome import Mailbox, Stopped, reason_for
 
-# What the child leaves in its scratch folder, apart from the working and temporary folders that the user's code has.
-OUTCOME, PROGRESS, STACK = "outcome.pickle", "progress.pickle", "stack.txt"
-NARROW = "name one class at small sizes, as in `attnspec check 'model.py:Class(arguments)'`"
 _NETWORK = {"socket.getaddrinfo", "socket.gethostbyname", "socket.gethostbyaddr", "socket.getnameinfo"}
 _ADDRESSED = {"socket.connect", "socket.bind", "socket.sendto", "socket.sendmsg"}
 
-
-@dataclass(frozen=True)
-class Limits:
-    timeout: float = 60  # seconds for one target, not counting the import of torch
-    memory_gb: float = 4  # resident, for one target's process and its descendants
-    jobs: int | None = None  # targets at a time; None is one for each core
-
-
-@dataclass(frozen=True)
-class Stopped:
-    reason: str  # what happened, and what to do next
-    progress: Any = None  # what the work last gave to `save_progress`
-
-
-@dataclass(frozen=True)
-class _Outbox:
-    """Where a worker leaves values for its parent."""
-
-    folder: Path
-    pid: int
-
-    @property
-    def is_ours(self) -> bool:
-        """False in a fork by the user's code, which returns through the worker's functions as well."""
-        return os.getpid() == self.pid
-
-    def leave(self, name: str, pickled: bytes) -> None:
-        """Whole or not at all, since the worker may be killed at any moment."""
-        (self.folder / "unfinished").write_bytes(pickled)
-        (self.folder / "unfinished").replace(self.folder / name)
-
-
-_outbox: _Outbox | None = None
+_mailboxes: dict[int, Mailbox] = {}  # by process id, since a fork by the user's code returns through our functions too
 
 
 def save_progress(value: object) -> None:
     """Called by the work. If the worker is stopped later, its parent still gets the last such value."""
-    if _outbox and _outbox.is_ours:
-        _outbox.leave(PROGRESS, pickle.dumps(value))
+    if mailbox := _mailboxes.get(os.getpid()):
+        with suppress(OSError):  # if the disk stays full, the outcome says so
+            mailbox.put(mailbox.progress, pickle.dumps(value))
 
 
 class OfflineError(AbsentError, OSError):
@@ -90,35 +53,37 @@ def preload() -> None:
         gc.enable()
 
 
-def main(work: Callable[[str], object], target: str, scratch: Path, timeout: float) -> NoReturn:
-    global _outbox
-    _outbox = _Outbox(scratch, os.getpid())
+def main(work: Callable[[str], object], target: str, mailbox: Mailbox, timeout: float) -> NoReturn:
+    _mailboxes[os.getpid()] = mailbox
     try:
         _bind_to_parent()
-        _cut_off(scratch)
-        with open(scratch / STACK, "w") as stack:
-            faulthandler.enable(stack)
-            outcome = _attempt(work, target, scratch, timeout, stack.fileno())
-        if _outbox.is_ours:
-            _outbox.leave(OUTCOME, outcome)
+        _cut_off(mailbox.folder)
+        outcome = _attempt(work, target, mailbox, timeout)
+        if os.getpid() in _mailboxes:
+            mailbox.put(mailbox.outcome, outcome)
             if _has_children():
                 kill_descendants(os.getpid())
+    except BaseException as error:
+        mailbox.put_last_words(error)
     finally:
         os._exit(0)  # no teardown, and none of the user's threads or exit handlers
 
 
-def _attempt(work: Callable[[str], object], target: str, scratch: Path, timeout: float, stack: int) -> bytes:
-    try:
-        preload()
-        os.chdir(confine_process(scratch, _project_of(target), home()))
-        sys.addaudithook(_no_network)
-        sys.modules["torch"].set_num_threads(1)
-        faulthandler.dump_traceback_later(min(timeout, 1e6), file=stack)  # the parent takes that as time being up
-        return pickle.dumps(work(target))
-    except BaseException as error:
-        return pickle.dumps(Stopped(_reason(error)))
-    finally:
-        faulthandler.cancel_dump_traceback_later()
+def _attempt(work: Callable[[str], object], target: str, mailbox: Mailbox, timeout: float) -> bytes:
+    """The pickled outcome."""
+    with open(mailbox.stack_at_crash, "w") as at_crash, open(mailbox.stack_at_timeout, "w") as at_timeout:
+        faulthandler.enable(at_crash)
+        try:
+            preload()
+            os.chdir(confine_process(mailbox.folder, _project_of(target), home()))
+            sys.addaudithook(_no_network)
+            sys.modules["torch"].set_num_threads(1)
+            faulthandler.dump_traceback_later(min(timeout, 1e6), file=at_timeout)
+            return pickle.dumps(work(target))
+        except BaseException as error:
+            return pickle.dumps(Stopped(reason_for(error)))
+        finally:
+            faulthandler.cancel_dump_traceback_later()
 
 
 def _project_of(target: str) -> Path:
@@ -127,22 +92,6 @@ def _project_of(target: str) -> Path:
         if isinstance(path := find(target)[0], Path):
             return project_folder(path / "__init__.py" if path.is_dir() else path)
     return home()
-
-
-def _reason(error: BaseException) -> str:
-    if isinstance(error, LoadError):
-        return str(error)
-    frames = list(traceback.walk_tb(error.__traceback__))
-    users = [(frame, line) for frame, line in frames if isinstance(frame.f_builtins, Scope)]
-    frame, line = (users or frames)[-1]
-    at = place(frame.f_code.co_filename, line)
-    if isinstance(error, SystemExit):
-        return f"the code exited, with {error.code!r}, at {at}. Remove the exit, or {NARROW}."
-    if isinstance(error, MemoryError):
-        return f"the code ran out of memory at {at}. To build less, {NARROW}."
-    if users or isinstance(error, AbsentError):
-        return f"the code stopped at {at}: {one_line(error)}. Mend that, or {NARROW}."
-    return f"internal error in attnspec, at {at}: {one_line(error)}. Please report it."
 
 
 def _bind_to_parent() -> None:
