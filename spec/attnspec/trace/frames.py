@@ -5,6 +5,7 @@ import sysconfig
 from collections.abc import Iterator
 from dis import opmap
 from functools import cache, lru_cache
+from itertools import islice
 from pathlib import Path
 from traceback import walk_tb
 from types import CodeType, FrameType, TracebackType
@@ -28,13 +29,13 @@ def is_users(filename: str) -> bool:
     return not (standard or library or filename in (GENERATED, "<string>") or filename.startswith("<frozen"))
 
 
-@lru_cache(maxsize=1024)
-def _spans(code: CodeType) -> list[Span | None]:
-    """One for each two bytes of the code. Python leaves some out, and all under `-X no_debug_ranges`."""
-    return [
-        Span(line, column, end_line, end_column) if line and end_line and column is not None and end_column else None
-        for line, end_line, column, end_column in code.co_positions()
-    ]
+@lru_cache(maxsize=4096)
+def _place(component: str, file: str, line: int, code: CodeType, offset: int) -> Place:
+    """The place of the instruction at this offset. Python gives some no span, and none under `-X no_debug_ranges`."""
+    first, last, column, end_column = next(islice(code.co_positions(), offset // 2, None))
+    if first and last and column is not None and end_column:
+        return Place(component, file, line, Span(first, column, last, end_column))
+    return Place(component, file, line)
 
 
 def _module_of(frame: FrameType) -> nn.Module | None:
@@ -55,13 +56,13 @@ class Call:
         self.module = _module_of(frame) if caller else None
         self.arguments: dict[str, object] = dict(frame.f_locals) if caller else {}
         self.name = _component(self.code, self.module)
-        self._spans = _spans(self.code) if is_users(self.code.co_filename) else None
+        self._is_users = is_users(self.code.co_filename)
 
     def place(self) -> Place:
         """The user's expression that is being evaluated now."""
-        if self._spans is None:
+        if not self._is_users:
             return self.site
-        return Place(self.name, self.code.co_filename, self.frame.f_lineno, self._spans[self.frame.f_lasti // 2])
+        return _place(self.name, self.code.co_filename, self.frame.f_lineno, self.code, self.frame.f_lasti)
 
     def chain(self) -> Iterator["Call"]:
         """This call and its callers, outward."""
@@ -138,7 +139,7 @@ def raised_at(error: BaseException, name: str) -> Place:
     if not (trace := _users_innermost(error)):
         return Place(name)
     code, module = trace.tb_frame.f_code, _module_of(trace.tb_frame)
-    return Place(_component(code, module), code.co_filename, trace.tb_lineno, _spans(code)[trace.tb_lasti // 2])
+    return _place(_component(code, module), code.co_filename, trace.tb_lineno, code, trace.tb_lasti)
 
 
 def is_raised_by_user(error: BaseException) -> bool:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from attnspec.paper.cases import SOURCE_SIDE, Sizes
 from attnspec.paper.oracle import Array
+from attnspec.paper.tolerance import same as same
 from attnspec.trace.errors import Mismatch, Unreadable
 from attnspec.trace.frames import Call
 from attnspec.trace.tape import Node, Tape
@@ -23,12 +24,6 @@ TOTALS = ("sum", "mean")
 
 def array(tensor: Tensor) -> Array:
     return tensor.detach().double().numpy()
-
-
-def same(a: Array, b: Array) -> bool:
-    """Equal but for rounding, relative to the largest number. NaN equals NaN."""
-    largest = np.abs(a).max(initial=1e-3, where=np.isfinite(a))
-    return a.shape == b.shape and np.allclose(a, b, rtol=0, atol=1e-5 * largest, equal_nan=True)
 
 
 def is_product(node: Node) -> bool:

@@ -2,9 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -22,7 +21,9 @@ from attnspec.trace.writes import addresses, may_write, memory_of, on_a_copy, ov
 _QUERIES = frozenset({"size", "shape", "dim", "ndim", "dtype", "device", "is_nested", "grad"})  # never recorded
 _EXITS = frozenset({"numpy", "array", "tolist"})
 _LOOKUPS = PICKS | {"embedding", "matmul", "linear"}
+_SEVERAL = (tuple, list)
 _NESTS = (tuple, list, dict)
+_SLIPS = (RuntimeError, TypeError, ValueError, LookupError, AttributeError)
 _LARGE = 100_000  # a constant with this many numbers is copied only when something is about to write to it
 
 
@@ -44,9 +45,8 @@ class Node:
         self.children: list[Node] = []  # live ones
         self.roots: frozenset[str] = frozenset()
         self.ancestry = 1 << number
-        self.learned = isinstance(tensor, nn.Parameter) or (
-            tensor.requires_grad and not any(p.tracked for p in parents) and not any(p.roots for p in parents)
-        )
+        is_a_weight = self.tracked and not any(parent.tracked or parent.roots for parent in parents)
+        self.learned = is_a_weight or issubclass(type(tensor), nn.Parameter)  # a weight, or computed from one
         for parent in parents:
             self.ancestry |= parent.ancestry
             self.learned |= parent.learned and self.real
@@ -130,6 +130,14 @@ def _for_replay(op: str, func: Any, args: Any) -> Any:
 
 def _bits(nodes: Iterable[Node]) -> int:
     return sum({1 << node.number for node in nodes})
+
+
+class _Traced(NamedTuple):
+    """An operation's arguments, with nodes in place of the tensors."""
+
+    operands: list[Node]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
 
 
 @dataclass
@@ -221,41 +229,34 @@ class Tape(Lenient):
         if op in _QUERIES:
             return func(*args, **kwargs)
         first = args[0] if args and isinstance(args[0], Tensor) else None
-        with self._own_work():
-            operands, traced_args, traced_kwargs = self._trace(op, args, kwargs)
+        try:
+            traced = self._trace(op, args, kwargs)
             version = 0 if first is None else first._version
             if first is not None and may_write(func, kwargs):
                 for node in self._uncopied.pop(memory_of(first), ()):
                     node.value = node.value.clone()
+        except _SLIPS as error:
+            raise self._own_failure(error) from error
 
         result = func(*args, **kwargs)
 
-        with self._own_work():
-            wrote = first is not None and first._version != version
-            outputs, func = (first, on_a_copy(func)) if wrote else (result, func)
-            op = einsum_name(str(args[0])) if op == "einsum" else op
-            if op in _EXITS and any(operand.roots for operand in operands):
-                self.exits.append(self.stack.here()[1])
-            for node in self._add_outputs(op, outputs, _read_operands(op, operands)):
-                node.func, node.args, node.kwargs = _for_replay(op, func, args), traced_args, traced_kwargs
-                if wrote:
-                    self.written.append(node)
-                    self._latest[id(first)] = node, len(self.written)
+        try:
+            if first is not None and first._version != version:
+                self.written += self._note(op, on_a_copy(func), traced, first)
+                self._latest[id(first)] = self.written[-1], len(self.written)
+            else:
+                self._note(op, _for_replay(op, func, args), traced, result)
+        except _SLIPS as error:
+            raise self._own_failure(error) from error
         return result
 
-    @contextmanager
-    def _own_work(self) -> Iterator[None]:
+    def _own_failure(self, error: Exception) -> Exception:
         """An error in the recorder must not be taken for one in the user's code."""
-        try:
-            yield
-        except (RuntimeError, TypeError, ValueError, LookupError, AttributeError) as error:
-            if isinstance(error, RecursionError):  # the user's code used up the stack
-                raise
-            where = self.stack.here()[1].cited
-            raise Unreadable(f"attnspec's recorder failed at {where} ({describe(error)})") from error
+        if isinstance(error, RecursionError):  # the user's code used up the stack
+            return error
+        return Unreadable(f"attnspec's recorder failed at {self.stack.here()[1].cited} ({describe(error)})")
 
-    def _trace(self, op: str, args: Any, kwargs: Any) -> tuple[list[Node], tuple[Any, ...], dict[str, Any]]:
-        """The nodes of an operation's tensors, and its arguments with those nodes in place of the tensors."""
+    def _trace(self, op: str, args: Any, kwargs: Any) -> _Traced:
         operands: list[Node] = []
 
         def traced(tensor: Tensor) -> Node:
@@ -264,32 +265,38 @@ class Tape(Lenient):
             operands.append(self.node(tensor))
             return operands[-1]
 
-        return operands, _mapped(tuple(args), Tensor, traced), _mapped(kwargs, Tensor, traced)
+        return _Traced(operands, _mapped(tuple(args), Tensor, traced), _mapped(kwargs, Tensor, traced))
 
-    def _add_outputs(self, op: str, outputs: object, parents: list[Node]) -> Iterator[Node]:
-        numbered = enumerate(outputs) if isinstance(outputs, tuple | list) else [(None, outputs)]
-        for item, tensor in numbered:
+    def _note(self, op: str, func: Any, traced: _Traced, outputs: object) -> list[Node]:
+        """Add a node for each tensor that an operation gave."""
+        if op == "einsum":
+            op = einsum_name(str(traced.args[0]))
+        elif op in _EXITS and any(operand.roots for operand in traced.operands):
+            self.exits.append(self.stack.here()[1])
+        parents, nodes = _read_operands(op, traced.operands), []
+        for item, tensor in enumerate(outputs) if isinstance(outputs, _SEVERAL) else [(None, outputs)]:
             if isinstance(tensor, Tensor):
                 node = self._add(op, tensor, parents)
-                node.item = item
+                node.func, node.args, node.kwargs, node.item = func, traced.args, traced.kwargs, item
                 node.rate = self.dropouts[-1].rate if op == "dropout" else 0.0
                 self._follow_tokens(node)
                 if node.roots or node.value.numel() < _LARGE:  # a later write must not change the record
                     node.value = node.value.clone()
                 else:
                     self._copy_later(node)
-                yield node
+                nodes.append(node)
+        return nodes
 
     def _follow_tokens(self, node: Node) -> None:
         """Token ids stay ids through rearrangements, and come alive where they pick rows of a table."""
-        if not (ids := next((parent.ids for parent in node.parents if parent.ids), None)):
+        if not (ids := [parent.ids for parent in node.parents if parent.ids]):
             return
         has_table = any(parent.real and not parent.ids and len(parent.shape) == 2 for parent in node.constants)
         if node.op in _LOOKUPS and has_table:
-            node.roots = frozenset({ids})
+            node.roots = frozenset(ids[:1])
             self.lookups.append(node)
         elif node.op in MOVES or _is_one_hot(node):
-            node.ids = ids
+            node.ids = ids[0]
 
     def between(self, starts: Iterable[Node], ends: Iterable[Node]) -> list[Node]:
         """The floating-point values after `starts` that `ends` are computed from, `ends` among them, in order."""
