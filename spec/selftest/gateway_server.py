@@ -12,7 +12,8 @@ from types import SimpleNamespace
 import pytest
 
 from attnspec.cli import main
-from attnspec.gateway.stage import AMBIENT, table
+from attnspec.gateway.cases import table
+from attnspec.gateway.stubs import AMBIENT
 
 KEY, PASSWORD = table()["secrets"]
 

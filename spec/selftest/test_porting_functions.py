@@ -9,11 +9,13 @@ import pytest
 
 import attnspec
 from attnspec.causes import causes, deviations
+from attnspec.causes.engine import causes_of
+from attnspec.causes.fitting import Comparison, best_theories, predicted
+from attnspec.causes.functions import FORMULAS_IN
 from attnspec.checker import check_subject, check_target
 from attnspec.paper import oracle
 from attnspec.paper.tolerance import PORTABLE
-from attnspec.porting.cases import FORMULAS, cases_of
-from attnspec.porting.explain import Witness, explain, predicted
+from attnspec.porting.cases import cases_of
 from attnspec.result import Options
 from attnspec.rules import catalogue
 from ports import EXAMPLES, check_edited, named
@@ -167,6 +169,13 @@ def test_a_choice_that_the_paper_leaves_open_passes(tmp_path, edits):
     assert check(tmp_path, *edits, strict=True).verdict == "pass"
 
 
+def test_a_clause_lists_every_cause_that_it_names():
+    for (clause, _), planted in PLANTED.items():
+        listed = {cause.name for cause in causes_of(f"function.{clause}")}
+        assert {cause for cause, *_ in planted} - {"unexplained"} <= listed
+    assert "heads-split" not in {cause.name for cause in causes_of("function.attention")}
+
+
 def test_two_mistakes_in_one_function_are_both_named(tmp_path):
     assert named(check(tmp_path, (SCALE, ""), (HIDE, "scores"))) == ["mask-ignored", "scale-missing"]
 
@@ -199,6 +208,11 @@ def declines(q, k, v, mask):
     return oracle.attention(q, k, v, mask)
 
 
+def declines_on_one_line(q, k, v, mask):
+    if q.shape != k.shape: raise ValueError("self-attention only")  # noqa: E701  # fmt: skip
+    return oracle.attention(q, k, v, mask)
+
+
 @pytest.mark.parametrize(
     ("attention", "reason"),
     [
@@ -209,6 +223,7 @@ def declines(q, k, v, mask):
         (lambda *inputs: oracle.attention(*inputs).swapaxes(1, 2), "returns the shape (2, 5, 3, 4)"),
         (lambda *inputs: sys.exit(0), "SystemExit"),
         (declines, "self-attention only"),
+        (declines_on_one_line, "self-attention only"),
     ],
 )
 def test_in_doubt_a_function_is_not_checked(attention, reason):
@@ -237,18 +252,18 @@ def test_the_type_reaches_every_function_and_numpy_stays_on_the_cpu():
 
 @pytest.mark.parametrize("name", ["attention", "multi_head", "feed_forward", "layer_norm", "positions", "causal_mask"])
 def test_the_cases_tell_every_cause_from_every_other(name):
-    formula, cases = FORMULAS[name], [case for case in cases_of(name) if case.clause]
-    for deviation in formula.deviations:
+    possible, cases = deviations.deviations(*FORMULAS_IN[name]), [case for case in cases_of(name) if case.clause]
+    for deviation in possible:
         if name == "multi_head" and "√d_v" in deviation.says:  # there d_v is d_k
             continue
         outputs = {case: predicted(case.predict, deviations.applied([deviation])) for case in cases}
-        witnesses = [Witness(case.id, case.predict, out) for case, out in outputs.items() if out is not None]
-        theories = explain(witnesses, formula.deviations, (), PORTABLE)
+        comparisons = [Comparison(case.id, case.predict, out) for case, out in outputs.items() if out is not None]
+        theories = best_theories(comparisons, possible, (), PORTABLE)
         assert [[found.cause for found in theory] for theory in theories] == [[deviation.cause]], deviation
 
 
 def test_every_deviation_has_a_catalogued_cause_and_says_something_of_its_own():
-    everything = {deviation for formula in FORMULAS.values() for deviation in formula.deviations}
+    everything = {deviation for formulas in FORMULAS_IN.values() for deviation in deviations.deviations(*formulas)}
     assert {deviation.cause for deviation in everything} - {None} <= causes().keys()
     assert not [one for one, other in combinations(everything, 2) if one.says == other.says]
 

@@ -1,6 +1,54 @@
 """Causes in a key/value cache and in a search."""
 
-from attnspec.causes.cause import Cause
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from attnspec.causes.cause import Cause, Sign
+from attnspec.causes.memory import remembered
+from attnspec.paper import decoding as paper
+from attnspec.paper.decoding import Score, Words, divided_by, papers_scores
+from attnspec.paper.oracle import Array, causal
+from attnspec.result import Picture
+
+if TYPE_CHECKING:
+    from attnspec.loops.caches import Cache
+    from attnspec.loops.searches import Run, Search
+
+# The clauses that a beam search breaks by returning another ending than the best.
+ON_ENDINGS = ("search.beam", "search.not-too-early", "search.many-endings")
+
+cache_causal_top_left = Cause(
+    "cache-causal-top-left",
+    "fault",
+    summary="With a cache there are more keys than queries, and a causal mask aligned top-left hides the recent ones.",
+    help="move the diagonal right by the number of cached keys; is_causal=True is only right while the cache is empty.",
+    wrong="mask = torch.ones(l_q, l_k, dtype=torch.bool).tril()",
+    right="mask = torch.ones(l_q, l_k, dtype=torch.bool).tril(l_k - l_q)",
+)
+
+
+def _is_top_left(seen: Array, feed: tuple[int, ...]) -> bool:
+    """The i-th token of a call sees just the first i + 1 keys. Its own token reaches it by the skip connection."""
+    triangle = causal(len(seen))
+    always = triangle[np.concatenate([np.arange(size) for size in feed])] | np.eye(len(seen), dtype=bool)
+    is_alone = np.repeat(feed, feed)[:, None] == 1  # some code gives a lone token no mask
+    return np.array_equal(seen, always) or np.array_equal(seen, np.where(is_alone, triangle, always))
+
+
+@cache_causal_top_left.recogniser("cache.equals-uncached", alongside=True)
+def _sees_only_the_first_keys(cache: Cache) -> Iterator[Sign]:
+    for feed, seen in cache.dependence.items():
+        triangle = causal(len(seen))
+        if not np.array_equal(seen, triangle) and _is_top_left(seen, feed):
+            picture = Picture("Cached decoding", "mask", (triangle * 1.0).tolist(), (seen * 1.0).tolist())
+            says = "lets a new token see only the first keys, as if there were no cached ones before it."
+            yield Sign(cache.place, says, picture)
+
 
 cache_position_offset = Cause(
     "cache-position-offset",
@@ -11,14 +59,23 @@ cache_position_offset = Cause(
     right="x = x + table[past : past + x.size(1)]",
 )
 
-cache_causal_top_left = Cause(
-    "cache-causal-top-left",
-    "fault",
-    summary="With a cache there are more keys than queries, and a causal mask aligned top-left hides the recent ones.",
-    help="move the diagonal right by the number of cached keys; is_causal=True is only right while the cache is empty.",
-    wrong="mask = torch.ones(l_q, l_k, dtype=torch.bool).tril()",
-    right="mask = torch.ones(l_q, l_k, dtype=torch.bool).tril(l_k - l_q)",
-)
+
+@cache_position_offset.recogniser("cache.equals-uncached")
+def _puts_the_second_token_first(cache: Cache) -> Sign | None:
+    """One token at position 0, however often it is attended to, gives what it gives alone."""
+    singly = cache.feeds[0]
+    seen = cache.dependence[singly]
+    if not np.array_equal(seen, causal(len(seen))) and not _is_top_left(seen, singly):
+        return None  # an unknown mask could give the same sign
+    repeated = cache.target[:, :1].repeat(1, len(seen))
+    uncached, cached = cache.uncached(repeated), cache.cached(repeated)
+    position_matters = cache.differ(uncached[:, 1], uncached[:, 0]).all()
+    if position_matters and not cache.differ(cached[:, :2], uncached[:, :1]).any():
+        return Sign(
+            cache.place, "gives the second token position 0, like the first: the cached tokens are not counted."
+        )
+    return None
+
 
 cache_not_reordered = Cause(
     "cache-not-reordered",
@@ -30,6 +87,58 @@ cache_not_reordered = Cause(
     right="tokens, cache = tokens[rows], [(k[rows], v[rows]) for k, v in cache]",
 )
 
+
+@cache_not_reordered.recogniser("cache.reorder")
+def _keeps_its_old_past(cache: Cache) -> Sign | None:
+    """Nothing goes on from sample 1, so its past should no longer matter."""
+    targets = cache.target, cache.changed(1, slice(cache.turn))
+    before, after = (cache.cached(target, cache.one_source, reordered=True) for target in targets)
+    if cache.differ(before, after)[:, cache.turn :].any(axis=1).tolist() == [False, True, False]:
+        return Sign(cache.reorder_place, f"leaves sample 1 with its own old past after a reorder by rows={cache.rows}.")
+    return None
+
+
+@cache_not_reordered.recogniser(*ON_ENDINGS, "search.length-penalty")
+def _returns_what_the_model_never_saw(search: Search) -> Sign | None:
+    for found, toy in map(search.run, paper.MAZES):
+        if found and toy.rows_never_moved and not toy.asked(found):
+            why = "when hypotheses change rows, the model's past stays where it was"
+            return Sign(search.place, f"returns {toy.ids(found)}, which the model never saw: {why}.")
+    return None
+
+
+beam_stops_early = Cause(
+    "beam-stops-early",
+    "fault",
+    summary="Beam search stops at a finished hypothesis while an unfinished one could still score more.",
+    help="stop only when the best unfinished log-probability, divided by the penalty at the length cap, cannot win.",
+    wrong="if token[0] == end_id: break",
+    right="if log_p[0] / length_penalty(limit) <= best_score: break",
+)
+
+
+@beam_stops_early.recogniser(*ON_ENDINGS, "search.length-penalty")
+def _stops_before_its_own_best(search: Search) -> Sign | None:
+    """It is held to its own score where that is known, so that a wrong penalty is not taken for an early stop."""
+    rankings = _rankings(search)
+    score = rankings[0].score if rankings else papers_scores(search.alpha)[0]
+    for script in paper.fork(*paper.FORKS[0], 0.3, 0.6), paper.OVERTAKE:
+        if says := _abandoning(search.run(script), paper.exhaustive(script, score)):
+            return Sign(search.place, f"{says}.")
+    return None
+
+
+def _abandoning(run: Run, best: Words) -> str | None:
+    """In words, if the search stopped while it was still following the best ending."""
+    found, toy = run
+    if found is None or found == best or toy.steps > len(best) or not toy.asked(best[: toy.steps - 1]):
+        return None
+    return (
+        f"stops after {toy.steps} steps and returns {toy.ids(found)}, "
+        f"though a hypothesis still in its beam would have scored more, as {toy.ids(best)}"
+    )
+
+
 length_penalty = Cause(
     "length-penalty",
     "fault",
@@ -38,6 +147,30 @@ length_penalty = Cause(
     wrong="score = log_p * ((5 + length) / 6) ** alpha",
     right="score = log_p / ((5 + length) / 6) ** alpha",
 )
+
+
+def _misapplied_penalties(alpha: float) -> dict[str, list[Score]]:
+    def compounded(first: int, log_ps: Array) -> float:
+        score = 0.0
+        for length, log_p in enumerate(log_ps, first):
+            score = (score + log_p) / paper.length_penalty(length, alpha)
+        return score
+
+    if not alpha:
+        return {}
+    return {
+        "ranks finished hypotheses by log-probability alone": [np.sum],
+        "multiplies by the length penalty, and so favours short outputs": papers_scores(-alpha),
+        "divides by (5 + length/6)^α": divided_by(lambda length: (5 + length / 6) ** alpha),
+        "divides the running score by the penalty again at every step": [partial(compounded, n) for n in (1, 0, 2)],
+    }
+
+
+@length_penalty.recogniser(*ON_ENDINGS)
+@length_penalty.recogniser("search.length-penalty", before=("cache-not-reordered",))
+def _misapplies_the_penalty(search: Search) -> Sign | None:
+    return _ranks_only_as(search, length_penalty)
+
 
 length_penalty_other = Cause(
     "length-penalty-other",
@@ -49,14 +182,49 @@ length_penalty_other = Cause(
     right="score = log_p / ((5 + length) / 6) ** alpha",
 )
 
-beam_stops_early = Cause(
-    "beam-stops-early",
-    "fault",
-    summary="Beam search stops at a finished hypothesis while an unfinished one could still score more.",
-    help="stop only when the best unfinished log-probability, divided by the penalty at the length cap, cannot win.",
-    wrong="if token[0] == end_id: break",
-    right="if log_p[0] / length_penalty(limit) <= best_score: break",
-)
+
+def _other_penalties(alpha: float) -> dict[str, list[Score]]:
+    penalties = {}
+    for other in sorted({alpha, 0.5, 0.6, 0.7, 0.75, 0.8, 1.0} - {0}):
+        penalties[f"divides by length^{other:g}"] = divided_by(partial(pow, exp=other))
+        if other != alpha:
+            penalties[f"has α={other:g}, not {alpha:g}"] = papers_scores(other)
+    return penalties
+
+
+@length_penalty_other.recogniser("search.length-penalty", before=("cache-not-reordered",))
+def _has_another_penalty(search: Search) -> Sign | None:
+    return _ranks_only_as(search, length_penalty_other)
+
+
+class Ranking(NamedTuple):
+    cause: Cause | None
+    says: str
+    score: Score
+
+
+@remembered
+def _rankings(search: Search) -> list[Ranking]:
+    """The scores that give the subject's choices: the paper's if it does, and otherwise any known one."""
+    if right := [Ranking(None, "", score) for score in papers_scores(search.alpha) if search.ranks_by(score)]:
+        return right
+    known = {length_penalty: _misapplied_penalties(search.alpha), length_penalty_other: _other_penalties(search.alpha)}
+    return [
+        Ranking(cause, says, score)
+        for cause, penalties in known.items()
+        for says, scores in penalties.items()
+        for score in filter(search.ranks_by, scores)
+    ]
+
+
+def _ranks_only_as(search: Search, cause: Cause) -> Sign | None:
+    if search.penalty is None or {ranking.cause for ranking in _rankings(search)} != {cause}:
+        return None
+    right = paper.length_penalty(6, search.alpha) / paper.length_penalty(2, search.alpha)
+    measured = f"It penalises 6 tokens {search.penalty[0]:.2f} times as much as 2"
+    expected = f"((5+length)/6)^{search.alpha:g} gives {right:.2f}"
+    return Sign(search.place, f"{_rankings(search)[0].says}. {measured}; {expected}.")
+
 
 beam_stops_when_full = Cause(
     "beam-stops-when-full",
@@ -67,6 +235,16 @@ beam_stops_when_full = Cause(
     right="if log_p[0] / length_penalty(limit) <= best_score: break",
 )
 
+
+@beam_stops_when_full.recogniser("search.many-endings")
+def _stops_after_a_beam_of_endings(search: Search) -> Sign | None:
+    run = search.run(paper.EXITS)
+    says, ended = _abandoning(run, paper.LONG), run.toy.steps - 1
+    if says and ended >= 4:
+        return Sign(search.place, f"{says}. By then {ended} hypotheses had ended.")
+    return None
+
+
 length_cap_other = Cause(
     "length-cap-other",
     "variant",
@@ -76,6 +254,14 @@ length_cap_other = Cause(
     right="limit = source_length + 50",
 )
 
+
+@length_cap_other.recogniser("search.length-cap")
+def _has_another_cap(search: Search) -> Sign:
+    caps = map(search.steps_without_end, (3, 9))
+    few, more = (cap if cap < paper.RUNAWAY else f"over {paper.RUNAWAY}" for cap in caps)
+    return Sign(search.place, f"allows {few} tokens for an input of 3 and {more} for 9; the paper, 53 and 59.")
+
+
 search_runs_to_cap = Cause(
     "search-runs-to-cap",
     "variant",
@@ -84,3 +270,11 @@ search_runs_to_cap = Cause(
     wrong="for _ in range(limit): step()",
     right="while not done.all(): step()",
 )
+
+
+@search_runs_to_cap.recogniser("search.stops")
+def _stops_only_at_its_cap(search: Search) -> Sign | None:
+    found, toy = search.run(paper.MAZES[0])
+    if found is None:
+        return None
+    return Sign(search.place, f"takes {toy.steps} steps where all has ended after {toy.depth + 1}.")

@@ -1,6 +1,67 @@
 """Causes in the loss and the learning rate."""
 
-from attnspec.causes.cause import Cause
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from itertools import combinations, product
+from math import inf, isfinite
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from attnspec.causes.cause import Cause, Deviation, Diagnosis, Sign, fitter
+from attnspec.causes.deviations import deviations
+from attnspec.causes.fitting import Theory, is_coherent, named, one_for_each_set_of_causes
+from attnspec.causes.memory import remembered
+from attnspec.paper.oracle import Array, softmax
+from attnspec.paper.training import (
+    SPREADS,
+    Masses,
+    Recipe,
+    Spread,
+    V,
+    cross_entropy,
+    learning_rate,
+    log_softmax,
+    recipes,
+    same_loss,
+    same_rates,
+)
+
+if TYPE_CHECKING:
+    from attnspec.loops.losses import Loss
+    from attnspec.loops.schedules import Schedule
+
+ON_LOSS = ("loss.shift", "loss.padding", "loss.smoothed-cross-entropy")
+# No mistake, if the user's model ends in log_softmax. It must not hide the mistakes beside it.
+TAKES_LOG_PROBABILITIES = Deviation(None, "takes log-probabilities", {"log_p": np.asarray})
+
+
+@remembered
+def _theories(loss: Loss) -> list[Theory]:
+    """The fewest deviations, two at most, that give the subject's values."""
+
+    def gives_its_values(recipe: Recipe) -> bool:
+        return all(same_loss(run.value, cross_entropy(run.batch, recipe)) for run in loss.runs)
+
+    def fits(theory: Theory) -> bool:
+        steps = {step: how for deviation in theory for step, how in deviation.steps.items()}
+        return any(map(gives_its_values, recipes(**{"epsilon": loss.smoothing, **steps})))
+
+    possible = [d for d in deviations("loss") if d.steps != {"epsilon": loss.smoothing}] + [TAKES_LOG_PROBABILITIES]
+    for count in range(3):
+        if fitting := [theory for theory in combinations(possible, count) if is_coherent(theory) and fits(theory)]:
+            return one_for_each_set_of_causes(fitting)
+    return []
+
+
+@fitter(*ON_LOSS, formulas=("loss",))
+def _deviations_of(loss: Loss) -> list[Diagnosis]:
+    if len(_theories(loss)) > 1:
+        return []
+    return named(_theories(loss), lambda says: Sign(loss.place, f"{says.format(stated=loss.smoothing)}."))
+
 
 softmax_before_loss = Cause(
     "softmax-before-loss",
@@ -11,6 +72,8 @@ softmax_before_loss = Cause(
     wrong="loss = F.cross_entropy(logits.softmax(-1), labels)",
     right="loss = F.cross_entropy(logits, labels)",
 )
+softmax_before_loss.deviation("loss", "takes the softmax of the logits twice", log_p=lambda z: log_softmax(softmax(z)))
+softmax_before_loss.deviation("loss", "uses probabilities where their logarithms belong", log_p=softmax)
 
 target_shift = Cause(
     "target-shift",
@@ -20,6 +83,23 @@ target_shift = Cause(
     wrong="logits, labels = model(source, target), target",
     right="logits, labels = model(source, target[:, :-1]), target[:, 1:]",
 )
+WRONG_SHIFTS = {
+    0: "scores each position on its own input token, so the model learns to copy",
+    2: "scores each position on the token two places on: the target is shifted twice",
+}
+for shift, says in WRONG_SHIFTS.items():
+    target_shift.deviation("loss", says, shift=shift)
+
+
+@target_shift.recogniser(*ON_LOSS, alongside=True)
+def _rewards_another_token(loss: Loss) -> Sign | None:
+    """A model that is sure of the token at a wrong distance does far better than any other."""
+    values = {ahead: loss.run(ahead=ahead).value for ahead in (0, 1, 2)}
+    for shift, says in WRONG_SHIFTS.items():
+        if all(0 < 2 * values[shift] < value for ahead, value in values.items() if ahead != shift):
+            return Sign(loss.place, f"{says}.")
+    return None
+
 
 padding_in_loss = Cause(
     "padding-in-loss",
@@ -29,6 +109,22 @@ padding_in_loss = Cause(
     wrong="loss = (losses * (labels != pad_id)).mean()",
     right="loss = losses[labels != pad_id].mean()",
 )
+padding_in_loss.deviation("loss", "scores the padding too", counts=lambda labels, inputs: np.ones_like(labels))
+padding_in_loss.deviation(
+    "loss", "masks by the input, so it scores each row's first pad", counts=lambda labels, inputs: inputs
+)
+padding_in_loss.deviation(
+    "loss", "divides by a count that includes the padding", reduce=lambda losses, counts: losses.mean()
+)
+
+
+@padding_in_loss.recogniser(*ON_LOSS)
+def _moves_with_padding(loss: Loss) -> Sign | None:
+    less, more = loss.with_more_padding
+    if isfinite(less + more) and not same_loss(more, less):
+        return Sign(loss.place, f"goes from {less:.5g} to {more:.5g} when three more columns of padding are added.")
+    return None
+
 
 smoothing_mass = Cause(
     "smoothing-mass",
@@ -39,6 +135,30 @@ smoothing_mass = Cause(
     right="q = torch.full_like(logits, eps / (V - 1)).scatter(-1, labels[..., None], 1 - eps)",
 )
 
+
+def _declare_wrong_total(to_label: str, to_others: str, spread: Callable[[float], Masses]) -> None:
+    label, other, pad = spread(0.1)
+    total = label + pad + (V - 2) * other
+    padding = ", but padding nothing" if pad != other else ""
+    says = f"gives the label {to_label} and each other class {to_others}{padding}"
+    smoothing_mass.deviation("loss", f"{says}. With ε=0.1 and V={V} that sums to {total:.4g}", spread=spread)
+
+
+def _with_epsilon_swapped(spread: Spread, epsilon: float) -> Masses:
+    return spread(1 - epsilon)
+
+
+DIVISORS = {"ε/V": V, "ε/(V−1)": V - 1, "ε/(V−2)": V - 2, "ε": 1}
+for share, to_label, to_pad in product(DIVISORS, (True, False), (True, False)):
+    spread = Spread(DIVISORS[share], to_label, to_pad)
+    if spread not in SPREADS:
+        _declare_wrong_total(f"1−ε + {share}" if to_label else "1−ε", share, spread)
+_declare_wrong_total("1−ε", "nothing", Spread(inf, False, False))
+_declare_wrong_total("1 + ε/V", "ε/V", lambda e: Masses(1 + e / V, e / V, e / V))
+_declare_wrong_total("1 + ε", "ε", lambda e: Masses(1 + e, e, e))
+for spread in SPREADS:
+    smoothing_mass.deviation("loss", "has ε and 1−ε swapped", spread=partial(_with_epsilon_swapped, spread))
+
 smoothing_amount = Cause(
     "smoothing-amount",
     "variant",
@@ -47,6 +167,8 @@ smoothing_amount = Cause(
     wrong="loss = F.cross_entropy(logits, labels, ignore_index=pad_id)",
     right="loss = F.cross_entropy(logits, labels, ignore_index=pad_id, label_smoothing=0.1)",
 )
+for epsilon in (0, 0.01, 0.05, 0.1, 0.15, 0.2, 0.3):
+    smoothing_amount.deviation("loss", f"smooths the labels by ε={epsilon}, not by {{stated}}", epsilon=epsilon)
 
 schedule_wrong = Cause(
     "schedule-wrong",
@@ -58,3 +180,36 @@ schedule_wrong = Cause(
     wrong="LambdaLR(Adam(parameters, lr=1e-3), lambda n: rate(n + 1))",
     right="LambdaLR(Adam(parameters, lr=1.0), lambda n: rate(n + 1))",
 )
+
+
+def _wrong_rates(step: Array, d_model: Array, warmup: Array) -> dict[str, Array]:
+    right = learning_rate(step, d_model, warmup)
+    return {
+        "makes its first update at step 0, where the rate is 0": learning_rate(step - 1, d_model, warmup),
+        "makes its first update at step 2": learning_rate(step + 1, d_model, warmup),
+        "advances two steps for each update": learning_rate(2 * step, d_model, warmup),
+        "takes the larger of the two terms": d_model**-0.5 * np.maximum(step**-0.5, step * warmup**-1.5),
+        "has no warm-up": (d_model * step) ** -0.5,
+        "never stops warming up": d_model**-0.5 * step * warmup**-1.5,
+        "has warmup^−0.5 for warmup^−1.5": d_model**-0.5 * np.minimum(step**-0.5, step * warmup**-0.5),
+        "has (step · warmup)^−1.5 for step · warmup^−1.5": d_model**-0.5 * (step * warmup) ** -1.5,
+        "multiplies by √d_model": right * d_model,
+        "divides by d_model, not by its root": right * d_model**-0.5,
+        "leaves out d_model^−0.5": learning_rate(step, 1, warmup),
+        "uses d_model=512 whatever it is given": learning_rate(step, 512, warmup),
+        "uses warmup=4000 whatever it is given": learning_rate(step, d_model, 4000),
+        "uses d_model=512 and warmup=4000 whatever it is given": learning_rate(step, 512, 4000),
+    }
+
+
+@schedule_wrong.recogniser("schedule.rate")
+def _has_a_known_mistake(schedule: Schedule) -> Sign | None:
+    right = learning_rate(*schedule.points)
+    factor = schedule.rates[-1] / right[-1]
+    known = _wrong_rates(*schedule.points) | {
+        f"gives {factor:.4g} times the rate of Eq. 3 at every step": factor * right
+    }
+    for says, rates in known.items():
+        if same_rates(schedule.rates, rates):
+            return Sign(schedule.place, f"{says}. {schedule.first_difference(right)}")
+    return None

@@ -2,7 +2,7 @@
 
 import json
 
-from attnspec.gateway.stage import tutorial_configs
+from attnspec.gateway.cases import tutorial_configs
 from attnspec.rules import clause
 
 BASE = {"d_model": 512, "h": 8, "d_k": 64, "d_v": 64, "dropout": 0.1}

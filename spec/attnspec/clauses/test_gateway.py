@@ -2,7 +2,7 @@
 
 from traceback import format_exception
 
-from attnspec.gateway.stage import table
+from attnspec.gateway.cases import table
 from attnspec.rules import clause
 
 

@@ -12,7 +12,7 @@ import pytest
 from pytest_socket import SocketBlockedError
 
 from attnspec.clauses.test_gateway_request import IN_CLEAR, OK, UNSET, answered, refused
-from attnspec.gateway.stage import table
+from attnspec.gateway.cases import table
 from attnspec.rules import clause
 
 

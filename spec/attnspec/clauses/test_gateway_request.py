@@ -1,6 +1,6 @@
 """What a client sends, to whom, and for how long it waits."""
 
-from attnspec.gateway.stage import table, tutorial_configs
+from attnspec.gateway.cases import table, tutorial_configs
 from attnspec.rules import Unchecked, clause
 
 VARIABLE = "TAOTOKEN_API_KEY"

@@ -5,7 +5,8 @@ from itertools import product
 
 import torch
 
-from attnspec.porting.library import close, noise, refusal, works
+from attnspec.paper.tolerance import close
+from attnspec.porting.library import noise, refusal, works
 from attnspec.rules import NotApplicable, clause
 
 B, H, L_Q, L_K, D_K, D_V, D_MODEL = 2, 3, 4, 9, 5, 7, 12
@@ -73,9 +74,10 @@ def test_the_heads_need_not_add_up_to_d_model(library):
 def test_the_weights_are_returned_before_dropout(library):
     """In training, dropout changes the output, and the returned weights still sum to 1 over the keys."""
     mha = small(library, dropout=0.5)
-    (calm, _), (out, attn) = works(mha.eval(), MEMORY), works(mha.train(), MEMORY)
+    with torch.no_grad():
+        (calm, _), (out, attn) = works(mha.eval(), MEMORY), works(mha.train(), MEMORY)
     sums = attn.sum(-1)
-    assert close(sums, torch.ones_like(sums)), f"The rows sum to {sums.min():.2f} to {sums.max():.2f}."
+    assert close(sums, 1), f"The rows sum to {sums.min():.2f} to {sums.max():.2f}."
     assert not close(out, calm), "Dropout does nothing."
 
 
@@ -90,10 +92,11 @@ def test_the_fused_path_equals_the_explicit_one(library):
         for need_weights in True, False:
             x, memory = query.clone().requires_grad_(), MEMORY.clone().requires_grad_()
             out, _ = works(mha, x, memory, memory, mask=mask, causal=causal, need_weights=need_weights)
-            paths.append((out, *torch.autograd.grad(out.square().sum(), (x, memory))))
+            paths.append((out.detach(), *torch.autograd.grad(out.square().sum(), (x, memory))))
         case = f"L_q={query.size(1)}, causal={causal}, mask={mask if mask is None else tuple(mask.shape)}"
         assert all(map(close, *paths)), f"They differ for {case}."
-    assert not close(works(mha.train(), MEMORY, need_weights=False)[0], mha.eval()(MEMORY)[0]), "It has no dropout."
+    in_training, calm = works(mha.train(), MEMORY, need_weights=False)[0], mha.eval()(MEMORY)[0]
+    assert not close(in_training.detach(), calm.detach()), "It has no dropout."
 
 
 @clause("interface.causal", paper="3.2.3")

@@ -9,7 +9,8 @@ import torch
 from torch.nn import functional as F
 
 from attnspec.paper import oracle
-from attnspec.porting.library import close, noise, refusal
+from attnspec.paper.tolerance import close
+from attnspec.porting.library import noise, refusal
 from attnspec.rules import clause
 
 B, L, H, D_K, D_MODEL = 2, 10, 8, 64, 512
@@ -33,7 +34,7 @@ def masked_weights(mask):
 
 
 def sums_to_one(weights):
-    return close(weights.sum(-1), torch.ones(weights.shape[:-1]))
+    return close(weights.sum(-1), 1)
 
 
 @clause("pitfall.heads-without-width", source="the tutorials")

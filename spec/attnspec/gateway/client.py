@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from attnspec.callbacks import Parts, place_of
-from attnspec.gateway.stage import Case, Outcome, attempt, play, table
+from attnspec.callables import Parts, offered_at
+from attnspec.gateway.cases import Case, table
+from attnspec.gateway.stubs import Outcome, attempt, play
 from attnspec.rules import NotApplicable
 from attnspec.subject import Offer, Part, Place
 
@@ -92,12 +93,12 @@ def client(
     """
     if not (chat or (config and not logprobs and not embed)):
         raise TypeError("attnspec.client needs a chat function, or a config function alone")
-    parts: list[tuple[str, Part]] = [("config", ConfigPart(place_of(config, "config"), config))] if config else []
+    parts: list[tuple[str, Part]] = [("config", ConfigPart(offered_at(config, "config"), config))] if config else []
     if chat:
         calls: dict[str, Callable[[Path], Any]] = {"chat": lambda path: chat(path, table()["prompt"])}
         if logprobs:
             calls["logprobs"] = lambda path: logprobs(path, table()["prompt"], table()["top_logprobs"])
         if embed:
             calls["embed"] = lambda path: embed(path, list(table()["inputs"]))
-        parts.append(("client", ClientPart(place_of(chat, "chat"), calls, cause)))
+        parts.append(("client", ClientPart(offered_at(chat, "chat"), calls, cause)))
     return Parts(parts)

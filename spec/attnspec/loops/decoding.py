@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from attnspec.callbacks import Parts, place_of
+from attnspec.callables import Parts, offered_at
 from attnspec.loops.caches import Cache
 from attnspec.loops.searches import Search
 from attnspec.loops.toys import VOCABULARY, Tokens
@@ -41,12 +41,12 @@ def decoding(
     if not 0 <= alpha <= 1.5:
         raise ValueError(f"alpha={alpha!r}, but should be from 0 to 1.5")
     parts: list[tuple[str, Part]] = [
-        ("search", Search(place_of(function, role), function, role, tokens, alpha))
+        ("search", Search(offered_at(function, role), function, role, tokens, alpha))
         for role, function in (("greedy", greedy), ("beam", beam))
         if function is not None
     ]
     if uncached is not None and cached is not None:
-        parts.append(("cache", Cache(place_of(cached, "cached"), uncached, cached, reorder, chunks, tokens)))
+        parts.append(("cache", Cache(offered_at(cached, "cached"), uncached, cached, reorder, chunks, tokens)))
     elif (uncached, cached, reorder) != (None, None, None):
         raise ValueError("a cache is checked by comparing two ways to decode: give both uncached= and cached=")
     return Parts(parts)

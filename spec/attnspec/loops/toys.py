@@ -1,21 +1,17 @@
-"""Scripted language models, small enough to search exhaustively."""
+"""A language model that follows a script, and records what a search asks of it."""
 
-from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from attnspec.paper.decoding import END, RUNAWAY, Script, Words
 from attnspec.paper.oracle import Array
 
 VOCABULARY = 64
-RUNAWAY = 200  # a search that gets this far is stopped
-END = -1  # in a script, tokens are counted among the words alone
-Words = tuple[int, ...]
-Script = Mapping[Words, Mapping[int, float]]  # a prefix, and the probabilities of what follows it
-Score = Callable[[Array], float]  # of a finished hypothesis, from its tokens' log-probabilities
 
 
 class Tokens(NamedTuple):
@@ -62,6 +58,13 @@ class Toy:
     def steps(self) -> int:
         return 1 + max((len(call[0]) for call in self.calls), default=-1)
 
+    @property
+    def rows_never_moved(self) -> bool:
+        """After the first step it was asked about several prefixes, each of which went on from the same row's last."""
+        later = self.calls[1:]
+        steps = (zip(before, after, strict=False) for before, after in pairwise(later))
+        return all(len(call) > 1 for call in later) and all(new[:-1] == old for step in steps for old, new in step)
+
     def _next(self, prefix: Words) -> Array:
         known = self.script.get(prefix, {END: 1.0} if len(prefix) >= self.depth else {})
         p = np.full(VOCABULARY, 1e-12)
@@ -70,46 +73,3 @@ class Toy:
             p[self.tokens.end if word == END else self.words[word]] = chance
         log_p: Array = np.log(p / p.sum())
         return log_p
-
-
-def log_ps(script: Script, words: Words) -> Array:
-    return np.log([script[words[:i]][word] for i, word in enumerate((*words, END))])
-
-
-def exhaustive(script: Script, score: Score) -> Words:
-    """The best of all endings."""
-    return max((prefix for prefix in script if END in script[prefix]), key=lambda words: score(log_ps(script, words)))
-
-
-def likeliest_steps(script: Script) -> Words:
-    words: Words = ()
-    while (word := max(script[words], key=script[words].__getitem__)) != END:
-        words += (word,)
-    return words
-
-
-def tree(endings: Mapping[Words, float]) -> Script:
-    """The script that gives each ending its probability."""
-    mass: dict[Words, dict[int, float]] = defaultdict(lambda: defaultdict(float))
-    for words, chance in endings.items():
-        for i, word in enumerate((*words, END)):
-            mass[words[:i]][word] += chance
-    return {prefix: {word: p / sum(after.values()) for word, p in after.items()} for prefix, after in mass.items()}
-
-
-def fork(short: Words, long: Words, p_short: float, p_long: float) -> Script:
-    """Two endings. The long one is the likelier until its very last token, so every search follows it that far."""
-    return {**tree({short: p_short, long: 1 - p_short}), long: {END: p_long / (1 - p_short)}}
-
-
-def _maze(**percent: int) -> Script:
-    return tree({tuple(map("abc".index, sentence)): chance / 100 for sentence, chance in percent.items()})
-
-
-# Greedy search misses each one's first ending, which is the best by far and always fits in a beam of 4.
-MAZES = (
-    _maze(bcab=30, aab=14, abca=13, acb=12, acc=11, cab=8, cb=7, bca=5),
-    _maze(cab=27, aab=10, aba=11, abc=9, acc=8, bab=12, bb=10, bcc=13),
-    _maze(abba=28, aaca=12, aacb=11, aab=10, baab=15, bacc=9, cc=8, cbca=7),
-    _maze(bcbca=25, aaab=14, aabca=12, abab=13, acbaa=9, bab=11, cacab=10, cacb=6),
-)

@@ -6,9 +6,10 @@ from typing import Any
 
 from torch import Tensor
 
-from attnspec.callbacks import Parts, call, place_of
-from attnspec.loops.losses import VOCABULARY, Loss
+from attnspec.callables import Parts, call, offered_at
+from attnspec.loops.losses import Loss
 from attnspec.loops.schedules import Schedule
+from attnspec.paper.training import V
 from attnspec.subject import Offer, Part, Place
 
 Update = Callable[[Tensor, Tensor], object]
@@ -30,8 +31,7 @@ class Learner:
                 lambda source: call(signature, lambda: [[int(token) for token in row] for row in translate(source)]),
             )
 
-        started: tuple[Update, Translate] = call(signature, guarded)
-        return started
+        return call(signature, guarded)
 
 
 def training(
@@ -49,15 +49,15 @@ def training(
         `pad_id` and `smoothing` say what it was set up with.
     learner(vocab_size) builds a tiny model, and gives update(source, target) and translate(source).
     """
-    if pad_id not in range(VOCABULARY):
-        raise ValueError(f"pad_id={pad_id!r}, but the loss is tried on the ids 0 to {VOCABULARY - 1}")
+    if pad_id not in range(V):
+        raise ValueError(f"pad_id={pad_id!r}, but the loss is tried on the ids 0 to {V - 1}")
     if not 0 <= smoothing < 0.5:
         raise ValueError(f"smoothing={smoothing!r}, but should be at least 0 and below 0.5")
     parts: list[tuple[str, Part]] = []
     if schedule is not None:
-        parts.append(("schedule", Schedule(place_of(schedule, "schedule"), schedule)))
+        parts.append(("schedule", Schedule(offered_at(schedule, "schedule"), schedule)))
     if loss is not None:
-        parts.append(("loss", Loss(place_of(loss, "loss"), loss, pad_id, smoothing)))
+        parts.append(("loss", Loss(offered_at(loss, "loss"), loss, pad_id, smoothing)))
     if learner is not None:
-        parts.append(("learner", Learner(place_of(learner, "learner"), learner)))
+        parts.append(("learner", Learner(offered_at(learner, "learner"), learner)))
     return Parts(parts)

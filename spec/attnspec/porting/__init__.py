@@ -5,6 +5,6 @@ Nothing here imports torch unless the code under test takes torch tensors.
 
 from attnspec.porting.kernel import attention_kernel, multi_head_kernel
 from attnspec.porting.kernel_cases import Support
-from attnspec.porting.offers import functions
+from attnspec.porting.port import functions
 
 __all__ = ["Support", "attention_kernel", "functions", "multi_head_kernel"]

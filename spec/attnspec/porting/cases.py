@@ -12,8 +12,6 @@ from typing import Any
 
 import numpy as np
 
-from attnspec.causes import deviations as known
-from attnspec.causes.cause import Deviation, Family
 from attnspec.paper import oracle
 from attnspec.paper.oracle import PAPER, Array, FeedForward, Layer, Norm, Steps, Weights
 
@@ -21,37 +19,22 @@ B, H, L, S, D_K, D_FF = 2, 3, 5, 7, 4, 10
 D_MODEL = H * D_K
 
 
-@dataclass(frozen=True)
-class Formula:
-    compute: Callable[..., Array]  # takes the inputs, then the steps
-    deviations: tuple[Deviation, ...]
-    families: tuple[Family, ...] = ()
-    built_from: tuple[str, ...] = ()
-
-
-_HEADS = known.deviations("attention") + known.deviations("heads")
-_LAYER = _HEADS + known.deviations("feed_forward") + known.deviations("norm") + known.deviations("layer")
-_INNER = ("attention", "multi_head", "feed_forward", "layer_norm")
-FORMULAS = {
-    "attention": Formula(oracle.attention, known.deviations("attention"), known.families("attention")),
-    "multi_head": Formula(
-        oracle.multi_head,
-        _HEADS + known.deviations("inputs") + known.deviations("biases"),
-        known.families("attention"),
-        ("attention",),
-    ),
-    "causal_mask": Formula(lambda length, steps: steps.causal(length).astype(np.float64), known.deviations("causal")),
-    "feed_forward": Formula(oracle.feed_forward, known.deviations("feed_forward")),
-    "layer_norm": Formula(lambda x, gain, bias, steps: steps.norm(x, gain, bias), known.deviations("norm")),
-    "embedding": Formula(oracle.embedding, known.deviations("embedding"), known.families("embedding")),
-    "positions": Formula(oracle.positions, known.deviations("positions"), known.families("positions")),
-    "encoder_layer": Formula(oracle.encoder_layer, _LAYER, known.families("attention"), _INNER),
-    "decoder_layer": Formula(
-        oracle.decoder_layer,
-        _LAYER + known.deviations("causal") + known.deviations("cross_attention"),
-        known.families("attention"),
-        (*_INNER, "causal_mask"),
-    ),
+# Each takes a case's inputs, and then the oracle's steps.
+FORMULAS: dict[str, Callable[..., Array]] = {
+    "attention": oracle.attention,
+    "multi_head": oracle.multi_head,
+    "causal_mask": lambda length, steps: steps.causal(length).astype(np.float64),
+    "feed_forward": oracle.feed_forward,
+    "layer_norm": lambda x, gain, bias, steps: steps.norm(x, gain, bias),
+    "embedding": oracle.embedding,
+    "positions": oracle.positions,
+    "encoder_layer": oracle.encoder_layer,
+    "decoder_layer": oracle.decoder_layer,
+}
+BUILT_FROM = {
+    "multi_head": ("attention",),
+    "encoder_layer": ("attention", "multi_head", "feed_forward", "layer_norm"),
+    "decoder_layer": ("attention", "multi_head", "feed_forward", "layer_norm", "causal_mask"),
 }
 
 
@@ -69,7 +52,7 @@ class Case:
         return self.id.partition("/")[0]
 
     def predict(self, steps: Steps = PAPER) -> Array:
-        return FORMULAS[self.function].compute(*self.inputs.values(), steps)
+        return FORMULAS[self.function](*self.inputs.values(), steps)
 
 
 class Draw:

@@ -1,25 +1,34 @@
 """The `kernel` part: attention in a given type and place, tried on both sides of tile edges."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from attnspec.causes import deviations as known
+from attnspec.callables import Failure
 from attnspec.paper import oracle
 from attnspec.paper.oracle import PAPER, Array, Steps, Weights
 from attnspec.paper.tolerance import bound, epsilon, error, rounded, row_errors
-from attnspec.porting.calling import Answer, Arrays, Failure, Library
-from attnspec.porting.explain import Witness, diagnoses, explain
+from attnspec.porting.arrays import Answer, Arrays, Library
 from attnspec.porting.kernel_cases import Support, Trial, trials
 from attnspec.result import Options
-from attnspec.rules import ANY_FAULT, Diagnosis, NotApplicable, Unchecked
+from attnspec.rules import Unchecked
 from attnspec.subject import Place
 
 SPIKE = 32  # makes one key in 1025 show in bfloat16, and overflows no score in float16
-Inputs = tuple[Array, ...]  # the queries' source, then whatever keys and values come from
+Inputs = tuple[Array, ...]  # (q, k, v), (x, memory) or just (x,)
+
+
+@dataclass(frozen=True)
+class Probe:
+    """What changing one key and its value did. The arrays have one truth value for each row of the output."""
+
+    trial: Trial
+    key: int
+    moved_though_hidden: Array  # by more than the tolerance
+    still_though_visible: Array  # to the last bit, where the oracle's row moves by enough to show in this type
 
 
 @dataclass(eq=False)
@@ -32,75 +41,111 @@ class Kernel:
     arrays: Arrays
     weights: Weights | None = None
     defer: bool = False
+    _probed: dict[tuple[Trial, int], Probe | None] = field(default_factory=dict, repr=False)
 
     @property
-    def tolerance(self) -> float:
-        return bound(self.arrays.dtype)
-
-    def wrong_rows(self) -> list[str]:
-        """For each trial that has a row beyond the tolerance, the worst."""
-        self._need_answers()
-        return [self._witness(trial).difference(PAPER) for trial in self._wrong]
-
-    def wrong_dependence(self) -> list[str]:
-        self._need_answers()
-        return [found.message for found in self._dependence]
-
-    def overflows(self) -> list[Diagnosis]:
-        if self.arrays.dtype != "float16" or set(self.support.masks) == {"none"}:
-            raise NotApplicable
-        return [
-            self._said(Diagnosis("fill-overflows-half", f"{self.place.component} {failure.text}.", failure.place))
-            for failure in self._failures.values()
-            if "without overflow" in failure.text
-        ][:1]
-
-    def crashes(self) -> list[Diagnosis]:
-        """An input is certainly valid if the kernel takes a shorter and a longer one that are otherwise alike."""
-        for trial, failure in self._failures.items():
-            alike = [
-                other.l_k
-                for other in self._misfits
-                if (other.width, other.masking) == (trial.width, trial.masking) and other.l_q == other.l_k
-            ]
-            between = trial.l_q == trial.l_k and min(alike, default=np.inf) < trial.l_k < max(alike, default=0)
-            if between and not failure.in_doubt:
-                message = f"At {trial}, {self.place.component} {failure.text}."
-                return [self._said(Diagnosis("crash", message, failure.place))]
-        for trial, failure in self._failures.items():
-            declare = " If it is not meant for such input, say what it supports: see docs/porting.md."
-            raise Unchecked(self.arrays.obstacle() or f"with {self.arrays}, at {trial}, it {failure}.{declare}")
-        return []
-
-    def causes(self) -> list[Diagnosis]:
-        return [*map(self._said, self._causes)]
-
-    def _said(self, found: Diagnosis) -> Diagnosis:
-        message = f"{found.message.removesuffix('.')} (in {self.arrays.dtype})."
-        return replace(found, message=message, unless=ANY_FAULT if self.defer else found.unless)
-
-    def _need_answers(self) -> None:
-        if not self._misfits:
-            raise NotApplicable
-
-    def _inputs(self, trial: Trial) -> Inputs:
-        shapes: list[tuple[int, ...]]
-        if self.weights is None:
-            sizes = [(trial.l_q, trial.width), (trial.l_k, trial.width)]
-            sizes.append((trial.l_k, self.support.value_width or trial.width))
-            shapes = [(trial.batch, trial.h, *size) for size in sizes]
-        else:
-            shapes = [(trial.batch, trial.l_q, len(self.weights.w_q)), (trial.batch, trial.l_k, len(self.weights.w_k))]
-            shapes = shapes[: 1 + self.support.unequal]
-        random = trial.random()
-        return tuple(rounded(self._size * random.standard_normal(shape), self.arrays.dtype) for shape in shapes)
+    def dtype(self) -> str:
+        return self.arrays.dtype
 
     @cached_property
-    def _size(self) -> float:
-        """Of the inputs, such that the scores have variance 1, as they do where the tolerances were measured."""
+    def outputs(self) -> dict[Trial, Array]:
+        return {trial: answer for trial, answer in self._answers.items() if not isinstance(answer, Failure)}
+
+    @cached_property
+    def failures(self) -> dict[Trial, Failure]:
+        return {trial: answer for trial, answer in self._answers.items() if isinstance(answer, Failure)}
+
+    @property
+    def overflow(self) -> Failure | None:
+        """The first time that torch refused a number as too large for the type. Only its words tell that."""
+        return next((failure for failure in self.failures.values() if "without overflow" in failure.text), None)
+
+    def answers_on_both_sides_of(self, trial: Trial) -> bool:
+        """Whether it takes a shorter and a longer input that are otherwise alike, so that this one must be valid."""
+        alike = [other.l_k for other in self.outputs if other == replace(trial, l_q=other.l_k, l_k=other.l_k)]
+        return trial.l_q == trial.l_k and min(alike, default=np.inf) < trial.l_k < max(alike, default=0)
+
+    def require_answers(self) -> None:
+        for trial, failure in self.failures.items():
+            advice = "If it is not meant for such input, say what it supports: see docs/porting.md."
+            raise Unchecked(self.arrays.obstacle() or f"with {self.arrays}, at {trial}, it {failure}. {advice}")
+
+    def qkv(self, trial: Trial) -> tuple[Array, Array, Array]:
+        """Q, K and V; or, with weights, what they are projected from."""
+        return self._qkv(self._inputs[trial])
+
+    def visible(self, trial: Trial, steps: Steps = PAPER) -> Array:
+        return trial.mask() & steps.causal(trial.l_q) if self.support.causal else trial.mask()
+
+    def predict(self, trial: Trial, steps: Steps = PAPER, inputs: Inputs | None = None) -> Array:
+        (q, k, v), mask = self._qkv(inputs or self._inputs[trial]), self.visible(trial, steps)
         if self.weights is None:
-            return 1.0
-        return float(np.prod([np.square(w).sum(0).mean() for w in (self.weights.w_q, self.weights.w_k)]) ** -0.25)
+            return oracle.attention(q, k, v, mask, steps)
+        return oracle.multi_head(q, k, v, mask, self.weights, trial.h, steps)
+
+    @cached_property
+    def is_random(self) -> bool:
+        """Every trial is repeated, since a random kernel may give a tiny one the same answer twice."""
+        again = ((self._run(trial, self._inputs[trial]), output) for trial, output in self.outputs.items())
+        return any(isinstance(new, Failure) or error(new, old) > bound(self.dtype) for new, old in again)
+
+    def probes(self) -> Iterator[Probe]:
+        """For the keys at each trial's edges. Each is made once, and only when it is reached."""
+        for trial in self.outputs:
+            for key in trial.edges():
+                if (trial, key) not in self._probed:
+                    self._probed[trial, key] = self._probe(trial, key)
+                if probe := self._probed[trial, key]:
+                    yield probe
+
+    def _probe(self, trial: Trial, key: int) -> Probe | None:
+        # Scores are linear in the key, so with one of the two signs it gets at least an even share of the weight.
+        pair = [self._spiked(trial, key, factor) for factor in (SPIKE, -SPIKE)]
+        up, down = (self._run(trial, inputs) for inputs in pair)
+        if isinstance(up, Failure) or isinstance(down, Failure):
+            return None
+        # A row that overflows is not judged here, and nor is the key's own position if its query has changed too.
+        judged = np.asarray(np.isfinite(up).all(-1) & np.isfinite(down).all(-1))
+        if len(self._inputs[trial]) == 1:
+            judged[:, key] = False
+        sees = self.visible(trial)[..., key]
+        sees = np.broadcast_to(sees if self.weights is None else sees[:, 0], judged.shape)
+
+        hidden, moved = judged & ~sees, np.zeros(judged.shape, bool)
+        moved[hidden] = row_errors(up[hidden], down[hidden]) > bound(self.dtype)
+        still = judged & sees & (up == down).all(-1)
+        if still.any():  # under large biases the move may be too small for the type
+            still &= row_errors(*(self.predict(trial, PAPER, inputs) for inputs in pair)) > 2 * epsilon(self.dtype)
+        return Probe(trial, key, moved, still)
+
+    def _spiked(self, trial: Trial, key: int, factor: float) -> Inputs:
+        """The trial's inputs, with that position multiplied in those that keys and values come from."""
+        queries, *others = self._inputs[trial]
+        spike = np.where(np.arange(trial.l_k)[:, None] == key, factor, 1)
+        return (queries, *(x * spike for x in others)) if others else (queries * spike,)
+
+    def _qkv(self, inputs: Inputs) -> tuple[Array, Array, Array]:
+        return inputs[0], inputs[1 if self.weights is None else -1], inputs[-1]
+
+    @cached_property
+    def _inputs(self) -> dict[Trial, Inputs]:
+        """Of such a size that the scores have variance 1, as they do where the tolerances were measured."""
+        size = 1.0
+        if self.weights is not None:
+            size = float(np.prod([np.square(w).sum(0).mean() for w in (self.weights.w_q, self.weights.w_k)]) ** -0.25)
+
+        def draw(trial: Trial) -> Inputs:
+            random = trial.random()
+            return tuple(rounded(size * random.standard_normal(shape), self.dtype) for shape in self._shapes(trial))
+
+        return {trial: draw(trial) for trial in trials(self.support)}
+
+    def _shapes(self, trial: Trial) -> list[tuple[int, ...]]:
+        if self.weights is None:
+            heads, d_k, d_v = (trial.batch, trial.h), trial.width, self.support.value_width or trial.width
+            return [(*heads, trial.l_q, d_k), (*heads, trial.l_k, d_k), (*heads, trial.l_k, d_v)]
+        x, memory = (trial.batch, trial.l_q, len(self.weights.w_q)), (trial.batch, trial.l_k, len(self.weights.w_k))
+        return [x, memory] if self.support.unequal else [x]
 
     def _run(self, trial: Trial, inputs: Inputs) -> Answer:
         def function(*given: Any) -> Any:
@@ -108,110 +153,15 @@ class Kernel:
 
         return self.arrays.call(function, (*inputs, None if trial.masking == "none" else trial.mask()), self.place)
 
-    def _visible(self, trial: Trial, steps: Steps = PAPER) -> Array:
-        return trial.mask() & steps.causal(trial.l_q) if self.support.causal else trial.mask()
-
-    def _predict(self, trial: Trial, inputs: Inputs, steps: Steps) -> Array:
-        mask = self._visible(trial, steps)
-        if self.weights is None:
-            return oracle.attention(inputs[0], inputs[1], inputs[2], mask, steps)
-        return oracle.multi_head(inputs[0], inputs[-1], inputs[-1], mask, self.weights, trial.h, steps)
-
     @cached_property
     def _answers(self) -> dict[Trial, Answer]:
-        answers = {trial: self._run(trial, self._inputs(trial)) for trial in trials(self.support)}
+        """One output with other axes voids them all: where two sizes are equal, another layout would look wrong."""
+        answers = {trial: self._run(trial, inputs) for trial, inputs in self._inputs.items()}
         for trial, answer in answers.items():
-            rows = self._inputs(trial)[0].shape[:-1]
-            if not isinstance(answer, Failure) and answer.shape[:-1] != rows:  # another layout, perhaps
-                text = f"returns the shape {answer.shape}, which should begin {rows}"
-                return {trial: Failure(text, self.place)}  # where two sizes are equal, it would look merely wrong
+            rows = self._inputs[trial][0].shape[:-1]
+            if not isinstance(answer, Failure) and answer.shape[:-1] != rows:
+                return {trial: Failure(f"returns the shape {answer.shape}, which should begin {rows}", self.place)}
         return answers
-
-    @cached_property
-    def _failures(self) -> dict[Trial, Failure]:
-        return {trial: answer for trial, answer in self._answers.items() if isinstance(answer, Failure)}
-
-    def _witness(self, trial: Trial) -> Witness:
-        answer = self._answers[trial]
-        assert not isinstance(answer, Failure)
-        return Witness(str(trial), partial(self._predict, trial, self._inputs(trial)), answer)
-
-    @cached_property
-    def _misfits(self) -> dict[Trial, float]:
-        return {trial: self._witness(trial).misfit(PAPER) for trial in self._answers if trial not in self._failures}
-
-    @cached_property
-    def _wrong(self) -> list[Trial]:
-        return [trial for trial, misfit in self._misfits.items() if misfit > self.tolerance]
-
-    @cached_property
-    def _dependence(self) -> list[Diagnosis]:
-        """The first key that moves a row which cannot see it, or leaves still a row which can."""
-        found = (found for trial in self._misfits for key in trial.edges() for found in self._probe(trial, key))
-        return [first] if (first := next(found, None)) else []
-
-    @cached_property
-    def _repeats(self) -> bool:
-        """On every trial, since a random kernel may give a tiny one the same answer twice."""
-        again = ((self._run(trial, self._inputs(trial)), self._witness(trial).observed) for trial in self._misfits)
-        return all(not isinstance(new, Failure) and not error(new, old) > self.tolerance for new, old in again)
-
-    def _probe(self, trial: Trial, key: int) -> Iterator[Diagnosis]:
-        # Scores are linear in the key, so with one of the two signs it gets at least an even share of the weight.
-        inputs = self._inputs(trial)
-        first = int(len(inputs) > 1)  # of the inputs that keys come from
-        spike = np.arange(trial.l_k)[:, None] == key
-        pair = [(*inputs[:first], *(x * np.where(spike, by, 1) for x in inputs[first:])) for by in (SPIKE, -SPIKE)]
-        answers = [answer for spiked in pair if not isinstance(answer := self._run(trial, spiked), Failure)]
-        if len(answers) < 2:
-            return
-        # A row that overflows is not judged here, and nor is the key's own position, whose query has changed too.
-        judged = np.asarray(np.isfinite(answers).all((0, -1)))
-        if len(inputs) == 1:
-            judged[:, key] = False
-        sees = self._visible(trial)[..., key]
-        sees = np.broadcast_to(sees if self.weights is None else sees[:, 0], judged.shape)
-        hidden, dtype = judged & ~sees, self.arrays.dtype
-        moved = np.zeros(judged.shape)
-        moved[hidden] = row_errors(answers[0][hidden], answers[1][hidden])
-        still = judged & sees & (answers[0] == answers[1]).all(-1)
-        if still.any():  # under large biases the move may be too small for the type
-            still &= row_errors(*(self._predict(trial, spiked, PAPER) for spiked in pair)) > 2 * epsilon(dtype)
-
-        def found(cause: str, rows: Array, says: str) -> Diagnosis:
-            query = np.argwhere(rows)[0][-1]
-            return Diagnosis(cause, f"At {trial}, {self.place.component}'s query {query} {says} {key}.", self.place)
-
-        # A kernel that gives other numbers on every call moves a row or leaves it, whatever it sees.
-        if (leaks := moved > self.tolerance).any() and self._repeats:
-            future = trial.masking == "causal" or (self.support.causal and trial.masking == "none")
-            cause = "causal-sees-future" if future else "padding-leaks" if trial.masking == "padding" else None
-            yield found(cause or "mask-ignored", leaks, "is moved by the hidden key")
-        if still.any() and self._repeats:
-            yield found("key-dropped", still, "is not moved at all by the visible key")
-
-    @cached_property
-    def _causes(self) -> list[Diagnosis]:
-        if not self._wrong:
-            return self._dependence
-        difference = self._witness(self._wrong[0]).difference(PAPER)
-        theories = []
-        if any(trial.short for trial in self._wrong):
-            deviations = known.deviations("attention") + (
-                known.deviations("heads") + known.deviations("inputs") if self.weights else ()
-            )
-            if set(self.support.masks) == {"none"}:
-                deviations = tuple(d for d in deviations if not str(d.cause).startswith("mask-"))
-            deviations += known.deviations("causal") if self.support.causal else ()
-            witnesses = [self._witness(trial) for trial in self._misfits if trial.short]
-            theories = explain(witnesses, deviations, known.families("attention"), self.tolerance)
-        if not theories and self._dependence:
-            return self._dependence
-        worst = max(self._misfits.values())
-        if not theories and worst < bound("bfloat16") and epsilon(self.arrays.dtype) < epsilon("float16"):
-            says = f"is off by {worst:.1e} of a row, where {self.tolerance:.1e} is allowed"
-            return [Diagnosis("precision-lost", f"{self.place.component} {says}: {difference}.", self.place)]
-        return diagnoses(theories, self.place, difference)
 
 
 def attention_kernel(

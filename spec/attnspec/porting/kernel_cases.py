@@ -45,6 +45,10 @@ class Support:
             raise ValueError(f"max_length is {self.max_length}, but attention needs two keys to show anything")
 
     @property
+    def takes_masks(self) -> bool:
+        return set(self.masks) != {"none"}
+
+    @property
     def unequal(self) -> bool:
         return self.cross and not self.causal
 

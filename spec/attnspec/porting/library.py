@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from attnspec.callbacks import Parts, place_of
+from attnspec.callables import Parts, offered_at
 from attnspec.rules import NotApplicable
 from attnspec.subject import Offer, Place
 
@@ -34,7 +34,7 @@ def library(namespace: object, *, same_messages: bool = False) -> Offer:
     """
     if not hasattr(namespace, "MultiHeadAttention"):
         raise ValueError(f"{namespace!r} has no MultiHeadAttention")
-    place = place_of(namespace.MultiHeadAttention, "MultiHeadAttention")
+    place = offered_at(namespace.MultiHeadAttention, "MultiHeadAttention")
     return Parts([("library", Library(place, namespace, same_messages))])
 
 

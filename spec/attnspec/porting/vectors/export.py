@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from attnspec.causes.deviations import applied
+from attnspec.causes.deviations import applied, deviations, families
+from attnspec.causes.fitting import predicted
+from attnspec.causes.functions import FORMULAS_IN
 from attnspec.paper.tolerance import PORTABLE, error
-from attnspec.porting.cases import FORMULAS, Case, all_cases
-from attnspec.porting.explain import predicted
+from attnspec.porting.cases import Case, all_cases
 from attnspec.porting.vectors import MARK, VERSION, VectorError
 from attnspec.rules import catalogue
 
@@ -36,9 +37,9 @@ def plain(value: Any) -> Any:
 
 
 def _exposes(case: Case) -> list[str]:
-    formula, expected = FORMULAS[case.function], case.predict()
-    deviations = [*formula.deviations, *(family.member(family.low) for family in formula.families)]
-    outputs = ((deviation.cause, predicted(case.predict, applied([deviation]))) for deviation in deviations)
+    formulas, expected = FORMULAS_IN[case.function], case.predict()
+    mistakes = [*deviations(*formulas), *(family.member(family.low) for family in families(*formulas))]
+    outputs = ((mistake.cause, predicted(case.predict, applied([mistake]))) for mistake in mistakes)
     shown = {cause for cause, output in outputs if output is not None and error(expected, output) > PORTABLE}
     return sorted(filter(None, {*shown, case.hazard}))
 

@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from attnspec.porting.calling import Answer, Failure
+from attnspec.callables import Failure
+from attnspec.porting.arrays import Answer
 from attnspec.porting.cases import Case, cases_of
 from attnspec.porting.function import Function
 from attnspec.porting.vectors import VERSION, VectorError

@@ -10,28 +10,16 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import dataclass, field
-from functools import cache
-from importlib.resources import files
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from threading import Event
 from typing import Any
 from unittest import mock
 
+from attnspec.gateway.cases import Case, table
 from attnspec.rules import Unchecked
 
-Case = Mapping[str, Any]  # as in gateway.json; `api` changes keys of its config, and `file` replaces the config
 AMBIENT = re.compile(r"(?i).*_proxy|(openai|taotoken|gateway|ssl_cert)_.*")
-
-
-@cache
-def table() -> dict[str, Any]:
-    return dict(json.loads(files("attnspec_fixtures").joinpath("gateway.json").read_bytes()))
-
-
-def tutorial_configs() -> dict[str, bytes]:
-    folder = files("attnspec_fixtures") / "configs"
-    return dict(sorted((file.name, file.read_bytes()) for file in folder.iterdir()))
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""What an adapter file writes to hold out plain functions, or a kernel."""
+"""`attnspec.functions`: a port's plain functions and its kernel, made into parts."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from attnspec.paper.tolerance import PORTABLE, bound
-from attnspec.porting.calling import Answer, Arrays, Library, place_of
+from attnspec.porting.arrays import Answer, Arrays, Library
 from attnspec.porting.cases import FORMULAS, Case, Draw, H, cases_of
 from attnspec.porting.function import Function
 from attnspec.porting.kernel import Kernel, attention_kernel, multi_head_kernel
@@ -31,7 +31,7 @@ class Functions(Offer):
         obstacle, tolerance = arrays.obstacle(), max(PORTABLE, bound(arrays.dtype))
         subject, port = Subject(), list[Function]()
         for name, function in self.given.items():
-            place = place_of(function, name)
+            place = Place.of(function, name)
             subject.components.append(Component(place.component, "function", not obstacle, obstacle, str(arrays)))
             if not obstacle:
                 port.append(Function(place, name, partial(_ask, arrays, function, place, name), tolerance, port))
@@ -61,7 +61,7 @@ class OfferedKernel(Offer):
     arrays: Arrays
 
     def subject(self, options: Options) -> Subject:
-        subject, place, dtypes = Subject(), place_of(self.function, "kernel"), self.support.dtypes
+        subject, place, dtypes = Subject(), Place.of(self.function, "kernel"), self.support.dtypes
         for dtype in [options.dtype] if options.dtype else dtypes or ["float32"]:
             typed = replace(options, dtype=dtype)
             part = attention_kernel(place, self.function, self.support, typed, arrays=self.arrays.library)

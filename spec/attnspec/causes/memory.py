@@ -1,0 +1,22 @@
+"""Work out a thing about a part once, however many recognisers ask for it."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import TypeVar
+from weakref import WeakKeyDictionary
+
+P = TypeVar("P")
+T = TypeVar("T")
+
+
+def remembered(question: Callable[[P], T]) -> Callable[[P], T]:
+    """An answer is forgotten with its part, so it must not refer to the part."""
+    answers: WeakKeyDictionary[P, T] = WeakKeyDictionary()
+
+    @wraps(question)
+    def ask(part: P) -> T:
+        if part not in answers:
+            answers[part] = question(part)
+        return answers[part]
+
+    return ask
