@@ -98,12 +98,38 @@ def test_a_cache_is_exercised(more, tmp_path):
 def test_a_cache_whose_step_differs_from_the_whole_pass_is_no_pass(tmp_path):
     result, _ = program("attention/cached", tmp_path, [("torch.arange(start, start + ", "torch.arange(")], LAYER)
     assert result.verdict == "incomplete"
-    assert "`caches`, a prompt and then one step are off by" in unchecked(result)["Model"]
+    assert "`caches`, a prompt and then single steps are off by" in unchecked(result)["Model"]
 
 
 def test_a_cache_that_no_call_fills_is_no_pass(tmp_path):
     result, _ = program("attention/cached", tmp_path, [("past[0]", "past.keys_so_far")])
     assert "the cache `past`" in unchecked(result)["CachedAttention"]
+
+
+KEPT = [
+    ("def __init__(self, n_state, n_head):", "def __init__(self, n_state, n_head, use_cache=False):"),
+    ("self.n_head = n_head", "self.n_head, self.use_cache, self.kept = n_head, use_cache, None"),
+    ("def forward(self, x, past=None):", "def forward(self, x):"),
+    (
+        "if past is not None:\n            k, v = torch.cat([past[0], k], dim=2), torch.cat([past[1], v], dim=2)",
+        "if self.kept is not None:\n"
+        "            k, v = torch.cat([self.kept[0], k], dim=2), torch.cat([self.kept[1], v], dim=2)\n"
+        "        if self.use_cache:\n"
+        "            self.kept = k, v",
+    ),
+]
+
+
+def test_a_cache_that_the_constructor_switches_on_is_exercised(tmp_path):
+    result, _ = program("attention/cached", tmp_path, KEPT)
+    assert (result.verdict, result.not_run) == ("pass", [])
+    result, _ = program("attention/cached", tmp_path, [*KEPT, ("self.kept = k, v", "self.kept = v, k")])
+    assert "With `use_cache`, " in unchecked(result)["CachedAttention"]
+
+
+def test_a_cache_in_an_attribute_that_no_call_fills_is_no_pass(tmp_path):
+    result, _ = program("attention/cached", tmp_path, [*KEPT, ("if self.use_cache:", "if x is None:")])
+    assert "the cache `self.kept`" in unchecked(result)["CachedAttention"]
 
 
 def test_a_causal_mask_does_not_hide_that_the_padding_mask_is_dropped(tmp_path):

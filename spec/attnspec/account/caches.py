@@ -1,31 +1,77 @@
-"""Exercise a component's cache: a prompt and then one step must give what the whole sequence gives."""
+"""Exercise a component's cache: a prompt and then two steps must give what the whole sequence gives."""
 
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import product
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
+from attnspec.account.ledger import Ledger
 from attnspec.bind import names
 from attnspec.bind.binding import Binding, Unbound
 from attnspec.bind.calls import Plan
 from attnspec.bind.catalogue import Catalogue
 from attnspec.bind.constructors import constructor
+from attnspec.bind.search import Search
 from attnspec.bind.signatures import Argument
-from attnspec.bind.trials import Bench
+from attnspec.bind.trials import Bench, Guess
 from attnspec.observe.specimen import Specimen, as_tensors
 from attnspec.paper.cases import case
 from attnspec.paper.oracle import Array, causal
+from attnspec.paper.tolerance import close
 from attnspec.trace.graph import array
 from attnspec.trace.lines import Lines
 from attnspec.trace.remedies import Lenient
 from attnspec.trace.tape import tensors_in
 
-_EMPTY = ("None", "{}", "[]", "[None] * s.N", "[{} for _ in range(s.N)]", "[[] for _ in range(s.N)]")
+_EMPTY_CACHES = ("None", "{}", "[]", "[None] * s.N", "[{} for _ in range(s.N)]", "[[] for _ in range(s.N)]")
 _START = r"start|offset|^(step|pos|cur\w*_pos|time_?step)$|(past|cache)\w*_(len|length|pos|index|idx)$"
-_TOLERANCE = 1e-3
+_TOLERANCE = 1e-3  # relative to the output
+
+
+@dataclass
+class _Use:
+    """One guess at how the cache is meant to be used."""
+
+    prompt: Plan
+    step: Plan
+    empty: str = "None"  # an expression for the cache before the prompt
+    returned_at: int | None = None  # where a call's result has the new cache; None if the call fills the one it got
+
+
+def exercise_cache(search: Search, binding: Binding, ledger: Ledger) -> None:
+    """Enters the lines of the first use that is right. If some uses remember the prompt and none is, reports that."""
+    guess, plan = binding.guess, binding.plan
+    assert plan
+    unused = [a for a, value in plan.values.items() if value in (None, "None", "False", "0") or "arange" in value]
+    values = {argument: value for argument in unused if (value := _value_for(argument))}
+    switches = {slot: "True" for slot in search.slots if slot.turned == "True" and names.is_about_a_cache(slot.name)}
+    controls = [a.name for a, value in values.items() if value in ("cache", "True", "start")]
+    controls += [slot.name for slot in switches]
+    if not controls or not {"x", "tokens"} & set(guess.inputs) or "values" in guess.inputs:
+        return
+    if switches:
+        guess = replace(guess, build=search.guess({**binding.choice, **switches}, guess.sizes).build)
+    decoder, errors = _Decoder(guess, plan, search.bench.scope), []
+    for use in _uses(plan, values, ledger.catalogue) if decoder.expected else ():
+        with Lines().noting() as lines:
+            steps = decoder.steps(use)
+        error = decoder.error(steps)
+        if error is not None and error < _TOLERANCE:
+            ledger.lines.add(lines)
+            return
+        if error is not None and decoder.depends_on_the_prompt(use, steps):
+            errors.append(error)
+    if errors:
+        reason = (
+            f"With `{controls[0]}`, a prompt and then single steps are off by {min(errors):.0%} from the whole pass. "
+            "The cache is wrong, or is meant to be called in another way. Offer it in an adapter: see docs/training.md."
+        )
+        ledger.reported.append(Unbound(guess.name, reason))
 
 
 def _value_for(argument: Argument) -> str | None:
@@ -40,95 +86,86 @@ def _value_for(argument: Argument) -> str | None:
     return "cache" if names.is_about_a_cache(name) and names.argument(name) != "mask" else None
 
 
+def _uses(plan: Plan, values: dict[Argument, str], catalogue: Catalogue) -> Iterator[_Use]:
+    """With each empty cache, with and without masks in the steps, and with each place where the cache may return."""
+    masked = plan.pinned(values)
+    steps = [masked, masked.pinned(dict.fromkeys(plan.masks, "None"))] if plan.masks else [masked]
+    if "cache" not in values.values():
+        return (_Use(masked, step) for step in steps)
+    empties = list(_EMPTY_CACHES)
+    for definition in catalogue.definitions.values():
+        if definition.is_class and "cache" in definition.name.lower() and not definition.has_attention:
+            one = constructor(definition).text({})
+            empties += [one, f"[{one} for _ in range(s.N)]"]
+    return (_Use(masked, step, empty, at) for empty, step, at in product(empties, steps, (None, 1, 2, 3)))
+
+
 @dataclass
-class _Step:
-    """How one way of using the cache went."""
+class _Decoder:
+    """Runs the last two positions of a sequence, each time on a new instance. A run that fails gives no outputs."""
 
-    error: float  # relative to the output
-    remembers: bool  # the step's output depends on the prompt
-    lines: Lines
+    guess: Guess
+    plan: Plan  # of the call without a cache
+    scope: dict[str, Any]
 
+    @cached_property
+    def expected(self) -> list[Array]:
+        """The outputs for the whole sequence up to each of the two."""
+        use, length = _Use(self.plan, self.plan), self.guess.sizes.L
+        outputs = [*self._run(use, [range(length - 1)]), *self._run(use, [range(length)])]
+        return outputs if len(outputs) == 2 else []
 
-class Cache:
-    def __init__(self, binding: Binding, scope: dict[str, Any], catalogue: Catalogue) -> None:
-        assert binding.plan
-        self.guess, self.plan, self.scope, self.catalogue = binding.guess, binding.plan, scope, catalogue
-        unused = [
-            a for a, value in self.plan.values.items() if value in (None, "None", "False", "0") or "arange" in value
-        ]
-        self.values = {argument: value for argument in unused if (value := _value_for(argument))}
+    def steps(self, use: _Use, other_prompt: bool = False) -> list[Array]:
+        end = self.guess.sizes.L
+        return self._run(use, [range(end - 2), range(end - 2, end - 1), range(end - 1, end)], other_prompt)[1:]
 
-    def exercise(self, lines: Lines) -> Unbound | None:
-        """Adds the lines of the first way that gives the whole pass. If ways ran and none did, says so."""
-        arguments = [a.name for a, value in self.values.items() if value in ("cache", "True", "start")]
-        if not arguments or not {"x", "tokens"} & set(self.guess.inputs) or "values" in self.guess.inputs:
-            return None
+    def error(self, steps: list[Array]) -> float | None:
+        """The larger of the two. None if the steps failed, or have another shape."""
         errors = []
-        for step in self._steps():
-            if step.error < _TOLERANCE:
-                lines.add(step.lines)
+        for whole, step in zip(self.expected, steps, strict=False):
+            if (last := _last_position(whole, step)) is None:
                 return None
-            if step.remembers:
-                errors.append(step.error)
-        if not errors:
-            return None
-        return Unbound(
-            self.guess.name,
-            f"With `{arguments[0]}`, a prompt and then one step are off by {min(errors):.0%} from the whole pass. The "
-            "cache is wrong, or is meant to be called in another way. Offer it in an adapter: see docs/training.md.",
-        )
+            errors.append(float(np.abs(step - last).max() / np.abs(last).max()))
+        return float(np.max(errors)) if errors else None
 
-    def _empty_caches(self) -> Iterator[str]:
-        yield from _EMPTY if "cache" in self.values.values() else ["None"]
-        for definition in self.catalogue.definitions.values():
-            if definition.is_class and "cache" in definition.name.lower() and not definition.has_attention:
-                one = constructor(definition).text({})
-                yield from (one, f"[{one} for _ in range(s.N)]")
+    def depends_on_the_prompt(self, use: _Use, steps: list[Array]) -> bool:
+        others = self.steps(use, other_prompt=True)
+        return not all(close(other, step, _TOLERANCE) for other, step in zip(others, steps, strict=False))
 
-    def _steps(self) -> Iterator[_Step]:
-        unmasked = self.plan.pinned(dict.fromkeys(self.plan.masks, "None"))
-        for empty in self._empty_caches():
-            for plan in [self.plan, unmasked] if self.plan.masks else [self.plan]:
-                yield from self._step(empty, plan.pinned(self.values))
-
-    def _step(self, empty: str, stepping: Plan) -> Iterator[_Step]:
-        """For the cache that was passed in, and for each thing that the prompt returned."""
-        whole = self._run([(self.plan, 0, self.guess.sizes.L)], "None", None)
-        for returned in (None, 1, 2, 3) if "cache" in self.values.values() else (None,):
-            last = self.guess.sizes.L - 1
-            calls = [(self.plan.pinned(self.values), 0, last), (stepping, last, last + 1)]
-            with Lines().noting() as lines:
-                step = self._run(calls, empty, returned)
-            if step is not None and whole is not None and (expected := _last_position(whole, step)) is not None:
-                error = float(np.abs(step - expected).max() / np.abs(expected).max())
-                other = error < _TOLERANCE or self._run(calls, empty, returned, other_prompt=True)
-                yield _Step(error, isinstance(other, np.ndarray) and not np.allclose(other, step), lines)
-
-    def _run(
-        self, calls: list[tuple[Plan, int, int]], empty: str, returned: int | None, other_prompt: bool = False
-    ) -> Array | None:
-        """The output of the last of these calls on a new instance, or None if one raises."""
-        specimen = Bench(self.scope).specimen(self.guess)
+    def _run(self, use: _Use, stretches: list[range], other_prompt: bool = False) -> list[Array]:
+        """The output for each stretch of positions. The first is the prompt."""
+        try:  # the user's constructors, called on a guess
+            specimen = Bench(self.scope).specimen(self.guess)
+            cache = eval(use.empty, self.scope | {"s": self.guess.sizes})
+        except Exception:
+            return []
         specimen.train(False)
-        try:
-            cache, result = eval(empty, self.scope | {"s": self.guess.sizes}), None
-            for plan, start, end in calls:
-                cache = cache if result is None or returned is None else _items(result)[returned]
-                result = self._call(specimen, plan, range(start, end), cache, other_prompt and not start)
-            return array(next(tensors_in(result)))
-        except Exception:  # the user's code, called on a guess
-            return None
+        outputs = []
+        for positions in stretches:
+            inputs = _cut(case(self.guess.sizes, "open", {}), positions)
+            if other_prompt and not positions.start:
+                inputs |= {"x": -inputs["x"], "tokens": inputs["tokens"] % 3 + 1}
+            result = self._call(specimen, use.step if positions.start else use.prompt, inputs, positions, cache)
+            output, items = next(tensors_in(result), None), _items(result)
+            if output is None or (use.returned_at is not None and use.returned_at >= len(items)):
+                return []
+            outputs.append(array(output))
+            cache = cache if use.returned_at is None else items[use.returned_at]
+        return outputs
 
-    def _call(self, specimen: Specimen, plan: Plan, positions: range, cache: object, shuffled: bool) -> object:
+    def _call(
+        self, specimen: Specimen, plan: Plan, inputs: dict[str, Array], positions: range, cache: object
+    ) -> object:
+        """None if it raises."""
         guess = replace(self.guess, body=plan.body())
         call = Bench(self.scope | {"cache": cache, "start": positions.start, "count": len(positions)}).call(guess)
-        inputs = _cut(case(guess.sizes, "open", {}), positions)
-        if shuffled:
-            inputs |= {"x": -inputs["x"], "tokens": inputs["tokens"] % 3 + 1}
         with specimen.conditions():
             tensors = {name: tensor.detach() for name, tensor in as_tensors(inputs, guess.inputs).items()}
             with Lenient(guess.name).start(call):
-                return call(specimen.module, **tensors)
+                try:
+                    return call(specimen.module, **tensors)
+                except Exception:  # the user's code, called on a guess
+                    return None
 
 
 def _cut(inputs: dict[str, Array], positions: range) -> dict[str, Array]:
@@ -145,22 +182,19 @@ def _cut(inputs: dict[str, Array], positions: range) -> dict[str, Array]:
 
 
 def _items(result: object) -> list[object]:
-    if isinstance(result, Tensor):
-        return []
-    return list(
-        result.values()
-        if isinstance(result, Mapping)
-        else result
-        if isinstance(result, tuple | list)
-        else vars(result).values()
-    )
+    """Of a tuple, a dict or an object with fields."""
+    if isinstance(result, tuple | list):
+        return list(result)
+    if isinstance(result, Mapping):
+        return list(result.values())
+    return [] if isinstance(result, Tensor) else list(getattr(result, "__dict__", {}).values())
 
 
 def _last_position(whole: Array, step: Array) -> Array | None:
     """Of the whole pass, in the step's shape."""
-    if whole.ndim == step.ndim == 2 and len(whole) % len(step) == 0:  # the samples' positions are flattened
-        return whole.reshape(len(step), -1, whole.shape[1])[:, -1] if whole.shape[1] == step.shape[1] else None
-    if whole.ndim != step.ndim:
+    if whole.ndim != step.ndim or not step.size:
         return None
+    if whole.ndim == 2 and len(whole) % len(step) == 0:  # the samples' positions are flattened
+        return whole.reshape(len(step), -1, whole.shape[1])[:, -1] if whole.shape[1] == step.shape[1] else None
     last: Array = whole[tuple(slice(-size, None) for size in step.shape)]
     return last if last.shape == step.shape else None

@@ -1,4 +1,4 @@
-"""Which definitions are worth running, and which of those that ran are a Transformer's parts."""
+"""Sort definitions by their names and syntax, before they run: which are worth a search, and which must be checked."""
 
 import ast
 import re
@@ -6,57 +6,29 @@ from types import FunctionType
 
 from torch import nn
 
+from attnspec.account.mentions import called, named, nodes_of, torch_layers
+from attnspec.account.unwritten import is_a_stub
 from attnspec.bind import names
 from attnspec.bind.catalogue import Definition
 from attnspec.bind.slots import parameters
 from attnspec.bind.traits import BUSY, holds_attention, is_named_a_part, misspelt_forward
-from attnspec.bind.trials import Guess
-from attnspec.observe.specimen import Pass
-from attnspec.observe.wiring import Wiring
-from attnspec.trace.graph import is_dense, on_source_side
 
-_AROUND = r"(Loss|Criterion|Scheduler|Optimizer|Dataset|Tokenizer)$"
-_SCORING = r"cross_entropy|nll_loss|kl_div|[a-zA-Z]Loss\("
-_NO_PART = r"(?i)^_?(test|demo|example|plot|show|draw|vis|print|display)|loss|accura|masked|apply|token|mlm"
-_WHOLES = r"(?i)encoder|decoder|transformer|block|layer$|stack|seq2seq|gpt|bert"
-
-
-def _is_recurrent(definition: Definition) -> bool:
-    return any(re.search(r"nn\.(LSTM|GRU|RNN)", other.source) for other in definition.reach)
+# Patterns for the names of classes and functions.
+_ATTENTION = r"(?i)att(n|ention|end)"
+_MASKS = r"(?i)mask|subsequent|causal|peak|look_?ahead"
+_POSITIONS = r"pos\w*_(enc|emb|table)|posenc|sinusoid|(?<![a-z])rope|rotary|freqs_cis"
+_ASSEMBLIES = r"(?i)encoder|decoder|transformer|block|layer$|stack|seq2seq|gpt|bert"
+_TRAINING_GEAR = r"(Loss|Criterion|Scheduler|Optimizer|Dataset|Tokenizer)$"
+_PLOTS_AND_METRICS = r"(?i)^_?(test|demo|example|plot|show|draw|vis|print|display)|loss|accura|mlm"
 
 
-def _is_a_trainer(definition: Definition) -> bool:
-    """Whether it only holds one whole model, which is checked by itself, and trains it."""
-    held = [other for other in definition.refers_to if holds_attention(other)]
-    whole = len(held) == 1 and any("Embedding(" in other.source for other in held[0].reach)
-    trains = "training_step" in vars(definition.value) and not _has_entry_point(definition)
-    return trains and whole and not definition.has_attention and "Embedding(" not in definition.source
+def _is_busy(trees: list[ast.FunctionDef]) -> bool:
+    """Whether the code trains, plots or uses files, so that it must not be called."""
+    return any(re.search(BUSY, ast.unparse(statement)) for tree in trees for statement in tree.body)
 
 
-def _is_an_interface(definition: Definition) -> bool:
-    return bool(re.fullmatch(r"((super|raise NotImpl|pass|\.\.\.).*\n?)*", definition.source))
-
-
-def looks_like_a_part(definition: Definition) -> bool:
-    """If so, every call is tried on it, and an error that no guess can have caused is its crash."""
-    if _is_recurrent(definition) or not definition.is_module:
-        is_script = re.match("test|demo|example", definition.name) and not parameters(definition.value)
-        return definition.has_attention and not _is_recurrent(definition) and not is_script
-    if (definition.value.__subclasses__() and _is_an_interface(definition)) or _is_a_trainer(definition):
-        return False
-    if re.search(_AROUND, definition.name) and not holds_attention(definition):
-        return False
-    attends = re.search("(?i)att(n|ention)", definition.name) and (
-        definition.lacks_globals or re.search("(?i)softmax|matmul|bmm|einsum| @ ", definition.source)
-    )
-    if holds_attention(definition) or attends or is_named_a_part(definition):
-        return True
-    # One that is assembled from built parts names none of them itself; nor one with missing or late imports.
-    unseen = definition.lacks_globals or any(re.search(r"(?m)^\s+from \S+ import ", d.source) for d in definition.reach)
-    nearby = unseen or any(d.has_attention for d in definition.catalogue.definitions.values())
-    users = (d for d in definition.catalogue.definitions.values() if definition in d.reach and not holds_attention(d))
-    for_images = any(re.search(r"nn\.\w+2d", d.source) for d in (definition, *users))
-    return nearby and bool(re.search(_WHOLES, definition.name)) and not for_images
+def _has_layers(definitions: list[Definition], *kinds: str) -> bool:
+    return any(layer.startswith(kinds) for layer in torch_layers(definitions))
 
 
 def _has_entry_point(definition: Definition) -> bool:
@@ -64,112 +36,163 @@ def _has_entry_point(definition: Definition) -> bool:
 
 
 def is_named_for_a_transformer(definition: Definition) -> bool:
-    return bool(re.search(rf"{_WHOLES}|att(n|ention)|head\b|^mha", definition.name)) or is_named_a_part(definition)
+    return bool(re.search(rf"{_ASSEMBLIES}|att(n|ention)|head\b|^mha", definition.name)) or is_named_a_part(definition)
 
 
-def is_a_loss(definition: Definition) -> bool:
-    """A module that scores an output, and has no attention or weights of a model's."""
-    scores = re.search("(?i)loss|criterion|smooth", definition.name) or re.search(_SCORING, definition.source)
-    named = re.search(_AROUND, definition.name)
-    has_layers = any(re.search(r"nn\.(Linear|Conv|Embedding|LSTM|GRU)", other.source) for other in definition.reach)
-    return definition.is_module and bool(scores and (named or not has_layers)) and not holds_attention(definition)
+# Modules that need no run
 
 
-def is_never_called(definition: Definition) -> bool:
-    """A module only in name: a base class for others, a trainer around one model, or a helper with no layers."""
-    if definition.value.__subclasses__() and (_is_an_interface(definition) or not _has_entry_point(definition)):
+def is_a_loss(module: Definition) -> bool:
+    """It scores an output, and has no attention or weights of a model's."""
+    calls_a_loss = any(re.search(r"cross_entropy|nll_loss|kl_div|.Loss$", name) for name in called(nodes_of(module)))
+    if holds_attention(module) or not (calls_a_loss or re.search("(?i)loss|criterion|smooth", module.name)):
+        return False
+    has_weights = _has_layers(module.reach, "Linear", "Conv", "Embedding", "LSTM", "GRU")
+    return bool(re.search(_TRAINING_GEAR, module.name)) or not has_weights
+
+
+def is_never_called(module: Definition) -> bool:
+    """A module only in name: a base class for others, a trainer around one model, or a holder of helper methods."""
+    if _is_an_interface(module) or _is_a_trainer(module):
         return True
-    has_methods = any(function.__name__ != "__init__" for function in definition.functions)
-    is_helper = (
-        has_methods
-        and not re.search(r"nn\.[A-Z]", definition.source)
-        and not any(d.is_module for d in definition.refers_to)
-    )
-    may_be_misspelt = misspelt_forward(definition) or looks_like_a_part(definition)
-    return _is_a_trainer(definition) or (is_helper and not _has_entry_point(definition) and not may_be_misspelt)
+    return not _has_entry_point(module) and (bool(module.value.__subclasses__()) or _only_holds_methods(module))
 
 
-def is_candidate(definition: Definition) -> bool:
-    """Whether it may take sequences, and so is worth a search for its call."""
-    source = definition.source
-    if not definition.is_class:
-        return (definition.has_attention or definition.has_sinusoids) and not re.search(BUSY, source)
-    runs = _has_entry_point(definition)
+def _is_an_interface(module: Definition) -> bool:
+    """A base class whose methods are left for its subclasses to write."""
+
+    def is_empty(function: ast.FunctionDef) -> bool:
+        body = function.body[1:] if ast.get_docstring(function) else function.body
+        work = [s for s in body if not isinstance(s, ast.Expr) or "super" not in called(ast.walk(s))]
+        return not work or (is_a_stub(function) and not isinstance(work[-1], ast.Return))
+
+    return bool(module.value.__subclasses__()) and all(map(is_empty, module.trees))
+
+
+def _is_a_trainer(module: Definition) -> bool:
+    """It has a `training_step`, and holds nothing but one whole model, which is checked by itself."""
+
+    def embeds(definition: Definition) -> bool:
+        return any(name.endswith("Embedding") for name in called(nodes_of(definition)))
+
+    if "training_step" not in vars(module.value) or _has_entry_point(module) or module.has_attention or embeds(module):
+        return False
+    held = [other for other in module.refers_to if holds_attention(other)]
+    return len(held) == 1 and any(map(embeds, held[0].reach))
+
+
+def _only_holds_methods(module: Definition) -> bool:
+    has_methods = any(function.__name__ != "__init__" for function in module.functions)
+    has_layers = torch_layers([module]) or any(other.is_module for other in module.refers_to)
+    return has_methods and not has_layers and not misspelt_forward(module) and not looks_like_a_part(module)
+
+
+# Parts of a Transformer
+
+
+def looks_like_a_part(definition: Definition) -> bool:
+    """If so, every call is tried on it, and an error that no guess can have caused is its crash."""
+    if _has_layers(definition.reach, "LSTM", "GRU", "RNN"):
+        return False
     if not definition.is_module:
-        return runs and definition.has_attention and not re.search(BUSY, source)
-    runs |= definition.value.forward is not nn.Module.forward or definition.has_attention
-    runs |= all(f"self.{half} =" in source for half in ("encoder", "decoder"))
-    return runs and ("Conv2d" not in source or holds_attention(definition))
+        is_script = re.match("test|demo|example", definition.name) and not parameters(definition.value)
+        return (definition.has_attention or _is_declared_an_attention(definition)) and not is_script
+    if _is_an_interface(definition) or _is_a_trainer(definition):
+        return False
+    if holds_attention(definition):
+        return True
+    if re.search(_TRAINING_GEAR, definition.name):
+        return False
+    return is_named_a_part(definition) or _may_attend(definition) or _may_be_assembled(definition)
+
+
+def _is_declared_an_attention(function: Definition) -> bool:
+    """By its name and its query, key and value, whatever its body does."""
+    if function.is_class or not re.search(_ATTENTION, function.name) or re.search(_PLOTS_AND_METRICS, function.name):
+        return False
+    return {"query", "key", "value"} <= {names.side(parameter.name) for parameter in parameters(function.value)}
+
+
+def _may_attend(module: Definition) -> bool:
+    """It is named as an attention, and has one of its steps or uses a name that could not be loaded."""
+    nodes = nodes_of(module)
+    has_a_step = any(re.search("(?i)softmax|matmul|bmm|einsum", name) for name in named(nodes))
+    has_a_step |= any(isinstance(node, ast.MatMult) for node in nodes)
+    return bool(re.search("(?i)att(n|ention)", module.name)) and (has_a_step or module.lacks_globals)
+
+
+def _may_be_assembled(module: Definition) -> bool:
+    """It is named as a layer or a model, and its attention may be passed in or imported out of sight."""
+    if not re.search(_ASSEMBLIES, module.name):
+        return False
+    every = module.catalogue.definitions.values()
+    users = [other for other in every if module in other.reach and not holds_attention(other)]
+    if any(layer.endswith("2d") for layer in torch_layers([module, *users])):
+        return False  # it is for images
+    imports_late = any(isinstance(node, ast.ImportFrom) for other in module.reach for node in nodes_of(other))
+    return module.lacks_globals or imports_late or any(other.has_attention for other in every)
+
+
+def may_take_sequences(definition: Definition) -> bool:
+    """If so, it is worth a search for its call."""
+    if not definition.is_class:
+        is_part = definition.has_attention or definition.has_sinusoids or _is_declared_an_attention(definition)
+        return is_part and not _is_busy(definition.trees)
+    if not definition.is_module:
+        return _has_entry_point(definition) and definition.has_attention and not _is_busy(definition.trees)
+    if "Conv2d" in named(nodes_of(definition)) and not holds_attention(definition):
+        return False
+    has_forward = _has_entry_point(definition) or definition.value.forward is not nn.Module.forward
+    stored = (n.attr for n in nodes_of(definition) if isinstance(n, ast.Attribute) and isinstance(n.ctx, ast.Store))
+    return has_forward or definition.has_attention or {"encoder", "decoder"} <= set(stored)
 
 
 def is_factory(definition: Definition) -> bool:
     """A function that makes one of the program's modules with attention, returns it, and does no other work."""
-    if definition.is_class or not definition.trees or re.search(BUSY, definition.source):
+    if definition.is_class or not any(other.has_attention for other in definition.reach[1:]):
         return False
-    made = {other.name for other in definition.refers_to if other.is_module}
-    nodes = list(ast.walk(definition.trees[0]))
-
-    def mentions(node: ast.AST, wanted: set[str]) -> bool:
-        return any(getattr(part, "id", getattr(part, "attr", None)) in wanted for part in ast.walk(node))
-
-    targets = (target for n in nodes if isinstance(n, ast.Assign) and mentions(n.value, made) for target in n.targets)
-    held = {target.id for target in targets if isinstance(target, ast.Name)}
-    runs_it = any(isinstance(node, ast.Call) and getattr(node.func, "id", None) in held for node in nodes)
+    nodes, classes = nodes_of(definition), {other.name for other in definition.refers_to if other.is_module}
+    makings = (node for node in nodes if isinstance(node, ast.Assign) and classes & named(ast.walk(node.value)))
+    models = {target.id for node in makings for target in node.targets if isinstance(target, ast.Name)}
+    runs_one = any(isinstance(n, ast.Call) and isinstance(n.func, ast.Name) and n.func.id in models for n in nodes)
     results = (n.value for n in nodes if isinstance(n, ast.Return) and n.value and not isinstance(n.value, ast.Tuple))
-    returns_it = any(mentions(result, made | held) for result in results)
-    return returns_it and not runs_it and any(other.has_attention for other in definition.reach[1:])
+    returns_one = any((classes | models) & named(ast.walk(result)) for result in results)
+    return returns_one and not runs_one and not _is_busy(definition.trees)
 
 
-def is_mask_builder(name: str, source: str) -> bool:
-    """Whether a function may make a mask for attention, by its name or by a triangle in it."""
-    suggests = re.search(r"(?i)mask|subsequent|causal|peak|look_?ahead", name) or re.search(r"\btri[lu]\(", source)
-    return bool(suggests) and not re.search(rf"{BUSY}|rand|softmax|argmax", source)
+# Functions for masks and positions
 
 
-def must_be_accounted_for(function: FunctionType) -> bool:
-    """For a function that suggests masks or positions: it takes something, and is no plot, metric or demonstration."""
-    return bool(parameters(function)) and not re.search(_NO_PART, function.__name__)
+def is_named_for_a_part(function: Definition) -> bool:
+    """For attention, masks or positions."""
+    name = names.words(function.name)
+    is_named = re.search(_ATTENTION, name) or re.search(_MASKS, name) or re.search(_POSITIONS, name)
+    return bool(is_named) and not re.search(_PLOTS_AND_METRICS, name)
+
+
+def may_build_a_mask(function: ast.FunctionDef) -> bool:
+    """By its name, or by a triangle in it. A mask for attention is not drawn at random or chosen by scores."""
+    nodes = list(ast.walk(function))
+    if not re.search(_MASKS, function.name) and not called(nodes) & {"tril", "triu"}:
+        return False
+    chooses = any(re.search("rand|softmax|argmax", name) for name in {function.name, *named(nodes)})
+    return not chooses and not _is_busy([function])
 
 
 def is_position_function(definition: Definition) -> bool:
-    named = re.search(r"pos\w*_(enc|emb|table)|posenc|sinusoid|rope|rotary|freqs_cis", names.words(definition.name))
-    return not definition.is_class and bool(named) and not re.search(BUSY, definition.source)
+    is_named = re.search(_POSITIONS, names.words(definition.name))
+    return not definition.is_class and bool(is_named) and not _is_busy(definition.trees)
 
 
-def is_table(definition: Definition) -> bool:
-    """Whether it may return a table of positions. Rotations and a diffusion model's time steps use sinusoids too."""
-    learned = definition.is_module and re.search("(?i)pos", definition.name)
-    positions = learned or is_position_function(definition) or any(other.has_sinusoids for other in definition.reach)
-    return (
-        bool(positions)
-        and not holds_attention(definition)
-        and not re.search("(?i)rot|rope|freq|time|step", definition.name)
-    )
+def must_be_checked(function: FunctionType) -> bool:
+    """Of the functions that suggest masks or positions, those that make them from an argument and do not use them."""
+    is_aside = re.search(rf"{_PLOTS_AND_METRICS}|masked|apply|token", function.__name__)
+    return bool(parameters(function)) and not is_aside
 
 
-def is_siamese(wiring: Wiring) -> bool:
-    """Whether one stack is run on each of two sequences, and no attention joins them."""
-    steps = [step for stack in wiring.stacks for layer in stack for step in layer]
-    first, second = (
-        {s.block.identity for s in steps if on_source_side(s.block.start) is side} for side in (True, False)
-    )
-    return bool(first) and first == second and not any(step.memory for step in steps)
-
-
-def is_wrapper(run: Pass) -> bool:
-    """Whether one module inside it runs all of its attentions."""
-    around = [{call.module for call in site.call.chain()} for site in run.sites]
-    return bool(set.intersection(*around) - {run.module, None})
-
-
-def is_small_part(wiring: Wiring, definition: Definition, guess: Guess) -> bool:
-    """With no attention to go by, it must be one feed-forward, one norm or the embeddings, and nothing more."""
-    if len(wiring.networks) > 1 or any(is_dense(node) and node not in wiring.taken for node in wiring.graph.live):
+def may_return_a_table(definition: Definition) -> bool:
+    """Of positions. Rotations and a diffusion model's time steps use sinusoids too."""
+    if holds_attention(definition) or re.search("(?i)rot|rope|freq|time|step", definition.name):
         return False
-    if wiring.networks:  # any perceptron has this form if its input and its output are given the same width
-        named = re.search(r"(?i)feed|ffn?\b|^ff|position", definition.name)
-        one_width = guess.build.count("s.d_model") == 1 and ("s.d_ff" in guess.build or definition.name == "MLP")
-        return bool(named) or one_width
-    if wiring.run.tape.lookups or not wiring.norms:
-        return bool(re.search("(?i)emb|pos|enc|input", definition.name)) or definition.has_sinusoids
-    return len(wiring.norms) == 1 and (wiring.norms[0].key.op != "batch_norm" or "layer" in definition.name.lower())
+    may_be_learned = definition.is_module and "pos" in definition.name.lower()
+    return may_be_learned or is_position_function(definition) or any(d.has_sinusoids for d in definition.reach)

@@ -1,12 +1,18 @@
-"""Turn each flag of a component, and bind it again where that runs lines which have not run yet."""
+"""Turn each flag of a component, and bind it again where it then runs new lines or computes something else."""
 
 import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 
+from torch import nn
+
+from attnspec.account.ledger import Ledger
+from attnspec.account.unexercised import looked_for_an_input
+from attnspec.account.unrun import has_unrun_lines
 from attnspec.bind import names
-from attnspec.bind.binding import Binding, Remark
+from attnspec.bind.binding import Binding
 from attnspec.bind.catalogue import Definition
 from attnspec.bind.components import bindings
 from attnspec.bind.constructor_search import run_search
@@ -17,14 +23,17 @@ from attnspec.bind.slot_options import FEWER_HEADS
 from attnspec.bind.trials import BUDGET, GOOD, Bench, Exhausted, Guess, Trial
 from attnspec.observe.scores import Scores
 from attnspec.observe.specimen import Rehearsal, Tour
+from attnspec.paper.oracle import Array
+from attnspec.paper.tolerance import same
 from attnspec.trace.errors import Unreadable, describe, is_refusal, may_lack_an_argument
 from attnspec.trace.frames import raised_at
-from attnspec.trace.graph import array, same
+from attnspec.trace.graph import array
 from attnspec.trace.lines import Lines
 
 MOST_FLAGS = 12  # for one component
-# Whatever is seen or hidden under such a flag may be what it is for.
+# Patterns for the names of flags. No run can tell whether a mask is dropped on purpose.
 _ABOUT_MASKS = r"bidirection|encoder|cross|prefix|self_att"
+_ABOUT_SPEED = r"fast|slow|flash|fused|sdpa|efficient|kernel|checkpoint"
 
 
 @dataclass
@@ -34,7 +43,7 @@ class Turn:
     name: str
     value: str
     guess: Guess
-    pinned: dict[Argument, str]  # if it is a flag of the call
+    pinned: dict[Argument, str]  # the flag, if it is one of the call's
 
     @property
     def text(self) -> str:
@@ -45,91 +54,138 @@ class Turn:
         return names.switches_causality(self.name) or bool(re.search(_ABOUT_MASKS, self.name))
 
 
+@dataclass
 class Flags:
-    def __init__(self, search: Search, usual: Binding, definition: Definition, lines: Lines) -> None:
-        """`lines` are those that have run, and it adds to them."""
-        assert usual.plan
-        self.search, self.usual, self.plan, self.definition, self.lines = search, usual, usual.plan, definition, lines
+    """The flags of a binding, `usual`, which has run as `usual_tour`."""
+
+    search: Search
+    usual: Binding
+    usual_tour: Tour
+    definition: Definition
+    ledger: Ledger
+
+    def turn_each(self) -> None:
+        turns = [turn for turn in self._turns() if turn.value == FEWER_HEADS or not names.is_about_a_cache(turn.name)]
+        for turn in turns[:MOST_FLAGS]:
+            if turn.guess != self.usual.guess:
+                self._try(turn)
 
     def _bench(self) -> Bench:
         return Bench(self.search.bench.scope, self.search.bench.needs_attention)
 
     def _turns(self) -> Iterator[Turn]:
-        guess = self.usual.guess
+        guess, choice, plan = self.usual.guess, self.usual.choice, self.usual.plan
+        assert plan
         for slot in self.search.slots:
-            if slot.turned and slot not in self.usual.choice:
-                build = self.search.guess({**self.usual.choice, slot: slot.turned}, guess.sizes).build
+            if slot.turned and slot not in choice:
+                build = self.search.guess({**choice, slot: slot.turned}, guess.sizes).build
                 yield Turn(slot.name, slot.turned, replace(guess, build=build), {})
-        for argument, value in self.plan.values.items():
+        for argument, value in plan.values.items():
             if argument.flag is not None or value in ("True", "False"):
-                other = str(value != "True" if value else not argument.flag)
-                body = self.plan.given(argument, other).body()
+                other = "False" if (value or str(argument.flag)) == "True" else "True"
+                body = plan.given(argument, other).body()
                 yield Turn(argument.name, other, replace(guess, body=body), {argument: other})
 
-    def outcomes(self, usual: Tour, has_unrun_lines: bool) -> Iterator[Binding | Remark]:
-        """Fewer key heads are tried in any case, since the same lines then do something else."""
-        turns = [turn for turn in self._turns() if not names.is_about_a_cache(turn.name) or turn.value == FEWER_HEADS]
-        for turn in [turn for turn in turns if has_unrun_lines or turn.value == FEWER_HEADS][:MOST_FLAGS]:
-            if turn.guess != self.usual.guess:
-                yield from self._outcome(turn, usual)
-
-    def _outcome(self, turn: Turn, usual: Tour) -> Iterator[Binding | Remark]:
-        bench = self._bench()
+    def _try(self, turn: Turn) -> None:
+        bench, lines = self._bench(), self.ledger.lines
         try:
-            tour = bench.tour(turn.guess)
+            specimen = bench.specimen(turn.guess)
         except Exception as error:  # the user's constructor
-            yield from self._stopped(turn, Trial(turn.guess, error))
+            self._report_error(turn, Trial(turn.guess, error), Lines())
             return
-        if tour.lines.ran <= self.lines.ran and turn.value != FEWER_HEADS:
+        needs_new_lines = self._matters_only_for_new_lines(turn, specimen.module)
+        if needs_new_lines and not has_unrun_lines(self.definition.reach, lines):
+            return
+        tour, usual = bench.tour(turn.guess), self.usual_tour
+        if needs_new_lines and tour.lines.ran <= lines.ran:
             return
         if _agree(tour.evaluation, usual.evaluation) and _agree(tour.training, usual.training):
-            self.lines.add(tour.lines)
+            lines.add(tour.lines)
         elif (trial := bench.attempt(turn.guess)).rank == GOOD:
-            self.lines.add(tour.lines)
-            yield self._flagged(replace(self.usual, guess=turn.guess), turn)
+            lines.add(tour.lines)
+            self._report(replace(self.usual, guess=turn.guess), turn)
         else:
-            yield from self._searched(turn, trial)
+            self._search_again(turn, trial, tour.lines)
 
-    def _searched(self, turn: Turn, first: Trial) -> Iterator[Binding | Remark]:
+    def _matters_only_for_new_lines(self, turn: Turn, built: object) -> bool:
+        """Its values tell nothing new if it was checked in a model, sets a mask, or adds weights as `bias` does."""
+        if turn.value == FEWER_HEADS:
+            return False
+        return turn.text in self.ledger.checked_flags or turn.is_about_masks or _shapes(built) != self._usual_shapes
+
+    @cached_property
+    def _usual_shapes(self) -> list[object]:
+        return _shapes(self.search.bench.specimen(self.usual.guess).module)
+
+    def _search_again(self, turn: Turn, first: Trial, first_lines: Lines) -> None:
         """The flag may change how it is called, as `batch_first` does."""
-        search = Search(turn.guess.name, turn.guess.build, replace(self.search.globals, helpful=[]), self._bench())
-        search.globals.needed, search.sizes, search.pinned = list(turn.guess.settings), turn.guess.sizes, turn.pinned
-        search.bench.left = BUDGET // 8
+        values = replace(self.search.globals, helpful=[], needed=list(turn.guess.settings))
+        search = Search(turn.guess.name, turn.guess.build, values, self._bench())
+        search.sizes, search.pinned, search.bench.left = turn.guess.sizes, turn.pinned, BUDGET // 8
         found = None if first.error and is_refusal(first.error) else run_search(search, thorough=True)
         if not found or not found.trial.rank.readable:
-            yield from self._stopped(turn, found.trial if found and found.trial.rank.ran else first)
+            self._report_error(turn, found.trial if found and found.trial.rank.ran else first, first_lines)
             return
         with suppress(Exhausted):
             binding = next((b for b in bindings(search, found, self.definition) if isinstance(b, Binding)), None)
             if binding and binding.plan:
-                self.lines.add(self._bench().tour(binding.guess).lines)
-                yield self._flagged(binding, turn)
+                self.ledger.lines.add(self._bench().tour(binding.guess).lines)
+                self._report(binding, turn)
 
-    def _stopped(self, turn: Turn, trial: Trial) -> Iterator[Binding | Remark]:
+    def _report_error(self, turn: Turn, trial: Trial, lines: Lines) -> None:
         """The same guesses ran without the flag. But the flag may need a further argument, or refuse on purpose."""
         error = trial.error
         if error is None or is_refusal(error):
             return
-        inherent = is_inherent(self.search, trial, self.definition.catalogue)
-        of_sizes = inherent is None and trial.run and type(error) in (RuntimeError, IndexError, UnboundLocalError)
-        if (inherent or of_sizes) and not may_lack_an_argument(error) and raised_at(error, "").file:
-            yield Binding(turn.guess, options={"certain": True, "flag": turn.text})
+        is_crash = is_inherent(self.search, trial, self.definition.catalogue)
+        if is_crash is None and trial.run and type(error) in (RuntimeError, IndexError, UnboundLocalError):
+            is_crash = not looked_for_an_input(self.definition, lines)
+        if is_crash and not may_lack_an_argument(error) and raised_at(error, "").file:
+            self.ledger.reported.append(Binding(turn.guess, options={"certain": True, "flag": turn.text}))
         else:
             why = str(error) if isinstance(error, Unreadable) else f"it raised {describe(error).rstrip('.')}"
-            yield Remark(f"With {turn.text}, {turn.guess.name} was not checked: {why}.")
+            self.ledger.notes.append(f"With {turn.text}, {turn.guess.name} was not checked: {why}.")
 
-    def _flagged(self, binding: Binding, turn: Turn) -> Binding:
+    def _report(self, binding: Binding, turn: Turn) -> None:
         options = binding.options | {"flag": turn.text, "partial": self.usual.options.get("partial", False)}
         if turn.is_about_masks:
             options |= {"masks": False, "causal": False}
+        elif not re.search(_ABOUT_SPEED, turn.name) and self._only_shows_more_keys(binding):
+            options |= {"masks": False, "causal": False}
+            self.ledger.notes.append(f"With {turn.text}, {turn.guess.name} sees more keys, which was taken as meant.")
         else:
-            options["causal"] = self.usual.options.get("causal") or self._is_causal()
-        return replace(binding, options=options, plan=None, keeps=set())
+            options["causal"] = self.usual.options.get("causal") or self._hides_the_future()
+        self.ledger.checked_flags.add(turn.text)
+        self.ledger.reported.append(replace(binding, options=options, plan=None, keeps=set()))
 
-    def _is_causal(self) -> bool:
-        """Whether, without the flag, every attention hides the future of its own accord."""
-        sites = self._bench().attempt(self.usual.guess).sites
-        return bool(sites) and not any(Scores(site).sees[..., 0, -1].any() for site in sites or ())
+    def _only_shows_more_keys(self, binding: Binding) -> bool:
+        """Whether the flag uncovers keys, and otherwise only leaves operations out. Then that is what it is for."""
+        turned, usual = (self._bench().attempt(each.guess, "masked") for each in (binding, self.usual))
+        if not turned.run or not usual.run:
+            return False
+        remaining = (node.op for node in usual.run.graph.live)
+        if not all(node.op in remaining for node in turned.run.graph.live):  # `in` uses them up, so the order counts
+            return False
+        pairs = zip(_visible_keys(turned), _visible_keys(usual), strict=False)
+        return any(now.shape == before.shape and (now & ~before).any() for now, before in pairs)
+
+    def _hides_the_future(self) -> bool:
+        """Whether, without the flag, every attention does so of its own accord."""
+        grids = _visible_keys(self._bench().attempt(self.usual.guess))
+        return bool(grids) and not any(grid[..., 0, -1].any() for grid in grids)
+
+
+def _visible_keys(trial: Trial) -> list[Array]:
+    """For each attention, which keys each query sees. Empty if that cannot be read."""
+    try:
+        return [Scores(site).sees for site in trial.sites or ()]
+    except Unreadable:
+        return []
+
+
+def _shapes(built: object) -> list[object]:
+    weights = built.parameters() if isinstance(built, nn.Module) else ()
+    return [weight.shape for weight in weights if not nn.parameter.is_lazy(weight)]
 
 
 def _agree(one: Rehearsal, other: Rehearsal) -> bool:

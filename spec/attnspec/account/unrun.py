@@ -4,8 +4,9 @@ import ast
 import re
 from collections.abc import Iterable, Iterator
 from itertools import groupby
-from typing import Literal
+from typing import Literal, NamedTuple
 
+from attnspec.account.mentions import called
 from attnspec.bind.catalogue import Definition
 from attnspec.bind.usage import label
 from attnspec.loader import cite, syntax
@@ -14,10 +15,18 @@ from attnspec.trace.lines import Lines
 from attnspec.trace.source import parsed
 
 Kind = Literal["loss", "training loop", "decoding loop"]
-Scope = tuple[str, str, list[ast.stmt]]  # a file, a function's name in it, and its body
+# Names of the calls by which a loss or a decoding loop is known.
 _LOSSES = re.compile(r"(binary_)?cross_entropy\w*|kl_div|\w+_loss|\w*[a-zA-Z]Loss|criterion|loss_f\w*")
 _CHOICES = {"argmax", "multinomial", "topk", "max", "sample"}
 _GROWTH = {"cat", "concat", "append", "hstack", "concatenate"}
+
+
+class Scope(NamedTuple):
+    """A function, a class, or the top level of a file, whose name is empty."""
+
+    file: str
+    name: str
+    body: list[ast.stmt]
 
 
 def has_run(statement: ast.stmt, file: str, lines: Lines) -> bool:
@@ -37,7 +46,7 @@ def _does_nothing(statement: ast.stmt) -> bool:
 
 
 def _unrun(block: list[ast.stmt], file: str, lines: Lines) -> Iterator[list[ast.stmt]]:
-    """Each row of statements that did not run, in this block or inside those that did."""
+    """Each run of adjacent statements that was not executed, in this block or inside those that were."""
     statements = [statement for statement in block if not _does_nothing(statement)]
     for ran, row in groupby(statements, lambda statement: has_run(statement, file, lines)):
         if not ran:
@@ -62,24 +71,24 @@ def not_run(definitions: Iterable[Definition], lines: Lines) -> list[Stretch]:
     return sorted(stretches, key=lambda stretch: (stretch.file, stretch.cell or 0, stretch.line))
 
 
-def could_run_more(definition: Definition, lines: Lines, own: bool = False) -> bool:
-    """Whether a function has run and has left out more than a `raise`. With `own`, those of its parts do not count."""
-    reach = [definition] if own else definition.reach
-    trees = ((f.__code__, tree) for other in reach for f, tree in other.trees_by_function.items())
+def has_unrun_lines(definitions: list[Definition], lines: Lines) -> bool:
+    """Whether one of their functions has run, and has left out more than a `raise`."""
+    trees = ((f.__code__, tree) for other in definitions for f, tree in other.trees_by_function.items())
     rows = (row for code, tree in trees if code in lines.entered for row in _unrun(tree.body, code.co_filename, lines))
     return any(not isinstance(row[0], ast.Raise) for row in rows)
 
 
-def _called(node: ast.AST) -> list[ast.Call]:
-    return [inner for inner in ast.walk(node) if isinstance(inner, ast.Call)]
-
-
 def _is_a_decoding_loop(node: ast.AST) -> bool:
     """A loop of so many steps that chooses a token and adds it to what it has."""
-    counts = isinstance(node, ast.While) or (isinstance(node, ast.For) and "range" in ast.unparse(node.iter))
-    called = {label(call.func) for call in _called(node)} if counts else set()
-    stores = counts and any(isinstance(target, ast.Subscript) for target in syntax.stores(node))
-    return bool(called & _CHOICES and (called & _GROWTH or stores)) and "backward" not in called
+    if not (isinstance(node, ast.While) or (isinstance(node, ast.For) and _counts(node))):
+        return False
+    calls = called(ast.walk(node))
+    grows = calls & _GROWTH or any(isinstance(target, ast.Subscript) for target in syntax.stores(node))
+    return bool(calls & _CHOICES and grows) and "backward" not in calls
+
+
+def _counts(loop: ast.For) -> bool:
+    return any(name.endswith("range") for name in called(ast.walk(loop.iter)))
 
 
 def work_in(statements: Iterable[ast.stmt], name: str = "") -> Iterator[tuple[Kind, ast.stmt | ast.expr]]:
@@ -92,7 +101,7 @@ def work_in(statements: Iterable[ast.stmt], name: str = "") -> Iterator[tuple[Ki
         yield "training loop", updates[0]
     elif losses:
         yield "loss", losses[0]
-    for loop in [node for node in nodes if isinstance(node, ast.stmt) and _is_a_decoding_loop(node)][:1]:
+    if loop := next((node for node in nodes if isinstance(node, ast.stmt) and _is_a_decoding_loop(node)), None):
         yield "decoding loop", loop
 
 
@@ -105,7 +114,7 @@ def _scopes(node: ast.Module | syntax.Definition, path: str) -> Iterator[tuple[s
 
 def scopes(file: str) -> Iterator[Scope]:
     """The top level of a file, and each function and class in it."""
-    return ((file, name, body) for name, body in _scopes(parsed(file), ""))
+    return (Scope(file, name, body) for name, body in _scopes(parsed(file), ""))
 
 
 def not_covered(every: Iterable[Scope], losses: Iterable[Definition], lines: Lines) -> list[Uncovered]:

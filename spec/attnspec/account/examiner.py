@@ -1,0 +1,193 @@
+"""Run one definition, and enter in the ledger what it turns out to be."""
+
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from traceback import extract_tb
+from typing import Any
+
+from torch import nn
+
+from attnspec.account import candidates, recognition
+from attnspec.account.caches import exercise_cache
+from attnspec.account.flags import Flags
+from attnspec.account.ledger import Ledger, Outcome
+from attnspec.account.other_networks import run_as_another_network
+from attnspec.account.position_tables import bind_table, unbound_table
+from attnspec.bind import traits
+from attnspec.bind.binding import Binding, Unbound
+from attnspec.bind.catalogue import Definition
+from attnspec.bind.components import bindings, trains_without_masks
+from attnspec.bind.constructor_search import run_search
+from attnspec.bind.constructors import constructor, with_arguments
+from attnspec.bind.failures import ADAPTER, failure, unseen
+from attnspec.bind.global_values import global_values
+from attnspec.bind.search import Found, Search
+from attnspec.bind.strategies import best_search
+from attnspec.bind.trials import Bench, Exhausted
+from attnspec.loader import LoadError
+from attnspec.observe.inventory import inventory
+from attnspec.observe.specimen import Pass
+from attnspec.trace.errors import Unreadable, describe
+
+
+class Examiner:
+    def __init__(self, ledger: Ledger, scope: dict[str, Any]) -> None:
+        self.ledger, self.scope = ledger, scope
+        self.inner_parts: dict[Definition, bool] = {}  # attentions (True) and positions (False) seen inside a model
+
+    def examine(self, definition: Definition, named: bool = False, instance: str | None = None) -> None:
+        """`named` says that the user asked for this one. `instance` is an expression for it, if it is built already."""
+        is_factory = candidates.is_factory(definition)
+        is_part = named or (candidates.looks_like_a_part(definition) and not is_factory)
+        try:
+            outcome = self._failure(definition, named, is_part or is_factory, instance)
+        except Exhausted:
+            outcome = Unbound(definition.name, f"No guess at its call was settled. To check it, {ADAPTER}")
+        except Unreadable as error:
+            outcome = unseen(definition.name, str(error))
+        except LoadError:
+            raise
+        except Exception as error:  # our own bug: it is always reported, and the other definitions are still checked
+            self.ledger.reported.append(_internal_error(definition, error))
+            return
+        if outcome is None:
+            return
+        if is_part or (is_factory and isinstance(outcome, Binding)):  # what a factory makes is tried by itself too
+            self.ledger.failed[definition] = outcome
+        elif definition.is_module or (
+            candidates.is_position_function(definition) and candidates.must_be_checked(definition.value)
+        ):
+            self.ledger.failed[definition] = outcome
+            self.ledger.helpers.add(definition)
+
+    def examine_inner(self, definition: Definition) -> None:
+        """For a module that has been checked inside a model, so that nothing is said if it cannot be run alone."""
+        search, attends = self._search(definition), self.inner_parts.get(definition)
+        if attends is None and traits.takes_parts(definition, search.slots):
+            return
+        search.bench.left //= 4
+        with suppress(Exhausted, Unreadable):
+            found = run_search(search, thorough=bool(attends))
+            if found and found.trial.sites is not None and attends in (None, bool(found.trial.sites)):
+                runnable = (each for each in bindings(search, found, definition) if isinstance(each, Binding))
+                partial = [replace(b, options=b.options | {"partial": True, "causal": False}) for b in runnable]
+                if definition in self.inner_parts:
+                    self.ledger.reported += partial
+                self._run_further(search, partial, definition)
+
+    def _search(self, definition: Definition, instance: str | None = None, arguments: str | None = None) -> Search:
+        values, bench = global_values(definition), Bench(self.scope, definition.has_attention)
+        if instance:
+            return Search(definition.name, instance, replace(values, helpful=[]), bench)
+        if not (definition.is_class or candidates.is_factory(definition) or arguments is not None):
+            return Search(definition.name, definition.text, values, bench)
+        template = constructor(definition)
+        if arguments:
+            try:
+                values.values = with_arguments(template, definition, arguments) | values.values
+            except SyntaxError as error:
+                raise LoadError(f"the arguments ({arguments}) are not Python: {error.msg}.") from error
+        return Search(definition.name, template, values, bench)
+
+    def _failure(self, definition: Definition, named: bool, is_part: bool, instance: str | None) -> Outcome | None:
+        """None if it was bound, or was shown to be another kind of network."""
+        arguments = self.ledger.catalogue.program.arguments if named else None
+        search, found = self._search(definition, instance, arguments), None
+        if traits.takes_parts(definition, search.slots):
+            self.ledger.assembled.add(definition)
+        is_for_positions = candidates.is_position_function(definition)
+        if arguments:
+            found = run_search(search, thorough=True)
+        elif definition.is_class or not (is_for_positions or candidates.may_return_a_table(definition)):
+            search, found = best_search(definition, search, is_part or traits.holds_attention(definition))
+
+        may_be_part = is_part or candidates.may_take_sequences(definition)
+        if may_be_part and (self._accept(search, found, definition) or self._accept_table(search, definition)):
+            return None
+        if is_for_positions and not is_part:
+            return unbound_table(definition)
+        run = None if named else _finished_run(found)
+        if not run and not is_part and definition.is_module:
+            run = run_as_another_network(search)
+        if not run:
+            return failure(search, found, definition, may_crash=is_part)
+        if doubt := recognition.why_not_another_network(run, definition):
+            return unseen(definition.name, doubt)
+        self.ledger.other_networks.update(self.ledger.classes_in(run))
+        return None
+
+    def _accept(self, search: Search, found: Found | None, definition: Definition) -> bool:
+        """If what ran is a part of a Transformer, enters its bindings and returns True."""
+        if not found or not (run := found.trial.run) or found.trial.sites is None or recognition.is_recurrent(run):
+            return False
+        trial, ledger = found.trial, self.ledger
+        try:
+            kinds = {component.name: component.kind for component in inventory(trial.wiring, definition.name)}
+        except Unreadable:
+            return False
+        if not run.sites and not recognition.is_small_part(trial, definition):
+            return False
+        if recognition.is_siamese(trial.wiring):
+            if not recognition.is_wrapper(run):  # else the model in it is checked on its own
+                reason = "It runs its own layers on each of two sequences. Write an adapter that passes one."
+                ledger.reported.append(Unbound(definition.name, reason))
+            return True
+        made = ledger.catalogue.definitions.get(id(type(run.module)), definition)
+        if made is not definition and made in ledger.covered:  # a second factory for one class
+            ledger.add_checked_lines(search.bench.specimen(trial.guess).built_lines)
+        else:
+            search.name = type(run.module).__name__ if isinstance(run.module, nn.Module) else definition.name
+            outcomes = list(bindings(search, found, made))
+            ledger.reported += outcomes
+            self._run_further(search, [each for each in outcomes if isinstance(each, Binding)], definition)
+        classes = [each for each in ledger.classes_in(run) if not ledger.is_overridden(each)]
+        ledger.cover([definition, *classes])
+        self._note_inner_parts(run, classes, kinds)
+        return True
+
+    def _accept_table(self, search: Search, definition: Definition) -> bool:
+        bench = Bench(self.scope)
+        binding = candidates.may_return_a_table(definition) and bind_table(definition, search.guess({}), bench)
+        if binding:
+            self.ledger.reported.append(binding)
+            self.ledger.add_checked_lines(bench.tour(binding.guess).lines)
+            self.ledger.cover([definition])
+        return bool(binding)
+
+    def _run_further(self, search: Search, found: list[Binding], definition: Definition) -> None:
+        """Run the bindings in both modes, then one with its cache and one with each flag turned."""
+        variable = []
+        for binding in found:
+            binding.guess = replace(binding.guess, name=search.name)
+            tour = search.bench.tour(binding.guess)
+            self.ledger.add_checked_lines(tour.lines)
+            if tour.training.error and trains_without_masks(search.bench, binding):
+                binding.options["trains"] = False
+            if binding.plan:
+                variable.append((binding, tour))
+        if variable:
+            exercise_cache(search, variable[-1][0], self.ledger)
+            Flags(search, *variable[0], definition, self.ledger).turn_each()
+
+    def _note_inner_parts(self, run: Pass, classes: list[Definition], kinds: dict[str, str]) -> None:
+        if len(run.inputs["x"]) == 1:
+            return  # its parts would be run on a batch, for which they may not be written
+        attentions = {type(site.call.owner().module) for site in run.sites}
+        for inner in (each for each in classes if each.value is not type(run.module)):
+            attends = inner.value in attentions and kinds.get(inner.name) in ("multi-head", "attention")
+            if attends or kinds.get(inner.name) == "positions":
+                self.inner_parts[inner] = attends
+
+
+def _finished_run(found: Found | None) -> Pass | None:
+    """The search's best run, if it raised nothing and either can be read or is recurrent."""
+    if not found or not (run := found.trial.run) or run.error:
+        return None
+    return run if found.trial.sites is not None or recognition.is_recurrent(run) else None
+
+
+def _internal_error(definition: Definition, error: Exception) -> Unbound:
+    frame = extract_tb(error.__traceback__)[-1]
+    at = f"{Path(frame.filename).name}:{frame.lineno}"
+    return Unbound(definition.name, f"Internal error in attnspec, at {at}: {describe(error)}. Please report it.")
