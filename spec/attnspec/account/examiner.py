@@ -26,7 +26,7 @@ from attnspec.bind.search import Found, Search
 from attnspec.bind.strategies import best_search
 from attnspec.bind.trials import Bench, Exhausted
 from attnspec.loader import LoadError
-from attnspec.observe.inventory import inventory
+from attnspec.observe.components import components_of
 from attnspec.observe.specimen import Pass
 from attnspec.trace.errors import Unreadable, describe
 
@@ -123,7 +123,7 @@ class Examiner:
             return False
         trial, ledger = found.trial, self.ledger
         try:
-            kinds = {component.name: component.kind for component in inventory(trial.wiring, definition.name)}
+            kinds = {component.name: component.kind for component in components_of(trial.wiring, definition.name)}
         except Unreadable:
             return False
         if not run.sites and not recognition.is_small_part(trial, definition):
