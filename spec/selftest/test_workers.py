@@ -1,5 +1,6 @@
 """One target's hang, crash or appetite costs only its own row, and no process is left behind."""
 
+import multiprocessing
 import os
 import signal
 import socket
@@ -170,23 +171,25 @@ def test_what_a_target_starts_ends_with_it(own_session):
     assert eventually(lambda: is_gone(pid))
 
 
+def hang_with_a_child(target):
+    subprocess.Popen(["sleep", "600"])
+    sum(range(10**15))
+
+
+def wait_for_two_hangs():
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it ignored
+    next(isolated(hang_with_a_child, ["a", "b"], Limits(jobs=2)))
+
+
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
-def test_no_process_outlives_the_parent(tmp_path, how):
-    code = """if True:
-        import signal, subprocess, sys
-        from attnspec.workers import Limits, isolated
-        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it ignored
-        def work(target):
-            subprocess.Popen(["sleep", "600"])
-            sum(range(10**15))
-        outcomes = isolated(work, sys.argv[1:], Limits(jobs=2))
-        next(outcomes)
-    """
-    environment = {**os.environ, "TMPDIR": str(tmp_path)}
-    with subprocess.Popen([sys.executable, "-c", code, "a", "b"], stderr=subprocess.DEVNULL, env=environment) as parent:
-        started = eventually(lambda: len(psutil.Process(parent.pid).children(recursive=True)) == 4)
-        descendants = psutil.Process(parent.pid).children(recursive=True)
-        parent.send_signal(how)
+def test_no_process_outlives_the_parent(tmp_path, monkeypatch, how):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    parent = multiprocessing.get_context("fork").Process(target=wait_for_two_hangs)
+    parent.start()
+    started = eventually(lambda: len(psutil.Process(parent.pid).children(recursive=True)) == 4)
+    descendants = psutil.Process(parent.pid).children(recursive=True)
+    os.kill(parent.pid, how)
+    parent.join()
     assert started
     assert len(descendants) == 4
     assert eventually(lambda: all(is_gone(process.pid) for process in descendants))

@@ -241,6 +241,8 @@ HANDLERS: dict[str, Handler] = {
     "tempfile:NamedTemporaryFile": _named_temporary_file,
     "sqlite3:connect": _connect,
     "torch._C:PyTorchFileWriter.__init__": partial(_path_at, 1, _REPLACING),  # torch.save, torch.export.save
+    # Older releases open a path that is not ASCII with io.FileIO.
+    "torch.serialization:_open_zipfile_writer_file.__init__": partial(_path_at, 1, _REPLACING),
     "torch._C:PyTorchFileReader.__init__": partial(_path_at, 1, os.O_RDONLY),
     "torch:UntypedStorage.from_file": partial(_path_at, 0, os.O_RDONLY),  # torch.load(mmap=True)
     "torch._C:ScriptModule.save": partial(_path_at, 1, _REPLACING),

@@ -96,6 +96,8 @@ def read(path: Path) -> Source:
 
 
 def _decoded(name: str, data: bytes) -> str:
+    if b"\0" in data:
+        raise LoadError(f"{name} is not text in UTF-8: it has null bytes, as a file in UTF-16 does. Save it as UTF-8.")
     try:
         return decode_source(data)
     except (SyntaxError, UnicodeError, LookupError) as error:
