@@ -9,7 +9,8 @@ import numpy as np
 import torch
 
 from attnspec.observe.blocks import has_learned_factor
-from attnspec.observe.specimen import members
+from attnspec.observe.constructor_lines import factor_set_at
+from attnspec.observe.members import members
 from attnspec.observe.wiring import Wiring
 from attnspec.paper.oracle import Array
 from attnspec.paper.tolerance import same
@@ -17,9 +18,10 @@ from attnspec.parts.embeddings import Embedding
 from attnspec.subject import Place
 from attnspec.trace.errors import Unreadable
 from attnspec.trace.graph import Graph, is_dense
-from attnspec.trace.origins import Formula, origin
+from attnspec.trace.origins import Formula
 from attnspec.trace.source import assignment
-from attnspec.trace.tape import MOVES, Node
+from attnspec.trace.tape import Node
+from attnspec.trace.vocabulary import MOVES, SUMS
 
 
 @dataclass
@@ -146,7 +148,7 @@ def _measure_table(bottom: Bottom) -> tuple[Array, bool]:
 
 def _measure_shift(bottom: Bottom) -> tuple[float, Node | None]:
     """A Python number that is added to every feature of the embeddings, and the step that adds it."""
-    steps = [node for node in bottom.other_steps if node.op in ("add", "sub") and len(node.parents) == 1]
+    steps = [node for node in bottom.other_steps if node.op in SUMS and len(node.parents) == 1]
     if steps and bottom.starts_at_lookup:
         rest = bottom.run(0, without=bottom.tables)
         if np.ptp(rest) < 1e-4 < abs(rest.mean()):
@@ -169,7 +171,7 @@ def _embedding(
     return Embedding(
         place=(shifting or scaling).place,
         gain=gain if has_fixed_gain else None,
-        gain_at=lambda: scaling.place if scaling.op == "add" else origin(scaling),  # x + x has no factor
+        gain_at=lambda: scaling.place if scaling.op == "add" else factor_set_at(scaling),  # x + x has no factor
         shift=shift,
         table=table - shift,
         table_place=table_place,
@@ -218,7 +220,7 @@ def _missing_at(wiring: Wiring, tokens: Node) -> Place:
 def _plain_attribute(wiring: Wiring, tables: list[Node]) -> Place | None:
     """Where a table is stored as neither buffer nor parameter, unless the forward pass moves it to its device."""
     nodes = [node for node in wiring.graph.tape.nodes if any(table.follows(node) for table in tables)]
-    if any(node.op in ("to", "type_as", "cuda") for node in nodes):
+    if any(node.op == "to" for node in nodes):
         return None
     for owner, name, member in members(wiring.root):
         if name in vars(owner) and (node := next((n for n in nodes if n.tensor is member and n.real), None)):

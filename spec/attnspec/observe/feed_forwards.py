@@ -6,14 +6,14 @@ import numpy as np
 from torch import nn
 
 from attnspec.observe.blocks import Block, end_of_run
+from attnspec.observe.constructor_lines import network_built_at
 from attnspec.observe.norms import norm_input
 from attnspec.parts.feed_forwards import FeedForward, Stage
 from attnspec.subject import Place
-from attnspec.trace.flow import call_of, nearest
-from attnspec.trace.frames import Call, common
-from attnspec.trace.graph import ACTIVATIONS, Gather, Graph, array, dominator, is_choice, is_dense, settled, upstream
-from attnspec.trace.source import assignment, methods
-from attnspec.trace.tape import MOVES, Node
+from attnspec.trace.frames import common
+from attnspec.trace.graph import Gather, Graph, array, dominator, is_choice, is_dense, settled, upstream
+from attnspec.trace.tape import Node
+from attnspec.trace.vocabulary import ACTIVATIONS, MOVES
 
 
 def find_mixtures(graph: Graph) -> Iterator[Block]:
@@ -131,23 +131,10 @@ def _line_in_network(node: Node, network: Block) -> Place:
     """The line in the network's own class, not in an activation's; or where an `nn.Sequential` is put together."""
     owner = network.call.owner()
     if isinstance(owner.module, nn.Sequential):
-        return _sequential_built_at(owner.module, owner, node.place)
+        return network_built_at(owner.module, owner, node.place)
     place = node.place
     for call in node.call.chain():
         if call.module is owner.module:
             return place
         place = call.site
     return node.place
-
-
-def _sequential_built_at(sequential: nn.Sequential, call: Call, otherwise: Place) -> Place:
-    """Where a subclass makes its maps, or where the module that holds a plain `nn.Sequential` gets it from."""
-    for file, method in methods(sequential):
-        last_statement = Place(call.name, file, method.body[-1].lineno)
-        return nearest(last_statement, call_of("Linear", "Conv1d")) or last_statement
-    for holder in (outer.module for outer in call.chain() if outer.module is not None):
-        for name, child in holder.named_children():
-            if child is sequential:
-                assigned = assignment(holder, name, otherwise)
-                return nearest(assigned, call_of("Sequential")) or assigned
-    return otherwise

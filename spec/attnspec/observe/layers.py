@@ -5,7 +5,7 @@ from functools import partial
 from itertools import takewhile
 
 from attnspec.observe.blocks import Block, has_learned_factor
-from attnspec.observe.specimen import made_twice
+from attnspec.observe.members import made_twice
 from attnspec.observe.wiring import LayerSteps, Step, Wiring, scope_of
 from attnspec.paper.tolerance import same
 from attnspec.parts.layers import Fate, Kind, Layer, Residual, Sublayer, SublayerPlaces

@@ -8,22 +8,24 @@ from attnspec.trace.vocabulary import SCALINGS
 
 
 def observe_logits(wiring: Wiring) -> Logits | None:
-    run = wiring.run
-    tables = [leaf for node in run.tape.lookups for leaf in weights_read(run) if node.follows(leaf)]
-    heads = [n for n in run.graph.live if is_dense(n) and n not in wiring.taken and run.output.follows(n)]
-    if not (tables and heads and wiring.stacks and any(len(table.value) in heads[-1].shape for table in tables)):
+    """None unless the last linear map after the stacks has the size of an embedding's vocabulary."""
+    run, weights = wiring.run, weights_read(wiring.run)
+    embeddings = [weight for weight in weights if any(lookup.follows(weight) for lookup in run.tape.lookups)]
+    maps = [node for node in run.graph.live if is_dense(node) and node not in wiring.taken and run.output.follows(node)]
+    if not (maps and wiring.stacks and any(len(embedding.value) in maps[-1].shape for embedding in embeddings)):
         return None
-    head = heads[-1]
+    head, last_step = maps[-1], wiring.stacks[-1][-1][-1]
     matrices = [
-        leaf for leaf in weights_read(run) if len(leaf.shape) == 2 and any(c.follows(leaf) for c in head.constants)
+        weight for weight in weights if len(weight.shape) == 2 and any(c.follows(weight) for c in head.constants)
     ]
-    way = run.graph.between([wiring.stacks[-1][-1][-1].result], [run.output])
-    scalings = [n for n in way if n.op in SCALINGS and n not in wiring.taken and len(n.live_parents) == 1]
-    softmaxes = [node for node in way if node.op in ("softmax", "exp", "div")]
+    way = run.graph.between([last_step.result], [run.output])
+    scalings = (
+        node for node in way if node.op in SCALINGS and node not in wiring.taken and len(node.live_parents) == 1
+    )
     return Logits(
         place=head.place,
-        matrices=len({leaf.tensor.data_ptr() for leaf in tables + matrices}),
-        scaled_at=scalings[0].place if scalings else None,
+        matrices=len({weight.tensor.data_ptr() for weight in embeddings + matrices}),
+        scaled_at=next((node.place for node in scalings), None),
         values=array(run.output.value),
-        last_place=(softmaxes or [run.output])[0].place,
+        last_place=next((node.place for node in way if node.op in ("softmax", "exp", "div")), run.output.place),
     )

@@ -6,17 +6,12 @@ from functools import partial
 from torch import nn
 
 from attnspec.observe.blocks import Block, has_learned_factor
+from attnspec.observe.constructor_lines import module_built_at
 from attnspec.parts.norms import Norm
 from attnspec.subject import Place
 from attnspec.trace.graph import Graph, array, dominator, is_dense, is_shift
-from attnspec.trace.source import assignment
 from attnspec.trace.tape import Node
-
-_TORCH_NORMS = frozenset({"layer_norm", "rms_norm", "batch_norm", "group_norm", "instance_norm", "normalize"})
-_STATISTICS = frozenset(
-    {"mean", "var", "std", "sum", "norm", "linalg_norm", "vector_norm", "linalg_vector_norm", "var_mean", "std_mean"}
-)
-_CASTS = frozenset({"to", "type_as", "type", "float"})
+from attnspec.trace.vocabulary import CASTS, NORMS, REDUCTIONS, SCALINGS
 
 
 def find_norms(graph: Graph, taken: set[Node]) -> Iterator[Block]:
@@ -32,13 +27,13 @@ def find_norms(graph: Graph, taken: set[Node]) -> Iterator[Block]:
 
 def norm_input(graph: Graph, node: Node) -> Node | None:
     """The sequence that this step normalises, if it is a norm's key step."""
-    if node.op in _TORCH_NORMS:
+    if node.op in NORMS:
         return _input_of_torchs_norm(graph, node)
     if node.op == "tanh":  # Dynamic Tanh: gain · tanh(αx) + bias
         scaled = node.live_parents[0]
         is_dynamic = has_learned_factor(scaled) and _after_gain_and_bias(node) is not node
         return graph.origin(scaled.live_parents[0]) if is_dynamic else None
-    if node.op in ("div", "mul") and len(node.live_parents) == 2:
+    if node.op in SCALINGS and len(node.live_parents) == 2:
         return _divided_by_own_statistic(graph, node)
     return None
 
@@ -55,7 +50,7 @@ def _divided_by_own_statistic(graph: Graph, quotient: Node) -> Node | None:
         return None
     steps = graph.between([start], [quotient])
     is_softmax_or_gate = any(step.op == "exp" or is_dense(step) for step in steps)
-    if is_softmax_or_gate or not any(step.op in _STATISTICS for step in steps):
+    if is_softmax_or_gate or not any(step.op in REDUCTIONS for step in steps):
         return None
     return _before_centring(graph, start)
 
@@ -69,7 +64,7 @@ def _before_centring(graph: Graph, node: Node) -> Node | None:
 def _end_of_module(graph: Graph, key: Node) -> Node:
     """In a module that is named a norm and reads one tensor, every later step is part of the norm, right or wrong."""
     owner = key.call.owner()
-    if key.op in _TORCH_NORMS or "norm" not in owner.name.lower():
+    if key.op in NORMS or "norm" not in owner.name.lower():
         return key
     inside = [node for node in graph.live if owner in node.call.chain()]
     inputs = {parent for node in inside for parent in node.live_parents} - set(inside)
@@ -87,12 +82,12 @@ def _after_gain_and_bias(node: Node) -> Node:
 
 def _is_gain_bias_or_cast(node: Node) -> bool:
     by_vectors = all(sum(side > 1 for side in constant.shape) <= 1 for constant in node.constants)
-    return len(node.live_parents) == 1 and (node.op in _CASTS or (node.op in ("mul", "add", "addcmul") and by_vectors))
+    return len(node.live_parents) == 1 and (node.op in CASTS or (node.op in ("mul", "add", "addcmul") and by_vectors))
 
 
 def observe_norm(block: Block) -> Norm:
     graph, module = block.graph, block.call.owner().module
-    statistic = next((node for node in reversed(block.inside) if node.op in _STATISTICS), block.key)
+    statistic = next((node for node in reversed(block.inside) if node.op in REDUCTIONS), block.key)
     is_built_for_several_axes = isinstance(module, nn.LayerNorm) and len(module.normalized_shape) > 1
     return Norm(
         place=block.key.place,
@@ -110,8 +105,4 @@ def _built_at(norm: Block) -> Place:
     owner = norm.call.owner()
     if any(is_dense(node) for node in norm.graph.live if owner in node.call.chain()):
         return norm.key.place
-    for holder in (call.module for call in owner.chain() if call.module is not None):
-        for name, child in holder.named_children():
-            if any(module is owner.module for module in child.modules()):
-                return assignment(holder, name, norm.key.place)
-    return norm.key.place
+    return module_built_at(owner, norm.key.place)

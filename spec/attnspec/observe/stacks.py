@@ -8,7 +8,8 @@ from attnspec.parts.layers import LayerOutput, Memory, Stack
 from attnspec.subject import Place
 from attnspec.trace.frames import Call, common
 from attnspec.trace.graph import on_source_side
-from attnspec.trace.tape import MOVES, Node, tensors_in
+from attnspec.trace.tape import Node, tensors_in
+from attnspec.trace.vocabulary import MOVES
 
 
 def observe_stack(wiring: Wiring, stack: StackSteps) -> Stack:

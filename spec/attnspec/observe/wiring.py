@@ -9,9 +9,10 @@ from attnspec.observe.sites import Site
 from attnspec.observe.specimen import Pass
 from attnspec.trace.frames import Call, common
 from attnspec.trace.graph import is_dense, on_source_side
-from attnspec.trace.tape import MOVES, Node
+from attnspec.trace.tape import Node
+from attnspec.trace.vocabulary import MOVES, SUMS
 
-_SUMS = frozenset({"add", "sub", "lerp", "addcmul"})
+_RESIDUAL_SUMS = SUMS | {"lerp", "addcmul"}
 
 
 @dataclass(eq=False)
@@ -103,7 +104,7 @@ class Wiring:
         onward = [node for node in self.graph.live if node.follows(out) and node not in self.taken]
         barriers = [other.block.end for other in steps if other is not step and other.block.end.follows(out)]
         barriers += filter(is_dense, onward)
-        sums = (node for node in onward if node is not out and node.op in _SUMS and len(node.live_parents) > 1)
+        sums = (node for node in onward if node is not out and node.op in _RESIDUAL_SUMS and len(node.live_parents) > 1)
         total = next((node for node in sums if self.graph.axes(node) and not any(map(node.follows, barriers))), None)
         if total:
             step.sum = total
