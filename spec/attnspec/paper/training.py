@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from attnspec.paper.oracle import Array, Map, softmax
+from attnspec.paper.oracle import Array, Map
 from attnspec.paper.tolerance import close
 
 V = 11  # the vocabulary on which a loss is tried
@@ -62,7 +62,7 @@ SPREADS = (Spread(V, True, True), Spread(V - 1, True, False), Spread(V - 1, Fals
 
 
 def log_softmax(logits: Array) -> Array:
-    log_p: Array = np.log(softmax(logits))
+    log_p: Array = logits - np.logaddexp.reduce(logits, axis=-1, keepdims=True)
     return log_p
 
 
@@ -100,15 +100,16 @@ def recipes(**fixed: Any) -> Iterator[Recipe]:
 def cross_entropy(batch: Batch, recipe: Recipe) -> float:
     """§5.4: −Σ q·log p, where q is the smoothed label and p is the softmax of the logits."""
     target, pad_id, offset, logits = batch
-    read = np.arange(logits.shape[1]) + offset  # the column of the target that each position read
-    has_label = (read + recipe.shift >= 0) & (read + recipe.shift < target.shape[1])
-    labels, inputs = target[:, read[has_label] + recipe.shift], target[:, read[has_label].clip(0)]
+    ahead = offset + recipe.shift  # position i is scored on target[:, i + ahead], where there is such a column
+    first, end = max(0, -ahead), min(logits.shape[1], target.shape[1] - ahead)
+    labels = target[:, first + ahead : end + ahead]
+    inputs = target.take(range(first + offset, end + offset), axis=1, mode="clip")
 
     masses = recipe.spread(recipe.epsilon)
     q = np.where(np.arange(V) == labels[..., None], masses.label, masses.other)
     if not masses.pad and masses.other:
         q[..., pad_id] = 0
-    losses = -(q * recipe.log_p(logits[:, has_label])).sum(-1)
+    losses = -(q * recipe.log_p(logits[:, first:end])).sum(-1)
     if recipe.is_divergence:
         losses += (q * np.log(np.where(q > 0, q, 1))).sum(-1)
     counts = recipe.counts(labels != pad_id, inputs != pad_id)

@@ -65,7 +65,3 @@ def refusal(function: Callable[..., Any], *args: Any, **options: Any) -> str:
 def noise(*shape: int) -> Tensor:
     """Standard normal numbers, the same for the same shape."""
     return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
-
-
-def close(a: Tensor, b: Tensor) -> bool:
-    return a.shape == b.shape and torch.allclose(a, b, rtol=1e-4, atol=1e-5)
