@@ -10,7 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from attnspec.account.inventory import Inventory
-from attnspec.judge import Judgement, findings, judge_subject
+from attnspec.findings import findings
+from attnspec.judge import Judgement, judge_subject
 from attnspec.loader import cite, opened
 from attnspec.result import Component, Options, Result, ShapeTable
 from attnspec.rules import catalogue

@@ -1,15 +1,13 @@
-"""Run one clause on a subject's parts, and turn diagnoses into findings."""
+"""Run one clause on a subject's parts."""
 
-import linecache
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from attnspec.causes import causes
+from attnspec.causes.cause import Diagnosis
 from attnspec.causes.engine import diagnose
-from attnspec.loader import cite
-from attnspec.result import Finding, Status
-from attnspec.rules import ANY_FAULT, Clause, Diagnosis, NotApplicable, Unchecked
+from attnspec.result import Status
+from attnspec.rules import Clause, NotApplicable, Unchecked
 from attnspec.subject import Part, Subject
 
 
@@ -41,8 +39,7 @@ def judge(clause: Clause, test: Callable[..., Any], parts: Iterable[Part], **fix
             try:
                 test(**{**fixtures, str(clause.kind): part})
             except AssertionError as error:
-                why = test.__dict__["why"]
-                judgement.diagnoses += list(why(part) if why else ()) or _diagnosed(clause, part, error)
+                judgement.diagnoses += diagnose(clause, part, str(error))
         except NotApplicable:
             continue
         except Unchecked as error:
@@ -50,7 +47,9 @@ def judge(clause: Clause, test: Callable[..., Any], parts: Iterable[Part], **fix
         except Exception as error:
             if fixtures or clause.needs_pytest:
                 raise
-            judgement.unchecked.append((part, f"The clause {clause.id} stopped with {error!r}. Please report it."))
+            judgement.unchecked.append(
+                (part, f"An internal error in attnspec stopped {clause.id}: {error!r}. Please report it.")
+            )
         judgement.applied += 1
     return judgement
 
@@ -62,58 +61,8 @@ def judge_subject(clause: Clause, test: Callable[..., Any], subject: Subject, **
     for part in parts:
         if flag := subject.flag_of(part):
             under = judge(clause, test, [part], **fixtures)
-            defects = [d for d in under.diagnoses if causes()[d.cause].defect]
-            judgement.diagnoses += [replace(d, message=f"With {flag}, {d.message}") for d in defects]
+            defects = [d for d in under.diagnoses if d.cause.defect]
+            judgement.diagnoses += [replace(d, flag=flag) for d in defects]
             judgement.applied += bool(defects)
             judgement.notes += [f"With {flag}, {part.place.component} was not checked. {r}" for _, r in under.unchecked]
     return judgement
-
-
-def _diagnosed(clause: Clause, part: Part, error: AssertionError) -> list[Diagnosis]:
-    return [
-        Diagnosis(
-            d.cause.name,
-            f"{d.sign.place.component} {d.sign.says}",
-            d.sign.place,
-            d.sign.picture,
-            frozenset(d.sign.unless),
-        )
-        for d in diagnose(clause, part, str(error))
-    ]
-
-
-def findings(judgements: Iterable[Judgement]) -> list[Finding]:
-    """One finding for one mistake: repeats go, and so does whatever another fault explains."""
-    pairs = [(judgement.clause, diagnosis) for judgement in judgements for diagnosis in judgement.diagnoses]
-    faults = {(d.cause, d.unless) for _, d in pairs if causes()[d.cause].level == "fault" and d.unless != ANY_FAULT}
-
-    def is_explained(diagnosis: Diagnosis) -> bool:
-        others = {cause for cause, unless in faults if diagnosis.cause not in unless}  # or each would hide the other
-        if any(diagnosis.cause in causes()[other].explains for other in others):
-            return True
-        return bool(faults) if diagnosis.unless == ANY_FAULT else not others.isdisjoint(diagnosis.unless)
-
-    unique: dict[object, Finding] = {}
-    for clause, diagnosis in pairs:
-        if not is_explained(diagnosis):
-            found = _finding(clause, diagnosis)
-            where = (found.file, found.cell, found.line) if found.level == "fault" and found.line else found.component
-            # A client's rules do not follow from each other, so two broken ones are two findings.
-            apart = clause.id.startswith(("gateway.", "config.")) and clause.statement in found.message
-            unique.setdefault((found.cause, where, apart and clause.id), found)
-    named = {(f.file, f.cell, f.line) for f in unique.values() if f.level == "fault" and f.cause != "unexplained"}
-    kept = [
-        f for f in unique.values() if f.cause != "unexplained" or not f.line or (f.file, f.cell, f.line) not in named
-    ]
-    order = ("fault", "hazard", "variant")
-    return sorted(kept, key=lambda f: (order.index(f.level), f.file or "", f.cell or 0, f.line or 0))
-
-
-def _finding(clause: Clause, diagnosis: Diagnosis) -> Finding:
-    cause, place = causes()[diagnosis.cause], diagnosis.place
-    found = Finding(cause.level, cause.name, clause.id, place.component, None, None, diagnosis.message, cause.help)
-    found.picture = diagnosis.picture
-    if place.file and place.line:
-        found.file, found.cell, found.line = cite(place.file, place.line)
-        found.source = linecache.getline(place.file, place.line).strip() or None
-    return found

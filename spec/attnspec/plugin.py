@@ -18,7 +18,8 @@ from syrupy.location import PyTestLocation
 import attnspec_fixtures
 from attnspec.checker import subject_of
 from attnspec.confinement import ConfinedThread
-from attnspec.judge import findings, judge_subject
+from attnspec.findings import findings
+from attnspec.judge import judge_subject
 from attnspec.loader import LoadError, find
 from attnspec.result import Options, Result
 from attnspec.rules import Clause, catalogue

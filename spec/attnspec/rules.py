@@ -1,4 +1,4 @@
-"""Clause records: how a test declares its rule, and what it says when the rule is broken."""
+"""Clause records: how a test declares its rule."""
 
 import ast
 from collections.abc import Callable, Iterable
@@ -7,23 +7,10 @@ from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
-from attnspec.result import Picture
-from attnspec.subject import KINDS, Place
+from attnspec.subject import KINDS
 
 Test = TypeVar("Test", bound=Callable[..., Any])
 CLAUSES = Path(__file__).parent / "clauses"
-ANY_FAULT = frozenset({"*"})
-
-
-@dataclass(frozen=True)
-class Diagnosis:
-    """Why a clause failed. The level and the remedy come with the cause; see attnspec.causes."""
-
-    cause: str
-    message: str
-    place: Place
-    picture: Picture | None = None
-    unless: frozenset[str] = frozenset()  # faults that would explain this one, which is then not reported
 
 
 class NotApplicable(Exception):
@@ -61,25 +48,16 @@ class Clause:
         return not select or any(name in (self.id, self.topic) for name in select)
 
 
-def clause(
-    id: str,
-    *,
-    paper: str = "",
-    source: str = "",
-    overall: bool = False,
-    why: Callable[[Any], Iterable[Diagnosis]] | None = None,
-) -> Callable[[Test], Test]:
+def clause(id: str, *, paper: str = "", source: str = "", overall: bool = False) -> Callable[[Test], Test]:
     """Declare a test as a clause, as its outermost decorator. The first paragraph of its docstring is the rule.
 
-    `paper` is a section of the paper; any other authority goes in `source`. Write all three as string literals.
+    `paper` is a section of the paper; any other authority goes in `source`. Write all as literals.
     An `overall` clause judges the result of stages that have clauses of their own, so any other fault explains its
     failure.
-    `why` gets the part after an assertion has failed and yields the causes. If it yields none, the fault is
-    `unexplained`.
     """
 
     def declare(test: Test) -> Test:
-        test.__dict__.update(clause_id=id, why=why)
+        test.__dict__.update(clause_id=id)
         return test
 
     return declare
@@ -100,7 +78,7 @@ def catalogue() -> dict[str, Clause]:
 
 
 def _read(path: Path, test: ast.FunctionDef, call: ast.Call) -> Clause:
-    given = {keyword.arg: ast.literal_eval(keyword.value) for keyword in call.keywords if keyword.arg != "why"}
+    given = {keyword.arg: ast.literal_eval(keyword.value) for keyword in call.keywords}
     return Clause(
         id=ast.literal_eval(call.args[0]),
         source=f"§{given['paper']}" if "paper" in given else given["source"],

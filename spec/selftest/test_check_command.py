@@ -120,7 +120,8 @@ def run_listing_imports(*arguments, **how):
 def test_help_and_explain_import_nothing_heavy(line):
     done, modules = run_listing_imports(*line.split())
     assert done.returncode == 0 and "attnspec.cli" in modules
-    assert not modules & {"torch", "numpy", "pytest", "rich", "jinja2"}
+    assert not modules & {"torch", "pytest", "rich", "jinja2"}
+    assert "numpy" not in modules or line.startswith("explain")  # a cause stands with the code that recognises it
 
 
 def test_a_class_is_checked_through_an_ascii_pipe(tmp_path):

@@ -2,7 +2,6 @@
 
 from attnspec.causes import causes
 from attnspec.cli import main
-from attnspec.report.clause_code import typical_causes
 from attnspec.rules import catalogue
 
 
@@ -43,5 +42,16 @@ def test_an_unknown_name_gets_the_nearest(capsys):
     assert "did you mean scale-d-model" in capsys.readouterr().err
 
 
-def test_typical_causes_belong_to_clauses_that_exist():
-    assert not set(typical_causes()) - set(catalogue())
+def test_recognisers_name_only_clauses_and_causes_that_exist():
+    recognisers = [recogniser for cause in causes().values() for recogniser in cause.recognisers]
+    assert {clause for recogniser in recognisers for clause in recogniser.clauses} <= set(catalogue())
+    assert {name for recogniser in recognisers for name in recogniser.before} <= set(causes())
+    assert {name for cause in causes().values() for name in cause.explains} <= set(causes())
+
+
+def test_a_cause_is_recognised_in_the_module_that_declares_it():
+    for cause in causes().values():
+        if cause.name not in ("crash", "unexplained"):
+            assert {recogniser.recognise.__code__.co_filename for recogniser in cause.recognisers} <= {
+                cause.written_at[0]
+            }

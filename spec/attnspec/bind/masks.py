@@ -12,12 +12,12 @@ from attnspec.bind import names
 from attnspec.bind.calls import Plan
 from attnspec.bind.signatures import Argument
 from attnspec.bind.trials import Trial
-from attnspec.diagnose.masks import is_borrowed
-from attnspec.observe.masking import asked
+from attnspec.observe.given_masks import asked
 from attnspec.observe.scores import Scores
 from attnspec.observe.sites import Site
 from attnspec.observe.specimen import Pass
 from attnspec.paper.cases import Scenario
+from attnspec.paper.masks import is_borrowed
 from attnspec.paper.oracle import Array
 from attnspec.trace.errors import Unreadable
 from attnspec.trace.frames import raised_at
@@ -178,7 +178,7 @@ def _fit(form: Form, trial: Trial, usual: list[Site], before: list[Array], opene
         if sees.shape[-1] != site.S or (not reached and np.array_equal(sees, before[number])):
             continue
         # A mask meant as 0 and 1 may hide well enough when given −1e9, and shows it in the cells that it leaves.
-        misused = form.polarity == ADDITIVE and scores.two_valued and scores.bias[sees].any()
+        misused = form.polarity == ADDITIVE and scores.looks_like_a_mask and scores.bias[sees].any()
         if misused or len(site.mixes[0].shape) > len(usual[number].mixes[0].shape):
             return Fit.RAISES  # or a mask with an axis too many has been broadcast into the scores
         # What else may hide cells here: the code itself, or another mask that does not have its polarity yet.

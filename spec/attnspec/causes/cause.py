@@ -102,6 +102,7 @@ class Cause:
 class Diagnosis:
     cause: Cause
     sign: Sign
+    flag: str | None = None  # the setting under which alone it was seen
 
 
 Fit = Callable[[Any], list[Diagnosis]]

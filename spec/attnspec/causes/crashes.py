@@ -1,10 +1,15 @@
 """Causes of a run that raises, now or at another size."""
 
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from attnspec.causes.cause import Cause, Sign
+from attnspec.causes.functions import wrong_cases
 from attnspec.causes.general import crash, unexplained
 from attnspec.parts.model import Failure, Model, Resizable, Run
+
+if TYPE_CHECKING:
+    from attnspec.porting.function import Function
 
 
 def _sign(failure: Failure | None, says: str, unless: tuple[str, ...] = ()) -> Sign | None:
@@ -61,6 +66,14 @@ dk_dv_confused = Cause(
 def _fails_at_unequal_widths(resizable: Resizable) -> Sign | None:
     s = resizable.sizes.unequal_widths()[0]
     return _sign(resizable.failure(s), f"takes d_k and d_v, and fails when they differ ({s.d_k} and {s.d_v})")
+
+
+@dk_dv_confused.recogniser("function.attention")
+def _is_wrong_only_with_wide_values(function: "Function") -> Sign | None:
+    wrong = {case.id: comparison for case, comparison in wrong_cases(function).items()}
+    if list(wrong) != ["attention/wide-values"]:
+        return None
+    return Sign(function.place, f"is right only while d_v is d_k: {wrong['attention/wide-values'].difference}.")
 
 
 length_hard_coded = Cause(

@@ -1,11 +1,35 @@
 """Causes in how a key is hidden."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from attnspec.causes.cause import Cause
+from attnspec.causes.cause import ANY_FAULT, Cause, Sign
+from attnspec.causes.general import unexplained
+from attnspec.causes.grids import pictured
+from attnspec.causes.kernels import kernel_sign
 from attnspec.paper.oracle import Array
+from attnspec.parts.attention import Attention
+from attnspec.parts.masks import NO_WEIGHT, Masking
+from attnspec.subject import Place
+
+if TYPE_CHECKING:
+    from attnspec.porting.kernel import Kernel
+
+
+def _first_leak(attention: Attention) -> Masking:
+    return next(masking for masking in map(attention.masking, attention.scenarios) if masking.leaks)
+
+
+def _hidden_score(masking: Masking) -> float:
+    return float(masking.bias[masking.hidden].max())
+
+
+def _leak(masking: Masking, place: Place, says: str, unless: tuple[str, ...] = ()) -> Sign:
+    weighted = masking.sees | (np.abs(masking.weights) > NO_WEIGHT)
+    return Sign(place, says, pictured(masking.sees, weighted), unless)
+
 
 mask_after_softmax = Cause(
     "mask-after-softmax",
@@ -16,11 +40,22 @@ mask_after_softmax = Cause(
     right="weights = scores.masked_fill(~may_see, -math.inf).softmax(dim=-1)",
     defect=True,
 )
+
+
+@mask_after_softmax.recogniser("mask.zero-weight")
+def _masks_its_weights(attention: Attention) -> Iterator[Sign]:
+    masking = _first_leak(attention)
+    if masking.how == "after the softmax":
+        least = masking.weights.sum(-1)[masking.hidden.any(-1)].min()
+        yield _leak(masking, masking.places.applied, f"masks after the softmax: a row's weights sum to {least:.2g}.")
+
+
 mask_after_softmax.deviation(
     "attention",
     "masks the weights, which then sum to less than 1",
     attend=lambda q, k, v, mask, steps: (steps.softmax(steps.scores(q, k)) * mask) @ v,
 )
+
 
 mask_multiplied = Cause(
     "mask-multiplied",
@@ -31,7 +66,18 @@ mask_multiplied = Cause(
     right="scores = scores.masked_fill(~may_see, -math.inf)",
     defect=True,
 )
+
+
+@mask_multiplied.recogniser("mask.zero-weight")
+def _multiplies_by_the_mask(attention: Attention) -> Iterator[Sign]:
+    masking = _first_leak(attention)
+    if masking.how == "product":
+        measured = f"a score of 0 is not hidden, and gets weight {masking.hidden_weight:.2f}."
+        yield _leak(masking, masking.places.applied, f"multiplies its scores by the mask; {measured}")
+
+
 mask_multiplied.deviation("attention", "gives hidden keys a score of 0, which still gets weight", hide=np.multiply)
+
 
 mask_fill_near_zero = Cause(
     "mask-fill-near-zero",
@@ -44,6 +90,14 @@ mask_fill_near_zero = Cause(
 )
 
 
+@mask_fill_near_zero.recogniser("mask.zero-weight")
+def _fills_with_a_small_number(attention: Attention) -> Iterator[Sign]:
+    masking = _first_leak(attention)
+    if abs(score := _hidden_score(masking)) < 50:
+        measured = f"a hidden key still gets weight {masking.hidden_weight:.2g}."
+        yield _leak(masking, masking.places.fill_set(), f"sets hidden scores to {score:.3g}, not −∞, so {measured}")
+
+
 def _filling_with(fill: float) -> Callable[[Array, Array], Array]:
     return lambda scores, mask: np.where(mask, scores, fill)
 
@@ -52,6 +106,7 @@ for fill in (-1e-9, 1e-9, -1e-6):
     says = f"gives hidden keys a score of {fill:g}, which does not hide them"
     mask_fill_near_zero.deviation("attention", says, hide=_filling_with(fill))
 mask_fill_near_zero.deviation("attention", "adds the mask's zeros and ones to the scores", hide=np.add)
+
 
 mask_fill_positive = Cause(
     "mask-fill-positive",
@@ -63,6 +118,15 @@ mask_fill_positive = Cause(
     defect=True,
 )
 
+
+@mask_fill_positive.recogniser("mask.zero-weight")
+def _fills_with_a_large_number(attention: Attention) -> Iterator[Sign]:
+    masking = _first_leak(attention)
+    if (score := _hidden_score(masking)) > 0:
+        says = f"sets hidden scores to {score:+.3g}, not −∞, so the hidden keys take all the weight."
+        yield _leak(masking, masking.places.fill_set(), says)
+
+
 fill_overflows_half = Cause(
     "fill-overflows-half",
     "hazard",
@@ -72,6 +136,20 @@ fill_overflows_half = Cause(
     right="scores = scores.masked_fill(~may_see, torch.finfo(scores.dtype).min)",
 )
 
+
+@fill_overflows_half.recogniser("mask.half")
+def _fills_beyond_float16(attention: Attention) -> Iterator[Sign]:
+    masking = attention.masking("masked")
+    says = f"fills with {masking.fill:g}, which raises in float16, whose lowest number is −65504."
+    yield Sign(masking.places.fill_set(), says)
+
+
+@fill_overflows_half.recogniser("kernel.half-fill")
+def _kernel_overflows(kernel: "Kernel") -> Sign | None:
+    failure = kernel.overflow
+    return kernel_sign(kernel, failure.text, failure.place) if failure else None
+
+
 empty_row_nan = Cause(
     "empty-row-nan",
     "hazard",
@@ -80,3 +158,16 @@ empty_row_nan = Cause(
     wrong="scores = scores.masked_fill(~may_see, -math.inf)",
     right="scores = scores.masked_fill(~may_see, torch.finfo(scores.dtype).min)",
 )
+
+
+@empty_row_nan.recogniser("mask.empty-row")
+def _divides_nothing_by_nothing(attention: Attention) -> Iterator[Sign]:
+    says = "gives NaN for a query that may see no key, as left padding makes one."
+    yield Sign(attention.masking("masked").places.applied, says)
+
+
+@unexplained.recogniser("mask.zero-weight")
+def _leaks_in_another_way(attention: Attention) -> Iterator[Sign]:
+    masking = _first_leak(attention)
+    says = f"first differs at the mask: hidden scores become {_hidden_score(masking):.3g}."
+    yield _leak(masking, masking.places.applied, says, ANY_FAULT)

@@ -6,14 +6,10 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from attnspec.causes.cause import ANY_FAULT, Diagnosis, Sign, fitter
-from attnspec.causes.crashes import dk_dv_confused
 from attnspec.causes.deviations import applied, deviations, families
 from attnspec.causes.fitting import Comparison, Theory, best_theories, has_fault, named, predicted, sign_at, unnamed
 from attnspec.causes.general import crash, unexplained
 from attnspec.causes.memory import remembered
-from attnspec.causes.norms import norm_no_epsilon
-from attnspec.causes.positions import pe_odd_width
-from attnspec.causes.scores import softmax_unstable
 
 if TYPE_CHECKING:
     from attnspec.callables import Failure
@@ -52,7 +48,7 @@ def _comparisons(function: Function) -> dict[Case, Comparison]:
     return {case: Comparison(case.id, case.predict, output) for case, output in function.outputs.items()}
 
 
-def _wrong(function: Function) -> dict[Case, Comparison]:
+def wrong_cases(function: Function) -> dict[Case, Comparison]:
     return {case: found for case, found in _comparisons(function).items() if found.misfit() > function.tolerance}
 
 
@@ -76,32 +72,6 @@ for clause, name in _FUNCTION_JUDGED_BY.items():
     fitter(clause, formulas=FORMULAS_IN[name])(_deviations_of)
 
 
-@dk_dv_confused.recogniser("function.attention")
-def _is_wrong_only_with_wide_values(function: Function) -> Sign | None:
-    wrong = {case.id: comparison for case, comparison in _wrong(function).items()}
-    if list(wrong) != ["attention/wide-values"]:
-        return None
-    return Sign(function.place, f"is right only while d_v is d_k: {wrong['attention/wide-values'].difference}.")
-
-
-# A function with a fault may give NaN for that reason, so these three hazards then go unsaid.
-
-
-@softmax_unstable.recogniser("function.large-scores")
-def _overflows(function: Function) -> Sign:
-    return Sign(function.place, "overflows on scores above 1000.", unless=ANY_FAULT)
-
-
-@norm_no_epsilon.recogniser("function.no-variance")
-def _divides_by_zero(function: Function) -> Sign:
-    return Sign(function.place, "is not finite on a vector of zeros.", unless=ANY_FAULT)
-
-
-@pe_odd_width.recogniser("function.odd-width")
-def _needs_an_even_width(function: Function) -> Sign:
-    return Sign(function.place, "fails when d_model is 7.", unless=ANY_FAULT)
-
-
 @crash.recogniser("function.answers")
 def _raises_on_a_valid_case(function: Function) -> Iterator[Sign]:
     for case, failure in function.failures.items():
@@ -120,7 +90,7 @@ def _owner_of_the_line(function: Function, failure: Failure) -> Place:
 
 @unexplained.recogniser(*_FUNCTION_JUDGED_BY)
 def _differs(function: Function) -> Sign | None:
-    wrong = list(_wrong(function).values())
+    wrong = list(wrong_cases(function).values())
     if not wrong:
         return None
     inner = map(_theories, function.built_from)

@@ -1,7 +1,20 @@
 """Causes in how heads are split and joined."""
 
-from attnspec.causes.cause import Cause
+from collections.abc import Iterator
+
+from attnspec.causes.cause import Cause, Sign
+from attnspec.causes.general import unexplained
 from attnspec.paper.oracle import Array, Steps
+from attnspec.parts.attention import Attention
+from attnspec.parts.projections import Projection
+
+
+def _wrongly_split(attention: Attention) -> tuple[Projection, Array]:
+    """K or V if one is wrong, else Q; and the (sample, position) of each row of its first head."""
+    q, k, v = attention.projections
+    wrong = next(p for p in (k, v, q) if not p.is_split)
+    return wrong, wrong.positions[0, 0] if wrong is q else wrong.positions[0, 0, 0]
+
 
 attention_batch_axis = Cause(
     "attention-batch-axis",
@@ -14,6 +27,15 @@ attention_batch_axis = Cause(
     defect=True,
 )
 
+
+@attention_batch_axis.recogniser("heads.split")
+def _attends_across_samples(attention: Attention) -> Iterator[Sign]:
+    samples, positions = attention.projections[1].positions[0, 0, 0].T
+    if len(samples) > 1 and samples.tolist() == list(range(attention.sizes.B)) and len(set(positions)) == 1:
+        says = "attends across the samples of the batch: a query's keys are the same position of every sample."
+        yield Sign(attention.places.layout, says)
+
+
 heads_split = Cause(
     "heads-split",
     "fault",
@@ -23,11 +45,27 @@ heads_split = Cause(
     right="q = q.view(B, L, h, d_k).transpose(1, 2)",
     defect=True,
 )
+
+
+@heads_split.recogniser("heads.split")
+def _scrambles_rows(attention: Attention) -> Iterator[Sign]:
+    wrong, rows = _wrongly_split(attention)
+    if (rows < 0).any():  # a row that is made of several positions
+        return
+    positions = rows[:, 1].tolist()
+    measured = f"the first head's rows of {wrong.name} come from positions {positions[:8]}"
+    if positions == list(range(len(rows))):
+        measured = f"a head's {wrong.name} is another's in places"
+    first = next(p for p in attention.projections if not p.is_split)
+    yield Sign(first.places.split, f"mixes positions with heads when it splits: {measured}.")
+
+
 heads_split.deviation(
     "heads",
     "reshapes straight to (B, h, L, d_k), which mixes positions with heads",
     split=lambda x, h: x.reshape(len(x), h, x.shape[1], -1),
 )
+
 
 heads_share_projection = Cause(
     "heads-share-projection",
@@ -37,6 +75,20 @@ heads_share_projection = Cause(
     wrong="self.w_q = nn.Linear(d_k, d_k)\nq = self.w_q(x.view(B, L, h, d_k))\n",
     right="self.w_q = nn.Linear(d_model, h * d_k)\nq = self.w_q(x).view(B, L, h, d_k)\n",
 )
+
+
+@heads_share_projection.recogniser("heads.own-matrices")
+def _splits_before_projecting(attention: Attention) -> Iterator[Sign]:
+    if maps := [p.places.map for p in attention.projections if not p.reads_whole_width]:
+        says = "cuts its input into heads before projecting it, so each head sees only a slice of d_model."
+        yield Sign(min(maps, key=lambda place: place.line or 0), says)
+
+
+@heads_share_projection.recogniser("heads.own-matrices")
+def _repeats_a_head(attention: Attention) -> Iterator[Sign]:
+    q, h = attention.projections[0], attention.sizes.h
+    if q.distinct_heads < h:
+        yield Sign(q.places.built(), f"has {h} heads but {q.distinct_heads} different W^Q.")
 
 
 def _one_matrix_for_all(x: Array, w: Array, b: Array, h: int, steps: Steps) -> Array:
@@ -49,6 +101,7 @@ heads_share_projection.deviation(
     "heads", "slices its input into heads that share one matrix", heads=_one_matrix_for_all
 )
 
+
 grouped_query = Cause(
     "grouped-query",
     "variant",
@@ -58,6 +111,14 @@ grouped_query = Cause(
     right="self.w_k = nn.Linear(d_model, h * d_k)",
 )
 
+
+@grouped_query.recogniser("heads.own-matrices")
+def _shares_keys_and_values(attention: Attention) -> Iterator[Sign]:
+    _, k, v = attention.projections
+    if k.distinct_heads == v.distinct_heads:
+        yield Sign(k.places.map, f"shares {k.distinct_heads} keys and values among {attention.sizes.h} query heads.")
+
+
 heads_merge = Cause(
     "heads-merge",
     "fault",
@@ -66,12 +127,22 @@ heads_merge = Cause(
     wrong="out = heads.reshape(B, L, h * d_v)  # heads is (B, h, L, d_v)",
     right="out = heads.transpose(1, 2).reshape(B, L, h * d_v)",
     defect=True,
+    explains=("output-projection-missing",),
 )
+
+
+@heads_merge.recogniser("heads.concat")
+def _scrambles_the_output(attention: Attention) -> Iterator[Sign]:
+    says = "mixes positions with heads when it joins them: an output position is not made of its own heads, in order."
+    yield Sign(attention.places.merge, says)
+
+
 heads_merge.deviation(
     "heads",
     "reshapes (B, h, L, d_v) straight to (B, L, h·d_v), which mixes positions with heads",
     merge=lambda heads: heads.reshape(len(heads), heads.shape[2], -1),
 )
+
 
 output_projection_missing = Cause(
     "output-projection-missing",
@@ -81,4 +152,31 @@ output_projection_missing = Cause(
     wrong="return heads.transpose(1, 2).reshape(B, L, h * d_v)",
     right="return self.w_o(heads.transpose(1, 2).reshape(B, L, h * d_v))",
 )
+
+
+@output_projection_missing.recogniser("heads.output")
+def _has_no_w_o(attention: Attention) -> Iterator[Sign]:
+    if not attention.joining.has_w_o:
+        yield Sign(attention.places.output, f"has {attention.sizes.h} heads and no W^O to combine them.")
+
+
 output_projection_missing.deviation("heads", "returns the concatenated heads without W^O", output=lambda x, w, b: x)
+
+
+@unexplained.recogniser("heads.split")
+def _mixes_positions_in_a_row(attention: Attention) -> Iterator[Sign]:
+    wrong, _ = _wrongly_split(attention)
+    yield Sign(wrong.places.change, f"first differs at the projections: a row of {wrong.name} mixes positions.")
+
+
+@unexplained.recogniser("heads.own-matrices")
+def _groups_k_and_v_unequally(attention: Attention) -> Iterator[Sign]:
+    h, keys, values = attention.sizes.h, *(p.distinct_heads for p in attention.projections[1:])
+    place = attention.places.mix if values < h else attention.places.product
+    yield Sign(place, f"first differs at the heads: {h} of them have {keys} keys and {values} values.")
+
+
+@unexplained.recogniser("heads.output")
+def _shares_rows_of_w_o(attention: Attention) -> Iterator[Sign]:
+    says = "first differs at the concatenation: the heads do not each have their own rows of W^O."
+    yield Sign(attention.places.merge, says, unless=("heads-merge",))

@@ -9,10 +9,8 @@ import numpy as np
 
 from attnspec.causes.cause import ANY_FAULT, Cause, Diagnosis, Sign, fitter
 from attnspec.causes.deviations import deviations, families
-from attnspec.causes.fills import fill_overflows_half
 from attnspec.causes.fitting import Comparison, Theory, best_theories, named, unnamed
 from attnspec.causes.general import crash, unexplained
-from attnspec.causes.masks import causal_sees_future, mask_ignored, padding_leaks
 from attnspec.causes.memory import remembered
 from attnspec.paper import oracle
 from attnspec.paper.tolerance import bound, epsilon
@@ -25,7 +23,7 @@ if TYPE_CHECKING:
 ON_OUTPUTS = ("kernel.rows", "kernel.dependence")
 
 
-def _sign(kernel: Kernel, says: str, place: Place | None = None) -> Sign:
+def kernel_sign(kernel: Kernel, says: str, place: Place | None = None) -> Sign:
     return Sign(place or kernel.place, f"{says} (in {kernel.dtype}).", unless=ANY_FAULT if kernel.defer else ())
 
 
@@ -60,7 +58,7 @@ def _theories(kernel: Kernel) -> list[Theory]:
 
 @fitter(*ON_OUTPUTS, formulas=("attention", "heads", "inputs", "causal"))
 def _deviations_of(kernel: Kernel) -> list[Diagnosis]:
-    return named(_theories(kernel), partial(_sign, kernel))
+    return named(_theories(kernel), partial(kernel_sign, kernel))
 
 
 def _wrong_probe(kernel: Kernel) -> Probe | None:
@@ -93,7 +91,7 @@ def _ignores_a_visible_key(kernel: Kernel) -> Sign | None:
     if probe is None or probe.moved_though_hidden.any():
         return None
     query = np.argwhere(probe.still_though_visible)[0][-1]
-    return _sign(kernel, f"does not let the visible key {probe.key} move query {query} at all, at {probe.trial}")
+    return kernel_sign(kernel, f"does not let the visible key {probe.key} move query {query} at all, at {probe.trial}")
 
 
 precision_lost = Cause(
@@ -115,10 +113,10 @@ def _is_only_as_precise_as_half(kernel: Kernel) -> Sign | None:
         return None
     allowed = bound(kernel.dtype)
     says = f"is off by {worst:.1e} of a row, where {allowed:.1e} is allowed: {_first_wrong(kernel).difference}"
-    return _sign(kernel, says)
+    return kernel_sign(kernel, says)
 
 
-def _leak(kernel: Kernel, masking: str) -> Sign | None:
+def kernel_leak(kernel: Kernel, masking: str) -> Sign | None:
     """If the first wrong probe shows a key that gets through a mask of this kind."""
     probe = _wrong_probe(kernel)
     if probe is None or not probe.moved_though_hidden.any():
@@ -126,28 +124,17 @@ def _leak(kernel: Kernel, masking: str) -> Sign | None:
     hidden_by = "causal" if probe.trial.masking == "none" else probe.trial.masking  # its own, when it is given none
     query = np.argwhere(probe.moved_though_hidden)[0][-1]
     says = f"lets the hidden key {probe.key} move query {query}, at {probe.trial}"
-    return _sign(kernel, says) if hidden_by == masking else None
-
-
-causal_sees_future.recogniser(*ON_OUTPUTS)(partial(_leak, masking="causal"))
-padding_leaks.recogniser(*ON_OUTPUTS)(partial(_leak, masking="padding"))
-mask_ignored.recogniser(*ON_OUTPUTS)(partial(_leak, masking="any"))
-
-
-@fill_overflows_half.recogniser("kernel.half-fill")
-def _overflows(kernel: Kernel) -> Sign | None:
-    failure = kernel.overflow
-    return _sign(kernel, failure.text, failure.place) if failure else None
+    return kernel_sign(kernel, says) if hidden_by == masking else None
 
 
 @crash.recogniser("kernel.answers")
 def _raises_between_lengths_that_work(kernel: Kernel) -> Sign | None:
     for trial, failure in kernel.failures.items():
         if not failure.in_doubt and kernel.answers_on_both_sides_of(trial):
-            return _sign(kernel, f"fails at {trial}: it {failure.text}", failure.place)
+            return kernel_sign(kernel, f"fails at {trial}: it {failure.text}", failure.place)
     return None
 
 
 @unexplained.recogniser(*ON_OUTPUTS)
 def _differs(kernel: Kernel) -> Sign | None:
-    return _sign(kernel, unnamed(_first_wrong(kernel), _theories(kernel))) if _wrong_trials(kernel) else None
+    return kernel_sign(kernel, unnamed(_first_wrong(kernel), _theories(kernel))) if _wrong_trials(kernel) else None

@@ -1,26 +1,23 @@
-"""Causes in which keys a query sees."""
+"""Causes in which mask an attention has, and in whether it obeys it."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from attnspec.causes.cause import Cause
+from attnspec.causes.cause import Cause, Sign
+from attnspec.causes.general import unexplained
+from attnspec.causes.grids import Breach, builder_sign, own_mask_sign, pictured, wrong_triangle
+from attnspec.causes.kernels import ON_OUTPUTS, kernel_leak
 from attnspec.paper import oracle
+from attnspec.paper.masks import is_borrowed, is_causal_or_padding, other_triangle
 from attnspec.paper.oracle import Array
+from attnspec.parts.attention import Attention
+from attnspec.parts.masks import MaskBuilder
+from attnspec.subject import Place
 
-mask_inverted = Cause(
-    "mask-inverted",
-    "fault",
-    summary="The mask builder and the attention disagree on what True means.",
-    help="invert the mask in the builder or in the attention, so that the two agree.",
-    wrong="mask = tokens != pad  # True is visible\nscores = scores.masked_fill(mask[:, None, None], -math.inf)\n",
-    right="mask = tokens != pad  # True is visible\nscores = scores.masked_fill(~mask[:, None, None], -math.inf)\n",
-    defect=True,
-)
-mask_inverted.deviation(
-    "attention",
-    "hides the keys where the mask is true, which are the ones to see",
-    hide=lambda scores, mask: oracle.hide(scores, ~mask),
-)
-mask_inverted.deviation("causal", "marks the keys to hide, not the keys to see", causal=lambda n: ~oracle.causal(n))
+if TYPE_CHECKING:
+    from attnspec.porting.kernel import Kernel
 
 mask_wrong_sample = Cause(
     "mask-wrong-sample",
@@ -31,6 +28,15 @@ mask_wrong_sample = Cause(
     right="mask = mask.repeat_interleave(h, dim=0)",
     defect=True,
 )
+
+
+@mask_wrong_sample.recogniser("mask.given", before=("causal-only-in-training",))
+def _takes_another_samples_mask(attention: Attention) -> Iterator[Sign]:
+    breach = Breach(attention)
+    masking, own = breach.masking, attention.own_mask
+    has_the_targets_mask = attention.role == "cross" and masking.is_made_from_target
+    if is_borrowed(masking.sees, masking.given & own) and (masking.sees != own).any() and not has_the_targets_mask:
+        yield breach.sign(masking.places.spread, "gives some heads the mask of another sample.")
 
 
 def _hide_by_tiled_masks(scores: Array, mask: Array) -> Array:
@@ -46,6 +52,7 @@ mask_wrong_sample.deviation(
     hide=lambda scores, mask: oracle.hide(scores, mask[:1] if mask.ndim == 4 else mask),
 )
 
+
 mask_ignored = Cause(
     "mask-ignored",
     "fault",
@@ -55,28 +62,81 @@ mask_ignored = Cause(
     right="scores = scores.masked_fill(~may_see, -math.inf)",
     defect=True,
 )
+
+
+@mask_ignored.recogniser("mask.given", before=("causal-missing",))
+def _drops_a_given_mask(attention: Attention) -> Iterator[Sign]:
+    breach = Breach(attention)
+    if breach.mask_has_no_effect and (breach.loss.inside or attention.role == "alone"):
+        yield breach.sign(breach.loss.place, "is given a mask that does not reach its softmax.")
+
+
+@mask_ignored.recogniser("mask.causal", before=("causal-missing",))
+def _drops_its_causal_mask(attention: Attention) -> Iterator[Sign]:
+    masking = attention.masking("masked")
+    if masking.sees[0].all() and (loss := masking.places.lost("causal")).inside:
+        picture = pictured(oracle.causal(attention.sizes.S), masking.sees)
+        yield Sign(loss.place, "has a causal mask that does not reach its softmax.", picture)
+
+
 mask_ignored.deviation("attention", "attends to the keys that the mask hides", hide=lambda scores, mask: scores)
 
-causal_only_in_training = Cause(
-    "causal-only-in-training",
-    "hazard",
-    summary="The causal mask is applied in training mode alone, so a whole target that is given in evaluation "
-    "mode sees its future.",
-    help="apply the mask in both modes, unless evaluation always gives one token at a time with a cache.",
-    wrong="mask = causal if self.training else None",
-    right="mask = causal",
-)
 
-causal_missing = Cause(
-    "causal-missing",
+@mask_ignored.recogniser(*ON_OUTPUTS)
+def _kernel_sees_a_hidden_key(kernel: "Kernel") -> Sign | None:
+    return kernel_leak(kernel, "any")
+
+
+mask_inverted = Cause(
+    "mask-inverted",
     "fault",
-    summary="A decoder sees the whole future.",
-    help="pass a lower-triangular mask to the decoder's self-attention.",
-    wrong="out = self.self_attention(x, x, x)",
-    right="may_see = torch.ones(L, L, dtype=torch.bool).tril()\nout = self.self_attention(x, x, x, may_see)\n",
+    summary="The mask builder and the attention disagree on what True means.",
+    help="invert the mask in the builder or in the attention, so that the two agree.",
+    wrong="mask = tokens != pad  # True is visible\nscores = scores.masked_fill(mask[:, None, None], -math.inf)\n",
+    right="mask = tokens != pad  # True is visible\nscores = scores.masked_fill(~mask[:, None, None], -math.inf)\n",
     defect=True,
 )
-causal_missing.deviation("causal", "lets every position see the whole future", causal=lambda n: np.ones((n, n), bool))
+
+
+INVERTED = "hides what it should show and shows what it should hide."
+
+
+@mask_inverted.recogniser("mask.built-in", "mask.whole-source")
+def _has_an_inverse_mask_of_its_own(attention: Attention) -> Iterator[Sign]:
+    if other_triangle(attention.own_mask) == ("inverse", 0):
+        yield own_mask_sign(attention, _inverted_at(attention), INVERTED)
+
+
+def _inverted_at(attention: Attention) -> Place:
+    """The attention's line if it reads every mask the wrong way round, else the line that builds this one."""
+    places = attention.masking("open").places
+    maskings = [peer.masking("masked") for peer in attention.peers]
+    here = [masking for masking in maskings if masking.places.applied == places.applied and masking.how != "none"]
+    inverts_all = not any(masking.sees[0, 0, -1, 0] for masking in here) and len({m.places.built() for m in here}) > 1
+    return places.applied if inverts_all or attention.role == "alone" else places.built()
+
+
+@mask_inverted.recogniser("mask.given")
+def _inverts_a_given_mask(attention: Attention) -> Iterator[Sign]:
+    if not attention.reads_source:
+        yield from wrong_triangle(attention, "inverse", INVERTED)
+
+
+@mask_inverted.recogniser("mask.builder", before=("causal-sees-future",))
+def _builds_an_inverse_mask(builder: MaskBuilder) -> Iterator[Sign]:
+    if is_causal_or_padding(~builder.allows, builder.keep):
+        yield builder_sign(builder, "marks the positions the other way round than the attention reads them.")
+    else:
+        yield from wrong_triangle(builder, "inverse", INVERTED)
+
+
+mask_inverted.deviation(
+    "attention",
+    "hides the keys where the mask is true, which are the ones to see",
+    hide=lambda scores, mask: oracle.hide(scores, ~mask),
+)
+mask_inverted.deviation("causal", "marks the keys to hide, not the keys to see", causal=lambda n: ~oracle.causal(n))
+
 
 cross_attention_mask = Cause(
     "cross-attention-mask",
@@ -86,10 +146,35 @@ cross_attention_mask = Cause(
     wrong="out = self.cross_attention(x, memory, memory, target_mask)",
     right="out = self.cross_attention(x, memory, memory, source_mask)",
 )
+
+
+HIDES_SOURCE = "hides real source positions in its cross-attention."
+
+
+@cross_attention_mask.recogniser("mask.whole-source")
+def _masks_the_source_of_itself(attention: Attention) -> Iterator[Sign]:
+    if attention.role == "cross":
+        yield own_mask_sign(attention, attention.places.call, HIDES_SOURCE)
+
+
+@cross_attention_mask.recogniser("mask.given", before=("causal-sees-future",))
+def _is_given_the_wrong_mask(attention: Attention) -> Iterator[Sign]:
+    breach = Breach(attention)
+    masking = breach.masking
+    if attention.role != "cross" or breach.mask_has_no_effect:
+        return
+    if breach.hides_too_much or masking.is_made_from_target:
+        loss = masking.places.lost("padding")  # the line that had the source's mask, and passed on the target's
+        is_swapped = masking.is_made_from_target and attention.padded and not loss.inside
+        place = masking.places.made_for_it_alone or (loss.place if is_swapped else attention.places.call)
+        yield breach.sign(place, HIDES_SOURCE, unless=("padding-leaks",))
+
+
 cross_attention_mask.deviation(
     "cross_attention", "gives cross-attention the causal mask", cross_mask=lambda mask: oracle.causal(mask.shape[-2])
 )
 cross_attention_mask.deviation("cross_attention", "makes cross-attention causal as well", cross_mask=np.tril)
+
 
 attention_window = Cause(
     "attention-window",
@@ -100,6 +185,14 @@ attention_window = Cause(
     right="may_see = torch.ones(L, L, dtype=torch.bool).tril()",
 )
 
+
+@attention_window.recogniser("mask.built-in", "mask.whole-source")
+def _sees_only_its_neighbours(attention: Attention) -> Iterator[Sign]:
+    if attention.has_window:
+        place = attention.masking("open").places.built()
+        yield own_mask_sign(attention, place, "lets a position see only those near it.")
+
+
 encoder_masked = Cause(
     "encoder-masked",
     "fault",
@@ -109,65 +202,33 @@ encoder_masked = Cause(
     right="memory = encoder(source, mask=source != pad_id)",
 )
 
-causal_sees_future = Cause(
-    "causal-sees-future",
-    "fault",
-    summary="The causal mask's diagonal is too high, so a position sees later ones.",
-    help="lower the diagonal until position i sees exactly positions 0 to i.",
-    wrong="may_see = torch.ones(L, L, dtype=torch.bool).tril(diagonal=1)",
-    right="may_see = torch.ones(L, L, dtype=torch.bool).tril()",
-    defect=True,
-)
-causal_sees_future.deviation("causal", "lets a position see the next one", causal=lambda n: np.tri(n, k=1, dtype=bool))
 
-causal_hides_self = Cause(
-    "causal-hides-self",
-    "fault",
-    summary="The causal mask's diagonal is too low, so a position cannot see itself.",
-    help="raise the diagonal until position i sees exactly positions 0 to i.",
-    wrong="hidden = torch.ones(L, L, dtype=torch.bool).triu()",
-    right="hidden = torch.ones(L, L, dtype=torch.bool).triu(diagonal=1)",
-    defect=True,
-)
-causal_hides_self.deviation("causal", "hides each position from itself", causal=lambda n: np.tri(n, k=-1, dtype=bool))
+@encoder_masked.recogniser("mask.whole-source")
+def _masks_the_encoder_of_itself(attention: Attention) -> Iterator[Sign]:
+    if attention.role == "encoder":
+        yield own_mask_sign(attention, attention.places.call, "hides real positions from the encoder.")
 
-causal_flipped = Cause(
-    "causal-flipped",
-    "fault",
-    summary="The causal mask is transposed: a position sees the future and not the past.",
-    help="transpose the mask: rows are queries and columns are keys.",
-    wrong="may_see = torch.ones(L, L, dtype=torch.bool).triu()",
-    right="may_see = torch.ones(L, L, dtype=torch.bool).tril()",
-    defect=True,
-)
-causal_flipped.deviation("causal", "shows a position the future and not the past", causal=lambda n: oracle.causal(n).T)
 
-padding_leaks = Cause(
-    "padding-leaks",
-    "fault",
-    summary="The model has a padding mask, yet padding moves the outputs at real positions.",
-    help="hide padded keys in every attention that reads them.",
-    wrong="out = self.cross_attention(x, memory, memory)",
-    right="out = self.cross_attention(x, memory, memory, source_mask)",
-    defect=True,
-)
-padding_leaks.deviation("cross_attention", "does not hide the memory's padding", cross_mask=np.ones_like)
+@encoder_masked.recogniser("mask.given", before=("causal-sees-future",))
+def _is_given_a_mask_for_order(attention: Attention) -> Iterator[Sign]:
+    breach = Breach(attention)
+    if attention.role == "encoder" and breach.hides_too_much and not breach.masking.sees[0].all():
+        yield breach.sign(attention.places.call, "hides real positions from the encoder.")
 
-no_padding_mask = Cause(
-    "no-padding-mask",
-    "hazard",
-    summary="There is no padding mask, so a padded batch will give other outputs than its sentences alone.",
-    help="hide padded keys before batching sequences of different lengths.",
-    wrong="memory = self.encoder(x)",
-    right="may_see = (tokens != pad)[:, None, None, :]  # (B, 1, 1, L_k)\nmemory = self.encoder(x, may_see)\n",
-)
 
-padding_on_queries = Cause(
-    "padding-on-queries",
-    "hazard",
-    summary="The padding mask hides queries, not keys. Under a causal mask that is harmless, until padding is on "
-    "the left.",
-    help="put the padding mask on the key axis, the last one.",
-    wrong="may_see = (tokens != pad)[:, None, :, None]  # (B, 1, L_q, 1)",
-    right="may_see = (tokens != pad)[:, None, None, :]  # (B, 1, 1, L_k)",
-)
+@unexplained.recogniser("mask.built-in")
+def _hides_a_pattern_of_its_own(attention: Attention) -> Iterator[Sign]:
+    place = attention.masking("open").places.built()
+    yield own_mask_sign(attention, place, "first differs at the mask: it hides a pattern of its own.")
+
+
+@unexplained.recogniser("mask.given")
+def _hides_other_keys(attention: Attention) -> Iterator[Sign]:
+    breach = Breach(attention)
+    says = "first differs at the mask: it hides other keys than it is told to."
+    yield breach.sign(breach.masking.places.applied, says, unless=("causal-missing", "cross-attention-mask"))
+
+
+@unexplained.recogniser("mask.builder")
+def _builds_another_mask(builder: MaskBuilder) -> Iterator[Sign]:
+    yield builder_sign(builder, "builds a mask that is neither causal nor a padding mask.")

@@ -5,12 +5,13 @@ from math import isclose, sqrt
 
 import numpy as np
 
-from attnspec.causes.cause import Cause, Sign
+from attnspec.causes.cause import ANY_FAULT, Cause, Sign
 from attnspec.causes.general import unexplained
 from attnspec.paper import oracle
 from attnspec.paper.oracle import Array
 from attnspec.paper.tolerance import close
 from attnspec.parts.norms import Norm, fit_gain_and_bias, standardised
+from attnspec.subject import Part
 
 
 def _factors(norm: Norm, normalised: Array, output: Array) -> list[float]:
@@ -172,6 +173,11 @@ norm_no_epsilon = Cause(
 @norm_no_epsilon.recogniser("norm.epsilon")
 def _gives_nan(norm: Norm) -> Sign:
     return Sign(norm.place, "gives NaN for a position whose features are all equal.")
+
+
+@norm_no_epsilon.recogniser("function.no-variance")
+def _function_divides_by_zero(function: Part) -> Sign:
+    return Sign(function.place, "is not finite on a vector of zeros.", unless=ANY_FAULT)
 
 
 @unexplained.recogniser("norm.value")

@@ -4,13 +4,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from attnspec.causes.cause import Cause, Sign
+from attnspec.causes.cause import ANY_FAULT, Cause, Sign
 from attnspec.causes.projections import pe_rotary
 from attnspec.paper.tolerance import close
 from attnspec.parts.embeddings import Embedding
 from attnspec.parts.model import Resizable
 from attnspec.result import Picture
-from attnspec.subject import Place
+from attnspec.subject import Part, Place
 
 TABLE_CLAUSES = ("positions.sinusoids", "positions.linear")
 
@@ -130,3 +130,8 @@ def _rotates_embeddings(embedding: Embedding) -> Sign | None:
     if embedding.rotated:
         return pictured(embedding, embedding.place, "turns its embeddings, not its queries and keys, by position.")
     return None
+
+
+@pe_odd_width.recogniser("function.odd-width")
+def _function_needs_an_even_width(function: Part) -> Sign:
+    return Sign(function.place, "fails when d_model is 7.", unless=ANY_FAULT)

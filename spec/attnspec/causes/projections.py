@@ -1,22 +1,48 @@
 """Causes on the way from the inputs to Q, K and V."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
+from math import isclose
 
 import numpy as np
 
-from attnspec.causes.cause import Cause
+from attnspec.causes.cause import Cause, Sign
+from attnspec.causes.general import unexplained
 from attnspec.paper import oracle
 from attnspec.paper.oracle import Array, Weights, relu
+from attnspec.paper.tolerance import close, is_affine
+from attnspec.parts.attention import Attention
+from attnspec.parts.projections import Projection
 
-projection_missing = Cause(
-    "projection-missing",
-    "fault",
-    summary="An attention uses its inputs as Q, K and V, without projecting them.",
-    help="pass each of the three through a linear map of its own, and attend with the results.",
-    wrong="out = attention(x, x, x)",
-    right="out = attention(self.w_q(x), self.w_k(x), self.w_v(x))",
-)
+
+def _unprojected(attention: Attention) -> Iterator[Sign]:
+    missing = [p for p in attention.projections if not p.projected and attention.needs_projections]
+    for p in missing[:1]:
+        how = "and drops the projection that it computes" if p.places.dropped_map else "with no projection"
+        yield Sign(p.places.dropped_map or p.places.map, f"uses its input as {p.name}, {how}.")
+
+
+def _changed(attention: Attention) -> list[Projection]:
+    """Those of Q, K and V that are changed after their map, by something else than a norm or a rotation."""
+    q, k, v = attention.projections
+    is_rotary = q.is_rotated and k.is_rotated
+    odd = [p for p in (q, k) if not (p.is_plain or p.is_normalised or (is_rotary and p.is_linear))]
+    return odd if v.is_plain else [*odd, v]
+
+
+def _misread(attention: Attention) -> Iterator[Sign]:
+    """For the first of Q, K and V that comes from the wrong sequence."""
+    _, k, v = projections = attention.projections
+    for wrong in [p for p in projections if p.reads != p.should_read][:1]:
+        reads = ", ".join(f"{p.name} from {p.reads}" for p in projections)
+        place, product = wrong.places.map, attention.places.product
+        if attention.role == "cross" and wrong.name == "Q" and place.component != product.component:
+            place = product  # a map that lies with the encoder is right to read the memory, and its result is misused
+        # A layer's output that is passed on as the memory no longer looks like one.
+        unless = ("layers-not-chained",) if attention.role == "decoder" and k.reads == v.reads else ()
+        says = f"computes {reads}; {wrong.name} should come from {wrong.should_read}."
+        yield Sign(attention.places.inputs_passed or place, says, unless=unless)
+
 
 qk_norm = Cause(
     "qk-norm",
@@ -27,17 +53,19 @@ qk_norm = Cause(
     right="scores = q @ k.transpose(-2, -1) / math.sqrt(d_k)",
 )
 
-projection_nonlinear = Cause(
-    "projection-nonlinear",
-    "fault",
-    summary="An activation follows one of the attention's projections.",
-    help="remove the activation: the four projections are linear.",
-    wrong="q = F.relu(self.w_q(x))",
-    right="q = self.w_q(x)",
-)
-projection_nonlinear.deviation("heads", "applies ReLU to Q, K and V", project=lambda x, w, b: relu(x @ w + b))
-projection_nonlinear.deviation("heads", "applies tanh to Q, K and V", project=lambda x, w, b: np.tanh(x @ w + b))
-projection_nonlinear.deviation("heads", "applies ReLU after W^O", output=lambda x, w, b: relu(x @ w + b))
+
+@qk_norm.recogniser("heads.projections", alongside=True)
+def _normalises_q_or_k(attention: Attention) -> Iterator[Sign]:
+    for p in attention.projections[:2]:
+        if not p.is_plain and p.is_normalised:
+            yield Sign(p.places.change, "normalises its queries and keys before their product.")
+
+
+@qk_norm.recogniser("attention.scale", "attention.variance")
+def _scales_normalised_vectors(attention: Attention) -> Iterator[Sign]:
+    if attention.other_factor is not None and attention.projections[0].is_normalised:
+        yield Sign(attention.places.scale_set(), "normalises its queries and keys, and has a scale of its own.")
+
 
 pe_rotary = Cause(
     "pe-rotary",
@@ -48,6 +76,14 @@ pe_rotary = Cause(
     right="x = embedded + self.pe[:L]",
 )
 
+
+@pe_rotary.recogniser("heads.projections", alongside=True)
+def _turns_q_and_k(attention: Attention) -> Iterator[Sign]:
+    q, k, _ = attention.projections
+    if q.is_rotated and k.is_rotated and (q.is_linear or q.is_normalised):
+        yield Sign(q.places.change, "turns its queries and keys by their positions.")
+
+
 pe_relative = Cause(
     "pe-relative",
     "variant",
@@ -57,6 +93,41 @@ pe_relative = Cause(
     right="x = embedded + self.pe[:L]",
 )
 
+
+@pe_relative.recogniser("attention.no-bias")
+def _has_a_position_bias(attention: Attention) -> Iterator[Sign]:
+    steps = np.diff(attention.uneven_bias, axis=-1)
+    seen = attention.visible[..., :-1] & attention.visible[..., 1:]
+    both = seen[..., :-1, :-1] & seen[..., 1:, 1:]
+    depends_on_distance = close(steps[..., :-1, :-1][both], steps[..., 1:, 1:][both])
+    if np.isfinite(attention.uneven_bias).all() and (attention.scoring.bias_is_learned or depends_on_distance):
+        yield Sign(attention.places.scores, "adds a position bias to its scores.")
+
+
+@pe_relative.recogniser("attention.scale", "attention.variance", before=("qk-norm",))
+def _scales_for_position_terms(attention: Attention) -> Iterator[Sign]:
+    factor, d_k = attention.other_factor or 0, attention.sizes.d_k
+    if attention.scoring.bias_is_learned and any(isclose(factor, (n * d_k) ** -0.5, rel_tol=1e-4) for n in (2, 3)):
+        says = "adds terms for the positions to its scores, and scales for their number."
+        yield Sign(attention.places.scale_set(), says)
+
+
+projection_missing = Cause(
+    "projection-missing",
+    "fault",
+    summary="An attention uses its inputs as Q, K and V, without projecting them.",
+    help="pass each of the three through a linear map of its own, and attend with the results.",
+    wrong="out = attention(x, x, x)",
+    right="out = attention(self.w_q(x), self.w_k(x), self.w_v(x))",
+)
+
+
+@projection_missing.recogniser("heads.projections")
+def _projects_nothing(attention: Attention) -> Iterator[Sign]:
+    if not any(p.projected for p in attention.projections):
+        yield from _unprojected(attention)
+
+
 cross_attention_wiring = Cause(
     "cross-attention-wiring",
     "fault",
@@ -65,6 +136,16 @@ cross_attention_wiring = Cause(
     wrong="out = self.cross_attention(query=memory, key=memory, value=x)",
     right="out = self.cross_attention(query=x, key=memory, value=memory)",
 )
+
+
+@cross_attention_wiring.recogniser("heads.inputs")
+def _is_handed_the_wrong_sequences(attention: Attention) -> Iterator[Sign]:
+    _, k, v = attention.projections
+    takes_a_memory = attention.role == "cross" or (attention.role == "decoder" and k.reads == v.reads)
+    if takes_a_memory and attention.places.inputs_passed:
+        yield from _misread(attention)
+
+
 WRONG_WIRINGS: dict[str, Callable[[Array, Array, Weights, Weights], oracle.Wiring]] = {
     "attends to the target, not the memory": lambda x, memory, _, w: (x, x, x, w),
     "takes its values from the target": lambda x, memory, _, w: (x, memory, x, w),
@@ -74,6 +155,7 @@ WRONG_WIRINGS: dict[str, Callable[[Array, Array, Weights, Weights], oracle.Wirin
 for says, wiring in WRONG_WIRINGS.items():
     cross_attention_wiring.deviation("cross_attention", says, cross=wiring)
 
+
 qkv_mixed_up = Cause(
     "qkv-mixed-up",
     "fault",
@@ -82,6 +164,20 @@ qkv_mixed_up = Cause(
     wrong="q, k, v = self.w_q(query), self.w_k(key), self.w_k(value)",
     right="q, k, v = self.w_q(query), self.w_k(key), self.w_v(value)",
 )
+
+
+qkv_mixed_up.recogniser("heads.projections")(_unprojected)
+qkv_mixed_up.recogniser("heads.inputs")(_misread)
+
+
+@qkv_mixed_up.recogniser("heads.inputs")
+def _uses_one_matrix_twice(attention: Attention) -> Iterator[Sign]:
+    if attention.twins:
+        first, second = attention.twins
+        if first.weights_named_for == {second.name} and first.places.map != second.places.map:
+            yield Sign(first.places.map, f"computes {first.name} with the weights of {second.name}.")
+        else:
+            yield Sign(second.places.first_own_step, f"computes {second.name} with the weights of {first.name}.")
 
 
 def _with_inputs(order: str, q: Array, k: Array, v: Array, w: Weights) -> oracle.Wiring:
@@ -98,3 +194,37 @@ for order in ("qkk", "qvv", "qqv", "qkq", "kkv", "qqq", "qvk", "kqv"):
     inputs, weights = ", ".join(order), ", ".join(f"w_{used}" for used in order)
     qkv_mixed_up.deviation("inputs", f"makes Q, K and V from the inputs {inputs}", wire=partial(_with_inputs, order))
     qkv_mixed_up.deviation("heads", f"makes Q, K and V with the weights {weights}", wire=partial(_with_weights, order))
+
+projection_nonlinear = Cause(
+    "projection-nonlinear",
+    "fault",
+    summary="An activation follows one of the attention's projections.",
+    help="remove the activation: the four projections are linear.",
+    wrong="q = F.relu(self.w_q(x))",
+    right="q = self.w_q(x)",
+)
+
+
+@projection_nonlinear.recogniser("heads.projections")
+def _bends_q_k_or_v(attention: Attention) -> Iterator[Sign]:
+    for p in _changed(attention)[:1]:
+        if not p.is_linear:
+            yield Sign(p.places.change, f"passes {p.name} through a function that is not linear.")
+
+
+@projection_nonlinear.recogniser("heads.output", before=("output-projection-missing",))
+def _bends_its_output(attention: Attention) -> Iterator[Sign]:
+    heads = attention.heads
+    if not is_affine(lambda flat: attention.joining.run(flat.reshape(heads.shape)), heads.size):
+        yield Sign(attention.places.output, "passes its output through a function that is not linear.")
+
+
+projection_nonlinear.deviation("heads", "applies ReLU to Q, K and V", project=lambda x, w, b: relu(x @ w + b))
+projection_nonlinear.deviation("heads", "applies tanh to Q, K and V", project=lambda x, w, b: np.tanh(x @ w + b))
+projection_nonlinear.deviation("heads", "applies ReLU after W^O", output=lambda x, w, b: relu(x @ w + b))
+
+
+@unexplained.recogniser("heads.projections")
+def _changes_a_projection(attention: Attention) -> Iterator[Sign]:
+    for p in _changed(attention)[:1]:
+        yield Sign(p.places.change, f"first differs at the projections: {p.name} is changed after its map.")

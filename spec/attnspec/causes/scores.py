@@ -1,15 +1,33 @@
 """Causes in the scale and the softmax."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
-from math import sqrt
+from math import isclose, sqrt
 
-from attnspec.causes.cause import Cause
+import numpy as np
+
+from attnspec.causes.cause import ANY_FAULT, Cause, Sign
 from attnspec.causes.deviations import open_softmax
+from attnspec.causes.general import unexplained
 from attnspec.paper import oracle
 from attnspec.paper.oracle import Array
+from attnspec.paper.tolerance import close
+from attnspec.parts.attention import Attention
+from attnspec.subject import Part
 
 PAPERS = "the paper divides the scores by √d_k"
+
+
+SCALE = ("attention.scale", "attention.variance")
+
+
+def _papers_divisor(attention: Attention) -> str:
+    return f"the paper divides by √d_k = {sqrt(attention.sizes.d_k):.4g}."
+
+
+def _divides_by(attention: Attention, divisor: float) -> bool:
+    return attention.other_factor is not None and isclose(attention.other_factor * divisor, 1, rel_tol=1e-4)
+
 
 scale_learned = Cause(
     "scale-learned",
@@ -20,6 +38,13 @@ scale_learned = Cause(
     right="scores = q @ k.transpose(-2, -1) / math.sqrt(d_k)",
 )
 
+
+@scale_learned.recogniser(*SCALE)
+def _has_a_learned_factor(attention: Attention) -> Iterator[Sign]:
+    if attention.score_form == "learned multiple":
+        yield Sign(attention.places.scale_set(), "multiplies its scores by a learned factor.")
+
+
 scores_capped = Cause(
     "scores-capped",
     "variant",
@@ -28,6 +53,13 @@ scores_capped = Cause(
     wrong="weights = (cap * torch.tanh(scores / cap)).softmax(dim=-1)",
     right="weights = scores.softmax(dim=-1)",
 )
+
+
+@scores_capped.recogniser(*SCALE, before=("qk-norm", "pe-relative"), alongside=True)
+def _caps_its_scores(attention: Attention) -> Iterator[Sign]:
+    if attention.score_form == "capped":
+        yield Sign(attention.places.scores, "caps its scores with tanh.")
+
 
 scale_missing = Cause(
     "scale-missing",
@@ -39,12 +71,19 @@ scale_missing = Cause(
 )
 
 
+@scale_missing.recogniser(*SCALE)
+def _has_no_factor(attention: Attention) -> Iterator[Sign]:
+    if _divides_by(attention, 1):
+        yield Sign(attention.places.scale, f"does not scale its scores; {_papers_divisor(attention)}")
+
+
 def dividing_by(divisor: Callable[[int, int, int], float]) -> Callable[[Array, Array], Array]:
     """The scores, with another divisor. That is a function of h, L_k and d_k."""
     return lambda q, k: q @ k.swapaxes(-1, -2) / divisor(*k.shape[1:])
 
 
 scale_missing.deviation("attention", f"does not scale its scores; {PAPERS}", scores=dividing_by(lambda h, n, d: 1))
+
 
 scale_d_model = Cause(
     "scale-d-model",
@@ -54,9 +93,21 @@ scale_d_model = Cause(
     wrong="scores = q @ k.transpose(-2, -1) / math.sqrt(d_model)",
     right="scores = q @ k.transpose(-2, -1) / math.sqrt(d_model // h)",
 )
+
+
+@scale_d_model.recogniser(*SCALE)
+def _divides_by_root_d_model(attention: Attention) -> Iterator[Sign]:
+    s = attention.sizes
+    for width in {s.d_model, s.h * s.d_k}:
+        if _divides_by(attention, sqrt(width)):
+            says = f"divides its scores by {sqrt(width):.4g} = √d_model; {_papers_divisor(attention)}"
+            yield Sign(attention.places.scale_set(), says)
+
+
 scale_d_model.deviation(
     "attention", f"divides its scores by √d_model; {PAPERS}", scores=dividing_by(lambda h, n, d: sqrt(h * d))
 )
+
 
 scale_wrong = Cause(
     "scale-wrong",
@@ -66,6 +117,21 @@ scale_wrong = Cause(
     wrong="scores = q @ k.transpose(-2, -1) / d_k",
     right="scores = q @ k.transpose(-2, -1) / math.sqrt(d_k)",
 )
+
+
+@scale_wrong.recogniser(*SCALE)
+def _has_another_factor(attention: Attention) -> Iterator[Sign]:
+    s, factor = attention.sizes, attention.other_factor
+    if factor is None:
+        return
+    roots = {"√d_v": sqrt(s.d_v), "√h": sqrt(s.h), "√L": sqrt(s.L), "√L_k": sqrt(s.S), "1/√d_k": s.d_k**-0.5}
+    others = {"h": s.h, "d_model": s.d_model, "d_k/2": s.d_k / 2, "d_k²": s.d_k**2, "⁴√d_k": s.d_k**0.25}
+    divisors = {"d_k": s.d_k} | roots | others
+    name = next((f" = {name}" for name, divisor in divisors.items() if _divides_by(attention, divisor)), "")
+    says = f"divides its scores by {1 / factor if factor else np.inf:.4g}{name}; {_papers_divisor(attention)}"
+    yield Sign(attention.places.scale_set(), says, unless=("state-mutated",))
+
+
 WRONG_DIVISORS: dict[str, Callable[[int, int, int], float]] = {
     "divides its scores by d_k": lambda h, n, d: d,
     "divides its scores by d_model": lambda h, n, d: h * d,
@@ -93,6 +159,7 @@ scale_wrong.family(
     high=1024,
 )
 
+
 softmax_missing = Cause(
     "softmax-missing",
     "fault",
@@ -101,6 +168,14 @@ softmax_missing = Cause(
     wrong="heads = scores @ v",
     right="heads = scores.softmax(dim=-1) @ v",
 )
+
+
+@softmax_missing.recogniser("attention.softmax")
+def _mixes_by_its_scores(attention: Attention) -> Iterator[Sign]:
+    q, k, seen, scoring = attention.q, attention.k, attention.visible, attention.scoring
+    if not scoring.softmax_steps and close(scoring.run(-2 * q, k)[seen], -2 * scoring.run(q, k)[seen]):
+        yield Sign(attention.places.mix, "multiplies V by its scores, with no softmax.")
+
 
 softmax_axis = Cause(
     "softmax-axis",
@@ -111,10 +186,26 @@ softmax_axis = Cause(
     right="weights = scores.softmax(dim=-1)",
     defect=True,
 )
+
+
+@softmax_axis.recogniser("attention.softmax")
+def _normalises_over_another_axis(attention: Attention) -> Iterator[Sign]:
+    weights, sums = attention.softmax, attention.softmax.sum(-1)
+    axes = [
+        f"the {name}" for name, axis in OTHER_AXES.items() if close(weights, oracle.softmax(attention.logits, axis))
+    ]
+    if attention.scoring.softmax_steps == ["softmax"] and not close(sums, 1):
+        axes.append("another axis than the keys")
+    if axes:
+        measured = f"a query's weights sum to between {np.nanmin(sums):.2f} and {np.nanmax(sums):.2f}, not to 1."
+        yield Sign(attention.places.softmax, f"takes the softmax over {axes[0]}: {measured}")
+
+
 OTHER_AXES = {"queries": 2, "heads": 1, "batch": 0}
 for name, axis in OTHER_AXES.items():
     says = f"takes the softmax over the {name}, not over the keys"
     softmax_axis.deviation("attention", says, softmax=partial(open_softmax, axis=axis))
+
 
 scale_after_softmax = Cause(
     "scale-after-softmax",
@@ -124,12 +215,25 @@ scale_after_softmax = Cause(
     wrong="weights = scores.softmax(dim=-1) / math.sqrt(d_k)",
     right="weights = (scores / math.sqrt(d_k)).softmax(dim=-1)",
     defect=True,
+    explains=("scale-missing",),
 )
+
+
+@scale_after_softmax.recogniser("attention.weights")
+def _scales_its_weights(attention: Attention) -> Iterator[Sign]:
+    seen = attention.visible & (attention.softmax > 1e-6)
+    ratios = attention.weights[seen] / attention.softmax[seen]
+    if ratios.size and close(ratios, float(ratios.mean())):
+        says = f"multiplies its weights by {ratios.mean():.4g} after the softmax, so they no longer sum to 1."
+        yield Sign(attention.places.weights, says)
+
+
 scale_after_softmax.deviation(
     "attention",
     "divides by √d_k after the softmax, not before it",
     attend=lambda q, k, v, mask, steps: steps.softmax(steps.hide(q @ k.swapaxes(-1, -2), mask)) @ v / sqrt(q.shape[-1]),
 )
+
 
 softmax_unstable = Cause(
     "softmax-unstable",
@@ -139,3 +243,42 @@ softmax_unstable = Cause(
     wrong="weights = scores.exp() / scores.exp().sum(-1, keepdim=True)",
     right="weights = scores.softmax(dim=-1)",
 )
+
+
+@softmax_unstable.recogniser("attention.stable")
+def _overflows(attention: Attention) -> Iterator[Sign]:
+    says = "gives NaN once a score passes about 88, since it takes exp without subtracting the maximum."
+    yield Sign(attention.places.softmax, says)
+
+
+@softmax_unstable.recogniser("function.large-scores")
+def _function_overflows(function: Part) -> Sign:
+    return Sign(function.place, "overflows on scores above 1000.", unless=ANY_FAULT)
+
+
+@unexplained.recogniser(*SCALE)
+def _scores_are_no_multiple(attention: Attention) -> Iterator[Sign]:
+    if attention.score_form == "other":
+        yield Sign(attention.places.scores, "first differs at the scores: they are no multiple of QKᵀ.")
+
+
+@unexplained.recogniser("attention.no-bias")
+def _adds_something(attention: Attention) -> Iterator[Sign]:
+    yield Sign(attention.places.scores, "first differs at the scores: something is added to them.")
+
+
+@unexplained.recogniser("attention.softmax", "attention.weights", before=("softmax-axis", "scale-after-softmax"))
+def _has_an_infinite_score(attention: Attention) -> Iterator[Sign]:
+    if np.isposinf(attention.logits).any():
+        says = "first differs at the weights: a score is infinite."
+        yield Sign(attention.places.softmax, says, unless=("mask-fill-positive",))
+
+
+@unexplained.recogniser("attention.softmax")
+def _has_other_weights(attention: Attention) -> Iterator[Sign]:
+    yield Sign(attention.places.softmax, "first differs at the weights: they are not the softmax of the scores.")
+
+
+@unexplained.recogniser("attention.weights")
+def _changes_its_weights(attention: Attention) -> Iterator[Sign]:
+    yield Sign(attention.places.weights, "first differs at the weights: they are changed after the softmax.")

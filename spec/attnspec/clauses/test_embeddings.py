@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from attnspec.diagnose.attention import has_positions
 from attnspec.paper import oracle
 from attnspec.paper.tolerance import assert_close, close
 from attnspec.rules import NotApplicable, clause
@@ -49,7 +48,7 @@ def test_each_stack_gets_positions(embedding):
     """Positions are added at the bottom of each stack."""
     if not (embedding.feeds_stack and embedding.from_tokens):
         raise NotApplicable
-    in_attention = (has_positions(attention) for attention in embedding.attentions)
+    in_attention = (attention.has_positions for attention in embedding.attentions)
     assert embedding.table_varies or embedding.rotated or any(in_attention)
 
 

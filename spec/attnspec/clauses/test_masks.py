@@ -1,123 +1,142 @@
-"""§3.2.3: who sees whom."""
+"""§3.2.3: who sees whom. A grid is (B, h, queries, keys), and True where the query may see the key."""
 
 import numpy as np
 
-from attnspec.diagnose import masks as why
-from attnspec.paper import oracle
+from attnspec.paper.tolerance import assert_close
+from attnspec.parts.masks import NO_WEIGHT
 from attnspec.rules import NotApplicable, clause
 
 
-def over_all_keys(attention):
+def require_a_grid(attention):
     """After a wrong split, which `heads.split` reports, there may be no grid of queries by keys."""
-    if attention.visible.shape[-1] != attention.sizes.S or not (attention.masks_known and attention.softmax_ops):
+    is_whole = attention.visible.shape[-1] == attention.sizes.S
+    if not (is_whole and attention.masks_known and attention.scoring.softmax_steps):
         raise NotApplicable
 
 
-@clause("mask.built-in", paper="3.2.3", why=why.own_pattern)
+def lower_triangle(grid):
+    return np.tril(np.ones_like(grid))
+
+
+def assert_same_grid(observed, expected):
+    assert_close(observed.astype(int), expected.astype(int), "sees")
+
+
+@clause("mask.built-in", paper="3.2.3")
 def test_of_itself_attention_hides_the_future_or_nothing(attention):
     """Unless told otherwise, a query sees every key; or, in a decoder, those up to and including its own position."""
-    over_all_keys(attention)
-    if attention.role in ("encoder", "cross"):
+    require_a_grid(attention)
+    if attention.reads_source:
         raise NotApplicable
-    assert (attention.masking("open").sees == why.built_in(attention)).all()
+    sees = attention.own_mask
+    if not sees.all():
+        assert_same_grid(sees, lower_triangle(sees))
 
 
-@clause("mask.whole-source", paper="3.2.3", why=why.own_pattern)
+@clause("mask.whole-source", paper="3.2.3")
 def test_the_source_is_seen_whole(attention):
     """In the encoder and in cross-attention, every position sees the whole source."""
-    over_all_keys(attention)
-    if attention.role not in ("encoder", "cross"):
+    require_a_grid(attention)
+    if not attention.reads_source:
         raise NotApplicable
-    assert attention.masking("open").sees.all()
+    assert attention.own_mask.all()
 
 
-@clause("mask.causal", paper="3.2.3", why=why.future)
+@clause("mask.causal", paper="3.2.3")
 def test_a_decoder_does_not_see_the_future(attention):
     """A decoder's self-attention is masked, so that a position cannot see the later ones."""
-    over_all_keys(attention)
-    if not why.must_be_causal(attention):
+    require_a_grid(attention)
+    if not attention.must_be_causal:
         raise NotApplicable
     unpadded_sample = attention.masking("masked").sees[0]
     assert not np.triu(unpadded_sample, 1).any()
 
 
-@clause("mask.training", paper="3.2.3", why=why.in_training)
+@clause("mask.training", paper="3.2.3")
 def test_training_hides_what_evaluation_hides(attention):
     """A key that is hidden from a real query in evaluation mode is hidden in training mode too."""
-    over_all_keys(attention)
+    require_a_grid(attention)
     usual = attention.masking("masked")
     if usual.sees.all() or not attention.trains:
         raise NotApplicable
     training = attention.masking_in_training() or usual
-    assert not (training.sees & ~usual.sees).swapaxes(1, 2)[usual.real].any()
+    seen_in_training_alone = training.sees & ~usual.sees
+    assert not seen_in_training_alone.swapaxes(1, 2)[usual.real].any()
 
 
-@clause("mask.given", paper="3.2.3", why=why.given)
+@clause("mask.given", paper="3.2.3")
 def test_a_query_sees_what_its_mask_allows(attention):
     """Each head of each sample sees exactly what the caller's mask and padding allow.
 
     Tried with a causal mask and padding together, padding on either side, and an arbitrary pattern.
     """
-    over_all_keys(attention)
-    if attention.masking("masked").given.all():
+    require_a_grid(attention)
+    if attention.masking("masked").given.all() or attention.own_mask_is_broken:
         raise NotApplicable
-    assert not list(why.disobeyed(attention))
+    for masking in attention.given_maskings:
+        assert_same_grid(masking.sees, attention.should_see(masking))
 
 
-@clause("mask.zero-weight", paper="3.2.3", why=why.hiding)
+@clause("mask.zero-weight", paper="3.2.3")
 def test_a_hidden_key_has_no_weight(attention):
     """Hidden scores become −∞ before the softmax, so their weight is exactly zero and the rest sum to 1."""
-    over_all_keys(attention)
-    if all(attention.masking(scenario).sees.all() for scenario in attention.scenarios):
+    require_a_grid(attention)
+    maskings = [attention.masking(scenario) for scenario in attention.scenarios]
+    if all(masking.sees.all() for masking in maskings):
         raise NotApplicable
-    assert not list(why.leaky(attention))
+    for masking in maskings:
+        assert masking.hidden_weight <= NO_WEIGHT, f"A hidden key has weight {masking.hidden_weight:.2g}."
+        assert masking.lost_weight <= 1e-4, f"A query's weights miss 1 by {masking.lost_weight:.2g}."
 
 
-@clause("mask.padding", source="the authors' code", why=why.no_padding)
+@clause("mask.padding", source="the authors' code")
 def test_a_model_can_be_told_of_padding(attention):
     """Where real positions could see padding, a model that takes tokens has a padding mask."""
-    over_all_keys(attention)
-    if not attention.from_tokens or attention.role == "decoder" or why.must_be_causal(attention):
+    require_a_grid(attention)
+    if not attention.from_tokens or attention.role == "decoder" or attention.must_be_causal:
         raise NotApplicable
     sees = attention.masking("masked").sees
-    assert (
-        attention.padded or not (sees & ~oracle.causal(max(sees.shape[-2:]))[: sees.shape[-2], : sees.shape[-1]]).any()
-    )
+    if (sees & ~lower_triangle(sees)).any():  # padding comes after the real positions
+        assert attention.padded
 
 
-@clause("mask.padded-keys", source="the authors' code", why=why.padded_queries)
+@clause("mask.padded-keys", source="the authors' code")
 def test_padding_is_hidden_as_keys(attention):
     """A padding mask hides keys, not queries."""
-    over_all_keys(attention)
+    require_a_grid(attention)
     masking = attention.masking("masked")
     if not attention.padded or masking.sees[0].all():
         raise NotApplicable
-    assert not masking.hides_padded_queries
+    assert masking.padding_axis == "keys"
 
 
-@clause("mask.empty-row", source="PyTorch", why=why.empty_row)
+@clause("mask.empty-row", source="PyTorch")
 def test_a_query_that_sees_nothing_stays_finite(attention):
     """A query with every key hidden gets finite weights, so that NaN cannot spread from it."""
-    over_all_keys(attention)
+    require_a_grid(attention)
     maskings = [attention.masking(scenario) for scenario in attention.scenarios if scenario != "open"]
-    empty = [m.weights[~m.sees.any(-1)] for m in maskings if (~m.sees.any(-1)).any()]
-    if not empty or not attention.visible.any(-1).all():
+    empty_rows = np.concatenate([masking.weights[~masking.sees.any(-1)] for masking in maskings])
+    if not empty_rows.size or not attention.visible.any(-1).all():
         raise NotApplicable
-    assert np.isfinite(np.concatenate(empty)).all()
+    assert np.isfinite(empty_rows).all()
 
 
-@clause("mask.half", source="PyTorch", why=why.half_overflow)
+@clause("mask.half", source="PyTorch")
 def test_the_fill_fits_in_float16(attention):
     """The number that stands for −∞ can be written in float16."""
-    over_all_keys(attention)
+    require_a_grid(attention)
     fill = attention.masking("masked").fill
     if not fill:
         raise NotApplicable
-    assert fill >= -65504 or fill <= np.finfo(np.float32).min  # the type's own lowest number follows the type
+    follows_the_type = fill <= np.finfo(np.float32).min  # it is −∞, or the lowest number of whatever type is used
+    assert follows_the_type or fill >= float(np.finfo(np.float16).min)
 
 
-@clause("mask.builder", paper="3.2.3", why=why.built)
+@clause("mask.builder", paper="3.2.3")
 def test_a_mask_builder_agrees_with_its_attention(mask_builder):
     """Read as the attention reads it, a built mask is the causal one, a padding mask, or both together."""
-    assert why.is_valid(mask_builder, mask_builder.allows)
-    assert not (mask_builder.has_triangle and mask_builder.allows[0].all())
+    allows, real = mask_builder.allows, mask_builder.keep
+    causal, real_keys = lower_triangle(allows), real[:, None, :]
+    assert any((allows == mask)[real].all() for mask in (causal, real_keys, causal & real_keys))
+    if mask_builder.has_triangle:
+        assert not allows[0].all()

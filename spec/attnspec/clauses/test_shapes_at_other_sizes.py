@@ -4,7 +4,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from attnspec.diagnose.attention import has_papers_scores
 from attnspec.paper import oracle
 from attnspec.paper.tolerance import assert_close
 from attnspec.rules import NotApplicable, clause
@@ -80,7 +79,7 @@ def test_the_table_and_the_values_hold_at_any_size(resizable, drawn):
     s = resizable.at(**drawn)
     for attention in resizable.attentions(s):
         assert observed(attention) == table(s), f"The shapes are {observed(attention)}, but should be {table(s)}."
-        if has_papers_scores(attention):
+        if attention.has_papers_scores:
             x_q, x_k, x_v = attention.inputs
             expected = oracle.multi_head(x_q, x_k, x_v, attention.visible, attention.recover(), s.h)
             assert_close(attention.output, expected, "output", 1e-3)

@@ -6,7 +6,8 @@ from collections.abc import Iterable
 
 from attnspec.causes import causes
 from attnspec.causes.cause import Cause
-from attnspec.report.clause_code import code_of, typical_causes
+from attnspec.causes.engine import causes_of
+from attnspec.report.clause_code import code_of
 from attnspec.report.terminal import show
 from attnspec.report.text import columns
 from attnspec.report.words import LEVELS, examples
@@ -58,5 +59,5 @@ def _cause(cause: Cause) -> str:
 def _clause(clause: Clause) -> str:
     statement = textwrap.fill(clause.statement, 100, initial_indent="  ", subsequent_indent="  ")
     test = f"checked by {clause.module}:\n{_indented(code_of(clause).splitlines())}"
-    typical = map(_cause, typical_causes().get(clause.id, []))
+    typical = map(_cause, causes_of(clause.id))
     return "\n\n".join([f"{clause.id}  [{clause.source}]\n{statement}", test, *typical])

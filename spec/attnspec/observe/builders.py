@@ -6,7 +6,7 @@ from attnspec.observe.observation import Stopped, built
 from attnspec.observe.specimen import Pass, Recipe
 from attnspec.observe.stops import reason
 from attnspec.paper.oracle import Array
-from attnspec.parts.attention import MaskBuilder
+from attnspec.parts.masks import MaskBuilder
 from attnspec.result import Component
 from attnspec.subject import Subject
 from attnspec.trace.errors import Unreadable

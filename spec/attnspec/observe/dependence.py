@@ -6,7 +6,7 @@ from functools import cache, cached_property
 import numpy as np
 import torch
 
-from attnspec.observe.masking import is_padded
+from attnspec.observe.given_masks import is_padded
 from attnspec.observe.observation import Observation, lookups_of_made_ids
 from attnspec.observe.specimen import Pass
 from attnspec.observe.wiring import Wiring

@@ -5,9 +5,10 @@ from torch import nn
 from attnspec.observe.sites import Mix, Site
 from attnspec.trace.errors import Mismatch, Unreadable
 from attnspec.trace.frames import Call, common
-from attnspec.trace.graph import ACTIVATIONS, Graph, is_dense, is_product, on_source_side, settled, upstream
+from attnspec.trace.graph import Graph, is_dense, is_product, on_source_side, settled, upstream
 from attnspec.trace.products import contraction
-from attnspec.trace.tape import MOVES, Node
+from attnspec.trace.tape import Node
+from attnspec.trace.vocabulary import ACTIVATIONS, MOVES
 
 
 def find_sites(graph: Graph, results: list[Node]) -> list[Site]:

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from attnspec.diagnose.attention import distinct_heads, has_papers_scores, is_plain
 from attnspec.observe.observation import Observation
 from attnspec.observe.specimen import Rehearsal
 from attnspec.paper.cases import Sizes
@@ -25,9 +24,9 @@ def observe_kernel(usual: Observation, options: Options) -> Iterator[Part]:
     """Nothing, if the attention is a variant or has a residual folded in: the oracle could not follow it."""
     observation = Observation(usual.recipe, replace(usual.sizes, max_len=LONGEST))
     (attention,), names, sizes = observation.attentions, set(observation.open.tensors), observation.sizes
-    plain = all(is_plain(p) and distinct_heads(p) == attention.sizes.h for p in attention.projections)
+    plain = all(p.is_plain and p.distinct_heads == attention.sizes.h for p in attention.projections)
     folded = observation.wiring.stacks or observation.wiring.norms
-    if not plain or not has_papers_scores(attention) or folded or sizes.B == 1:
+    if not plain or not attention.has_papers_scores or folded or sizes.B == 1:
         return
     masks = ["none"] + ["padding"] * bool(names & {"keep", "source_keep", "lengths", "source_lengths"})
     support = Support(

@@ -5,7 +5,8 @@ from functools import cache, cached_property, partial
 from typing import Any, cast
 
 from attnspec.observe.attention import observe_attention
-from attnspec.observe.masking import asked, is_padded, observe_masking, offered
+from attnspec.observe.given_masks import asked, is_padded, offered
+from attnspec.observe.masking import observe_masking
 from attnspec.observe.scores import Scores
 from attnspec.observe.sites import Site
 from attnspec.observe.specimen import Pass, Recipe, Rehearsal, Specimen
@@ -13,7 +14,8 @@ from attnspec.observe.wiring import Wiring
 from attnspec.paper.cases import VECTORS, Scenario, Sizes
 from attnspec.paper.oracle import causal
 from attnspec.paper.tolerance import same
-from attnspec.parts.attention import Attention, Masking, Role
+from attnspec.parts.attention import Attention, Role
+from attnspec.parts.masks import Masking
 from attnspec.rules import Unchecked
 from attnspec.trace.errors import Unreadable, describe
 from attnspec.trace.graph import array, on_source_side

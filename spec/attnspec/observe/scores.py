@@ -7,9 +7,11 @@ import torch
 
 from attnspec.observe.sites import Site
 from attnspec.paper.oracle import Array
+from attnspec.paper.tolerance import close
 from attnspec.trace.errors import Unreadable
 from attnspec.trace.graph import is_shift
-from attnspec.trace.tape import MOVES, Node
+from attnspec.trace.tape import Node
+from attnspec.trace.vocabulary import MOVES
 
 HIDDEN = -50.0  # a score this far below the others has a weight under 1e-21
 _SOFTMAXES = ("softmax", "log_softmax", "exp")
@@ -18,25 +20,26 @@ _SOFTMAXES = ("softmax", "log_softmax", "exp")
 class Scores:
     def __init__(self, site: Site) -> None:
         self.site = site
-        self.anchors = [node for node in site.path if node.op in _SOFTMAXES]
-        quotients = [node for node in site.path if self._is_quotient(node)]
-        steps = self.anchors + quotients
-        firsts = [n for n in self.anchors if not any(n.follows(m) and n is not m for m in self.anchors)]
+        self.softmaxes = [node for node in site.path if node.op in _SOFTMAXES]
+        self.first_step = (self.softmaxes or site.mixes)[0]  # that takes the finished scores
+        steps = self.softmaxes + [node for node in site.path if self._is_quotient(node)]
+        firsts = [n for n in self.softmaxes if not any(n.follows(m) and n is not m for m in self.softmaxes)]
         lasts = [n for n in steps if not any(m.follows(n) and n is not m for m in steps)]
         self.logits = site.cells([_before_shift(node.live_parents[0]) for node in firsts]) if firsts else site.weights
         self.softmax = site.cells(lasts) if lasts else site.weights
-        self.before = site.graph.between(site.products, self.logits.nodes)
+        self.before = site.graph.between(site.products, self.logits.nodes)  # the steps before the softmax
 
+        # With every q·k at 0 the logits are the bias, and with every q·k at 1 they are the bias and the factor.
         (self.bias,) = site.read(self._products(0), self.logits)
-        ones, self.level = site.read(self._products(1), self.logits, site.weights)
-        if not self.anchors and np.allclose(self.level.sum(-1), 1) and (self.level >= 0).all():
-            raise Unreadable(f"the weights at {site.mixes[0].place.cited} come from no softmax that it knows")
+        at_one, self.level_weights = site.read(self._products(1), self.logits, site.weights)
         with np.errstate(invalid="ignore"):
-            self.factor = np.nan_to_num(ones - self.bias, nan=0, posinf=0, neginf=0)
+            self.factor = np.nan_to_num(at_one - self.bias, nan=0, posinf=0, neginf=0)
+        if not self.softmaxes and close(self.level_weights.sum(-1), 1) and (self.level_weights >= 0).all():
+            raise Unreadable(f"the weights at {site.mixes[0].place.cited} come from no softmax that it knows")
 
     def _is_quotient(self, node: Node) -> bool:
         """Whether it divides the exponentials by something that is made of them."""
-        operands = [parent for parent in node.live_parents if any(map(parent.follows, self.anchors))]
+        operands = [parent for parent in node.live_parents if any(map(parent.follows, self.softmaxes))]
         return len(operands) == {"div": 2, "mul": 2, "normalize": 1}.get(node.op)
 
     def _products(self, value: float) -> dict[Node, torch.Tensor]:
@@ -52,7 +55,7 @@ class Scores:
         return [n for n in steps if (n.op not in MOVES or n.op in ("setitem", "overwrite")) and _has_pattern(n)]
 
     @cached_property
-    def two_valued(self) -> bool:
+    def looks_like_a_mask(self) -> bool:
         """Whether the bias has the look of a mask, and not of a position bias."""
         bias = self.bias[self.bias > HIDDEN]
         learned = any(c.learned for node in self.maskings for c in node.constants)
@@ -62,18 +65,23 @@ class Scores:
     def marked(self) -> Array:
         """The cells that the code singles out before the softmax, whether or not that hides them."""
         bias = self.bias
-        replaced = (self.factor == 0) & (self.factor.any() or not any(map(_levels, self.before)))
+        replaced = (self.factor == 0) & (self.factor.any() or not any(map(_may_cancel, self.before)))
         marked: Array = (bias <= HIDDEN) | (bias >= -HIDDEN) | replaced
-        if self.two_valued and not marked.any():
+        if self.looks_like_a_mask and not marked.any():
             marked = bias != bias[0, 0, -1, 0]  # the last query may always see the first key
-        return marked & ~np.isnan(bias) if self.anchors else bias <= HIDDEN
+        return marked & ~np.isnan(bias) if self.softmaxes else bias <= HIDDEN
 
     @cached_property
     def cleared(self) -> Array:
         """The cells whose weight is taken away after the softmax."""
-        positive = any(node.op != "log_softmax" for node in self.anchors)
-        upset = (self.bias >= -HIDDEN).any(-1, keepdims=True)
-        cleared: Array = (self.level <= (1e-7 if self.two_valued else 0)) & ~self.marked & ~upset & positive
+        weights_are_positive = any(node.op != "log_softmax" for node in self.softmaxes)
+        has_huge_score = (self.bias >= -HIDDEN).any(-1, keepdims=True)
+        cleared: Array = (
+            (self.level_weights <= (1e-7 if self.looks_like_a_mask else 0))
+            & ~self.marked
+            & ~has_huge_score
+            & weights_are_positive
+        )
         return cleared
 
     @cached_property
@@ -86,7 +94,7 @@ class Scores:
         return bool((self.bias[self.marked] <= HIDDEN).all())
 
 
-def _levels(node: Node) -> bool:
+def _may_cancel(node: Node) -> bool:
     """Whether it may give 0 for equal products, with no mask at work."""
     return is_shift(node) or "floor" in node.op
 

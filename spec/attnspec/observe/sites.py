@@ -16,7 +16,6 @@ from attnspec.paper.oracle import Array
 from attnspec.trace.errors import Unreadable
 from attnspec.trace.frames import Call, common
 from attnspec.trace.graph import (
-    ACTIVATIONS,
     Gather,
     Graph,
     dominator,
@@ -28,7 +27,8 @@ from attnspec.trace.graph import (
     upstream,
 )
 from attnspec.trace.products import Contraction, contraction
-from attnspec.trace.tape import MOVES, Node
+from attnspec.trace.tape import Node
+from attnspec.trace.vocabulary import ACTIVATIONS, MOVES
 
 NOWHERE = -1  # the label of a row that belongs to no one position
 
@@ -131,7 +131,7 @@ class Site:
         labels = graph.located[form]
         order = self._order(labels[0][tables[0][1]], square=mixes[0].form.in_left.shape[1] == self.L)
         self.picks = [picks[order] for _, picks in tables]  # (B, h, L) for Q; (B, h, L, keys) for K and V
-        self.labels = [self.place_of(label[picks]) for label, picks in zip(labels, self.picks, strict=True)]
+        self.labels = [self.sample_and_position(label[picks]) for label, picks in zip(labels, self.picks, strict=True)]
         firsts = (self.picks[0], self.picks[1][:, :, 0], self.picks[2][:, :, 0])
         self.rows = [vectors[picks] for vectors, picks in zip(self.vectors, firsts, strict=True)]  # (B, h, length, ·)
         self.weights, self.heads, self._cells = weights[order], heads[order], cells[order]
@@ -166,7 +166,7 @@ class Site:
     def _zeros(self) -> dict[Node, Array]:
         return {node: np.zeros(self.graph.sequence(node).shape) for node in self.sources}
 
-    def place_of(self, label: Array) -> Array:
+    def sample_and_position(self, label: Array) -> Array:
         return np.where(label[..., None] == NOWHERE, NOWHERE, np.stack(np.divmod(label, self._stride), -1))
 
     def spoiled(self, sequence: Array, chosen: Array) -> Array:

@@ -1,11 +1,20 @@
-"""One attention."""
+"""One attention, stage by stage."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import combinations
+from math import isclose
 from typing import Literal
 
+import numpy as np
+
 from attnspec.paper.cases import Scenario, Sizes
+from attnspec.paper.masks import is_window, other_triangle
 from attnspec.paper.oracle import Array, Map, Weights
+from attnspec.paper.tolerance import close
+from attnspec.parts.masks import Masking
+from attnspec.parts.projections import Projection
 from attnspec.result import Stage
 from attnspec.subject import Place
 
@@ -13,90 +22,76 @@ from attnspec.subject import Place
 Role = Literal["alone", "encoder", "decoder", "cross", "stack"]
 
 
+@dataclass
+class AttentionPlaces:
+    call: Place  # where its module is called
+    inputs_passed: Place | None  # that call, if it is what hands over the sequences that Q, K and V read
+    layout: Place  # the product, or the call of the torch layer that holds it
+    top: Place  # the line of the outermost module that leads to it
+    product: Place
+    scale: Place  # the last constant factor, or the product if there is none
+    scale_set: Callable[[], Place]  # where that factor is computed, if it is the only one
+    scores: Place  # the last step that does something else to the scores
+    softmax: Place
+    weights: Place  # the first step that changes them after the softmax
+    mix: Place  # weights · V
+    merge: Place
+    output: Place
+
+
+@dataclass
+class Scoring:
+    """The way from Q and K to the softmax."""
+
+    run: Callable[[Array, Array], Array]  # gives what the softmax gets, less the bias
+    factor: float  # on a small product q·k
+    factor_is_learned: bool
+    bias_is_learned: bool
+    has_tanh: bool
+    softmax_steps: list[str]  # the operations that raise e to the scores: none, a softmax, or an exp
+
+
+@dataclass
+class Joining:
+    """The way from the heads to the output."""
+
+    run: Map  # takes (B, h, L, d_v)
+    any_heads: Array  # random numbers of that shape
+    sources: Array  # the (sample, position) of the heads that each output is made from, (B, L, 2)
+    has_w_o: bool
+
+
 @dataclass(eq=False)
-class Projection:
-    """The way from a sequence to Q, K or V."""
-
-    name: str
-    place: Place
-    parts_at: Place  # where it parts from the ways to the earlier ones
-    named_for: set[str]  # which of Q, K and V its weights' name suggests; this only ever picks a line
-    changed_at: Place
-    split_at: Place
-    passed_at: Place | None  # the call, if that is what hands over the wrong sequence
-    made_at: Callable[[], Place]
-    reads: str  # which sequence: equal names are equal values
-    should_read: str
-    projected: bool
-    dropped_at: Place | None  # if not: a map of its input, in the same module, whose result is left unused
-    after: Map  # all that happens between the linear map and the product, on flat arrays
-    width: int  # of those arrays
-    gain: float  # the constant factor in that
-    positions: Array  # the (sample, position) of each query, (B, h, L, 2), or of its keys, (B, h, L, keys, 2)
-    uniform: Array  # (B, h, length, ·): the vectors, less the bias, when every position holds the same input
-    lengths: Array  # of those vectors, for each query or each of its keys
-    whole: bool  # every head depends on the whole width of the input
-
-
-@dataclass
-class Masking:
-    """What an attention hides in one scenario. The arrays are (B, h, L, keys)."""
-
-    given: Array  # what the caller's masks and padding allow
-    real: Array  # the queries that are no padding, (B, L)
-    sees: Array  # what the code means to let through, whether or not it hides the rest properly
-    weights: Array  # when all scores are equal
-    bias: Array  # what reaches the softmax when all scores are 0
-    how: Literal["none", "fill", "product", "after"]
-    fill: float  # the lowest constant that the code writes into the scores
-    applied_at: Place
-    built_at: Callable[[], Place]
-    padding_at: Place
-    hides_padded_queries: bool  # and not padded keys
-    from_target: bool  # it is made from the main sequence's masks or tokens
-    own_mask_at: Place | None  # where its caller makes a mask that serves no other kind of attention
-    drops_triangle: bool  # the attention makes or holds a causal mask that has no effect
-    spread_at: Place  # where it is repeated for the heads
-    lost: Callable[[Literal["causal", "padding"]], tuple[bool, Place]]  # inside the attention or not, and where
-
-
-@dataclass
 class Attention:
     """One attention in one forward pass, run again on random inputs with nothing hidden by the caller."""
 
     place: Place
-    places: dict[str, Place]  # by stage
+    places: AttentionPlaces
     shapes: list[Stage]
     sizes: Sizes
     role: Role
+    # The stages, as functions.
     projections: tuple[Projection, Projection, Projection]
+    scoring: Scoring
+    joining: Joining
+    run: Callable[[Array, Array, Array], Array]
+    recover: Callable[[], Weights]
+    # The values between them.
     inputs: tuple[Array, Array, Array]
     q: Array  # (B, h, L, d_k), without any constant factor
     k: Array
     v: Array
-    score: Callable[[Array, Array], Array]  # from Q and K to what the softmax gets, less the bias
-    factor: Array  # on each product q·k
-    bias: Array
+    bias: Array  # what is added to the scores
     visible: Array  # the cells that the code does not mask by itself
-    score_ops: set[str]
-    scale_is_learned: bool
-    bias_is_learned: bool
     logits: Array
     softmax: Array
-    softmax_ops: list[str]
     weights: Array
     heads: Array
-    any_heads: Array  # random numbers of that shape
     output: Array
-    run: Callable[[Array, Array, Array], Array]
-    combine: Map  # from the heads, (B, h, L, d_v), to the output
-    merged_from: Array  # the (sample, position) of the heads that each output is made from, (B, L, 2)
-    has_w_o: bool
-    takes_three: bool  # its module is handed three sequences, and has no matrix left over for them
-    recover: Callable[[], Weights]
+    # How it is called.
     masking: Callable[[Scenario], Masking]
     scenarios: tuple[Scenario, ...]
-    behind: Callable[[Place, str], Place]
+    takes_three: bool  # its module is handed three sequences, and has no matrix left over for them
     masks_known: bool = True
     trains: bool = True  # the call also runs in training mode
     meant_causal: bool = False
@@ -107,12 +102,105 @@ class Attention:
     partial: bool = False  # taken out of a model, so its W^O may lie outside
     peers: list["Attention"] = field(default_factory=list, repr=False)  # all of that forward pass
 
+    @property
+    def needs_projections(self) -> bool:
+        """Eq. 1 alone has none. A model may project for its attention, so that is judged when the model is run."""
+        return self.role != "alone" or (not self.partial and any(p.projected for p in self.projections))
 
-@dataclass
-class MaskBuilder:
-    place: Place
-    allows: Array  # (B, L, L), read with the polarity of the attention that it is for
-    keep: Array  # (B, L)
-    joined_at: Place  # the last line that combines two masks
-    has_triangle: bool  # one went into it
-    composite: bool  # it calls other builders
+    @property
+    def twins(self) -> tuple[Projection, Projection] | None:
+        """Two of Q, K and V that are the same function of their input."""
+        return next(((a, b) for a, b in combinations(self.projections, 2) if a.shares_weights_with(b)), None)
+
+    @property
+    def has_every_key(self) -> bool:
+        """Whether each query has a score for each key. After a wrong split it may not."""
+        return bool(self.k.shape[2] == self.visible.shape[3])
+
+    @cached_property
+    def uneven_bias(self) -> Array:
+        """The bias on the visible keys, less each row's greatest. A constant in a row changes no weight."""
+        bias = np.where(self.visible, self.bias, -np.inf)
+        top = bias.max(-1, keepdims=True)
+        return np.where(self.visible, bias - np.where(np.isfinite(top), top, 0), 0)
+
+    @property
+    def is_unbiased(self) -> bool:
+        return bool((np.abs(self.uneven_bias) < 1e-5).all())
+
+    @property
+    def has_positions(self) -> bool:
+        return self.projections[0].is_rotated or not self.is_unbiased
+
+    @property
+    def has_papers_scores(self) -> bool:
+        """No variant is at work between Q and K and the softmax."""
+        if self.scoring.factor_is_learned or self.scoring.has_tanh or self.projections[0].is_normalised:
+            return False
+        return self.is_unbiased
+
+    def _scores_are_a_multiple(self, size: float, tolerance: float = 1e-4) -> bool:
+        """Whether they are the factor times QKᵀ, with queries of this size."""
+        q, seen = size * self.q, self.visible
+        expected = self.scoring.factor * q @ self.k.swapaxes(-1, -2)
+        return close(self.scoring.run(q, self.k)[seen], expected[seen], tolerance)
+
+    @cached_property
+    def score_form(self) -> Literal["learned multiple", "multiple", "capped", "other"]:
+        """What the scores are, as a function of QKᵀ."""
+        if self.scoring.factor_is_learned:
+            return "learned multiple"
+        if self._scores_are_a_multiple(1) and self._scores_are_a_multiple(4):
+            return "multiple"
+        return "capped" if self.scoring.has_tanh and self._scores_are_a_multiple(0.1, 1e-2) else "other"
+
+    @property
+    def other_factor(self) -> float | None:
+        """The constant factor on the scores, if there is one and it is not 1/√d_k."""
+        tolerance = {"multiple": 1e-4, "capped": 2e-3}.get(self.score_form)
+        if tolerance is None or isclose(self.scoring.factor, self.sizes.d_k**-0.5, rel_tol=tolerance):
+            return None
+        return self.scoring.factor
+
+    @property
+    def own_mask(self) -> Array:
+        """What it lets a query see when the caller hides nothing."""
+        return self.masking("open").sees
+
+    @property
+    def reads_source(self) -> bool:
+        return self.role in ("encoder", "cross")
+
+    @property
+    def has_window(self) -> bool:
+        """Whether of itself it shows a position only its neighbours: in an encoder, those on both sides."""
+        if self.role == "cross" or not is_window(self.own_mask):
+            return False
+        return self.role != "encoder" or bool(self.own_mask[..., 0, 1].all())
+
+    @property
+    def own_mask_is_broken(self) -> bool:
+        """Whether it is a wrong triangle, or hides source positions in another way than by an encoder's window."""
+        own = self.own_mask
+        hides_source = self.reads_source and not own.all() and not self.has_window
+        return hides_source or other_triangle(own) is not None
+
+    @cached_property
+    def must_be_causal(self) -> bool:
+        """A decoder under an encoder must; so must a stack that is declared to be, or some of whose layers are."""
+        if self.reads_source:
+            return False
+        if self.meant_causal or (self.role == "decoder" and self.from_tokens):
+            return True
+        masks = (peer.own_mask for peer in self.peers if peer.role == self.role)
+        has_causal_peer = any(not mask.all() and mask[0, 0, -1].all() for mask in masks)
+        return has_causal_peer or self.masking("open").drops_triangle
+
+    @cached_property
+    def given_maskings(self) -> list[Masking]:
+        """The scenarios in which the caller hides something, and every query may see some key."""
+        return [self.masking(scenario) for scenario in self.scenarios if scenario not in ("open", "empty")]
+
+    def should_see(self, masking: Masking) -> Array:
+        """What both the caller and its own mask allow. A padded query may see whatever it does."""
+        return np.where(masking.real[:, None, :, None], masking.given & self.own_mask, masking.sees)

@@ -1,11 +1,7 @@
-"""The code that `explain` shows for a clause: its own test, and the causes that typically break it."""
+"""The code that `explain` shows for a clause: its own test."""
 
 import ast
-import tomllib
-from pathlib import Path
 
-from attnspec.causes import causes
-from attnspec.causes.cause import Cause
 from attnspec.rules import CLAUSES, Clause
 
 
@@ -15,13 +11,3 @@ def code_of(clause: Clause) -> str:
     test = next(n for n in ast.parse(source).body if isinstance(n, ast.FunctionDef) and n.name == clause.test)
     lines, docstring = source.split("\n"), test.body[0]
     return "\n".join(lines[test.lineno - 1 : docstring.lineno - 1] + lines[docstring.end_lineno : test.end_lineno])
-
-
-def typical_causes() -> dict[str, list[Cause]]:
-    """By clause id. A clause that is not listed has none."""
-    table = tomllib.loads(Path(__file__).with_name("typical_causes.toml").read_text("utf-8"))
-    return {
-        f"{topic}.{clause}": [causes()[name] for name in names]
-        for topic, clauses in table.items()
-        for clause, names in clauses.items()
-    }

@@ -1,0 +1,181 @@
+"""Causes in what a decoder sees of the future."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from attnspec.causes.cause import ANY_FAULT, Cause, Sign
+from attnspec.causes.grids import TRIANGLE_CLAUSES, Breach, builder_sign, pictured, wrong_triangle
+from attnspec.causes.kernels import ON_OUTPUTS, kernel_leak
+from attnspec.paper import oracle
+from attnspec.paper.masks import other_triangle
+from attnspec.parts.attention import Attention
+from attnspec.parts.masks import MaskBuilder
+from attnspec.parts.model import NOTHING, Dependence
+
+if TYPE_CHECKING:
+    from attnspec.porting.kernel import Kernel
+
+
+def _open_future(attention: Attention, says: str, unless: tuple[str, ...] = ()) -> Sign:
+    masking = attention.masking("masked")
+    picture = pictured(oracle.causal(attention.sizes.S), masking.sees)
+    return Sign(masking.places.lost("causal").place, says, picture, unless)
+
+
+causal_only_in_training = Cause(
+    "causal-only-in-training",
+    "hazard",
+    summary="The causal mask is applied in training mode alone, so a whole target that is given in evaluation "
+    "mode sees its future.",
+    help="apply the mask in both modes, unless evaluation always gives one token at a time with a cache.",
+    wrong="mask = causal if self.training else None",
+    right="mask = causal",
+)
+
+
+ONLY_IN_TRAINING = "hides the future in training mode, and not in evaluation mode."
+
+
+@causal_only_in_training.recogniser("mask.causal")
+def _is_causal_in_training_alone(attention: Attention) -> Iterator[Sign]:
+    """Code that decodes one token at a time needs no mask then, and may apply it in training alone."""
+    if attention.masking("masked").sees[0].all() and attention.is_causal_in_training():
+        yield _open_future(attention, ONLY_IN_TRAINING)
+
+
+@causal_only_in_training.recogniser("mask.given")
+def _takes_its_mask_in_training_alone(attention: Attention) -> Iterator[Sign]:
+    breach = Breach(attention)
+    could_be_causal = attention.role != "alone" and (attention.own_mask.all() or breach.shows_future)
+    if breach.mask_has_no_effect and could_be_causal and attention.is_causal_in_training():
+        yield breach.sign(breach.loss.place, ONLY_IN_TRAINING)
+
+
+causal_missing = Cause(
+    "causal-missing",
+    "fault",
+    summary="A decoder sees the whole future.",
+    help="pass a lower-triangular mask to the decoder's self-attention.",
+    wrong="out = self.self_attention(x, x, x)",
+    right="may_see = torch.ones(L, L, dtype=torch.bool).tril()\nout = self.self_attention(x, x, x, may_see)\n",
+    defect=True,
+)
+
+
+WHOLE_FUTURE = "lets every position see the whole future."
+
+
+@causal_missing.recogniser("mask.causal")
+def _has_no_causal_mask(attention: Attention) -> Iterator[Sign]:
+    if attention.masking("masked").sees[0].all():
+        yield _open_future(attention, WHOLE_FUTURE, unless=("cross-attention-wiring",))
+
+
+@causal_missing.recogniser("mask.given")
+def _is_not_handed_the_causal_mask(attention: Attention) -> Iterator[Sign]:
+    breach = Breach(attention)
+    if breach.mask_has_no_effect and breach.shows_future:
+        yield breach.sign(breach.loss.place, WHOLE_FUTURE)
+
+
+@causal_missing.recogniser("mask.training")
+def _sees_the_future_in_training(attention: Attention) -> Iterator[Sign]:
+    usual, training = attention.masking("masked"), attention.masking_in_training()
+    if training and (training.sees & ~usual.sees)[0].any():
+        place = training.places.lost("causal").place
+        yield Sign(place, "sees the future in training mode alone.", pictured(usual.sees, training.sees))
+
+
+@causal_missing.recogniser("mask.builder")
+def _builds_a_triangle_in_vain(builder: MaskBuilder) -> Iterator[Sign]:
+    if builder.has_triangle and builder.allows[0].all():
+        sign = builder_sign(builder, "makes a triangle, yet its mask hides no later position.")
+        yield replace(sign, place=builder.joined_at)
+
+
+causal_missing.deviation("causal", "lets every position see the whole future", causal=lambda n: np.ones((n, n), bool))
+
+
+causal_sees_future = Cause(
+    "causal-sees-future",
+    "fault",
+    summary="The causal mask's diagonal is too high, so a position sees later ones.",
+    help="lower the diagonal until position i sees exactly positions 0 to i.",
+    wrong="may_see = torch.ones(L, L, dtype=torch.bool).tril(diagonal=1)",
+    right="may_see = torch.ones(L, L, dtype=torch.bool).tril()",
+    defect=True,
+)
+
+
+@causal_sees_future.recogniser(*TRIANGLE_CLAUSES)
+def _has_too_wide_a_triangle(part: Attention | MaskBuilder) -> Iterator[Sign]:
+    return wrong_triangle(part, "too wide", "lets position i see position i+{ahead}.")
+
+
+@causal_sees_future.recogniser("mask.causal")
+def _sees_some_of_the_future(attention: Attention) -> Iterator[Sign]:
+    masking = attention.masking("masked")
+    sees = masking.sees[0]
+    ahead = max(int(key - query) for query, key in np.argwhere(sees.any(0)))
+    # A wrong triangle, or a mask that is disobeyed, is reported by the clause that it breaks.
+    is_own_pattern = (sees == attention.own_mask[0]).all() and not other_triangle(sees)
+    says = f"lets position i see position i+{ahead}."
+    yield Sign(masking.places.built(), says, pictured(np.tril(sees), sees), () if is_own_pattern else ANY_FAULT)
+
+
+causal_sees_future.deviation("causal", "lets a position see the next one", causal=lambda n: np.tri(n, k=1, dtype=bool))
+
+
+@causal_sees_future.recogniser("model.causal")
+def _looks_ahead_in_training(dependence: Dependence) -> Sign | None:
+    modes = dependence.causal_modes()
+    if [mode for mode in modes if np.triu(dependence.reach("target", mode), 1).max() > NOTHING] == ["training"]:
+        says = "lets a later token move an earlier output in training mode."
+        return Sign(dependence.looks_ahead_in_training_at(), says, unless=ANY_FAULT)
+    return None
+
+
+@causal_sees_future.recogniser(*ON_OUTPUTS)
+def _kernel_sees_a_later_key(kernel: "Kernel") -> Sign | None:
+    return kernel_leak(kernel, "causal")
+
+
+causal_hides_self = Cause(
+    "causal-hides-self",
+    "fault",
+    summary="The causal mask's diagonal is too low, so a position cannot see itself.",
+    help="raise the diagonal until position i sees exactly positions 0 to i.",
+    wrong="hidden = torch.ones(L, L, dtype=torch.bool).triu()",
+    right="hidden = torch.ones(L, L, dtype=torch.bool).triu(diagonal=1)",
+    defect=True,
+)
+
+
+@causal_hides_self.recogniser(*TRIANGLE_CLAUSES)
+def _has_too_narrow_a_triangle(part: Attention | MaskBuilder) -> Iterator[Sign]:
+    return wrong_triangle(part, "too narrow", "hides each position from itself, so the first one sees nothing.")
+
+
+causal_hides_self.deviation("causal", "hides each position from itself", causal=lambda n: np.tri(n, k=-1, dtype=bool))
+
+
+causal_flipped = Cause(
+    "causal-flipped",
+    "fault",
+    summary="The causal mask is transposed: a position sees the future and not the past.",
+    help="transpose the mask: rows are queries and columns are keys.",
+    wrong="may_see = torch.ones(L, L, dtype=torch.bool).triu()",
+    right="may_see = torch.ones(L, L, dtype=torch.bool).tril()",
+    defect=True,
+)
+
+
+@causal_flipped.recogniser(*TRIANGLE_CLAUSES)
+def _has_the_upper_triangle(part: Attention | MaskBuilder) -> Iterator[Sign]:
+    return wrong_triangle(part, "flipped", "lets each position see the later ones and not the earlier.")
+
+
+causal_flipped.deviation("causal", "shows a position the future and not the past", causal=lambda n: oracle.causal(n).T)

@@ -1,0 +1,122 @@
+"""Causes in how padding is hidden."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from attnspec.causes.cause import ANY_FAULT, Cause, Sign
+from attnspec.causes.general import unexplained
+from attnspec.causes.grids import Breach, builder_sign, pictured
+from attnspec.causes.kernels import ON_OUTPUTS, kernel_leak
+from attnspec.parts.attention import Attention
+from attnspec.parts.masks import MaskBuilder
+from attnspec.parts.model import Dependence
+
+if TYPE_CHECKING:
+    from attnspec.porting.kernel import Kernel
+
+padding_leaks = Cause(
+    "padding-leaks",
+    "fault",
+    summary="The model has a padding mask, yet padding moves the outputs at real positions.",
+    help="hide padded keys in every attention that reads them.",
+    wrong="out = self.cross_attention(x, memory, memory)",
+    right="out = self.cross_attention(x, memory, memory, source_mask)",
+    defect=True,
+)
+
+
+SEES_PADDING = "lets real positions see padding, though there is a mask for it."
+
+
+@padding_leaks.recogniser("mask.given")
+def _is_not_handed_the_padding_mask(attention: Attention) -> Iterator[Sign]:
+    breach = Breach(attention)
+    if not breach.mask_has_no_effect:
+        return
+    unless: tuple[str, ...] = ()
+    if attention.role == "decoder" or attention.must_be_causal:  # the causal mask would hide padding on the right
+        unless += ("causal-missing", "causal-sees-future")
+    if any(p.reads != p.should_read for p in attention.projections):
+        unless += ("cross-attention-wiring",)
+    yield breach.sign(breach.loss.place, SEES_PADDING, unless)
+
+
+@padding_leaks.recogniser("mask.given")
+def _hides_only_some_padding(attention: Attention) -> Iterator[Sign]:
+    breach = Breach(attention)
+    masking = breach.masking
+    if not breach.hides_too_much and not breach.shows_future:
+        hides_queries = not masking.sees.any(-1).all()
+        place = masking.places.built() if hides_queries else masking.places.lost("padding").place
+        yield breach.sign(place, SEES_PADDING, unless=("mask-fill-near-zero",))
+
+
+@padding_leaks.recogniser("mask.training")
+def _sees_padding_in_training(attention: Attention) -> Iterator[Sign]:
+    if training := attention.masking_in_training():
+        picture = pictured(attention.masking("masked").sees, training.sees)
+        yield Sign(training.places.lost("padding").place, "sees padding in training mode alone.", picture)
+
+
+@padding_leaks.recogniser("mask.builder")
+def _builds_a_mask_that_shows_padding(builder: MaskBuilder) -> Iterator[Sign]:
+    if builder.allows[0].all() and not builder.allows.all():
+        yield builder_sign(builder, "leaves padding visible to real positions.")
+
+
+padding_leaks.deviation("cross_attention", "does not hide the memory's padding", cross_mask=np.ones_like)
+
+
+@padding_leaks.recogniser("model.finite")
+def _has_nan_only_with_padding(dependence: Dependence) -> Sign | None:
+    if np.isfinite(dependence.real_outputs("open")).all() and not np.isfinite(dependence.real_outputs("masked")).all():
+        says = "gives NaN at real positions of a padded batch."
+        return Sign(dependence.first_nan_at("masked"), says, unless=ANY_FAULT)
+    return None
+
+
+@padding_leaks.recogniser(*ON_OUTPUTS)
+def _kernel_sees_padding(kernel: "Kernel") -> Sign | None:
+    return kernel_leak(kernel, "padding")
+
+
+no_padding_mask = Cause(
+    "no-padding-mask",
+    "hazard",
+    summary="There is no padding mask, so a padded batch will give other outputs than its sentences alone.",
+    help="hide padded keys before batching sequences of different lengths.",
+    wrong="memory = self.encoder(x)",
+    right="may_see = (tokens != pad)[:, None, None, :]  # (B, 1, 1, L_k)\nmemory = self.encoder(x, may_see)\n",
+)
+
+
+@no_padding_mask.recogniser("mask.padding")
+def _cannot_be_told_of_padding(attention: Attention) -> Iterator[Sign]:
+    first = next(peer for peer in attention.peers if not peer.padded)
+    yield Sign(first.places.top, "has no padding mask, so in a padded batch the padding moves real outputs.")
+
+
+padding_on_queries = Cause(
+    "padding-on-queries",
+    "hazard",
+    summary="The padding mask hides queries, not keys. Under a causal mask that is harmless, until padding is on "
+    "the left.",
+    help="put the padding mask on the key axis, the last one.",
+    wrong="may_see = (tokens != pad)[:, None, :, None]  # (B, 1, L_q, 1)",
+    right="may_see = (tokens != pad)[:, None, None, :]  # (B, 1, 1, L_k)",
+)
+
+
+@padding_on_queries.recogniser("mask.padded-keys")
+def _hides_padded_queries(attention: Attention) -> Iterator[Sign]:
+    says = "hides padding as queries and not as keys, which is harmless only when the padding is on the right."
+    yield Sign(attention.masking("masked").places.padding_test, says)
+
+
+@unexplained.recogniser("model.finite")
+def _has_nan(dependence: Dependence) -> Sign | None:
+    if not np.isfinite(dependence.real_outputs("open")).all():
+        return Sign(dependence.first_nan_at("open"), "first gives NaN here.", unless=ANY_FAULT)
+    return None

@@ -1,0 +1,61 @@
+"""Turn diagnoses into findings, one for each mistake."""
+
+import linecache
+from collections.abc import Iterable
+
+from attnspec.causes.cause import ANY_FAULT, Diagnosis
+from attnspec.causes.general import unexplained
+from attnspec.judge import Judgement
+from attnspec.loader import cite
+from attnspec.result import Finding
+from attnspec.rules import Clause
+
+_LEVELS = ("fault", "hazard", "variant")
+_INDEPENDENT_TOPICS = ("gateway", "config")  # their rules do not follow from each other, so each is reported
+
+
+def findings(judgements: Iterable[Judgement]) -> list[Finding]:
+    """Repeats go, and so does whatever another fault explains."""
+    pairs = [(judgement.clause, diagnosis) for judgement in judgements for diagnosis in judgement.diagnoses]
+    faults = [d for _, d in pairs if d.cause.level == "fault" and d.sign.unless != ANY_FAULT]
+    unique: dict[object, Finding] = {}
+    for clause, diagnosis in pairs:
+        if not any(_explains(fault, diagnosis) for fault in faults):
+            found = _finding(clause, diagnosis)
+            unique.setdefault(_identity(clause, found), found)
+    kept = _without_vaguer_twins(list(unique.values()))
+    return sorted(kept, key=lambda f: (_LEVELS.index(f.level), f.file or "", f.cell or 0, f.line or 0))
+
+
+def _explains(fault: Diagnosis, other: Diagnosis) -> bool:
+    if other.sign.unless == ANY_FAULT:
+        return True
+    if other.cause.name in fault.sign.unless:  # or each would hide the other
+        return False
+    return fault.cause.name in other.sign.unless or other.cause.name in fault.cause.explains
+
+
+def _identity(clause: Clause, found: Finding) -> object:
+    """A fault is one mistake on one line. A variant or a hazard is said once for a component."""
+    where = (found.file, found.cell, found.line) if found.level == "fault" and found.line else found.component
+    is_about_its_rule = clause.topic in _INDEPENDENT_TOPICS and clause.statement in found.message
+    return found.cause, where, clause.id if is_about_its_rule else None
+
+
+def _without_vaguer_twins(found: list[Finding]) -> list[Finding]:
+    """Leave out `unexplained` on a line that has a fault with a name."""
+    named = {(f.file, f.cell, f.line) for f in found if f.line and f.level == "fault" and f.cause != unexplained.name}
+    return [f for f in found if f.cause != unexplained.name or (f.file, f.cell, f.line) not in named]
+
+
+def _finding(clause: Clause, diagnosis: Diagnosis) -> Finding:
+    cause, place = diagnosis.cause, diagnosis.sign.place
+    message = f"{place.component} {diagnosis.sign.says}"
+    if diagnosis.flag:
+        message = f"With {diagnosis.flag}, {message}"
+    found = Finding(cause.level, cause.name, clause.id, place.component, None, None, message, cause.help)
+    found.picture = diagnosis.sign.picture
+    if place.file and place.line:
+        found.file, found.cell, found.line = cite(place.file, place.line)
+        found.source = linecache.getline(place.file, place.line).strip() or None
+    return found

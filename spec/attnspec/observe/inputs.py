@@ -1,0 +1,81 @@
+"""Which sequences an attention's Q, K and V read, and which they should."""
+
+from dataclasses import dataclass
+
+from torch import nn
+
+from attnspec.observe.sites import Site
+from attnspec.parts.attention import Role
+from attnspec.subject import Place
+from attnspec.trace.graph import on_source_side
+from attnspec.trace.tape import Node, tensors_in
+
+
+@dataclass
+class Inputs:
+    """Sequences by name, for Q, K and V."""
+
+    reads: list[str]
+    should_read: list[str]
+    passed_at: Place | None = None  # the attention's call, if it reads just what that call hands over
+
+
+def observe_inputs(site: Site, role: Role) -> Inputs:
+    given = [name for name in ("x", "q", "memory", "k", "values", "v") if name in site.graph.tape.inputs]
+    if role == "alone" and len(given) > 1:
+        return Inputs([min(feed.source.roots) for feed in site.feeds], [given[0], given[1], given[-1]])
+
+    names = _Names(site)
+    reads = [names.of(feed.source) for feed in site.feeds]
+    arguments = [names.of(node) for node in _passed_sequences(site)]
+    if len(arguments) < 3 or not _is_only_attention(site):  # then they need not be its q, k and v
+        arguments = []
+    memories = [name for name in (*reads[1:], *arguments) if name.startswith("memory")]
+    recalled = reads[1] if role == "stack" and site.recalls else reads[0]
+    keys = memories[0] if memories else recalled
+    passed_at = site.call.owner().site if sorted(arguments) == sorted(reads) else None
+    return Inputs(reads, [names.of(names.own), keys, keys], passed_at)
+
+
+def takes_three(site: Site) -> bool:
+    """Whether its module is handed three sequences, and uses every matrix that it has."""
+    module = site.call.owner().module
+    matrices = [weight for weight in module.parameters() if weight.dim() > 1] if isinstance(module, nn.Module) else []
+    return len(_passed(site)) > 2 and all(map(site.graph.tape.known, matrices))
+
+
+class _Names:
+    """Equal sequences get one name. One from the other side than the queries' own is a memory."""
+
+    def __init__(self, site: Site) -> None:
+        self.graph = site.graph
+        self.distinct: list[Node] = []
+        sources = [feed.source for feed in site.feeds]
+        targets = [source for source in sources if not on_source_side(source)]
+        self.own = targets[0] if len(targets) == 1 else sources[0]  # the memory may be passed as Q by mistake
+
+    def of(self, node: Node) -> str:
+        if not any(self._is_same(node, other) for other in self.distinct):
+            self.distinct.append(node)
+        number = next(i for i, other in enumerate(self.distinct, 1) if self._is_same(node, other))
+        return f"{'sequence' if on_source_side(node) == on_source_side(self.own) else 'memory'} {number}"
+
+    def _is_same(self, a: Node, b: Node) -> bool:
+        """Q, K and V may each have a norm of their own."""
+        both_normed = {a.op, b.op} <= {"layer_norm", "rms_norm"}
+        return self.graph.equal(a, b) or (both_normed and self.graph.equal(a.live_parents[0], b.live_parents[0]))
+
+
+def _passed(site: Site) -> list[Node]:
+    """The live values among its module's arguments."""
+    known = map(site.graph.tape.known, tensors_in(list(site.call.owner().arguments.values())))
+    return [values[0] for values in known if values and values[0].roots]
+
+
+def _passed_sequences(site: Site) -> list[Node]:
+    return [node for node in _passed(site) if site.graph.axes(node)]
+
+
+def _is_only_attention(site: Site) -> bool:
+    softmaxes = [node for node in site.graph.live if node.op == "softmax" and site.call.owner() in node.call.chain()]
+    return len(softmaxes) <= len(site.mixes)

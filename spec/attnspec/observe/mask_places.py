@@ -1,0 +1,160 @@
+"""The lines that make, apply or lose one attention's mask."""
+
+from functools import cached_property
+
+import torch
+
+from attnspec.observe.given_masks import padding_inputs
+from attnspec.observe.scores import Scores
+from attnspec.observe.specimen import Pass
+from attnspec.parts.masks import Loss, MaskKind, MaskPlaces
+from attnspec.subject import Place
+from attnspec.trace.frames import common
+from attnspec.trace.graph import on_source_side
+from attnspec.trace.origins import origin, triangle_behind
+from attnspec.trace.source import is_optional
+from attnspec.trace.tape import Node, tensors_in
+from attnspec.trace.vocabulary import MOVES
+
+
+class MaskTrail:
+    """`steps` apply the mask to the scores or the weights. `blamed` is the one to cite, if there is any."""
+
+    def __init__(self, run: Pass, scores: Scores, steps: list[Node], blamed: Node) -> None:
+        self.run, self.site, self.scores, self.blamed = run, scores.site, scores, blamed
+        masks = [constant for step in steps for constant in step.constants]
+        constants = (node for node in run.tape.nodes if not node.roots and not node.learned)
+        self.making = [node for node in constants if any(mask.follows(node) for mask in masks)]
+
+    def places(self) -> MaskPlaces:
+        applied = self.blamed.place
+        tests = (node for node in reversed(self.making) if node.op in ("eq", "ne") and node.parents[0].ids)
+        return MaskPlaces(
+            applied=applied,
+            padding_test=next(tests, self.blamed).place,
+            spread=self._last("repeat", "tile", "cat") or self._last("view", "reshape", "getitem", "expand") or applied,
+            made_for_it_alone=self._made_for_it_alone(),
+            built=self._built,
+            fill_set=self._fill_set,
+            lost=self._lost,
+        )
+
+    @property
+    def is_made_from_target(self) -> bool:
+        return any(self.run.tape.inputs.get(name) in self.making for name in ("tokens", "mask", "causal", "keep"))
+
+    @property
+    def pads_queries(self) -> bool:
+        """Whether padding reaches the mask as a column of queries and never as a row of keys."""
+        token_inputs = [node for node in self.run.tape.inputs.values() if node.ids]
+        from_tokens = (node for node in self.making if any(map(node.follows, token_inputs)))
+        vectors = [node.shape[-2:] for node in from_tokens if len(node.shape) > 2 and 1 in node.shape[-2:]]
+        return bool(vectors) and vectors[-1][1] == 1 and vectors[-1][0] > 1
+
+    @property
+    def drops_triangle(self) -> bool:
+        """Whether the code masks these scores with a triangle and drops the result, or makes one and never uses it."""
+        for node in (node for node in self.run.tape.nodes if not self.run.output.follows(node)):
+            if self._reads_scores(node):
+                if any(self._is_mask(constant, "causal") for constant in node.constants):
+                    return True
+            elif node.op in ("tril", "triu") and self._is_mask(node, "causal"):
+                is_returned = any(result.follows(node) for result in self.run.results)
+                return not is_returned and not is_optional(node.place)
+        return False
+
+    def _reads_scores(self, node: Node) -> bool:
+        return bool(node.live_parents) and node.live_parents[0] in (*self.site.products, *self.site.path)
+
+    def _last(self, *ops: str) -> Place | None:
+        return next((node.place for node in reversed(self.making) if node.op in ops and node.place.file), None)
+
+    def _built(self) -> Place:
+        if traced := self._last("tril", "triu", "tril_indices", "triu_indices", "le", "lt", "ge") or self._as_column:
+            return traced
+        stored = [node.place for node in self.making if node.op == "leaf" and node.value.numel() > 1]
+        triangles = filter(None, map(triangle_behind, (*stored, self.blamed.place)))
+        return next(triangles, self._last("eq", "ne") or self.blamed.place)
+
+    def _fill_set(self) -> Place:
+        """A mask that is added has had its fill put in by one of the steps that make it."""
+        fills = [node for node in self.making if node.real and node.op in ("masked_fill", "where", "mul", "setitem")]
+        adds = self.blamed.op in ("add", "sub") and fills and fills[-1].place.file
+        return origin(fills[-1] if adds else self.blamed)
+
+    def _made_for_it_alone(self) -> Place | None:
+        """The line, in a module around a cross-attention, that makes a mask of the target's ids for it alone."""
+        target = self.run.tape.inputs.get("tokens")
+        test = next((node for node in self.making if target and node.op in ("eq", "ne") and node.follows(target)), None)
+        steps = (node for other in self.run.sites if not other.crosses for node in other.path)
+        if not test or any(constant.follows(test) for node in steps for constant in node.constants):
+            return None
+        around = common(test.call, self.site.call)
+        return next((call.site for call in test.call.chain() if call.caller is around), test.place)
+
+    @cached_property
+    def _as_column(self) -> Place | None:
+        """Where the only mask becomes a column. Added to the scores, it shifts whole rows, which a softmax undoes."""
+        maskings, length = self.scores.maskings, self.site.L
+        if [node.op for node in maskings] not in (["add"], ["sub"]) or length == 1:
+            return None
+        given = (node for node in self.making if any(map(node.follows, self.run.tape.inputs.values())))
+        columns = [node for node in given if node.shape[-2:] == (length, 1)]
+        if not any(constant in columns for constant in maskings[0].constants):
+            return None
+        return next((node.place for node in columns if node.place.file), None)
+
+    def _is_mask(self, node: Node, kind: MaskKind) -> bool:
+        if node.roots or node.learned or node.ids or not node.shape:
+            return False
+        if kind == "causal":
+            is_square = node.shape[-2:] == (self.site.S, self.site.S)
+            return is_square and bool((node.value[..., 0, -1] != node.value[..., -1, 0]).all())
+        names = padding_inputs(on_source_side(self.site.feeds[1].source))
+        return any(node.follows(given) for name, given in self.run.tape.inputs.items() if name in names)
+
+    def _lost(self, kind: MaskKind) -> Loss:
+        """Follow a mask that had no effect, to the line that lets go of it."""
+        if place := self._dropped_result() or self._as_column:
+            return Loss(place, inside=True)
+        masks = [node for node in self.run.tape.nodes[: self.site.out.number] if self._is_mask(node, kind)]
+        if place := self._lost_in_the_making(kind, masks):
+            return Loss(place, inside=False)
+        return self._lost_in_a_call(masks) or Loss(self._never_passed(kind), inside=False)
+
+    def _dropped_result(self) -> Place | None:
+        """Where the scores are masked, or those to hide are picked out, and the result goes nowhere."""
+        for node in filter(self._reads_scores, self.run.graph.live):
+            is_used = any(weights.follows(node) for weights in self.site.weights.nodes)
+            is_pick = node.op == "getitem" and any(parent.value.dtype == torch.bool for parent in node.parents)
+            if (node.op in ("masked_fill", "where", "add") and not is_used) or (is_pick and not node.children):
+                return node.place
+        return None
+
+    def _lost_in_the_making(self, kind: MaskKind, masks: list[Node]) -> Place | None:
+        """For an attention that does apply a mask, when none that would do was dropped on the way to it."""
+        joins = [node for node in self.making if len(node.parents) > 1 and any(m in node.parents for m in masks)]
+        if kind == "causal" and joins:
+            return joins[-1].place
+        owner = self.site.call.owner()
+        outside = [n for n in self.making if n.place.file and owner not in n.call.chain() and n.op not in MOVES]
+        is_made_wrongly = not masks if kind == "causal" else any(mask in self.making for mask in masks)
+        return outside[-1].place if outside and is_made_wrongly else None
+
+    def _lost_in_a_call(self, masks: list[Node]) -> Loss | None:
+        """From the softmax outwards: the first call that has the mask, and its line that does not pass the mask on."""
+        softmax, owner = self.scores.first_step, self.site.call.owner()
+        tensors, line = {id(mask.tensor) for mask in masks}, softmax.place
+        for call in softmax.call.chain():
+            if any(id(tensor) in tensors for tensor in tensors_in(list(call.arguments.values()))):
+                return Loss(line, inside=call is owner or call not in owner.chain())
+            if any(common(mask.call, softmax.call) is call for mask in masks if mask.op != "input"):
+                unused = [m for m in masks if m.place.file and not self.run.output.follows(m) and m.call is not call]
+                return Loss(unused[-1].place if unused and self.making else line, inside=False)
+            line = call.site if call.site.file else line
+        return None
+
+    def _never_passed(self, kind: MaskKind) -> Place:
+        owner = self.site.call.owner()
+        takes_a_mask = owner.site.file and any("mask" in name for name in owner.arguments)
+        return owner.site if takes_a_mask and (not self.making or kind == "causal") else self.scores.first_step.place

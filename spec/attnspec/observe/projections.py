@@ -1,0 +1,130 @@
+"""Measure the way from a sequence to an attention's Q, K or V."""
+
+import re
+from math import prod
+
+import numpy as np
+from torch import nn
+
+from attnspec.observe.inputs import Inputs
+from attnspec.observe.members import made_twice
+from attnspec.observe.sites import Site
+from attnspec.paper.oracle import Array, Map
+from attnspec.paper.tolerance import close
+from attnspec.parts.projections import Projection, ProjectionPlaces
+from attnspec.subject import Place
+from attnspec.trace.graph import Gather, is_dense, settled
+from attnspec.trace.tape import Node
+from attnspec.trace.vocabulary import MOVES, RESHAPES
+
+
+def is_scaling(node: Node) -> bool:
+    return node.op in ("mul", "div") and all(constant.value.numel() == 1 for constant in node.constants)
+
+
+def observe_projections(site: Site, inputs: Inputs) -> tuple[Projection, Projection, Projection]:
+    uniform = _under_a_uniform_input(site)
+    first_feature_spoiled = site.fed(lambda zeros: np.where(np.arange(zeros.shape[2]), zeros, np.nan))
+    spoiled = site.read(first_feature_spoiled, *site.rows)
+    q, k, v = (_Way(site, i).projection(inputs, uniform[i], spoiled[i]) for i in range(3))
+    return q, k, v
+
+
+def _under_a_uniform_input(site: Site) -> list[Array]:
+    """Every vector of Q, of K and of V, less its bias, when every position holds the same random input."""
+    width = max(site.graph.sequence(source).shape[2] for source in site.sources)
+    vector = site.graph.random.standard_normal(width)
+    vectors = site.read(site.fed(lambda zeros: zeros + vector[: zeros.shape[2]]), *site.vectors)
+    biases = site.read(site.fed(lambda zeros: zeros), *site.vectors)
+    return [with_bias - bias for with_bias, bias in zip(vectors, biases, strict=True)]
+
+
+class _Way:
+    """The steps from the linear maps to one operand: Q if `index` is 0, K if it is 1, V if it is 2."""
+
+    def __init__(self, site: Site, index: int) -> None:
+        self.site, self.index = site, index
+        self.feed, self.operand = site.feeds[index], site.rows[index]
+        self.starts = [settled(dense) for dense in self.feed.denses] or [self.feed.source]
+        self.steps = site.graph.between(self.starts, self.operand.nodes)
+        self.consumer = site.mixes[0] if index == 2 else site.products[0]
+        self.map = self.feed.denses[0] if self.feed.denses else self.consumer
+        self.width = sum(node.value.numel() for node in self.starts)
+
+    def projection(self, inputs: Inputs, uniform: Array, spoiled: Array) -> Projection:
+        site, index, projected = self.site, self.index, bool(self.feed.denses)
+        after_map = self._after_map()
+        gain = self._gain(after_map) * (_weight_gain(self.map) if projected else 1)
+        picks = site.picks[index]
+        rows = picks if index == 0 else picks[:, :, 0]
+        feeds_another = projected and self.starts[0] in site.sources  # so the spoiled input was put in its place
+        return Projection(
+            name="QKV"[index],
+            places=self._places(),
+            reads=inputs.reads[index],
+            should_read=inputs.should_read[index],
+            projected=projected,
+            weights_named_for=self._weights_named_for(),
+            after_map=after_map,
+            width=self.width,
+            gain=gain,
+            length=site.L if index == 0 else site.S,
+            positions=site.labels[index],
+            uniform=uniform[rows] / (gain or 1),
+            uniform_norms=np.linalg.norm(uniform, axis=-1)[picks],
+            reads_whole_width=bool(np.isnan(spoiled).any(-1).all()) or feeds_another,
+        )
+
+    def _after_map(self) -> Map:
+        results = Gather(self.starts, np.arange(self.width))
+        return lambda numbers: self.site.read(results.scatter(numbers), self.operand)[0]
+
+    def _gain(self, after_map: Map) -> float:
+        """Measured from end to end where the way is linear. Otherwise it is the product of the constant factors."""
+        signs = self.site.graph.random.choice([-1.0, 1.0], self.width)
+        plus, zero, minus = (after_map(factor * signs) for factor in (1, 0, -2))
+        if close(minus - zero, 2 * (zero - plus), 1e-3):
+            return float(np.sqrt(np.mean((plus - zero) ** 2)))
+        scalings = (node for node in self.steps if is_scaling(node) and len(node.live_parents) == 1)
+        by_line = {node.place: _ratio(node, node.live_parents[0]) for node in scalings}  # once for all the heads
+        return prod(by_line.values())
+
+    def _places(self) -> ProjectionPlaces:
+        earlier = [node for other in self.site.rows[: self.index] for node in other.nodes]
+        own = (node for node in (*self.feed.denses, *self.steps) if not any(other.follows(node) for other in earlier))
+        changes = (node for node in self.steps if node.op not in MOVES and not is_scaling(node))
+        before = self.site.graph.between([self.feed.source], self.starts)
+        reshapes = (node for node in (*self.steps, *before) if node.op in RESHAPES)
+        return ProjectionPlaces(
+            map=self.map.place,
+            first_own_step=next(own, self.consumer).place,
+            change=next(changes, self.map).place,
+            split=next(reshapes, self.operand.nodes[0]).place,
+            dropped_map=None if self.feed.denses else self._dropped_map(),
+            built=lambda: made_twice(self.map.call, self.map.place),
+        )
+
+    def _dropped_map(self) -> Place | None:
+        site, graph = self.site, self.site.graph
+        maps = (node for node in graph.live if is_dense(node) and site.call.owner() in node.call.chain())
+        of_its_input = (node for node in maps if graph.equal(node.live_parents[0], self.feed.source))
+        return next(
+            (node.place for node in of_its_input if not site.out.follows(node) and not settled(node).children), None
+        )
+
+    def _weights_named_for(self) -> set[str]:
+        module = self.site.call.owner().module
+        parameters = module.named_parameters(remove_duplicate=False) if isinstance(module, nn.Module) else ()
+        names = " ".join(name for name, tensor in parameters if any(c.tensor is tensor for c in self.map.constants))
+        words = re.findall(r"(?<![a-z])w?([qkv]|quer|key|val)(?:\b|_|y|ies|s|ue)", names.lower())
+        return {word[0].upper() for word in words}
+
+
+def _ratio(after: Node, before: Node) -> float:
+    return float(after.value.norm() / before.value.norm())
+
+
+def _weight_gain(dense: Node) -> float:
+    """A constant by which the weights are multiplied on their way into the map."""
+    scaled = (c for c in dense.constants if c.learned and c.op in ("mul", "div") and len(c.parents) == 1)
+    return next((_ratio(c, c.parents[0]) for c in scaled), 1.0)

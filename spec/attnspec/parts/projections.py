@@ -1,0 +1,104 @@
+"""The way from a sequence to an attention's Q, K or V."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from attnspec.paper.oracle import Array, Map
+from attnspec.paper.tolerance import close, is_affine
+from attnspec.subject import Place
+
+
+@dataclass
+class ProjectionPlaces:
+    map: Place  # the linear map, or the product if there is none
+    first_own_step: Place  # the first that it does not share with the earlier of Q, K and V
+    change: Place  # the first step after the map that is neither a rearrangement nor a constant factor
+    split: Place
+    dropped_map: Place | None  # a map of its input, in the same module, whose result is left unused
+    built: Callable[[], Place]  # where the map's module is put in a second place
+
+
+@dataclass(eq=False)
+class Projection:
+    name: str  # Q, K or V
+    places: ProjectionPlaces
+    reads: str  # which sequence; equal names stand for equal values
+    should_read: str
+    projected: bool  # a linear map is on the way
+    weights_named_for: set[str]  # which of Q, K and V; this only ever picks a line
+    after_map: Map  # all that happens between the linear map and the product, on flat arrays
+    width: int  # of those arrays
+    gain: float  # the constant factor in `after_map`
+    length: int  # of the sequence
+    positions: Array  # the (sample, position) of each query, (B, h, L, 2), or of its keys, (B, h, L, keys, 2)
+    uniform: Array  # (B, h, length, ·): the vectors, less the bias, when every position holds the same input
+    uniform_norms: Array  # of those vectors, for each query or for each of its keys
+    reads_whole_width: bool  # every head depends on every feature of the input
+
+    @cached_property
+    def is_linear(self) -> bool:
+        return is_affine(self.after_map, self.width)
+
+    @cached_property
+    def _image_of_ones(self) -> Array:
+        image: Array = self.after_map(np.ones(self.width)) - self.after_map(np.zeros(self.width))
+        return image
+
+    @cached_property
+    def is_plain(self) -> bool:
+        """Between the linear map and the product there are only rearrangements and a constant factor."""
+        return self.is_linear and close(self._image_of_ones, float(self._image_of_ones.mean()))
+
+    @cached_property
+    def is_rotated(self) -> bool:
+        """Each position's vector is turned by its own angle and keeps its length."""
+        if _is_constant(self.uniform, axis=2) or not _is_constant(np.linalg.norm(self.uniform, axis=-1), axis=2):
+            return False
+        sizes = np.abs(self._image_of_ones)
+        return not close(sizes, sizes.max())  # a rearrangement, right or wrong, would keep every number
+
+    @cached_property
+    def is_normalised(self) -> bool:
+        """The vectors keep their direction and forget their size."""
+        numbers = np.random.default_rng(0).normal(scale=50, size=self.width)
+        usual = self.after_map(numbers)
+        is_saturated = len(np.unique(usual.round(2))) <= 8  # as tanh is, which forgets the size too
+        if is_saturated or not close(usual, self.after_map(3 * numbers), 1e-2):
+            return False
+        return not close(self.after_map(numbers + 25 * (numbers > 0)), usual, 1e-2)
+
+    @cached_property
+    def rows_are_in_place(self) -> bool:
+        """Row i of every head comes from position i of its own sample."""
+        samples, positions = np.meshgrid(np.arange(len(self.positions)), np.arange(self.length), indexing="ij")
+        expected = np.expand_dims(np.stack([samples, positions], -1), (1,) if self.name == "Q" else (1, 2))
+        return self.positions.shape[-2] == self.length and bool((self.positions == expected).all())
+
+    @cached_property
+    def heads_keep_their_weights(self) -> bool:
+        """A head is the same map at every position of every sample, as far as equal inputs can show that."""
+        norms = self.uniform_norms.reshape(*self.uniform.shape[:2], -1)
+        return not self.projected or not self.is_plain or close(norms, np.broadcast_to(norms[:1, :, :1], norms.shape))
+
+    @property
+    def is_split(self) -> bool:
+        return self.rows_are_in_place and self.heads_keep_their_weights
+
+    @property
+    def distinct_heads(self) -> int:
+        vectors = self.uniform[0, :, 0]
+        return sum(not any(close(vector, earlier) for earlier in vectors[:i]) for i, vector in enumerate(vectors))
+
+    def shares_weights_with(self, other: "Projection") -> bool:
+        """Whether one of its heads makes the same of an input as the other's first head does."""
+        mine, theirs = self.uniform.reshape(-1, self.uniform.shape[-1]), other.uniform[0, 0, 0]
+        if not (self.projected and other.projected and mine.shape[1] == len(theirs) > 1 and np.ptp(theirs) > 0):
+            return False
+        return close(mine[np.abs(mine - theirs).max(-1).argmin()], theirs)
+
+
+def _is_constant(values: Array, axis: int) -> bool:
+    return close(values, np.broadcast_to(values.take([0], axis), values.shape))
