@@ -142,6 +142,17 @@ def test_a_causal_mask_does_not_hide_that_the_padding_mask_is_dropped(tmp_path):
     assert reported(program("attention/cached", tmp_path, edits, LAYER)[0], "fault") == []
 
 
+def test_a_bug_of_ours_is_reported_as_ours_and_costs_one_definition(tmp_path, monkeypatch):
+    monkeypatch.setattr("attnspec.account.examiner.run_as_another_network", lambda search: {}["no such key"])
+    pictures = (
+        "class Pictures(nn.Module):\n    def forward(self, x):\n        return F.avg_pool3d(x, 2)[:, :, :, :, 0]\n"
+    )
+    result, _ = program("attention/cached", tmp_path, more=pictures)
+    assert unchecked(result).keys() == {"Pictures"}
+    assert unchecked(result)["Pictures"].startswith("Internal error in attnspec")
+    assert result.clauses["attention.scale"] == "passed"
+
+
 def test_a_clause_with_nothing_to_try_is_not_counted_as_passed():
     clauses = check(PROGRAMS / "attention" / "function_einsum.py").clauses
     assert clauses["attention.scale"] == "passed"
