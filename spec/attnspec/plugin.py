@@ -96,6 +96,11 @@ def _confined(config: pytest.Config, work: Callable[[], T]) -> T:
     gc.enable()
     try:
         return config.stash[THREAD].run(work)
+    except (LoadError, AssertionError):
+        raise
+    except Exception as error:  # the checker reports the errors of the user's code, and raises none of them
+        error.add_note("This is an internal error in attnspec. Please report it.")
+        raise
     finally:
         gc.disable()
 

@@ -75,6 +75,22 @@ def test_imports_run_downward(name):
     assert {other for other in within("attnspec", SPEC[name]) - {name} if DEPTH[other] <= DEPTH[name]} == set()
 
 
+def test_no_module_imports_one_that_imports_it():
+    root = ROOT / "spec"
+    paths = {".".join(p.relative_to(root).with_suffix("").parts): p for p in (root / "attnspec").rglob("*.py")}
+    paths = {name.removesuffix(".__init__"): path for name, path in paths.items()}
+
+    def module(name):
+        return name if name in paths else name.rpartition(".")[0]
+
+    graph = {name: set(map(module, imported(path, root))) & paths.keys() for name, path in paths.items()}
+    assert set(graphlib.TopologicalSorter(graph).static_order()) == paths.keys()
+
+
+def test_the_clauses_import_no_cause():
+    assert "causes" not in within("attnspec", SPEC["clauses"])
+
+
 def test_the_clauses_reach_no_observer_or_binder_even_through_others():
     reached = {"clauses"}
     for layer in LAYERS:

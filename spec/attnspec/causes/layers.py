@@ -10,7 +10,6 @@ import numpy as np
 
 from attnspec.causes.cause import ANY_FAULT, Cause, Sign
 from attnspec.causes.general import unexplained
-from attnspec.causes.projections import cross_attention_wiring
 from attnspec.paper.oracle import Array, Map
 from attnspec.paper.tolerance import close
 from attnspec.parts.embeddings import Embedding
@@ -49,13 +48,13 @@ def _wrong_sums(layer: Layer) -> Iterator[tuple[Sublayer, Residual]]:
             yield sublayer, residual
 
 
-def _is_given_a_wrong_sum(sublayer: Sublayer) -> bool:
+def is_given_a_wrong_sum(sublayer: Sublayer) -> bool:
     """Whether its input is made from x, and its skip is not x either."""
     skip = sublayer.residual.skip if sublayer.residual else None
     return sublayer.input_depends_on_x and skip is not None and not close(skip, sublayer.x)
 
 
-def _wrong_input(sublayer: Sublayer) -> Sign:
+def wrong_input(sublayer: Sublayer) -> Sign:
     says = f"gives its {sublayer.kind} another tensor than the previous sub-layer's result."
     return Sign(
         sublayer.places.call, says, unless=("cross-attention-wiring",) if sublayer.kind == "feed-forward" else ()
@@ -142,7 +141,7 @@ def _adds_another_tensor(layer: Layer) -> Iterator[Sign]:
 
 @residual_wrong_input.recogniser("layer.order", alongside=True)
 def _passes_on_a_wrong_sum(layer: Layer) -> list[Sign]:
-    return [_wrong_input(s) for s in layer.sublayers if not s.reads_x and _is_given_a_wrong_sum(s)]
+    return [wrong_input(s) for s in layer.sublayers if not s.reads_x and is_given_a_wrong_sum(s)]
 
 
 @residual_wrong_input.recogniser("stack.chained", alongside=True)
@@ -291,8 +290,8 @@ layers_not_chained = Cause(
 
 @layers_not_chained.recogniser("layer.order", alongside=True)
 def _skips_a_sub_layer(layer: Layer) -> list[Sign]:
-    misfed = (s for s in layer.sublayers if not s.reads_x and not _is_given_a_wrong_sum(s))
-    return [_wrong_input(sublayer) for sublayer in misfed if sublayer.kind != "cross-attention"]
+    misfed = (s for s in layer.sublayers if not s.reads_x and not is_given_a_wrong_sum(s))
+    return [wrong_input(sublayer) for sublayer in misfed if sublayer.kind != "cross-attention"]
 
 
 @layers_not_chained.recogniser("stack.chained", alongside=True)
@@ -324,12 +323,6 @@ def _drops_out_elsewhere(layer: Layer) -> Sign:
 @dropout_placement.recogniser("dropout.embeddings")
 def _keeps_all_embeddings(embedding: Embedding) -> Sign:
     return Sign(embedding.table_place, "has no dropout on the sum of embeddings and positions.")
-
-
-@cross_attention_wiring.recogniser("layer.order", alongside=True)
-def _takes_other_queries(layer: Layer) -> list[Sign]:
-    misfed = (s for s in layer.sublayers if not s.reads_x and not _is_given_a_wrong_sum(s))
-    return [_wrong_input(sublayer) for sublayer in misfed if sublayer.kind == "cross-attention"]
 
 
 @unexplained.recogniser("layer.order", "layer.residual", "layer.norm", before=("parallel-sublayers", "residual-scaled"))

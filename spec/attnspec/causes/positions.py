@@ -5,7 +5,6 @@ from dataclasses import replace
 import numpy as np
 
 from attnspec.causes.cause import ANY_FAULT, Cause, Sign
-from attnspec.causes.projections import pe_rotary
 from attnspec.paper.tolerance import close
 from attnspec.parts.embeddings import Embedding
 from attnspec.parts.model import Resizable
@@ -123,13 +122,6 @@ pe_odd_width = Cause(
 def _fails_at_odd_width(resizable: Resizable) -> Sign | None:
     failure = resizable.failure(replace(resizable.sizes, d_model=resizable.sizes.d_model + 1))
     return Sign(failure.place, f"fails when d_model is odd: {failure.text}") if failure else None
-
-
-@pe_rotary.recogniser(*TABLE_CLAUSES, before=("embedding-scale-wrong",))
-def _rotates_embeddings(embedding: Embedding) -> Sign | None:
-    if embedding.rotated:
-        return pictured(embedding, embedding.place, "turns its embeddings, not its queries and keys, by position.")
-    return None
 
 
 @pe_odd_width.recogniser("function.odd-width")

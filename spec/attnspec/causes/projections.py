@@ -1,6 +1,6 @@
 """Causes on the way from the inputs to Q, K and V."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from math import isclose
 
@@ -30,7 +30,7 @@ def _changed(attention: Attention) -> list[Projection]:
     return odd if v.is_plain else [*odd, v]
 
 
-def _misread(attention: Attention) -> Iterator[Sign]:
+def misread(attention: Attention) -> Iterator[Sign]:
     """For the first of Q, K and V that comes from the wrong sequence."""
     _, k, v = projections = attention.projections
     for wrong in [p for p in projections if p.reads != p.should_read][:1]:
@@ -65,23 +65,6 @@ def _normalises_q_or_k(attention: Attention) -> Iterator[Sign]:
 def _scales_normalised_vectors(attention: Attention) -> Iterator[Sign]:
     if attention.other_factor is not None and attention.projections[0].is_normalised:
         yield Sign(attention.places.scale_set(), "normalises its queries and keys, and has a scale of its own.")
-
-
-pe_rotary = Cause(
-    "pe-rotary",
-    "variant",
-    summary="Positions rotate the queries and the keys.",
-    help="to match the paper, add sinusoids to the embeddings instead.",
-    wrong="q, k = rotate(q, angles), rotate(k, angles)",
-    right="x = embedded + self.pe[:L]",
-)
-
-
-@pe_rotary.recogniser("heads.projections", alongside=True)
-def _turns_q_and_k(attention: Attention) -> Iterator[Sign]:
-    q, k, _ = attention.projections
-    if q.is_rotated and k.is_rotated and (q.is_linear or q.is_normalised):
-        yield Sign(q.places.change, "turns its queries and keys by their positions.")
 
 
 pe_relative = Cause(
@@ -128,34 +111,6 @@ def _projects_nothing(attention: Attention) -> Iterator[Sign]:
         yield from _unprojected(attention)
 
 
-cross_attention_wiring = Cause(
-    "cross-attention-wiring",
-    "fault",
-    summary="Cross-attention gets the wrong tensors, or is never called.",
-    help="take the queries from the decoder, and the keys and values from the encoder's output.",
-    wrong="out = self.cross_attention(query=memory, key=memory, value=x)",
-    right="out = self.cross_attention(query=x, key=memory, value=memory)",
-)
-
-
-@cross_attention_wiring.recogniser("heads.inputs")
-def _is_handed_the_wrong_sequences(attention: Attention) -> Iterator[Sign]:
-    _, k, v = attention.projections
-    takes_a_memory = attention.role == "cross" or (attention.role == "decoder" and k.reads == v.reads)
-    if takes_a_memory and attention.places.inputs_passed:
-        yield from _misread(attention)
-
-
-WRONG_WIRINGS: dict[str, Callable[[Array, Array, Weights, Weights], oracle.Wiring]] = {
-    "attends to the target, not the memory": lambda x, memory, _, w: (x, x, x, w),
-    "takes its values from the target": lambda x, memory, _, w: (x, memory, x, w),
-    "takes Q and K from the memory": lambda x, memory, _, w: (memory, memory, x, w),
-    "swaps the target and the memory": lambda x, memory, _, w: (memory, x, x, w),
-}
-for says, wiring in WRONG_WIRINGS.items():
-    cross_attention_wiring.deviation("cross_attention", says, cross=wiring)
-
-
 qkv_mixed_up = Cause(
     "qkv-mixed-up",
     "fault",
@@ -167,7 +122,7 @@ qkv_mixed_up = Cause(
 
 
 qkv_mixed_up.recogniser("heads.projections")(_unprojected)
-qkv_mixed_up.recogniser("heads.inputs")(_misread)
+qkv_mixed_up.recogniser("heads.inputs")(misread)
 
 
 @qkv_mixed_up.recogniser("heads.inputs")

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from itertools import combinations, combinations_with_replacement, product
 
 from attnspec.causes.cause import Cause, Sign
-from attnspec.causes.projections import cross_attention_wiring
 from attnspec.parts.layers import Layer, Stack, Sublayer
 
 
@@ -101,19 +100,3 @@ final_norm = Cause(
 @final_norm.recogniser("stack.no-final-norm")
 def _ends_in_a_norm(stack: Stack) -> Sign:
     return Sign(stack.final_norm or stack.place, "has a norm after its last layer.")
-
-
-@cross_attention_wiring.recogniser("stack.cross-attention")
-def _reads_another_memory(stack: Stack) -> list[Sign]:
-    says = "gives its cross-attention something else than the encoder's output."
-    return [Sign(memory.place, says) for memory in stack.memories if not memory.is_encoders_output][:1]
-
-
-@cross_attention_wiring.recogniser("stack.cross-attention")
-def _has_no_cross_attention(stack: Stack) -> Sign:
-    layer = next(layer for layer in stack.layers if all(s.kind != "cross-attention" for s in layer.sublayers))
-    attentions = [sublayer for sublayer in layer.sublayers if sublayer.kind == "self-attention"]
-    # A second self-attention is the one that was meant to read the encoder's output.
-    suspect = attentions[-1] if len(attentions) > 1 else layer.sublayers[-1]
-    says = "never attends to the encoder's output."
-    return Sign(suspect.places.call, says, unless=("qkv-mixed-up", "cross-attention-wiring"))

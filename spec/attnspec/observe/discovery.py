@@ -12,38 +12,61 @@ from attnspec.trace.vocabulary import ACTIVATIONS, MOVES
 
 
 def find_sites(graph: Graph, results: list[Node]) -> list[Site]:
-    for node in (node for node in graph.live if node.op == "sum" and node.live_parents[0].op == "mul"):
-        factors = node.live_parents[0].constants
-        if any(c.learned and c.shape == node.live_parents[0].shape[-2:] for c in factors) and graph.axes(node):
-            raise Unreadable(f"the product at {node.place.cited} is no plain matrix product")
-    mixes: list[Mix] = []
-    every = [node for node in graph.live if is_product(node) and not graph.is_routed(node)]
-    for node in every:
-        form = contraction(node)
-        for oriented in (form, form.swapped()):
-            reached = upstream([oriented.left], lambda n: is_product(n) or is_dense(n))
-            if products := [n for n in reached if is_product(n) and all(n is not mix.node for mix in mixes)]:
-                mixes.append(Mix(node, oriented, products))
-                break
-    used = {node for mix in mixes for node in (mix.node, *mix.products)}
-    # Scores that are computed and dropped belong to no mix either; only a product that is used can hide an attention.
-    stray = (node for node in every if node not in used and any(result.follows(node) for result in results))
-    if hiding := [node for node in stray if not _is_in_head(graph, node, mixes)]:
-        raise Unreadable(f"the product at {hiding[0].place.cited} is not part of softmax(QKᵀ)V")
-
+    _refuse_maps_written_as_sums(graph)
+    mixes = _find_mixes(graph, results)
     sites: list[Site] = []
     while mixes:
-        cone = _cone(graph, [mix.node for mix in mixes if not any(_after(mix, other) for other in mixes)])
-        joined = [node for node in cone if node.follows(mixes[0].node)]
-        heads = [mix for mix in mixes if any(node.follows(mix.node) for node in joined)]
+        heads, joining = _first_attention(graph, mixes)
         mixes = [mix for mix in mixes if all(mix is not head for head in heads)]
         if not mixes and _is_a_pointer(heads[0], sites):
             break
-        sites.append(Site(graph, heads, joined, {dense for site in sites for dense in site.w_o}))
-        _refuse_additions(sites[-1], sites[:-1])
-        _tell_sides_apart(sites[-1], sites[:-1])
-        sites[-1].recalls = _recalls(sites[-1], sites[:-1])
+        site = Site(graph, heads, joining, taken={dense for earlier in sites for dense in earlier.w_o})
+        _refuse_additions(site, sites)
+        _tell_sides_apart(site, sites)
+        site.recalls = _recalls(site, sites)
+        sites.append(site)
     return sites
+
+
+def _refuse_maps_written_as_sums(graph: Graph) -> None:
+    """`(x[..., None, :] * W).sum(-1)` is a linear map that would be taken for a missing one."""
+    for node in graph.live:
+        if node.op == "sum" and (product := node.live_parents[0]).op == "mul" and graph.axes(node):
+            matrices = (c for c in product.constants if c.learned and c.shape == product.shape[-2:])
+            if any(matrices):
+                raise Unreadable(f"the product at {node.place.cited} is no plain matrix product")
+
+
+def _find_mixes(graph: Graph, results: list[Node]) -> list[Mix]:
+    """Each weights · V. Any other product of live values that reaches a result may be an attention in disguise."""
+    products = [node for node in graph.live if is_product(node) and not graph.is_routed(node)]
+    mixes: list[Mix] = []
+    for node in products:
+        if mix := _as_mix(node, earlier={mix.node for mix in mixes}):
+            mixes.append(mix)
+    used = {node for mix in mixes for node in (mix.node, *mix.products)}
+    for node in products:
+        if node not in used and any(r.follows(node) for r in results) and not _is_after_the_layers(graph, node, mixes):
+            raise Unreadable(f"the product at {node.place.cited} is not part of softmax(QKᵀ)V")
+    return mixes
+
+
+def _as_mix(node: Node, earlier: set[Node]) -> Mix | None:
+    """If one of its factors comes from scores, with no linear map on the way."""
+    form = contraction(node)
+    for oriented in (form, form.swapped()):
+        reached = upstream([oriented.left], lambda other: is_product(other) or is_dense(other))
+        if scores := [other for other in reached if is_product(other) and other not in earlier]:
+            return Mix(node, oriented, scores)
+    return None
+
+
+def _first_attention(graph: Graph, mixes: list[Mix]) -> tuple[list[Mix], list[Node]]:
+    """The heads that are joined with the first of these, and the steps that join them."""
+    nodes = [mix.node for mix in mixes]
+    side_by_side = [node for node in nodes if not any(node is not other and node.follows(other) for other in nodes)]
+    joining = [node for node in _made_of(graph, side_by_side) if node.follows(nodes[0])]
+    return [mix for mix in mixes if any(node.follows(mix.node) for node in joining)], joining
 
 
 def _is_a_pointer(mix: Mix, earlier: list[Site]) -> bool:
@@ -56,21 +79,39 @@ def _is_a_pointer(mix: Mix, earlier: list[Site]) -> bool:
 
 def _refuse_additions(site: Site, earlier: list[Site]) -> None:
     """Designs that add to Eq. 1, whose stages would be misread as mistakes."""
-    graph, cited, owner = site.graph, site.mixes[0].place.cited, site.mixes[0].call.owner()
+    attention = f"the attention at {site.mixes[0].place.cited}"
+    if _has_learned_keys(site):
+        raise Unreadable(f"{attention} has learned keys or scores beside those of its input")
+    if _shares_with(site, earlier):
+        raise Unreadable(f"{attention} shares its scores or values with an earlier one")
+    if _has_further_maps(site):
+        raise Unreadable(f"{attention} takes Q, K or V through further maps of its own")
+
+
+def _has_learned_keys(site: Site) -> bool:
     operands = [node for vectors in site.vectors for node in vectors.nodes]
-    steps = [*graph.between(site.sources, operands), *site.path]
-    if any(node.op == "cat" and any(constant.learned for constant in node.constants) for node in steps):
-        raise Unreadable(f"the attention at {cited} has learned keys or scores beside those of its input")
+    steps = [*site.graph.between(site.sources, operands), *site.path]
+    return any(node.op == "cat" and any(constant.learned for constant in node.constants) for node in steps)
+
+
+def _shares_with(site: Site, earlier: list[Site]) -> bool:
+    """A cross-attention may share its values, since the memory may be projected once for all layers."""
     theirs = {node for other in earlier for node in (*other.products, *other.feeds[2].denses)}
-    # The memory may be projected once for all layers.
-    if not theirs.isdisjoint(site.products if site.crosses else (*site.products, *site.feeds[2].denses)):
-        raise Unreadable(f"the attention at {cited} shares its scores or values with an earlier one")
+    return not theirs.isdisjoint(site.products if site.crosses else (*site.products, *site.feeds[2].denses))
+
+
+def _has_further_maps(site: Site) -> bool:
+    """Whether its own module has a linear map before a projection, as latent attention does."""
+    if len(site.sources) == 1 or not all(feed.denses for feed in site.feeds):
+        return False
+    owner = site.mixes[0].call.owner()
     weights = {c.tensor.data_ptr() for feed in site.feeds for dense in feed.denses for c in dense.constants}
-    for source in site.sources if len(site.sources) > 1 and all(feed.denses for feed in site.feeds) else ():
+    for source in site.sources:
         maps = [node for node in upstream([source], is_dense) if is_dense(node) and owner in node.call.chain()]
-        own = all(c.tensor.data_ptr() not in weights for node in maps for c in node.constants)
-        if maps and (own or source not in map(settled, maps)) and _is_only_attention(site, owner):
-            raise Unreadable(f"the attention at {cited} takes Q, K or V through further maps of its own")
+        has_other_weights = all(c.tensor.data_ptr() not in weights for node in maps for c in node.constants)
+        if maps and (has_other_weights or source not in map(settled, maps)):
+            return _is_only_attention(site, owner)
+    return False
 
 
 def _is_only_attention(site: Site, owner: Call) -> bool:
@@ -79,7 +120,7 @@ def _is_only_attention(site: Site, owner: Call) -> bool:
     return all(node.live_parents and (node.op != "softmax" or node in site.path) for node in inside)
 
 
-def _is_in_head(graph: Graph, product: Node, mixes: list[Mix]) -> bool:
+def _is_after_the_layers(graph: Graph, product: Node, mixes: list[Mix]) -> bool:
     """Whether a product follows the last layer, as pooling or a pointer does.
 
     A layer's attention would be followed by a sequence as wide as those that the other attentions read.
@@ -120,19 +161,23 @@ def _recalls(site: Site, earlier: list[Site]) -> bool:
     return is_next and apart and all(graph.equal(last.sources[0], other) for other in last.sources)
 
 
-def _after(mix: Mix, other: Mix) -> bool:
-    return mix is not other and mix.node.follows(other.node)
-
-
-def _cone(graph: Graph, mixes: list[Node]) -> list[Node]:
-    """What is made of these results alone, by rearranging, adding and at most one dense map."""
-    depth = dict.fromkeys(mixes, 0)
+def _made_of(graph: Graph, mixes: list[Node]) -> list[Node]:
+    """What is made of these results alone, by rearranging, adding and at most one linear map."""
+    maps_so_far = dict.fromkeys(mixes, 0)
     for node in graph.live:
-        if node.live_parents and all(parent in depth for parent in node.live_parents):
-            denses = max(depth[parent] for parent in node.live_parents) + is_dense(node)
-            joins = node.op in ("add", "sum", "mean") and (node.op == "add" or not graph.axes(node.live_parents[0]))
-            scales = node.op in ("mul", "div", "masked_fill", "where") and len(node.live_parents) == 1
-            pools = is_dense(node) and len(node.shape) == 2 and node.shape[0] == graph.sizes.B > 1
-            if denses <= 1 and not pools and (node.op in MOVES | ACTIVATIONS or joins or scales or is_dense(node)):
-                depth[node] = denses
-    return list(depth)
+        if node.live_parents and all(parent in maps_so_far for parent in node.live_parents):
+            maps = max(maps_so_far[parent] for parent in node.live_parents) + is_dense(node)
+            if maps <= 1 and _may_join_heads(graph, node):
+                maps_so_far[node] = maps
+    return list(maps_so_far)
+
+
+def _may_join_heads(graph: Graph, node: Node) -> bool:
+    if is_dense(node):
+        gives_a_vector_for_each_sample = len(node.shape) == 2 and node.shape[0] == graph.sizes.B > 1
+        return not gives_a_vector_for_each_sample
+    if node.op in ("sum", "mean"):  # over the heads, and not over a finished sequence
+        return not graph.axes(node.live_parents[0])
+    if node.op in ("mul", "div", "masked_fill", "where"):
+        return len(node.live_parents) == 1
+    return node.op in MOVES | ACTIVATIONS | {"add"}

@@ -7,38 +7,28 @@ arrives.
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from attnspec.observe.site_ends import find_feeds, find_output
 from attnspec.paper.oracle import Array
 from attnspec.trace.errors import Unreadable
 from attnspec.trace.frames import Call, common
 from attnspec.trace.graph import (
     Gather,
     Graph,
-    dominator,
     is_dense,
-    is_product,
     is_shift,
     on_source_side,
-    settled,
-    upstream,
 )
 from attnspec.trace.products import Contraction, contraction
 from attnspec.trace.tape import Node
-from attnspec.trace.vocabulary import ACTIVATIONS, MOVES
+from attnspec.trace.vocabulary import MOVES
 
 NOWHERE = -1  # the label of a row that belongs to no one position
-
-
-@dataclass
-class Feed:
-    """How Q, K or V comes from a sequence."""
-
-    source: Node
-    denses: list[Node]  # none if it is not projected
 
 
 @dataclass
@@ -51,7 +41,10 @@ class Mix:
 
 
 def positions(coded: Callable[[Array], list[Array]], count: int) -> list[Array]:
-    """Which of `count` positions each result depends on, or NOWHERE. `coded` gets a choice of them to spoil."""
+    """Which of `count` positions each result depends on, or NOWHERE.
+
+    `coded` gets a choice of positions to spoil, and says which results are then spoiled. Each round finds one bit.
+    """
     labels: list[Array] = []
     for bit in range(max(count - 1, 1).bit_length()):
         chosen = np.arange(count) >> bit & 1 == 1
@@ -62,79 +55,97 @@ def positions(coded: Callable[[Array], list[Array]], count: int) -> list[Array]:
     return labels
 
 
-def _without_low_rank_terms(graph: Graph, source: Node, denses: list[Node], operands: list[Node]) -> list[Node]:
-    """Wx + BAx is one linear map. A factor on BAx is part of that map, so factors are measured from Wx alone."""
+class Operand(NamedTuple):
+    """Q, K or V."""
 
-    def sums(maps: list[Node]) -> list[Node]:
-        adds = (node for node in graph.between(maps, operands) if node.op in ("add", "sub"))
-        made_of = {node: {frozenset(filter(p.follows, maps)) for p in node.live_parents} for node in adds}
-        return [node for node, terms in made_of.items() if sum(map(bool, terms)) > 1]
+    vectors: Gather  # every one, as (count, width)
+    picks: Array  # which of them each row has
 
-    if not (found := sums(denses)):
-        return denses
-    direct = [dense for dense in denses if not any(map(is_dense, graph.between([source], dense.live_parents)))]
-    terms = [p for node in found for p in node.live_parents if not any(map(p.follows, direct))]
-    linear = all(
-        is_dense(node) or node.op in MOVES or (node.op in ("mul", "div", "add") and len(node.live_parents) == 1)
-        for node in graph.between([source], terms)
-    )
-    if not direct or sums(direct) or not linear:
-        raise Unreadable(f"the projection at {found[0].place.cited} is a sum of maps that it cannot read as one")
-    return direct
+
+def _as_rows(index: Array) -> Array:
+    return index.reshape(-1, index.shape[2])
+
+
+def _values(mixes: list[Mix]) -> Operand:
+    """The rows in one group of a product all weigh the same vectors."""
+    groups = Gather.of((mix.form.right, mix.form.in_right.swapaxes(1, 2)) for mix in mixes)
+    count, keys, _ = groups.index.shape
+    rows_in_group = [mix.form.in_left.shape[1] for mix in mixes for _ in mix.form.in_left]
+    picks = np.repeat(np.arange(count * keys).reshape(count, keys), rows_in_group, axis=0)
+    return Operand(Gather(groups.nodes, _as_rows(groups.index)), picks)
+
+
+def _left_factors(forms: list[Contraction], cells: Array) -> Operand:
+    """The vectors on the left of these products, and which of them each cell of the scores is made from."""
+    vectors = Gather.of((form.left, _as_rows(form.in_left)) for form in forms)
+    of_cell, first = [], 0
+    for form in forms:
+        groups, rows, _ = form.in_result.shape
+        numbers = np.empty(form.in_result.size, int)
+        numbers[form.in_result] = first + np.arange(groups * rows).reshape(groups, rows, 1)
+        of_cell.append(numbers)
+        first += groups * rows
+    return Operand(vectors, np.concatenate(of_cell)[cells])
 
 
 class Site:
-    """One attention, with all its heads, from the sequences that it reads to the one that it gives."""
+    """One attention, with all its heads, from the sequences that it reads to the one that it gives.
 
-    def __init__(self, graph: Graph, mixes: list[Mix], cone: list[Node], taken: set[Node]) -> None:
+    A *row* is one query of one head. The code may keep its rows in any order, and in any number of tensors.
+    """
+
+    def __init__(self, graph: Graph, mixes: list[Mix], joining: list[Node], taken: set[Node]) -> None:
+        """`joining` is what is made of the heads alone. `taken` are the maps that are an earlier attention's W^O."""
         self.graph = graph
-        self.recalls = False  # set by `find_sites`, which knows the attentions before it
+        self.recalls = False  # it has its stack's own input for a memory; set by `find_sites`
         self.mixes = [mix.node for mix in mixes]
         self.products = list(dict.fromkeys(node for mix in mixes for node in mix.products))
-        self.w_o = [node for node in cone if is_dense(node)]
-        self.out = self._result(cone)
+        self.w_o = [node for node in joining if is_dense(node)]
+        self.out = find_output(graph, self.mixes, joining)
 
-        # One row for each query of each head, in the order of the code.
-        weights = Gather.of((m.form.left, m.form.in_left.reshape(-1, m.form.in_left.shape[2])) for m in mixes)
-        heads = Gather.of((m.node, m.form.in_result.reshape(-1, m.form.in_result.shape[2])) for m in mixes)
-        groups = Gather.of((m.form.right, m.form.in_right.swapaxes(1, 2)) for m in mixes)
-        count, keys, width = groups.index.shape
-        rows_in_group = [m.form.in_left.shape[1] for m in mixes for _ in m.form.in_left]
-        values = np.repeat(np.arange(count * keys).reshape(count, keys), rows_in_group, axis=0)
-        self.path = graph.between(self.products, weights.nodes)
+        weights = Gather.of((mix.form.left, _as_rows(mix.form.in_left)) for mix in mixes)
+        heads = Gather.of((mix.node, _as_rows(mix.form.in_result)) for mix in mixes)
+        self.path = graph.between(self.products, weights.nodes)  # from the scores to the weights
         self._carried = graph.carry(self._score_labels(), weights.nodes)
-        if not all(node in self._carried for node in weights.nodes):
-            raise Unreadable(f"the weights at {self.mixes[0].place.cited} cannot be followed back to the scores")
-        cells = weights(torch.tensor(self._carried[node]) for node in weights.nodes).astype(int)
-        # Every vector of Q, of K and of V; and which of them each row has.
-        tables = [*self._operands(cells), (Gather(groups.nodes, groups.index.reshape(-1, width)), values)]
-        self.vectors = [vectors for vectors, _ in tables]
+        cells = self._scores_behind(weights)
+        operands = [*self._queries_and_keys(cells), _values(mixes)]
+        self.vectors = [operand.vectors for operand in operands]
 
-        self.feeds = [self._feed(vectors.nodes, taken) for vectors in self.vectors]
-        self._take_earlier_maps([node for vectors in self.vectors for node in vectors.nodes], taken)
-        self.sources = list(dict.fromkeys(feed.source for feed in self.feeds))
-        self.B, self.L, self.d_model = graph.sequence(self.feeds[0].source).shape
-        self.S = graph.sequence(self.feeds[1].source).shape[1]
-        self._stride = max(graph.sequence(source).shape[1] for source in self.sources)
+        self._find_sources(taken)
         if len(cells) % (self.B * self.L):
             raise Unreadable(f"the attention at {self.mixes[0].place.cited} has no row for some queries")
         self.h = len(cells) // (self.B * self.L)
 
-        ends = [node for vectors in self.vectors for node in vectors.nodes]
-        form = (
-            graph.tape.form(self.sources, ends),
-            *(v.index[:, 0].tobytes() for v in self.vectors),
-            *map(graph.axes, self.sources),
-        )
-        if form not in graph.located:  # every layer and every scenario would give the same answer
-            graph.located[form] = self._locate()
-        labels = graph.located[form]
-        order = self._order(labels[0][tables[0][1]], square=mixes[0].form.in_left.shape[1] == self.L)
-        self.picks = [picks[order] for _, picks in tables]  # (B, h, L) for Q; (B, h, L, keys) for K and V
+        labels = self._vector_labels()
+        order = self._order(labels[0][operands[0].picks], square=mixes[0].form.in_left.shape[1] == self.L)
+        self.picks = [operand.picks[order] for operand in operands]  # (B, h, L) for Q; (B, h, L, keys) for K and V
         self.labels = [self.sample_and_position(label[picks]) for label, picks in zip(labels, self.picks, strict=True)]
         firsts = (self.picks[0], self.picks[1][:, :, 0], self.picks[2][:, :, 0])
         self.rows = [vectors[picks] for vectors, picks in zip(self.vectors, firsts, strict=True)]  # (B, h, length, ·)
         self.weights, self.heads, self._cells = weights[order], heads[order], cells[order]
+
+    def _scores_behind(self, weights: Gather) -> Array:
+        """For each weight, the number of the score that it comes from."""
+        if not all(node in self._carried for node in weights.nodes):
+            raise Unreadable(f"the weights at {self.mixes[0].place.cited} cannot be followed back to the scores")
+        return weights(torch.tensor(self._carried[node]) for node in weights.nodes).astype(int)
+
+    def _find_sources(self, taken: set[Node]) -> None:
+        graph = self.graph
+        self.feeds = find_feeds(graph, [vectors.nodes for vectors in self.vectors], taken, self.mixes[0].place)
+        self.sources = list(dict.fromkeys(feed.source for feed in self.feeds))
+        self.B, self.L, self.d_model = graph.sequence(self.feeds[0].source).shape
+        self.S = graph.sequence(self.feeds[1].source).shape[1]
+        self._stride = max(graph.sequence(source).shape[1] for source in self.sources)
+
+    def _vector_labels(self) -> list[Array]:
+        """The position of each vector of Q, K and V. Layers and scenarios that do the same steps share the answer."""
+        graph, ends = self.graph, [node for vectors in self.vectors for node in vectors.nodes]
+        layout = [vectors.index[:, 0].tobytes() for vectors in self.vectors]
+        steps = (graph.tape.form(self.sources, ends), *layout, *map(graph.axes, self.sources))
+        if steps not in graph.located:
+            graph.located[steps] = self._locate()
+        return graph.located[steps]
 
     @cached_property
     def call(self) -> Call:
@@ -198,82 +209,14 @@ class Site:
         ends = np.cumsum([node.value.numel() for node in self.products])
         return {n: np.arange(end - n.value.numel(), end) for n, end in zip(self.products, ends, strict=True)}
 
-    def _operands(self, cells: Array) -> list[tuple[Gather, Array]]:
-        """Each row's query and keys. The query is the factor that stays the same along the row."""
+    def _queries_and_keys(self, cells: Array) -> tuple[Operand, Operand]:
+        """The query is the factor that stays the same along a row."""
         forms = [contraction(node) for node in self.products]
-        sides = []
-        for oriented in (forms, [form.swapped() for form in forms]):
-            vectors = Gather.of((form.left, form.in_left.reshape(-1, form.in_left.shape[2])) for form in oriented)
-            of_cell, first = [], 0
-            for form in oriented:
-                groups, rows, _ = form.in_result.shape
-                numbers = np.empty(form.in_result.size, int)
-                numbers[form.in_result] = first + np.arange(groups * rows).reshape(groups, rows, 1)
-                of_cell.append(numbers)
-                first += groups * rows
-            sides.append((vectors, np.concatenate(of_cell)[cells]))
-        for (queries, query), (keys, key) in (sides, sides[::-1]):
-            if cells.min() >= 0 and (query == query[:, :1]).all():
-                return [(queries, query[:, 0]), (keys, key)]
+        left, right = _left_factors(forms, cells), _left_factors([form.swapped() for form in forms], cells)
+        for queries, keys in ((left, right), (right, left)):
+            if cells.min() >= 0 and (queries.picks == queries.picks[:, :1]).all():
+                return Operand(queries.vectors, queries.picks[:, 0]), keys
         raise Unreadable(f"the rows of the weights at {self.mixes[0].place.cited} belong to no one query")
-
-    def _feed(self, operands: list[Node], taken: set[Node]) -> Feed:
-        reached = upstream(operands, lambda node: is_dense(node) or is_product(node))
-        denses = reached if all(is_dense(node) and node not in taken for node in reached) else []
-        node = dominator(dense.live_parents[0] for dense in denses) if denses else dominator(operands)
-        if not denses and len(reached) == 1 and reached[0].op == "input":
-            node = reached[0]
-        while node and not self.graph.origin(node):
-            node = dominator(node.live_parents) if node.live_parents else None
-        source = node and self.graph.origin(node)
-        if not source:
-            raise Unreadable(f"the input of the attention at {self.mixes[0].place.cited} is no batch of sequences")
-        return Feed(source, _without_low_rank_terms(self.graph, source, denses, operands))
-
-    def _take_earlier_maps(self, operands: list[Node], taken: set[Node]) -> None:
-        """Two linear maps in a row are one, if the first has its own weights and serves some of Q, K and V."""
-        graph, sources = self.graph, {feed.source for feed in self.feeds}
-        if len(sources) == 1:
-            return
-        inside = set(graph.between(sources, operands))
-        factors = [c for feed in self.feeds for dense in feed.denses for c in dense.constants]
-        own = [leaf for leaf in graph.tape.nodes if leaf.op == "leaf" and any(c.follows(leaf) for c in factors)]
-        for feed in self.feeds:
-            maps = (node for node in (feed.source, *feed.source.live_parents) if is_dense(node) and node not in taken)
-            maps = (node for node in maps if not any(c.follows(weight) for c in node.constants for weight in own))
-            first = next((node for node in maps if settled(node) is feed.source), None)
-            start = first and graph.origin(first.live_parents[0])
-            if first and start and feed.denses and inside.issuperset(feed.source.children):
-                forks = len({*start.children, *first.live_parents[0].children} - {*first.live_parents}) > 1
-                feed.source = start if forks or start.shape == first.shape else feed.source  # else it ends a network
-
-    def _result(self, cone: list[Node]) -> Node:
-        ends = [*self.mixes, *map(settled, self.w_o)]
-        whole = [node for node in cone if all(map(node.follows, ends))]
-        if not self.w_o:  # and not yet just a part of the heads
-            count = sum(mix.value.numel() for mix in self.mixes)
-            whole = [node for node in whole if node.value.numel() == count or node.op not in MOVES] or whole
-        if not whole:
-            raise Unreadable(f"the heads at {self.mixes[0].place.cited} are never joined")
-        out = settled(next((node for node in whole if self.graph.axes(node)), whole[-1]))
-        # What squashes the result still belongs to the attention.
-        node = out
-        while len(node.children) == 1 and (node := node.children[0]).op in MOVES | ACTIVATIONS:
-            out = node if node.op in ACTIVATIONS and self.graph.axes(node) else out
-        out = self.graph.origin(out) or out
-        others = (p for n in out.children if n.op in ("mul", "div") for p in n.live_parents if not p.follows(out))
-        later = () if self.graph.axes(out) else self.graph.between([out], self.graph.live[-1:])
-        # A gate, a softmax that is finished late, or a norm and then W^O.
-        if not self.w_o and (any(others) or any(map(is_dense, later)) or self._is_mapped_late(out)):
-            raise Unreadable(f"the heads at {out.place.cited} go through more than a concatenation and W^O")
-        return out
-
-    def _is_mapped_late(self, out: Node) -> bool:
-        """Whether its module goes on to one square map, with no residual sum on the way."""
-        owner = self.mixes[0].call.owner()
-        maps = [node for node in self.graph.live if is_dense(node) and node.follows(out) and owner in node.call.chain()]
-        alone = all(parent.follows(out) for node in self.graph.between([out], maps) for parent in node.live_parents)
-        return [node.shape for node in maps] == [out.shape] and alone
 
     def _locate(self) -> list[Array]:
         firsts = [vectors[:, 0] for vectors in self.vectors]

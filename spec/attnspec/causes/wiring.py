@@ -1,0 +1,60 @@
+"""A cross-attention that reads the wrong sequences."""
+
+from collections.abc import Callable, Iterator
+
+from attnspec.causes.cause import Cause, Sign
+from attnspec.causes.layers import is_given_a_wrong_sum, wrong_input
+from attnspec.causes.projections import misread
+from attnspec.paper import oracle
+from attnspec.paper.oracle import Array, Weights
+from attnspec.parts.attention import Attention
+from attnspec.parts.layers import Layer, Stack
+
+cross_attention_wiring = Cause(
+    "cross-attention-wiring",
+    "fault",
+    summary="Cross-attention gets the wrong tensors, or is never called.",
+    help="take the queries from the decoder, and the keys and values from the encoder's output.",
+    wrong="out = self.cross_attention(query=memory, key=memory, value=x)",
+    right="out = self.cross_attention(query=x, key=memory, value=memory)",
+)
+
+
+@cross_attention_wiring.recogniser("heads.inputs", before=("qkv-mixed-up",))
+def _is_handed_the_wrong_sequences(attention: Attention) -> Iterator[Sign]:
+    _, k, v = attention.projections
+    takes_a_memory = attention.role == "cross" or (attention.role == "decoder" and k.reads == v.reads)
+    if takes_a_memory and attention.places.inputs_passed:
+        yield from misread(attention)
+
+
+WRONG_WIRINGS: dict[str, Callable[[Array, Array, Weights, Weights], oracle.Wiring]] = {
+    "attends to the target, not the memory": lambda x, memory, _, w: (x, x, x, w),
+    "takes its values from the target": lambda x, memory, _, w: (x, memory, x, w),
+    "takes Q and K from the memory": lambda x, memory, _, w: (memory, memory, x, w),
+    "swaps the target and the memory": lambda x, memory, _, w: (memory, x, x, w),
+}
+for says, wiring in WRONG_WIRINGS.items():
+    cross_attention_wiring.deviation("cross_attention", says, cross=wiring)
+
+
+@cross_attention_wiring.recogniser("layer.order", alongside=True)
+def _takes_other_queries(layer: Layer) -> list[Sign]:
+    misfed = (s for s in layer.sublayers if not s.reads_x and not is_given_a_wrong_sum(s))
+    return [wrong_input(sublayer) for sublayer in misfed if sublayer.kind == "cross-attention"]
+
+
+@cross_attention_wiring.recogniser("stack.cross-attention")
+def _reads_another_memory(stack: Stack) -> list[Sign]:
+    says = "gives its cross-attention something else than the encoder's output."
+    return [Sign(memory.place, says) for memory in stack.memories if not memory.is_encoders_output][:1]
+
+
+@cross_attention_wiring.recogniser("stack.cross-attention")
+def _has_no_cross_attention(stack: Stack) -> Sign:
+    layer = next(layer for layer in stack.layers if all(s.kind != "cross-attention" for s in layer.sublayers))
+    attentions = [sublayer for sublayer in layer.sublayers if sublayer.kind == "self-attention"]
+    # A second self-attention is the one that was meant to read the encoder's output.
+    suspect = attentions[-1] if len(attentions) > 1 else layer.sublayers[-1]
+    says = "never attends to the encoder's output."
+    return Sign(suspect.places.call, says, unless=("qkv-mixed-up", "cross-attention-wiring"))
