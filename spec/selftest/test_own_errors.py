@@ -1,0 +1,21 @@
+"""An error in attnspec's own observers says whose it is, and is neither a fault of the user's nor a pass."""
+
+import pytest
+
+from attnspec.observe import assembly, observation
+from planted import PROGRAMS, check, reported
+
+
+def broken(*args):
+    raise IndexError("a slip")
+
+
+@pytest.mark.parametrize(
+    ("module", "name"), [(observation, "offered"), (assembly, "components_of"), (assembly, "observe_model")]
+)
+def test_an_observers_error_is_reported_as_ours(module, name, monkeypatch):
+    monkeypatch.setattr(module, name, broken)
+    result = check(PROGRAMS / "models" / "feed_forward.py")
+    assert result.verdict == "incomplete" and reported(result, "fault") == []
+    (reason,) = (component.reason for component in result.components if not component.checked)
+    assert reason.startswith("attnspec stopped on an error of its own") and "IndexError: a slip" in reason
