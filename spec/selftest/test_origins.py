@@ -14,7 +14,7 @@ from attnspec.trace.tape import Tape
 
 PROGRAM = """\
 import math, torch
-LOW = -1e-9
+LOW, THETA = -1e-9, 500
 class Inner(torch.nn.Module):
     def __init__(self, heat):
         super().__init__()
@@ -92,15 +92,16 @@ def test_a_triangle_is_found_where_it_was_built(traced, made):
 
 
 @pytest.mark.parametrize(
-    ("rates", "base", "is_papers"),
+    ("rates", "base"),
     [
-        ("1000.0 ** (-steps / d)", "1000.0", False),
-        ("torch.exp(steps * -math.log(10000.0) / d)", "10000.0", True),
-        ("torch.pow(0.0001, steps / d)", "0.0001", True),
-        ("base ** (-steps / d)", "base", True),
+        ("1000.0 ** (-steps / d)", "1000.0"),
+        ("torch.exp(steps * -math.log(10000.0) / d)", "10000.0"),
+        ("torch.pow(0.0001, steps / d)", "0.0001"),
+        ("THETA ** (-steps / d)", "500"),
+        ("base ** (-steps / d)", "base"),
     ],
 )
-def test_the_base_of_a_table_is_told_from_its_length(traced, rates, base, is_papers):
+def test_the_base_of_a_table_is_told_from_its_length(traced, rates, base):
     built = f"steps = torch.arange(d); self.table = torch.sin(torch.arange(10000)[:, None] * {rates})"
     formula = Formula(traced("y = x + self.table[:4]", built).place, None, [])
-    assert (text(formula.exponent), text(formula.base), formula.has_base(10000)) == (rates, base, is_papers)
+    assert (text(formula.exponent), text(formula.base)) == (rates, base)

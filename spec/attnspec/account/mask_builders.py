@@ -22,7 +22,7 @@ from attnspec.paper.cases import Sizes
 from attnspec.paper.masks import is_causal_or_padding, other_triangle
 from attnspec.paper.oracle import Array
 from attnspec.trace.graph import array
-from attnspec.trace.source import parsed
+from attnspec.trace.syntax import parsed
 
 _LENGTH = ["tokens.size(1)", "tokens"]
 _ARGUMENTS = {

@@ -12,7 +12,7 @@ from attnspec.bind.usage import label
 from attnspec.loader import cite, syntax
 from attnspec.result import Stretch, Uncovered
 from attnspec.trace.lines import Lines
-from attnspec.trace.source import parsed
+from attnspec.trace.syntax import parsed
 
 Kind = Literal["loss", "training loop", "decoding loop"]
 # Names of the calls by which a loss or a decoding loop is known.

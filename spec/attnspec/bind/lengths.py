@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from attnspec.bind import names
 from attnspec.bind.slots import Choice
 from attnspec.bind.trials import Guess, numbers_in
-from attnspec.observe.specimen import members
+from attnspec.observe.members import members
 from attnspec.paper.cases import Sizes
 from attnspec.trace.errors import is_refusal
 from attnspec.trace.frames import raised_at

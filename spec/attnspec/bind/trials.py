@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from attnspec.observe.members import members
 from attnspec.observe.sites import Site
-from attnspec.observe.specimen import MOST_PARAMETERS, Pass, Recipe, Specimen, Tour, members
+from attnspec.observe.specimen import MOST_PARAMETERS, Pass, Recipe, Specimen, Tour
 from attnspec.observe.wiring import Wiring
 from attnspec.paper.cases import INPUTS, Scenario, Sizes
 from attnspec.trace.errors import Mismatch, Opaque, Unreadable

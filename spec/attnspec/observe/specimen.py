@@ -14,8 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from attnspec.observe.discovery import find_sites
-from attnspec.observe.members import made_twice as made_twice
-from attnspec.observe.members import members as members
+from attnspec.observe.members import members
 from attnspec.observe.miscalls import missing_return
 from attnspec.observe.padding import padding_of
 from attnspec.observe.sites import Site

@@ -11,13 +11,11 @@ from torch import Tensor, nn
 
 from attnspec.paper.cases import SOURCE_SIDE, Sizes
 from attnspec.paper.oracle import Array
-from attnspec.paper.tolerance import same as same
+from attnspec.paper.tolerance import same
 from attnspec.trace.errors import Mismatch, Unreadable
 from attnspec.trace.frames import Call
 from attnspec.trace.tape import Node, Tape
-from attnspec.trace.vocabulary import ACTIVATIONS as ACTIVATIONS
-from attnspec.trace.vocabulary import MOVES, REARRANGEMENTS
-from attnspec.trace.vocabulary import PRODUCTS as PRODUCTS
+from attnspec.trace.vocabulary import MOVES, PRODUCTS, REARRANGEMENTS
 
 TOTALS = ("sum", "mean")
 

@@ -134,24 +134,15 @@ class Formula:
         """The factor of 2 that is nearest to the power."""
         return nearest(self.exponent, _is_doubling) or self.exponent
 
-    @cached_property
-    def _bases(self) -> list[Written]:
-        """What the power raises, or takes the logarithm of."""
-        powers = matches(self.exponent, lambda node: _base_of(node) is not None)
-        return [power.at(base) for power in powers if (base := _base_of(power.node))]
-
     @property
     def base(self) -> Place:
-        if not self._bases:
-            return self.exponent
-        steps = trail(self._bases[0], through_calls=False)
-        return steps[-1 if isinstance(steps[-1].node, ast.Constant) else 0].place(self.table.component)
-
-    def has_base(self, number: float) -> bool:
-        """Whether the base is written as this number or its reciprocal. Other numbers nearby do not count."""
-        ends = (trail(part)[-1] for base in self._bases for part in base.parts())
-        written = (part.node for end in ends for part in end.parts())
-        return any(isinstance(node, ast.Constant) and node.value in (number, 1 / number) for node in written)
+        """What the power raises, or takes the logarithm of; or the constant that this is a copy of."""
+        for power in matches(self.exponent, _is_power):
+            if base := _base_of(power.node):
+                first, *earlier = trail(power.at(base), through_calls=False)
+                is_a_constant = earlier and isinstance(earlier[-1].node, ast.Constant)
+                return (earlier[-1] if is_a_constant else first).place(self.table.component)
+        return self.exponent
 
 
 def _base_of(node: ast.AST) -> ast.expr | None:

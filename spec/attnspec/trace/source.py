@@ -3,10 +3,8 @@
 import ast
 import inspect
 import linecache
-import re
 import sys
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import lru_cache
 from types import CodeType, FunctionType
 from typing import Any
@@ -14,32 +12,13 @@ from typing import Any
 from torch import nn
 
 from attnspec.subject import Place
-from attnspec.trace.flow import feeding, statements_in
+from attnspec.trace.flow import statements_in
 from attnspec.trace.frames import is_users
-from attnspec.trace.syntax import names_in, span_of
-from attnspec.trace.syntax import parsed as parsed
+from attnspec.trace.syntax import names_in, parsed, span_of
 
 
 def text_at(place: Place) -> str:
     return linecache.getline(place.file or "", place.line or 0)
-
-
-def behind(place: Place, pattern: str) -> Place:
-    """The nearest statement that matches: the one at `place`, or one that gives it a value. Else `place`."""
-    for statement in feeding(place):
-        if re.search(pattern, ast.unparse(statement.node)):
-            span = span_of(statement.node)
-            lines = (
-                n for n in range(span.line, span.end_line + 1) if re.search(pattern, text_at(replace(place, line=n)))
-            )
-            return replace(statement.place(place.component), line=next(lines, span.line))
-    return place
-
-
-def anywhere(place: Place, pattern: str) -> Place:
-    """The file's one statement that matches, if there is just one. Else `place`."""
-    found = [s for s in statements_in(place.file or "") if re.search(pattern, ast.unparse(s.written.node))]
-    return replace(place, line=found[0].lines[0]) if len(found) == 1 else place
 
 
 @lru_cache(maxsize=64)

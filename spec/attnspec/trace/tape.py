@@ -13,9 +13,7 @@ from attnspec.subject import Place
 from attnspec.trace.errors import Unreadable, describe
 from attnspec.trace.frames import Call
 from attnspec.trace.remedies import Lenient
-from attnspec.trace.vocabulary import MOVES as MOVES
-from attnspec.trace.vocabulary import ORDERINGS, PICKS, einsum_name, spelling
-from attnspec.trace.vocabulary import RESHAPES as RESHAPES
+from attnspec.trace.vocabulary import MOVES, ORDERINGS, PICKS, einsum_name, spelling
 from attnspec.trace.writes import addresses, may_write, memory_of, on_a_copy, overwrite
 
 _QUERIES = frozenset({"size", "shape", "dim", "ndim", "dtype", "device", "is_nested", "grad"})  # never recorded
