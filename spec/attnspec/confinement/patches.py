@@ -101,4 +101,4 @@ def namespaces() -> Iterator[dict[str, Any]]:
     """The globals of the loaded modules."""
     for name, module in list(sys.modules.items()):
         if name.partition(".")[0] not in _LEFT_ALONE and issubclass(type(module), ModuleType):
-            yield object.__getattribute__(module, "__dict__")  # a lazy module stays asleep
+            yield object.__getattribute__(module, "__dict__")  # without making a lazy module load itself

@@ -1,4 +1,4 @@
-"""Confine a whole process for good: the way of a worker, which exists to run the user's code."""
+"""Confine a whole process for good, as a worker does: it exists only to run the user's code."""
 
 import os
 import stat

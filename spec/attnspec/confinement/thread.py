@@ -1,4 +1,4 @@
-"""Confine one thread of a Python that goes on afterwards: the way of `attnspec.check` and of the pytest plugin.
+"""Confine one thread of a Python that goes on afterwards, as `attnspec.check` and the pytest plugin need.
 
 A fork would be simpler, and cannot run autograd once its parent has used CUDA.
 """

@@ -46,11 +46,11 @@ class Neighbours:
         for folder in folders:
             with suppress(OSError), os.scandir(folder) as entries:
                 for entry in sorted(entries, key=lambda entry: entry.name):
-                    if not entry.is_dir(follow_symlinks=False):
-                        if entry.name.lower().endswith((".py", ".ipynb", *CONFIG_SUFFIXES)):
-                            files.append(Path(entry))
-                    elif len(folders) < MAX_FOLDERS and self._belongs(Path(entry)):
-                        folders.append(Path(entry))
+                    if entry.is_dir(follow_symlinks=False):
+                        if len(folders) < MAX_FOLDERS and self._belongs(Path(entry)):
+                            folders.append(Path(entry))
+                    elif entry.name.lower().endswith((".py", ".ipynb", *CONFIG_SUFFIXES)):
+                        files.append(Path(entry))
         return files
 
     def _belongs(self, folder: Path) -> bool:
@@ -58,7 +58,7 @@ class Neighbours:
 
     @cached_property
     def _related(self) -> dict[Path, str]:
-        """The target, the files that import it however indirectly, and all that those import; scripts early."""
+        """The target, the files that import it however indirectly, and all that those import. Scripts come first."""
         paths = [path for path in self._files if is_source(path.name)]
         texts = dict(_texts([self._entry, *sorted(paths, key=lambda path: not _SCRIPT.search(path.stem))]))
         imports = {path: set(re.findall(r"\w+", " ".join(_IMPORT.findall(text)))) for path, text in texts.items()}

@@ -49,6 +49,7 @@ class Scope(dict[str, Any]):
 
     @cached_property
     def wanted(self) -> set[str]:
+        """The names that the modules which this one imports must provide."""
         return names_used_from_imports(self.source.tree)
 
     def __missing__(self, name: str) -> Any:
@@ -100,6 +101,7 @@ class Scope(dict[str, Any]):
         return self.project.owns(value.__name__ if isinstance(value, ModuleType) else value.__module__)
 
     def is_library(self, name: str) -> bool:
+        """Whether the name holds something of an installed package's, or waits to."""
         if name not in self.globals:
             return name in self.deferred
         value = self.globals[name]
@@ -127,6 +129,7 @@ class Scope(dict[str, Any]):
         return self.adopt(self.project.module(path, self.layout, self.wanted))
 
     def adopt(self, module: ModuleType) -> ModuleType:
+        """Count it among the modules that this one imports."""
         if module not in self.imported:
             self.imported.append(module)
         return module
@@ -164,7 +167,7 @@ class Scope(dict[str, Any]):
     def _import(
         self, name: str, globals: Any = None, locals: Any = None, fromlist: Any = None, level: int = 0
     ) -> ModuleType:
-        if fromlist == []:  # a C extension, for its own use
+        if fromlist == []:  # only C code passes a list, when it imports for its own use
             return builtins.__import__(name)
         path = None if level else enclosing_package(name, fromlist or (), self.path)
         if path := path or self.find(name, level):

@@ -120,7 +120,7 @@ def under(guard: Guard | None) -> Iterator[None]:
     with ExitStack() as stack:
         stack.callback(sys.setprofile, profile)
         if guard:
-            _set_the_stage(stack)
+            _isolate_statement(stack)
         _guards.append(guard)
         sys.settrace(guard.trace if guard else None)
         sys.setprofile(guard.profile if guard else None)
@@ -134,7 +134,7 @@ def under(guard: Guard | None) -> Iterator[None]:
         raise Refused(guard.refusal)
 
 
-def _set_the_stage(stack: ExitStack) -> None:
+def _isolate_statement(stack: ExitStack) -> None:
     """Until the stack closes, a statement has no command line, input or output, and makes no large tensor."""
     if gc.isenabled():  # a finalizer would look like a call by the user
         gc.disable()
