@@ -3,6 +3,7 @@
 import linecache
 from collections.abc import Iterable
 
+from attnspec import waivers
 from attnspec.causes.cause import ANY_FAULT, Diagnosis
 from attnspec.causes.general import unexplained
 from attnspec.judge import Judgement
@@ -17,7 +18,7 @@ _INDEPENDENT_TOPICS = ("gateway", "config")  # their rules do not follow from ea
 def findings(judgements: Iterable[Judgement]) -> list[Finding]:
     """Repeats go, and so does whatever another fault explains."""
     pairs = [(judgement.clause, diagnosis) for judgement in judgements for diagnosis in judgement.diagnoses]
-    faults = [d for _, d in pairs if d.cause.level == "fault" and d.sign.unless != ANY_FAULT]
+    faults = [d for _, d in pairs if d.level == "fault" and d.sign.unless != ANY_FAULT]
     unique: dict[object, Finding] = {}
     for clause, diagnosis in pairs:
         if not any(_explains(fault, diagnosis) for fault in faults):
@@ -50,12 +51,33 @@ def _without_vaguer_twins(found: list[Finding]) -> list[Finding]:
 
 def _finding(clause: Clause, diagnosis: Diagnosis) -> Finding:
     cause, place = diagnosis.cause, diagnosis.sign.place
-    message = f"{place.component} {diagnosis.sign.says}"
-    if diagnosis.flag:
-        message = f"With {diagnosis.flag}, {message}"
-    found = Finding(cause.level, cause.name, clause.id, place.component, None, None, message, cause.help)
-    found.picture = diagnosis.sign.picture
+    found = Finding(
+        diagnosis.level, cause.name, clause.id, place.component, None, None, _message(diagnosis), cause.help
+    )
+    found.picture, found.witness = diagnosis.sign.picture, diagnosis.witness
     if place.file and place.line:
         found.file, found.cell, found.line = cite(place.file, place.line)
-        found.source = linecache.getline(place.file, place.line).strip() or None
+        line = linecache.getline(place.file, place.line)
+        found.source, found.waived = line.strip() or None, waivers.reason_on(line, cause.name)
+        if found.waived is None:
+            found.help += waivers.advice_on(line, cause.name) or _published(diagnosis)
     return found
+
+
+def _message(diagnosis: Diagnosis) -> str:
+    sign, witness = diagnosis.sign, diagnosis.witness
+    sentences = [f"{sign.place.component} {sign.says}"]
+    if diagnosis.flag:
+        sentences.insert(0, f"With {diagnosis.flag},")
+    if diagnosis.meant:
+        sentences.append(f"That is taken to be meant, since {diagnosis.meant}.")
+    elif witness and sign.experiment and witness.moved is not None:
+        sentences.append(witness.experiment)
+    return " ".join(sentences)
+
+
+def _published(diagnosis: Diagnosis) -> str:
+    cause = diagnosis.cause
+    if not cause.published or diagnosis.level != "fault" or diagnosis.sign.is_defect:
+        return ""
+    return f" If you mean it, as in {cause.published}, add `{waivers.comment_for(cause.name)}` to this line."

@@ -9,6 +9,7 @@ from attnspec.causes.engine import diagnose
 from attnspec.result import Status
 from attnspec.rules import Clause, NotApplicable, Unchecked
 from attnspec.subject import Part, Subject
+from attnspec.verify.evidence import weighed
 
 
 @dataclass
@@ -39,7 +40,7 @@ def judge(clause: Clause, test: Callable[..., Any], parts: Iterable[Part], **fix
             try:
                 test(**{**fixtures, str(clause.kind): part})
             except AssertionError as error:
-                judgement.diagnoses += diagnose(clause, part, str(error))
+                judgement.diagnoses += weighed(diagnose(clause, part, str(error)), clause, str(error))
         except NotApplicable:
             continue
         except Unchecked as error:

@@ -28,6 +28,14 @@ class Picture:
     observed: Grid
 
 
+@dataclass(frozen=True)
+class Witness:
+    """The proof of a fault."""
+
+    experiment: str  # what was done and what came of it, in sentences
+    moved: float | None = None  # if the paper's step was put in: how far the result moved, relative to its size
+
+
 @dataclass
 class Finding:
     level: Level
@@ -42,6 +50,7 @@ class Finding:
     source: str | None = None  # the text of that line
     picture: Picture | None = None
     waived: str | None = None  # the waiver's reason
+    witness: Witness | None = None  # of a fault
 
 
 @dataclass

@@ -39,7 +39,7 @@ class Settings:
     def waive(self, result: Result) -> Result:
         reasons = {(waiver.cause, waiver.component): waiver.reason for waiver in self.waivers}
         for finding in result.findings:
-            finding.waived = reasons.get((finding.cause, finding.component))
+            finding.waived = reasons.get((finding.cause, finding.component), finding.waived)
         return result
 
     def stale(self, results: Sequence[Result], options: Options) -> list[Waiver]:

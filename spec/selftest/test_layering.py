@@ -20,6 +20,7 @@ LAYERS = [
     {"findings"},
     {"account"},
     {"clauses", "bind", "judge"},
+    {"verify", "waivers"},
     {"adapter"},
     {"observe", "loops", "gateway"},
     {"porting"},

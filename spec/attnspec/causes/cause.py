@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, TypeVar
 
-from attnspec.result import Level, Picture
+from attnspec.result import Level, Picture, Witness
 from attnspec.subject import Place
 
 ANY_FAULT = ("*",)
@@ -23,6 +23,10 @@ class Sign:
     says: str
     picture: Picture | None = None
     unless: tuple[str, ...] = ()  # faults that would explain this sign away, or ANY_FAULT
+    # For a fault. Both are called only once the sign has been seen, so a correct model pays nothing for them.
+    experiment: Callable[[], Witness | None] | None = None  # the fault is dropped if this moves nothing
+    meant: Callable[[], str | None] | None = None  # for a published departure, the evidence that it is meant
+    is_defect: bool = False  # this form of it is not the published one
 
 
 Recognise = Callable[[Any], Sign | Iterable[Sign] | None]
@@ -66,6 +70,7 @@ class Cause:
     wrong: str = ""  # for a variant, the variant's code
     right: str = ""
     defect: bool = False  # nobody means it, so it counts even where a flag asks for it
+    published: str = ""  # for a departure, the models that do it on purpose; with evidence of that it is a variant
     explains: tuple[str, ...] = ()  # causes that follow from this one, and are not reported beside it
     recognisers: list[Recogniser] = field(default_factory=list, repr=False)
     deviations: list[tuple[str, Deviation | Family]] = field(default_factory=list, repr=False)
@@ -103,6 +108,12 @@ class Diagnosis:
     cause: Cause
     sign: Sign
     flag: str | None = None  # the setting under which alone it was seen
+    witness: Witness | None = None
+    meant: str | None = None  # why a departure is taken to be meant
+
+    @property
+    def level(self) -> Level:
+        return "variant" if self.meant else self.cause.level
 
 
 Fit = Callable[[Any], list[Diagnosis]]

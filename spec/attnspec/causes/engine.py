@@ -1,5 +1,6 @@
 """Name the causes of a broken clause."""
 
+from dataclasses import replace
 from functools import cache
 
 from attnspec.causes import causes
@@ -43,6 +44,8 @@ def diagnose(clause: Clause, part: Part, measured: str) -> list[Diagnosis]:
     for recogniser in recognisers(clause.id):
         seen = recogniser.recognise(part) or ()
         signs = [seen] if isinstance(seen, Sign) else list(seen)
+        if recogniser.cause is unexplained and measured:
+            signs = [replace(sign, says=f"{sign.says} {measured}") for sign in signs]
         found += [Diagnosis(recogniser.cause, sign) for sign in signs]
         if signs and not recogniser.alongside:
             break

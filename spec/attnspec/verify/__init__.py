@@ -1,0 +1,1 @@
+"""Try to refute each fault before it is reported."""
