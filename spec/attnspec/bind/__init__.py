@@ -1,1 +1,4 @@
-"""Work out the adapter that a user would have written. Names are hints; only behaviour confirms."""
+"""Work out how to build and call one definition: the adapter that a user would have written.
+
+Names and source only put the guesses in order. Running them decides.
+"""

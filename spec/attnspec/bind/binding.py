@@ -2,39 +2,46 @@
 
 import re
 from dataclasses import asdict, dataclass, field
+from itertools import chain, count
 
 from attnspec.bind.calls import Plan
+from attnspec.bind.masks import Masks
 from attnspec.bind.names import words
-from attnspec.bind.slots import Choice
+from attnspec.bind.search import Search
+from attnspec.bind.slot_options import with_numbers
+from attnspec.bind.slots import Picks
 from attnspec.bind.trials import Guess
 from attnspec.paper.cases import Sizes
 
-IMPORTS = {
+_IMPORTS = {
     "copy": "import copy",
     "SimpleNamespace": "from types import SimpleNamespace",
     "torch": "import torch",
     "attnspec": "import attnspec",
 }
+_ON_BY_DEFAULT = ("masks", "positions", "trains")  # of the decorator's options
 
 
 @dataclass
 class Binding:
     guess: Guess
     decorator: str = "component"
-    options: dict[str, object] = field(default_factory=dict)
-    remarks: list[str] = field(default_factory=list)
+    options: dict[str, object] = field(default_factory=dict)  # for the decorator
+    remarks: list[str] = field(default_factory=list)  # what was assumed, in words
     keeps: set[bool] = field(default_factory=set)  # for each of its masks, whether True keeps a key
     stops_at: object = None  # for a crash, the line and the kind of error
-    plan: Plan | None = None  # of its call, where that is worth varying
-    choice: Choice = field(default_factory=dict)  # of its constructor
+    # How it was made, for a binding that can be varied: see `choices`.
+    plan: Plan | None = None
+    picks: Picks = field(default_factory=dict)
+    masks: Masks | None = None
+    search: Search | None = None
 
     @property
     def assumed(self) -> str:
-        guess = self.guess
-        build = re.sub(r"\bs\.(\w+)", lambda match: str(getattr(guess.sizes, match[1])), guess.build)
+        """How it is built and called, for a report: with the sizes as numbers, and without the modules' names."""
+        build = with_numbers(self.guess.build, self.guess.sizes)
         build = re.sub(r"(?<![\w.])(?!torch|attnspec|copy)[a-z_]\w*\.(?=[A-Za-z_])", "", build)
-        call = "; ".join(guess.body).replace("return ", "")
-        call = call[len("torch.as_tensor(") : -1] if call.startswith("torch.as_tensor(") else call
+        call = re.sub(r"^torch\.as_tensor\((.*).$", r"\1", "; ".join(self.guess.body).replace("return ", ""))
         how = f"{build}, called as {call}" if "(" in build else call.replace("module(", f"{build}(")
         return "; ".join([how, *dict.fromkeys(self.remarks)])
 
@@ -46,9 +53,7 @@ class Binding:
         if guess.settings:
             arguments.append(f"settings=lambda s: [{', '.join(guess.settings)}]")
         arguments += [
-            f"{key}={value!r}"
-            for key, value in self.options.items()
-            if bool(value) != (key in ("masks", "positions", "trains"))
+            f"{key}={value!r}" for key, value in self.options.items() if bool(value) != (key in _ON_BY_DEFAULT)
         ]
         inside = ", ".join(arguments)
         inside = inside if len(inside) < 95 else "".join(f"\n    {argument}," for argument in arguments) + "\n"
@@ -67,13 +72,6 @@ class Unbound:
         return f"{function} = attnspec.unchecked({self.name!r}, {self.reason!r})"
 
 
-@dataclass
-class Remark:
-    """Something for the report to note, which changes no verdict."""
-
-    text: str
-
-
 def named(bindings: list[Binding | Unbound]) -> dict[str, Binding | Unbound]:
     """Each under a name that no module of the adapter has."""
     found: dict[str, Binding | Unbound] = {}
@@ -81,15 +79,14 @@ def named(bindings: list[Binding | Unbound]) -> dict[str, Binding | Unbound]:
         stem = "check_" + re.sub(
             r"\W", "_", words(binding.name if isinstance(binding, Unbound) else binding.guess.name)
         )
-        found[next(name for n in range(1, len(bindings) + 2) if (name := stem + f"_{n}" * (n > 1)) not in found)] = (
-            binding
-        )
+        numbered = chain([stem], (f"{stem}_{number}" for number in count(2)))
+        found[next(name for name in numbered if name not in found)] = binding
     return found
 
 
 def adapter_file(bindings: list[Binding | Unbound], paths: dict[str, str]) -> str:
     body = "\n\n\n".join(binding.text(name) for name, binding in named(bindings).items())
-    imports = [line for name, line in IMPORTS.items() if name == "attnspec" or re.search(rf"\b{name}[.(]", body)]
+    imports = [line for name, line in _IMPORTS.items() if name == "attnspec" or re.search(rf"\b{name}[.(]", body)]
     loads = [
         f"{alias} = attnspec.load({path!r})" for alias, path in paths.items() if re.search(rf"\b{alias}[.,]", body)
     ]

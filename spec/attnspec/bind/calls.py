@@ -1,73 +1,89 @@
 """The ways in which a built component might be called: which parameter gets which sequence, in which layout."""
 
-import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from itertools import permutations
 
-from torch import nn
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from attnspec.bind import names
 from attnspec.bind.signatures import Argument, Signature, entry_points
-from attnspec.paper.cases import TOKENS, VECTORS, Sizes
+from attnspec.paper.cases import INPUTS, Sizes
 
-_Table = dict[int, list[tuple[str, ...]]]  # by the number of sequences
-_TOKENS: _Table = {1: [("tokens",)], 2: [("source", "tokens"), ("tokens", "memory"), ("tokens", "tokens")]}
-_TOKENS[3] = [("tokens", "source", "memory"), ("source", "tokens", "tokens")]
-_VECTORS: _Table = {1: [("x",)], 2: [("x", "memory"), ("x", "x")]}
-_VECTORS[3] = [("x", "memory", "values"), ("x", "memory", "memory"), ("x", "x", "x")]
+USUAL_LAYOUT = "batch-first"
+_TRANSPOSED = {
+    "time-first": "{}.transpose(0, 1).contiguous()",
+    "with its last two axes swapped": "{}.transpose(1, 2).contiguous()",
+}
+# The inputs to try, by the number of parameters that take a sequence.
+_TOKENS: dict[int, list[tuple[str, ...]]] = {
+    1: [("tokens",)],
+    2: [("source", "tokens"), ("tokens", "memory"), ("tokens", "tokens")],
+    3: [("tokens", "source", "memory"), ("source", "tokens", "tokens")],
+}
+_VECTORS: dict[int, list[tuple[str, ...]]] = {
+    1: [("x",)],
+    2: [("x", "memory"), ("x", "x")],
+    3: [("x", "memory", "values"), ("x", "memory", "memory"), ("x", "x", "x")],
+}
+# For each input, the sides that its parameter may be named for. `encoded` is what `encode` returned.
 _SIDES = {
     **dict.fromkeys(("x", "q", "tokens"), ("query", "target")),
     **dict.fromkeys(("memory", "k"), ("key", "source")),
     **dict.fromkeys(("values", "v"), ("value",)),
     **dict.fromkeys(("source", "encoded", "encoded[0]"), ("source",)),
 }
-LAYOUTS = {
-    "batch-first": "{}",
-    "time-first": "{}.transpose(0, 1).contiguous()",
-    "with its last two axes swapped": "{}.transpose(1, 2).contiguous()",
-    "unbatched": "{}[0]",
-}
 
 
 @dataclass(frozen=True)
 class Plan:
-    """One call, or `encode` and then `decode`. A value of None leaves the argument out."""
+    """One call, or `encode` and then `decode`."""
 
     methods: tuple[str, ...]
-    values: Mapping[Argument, str | None]
+    layout: str
+    values: Mapping[Argument, str | None]  # the expression for each argument; None leaves it out
+    sequences: Mapping[Argument, str]  # which input each of these arguments gets
     masks: tuple[Argument, ...]
-    layout: str = "batch-first"
-    alternatives: Mapping[Argument, list[str | None]] = field(default_factory=dict)
-    around: str = "{}"
-    spare: tuple[Argument, ...] = ()  # optional, named like sequences and not given one, so they may be masks
+    spare: tuple[Argument, ...]  # optional, named like sequences and not given one, so they may be masks
+    options: Mapping[Argument, list[str | None]]  # the values to try for the other arguments
+    around: str = "{}"  # the expression around the last call
 
     @property
     def inputs(self) -> set[str]:
-        """The sequences that it passes."""
-        passed = " ".join(value or "" for a, value in self.values.items() if a not in (*self.masks, *self.alternatives))
-        return {name for name in (*VECTORS, *TOKENS) if re.search(rf"\b{name}\b", passed)}
+        return set(self.sequences.values()) & set(INPUTS)
+
+    @property
+    def is_transposed(self) -> bool:
+        return self.layout in _TRANSPOSED
 
     @property
     def needs_memory(self) -> bool:
-        passed = (
-            argument for argument, value in self.values.items() if re.match(r"memory|source|encoded|k\b", value or "")
-        )
-        return any(argument.required and names.side(argument.name) in ("source", "key") for argument in passed)
+        """Whether the second sequence goes to a parameter that is required and is named for it."""
+        takers = (argument for argument, name in self.sequences.items() if "source" in _SIDES[name])
+        return any(argument.required and names.side(argument.name) in ("source", "key") for argument in takers)
+
+    @property
+    def passes_masks(self) -> bool:
+        return any(self.values[argument] not in (None, "None") for argument in self.masks)
 
     def given(self, argument: Argument, value: str | None) -> "Plan":
         return replace(self, values={**self.values, argument: value})
 
     def pinned(self, values: Mapping[Argument, str]) -> "Plan":
-        """With these values, and no alternative to them."""
-        alternatives = {argument: each for argument, each in self.alternatives.items() if argument not in values}
-        return replace(self, values={**self.values, **values}, alternatives=alternatives)
+        """With these values, and no other options for them."""
+        options = {argument: each for argument, each in self.options.items() if argument not in values}
+        return replace(self, values={**self.values, **values}, options=options)
+
+    def without_masks(self) -> "Plan":
+        return self.pinned(dict.fromkeys(self.masks, "None"))
 
     def body(self) -> tuple[str, ...]:
         calls = [f"{method}({', '.join(self._arguments(method))})" for method in self.methods]
         return (*(f"encoded = {call}" for call in calls[:-1]), f"return {self.around.format(calls[-1])}")
 
     def _arguments(self, method: str) -> Iterator[str]:
+        """By position, until one is left out."""
         by_name = False
         for argument in dict.fromkeys(a.within or a for a in self.values if a.method == method):
             items = {a: value for a, value in self.values.items() if a.within is argument}
@@ -80,94 +96,92 @@ class Plan:
                 yield f"{argument.name}={value}" if by_name else value
 
 
-def _assignments(arguments: list[Argument], inputs: tuple[str, ...]) -> list[dict[Argument, str]]:
-    """Every order, those that agree with the names first. Plain ones, as q, k, v or src, tgt, are believed."""
-    sides = [names.side(argument.name) for argument in arguments]
-
-    def agreement(order: tuple[str, ...]) -> int:
-        return sum(side in _SIDES[name] for side, name in zip(sides, order, strict=True))
-
-    orders = sorted(dict.fromkeys(permutations(inputs)), key=agreement, reverse=True)
-    spelt = " ".join(sorted(names.words(argument.name) for argument in arguments))
-    plain = sorted(map(str, sides)) == ["key", "query", "value"] or re.fullmatch(
-        r"s(rc|ource)\w* t(gt|rg|arget)\w*", spelt
-    )
-    return [dict(zip(arguments, order, strict=True)) for order in orders[: 1 if plain else None]]
-
-
-def _candidates(signature: Signature, tokens: bool, per_head: bool) -> Iterator[dict[Argument, str]]:
-    for count in range(min(len(signature.sequences), 3), 0, -1):
-        heads: list[tuple[str, ...]] = [("q", "k", "v")] if count == 3 and per_head else []
-        tables = (_TOKENS[count], _VECTORS[count]) if tokens else (heads + _VECTORS[count], _TOKENS[count][:1])
-        for inputs in (*tables[0], *tables[1]):
-            # One input is passed twice only where a second is needed, or is to be the keys or the values.
-            last = signature.sequences[count - 1]
-            if (
-                len(set(inputs)) > 1
-                or count == 1
-                or last.required
-                or ("x" in inputs and names.side(last.name) in ("key", "value"))
-            ):
-                yield from _assignments(signature.sequences[:count], inputs)
-
-
-def _plan(signatures: list[Signature], chosen: dict[Argument, str], layout: str, form: str) -> Plan:
-    spare = [a for s in signatures for a in s.sequences if a not in chosen and a.required and not names.side(a.name)]
-    masks = spare + [argument for signature in signatures for argument in signature.masks]
-    others = {argument: options for signature in signatures for argument, options in signature.others.items()}
-    main = next((name for name in ("tokens", "x", "q") if name in chosen.values()), "tokens")
-    values: dict[Argument, str | None] = {}
-    for argument in (argument for signature in signatures for argument in signature.arguments):
-        if argument in chosen:
-            name = chosen[argument]
-            values[argument] = name if name.startswith("encoded") else form.format(name)
-        elif argument in others:
-            sourced = "source" in chosen.values() and names.side(argument.name) == "source"
-            others[argument] = [
-                option and option.replace("SEQUENCE", "source" if sourced else main) for option in others[argument]
-            ]
-            values[argument] = others[argument][0]
-        else:
-            values[argument] = "None" if argument.required else None
-    left_out = tuple(a for signature in signatures for a in signature.sequences if values[a] is None)
-    return Plan(tuple(s.method for s in signatures), values, tuple(masks), layout, others, spare=left_out)
-
-
 def layouts(built: object, sizes: Sizes) -> dict[str, str]:
-    """With those for a model whose inputs are narrower than it, and go through a linear map of their own."""
-    linears = (
-        [module for module in built.modules() if isinstance(module, nn.Linear)] if isinstance(built, nn.Module) else []
-    )
-    narrow = {m.in_features for m in linears if m.in_features < m.out_features == sizes.d_model}
-    narrow -= {sizes.d_k, sizes.d_v}  # a `key_size` that is the width of the input has been guessed wrongly
-    tables = (
-        (t.shape for t in built.parameters() if not nn.parameter.is_lazy(t) and t.dim() == 2)
-        if isinstance(built, nn.Module)
-        else ()
-    )
-    one_hot = (
-        {"one-hot": f"torch.nn.functional.one_hot({{}}, {sizes.vocab}).float()"}
-        if any(sizes.vocab in shape for shape in tables)
-        else {}
-    )
-    return LAYOUTS | one_hot | {f"with inputs of width {width}": f"{{}}[..., :{width}]" for width in sorted(narrow)[:1]}
+    """The forms in which it may take its inputs, each with the expression that converts one."""
+    found = {USUAL_LAYOUT: "{}", **_TRANSPOSED, "unbatched": "{}[0]"}
+    if any(not is_lazy(weight) and weight.dim() == 2 and sizes.vocab in weight.shape for weight in _weights(built)):
+        found["one-hot"] = f"torch.nn.functional.one_hot({{}}, {sizes.vocab}).float()"
+    # Narrow inputs go through a linear map of their own. One from the width of a head shows a wrong guess instead.
+    linears = (module for module in _modules(built) if isinstance(module, nn.Linear))
+    narrow = {linear.in_features for linear in linears if linear.in_features < linear.out_features == sizes.d_model}
+    if width := min(narrow - {sizes.d_k, sizes.d_v}, default=0):
+        found[f"with inputs of width {width}"] = f"{{}}[..., :{width}]"
+    return found
+
+
+def _modules(built: object) -> list[nn.Module]:
+    return list(built.modules()) if isinstance(built, nn.Module) else []
+
+
+def _weights(built: object) -> list[Tensor]:
+    return list(built.parameters()) if isinstance(built, nn.Module) else []
 
 
 def plans(built: object, sizes: Sizes, layout: str) -> Iterator[Plan]:
+    """The likeliest first, and those with more inputs before those with fewer."""
     signatures, form = entry_points(built, sizes), layouts(built, sizes)[layout]
-    tokens = isinstance(built, nn.Module) and any(
-        isinstance(module, nn.Embedding) or "embed" in type(module).__name__.lower() for module in built.modules()
-    )
+    embeds = any(isinstance(m, nn.Embedding) or names.says_embedding(type(m).__name__) for m in _modules(built))
     if len(signatures) == 1:
-        weights = isinstance(built, nn.Module) and any(
-            nn.parameter.is_lazy(p) or p.dim() > 1 for p in built.parameters()
-        )
-        for chosen in _candidates(signatures[0], tokens, not weights and layout != "unbatched"):
-            yield _plan(signatures, chosen, layout, form)
-    elif signatures and signatures[0].sequences:
-        encode, decode = signatures
-        source, target = ("source", "tokens") if tokens else ("memory", "x")
-        for inputs in ((target, "encoded", source), (target, "encoded"), (target, "encoded[0]")):
-            if len(decode.sequences) >= len(inputs):
-                for chosen in _assignments(decode.sequences[: len(inputs)], inputs):
-                    yield _plan(signatures, {encode.sequences[0]: source, **chosen}, layout, form)
+        has_matrices = any(is_lazy(weight) or weight.dim() > 1 for weight in _weights(built))
+        assignments = _for_one_method(signatures[0], embeds, per_head=not has_matrices and layout != "unbatched")
+    else:
+        assignments = _for_two_halves(*signatures, embeds=embeds)
+    return (_plan(signatures, sequences, layout, form) for sequences in assignments)
+
+
+def _for_one_method(signature: Signature, embeds: bool, per_head: bool) -> Iterator[dict[Argument, str]]:
+    for count in range(min(len(signature.sequences), 3), 0, -1):
+        arguments = signature.sequences[:count]
+        heads = [("q", "k", "v")] if count == 3 and per_head else []
+        likely = [*_TOKENS[count], *_VECTORS[count]] if embeds else [*heads, *_VECTORS[count], _TOKENS[count][0]]
+        for inputs in likely:
+            # One input is passed for all only where the last is required, or is to be the keys or the values.
+            repeats, last = count > 1 and len(set(inputs)) == 1, arguments[-1]
+            if not repeats or last.required or ("x" in inputs and names.side(last.name) in ("key", "value")):
+                yield from _orders(arguments, inputs)
+
+
+def _for_two_halves(encode: Signature, decode: Signature, *, embeds: bool) -> Iterator[dict[Argument, str]]:
+    source, target = ("source", "tokens") if embeds else ("memory", "x")
+    for inputs in ((target, "encoded", source), (target, "encoded"), (target, "encoded[0]")):
+        if encode.sequences and len(decode.sequences) >= len(inputs):
+            for order in _orders(decode.sequences[: len(inputs)], inputs):
+                yield {encode.sequences[0]: source, **order}
+
+
+def _orders(arguments: list[Argument], inputs: tuple[str, ...]) -> list[dict[Argument, str]]:
+    """Every order, those that agree with the names first. If the names are plain, only the first."""
+
+    def agreement(order: tuple[str, ...]) -> int:
+        return sum(names.side(argument.name) in _SIDES[name] for argument, name in zip(arguments, order, strict=True))
+
+    orders = sorted(dict.fromkeys(permutations(inputs)), key=agreement, reverse=True)
+    return [dict(zip(arguments, order, strict=True)) for order in orders[: 1 if are_plain(arguments) else None]]
+
+
+def are_plain(arguments: list[Argument]) -> bool:
+    """Whether the names leave no doubt, as q, k, v or src, tgt do."""
+    spelt = sorted(names.words(argument.name) for argument in arguments)
+    if len(spelt) == 2:
+        return names.is_plainly_the_source(spelt[0]) and names.is_plainly_the_target(spelt[1])
+    return sorted(str(names.side(name)) for name in spelt) == ["key", "query", "value"]
+
+
+def _plan(signatures: list[Signature], sequences: dict[Argument, str], layout: str, form: str) -> Plan:
+    """Masks start as None, and the other arguments at their first options."""
+    options = {a: _filled_in(a, each, sequences) for signature in signatures for a, each in signature.others.items()}
+    values = {a: "None" if a.required else None for signature in signatures for a in signature.arguments}
+    values |= {argument: form.format(name) if name in INPUTS else name for argument, name in sequences.items()}
+    values |= {argument: each[0] for argument, each in options.items()}
+    unused = [a for signature in signatures for a in signature.sequences if a not in sequences]
+    masks = [argument for argument in unused if argument.required and not names.side(argument.name)]
+    masks += [argument for signature in signatures for argument in signature.masks]
+    spare = tuple(argument for argument in unused if not argument.required)
+    return Plan(tuple(s.method for s in signatures), layout, values, sequences, tuple(masks), spare, options)
+
+
+def _filled_in(argument: Argument, options: list[str | None], sequences: dict[Argument, str]) -> list[str | None]:
+    """With the input that the argument goes with in the place of SEQUENCE."""
+    own = ["source"] if names.side(argument.name) == "source" else []
+    sequence = next((name for name in (*own, "tokens", "x", "q") if name in sequences.values()), "tokens")
+    return [option and option.replace("SEQUENCE", sequence) for option in options]

@@ -14,14 +14,18 @@ from typing import Any
 from torch import nn
 from torch.autograd import Function
 
-from attnspec.bind.project_values import Stated, stated_in
+from attnspec.bind import names
+from attnspec.bind.project_values import ProjectValues, project_values
+from attnspec.bind.slots import parameters
 from attnspec.loader import Absent, Program
 from attnspec.paper.cases import INPUTS
 from attnspec.trace.source import functions_of, syntax_of
 
 _TORCHS = (nn.MultiheadAttention, nn.Transformer, nn.TransformerEncoderLayer, nn.TransformerDecoderLayer)
+# The names that an adapter uses, which no module may go by.
 _TAKEN = {"s", "module", "encoded", "torch", "attnspec", "nn", "copy", "instance", *INPUTS}
 _ATTENTION = r"scaled_dot_product_attention\(|MultiheadAttention\(|nn\.Transformer"
+_PRODUCT = r"matmul|bmm|einsum| @ "
 _SINUSOIDS = r"(?s)^(?=.*\bsin\()(?=.*\bcos\()"
 
 
@@ -43,6 +47,13 @@ class Definition:
     @cached_property
     def functions(self) -> list[FunctionType]:
         return list(functions_of(self.value)) if self.is_class else [inspect.unwrap(self.value)]
+
+    @cached_property
+    def parameters(self) -> list[inspect.Parameter]:
+        """Of the function, or of the class's constructor."""
+        if not self.is_class:
+            return parameters(self.value)
+        return [] if self.value.__init__ is object.__init__ else parameters(self.value.__init__)[1:]
 
     @cached_property
     def trees_by_function(self) -> dict[FunctionType, ast.FunctionDef]:
@@ -85,19 +96,12 @@ class Definition:
     @cached_property
     def has_attention(self) -> bool:
         """Whether its own code has the look of one: a softmax and two products, or torch's own."""
-        products = len(re.findall(r"matmul|bmm|einsum| @ |\.(?:sum|mean)\(", self.source))
-        weighs = re.search(r"(?i)softm(ax|in)|exp2?\(", self.source) or re.search("(?i)att", self.name)
-        inherits = self.is_class and issubclass(self.value, _TORCHS)
-        return bool(
-            inherits
-            or re.search(_ATTENTION, self.source)
-            or (
-                weighs
-                and products > 1
-                and "loss" not in self.name.lower()
-                and re.search("matmul|bmm|einsum| @ |Linear", self.source)
-            )
-        )
+        if (self.is_class and issubclass(self.value, _TORCHS)) or re.search(_ATTENTION, self.source):
+            return True
+        weighs = re.search(r"(?i)softm(ax|in)|exp2?\(", self.source) or names.is_about_attention(self.name)
+        products = len(re.findall(rf"{_PRODUCT}|\.(?:sum|mean)\(", self.source))
+        has_matrices = re.search(f"{_PRODUCT}|Linear", self.source)
+        return bool(weighs and products > 1 and has_matrices and not names.says_loss(self.name))
 
     @cached_property
     def has_sinusoids(self) -> bool:
@@ -130,9 +134,16 @@ def _inner_classes(value: object) -> list[tuple[str, type]]:
 
 
 def _with_members(path: str, value: object) -> Iterator[tuple[str, object]]:
+    """It, and the static methods and classes inside it, each with its dotted name."""
     yield path, value
     for name, member in (*_static_methods(value), *_inner_classes(value)):
         yield from _with_members(f"{path}.{name}", member)
+
+
+def _is_defined_in(module: ModuleType, value: object) -> bool:
+    """Whether it is a function or class of this module, or of one in this package."""
+    is_definition = type(value) is FunctionType or issubclass(type(value), type)
+    return is_definition and f"{getattr(value, '__module__', '')}.".startswith(f"{module.__name__}.")
 
 
 class Catalogue:
@@ -145,25 +156,28 @@ class Catalogue:
 
     def _take(self, modules: list[ModuleType]) -> None:
         for module in modules:
-            stem = re.sub(r"\W|^(?=\d)", "_", module.__name__.rpartition(".")[2])
-            stem = re.sub(r"(__\d+)+$", "", stem).strip("_").lower()
-            alias = stem if stem.isidentifier() else "code"
-            while alias in self.aliases or alias in _TAKEN or keyword.iskeyword(alias):
-                alias += "_"
+            alias = self._free_alias(module)
             self.aliases[alias] = module
             self.modules.append(module)
             for name, value in list(vars(module).items()):
-                if type(value) is FunctionType or issubclass(type(value), type):
-                    home = getattr(value, "__module__", None) or ""
-                    if home == module.__name__ or home.startswith(f"{module.__name__}."):
-                        for path, member in _with_members(name, value):
-                            self.add(path.rpartition(".")[2], member, f"{alias}.{path}")
+                if _is_defined_in(module, value):
+                    for path, member in _with_members(name, value):
+                        self.add(path.rpartition(".")[2], member, f"{alias}.{path}")
+
+    def _free_alias(self, module: ModuleType) -> str:
+        """The name that an adapter has for a module."""
+        stem = re.sub(r"\W|^(?=\d)", "_", module.__name__.rpartition(".")[2])
+        stem = re.sub(r"(__\d+)+$", "", stem).strip("_").lower()
+        alias = stem if stem.isidentifier() else "code"
+        while alias in self.aliases or alias in _TAKEN or keyword.iskeyword(alias):
+            alias += "_"
+        return alias
 
     @cached_property
-    def stated(self) -> Stated:
-        return stated_in(self.program.neighbours) if self.program.neighbours else {}
+    def project_values(self) -> ProjectValues:
+        return project_values(self.program.neighbours) if self.program.neighbours else {}
 
-    def reach_for(self, value: type | FunctionType) -> Definition | None:
+    def definition_of(self, value: type | FunctionType) -> Definition | None:
         """Its definition, be it in a file of the project that the target does not import."""
         if id(value) not in self.definitions and self.program.neighbours:
             self._take([m for m in self.program.neighbours.modules(value.__module__) if m not in self.modules])
@@ -175,7 +189,7 @@ class Catalogue:
     def alias_of(self, scope: dict[str, Any]) -> str | None:
         return next((alias for alias, module in self.aliases.items() if vars(module) is scope), None)
 
-    def values(self) -> Iterator[tuple[str, object]]:
+    def configs(self) -> Iterator[tuple[str, object]]:
         """Every global that could be a config, with an expression for it."""
         for alias, module in self.aliases.items():
             for name, value in vars(module).items():

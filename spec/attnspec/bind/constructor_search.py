@@ -1,104 +1,177 @@
-"""The order in which a search tries constructors. Each step goes by the best trial so far."""
+"""The outer loop of a search: try constructors, each chosen by how the best trial so far went."""
 
+import re
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import chain, combinations, islice, permutations
 from types import SimpleNamespace
-from typing import TYPE_CHECKING
 
-from attnspec.bind.slot_options import WIDTHS, Known, nameless, reconciled, slot_for, spare_sizes
-from attnspec.bind.slots import Choice, Template
-from attnspec.bind.trials import Guess, numbers_in
+from torch import nn
+from torch.nn.parameter import is_lazy
+
+from attnspec.bind.call_search import search_quickly, search_thoroughly
+from attnspec.bind.lengths import at_its_limit
+from attnspec.bind.search import Found, Search
+from attnspec.bind.signatures import entry_points
+from attnspec.bind.slot_options import WIDTHS, Known, reconciled, slot_for, spare_sizes, unknown_sizes
+from attnspec.bind.slots import Picks, Template, combined_picks
+from attnspec.bind.trials import GOOD, Exhausted, Guess, Trial
 from attnspec.loader import AbsentError
 from attnspec.paper.cases import Sizes
 
-if TYPE_CHECKING:
-    from attnspec.bind.search import Found, Search
-
-_WIDER = [{"d_model": d, "h": h, "d_k": d // h, "d_v": d // h} for d, h in ((96, 4), (128, 4), (512, 8), (768, 12))]
-_WIDEST = 1024
-_CONSTRUCTORS = 120
+_COMMON_WIDTHS = ((96, 4), (128, 4), (512, 8), (768, 12))  # each with its number of heads
+_MOST_CONSTRUCTORS = 120  # for each way of varying them
 
 
-def builds(search: "Search") -> Iterator[tuple[Choice, Guess]]:
+def run_search(search: Search, thorough: bool) -> Found | None:
+    """The first guess that is good, or else the best. A search that is not thorough tries one constructor."""
+    tried = set()
+    with suppress(Exhausted):
+        for picks, guess in islice(_constructors(search), None if thorough else 1):
+            if guess in tried:
+                continue
+            tried.add(guess)
+            if isinstance(specimen := search.bench.build(guess), Exception):
+                search.note(Found(None, Trial(guess, specimen), picks))
+                continue
+            if not entry_points(specimen.module, guess.sizes):
+                return None
+            _try_calls(search, picks, _at_built_width(guess, specimen.module), specimen.module, thorough)
+            if _is_done(search):
+                break
+    return search.best
+
+
+def _try_calls(search: Search, picks: Picks, guess: Guess, built: object, thorough: bool) -> None:
+    before = search.best
+    if promising := _if_promising(search, guess):
+        search_quickly(search, picks, promising, built)
+    attends = search.best and search.best.trial.sites  # its source need not have shown that
+    if (thorough or attends) and search.best is not before and not search.width_in_error():
+        with search.bench.holding_back():  # the constructor may be what is wrong
+            search_thoroughly(search, picks, guess, built)
+
+
+def _if_promising(search: Search, guess: Guess) -> Guess | None:
+    """Another constructor has to do better with the best call so far, before other calls are tried on it."""
+    best = search.best
+    if not best or not best.plan or best.trial.progress <= 0:
+        return guess
+    known = best.trial.guess.sizes
+    alike = guess.resized(B=known.B, L=known.L, S=known.S, max_len=known.max_len)
+    if search.is_improved_by(search.attempt(alike, best.plan)):
+        return guess
+    # The code may have fixed both its width and its length.
+    wider = guess.sizes.d_model != known.d_model and "s.max_len" in guess.build
+    return at_its_limit(guess) if wider and search.attempt(at_its_limit(guess), best.plan).sites else None
+
+
+def _is_done(search: Search) -> bool:
+    """Where a name said nothing, one head or heads of width 1 may only mean that the guess was wrong."""
+    if not search.best or (trial := search.best.trial).sites is None:
+        return bool(search.best and search.best.trial.is_final)
+    return not search.has_role("unknown") or (trial.rank == GOOD and trial.has_several_heads)
+
+
+def _at_built_width(guess: Guess, built: object) -> Guess:
+    """If the constructor was not told the width, the weights know it."""
+    if "s.d_model" in guess.build or not isinstance(built, nn.Module):
+        return guess
+    tensors = (t for t in (*built.parameters(), *built.buffers()) if not is_lazy(t) and t.dim())
+    widths = [module.in_features for module in built.modules() if isinstance(module, nn.Linear)]
+    widths += [tensor.shape[-1] for tensor in tensors if tensor.is_floating_point()]
+    widths = [width for width in widths if width > 1]  # a gain may be one number
+    was_told_a_width = guess.sizes.d_model != Sizes.d_model or re.search(r"\bs\.d_", guess.build)
+    if not widths or guess.sizes.d_model in (widths if was_told_a_width else widths[:1]):
+        return guess
+    return guess.resized(d_model=widths[0])
+
+
+def _constructors(search: Search) -> Iterator[tuple[Picks, Guess]]:
+    """The likeliest; then with other globals, other arguments and other widths; at last, by brute force."""
     yield {}, search.guess({})
-    if search.best and isinstance(search.best.trial.error, OSError | AbsentError) and search.globals.readers:
-        search.globals.needed += search.globals.readers
-        yield {}, search.guess({})
-    if search.globals.helpful:
-        yield {}, search.guess({}, settings=tuple(search.globals.needed))
+    yield from (({}, guess) for guess in _with_other_globals(search))
     if isinstance(search.template, str):
         return
-    for sizes in widths_in_the_error(search):
+    if width := search.width_in_error():
         before = search.best
-        yield {}, search.guess({}, sizes)
-        search.sizes = search.sizes if search.best is before else sizes
-    # A key's and a value's width may be meant for all the heads together.
-    totals = {slot: "s.d_model" for slot in search.slots if slot.role in ("d_k", "d_v")}
-    vocabularies = {
-        slot: slot.options[1] for slot in search.slots if slot.options[:1] == ["s.vocab"] and slot.options[1]
-    }
-    widths = (*WIDTHS, "hidden", "kv_heads")
-    own = {slot: slot.options[1] for slot in search.slots if slot.own and slot.role in widths}
-    filled = {slot: slot.options[1] for slot in search.slots if slot.role == "optional"}
-    first: list[Choice] = [*islice(_orders(search), _CONSTRUCTORS // 2), totals, vocabularies, filled]
-    yield from ((choice, search.guess(choice)) for choice in chain(first, _steps(search), [own]) if choice)
-    if not search.own_sizes and any(slot.role in ("d_model", "hidden") for slot in search.slots):
-        yield from (({}, search.guess({}, Sizes(**wider))) for wider in _WIDER)
-    if not (search.best and search.best.trial.progress > 0 and all(slot.sure for slot in search.slots)):
-        yield from ((choice, search.guess(choice)) for choice in islice(search.template.choices(3), _CONSTRUCTORS))
+        yield {}, search.guess({}, sizes := _sizes(width, 8))
+        if search.best is not before:
+            search.sizes = sizes
+    yield from ((picks, search.guess(picks)) for picks in _other_arguments(search) if picks)
+    if not search.fixed_sizes and search.has_role("d_model", "hidden"):
+        yield from (({}, search.guess({}, _sizes(*common))) for common in _COMMON_WIDTHS)
+    took_input = search.best and search.best.trial.progress > 0
+    if not (took_input and all(slot.sure for slot in search.slots)):
+        for picks in islice(combined_picks(search.slots, 3), _MOST_CONSTRUCTORS):
+            yield picks, search.guess(picks)
 
 
-def widths_in_the_error(search: "Search") -> list[Sizes]:
-    """Where d_model meets a number that is typed in the code, some part keeps that width whatever it is told."""
-    error = search.best.trial.error if search.best and not search.own_sizes else None
-    shown = numbers_in(error)
-    widths = [n for n in shown if n in search.globals.typed and n % 8 == 0 and Sizes.d_model < n <= _WIDEST]
-    return [Sizes(d_model=n, h=8, d_k=n // 8, d_v=n // 8) for n in widths[:1] if Sizes.d_model in shown]
+def _sizes(d_model: int, h: int) -> Sizes:
+    return Sizes(d_model=d_model, h=h, d_k=d_model // h, d_v=d_model // h)
 
 
-def _steps(search: "Search") -> Iterator[Choice]:
-    """The best choice so far, with one argument changed: first those that are named where it raised."""
-    for _ in range(_CONSTRUCTORS):
+def _with_other_globals(search: Search) -> Iterator[Guess]:
+    """With stand-ins for the helpers that could not read their data; then with the code's own numbers."""
+    if search.best and isinstance(search.best.trial.error, OSError | AbsentError) and search.globals.readers:
+        search.globals.needed += search.globals.readers
+        yield search.guess({})
+    if search.globals.helpful:
+        yield search.guess({}, settings=tuple(search.globals.needed))
+
+
+def _other_arguments(search: Search) -> Iterator[Picks]:
+    """Some arguments can only change together, so those groups come before the changes of one at a time."""
+    slots = search.slots
+    for_all_heads = {slot: "s.d_model" for slot in slots if slot.role in ("d_k", "d_v")}
+    vocabularies = {slot: slot.options[1] for slot in slots if slot.options[0] == "s.vocab" and slot.options[1]}
+    optionals = {slot: slot.options[1] for slot in slots if slot.role == "optional"}
+    own_widths = {s: s.options[1] for s in slots if s.shrunk and s.role in (*WIDTHS, "hidden", "kv_heads")}
+    groups: list[Picks] = [*islice(_dealt_sizes(search), _MOST_CONSTRUCTORS // 2), for_all_heads, vocabularies]
+    return chain(groups, [optionals], _single_changes(search), [own_widths])
+
+
+def _dealt_sizes(search: Search) -> Iterator[Picks]:
+    """Each way to deal the spare sizes to the names that say nothing. The width and the heads are always dealt."""
+    slots, spare = unknown_sizes(search.slots), spare_sizes(search.slots)
+    needed = [size for size in spare if size in ("s.d_model", "s.h")]
+    rest = sorted((size for size in spare if size not in needed), key=lambda size: size != "s.dropout")
+    for more in combinations(rest, max(len(slots) - len(needed), 0)):
+        yield from (dict(zip(slots, order, strict=True)) for order in permutations([*needed, *more], len(slots)))
+
+
+def _single_changes(search: Search) -> Iterator[Picks]:
+    """The best picks so far with one argument changed, first those named where it raised, until none helps."""
+    for _ in range(_MOST_CONSTRUCTORS):
         best = search.best
-        base = best.choice if best else {}
-        if best and _takes_field(search, best.trial.error):
+        picks = best.picks if best else {}
+        if best and _add_missed_field(search, best.trial.error):
             search.best = None
-            yield base or {search.slots[0]: search.slots[0].options[0]}
+            yield picks or {search.slots[0]: search.slots[0].options[0]}
             continue
         blamed = best.trial.blamed if best else set()
         slots = sorted(search.slots, key=lambda slot: (slot.name not in blamed, slot.sure))
-        changes = ((slot, o) for slot in slots for o in slot.options if o != base.get(slot, slot.options[0]))
-        for slot, option in islice(changes, _CONSTRUCTORS):
-            yield {**base, slot: option}
+        changes = ({**picks, slot: option} for slot in slots for option in slot.others(picks))
+        for changed in islice(changes, _MOST_CONSTRUCTORS):
+            yield changed
             if search.best is not best:
                 break
-        if search.best is best:
+        else:
             return
 
 
-def _takes_field(search: "Search", error: BaseException | None) -> bool:
-    """Add to the configs a field that the code missed in one: it may read them under any name."""
-    by_attribute = isinstance(error, AttributeError) and type(error.obj) is SimpleNamespace
-    field = error.name if isinstance(error, AttributeError) else str(error).strip("'")
-    if not (field and field.isidentifier() and (by_attribute or isinstance(error, KeyError))):
-        return False
-    inner = [option for slot in search.slots if isinstance(option := slot.options[0], Template)]
-    lacking = [t for t in inner if t.callee == ("SimpleNamespace" if by_attribute else "dict")]
-    lacking = [template for template in lacking if all(slot.name != field for slot in template.slots)]
-    for template in lacking:
-        template.slots = reconciled([*template.slots, slot := slot_for(field, Known())])
+def _add_missed_field(search: Search, error: BaseException | None) -> bool:
+    """If the code missed a field in one of our configs, add it to all of them. Returns whether any lacked it."""
+    match error:
+        case AttributeError(obj=SimpleNamespace(), name=str(field)):
+            callee = "SimpleNamespace"
+        case KeyError(args=[str(field)]) if field.isidentifier():
+            callee = "dict"
+        case _:
+            return False
+    calls = [option for slot in search.slots if isinstance(option := slot.options[0], Template)]
+    lacking = [call for call in calls if call.callee == callee and all(slot.name != field for slot in call.slots)]
+    for config in lacking:
+        config.slots = reconciled([*config.slots, slot := slot_for(field, Known())])
         search.slots.append(slot)
     return bool(lacking)
-
-
-def _orders(search: "Search") -> Iterator[Choice]:
-    """The spare sizes, dealt to the parameters whose names say nothing. The width and the heads always are."""
-    slots, spare = nameless(search.slots), spare_sizes(search.slots)
-    needed = [size for size in spare if size in ("s.d_model", "s.h")]
-    rest = sorted((size for size in spare if size not in needed), key=lambda size: size != "s.dropout")
-    for hand in combinations(rest, max(len(slots) - len(needed), 0)):
-        yield from (dict(zip(slots, order, strict=True)) for order in permutations([*needed, *hand], len(slots)))
-
-
-def run_search(search: "Search", thorough: bool) -> "Found | None":
-    return search.run(thorough)

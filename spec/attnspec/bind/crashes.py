@@ -3,163 +3,251 @@
 import ast
 import linecache
 import re
+from collections.abc import Container
 from dataclasses import astuple, replace
-from functools import reduce
+from types import BuiltinFunctionType, MethodType, ModuleType
 
 import torch
 from torch import Tensor, nn
 
 from attnspec.bind import names
+from attnspec.bind.calls import USUAL_LAYOUT, Plan
 from attnspec.bind.catalogue import Catalogue
+from attnspec.bind.failed_steps import (
+    FailedStep,
+    is_shape_clash,
+    may_have_met_none,
+    met_none,
+    numbers_in,
+    operands,
+    steps_of,
+    users_step,
+)
 from attnspec.bind.search import Found, Search
 from attnspec.bind.slot_options import SIZES
 from attnspec.bind.traits import holds_attention, is_named_a_part
-from attnspec.bind.trials import Trial, numbers_in
+from attnspec.bind.trials import Trial
+from attnspec.bind.usage import label
+from attnspec.loader import Absent
 from attnspec.observe.miscalls import is_miscounted_result, is_projected_mask
 from attnspec.observe.specimen import Pass
-from attnspec.paper.cases import TOKENS
+from attnspec.paper.cases import TOKENS, Sizes
 from attnspec.subject import Place
 from attnspec.trace.errors import is_obstacle, is_refusal
 from attnspec.trace.frames import raised_at
 from attnspec.trace.graph import is_dense
 from attnspec.trace.source import text_at
 
-_MISCALLED = r"missing \d+ required|unexpected keyword|positional arg"
-# Mistakes in the use of a class or of torch, whatever the arguments.
-_MISUSED = (
-    r"of 'super' object needs an argument|obj must be an instance or subtype"
-    r"|attribute '\w+' already exists|mask with dtype unsigned char"
-)
-# And these, unless a part or an activation was guessed.
-_MISBUILT = r'missing the required "forward"|is not a Module subclass|maximum recursion depth'
-# No guess makes an object of these types.
-_NEVER_PASSED = r"'(torch.Size|method|builtin_function_or_method|module)'|'tuple' object is not callable"
-_OVER_A_COUNT = r"\bfor [_i] in (\w+\.)*(N|(n|num)_\w+)\b(?![.(\[])"
-_MADE = ("part", "given", "config")  # roles of arguments that are calls, whose own arguments are slots too
+_REGISTERING = {
+    method.__code__
+    for method in (nn.Module.add_module, nn.Module.register_buffer, nn.Module.register_parameter, nn.Module.__setattr__)
+}
+_NEVER_GUESSED = (torch.Size, MethodType, BuiltinFunctionType, ModuleType)  # no guess makes an object of these types
+_CALLS = ("part", "given", "config")  # the roles of arguments that are calls, whose own arguments are slots too
 
 
 def is_inherent(search: Search, trial: Trial, catalogue: Catalogue) -> bool | None:
-    """For an error whose kind tells: whether the code would raise it whatever a caller passed."""
-    error = trial.error
-    if not error or is_obstacle(error) or is_refusal(error) or "Absent" in str(error):
+    """Whether the code would raise this error whatever a caller passed. None if the kind of error does not tell."""
+    error, step = trial.error, users_step(trial.error)
+    if not error or not step or is_obstacle(error) or is_refusal(error):
         return False
-    place, parts = raised_at(error, ""), _has_guessed_objects(search) or "Vocabulary" in str(error)
+    last = steps_of(error)[-1]
     if isinstance(error, NameError) and not isinstance(error, UnboundLocalError):
-        return "import *" not in "".join(linecache.getlines(place.file or ""))
-    if re.search(_MISUSED, str(error)) or (trial.run and is_miscounted_result(trial.run.tape.stack, error)):
-        return True
-    if re.search(_MISBUILT, str(error)):
-        chosen = any(slot.role in ("activation", "unknown") and slot.text({}) for slot in search.slots)
-        return not parts and not (chosen and "subclass" in str(error)) and f"[{search.name}]" not in str(error)
-    if re.search(r'"bitwise_\w+" not implemented', str(error)) and set(trial.guess.inputs) <= set(TOKENS):
-        return bool(trial.guess.inputs)
-    if re.fullmatch(r"index \d+ is out of range", str(error)) and re.search(r"self\.\w+\[\d\]", text_at(place)):
-        return all(slot.role not in ("N", "h", "unknown") for slot in search.slots) or None  # a list of fixed length
+        return "import *" not in "".join(linecache.getlines(step.frame.f_code.co_filename))
+    if last.frame.f_code in _REGISTERING:
+        return not isinstance(error, TypeError) or _registers_its_own_value(search, last)
     if isinstance(error, AttributeError):
-        owner = re.match(r"'(\w+)' object has no attribute|", str(error))[1]  # type: ignore[index]
-        unset = owner == place.component or (isinstance(error.obj, nn.Module) and not parts)
-        built_in = isinstance(error.obj, Tensor | tuple | list) and trial.progress > 0 and not parts
-        plain = built_in or str(error).startswith("module ") or "before Module.__init__" in str(error)
-        return plain or (unset and not _may_be_set(error, replace(place, component=owner), catalogue))
-    if isinstance(error, TypeError) and re.search(_MISCALLED, str(error)):
-        # One of torch's functions says the same of an argument of the wrong kind.
-        torchs = str(error).startswith("Tensor.") or hasattr(torch, str(error).partition("(")[0])
-        untaken = trial.run and not (trial.run.tape.lookups or any(map(is_dense, trial.run.graph.live)))
-        doubtful = torchs and (untaken or not all(slot.sure for slot in search.slots))
-        return not parts and not doubtful and not re.search(r"[(, ]\*+\w", text_at(place))
-    if "'int' object is not iterable" in str(error) and re.search(_OVER_A_COUNT, text_at(place)):
+        return _lacks_an_attribute(search, trial, error, catalogue)
+    if isinstance(error, TypeError) and _misuses_super(last):
         return True
-    types = re.findall(r"(\w+)' object", str(error)) if isinstance(error, TypeError) else []
-    of_its_own = any(d.is_module and d.name in types for d in catalogue.definitions.values())
-    certain = of_its_own or is_projected_mask(error) or re.search(_NEVER_PASSED, str(error))
-    return True if certain and not parts else None
+    lacks_forward = last.frame.f_code is nn.Module.forward.__code__
+    if (
+        lacks_forward
+        or isinstance(error, RecursionError)
+        or (isinstance(error, TypeError) and _is_miscalled(step, last))
+    ):
+        return not _has_guessed_objects(search)
+    if any(isinstance(value, Absent) for value in operands(error)):  # a name that the loader left without a value
+        return False
+    return _misuses_a_value(search, trial, error, step, catalogue) or None
 
 
 def _has_guessed_objects(search: Search) -> bool:
-    return any(slot.role in ("part", "table", "loss") for slot in search.slots)
+    return search.has_role("part", "table", "loss")
 
 
-def is_certain(search: Search, found: Found, error: BaseException, place: Place, catalogue: Catalogue) -> bool:
-    """Whether the code would raise this on the input that it is meant for. In doubt it is not."""
+def _registers_its_own_value(search: Search, last: FailedStep) -> bool:
+    """Whether the value that torch refused as a module, buffer or parameter cannot be one of our guesses."""
+    _, _, value = (last.frame.f_locals[name] for name in last.frame.f_code.co_varnames[:3])
+    passes_any = any(slot.role in ("activation", "unknown") and slot.text({}) for slot in search.slots)
+    return not (isinstance(value, int | float | str | Absent) or passes_any or _has_guessed_objects(search))
+
+
+def _misuses_super(last: FailedStep) -> bool:
+    """`super.__init__()`, `super(Other, self)`, or arguments for `nn.Module.__init__`."""
+    match last.node:
+        case ast.Call(ast.Name("super") | ast.Attribute(ast.Name("super"))):
+            return True
+    return last.frame.f_code is nn.Module.__init__.__code__
+
+
+def _is_miscalled(step: FailedStep, last: FailedStep) -> bool:
+    """The wrong arguments may be ours if the call hands on `*args`. A tensor may stand where a text was meant."""
+    match step.node:
+        case ast.Call(ast.Attribute(receiver)) if isinstance(step.value(receiver), Tensor):
+            return False
+    nodes = ast.walk(step.node or ast.Pass())
+    hands_on = any(isinstance(n, ast.Starred) or (isinstance(n, ast.keyword) and not n.arg) for n in nodes)
+    return not hands_on and last.has_wrong_arguments
+
+
+def _lacks_an_attribute(search: Search, trial: Trial, error: AttributeError, catalogue: Catalogue) -> bool:
+    owner, place, guessed = error.obj, raised_at(error, ""), _has_guessed_objects(search)
+    if isinstance(owner, ModuleType):
+        return True
+    if isinstance(owner, Tensor | tuple | list):
+        return trial.progress > 0 and not guessed
+    is_the_codes = type(owner).__name__ == place.component or (isinstance(owner, nn.Module) and not guessed)
+    return is_the_codes and not _may_be_set(type(owner), error.name or "", place, catalogue)
+
+
+def _may_be_set(owner: type, attribute: str, place: Place, catalogue: Catalogue) -> bool:
+    """Whether its class, a relative or any caller sets the attribute, so that another use of it might have."""
+    if id(owner) not in catalogue.definitions:
+        return True
+    classes = (d for d in catalogue.definitions.values() if d.is_class)
+    family = [d for d in classes if issubclass(d.value, owner) or issubclass(owner, d.value)]
+    nodes = (node for d in family for tree in d.trees for node in ast.walk(tree) if isinstance(node, ast.Attribute))
+    if any(isinstance(node.ctx, ast.Store) and node.attr == attribute for node in nodes):
+        return True
+    if any(re.search("setattr|__dict__|save_hyperparameters", relative.source) for relative in family):
+        return True
+    texts = ["".join(linecache.getlines(place.file or ""))]
+    if neighbours := catalogue.program.neighbours:
+        texts += [source.text for source in neighbours.sources(mentioning=attribute)]
+    name = re.escape(attribute)
+    return any(re.search(rf"(?<!\bself)\.{name}\s*=[^=]|['\"]{name}['\"]", text) for text in texts)
+
+
+def _misuses_a_value(
+    search: Search, trial: Trial, error: BaseException, step: FailedStep, catalogue: Catalogue
+) -> bool:
+    """Whether the expression that failed does something to a value that cannot work, and no guess made that value."""
+    if trial.run and is_miscounted_result(trial.run.tape.stack, error):
+        return True
+    dtypes = {value.dtype for value in operands(error) if isinstance(value, Tensor)}
+    match error, step.node:
+        case RuntimeError(), ast.Call(ast.Attribute(_, "masked_fill" | "masked_fill_")) if torch.uint8 in dtypes:
+            return True
+        case RuntimeError(), ast.BinOp(op=ast.BitAnd() | ast.BitOr()) if torch.float32 in dtypes:
+            return bool(trial.guess.inputs) and set(trial.guess.inputs) <= set(TOKENS)  # so it made the masks itself
+        case IndexError(), ast.Subscript(base, ast.Constant(int())) if isinstance(step.value(base), nn.ModuleList):
+            return not search.has_role("N", "h", "unknown")  # so the list has a fixed length
+        case TypeError(), ast.Name() | ast.Attribute() as looped if type(step.value(looped)) is int:
+            return names.is_a_count(label(looped))  # `for _ in n_layers`
+    is_wrong_type = isinstance(error, TypeError) and _is_on_a_wrong_object(step, catalogue)
+    return (is_wrong_type or is_projected_mask(error)) and not _has_guessed_objects(search)
+
+
+def _is_on_a_wrong_object(step: FailedStep, catalogue: Catalogue) -> bool:
+    """Whether it calls a shape or a tuple; or indexes, loops over or computes with a method or one of its modules."""
+    match step.node:
+        case ast.Call(callee):
+            return isinstance(step.value(callee), tuple | ModuleType)
+        case ast.Subscript(base) if not hasattr(step.value(base), "__getitem__"):
+            used = [base]
+        case ast.BinOp(left, _, right):
+            used = [left, right]
+        case ast.Name() | ast.Attribute() as looped:
+            used = [looped]
+        case _:
+            return False
+    values = [step.value(node) for node in used]
+    is_own_module = any(isinstance(value, nn.Module) and id(type(value)) in catalogue.definitions for value in values)
+    return is_own_module or any(isinstance(value, _NEVER_GUESSED) for value in values)
+
+
+def is_certain(search: Search, found: Found, error: BaseException, catalogue: Catalogue) -> bool:
+    """Whether the code would raise this on the input that it is meant for."""
     if (inherent := is_inherent(search, found.trial, catalogue)) is not None:
         return inherent
-
-    # Any other error must come after the input has been taken, on a call in which nothing was guessed.
-    run, plan = found.trial.run, found.plan
     unsure = any(not slot.sure and slot.role != "flag" for slot in search.slots)  # flags were tried both ways
-    guessed = found.choice or search.globals.needed or unsure or _has_guessed_objects(search)
-    if not run and not (found.choice or search.globals.needed or unsure):
+    if found.picks or search.globals.needed or unsure:
+        return False
+    run, plan, sizes = found.trial.run, found.plan, found.trial.guess.sizes
+    if not run:
         return _cannot_be_built(search, error)
-    if not run or not plan or guessed or plan.layout != "batch-first" or search.bench.left < 0:
+    if not plan or not _is_a_plain_call(search, found.trial, plan, run) or _may_be_of_sizes(search, sizes, error):
         return False
-    if any(names.argument(argument.name) != "segments" for argument in plan.alternatives):  # zeros are always valid
+    if may_have_met_none(error) or _may_be_of_masks(search, found.trial, plan, run, error):
         return False
-    if run.tape.lookups and any(node.roots for node in run.tape.inputs.values()) and not found.trial.needs_memory:
-        return False  # vectors beside tokens may have been meant as anything
-    sizes = found.trial.guess.sizes
-    if not sizes.d_k == sizes.d_v == sizes.d_model // sizes.h:  # the code's own, perhaps left from a scratch cell
-        return False
-    if search.slots and any(n > 7 for n in {*numbers_in(error)} & search.globals.typed - {*astuple(sizes)}):
-        return False  # some size may have to agree with one that is typed in
-    widths = sum(slot.role in ("d_model", "hidden") for slot in search.slots)
-    masks = [node for node in run.tape.inputs.values() if not node.roots and not node.ids]
-    masked = "mask" in text_at(place) or any(node.follows(mask) for node in run.graph.live for mask in masks)
-    if masked and search.bench.left > 0:  # it is not the masks' doing if it happens without them too
-        bare = reduce(lambda plan, mask: plan.given(mask, "None"), plan.masks, plan)
-        other = search.attempt(found.trial.guess, bare).error
-        masked = not other or (raised_at(other, place.component), type(other)) != (place, type(error))
-    plain = (
-        (widths <= 1 or isinstance(error, TypeError | UnboundLocalError)) and not masked and "None" not in str(error)
-    )
-    ours = {*astuple(replace(sizes, max_len=0)), 1, 2}
-    embedded = bool(run.tape.lookups) and "size of tensor" in str(error) and {*numbers_in(error)} <= ours
-    taken = embedded or any(map(is_dense, run.graph.live))
-    return plain and (taken or _stops_in_a_part(search, run, error, place, catalogue))
-
-
-def _names_a_typed_size(search: Search, error: BaseException) -> bool:
-    return any(number > 7 for number in {*numbers_in(error)} & {*search.globals.typed, *search.globals.values.values()})
+    return _took_the_input(run, sizes, error) or _stops_in_a_part(search, run, error, catalogue)
 
 
 def _cannot_be_built(search: Search, error: BaseException) -> bool:
-    """Every argument was a size with a telling name, and other sizes did no better. The error must not be of a type."""
-    passed = [(slot.role, text) for slot in search.slots if slot.role not in _MADE and (text := slot.text({}))]
-    if isinstance(search.template, str) or not all(role in SIZES and re.match(r'[s0"]', text) for role, text in passed):
+    """Every argument was a size with a telling name, and other sizes did no better."""
+    passed = [(slot.role, text) for slot in search.slots if slot.role not in _CALLS and (text := slot.text({}))]
+    all_plain = all(role in SIZES and text.startswith(("s.", "0", '"')) for role, text in passed)
+    if isinstance(search.template, str) or not all_plain or search.globals.needs_launcher:
         return False
-    if search.globals.unset:
-        return False
-    if "NoneType" in str(error):
-        return all(slot.role not in ("none", *_MADE) for slot in search.slots)
-    of_a_value = type(error) in (ValueError, RuntimeError, IndexError) and not re.search("(?i)cuda|file", str(error))
-    return of_a_value and not _names_a_typed_size(search, error)
+    if met_none(error):  # then it is the code's own None, unless we left one at its default
+        return not search.has_role("none", *_CALLS)
+    where = f"{text_at(raised_at(error, ''))} {steps_of(error)[-1].frame.f_globals.get('__name__')}"
+    is_of_a_value = type(error) in (ValueError, RuntimeError, IndexError) and not names.needs_this_machine(where)
+    return is_of_a_value and not _shows_any(error, {*search.globals.literals, *search.globals.values.values()})
 
 
-def _stops_in_a_part(search: Search, run: Pass, error: BaseException, place: Place, catalogue: Catalogue) -> bool:
-    """Before any linear map, an error counts in a token model's attention; or in its positions or norm, on any call."""
-    every = catalogue.definitions.values()
-    home = next((d for d in every if d.name == place.component and d.is_module), None)
-    if not home or not run.graph.live or _names_a_typed_size(search, error):
+def _shows_any(error: BaseException, numbers: Container[object]) -> bool:
+    """If so, some size may have to agree with a number in the code. Small ones are axes, not sizes."""
+    return any(number > Sizes.S and number in numbers for number in numbers_in(error))
+
+
+def _is_a_plain_call(search: Search, trial: Trial, plan: Plan, run: Pass) -> bool:
+    """Whether nothing in the call was guessed, and the search was not cut short."""
+    if _has_guessed_objects(search) or plan.layout != USUAL_LAYOUT or search.bench.left < 0:
+        return False
+    if any(names.argument(argument.name) != "segments" for argument in plan.options):  # zeros are always valid there
+        return False
+    # Vectors beside tokens may have been meant as anything.
+    return trial.needs_memory or not (run.tape.lookups and any(node.roots for node in run.tape.inputs.values()))
+
+
+def _may_be_of_sizes(search: Search, sizes: Sizes, error: BaseException) -> bool:
+    if not sizes.d_k == sizes.d_v == sizes.d_model // sizes.h:  # the code's own, perhaps left from a scratch cell
+        return True
+    if search.slots and _shows_any(error, {*search.globals.literals} - {*astuple(sizes)}):
+        return True
+    has_several_widths = sum(slot.role in ("d_model", "hidden") for slot in search.slots) > 1
+    return has_several_widths and not isinstance(error, TypeError | UnboundLocalError)
+
+
+def _may_be_of_masks(search: Search, trial: Trial, plan: Plan, run: Pass, error: BaseException) -> bool:
+    """It is not the masks' doing if none was used, or if the same happens without them."""
+    place = raised_at(error, "")
+    masks = [node for node in run.tape.inputs.values() if not node.roots and not node.ids]
+    if not names.says_mask(text_at(place)) and not any(n.follows(mask) for n in run.graph.live for mask in masks):
+        return False
+    other = search.attempt(trial.guess, plan.without_masks()).error if search.bench.left > 0 else None
+    return not other or (raised_at(other, ""), type(other)) != (place, type(error))
+
+
+def _took_the_input(run: Pass, sizes: Sizes, error: BaseException) -> bool:
+    """It passed a linear map; or the tokens were embedded, and then sizes that we chose clashed with each other."""
+    ours = {*astuple(replace(sizes, max_len=0)), 1, 2}
+    embedded = bool(run.tape.lookups) and is_shape_clash(error) and {*numbers_in(error)} <= ours
+    return embedded or any(map(is_dense, run.graph.live))
+
+
+def _stops_in_a_part(search: Search, run: Pass, error: BaseException, catalogue: Catalogue) -> bool:
+    """Before any linear map, an error counts only in a part of a model of tokens, where the input's shape is known."""
+    every, name = catalogue.definitions.values(), raised_at(error, "").component
+    home = next((d for d in every if d.name == name and d.is_module), None)
+    if not home or not run.graph.live or _shows_any(error, {*search.globals.literals, *search.globals.values.values()}):
         return False
     if home.has_attention:
         return bool(run.tape.lookups)
-    users = [d for d in every if home in d.reach and holds_attention(d)]
-    of_tokens = any("Embedding(" in part.source for d in users for part in d.reach)
-    for_images = any(re.search(r"nn\.\w+2d", part.source) for d in users for part in d.reach)
-    per_head = any(d.has_attention for d in users) or re.search("(?i)rot|rope|rel", home.name)
-    return is_named_a_part(home) and of_tokens and not for_images and not per_head
-
-
-def _may_be_set(error: AttributeError, place: Place, catalogue: Catalogue) -> bool:
-    """Whether its class, a relative or any caller sets the attribute, so that another use of it might have."""
-    attribute = re.escape(str(error).rstrip("'").rpartition("'")[2])
-    classes = [d for d in catalogue.definitions.values() if d.is_class]
-    own = [d.value for d in classes if d.name == place.component]
-    family = [d for d in classes if any(issubclass(d.value, cls) or issubclass(cls, d.value) for cls in own)]
-    neighbours = catalogue.program.neighbours
-    texts = ["".join(linecache.getlines(place.file or ""))]
-    texts += [source.text for source in neighbours.sources(mentioning=attribute)] if neighbours else []
-    nodes = (node for d in family for tree in d.trees for node in ast.walk(tree) if isinstance(node, ast.Attribute))
-    inside = any(isinstance(node.ctx, ast.Store) and node.attr == attribute for node in nodes)
-    inside |= any(re.search("setattr|__dict__|save_hyper", d.source) for d in family)
-    outside = any(re.search(rf"(?<!\bself)\.{attribute}\s*=[^=]|['\"]{attribute}['\"]", text) for text in texts)
-    return inside or outside or not own
+    models = [d for d in every if home in d.reach and holds_attention(d)]
+    source = "\n".join(part.source for model in models for part in model.reach)
+    of_tokens = "Embedding(" in source and not re.search(r"nn\.\w+2d", source)
+    per_head = any(model.has_attention for model in models) or names.works_on_heads(home.name)
+    return is_named_a_part(home) and of_tokens and not per_head

@@ -7,6 +7,7 @@ from attnspec.bind.catalogue import Definition
 from attnspec.bind.crashes import is_certain
 from attnspec.bind.search import Found, Search
 from attnspec.bind.traits import misspelt_forward
+from attnspec.bind.trials import Guess
 from attnspec.confinement import may_be_refusal
 from attnspec.loader import AbsentError
 from attnspec.loader.modules import is_installed
@@ -24,24 +25,26 @@ def failure(search: Search, found: Found | None, definition: Definition, may_cra
     if found is None or (error := found.trial.error) is None:
         return without_forward(definition)
     crashes = []
-    for each in (search.first or found, found) if may_crash else ():  # other arguments may only lead past a real crash
-        guess, error = each.trial.guess, each.trial.error or error
-        place = raised_at(error, name)
-        crash = Binding(replace(guess, body=guess.body or ("return module",)), options={"certain": True})
-        crash.stops_at = (place.file, place.line, type(error))
-        crashes.append(crash)
-        plainly = place.file and (each is found or not each.trial.run)
-        if isinstance(error, Mismatch) or (plainly and is_certain(search, each, error, place, definition.catalogue)):
+    # The likeliest constructor comes first, since other arguments may only lead past a real crash.
+    for each in (search.first or found, found) if may_crash else ():
+        error = each.trial.error or error
+        crashes.append(crash := _crash(each.trial.guess, error))
+        may_count = raised_at(error, name).file and (each is found or not each.trial.run)
+        if isinstance(error, Mismatch) or (may_count and is_certain(search, each, error, definition.catalogue)):
             return crash
     tried = Binding(found.trial.guess).assumed.removesuffix(", called as ")
     if isinstance(error, Opaque):
         return Unbound(name, f"It ran, but {error}. Offer the attention as a kernel: see docs/porting.md.")
     if isinstance(error, Unreadable):
         return Unbound(name, f"It ran as {tried}, but {error}.")
-    built = any(slot.role == "part" for slot in search.slots)
-    remedy = "Check the file that builds it from its parts, or give" if built else "Give"
+    remedy = "Check the file that builds it from its parts, or give" if search.has_role("part") else "Give"
     remedy += f" the constructor call, as in `attnspec check 'FILE:{name}(...)'`, or {ADAPTER}"
     return Unbound(name, f"The best guess, {tried}, {stopped_by(error, remedy)}", crashes)
+
+
+def _crash(guess: Guess, error: BaseException) -> Binding:
+    place, whole = raised_at(error, ""), replace(guess, body=guess.body or ("return module",))
+    return Binding(whole, options={"certain": True}, stops_at=(place.file, place.line, type(error)))
 
 
 def unseen(name: str, why: str) -> Unbound:
@@ -50,13 +53,13 @@ def unseen(name: str, why: str) -> Unbound:
 
 def without_forward(definition: Definition) -> Unbound:
     near = misspelt_forward(definition)
-    if near and near != "forward":
-        return Unbound(definition.name, f"It has no `forward`. If `{near}` is meant to be that, rename it.")
     if not near:
-        return Unbound(
-            definition.name, f"It has no `forward`. Write one, or, if it is called in another way, {ADAPTER}"
-        )
-    return Unbound(definition.name, f"It has no `forward` whose call could be worked out. To check it, {ADAPTER}")
+        reason = f"It has no `forward`. Write one, or, if it is called in another way, {ADAPTER}"
+    elif near != "forward":
+        reason = f"It has no `forward`. If `{near}` is meant to be that, rename it."
+    else:
+        reason = f"It has no `forward` whose call could be worked out. To check it, {ADAPTER}"
+    return Unbound(definition.name, reason)
 
 
 def stopped_by(error: BaseException, remedy: str) -> str:

@@ -1,121 +1,130 @@
-"""The globals that a definition's code reads, and the sizes that they fix.
+"""The globals that a definition's code reads: which of them to set while it runs, and the sizes that they fix.
 
 A width among them is never changed: other constants may have been worked out from it by hand.
 """
 
 import ast
 import re
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from types import ModuleType
 
 from torch import Tensor
 
 from attnspec.bind import names
 from attnspec.bind.catalogue import Definition
-from attnspec.bind.constructors import namespace
+from attnspec.bind.configs import config_with
 from attnspec.bind.slot_options import OPTIONS, VOCABULARY, WIDTHS, is_number
 from attnspec.bind.traits import does_work
 from attnspec.bind.usage import NOT_THERE, Path, follow, paths, written
 from attnspec.loader import Absent
 from attnspec.paper.cases import Sizes
 
-_FEWEST_WORDS = 4
+_FEWEST_WORDS = 4  # a smaller vocabulary was counted from a corpus that is not there
 _LARGE = {"N": Sizes.N, "vocab": 1000, "max_len": 512}
-
-
-def own_sizes(values: dict[str, object]) -> Sizes | None:
-    """Sizes that agree with the widths that the code, or the user, has fixed."""
-    fixed: dict[str, int] = {}
-    for name, value in sorted(values.items(), key=lambda item: not names.is_surely_d_model(item[0])):
-        vague = names.setting(name) == "d_model" and not names.is_surely_d_model(name) and "dim" not in name.lower()
-        if isinstance(value, int) and is_number(value) and value > 0 and not vague:
-            fixed.setdefault(names.setting(name) or "", value)
-    if "hidden" in fixed:
-        fixed.setdefault("d_ff" if "d_model" in fixed else "d_model", fixed["hidden"])
-    if fixed.keys().isdisjoint(WIDTHS):
-        return None
-    usual = Sizes()
-    divides = next(h for h in (usual.h, 2, 3, 1) if fixed.get("d_model", 0) % h == 0)
-    h = fixed.get("h") or (max(fixed["d_model"] // fixed["d_k"], 1) if {"d_model", "d_k"} <= fixed.keys() else divides)
-    d_model = fixed.get("d_model", h * fixed.get("d_k", usual.d_k))
-    d_k = fixed.get("d_k", max(d_model // h, 1))
-    return replace(usual, d_model=d_model, h=h, d_k=d_k, d_v=fixed.get("d_v", d_k), d_ff=fixed.get("d_ff", usual.d_ff))
+_LAUNCHED = r"environ|getenv|\bdist(ributed)?\.|world_size|get_rank"
 
 
 @dataclass
 class GlobalValues:
-    values: dict[str, object] = field(default_factory=dict)
+    """A setting is the text of a tuple: a module or config, a name in it, and the value that it is to have."""
+
+    values: dict[str, object] = field(default_factory=dict)  # the numbers among them
     needed: list[str] = field(default_factory=list)  # settings for what the loader could not give a value
-    helpful: list[str] = field(default_factory=list)  # settings that make it small, and its dropout visible
+    helpful: list[str] = field(default_factory=list)  # settings that make the model small, and its dropout visible
     lengths: list[str] = field(default_factory=list)  # settings for a length that the code may have fixed
     readers: list[str] = field(default_factory=list)  # settings for its helpers that read data, should that fail
-    unset: bool = False  # it reads what a launcher may set first: the environment, or a global that is None
-    typed: set[int] = field(default_factory=set)  # the whole numbers in its code, and the sides of its global tensors
+    needs_launcher: bool = False  # it reads what a script may set first: the environment, or a global that is None
+    literals: set[int] = field(default_factory=set)  # the whole numbers in its code, and its global tensors' sides
 
     @property
     def settings(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(self.needed + self.helpful))
 
-    def consider(self, holder: str, name: str, value: object) -> None:
+    def fixed_sizes(self) -> Sizes | None:
+        """Sizes that agree with the widths that the code, or the user, has fixed."""
+        fixed: dict[str | None, int] = {}
+        for name, value in sorted(self.values.items(), key=lambda item: not names.is_surely_d_model(item[0])):
+            role = names.setting(name)
+            vague = role == "d_model" and not names.is_surely_d_model(name) and not names.is_a_dimension(name)
+            if isinstance(value, int) and is_number(value) and value > 0 and not vague:
+                fixed.setdefault(role, value)
+        if "hidden" in fixed:
+            fixed.setdefault("d_ff" if "d_model" in fixed else "d_model", fixed["hidden"])
+        if fixed.keys().isdisjoint(WIDTHS):
+            return None
+        if "d_model" in fixed and "d_k" in fixed:
+            fixed.setdefault("h", max(fixed["d_model"] // fixed["d_k"], 1))
+        h = fixed.get("h") or next(h for h in (Sizes.h, 2, 3, 1) if fixed.get("d_model", 0) % h == 0)
+        d_model = fixed.get("d_model", h * fixed.get("d_k", Sizes.d_k))
+        d_k = fixed.get("d_k", max(d_model // h, 1))
+        return Sizes(d_model=d_model, h=h, d_k=d_k, d_v=fixed.get("d_v", d_k), d_ff=fixed.get("d_ff", Sizes.d_ff))
+
+    def add_global(self, alias: str, name: str, value: object, reader: Definition, used: list[Definition]) -> None:
+        """For a global that `reader` reads. `used` is all the code that may run."""
+        read, catalogue = paths(reader.trees, {name}), reader.catalogue
+        as_vocabulary = f"({alias}, {name!r}, {VOCABULARY})"
+        if _stands_for_words(name, value, read, reader):
+            (self.needed if isinstance(value, Absent) else self.helpful).append(as_vocabulary)
+        elif isinstance(value, Absent) and value.package and read:
+            pass  # a package under a short name, as L for lightning, is no size
+        elif isinstance(value, Absent) and any(names.setting(path[-1].name) for path in read):
+            everywhere = paths([tree for definition in used for tree in definition.trees], {name})
+            self.needed.append(f"({alias}, {name!r}, {config_with(everywhere, catalogue, {}).text({})})")
+        else:
+            if reader.is_module and (helper := catalogue.definitions.get(id(value))) and does_work(helper):
+                self.readers.append(as_vocabulary)
+            self._add_value(alias, name, value)
+            for path in read:
+                inner = follow(value, path)
+                if inner is not NOT_THERE and not isinstance(follow(value, path[:-1]), Absent):
+                    self._add_value(f"{alias}.{name}{written(path[:-1])}", path[-1].name, inner)
+
+    def _add_value(self, holder: str, name: str, value: object) -> None:
         role = names.setting(name)
-        self.unset |= value is None
-        stand_in = role and OPTIONS[role][role == "vocab" and isinstance(value, Absent)]
-        setting = role and f"({holder}, {name!r}, {stand_in})"
-        absent = isinstance(value, Absent) and not re.match("[A-Z][a-z]", name)  # and is no class
-        if setting and (absent or (value is None and role in ("vocab", "max_len"))):  # a training script counts these
-            self.needed.append(setting)
-        elif isinstance(value, Tensor):
-            self.typed |= set(value.shape)
-        elif isinstance(value, int | float) and is_number(value):
+        self.needs_launcher |= value is None
+        if isinstance(value, Tensor):
+            self.literals |= set(value.shape)
+        elif is_number(value):
             self.values.setdefault(name, value)
-            self.lengths += [setting] if setting and role == "max_len" else []
-            uncounted = role == "vocab" and value < _FEWEST_WORDS  # the corpus is not there
-            if setting and (role in ("dropout", "batch") or uncounted or value > _LARGE.get(role or "", value)):
+        if not role:
+            return
+        setting = f"({holder}, {name!r}, {OPTIONS[role][0]})"
+        if isinstance(value, Absent) and not re.match("[A-Z][a-z]", name):  # with such a name it would be a class
+            self.needed.append(f"({holder}, {name!r}, {VOCABULARY})" if role == "vocab" else setting)
+        elif value is None and role in ("vocab", "max_len"):  # a training script counts these
+            self.needed.append(setting)
+        elif isinstance(value, int | float) and is_number(value):
+            if role == "max_len":
+                self.lengths.append(setting)
+            uncounted = role == "vocab" and value < _FEWEST_WORDS
+            if role in ("dropout", "batch") or uncounted or value > _LARGE.get(role, value):
                 self.helpful.append(setting)
 
 
-def _stands_for_words(name: str, value: object, read: list[Path], user: Definition) -> bool:
+def _stands_for_words(name: str, value: object, read: list[Path], reader: Definition) -> bool:
     """Whether a global is a vocabulary, or makes one, from text or files that a check does not read."""
-    if re.search(r"(?i)tokeni[sz]er(fast)?$|^(tiktoken|spm|sentencepiece)$", name):
+    if names.is_a_tokenizer(name):
         return True
     if not isinstance(value, Absent):
-        return names.setting(name) == "vocab" and id(type(value)) in user.catalogue.definitions
-    only_its_size = bool(read) and all(names.setting(path[-1][1]) in ("vocab", "padding") for path in read)
-    return names.setting(name) == "vocab" or only_its_size or f"len({name}" in user.source
+        return names.setting(name) == "vocab" and id(type(value)) in reader.catalogue.definitions
+    only_its_size = bool(read) and all(names.setting(path[-1].name) in ("vocab", "padding") for path in read)
+    return names.setting(name) == "vocab" or only_its_size or f"len({name}" in reader.source
 
 
 def global_values(definition: Definition, *parts: Definition) -> GlobalValues:
     catalogue, found = definition.catalogue, GlobalValues()
     reach = dict.fromkeys(other for each in (definition, *parts) for other in each.reach)
-    used = [d for d in reach if d.is_class or d is definition or not re.search("train|main|eval", d.name)]
-    for other in used:
-        found.unset |= bool(re.search(r"environ|getenv|\bdist(ributed)?\.|world_size|get_rank", other.source))
-        signatures = " ".join(ast.unparse(tree.args) for tree in other.trees)
-        found.typed |= set(map(int, re.findall(r"\b\d+\b", f"{other.source} {signatures}")))
-        for scope, name in other.globals:
+    used = [d for d in reach if d.is_class or d is definition or not names.is_a_script(d.name)]
+    for reader in used:
+        found.needs_launcher |= bool(re.search(_LAUNCHED, reader.source))
+        signatures = " ".join(ast.unparse(tree.args) for tree in reader.trees)
+        found.literals |= set(map(int, re.findall(r"\b\d+\b", f"{reader.source} {signatures}")))
+        for scope, name in reader.globals:
             alias, value = catalogue.alias_of(scope), scope.get(name)
-            if alias is None or name not in scope or (isinstance(value, ModuleType) and value not in catalogue.modules):
-                continue
-            read = paths(other.trees, {name})
-            if _stands_for_words(name, value, read, other):
-                (found.needed if isinstance(value, Absent) else found.helpful).append(
-                    f"({alias}, {name!r}, {VOCABULARY})"
-                )
-                continue
-            if isinstance(value, Absent) and any(names.setting(path[-1][1]) for path in read) and not value.package:
-                everywhere = paths([tree for d in used for tree in d.trees], {name})
-                found.needed.append(f"({alias}, {name!r}, {namespace(catalogue, everywhere).text({})})")
-                continue
-            if isinstance(value, Absent) and value.package and read:
-                continue  # a package under a short name, as L for lightning, is no size
-            if other.is_module and (helper := catalogue.definitions.get(id(value))) and does_work(helper):
-                found.readers.append(f"({alias}, {name!r}, {VOCABULARY})")
-            found.consider(alias, name, value)
-            for path in read:
-                inner = follow(value, path)
-                if inner is not NOT_THERE and not isinstance(follow(value, path[:-1]), Absent):
-                    found.consider(f"{alias}.{name}{written(path[:-1])}", path[-1][1], inner)
+            is_a_library = isinstance(value, ModuleType) and value not in catalogue.modules
+            if alias and name in scope and not is_a_library:
+                found.add_global(alias, name, value, reader, used)
     pads = [value for name, value in found.values.items() if names.setting(name) == "padding"]
-    if any(pad not in range(Sizes.vocab) for pad in pads):
+    if any(pad not in range(Sizes.vocab) for pad in pads):  # a small vocabulary would not hold it
         found.helpful = [setting for setting in found.helpful if "s.vocab" not in setting]
     return found

@@ -1,78 +1,89 @@
-"""What a name suggests. This only orders the guesses."""
+"""Every pattern for a name, and what it suggests. Names are matched in snake_case, so `dModel` is `d_model`."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable
 from functools import cache
+
+Table = dict[str, list[str]]  # each meaning with its patterns; the first meaning that matches decides
 
 _COUNT = r"(n|nb|no|num|number|total)_?(of_)?"
 _WIDTH = r"(dims?|dimension|size|width|depth|channels|features|units|len)"
-# The first match decides. A tuple lists alternatives.
-_SETTINGS: dict[str, str | tuple[str, ...]] = {
-    "path": r"path|file|_dir$|ckpt|checkpoint$",
-    "initialiser": r"^init_(weights?|fn|func\w*|method)$|^weights?_init$",
-    "table": r"^(pretrained_?)?(emb\w*_)?(weights?|matrix|vectors)$|glove|word2vec",
-    "rate": r"^(lr|learning_rate|weight_decay)$",
-    "betas": r"^betas$",
-    "loss": r"criterion|^loss(_f\w*)?$",
-    "smoothing": r"smooth",
-    "activation": r"activ|(^|_)act(_|$)",
-    "marker": r"^(sos|bos|eos|unk|cls|sep|start|end)_(token_)?(id|idx|index)$",
-    "dtype": r"dtype",
-    "batch": r"batch_?size|^(bs|bsz)$",
-    "dropout": r"drop|^(p|dp|rate|prob)$",
-    "epsilon": r"eps",
-    "device": r"device",
-    "padding": r"pad(?!.*(size|len))",
-    "scale": r"scal|temp",
-    "base": r"base|theta",
-    "ratio": rf"ratio|mult|factor|expan(d|sion)(?!_{_WIDTH})",
-    "max_len": (
+
+_SETTINGS: Table = {
+    "path": [r"path|file|_dir$|ckpt|checkpoint$"],
+    "initialiser": [r"^init_(weights?|fn|func\w*|method)$|^weights?_init$"],
+    "table": [r"^(pretrained_?)?(emb\w*_)?(weights?|matrix|vectors)$|glove|word2vec"],  # of pretrained embeddings
+    "rate": [r"^(lr|learning_rate|weight_decay)$"],
+    "betas": [r"^betas$"],
+    "loss": [r"criterion|^loss(_f\w*)?$"],
+    "smoothing": [r"smooth"],
+    "activation": [r"activ|(^|_)act(_|$)"],
+    "marker": [r"^(sos|bos|eos|unk|cls|sep|start|end)_(token_)?(id|idx|index)$"],  # the id of a special token
+    "dtype": [r"dtype"],
+    "batch": [r"batch_?size|^(bs|bsz)$"],
+    "dropout": [r"drop|^(p|dp|rate|prob)$"],
+    "epsilon": [r"eps"],
+    "device": [r"device"],
+    "padding": [r"pad(?!.*(size|len))"],
+    "scale": [r"scal|temp"],
+    "base": [r"base|theta"],  # of the sinusoids
+    "ratio": [rf"ratio|mult|factor|expan(d|sion)(?!_{_WIDTH})"],
+    "max_len": [
         r"max.*(len|seq|pos|token|step|sent|word|time)",
         r"^pe_|block_size|context|ctx|position|len(gth)?s?$|seq|steps|pad",
-    ),
-    "vocab": (
-        r"voc(?!.*emb.*dim)|^(v|chars|[is]to[is]|word2\w+)$|(_to_|2)(i|id|idx|index|ix)$|tokeni[sz]er$|(dict|token|word)s?_(size|num|count)",
+    ],
+    "vocab": [
+        r"voc(?!.*emb.*dim)|tokeni[sz]er$",
+        r"^(v|chars|[is]to[is]|word2\w+)$|(_to_|2)(i|id|idx|index|ix)$",
+        r"(dict|token|word)s?_(size|num|count)",
         rf"^{_COUNT}(src_|tgt_|trg_|input_|output_|source_|target_)?(tokens?|words?|embeddings|chars|symbols)$",
-    ),
-    "kv_heads": r"(kv|key_value).*(head|group)|groups?$",
-    "d_v": rf"^(d|dim|depth|size)_?(v|values?)$|^n_v$|^(v|values?)_?(head_)?{_WIDTH}$",
-    "d_k": (
+    ],
+    "kv_heads": [r"(kv|key_value).*(head|group)|groups?$"],
+    "d_v": [rf"^(d|dim|depth|size)_?(v|values?)$|^n_v$|^(v|values?)_?(head_)?{_WIDTH}$"],
+    "d_k": [
         rf"^(d|dim|depth|size)_?(k|q|qk|kq|kv|qkv|keys?|query|h)$|^n_k$|^(k|q|qk|kq|qkv|keys?|query)_?{_WIDTH}$",
         rf"head_?{_WIDTH}|^(d|dim|size|depth)_?(per_)?head|per_head",
-    ),
-    "h": r"head|^(h|nh|n_h)$",
-    "d_ff": (
+    ],
+    "h": [r"head|^(h|nh|n_h)$"],
+    "d_ff": [
         r"ff(?!.*(in|out)puts?$)|feed_?forward|inner|intermediate|filter",
         r"^(d_)?(mlp|pf|fc|dense|forward|expan\w+?|mid\w*?)(_|$)|_(mlp|fc)$",
-    ),
-    "N": (
+    ],
+    "N": [
         rf"^{_COUNT}.*(layer|block|enc|dec|stack)|(layers?|blocks?|stacks?)_?(num|count|n)$",
         r"(layers|blocks)$|^(n|nx|n_x|depth|l)$",
-    ),
-    "hidden": r"hid",
-    "d_model": rf"model|emb|norm\w*_shape|ff.*puts?$|^(d|c|e|n_state)$|^d_|{_WIDTH}",
-    "classes": r"class|label|outputs?$",
+    ],
+    "hidden": [r"hid"],  # d_model in some code, d_ff in other code
+    "d_model": [rf"model|emb|norm\w*_shape|ff.*puts?$|^(d|c|e|n_state)$|^d_|{_WIDTH}"],
+    "classes": [r"class|label|outputs?$"],
 }
-_ARGUMENTS: dict[str, str | tuple[str, ...]] = {
-    "flag": r"^(is|use|return|need|with|get|apply)_|^output_(attentions|hidden_states)|train|causal$|^masked$|verbose",
-    "padding": r"pad\w*_(id|idx|index|token)",
-    "mask": (
-        r"mask|pad(?!ded)|valid|^(?!max).*((?<!seq_)len|lens|lengths?)$",
-        "keep|allow|visible|blocked|hide|ignore|forbid",
-    ),
-    "weight": r"^w_?[qkvo]$|^[qkvo]_(proj_)?(weight|w)$|^w_?(query|key|value|out)$",
-    "positions": r"(^|_)pos(ition)?s?(_ids?)?$(?<!start_pos)",
-    "segments": r"seg|type",
-    "zero": r"start|offset|(layer|step)_?(idx|id|index)?$",
-    "none": r"cache|past|^prev|^state|label|freqs|^(cos|sin)$|rope|rotary",
+_ARGUMENTS: Table = {
+    "flag": [
+        r"^(is|use|return|need|with|get|apply)_|^output_(attentions|hidden_states)|train|causal$|^masked$|verbose"
+    ],
+    "padding": [r"pad\w*_(id|idx|index|token)"],
+    "mask": [
+        r"mask|pad(?!ded)|valid|keep|allow|visible|blocked|hide|ignore|forbid",
+        r"^(?!max).*((?<!seq_)len|lens|lengths?)$",
+    ],
+    "weight": [r"^w_?[qkvo]$|^[qkvo]_(proj_)?(weight|w)$|^w_?(query|key|value|out)$"],
+    "positions": [r"(^|_)pos(ition)?s?(_ids?)?$(?<!start_pos)"],
+    "segments": [r"seg|type"],
+    "zero": [r"start|offset|(layer|step)_?(idx|id|index)?$"],  # 0 is a safe value for these
+    "none": [r"cache|past|^prev|^state|label|freqs|^(cos|sin)$|rope|rotary"],  # and None for these
 }
-OTHER_MASKS = r"head|layer|token|loss|label|channel|drop|mlm|quer|^q_"
-_SIDES = {
-    "value": r"^(v|val|values?)(_|$)|_(v|values?)$",
-    "key": r"^(k|keys?)(_|$)|_(k|keys?)$",
-    "query": r"^(q|query|queries)(_|$)|_(q|query|queries)$",
-    "source": r"src|source|mem|context|ctx|cross|kv|(^|_)e(nc\w*)?(_|$)(?!.*dec)|dec\w*_enc",
-    "target": r"tgt|trg|tar|dec|self|causal|look|future|subsequent|peak|^y$",
+_SIDES: Table = {
+    "value": [r"^(v|val|values?)(_|$)|_(v|values?)$"],
+    "key": [r"^(k|keys?)(_|$)|_(k|keys?)$"],
+    "query": [r"^(q|query|queries)(_|$)|_(q|query|queries)$"],
+    "source": [r"src|source|mem|context|ctx|cross|kv|(^|_)e(nc\w*)?(_|$)(?!.*dec)|dec\w*_enc"],
+    "target": [r"tgt|trg|tar|dec|self|causal|look|future|subsequent|peak|^y$"],
+}
+_PARTS: Table = {
+    "embedding": [r"embed|^sequential (src|source|tgt|trg|target)"],
+    "norm": [r"norm"],
+    "output": [r"generator|^linear\b"],
+    "feed-forward": [r"feed_?forward"],
 }
 
 
@@ -81,72 +92,110 @@ def words(name: str) -> str:
     return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", name).lower().strip("_").replace("msk", "mask")
 
 
-def _first(table: Mapping[str, str | tuple[str, ...]], name: str) -> str | None:
-    patterns = ((meaning, each if isinstance(each, str) else "|".join(each)) for meaning, each in table.items())
-    return next((meaning for meaning, pattern in patterns if re.search(pattern, words(name))), None)
+def _meaning(table: Table, name: str) -> str | None:
+    return next((meaning for meaning, patterns in table.items() if re.search("|".join(patterns), words(name))), None)
 
 
 @cache
 def setting(name: str) -> str | None:
     """The role of a constructor's parameter, a config's field or a global."""
-    return _first(_SETTINGS, name)
+    return _meaning(_SETTINGS, name)
 
 
 def argument(name: str) -> str | None:
     """The role of a parameter of `forward` that is no sequence."""
-    return _first(_ARGUMENTS, name)
+    return _meaning(_ARGUMENTS, name)
 
 
 def side(name: str) -> str | None:
     """Which sequence a parameter of `forward` belongs to."""
-    return _first(_SIDES, name)
+    return _meaning(_SIDES, name)
 
 
-def is_config(name: str) -> bool:
-    pattern = r"config|^(cfg|conf|args?|opts?|options|hps?|h?param?s|hyper\w*|settings)$|_(cfg|args|params)$"
-    return bool(re.search(pattern, words(name)))
+def part(annotation: str, name: str) -> str | None:
+    """The kind of module that a constructor's parameter asks for."""
+    return _meaning(_PARTS, f"{annotation.rpartition('.')[2]} {name}")
+
+
+def _like(pattern: str, unless: str | None = None) -> Callable[[str], bool]:
+    return lambda name: bool(re.search(pattern, words(name))) and not (unless and re.search(unless, words(name)))
+
+
+# Settings
+is_config = _like(r"config|^(cfg|conf|args?|opts?|options|hps?|h?param?s|hyper\w*|settings)$|_(cfg|args|params)$")
+is_surely_d_model = _like(r"model|emb|^(d|dim|size|width|d_in|features|channels|units)$")
+is_a_dimension = _like(r"dim")
+is_a_size = _like(r"^(n|d|num|dim)_|_(size|dim|num|count|heads?|len|rate|p|voc\w*)$")
+is_a_count = _like(r"^n$|^(n|num)_")
+is_a_list_of_sizes = _like(r"(size|dim|width|len|length)s$|_list$|_per_layer$")
+is_a_limit_on_length = _like(r"max.*(len|seq)|^(block_size|n_ctx|context_(len|length|size)|seq_len)$")
+is_a_tokenizer = _like(r"tokeni[sz]er(_?fast)?$|^(tiktoken|spm|sentencepiece)$")
+is_a_secret = _like(r"key|token|secret|pass_?w|auth|credential")
+
+# Flags
+_starts_like_a_flag = _like(r"^(is|use|has|with|apply|add|share|tie)_")
+_names_a_design = _like(
+    r"bias|mask|causal|^pre|^post|_first|sharing|learn(t|ed|able)|sinusoid", unless=r"dim|size|len|num|drop"
+)
+turns_a_part_on = _like(r"causal|^(is|use|has|with|apply|add)_(?!.*(cache|flash|check|moe|cuda|gpu))")
+says_causal = _like(r"(?<!non)(?<!non_)causal")
+switches_causality = _like(r"causal|mask|decoder|autoregress|future")
+
+# Parameters of `forward`
+is_a_number = _like(r"size|len|ratio|max|steps|^(n|bs|bsz)$")  # here `seq` and `context` are sequences, not lengths
+is_a_width = _like(r"^d_|dim|size|depth")
+is_labels = _like(r"label")
+is_about_a_cache = _like(r"cache|past|^prev|(^|_)kvs?($|_)|^mems$|(incremental|layer)_state|history")
+says_cache = _like(r"cache")
+is_plainly_the_source = _like(r"^s(rc|ource)")
+is_plainly_the_target = _like(r"^t(gt|rg|arget)")
+
+# Masks
+_OTHER_MASKS = r"head|layer|token|loss|label|channel|drop|mlm|quer|^q_"
+is_a_mask = _like(r"mask|lens?$|length|pad", unless=_OTHER_MASKS)
+masks_something_else = _like(_OTHER_MASKS)
+says_mask = _like(r"mask")
+says_padding = _like(r"pad")
+says_lengths = _like(r"len")
+mentions_masking = _like(r"mask|pad|len")
+is_a_mask_of_keys = _like(r"pad|key|valid")
+
+# Modules, classes and functions
+is_an_embedding = _like(r"emb|^(src|source|tgt|trg|target)")
+says_embedding = _like(r"embed")
+is_a_norm = _like(r"norm")
+asks_for_a_norm = _like(r"norm|ln")
+is_about_positions = _like(r"pos|seg")
+asks_for_positions = _like(r"pos|seg|pe")
+is_about_attention = _like(r"att")
+is_a_small_part = _like(r"(layer|rms)_?norm|feed_?forward|ffn|position")
+is_a_wrapper = _like(r"residual|wrapper")
+works_on_heads = _like(r"rot|rope|rel")  # rotary and relative positions
+says_gpt = _like(r"gpt")
+says_loss = _like(r"loss|entropy|criterion")
+may_be_the_projection = _like(r"proj|logit|head|out|linear|generator")
+is_the_projection = _like(r"^project(ion)?$")
+is_a_script = _like(r"train|main|eval")
+needs_this_machine = _like(r"cuda|file|serialization")
 
 
 def is_flag(name: str) -> bool:
-    prefixed = re.search(r"^(is|use|has|with|apply|add|share|tie)_", words(name))
-    topical = re.search(r"bias|mask|causal|^pre|^post|_first|sharing|learn(t|ed|able)|sinusoid", words(name))
-    return bool(prefixed or (topical and not re.search("dim|size|len|num|drop", words(name))))
-
-
-def switches_causality(name: str) -> bool:
-    return bool(re.search("causal|mask|decoder|autoregress|future", words(name)))
-
-
-def is_a_limit_on_length(name: str) -> bool:
-    """A count of positions is none, since such a table may keep some rows for padding."""
-    return bool(re.search(r"max.*(len|seq)|^(block_size|n_ctx|context_(len|length|size)|seq_len)$", words(name)))
-
-
-def is_about_a_cache(name: str) -> bool:
-    return bool(re.search(r"cache|past|^prev|(^|_)kvs?($|_)|^mems$|(incremental|layer)_state|history", words(name)))
-
-
-def is_surely_d_model(name: str) -> bool:
-    """And not just some width."""
-    return bool(re.search(r"model|emb|^(d|dim|size|width|d_in|features|channels|units)$", words(name)))
+    return _starts_like_a_flag(name) or _names_a_design(name)
 
 
 def most_telling(known_as: list[str]) -> str:
-    """Of the names that one value goes by, the first with a role; a mere width comes after any other role."""
+    """Of the names that one value goes by, the first with a role. A vague width comes after any other role."""
 
-    def vagueness(name: str) -> int:
-        return 2 if not setting(name) else setting(name) in ("d_model", "hidden") and not is_surely_d_model(name)
+    def vagueness(name: str) -> tuple[bool, bool]:
+        return not setting(name), setting(name) in ("d_model", "hidden") and not is_surely_d_model(name)
 
     return min(known_as, key=vagueness)
 
 
 def likeness(a: str, b: str) -> int:
-    """How many words of one name begin like words of the other."""
+    """How many words of one name begin like words of the other. It counts for two if `a` abbreviates `b`."""
     stems = [{word.replace("block", "layer")[:3] for word in words(name).split("_") if word} for name in (a, b)]
     initials = "".join(word[:1] for word in words(b).split("_"))
     short = words(a).removesuffix("_block").removesuffix("_layer")
-    return len(stems[0] & stems[1]) + 2 * (len(short) > 1 and short.rstrip("n") in initials)
-
-
-def is_a_mask(name: str) -> bool:
-    return bool(re.search("(?i)mask|lens?$|length|pad", name)) and not re.search(OTHER_MASKS, name)
+    abbreviates = len(short) > 1 and short.rstrip("n") in initials  # `ffn` stands for FeedForward too
+    return len(stems[0] & stems[1]) + (2 if abbreviates else 0)

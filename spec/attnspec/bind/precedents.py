@@ -12,13 +12,14 @@ from torch import nn
 from attnspec.bind import names
 from attnspec.bind.catalogue import Definition
 from attnspec.bind.constructors import constructor
-from attnspec.bind.project_values import Stated, is_plain
-from attnspec.bind.slot_options import Known, reconciled, slot_for, stated_for
-from attnspec.bind.slots import Choice, Phrase, Slot, Template, is_named, parameters
+from attnspec.bind.project_values import is_plain
+from attnspec.bind.slot_options import Known, project_value, reconciled, slot_for
+from attnspec.bind.slots import Evidence, Phrase, Picks, Slot, Template, is_named
 from attnspec.bind.traits import does_work
 from attnspec.bind.usage import NOT_THERE, label
 from attnspec.loader import Absent, Neighbours, Source, syntax
 
+# These methods of a module return the module.
 _MOVES = ("to", "cuda", "cpu", "float", "half", "bfloat16", "train", "eval")
 
 
@@ -28,8 +29,8 @@ class _Variable(Phrase):
 
     uses: int = 0
 
-    def text(self, choice: Choice) -> str:
-        return self.callee if self.uses > 1 else super().text(choice)
+    def text(self, picks: Picks) -> str:
+        return self.callee if self.uses > 1 else super().text(picks)
 
 
 @dataclass
@@ -44,7 +45,7 @@ def precedents(definition: Definition, neighbours: Neighbours) -> Iterator[Prece
         functions = [node for node in ast.walk(source.tree) if isinstance(node, syntax.Function)]
         for call in ast.walk(source.tree):
             if isinstance(call, ast.Call) and label(call.func) in spellings:
-                reader = _Reader(definition, neighbours, definition.catalogue.stated, source, functions)
+                reader = _Reader(definition, neighbours, source, functions)
                 if reader.value(call.func) is definition.value:
                     yield Precedent(reader.whole(call), reader.called)
 
@@ -55,18 +56,23 @@ class _Reader:
 
     definition: Definition
     neighbours: Neighbours
-    stated: Stated
     source: Source
     functions: list[syntax.Function]
     called: list[Definition] = field(default_factory=list)
     variables: dict[ast.AST, _Variable] = field(default_factory=dict)
-    chose: bool = False  # a part was taken from a branch that the project may not take
+    in_branch: bool = False  # a part was taken from a branch that the project may not take
     repeats: bool = False  # inside a comprehension
 
+    def __post_init__(self) -> None:
+        self.project = self.definition.catalogue.project_values
+
     def whole(self, call: ast.Call) -> Template:
+        """The template for the call, after the assignments of the parts that it uses twice."""
         template = self._overlaid(self.definition, call)[0]
-        if self.chose:
-            template.slots = [replace(slot, role="part") if slot.role == "given" else slot for slot in template.slots]
+        if self.in_branch:
+            template.slots = [
+                replace(slot, role="part", evidence=None) if slot.role == "given" else slot for slot in template.slots
+            ]
         shared = [variable for variable in self.variables.values() if variable.uses > 1]
         if not shared:
             return template
@@ -105,50 +111,49 @@ class _Reader:
         return [f for f in self.functions[::-1] if f.lineno <= node.lineno <= (f.end_lineno or 0)]
 
     def _overlaid(self, definition: Definition, call: ast.Call) -> tuple[Template, bool]:
-        """The guesses from the names, under what this call passes; and whether all of that could be followed."""
+        """The template from the names, with what this call passes put first; and whether all that could be followed."""
         self.called.append(definition)
-        template, followed = constructor(definition, stated=self.stated), True
-        own = parameters(definition.value.__init__)[1:] if definition.is_class else parameters(definition.value)
-        given = dict(zip((p.name for p in own if is_named(p)), call.args, strict=False))
+        template, followed = constructor(definition, self.project), True
+        given = dict(zip((p.name for p in definition.parameters if is_named(p)), call.args, strict=False))
         given = {} if any(isinstance(node, ast.Starred) for node in call.args) else given
         given |= {keyword.arg: keyword.value for keyword in call.keywords if keyword.arg}
         for number, guessed in enumerate(template.slots):
             if guessed.name in given and guessed.role not in ("config", "spread"):
-                slot = self._slot(given[guessed.name], [guessed.name])
-                followed &= slot is not None
-                if slot:
-                    others = [o for o in guessed.options if o not in slot.options and slot.role != "given"]
-                    changes = {"name": guessed.name, "positional": guessed.positional, "options": slot.options + others}
-                    template.slots[number] = replace(slot, **changes)  # type: ignore[arg-type]
+                if passed := self._slot(given[guessed.name], [guessed.name]):
+                    template.slots[number] = _merged(passed, guessed)
+                else:
+                    followed = False
         reconciled(template.slots)
         return template, followed
 
     def _slot(self, node: ast.expr, known_as: list[str]) -> Slot | None:
+        """For one argument, or None if it cannot be followed. `known_as` are the names that its value goes by."""
         while isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr in _MOVES:
             node = node.func.value
         known_as = [*known_as, label(node)]
         if assigned := self._assigned(node):
             return self._variable(assigned, known_as)
+        if isinstance(node, ast.List) and not node.elts:  # it is filled later
+            return None
         name = names.most_telling(known_as)
         try:
             value = ast.literal_eval(node)
         except ValueError:
             value = self.value(node)
-        if isinstance(node, ast.List) and not node.elts:  # it is filled later
-            return None
         if is_plain(" ".join(known_as), value):
             return slot_for(name, Known(value, repr(value)))
         if text := self._text(value):
-            return Slot(name, [text])
-        sized = names.setting(name) and slot_for(name, stated_for(known_as, self.stated))
-        if built := self._built(node, name):
-            if sized and built.role != "given":  # a number that is worked out, or a table that is named as one
-                sized.options.append(built.options[0])
-            return sized if sized and built.role != "given" else built
-        known = stated_for(known_as, self.stated)
-        return sized or (slot_for(name, known) if known.text else None)
+            return Slot(name, [text], evidence=Evidence.PROJECT)
+        built, known = self._built(node, name), project_value(known_as, self.project)
+        if built and (built.role == "given" or not names.setting(name)):
+            return built
+        slot = slot_for(name, known) if names.setting(name) or known.exists else None
+        if slot and built:  # a size that the project works out is tried after the small one
+            slot.options.append(built.options[0])
+        return slot
 
     def _variable(self, assigned: ast.expr, known_as: list[str]) -> Slot | None:
+        """For a name that was assigned this expression."""
         if assigned not in self.variables:
             repeats, self.repeats = self.repeats, False
             slot, self.repeats = self._slot(assigned, known_as), repeats
@@ -156,13 +161,13 @@ class _Reader:
                 return slot
             self.variables[assigned] = _Variable(f"part_{len(self.variables) + 1}", [slot])
         ifs = (n for n in ast.walk(self.source.tree) if isinstance(n, ast.If) and not syntax.is_main_guard(n))
-        self.chose |= any(n.lineno < assigned.lineno <= (n.end_lineno or 0) for n in ifs)
-        self.variables[assigned].uses += 1 + self.repeats
+        self.in_branch |= any(n.lineno < assigned.lineno <= (n.end_lineno or 0) for n in ifs)
+        self.variables[assigned].uses += 2 if self.repeats else 1
         return Slot(known_as[0], [self.variables[assigned]], "given")
 
     def _text(self, value: object) -> str | None:
         """For a class or function of the project, of torch or of `copy`."""
-        if isinstance(value, type | FunctionType) and (own := self.definition.catalogue.reach_for(value)):
+        if isinstance(value, type | FunctionType) and (own := self.definition.catalogue.definition_of(value)):
             return None if does_work(own) else own.text
         name = getattr(value, "__name__", "") if callable(value) and not isinstance(value, Absent) else ""
         homes: dict[str, ModuleType] = {"torch.nn": nn, "torch.nn.functional": nn.functional, "copy": copy}
@@ -171,18 +176,8 @@ class _Reader:
     def _built(self, node: ast.expr, name: str) -> Slot | None:
         """A call, a list or a sum, with its own arguments followed in turn."""
         match node:
-            case ast.Call(function, args, keywords):
-                value = self.value(function)
-                if not (callee := self._text(value)):
-                    return None
-                if own := self.definition.catalogue.definitions.get(id(value)):
-                    template, followed = self._overlaid(own, node)
-                    parts = own.is_module or any(other.is_module for other in own.reach)
-                    given = parts or any(slot.role == "given" for slot in template.slots)
-                    return Slot(name, [template], "given" if given else None) if followed or parts else None
-                fields = ["{}"] * len(args) + [f"{keyword.arg}={{}}" for keyword in keywords]
-                inner = [*((arg, "") for arg in args), *((k.value, k.arg or "**") for k in keywords)]
-                return self._phrase(name, f"{callee}({', '.join(fields)})", inner, "given")
+            case ast.Call():
+                return self._call(node, name)
             case ast.Tuple(items) | ast.List(items) if items:
                 form = "[{}]" if isinstance(node, ast.List) else "({},)"
                 return self._phrase(name, form.format(", ".join(["{}"] * len(items))), [(item, "") for item in items])
@@ -196,10 +191,32 @@ class _Reader:
                 return self._phrase(name, f"({form})", [(left, ""), (right, "")])
         return None
 
+    def _call(self, call: ast.Call, name: str) -> Slot | None:
+        """Its role is "given" if it builds a module."""
+        value = self.value(call.func)
+        if not (callee := self._text(value)):
+            return None
+        if own := self.definition.catalogue.definitions.get(id(value)):
+            template, followed = self._overlaid(own, call)
+            makes_modules = any(other.is_module for other in own.reach)
+            given = makes_modules or any(slot.role == "given" for slot in template.slots)
+            return Slot(name, [template], "given" if given else None) if followed or makes_modules else None
+        fields = [*("{}" for _ in call.args), *(f"{keyword.arg}={{}}" for keyword in call.keywords)]
+        inner = [*((arg, "") for arg in call.args), *((k.value, k.arg or "**") for k in call.keywords)]
+        return self._phrase(name, f"{callee}({', '.join(fields)})", inner, "given")
+
     def _phrase(self, name: str, form: str, inner: list[tuple[ast.expr, str]], role: str | None = None) -> Slot | None:
         slots = [slot for node, key in inner if key != "**" and (slot := self._slot(node, [key]))]
         role = "given" if any(slot.role == "given" for slot in slots) else role
         return Slot(name, [Phrase("", slots, form=form)], role) if len(slots) == len(inner) else None
+
+
+def _merged(passed: Slot, guessed: Slot) -> Slot:
+    """What the project passes, and then the guesses. A part that it builds has no rival."""
+    is_part = passed.role == "given"
+    options = passed.options + [option for option in guessed.options if option not in passed.options and not is_part]
+    evidence = Evidence.PROJECT if is_part or passed.evidence else None
+    return replace(passed, name=guessed.name, positional=guessed.positional, options=options, evidence=evidence)
 
 
 def _assignments(statement: ast.stmt) -> Iterator[tuple[ast.expr, ast.expr]]:

@@ -9,27 +9,27 @@ from attnspec.bind import names
 from attnspec.bind.usage import label
 from attnspec.loader import Neighbours
 
-Stated = dict[str, object]  # by the name's words
+ProjectValues = dict[str, object]  # by the name in snake_case
 _PAIR = re.compile(r"""(?m)\b(\w+)["']? *[:=] *["']?([\w.+-]+)["']? *(?=[,}]|$)""")
 _SPELT = {"true": True, "false": False, "null": None, "none": None}
 _WORD = re.compile(r"[A-Za-z][\w-]{0,19}|[\w./-]+\.(json|ya?ml|toml)")
-_SECRET = re.compile("key|token|secret|passw|auth|credential")
 
 
 def is_plain(name: str, value: object) -> bool:
     """A number, a word such as "gelu", or a config's path. A report shows these, so none may be a secret."""
     if isinstance(value, str):
-        return bool(_WORD.fullmatch(value)) and not _SECRET.search(name.lower())
+        return bool(_WORD.fullmatch(value)) and not names.is_a_secret(name)
     return value is None or type(value) in (bool, int, float)
 
 
-def stated_in(neighbours: Neighbours) -> Stated:
+def project_values(neighbours: Neighbours) -> ProjectValues:
     """Of several values the first counts, and None only if there is no other. A flag that is set both ways is open."""
     pairs = [pair for text in neighbours.configs() for pair in _in_config(text)]
     for source in neighbours.sources():
         for name, value in (pair for node in ast.walk(source.tree) for pair in _in_code(node)):
-            with suppress(ValueError, TypeError):
-                pairs += [(name, ast.literal_eval(value))] if isinstance(value, ast.Constant | ast.UnaryOp) else []
+            if isinstance(value, ast.Constant | ast.UnaryOp):
+                with suppress(ValueError, TypeError):
+                    pairs.append((name, ast.literal_eval(value)))
     pairs.sort(key=lambda pair: pair[1] is None)
     pairs = [(names.words(name), value) for name, value in pairs if name and is_plain(name, value)]
     on, off = ({name for name, value in pairs if value is flag} for flag in (True, False))

@@ -6,31 +6,36 @@ from math import isclose
 from attnspec.bind import names
 from attnspec.bind.calls import Plan
 from attnspec.bind.search import Found, Search
-from attnspec.bind.slots import Choice
+from attnspec.bind.slots import Picks
 from attnspec.bind.trials import Exhausted, Trial
 from attnspec.observe.scores import Scores
 
+_BY_D_K = ("s.d_k", "s.d_k**0.5", "s.d_k**-0.5")
 
-def innocent(search: Search, found: Found, plan: Plan) -> Found | None:
+
+def with_right_scale(search: Search, found: Found, plan: Plan) -> Found | None:
     """Where the caller supplies the scale, or the width to scale by: another reading, under which it is right."""
     sites, guess = found.trial.sites, found.trial.guess
-    roles = ("scale",) if not sites or sites[0].feeds[0].denses else ("scale", "d_model", "hidden", "d_k", "unknown")
-    slots = [slot for slot in search.slots if slot.role in roles]
-    arguments = [argument for argument in plan.alternatives if names.setting(argument.name) in roles]
-    if not sites or not (slots or arguments) or _is_scaled(search.attempt(guess, plan)):
+    if not sites:
         return None
-    choices = [{**found.choice, s: o} for s in slots for o in (*s.options, "s.d_k", "s.d_k**0.5", "s.d_k**-0.5")]
-    readings: list[tuple[Choice, Plan]] = [(choice, plan) for choice in choices]
-    readings += [(found.choice, plan.given(a, option)) for a in arguments for option in plan.alternatives[a]]
+    has_projections = sites[0].feeds[0].denses  # then a width is theirs, and is not just there to scale by
+    roles = ("scale",) if has_projections else ("scale", "d_model", "hidden", "d_k", "unknown")
+    slots = [slot for slot in search.slots if slot.role in roles]
+    arguments = [argument for argument in plan.options if names.setting(argument.name) in roles]
+    if not (slots or arguments) or _is_scaled(search.attempt(guess, plan)):
+        return None
+    readings: list[tuple[Picks, Plan]] = []
+    readings += [({**found.picks, slot: option}, plan) for slot in slots for option in (*slot.options, *_BY_D_K)]
+    readings += [(found.picks, plan.given(a, option)) for a in arguments for option in plan.options[a]]
     with suppress(Exhausted):
-        for choice, other in readings:
-            if _is_scaled(trial := search.attempt(search.guess(choice, guess.sizes, guess.settings), other)):
-                return Found(other, trial, choice)
+        for picks, other in readings:
+            if _is_scaled(trial := search.attempt(search.rebuilt(guess, picks), other)):
+                return Found(other, trial, picks)
     return None
 
 
 def _is_scaled(trial: Trial) -> bool:
-    """Whether the scores are right, for projections that give ones. A rotation lowers all but the largest."""
+    """Whether queries and keys of all ones score √d_k. Only the largest score counts: a rotation lowers the rest."""
     if not trial.sites:
         return False
     site = trial.sites[0]

@@ -1,6 +1,7 @@
-"""A component's entry points, with their parameters sorted by what their names and defaults suggest."""
+"""A component's entry points, with their parameters sorted into sequences, masks and others."""
 
 import ast
+import inspect
 import re
 from dataclasses import dataclass, field
 from types import FunctionType
@@ -8,14 +9,14 @@ from types import FunctionType
 from torch import Tensor, nn
 
 from attnspec.bind import names
-from attnspec.bind.slot_options import OPTIONS
+from attnspec.bind.slot_options import OPTIONS, with_numbers
 from attnspec.bind.slots import REQUIRED, annotation, is_named, parameters
-from attnspec.bind.usage import paths, texts_for
+from attnspec.bind.usage import label, paths, texts_for
 from attnspec.loader import syntax
 from attnspec.paper.cases import Sizes
 from attnspec.trace.source import syntax_of
 
-# SEQUENCE stands for the input that the argument goes with.
+# What to pass for each role. SEQUENCE stands for the input that the argument goes with.
 _FILLERS = {
     "weight": "attnspec.matrix({d_model}, seed={number})",
     "positions": "torch.arange(SEQUENCE.size(1)).expand(SEQUENCE.shape[:2])",
@@ -24,8 +25,8 @@ _FILLERS = {
     "padding": "0",
     "none": "None",
 }
-_PLAIN = {"batch": ["SEQUENCE.size(0)"], "max_len": ["SEQUENCE.size(1)", "1"], "ratio": ["1.0"], "N": ["1"]}
-_NUMBERS = ("dropout", "scale", "d_k", "h", "device")
+_NUMBERS = {"batch": ["SEQUENCE.size(0)"], "max_len": ["SEQUENCE.size(1)", "1"], "ratio": ["1.0"], "N": ["1"]}
+_SETTINGS = ("dropout", "scale", "d_k", "h", "device")  # a function takes these where a class would keep them
 
 
 @dataclass(frozen=True)
@@ -42,119 +43,57 @@ class Argument:
 @dataclass
 class Signature:
     method: str
+    sizes: Sizes
     arguments: list[Argument] = field(default_factory=list)
     sequences: list[Argument] = field(default_factory=list)  # required, or optional with a telling name
     masks: list[Argument] = field(default_factory=list)
-    others: dict[Argument, list[str | None]] = field(default_factory=dict)
+    others: dict[Argument, list[str | None]] = field(default_factory=dict)  # each with the values to try
 
-    def add(self, argument: Argument, default: object, hint: str, sizes: Sizes) -> None:
+    def add(self, argument: Argument, default: object = REQUIRED, hint: str = "") -> None:
         self.arguments.append(argument)
-        name, first = argument.name, not self.sequences and (argument.positional or not argument.within)
-        role, size = names.argument(name), names.setting(name)
-        is_width = size in ("d_v", "d_model") and len(self.sequences) > 2 and re.search("^d_|dim|size|depth", name)
-        if isinstance(default, bool) or hint == "bool" or (role == "flag" and "mask" not in name):
+        name, role = argument.name, names.argument(argument.name)
+        if isinstance(default, bool) or hint == "bool" or (role == "flag" and not names.says_mask(name)):
             if argument.required or names.switches_causality(name):
                 self.others[argument] = [str(default is True), str(default is not True)]
         elif default is not REQUIRED and default is not None:
-            if size in _NUMBERS and isinstance(default, int | float):
-                self.others[argument] = (
-                    [str(sizes.dropout)] if size == "dropout" else [repr(default), *_numbers(size, sizes)]
-                )
-        elif first:
+            self._add_with_default(argument, default)
+        elif not self.sequences and (argument.positional or not argument.within):
             self.sequences.append(argument)
-        elif argument.required and role is None and size in _PLAIN and _is_a_number(name):
-            self.others[argument] = [*_PLAIN[size], "None"]
+        elif argument.required and not role and names.is_a_number(name) and (size := names.setting(name)) in _NUMBERS:
+            self.others[argument] = [*_NUMBERS[size], "None"]
         elif role == "mask" and hint != "int":
             self.masks.append(argument)
-        elif role in _FILLERS or (
-            size and (is_width or (size in _NUMBERS and (size == "d_k" or not names.side(name))))
-        ):
-            filler = role in _FILLERS and _FILLERS[role].format(d_model=sizes.d_model, number=len(self.arguments))
-            if argument.required:
-                other = "SEQUENCE" if "label" in name else "None"
-                self.others[argument] = [*([filler] if filler else _numbers(size or "", sizes)), other]
-            elif filler and role in ("positions", "segments"):
-                self.others[argument] = [None, filler]
+        elif role in _FILLERS or self._is_a_setting(name):
+            self._add_filled(argument, role)
         elif argument.required or names.side(name):
             self.sequences.append(argument)
         else:
             self.masks.append(argument)
 
+    def _add_with_default(self, argument: Argument, default: object) -> None:
+        role = names.setting(argument.name)
+        if role in _SETTINGS and isinstance(default, int | float):
+            options = self._values_of_setting(argument.name)
+            self.others[argument] = options[:1] if role == "dropout" else [repr(default), *options]
 
-def _is_a_number(name: str) -> bool:
-    """`seq` and `context` are sequences, though a constructor's parameter of such a name is a length."""
-    return bool(re.search(r"size|len|ratio|max|steps|^(n|bs|bsz)$", names.words(name)))
-
-
-def _numbers(role: str, sizes: Sizes) -> list[str]:
-    options = [option for option in OPTIONS[role] if isinstance(option, str)]
-    return [re.sub(r"\bs\.(\w+)", lambda match: str(getattr(sizes, match[1])), option) for option in options]
-
-
-def _signature(method: str, function: object, sizes: Sizes) -> Signature:
-    signature, found = Signature(method), parameters(function)
-    plain = getattr(function, "__func__", function)
-    tree = syntax_of(plain) if isinstance(plain, FunctionType) else None
-    only_starred = bool(found) and not any(map(is_named, found))
-    for parameter in found if only_starred else filter(is_named, found):
-        name, role = parameter.name, names.argument(parameter.name)
-        required, positional = parameter.default is REQUIRED, parameter.kind is not parameter.KEYWORD_ONLY
-        packed, items = _items(tree, name) if tree and role != "none" and (required or role == "mask") else ("", [])
-        if maker := required and getattr(getattr(function, "__self__", None), f"init_{name}", None):
-            packed, items = f"{method}.init_{name}({{}})", [p.name for p in parameters(maker) if is_named(p)]
-        flag = parameter.default if isinstance(parameter.default, bool) else None
-        argument = Argument(method, name, required, positional, None, "{}" if only_starred else packed, flag)
-        in_order = packed == "({})" or bool(maker)
-        for item in items:
-            known_as = f"{name}_{item}" if in_order and role == "mask" else item  # a mask's items are masks
-            signature.add(Argument(method, known_as, True, in_order, argument), REQUIRED, "", sizes)
-        if items or only_starred:
-            continue
-        if tree and role == "mask" and not required and _is_for_the_loss(tree, name):
-            signature.arguments.append(argument)
-        elif tree and required and (words := texts_for(name, [tree])):
-            signature.arguments.append(argument)
-            signature.others[argument] = [*sorted(words, key=lambda word: "train" not in word)]
+    def _add_filled(self, argument: Argument, role: str | None) -> None:
+        if role in _FILLERS:
+            values: list[str | None] = [_FILLERS[role].format(d_model=self.sizes.d_model, number=len(self.arguments))]
         else:
-            signature.add(argument, parameter.default, annotation(parameter), sizes)
-    for rest in (p.name for p in found if p.kind is p.VAR_POSITIONAL and signature.sequences and not only_starred):
-        if tree and f"*{rest})" in "".join(map(ast.unparse, tree.body)):  # it may hand on a mask
-            signature.add(Argument(method, rest, False, True), None, "", sizes)
-    if only_starred and not signature.arguments:
-        signature.add(Argument(method, "x", True, True), REQUIRED, "", sizes)
-    return signature
+            values = self._values_of_setting(argument.name)
+        if argument.required:
+            self.others[argument] = [*values, "SEQUENCE" if names.is_labels(argument.name) else "None"]
+        elif role in ("positions", "segments"):
+            self.others[argument] = [None, *values]
 
+    def _is_a_setting(self, name: str) -> bool:
+        role = names.setting(name)
+        if role in ("d_v", "d_model"):  # before the third sequence, such a name may still be one
+            return len(self.sequences) > 2 and names.is_a_width(name)
+        return role == "d_k" or (role in _SETTINGS and not names.side(name))
 
-def _simple_statements(function: ast.FunctionDef) -> list[ast.stmt]:
-    """In order, from inside its blocks too."""
-    nodes = (node for statement in function.body for node in syntax.in_scope(statement))
-    return [node for node in nodes if isinstance(node, ast.stmt) and not hasattr(node, "body")]
-
-
-def _is_for_the_loss(function: ast.FunctionDef, name: str) -> bool:
-    lines = [ast.unparse(statement) for statement in _simple_statements(function)]
-    uses = [line for line in lines if re.search(rf"\b{name}\b", line) and not line.startswith(f"{name} = ")]
-    return bool(uses) and all(re.search(r"(?i)(loss|entropy|criterion)\w*\(", line) for line in uses)
-
-
-def _items(function: ast.FunctionDef, name: str) -> tuple[str, list[str]]:
-    """For a parameter that holds a batch or several masks: how it is written, and what the code takes out of it."""
-    read = paths([function], {name})
-    if keys := [path[0][1] for path in read if path[0][0] and path[0][1].isidentifier()]:
-        return "dict({})", list(dict.fromkeys(keys))
-    fields = list(dict.fromkeys(path[0][1] for path in read if not path[0][0]))
-    called = any(f"{name}.{field}(" in ast.unparse(function) for field in fields)
-    if fields and not (called or names.is_config(name) or any(hasattr(Tensor, field) for field in fields)):
-        return "SimpleNamespace({})", fields
-    uses: list[str] = []
-    for statement in _simple_statements(function):
-        match statement:
-            case ast.Assign([ast.Tuple(targets)], ast.Name(held)) if held == name and not uses:
-                return "({})", list(map(ast.unparse, targets))
-        uses += re.findall(rf"(?<![\w.]){name}\b(\[\d\])?(?!(?:, \w+)* = )", ast.unparse(statement))
-        if name in syntax.binds(statement):
-            break
-    return "({})", [name, f"{name}_lengths"] * (set(uses) == {"[0]", "[1]"})
+    def _values_of_setting(self, name: str) -> list[str | None]:
+        return [with_numbers(str(option), self.sizes) for option in OPTIONS[names.setting(name) or ""]]
 
 
 def entry_points(built: object, sizes: Sizes) -> list[Signature]:
@@ -172,3 +111,80 @@ def entry_points(built: object, sizes: Sizes) -> list[Signature]:
         if all(map(callable, halves.values())):
             return [_signature(method, getattr(half, "forward", half), sizes) for method, half in halves.items()]
     return []
+
+
+def _signature(method: str, function: object, sizes: Sizes) -> Signature:
+    signature, found = Signature(method, sizes), parameters(function)
+    plain = getattr(function, "__func__", function)
+    tree = syntax_of(plain) if isinstance(plain, FunctionType) else None
+    named = list(filter(is_named, found))
+    for parameter in named or found:  # with only `*args` or `**kwargs`, the inputs are among their items
+        _add_parameter(signature, parameter, tree, getattr(function, "__self__", None))
+    for rest in (parameter.name for parameter in found if parameter.kind is parameter.VAR_POSITIONAL):
+        if named and signature.sequences and tree and f"*{rest})" in "".join(map(ast.unparse, tree.body)):
+            signature.add(Argument(method, rest, False, True), None)  # it may hand on a mask
+    if found and not signature.arguments:
+        signature.add(Argument(method, "x", True, True))
+    return signature
+
+
+def _add_parameter(
+    signature: Signature, parameter: inspect.Parameter, tree: ast.FunctionDef | None, owner: object
+) -> None:
+    method, name, role = signature.method, parameter.name, names.argument(parameter.name)
+    required, positional = parameter.default is REQUIRED, parameter.kind is not parameter.KEYWORD_ONLY
+    packed, items = _items(tree, name) if tree and role != "none" and (required or role == "mask") else ("", [])
+    if maker := required and getattr(owner, f"init_{name}", None):  # as a decoder's `init_state` makes its `state`
+        packed, items = f"{method}.init_{name}({{}})", [p.name for p in parameters(maker) if is_named(p)]
+    flag = parameter.default if isinstance(parameter.default, bool) else None
+    argument = Argument(method, name, required, positional, None, packed if is_named(parameter) else "{}", flag)
+    if items or not is_named(parameter):
+        in_order = packed == "({})" or bool(maker)
+        for item in items:
+            known_as = f"{name}_{item}" if in_order and role == "mask" else item  # a mask's items are masks
+            signature.add(Argument(method, known_as, True, in_order, argument))
+    elif tree and role == "mask" and not required and _is_for_the_loss(tree, name):
+        signature.arguments.append(argument)
+    elif tree and required and (modes := texts_for(name, [tree])):
+        signature.arguments.append(argument)
+        signature.others[argument] = [*sorted(modes, key=lambda mode: "train" not in mode)]
+    else:
+        signature.add(argument, parameter.default, annotation(parameter))
+
+
+def _simple_statements(function: ast.FunctionDef) -> list[ast.stmt]:
+    """In order, from inside its blocks too."""
+    nodes = (node for statement in function.body for node in syntax.in_scope(statement))
+    return [node for node in nodes if isinstance(node, ast.stmt) and not hasattr(node, "body")]
+
+
+def _is_for_the_loss(function: ast.FunctionDef, name: str) -> bool:
+    """Whether every statement that reads the parameter, and does not just convert it, computes a loss."""
+    uses = [s for s in _simple_statements(function) if name in syntax.reads(s) and name not in syntax.binds(s)]
+    callees = [[label(node.func) for node in ast.walk(use) if isinstance(node, ast.Call)] for use in uses]
+    return bool(uses) and all(any(map(names.says_loss, called)) for called in callees)
+
+
+def _items(function: ast.FunctionDef, name: str) -> tuple[str, list[str]]:
+    """For a parameter that holds a batch or several masks: how it is written, and what the code takes out of it."""
+    steps = list(dict.fromkeys(path[0] for path in paths([function], {name})))
+    if keys := [step.name for step in steps if step.by_key and step.name.isidentifier()]:
+        return "dict({})", keys
+    fields = [step.name for step in steps if not step.by_key]
+    has_methods = any(hasattr(Tensor, field) or f"{name}.{field}(" in ast.unparse(function) for field in fields)
+    if fields and not has_methods and not names.is_config(name):
+        return "SimpleNamespace({})", fields
+    return "({})", _tuple_items(function, name)
+
+
+def _tuple_items(function: ast.FunctionDef, name: str) -> list[str]:
+    """Its first use unpacks it; or it is only ever used as `name[0]` and `name[1]`, a sequence and its lengths."""
+    indices: list[str] = []
+    for statement in _simple_statements(function):
+        match statement:
+            case ast.Assign([ast.Tuple(targets)], ast.Name(held)) if held == name and not indices:
+                return list(map(ast.unparse, targets))
+        indices += re.findall(rf"(?<![\w.]){name}\b(\[\d\])?(?!(?:, \w+)* = )", ast.unparse(statement))
+        if name in syntax.binds(statement):
+            break
+    return [name, f"{name}_lengths"] if set(indices) == {"[0]", "[1]"} else []

@@ -2,16 +2,19 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from attnspec.bind import names
-from attnspec.bind.slots import REQUIRED, Option, Slot, Template
+from attnspec.bind.slots import REQUIRED, Evidence, Option, Slot, Template
 from attnspec.loader import Absent
+from attnspec.paper.cases import Sizes
 
 WIDTHS = ("d_model", "h", "d_k", "d_v", "d_ff")
-GUESSES = ("d_model", "h", "d_ff", "N", "vocab", "max_len", "dropout")
+# For a name that says nothing, these are tried, the most needed first.
+_SPARE = ("d_model", "h", "d_ff", "N", "vocab", "max_len", "dropout")
 VOCABULARY = "attnspec.Vocabulary(s.vocab)"
 FEWER_HEADS = "s.h // 2"
+# For each role in `names`, the expressions to try. `s` is the small sizes.
 OPTIONS: dict[str, list[Option]] = {
     "d_model": ["s.d_model", "s.d_k"],
     "hidden": ["s.d_model", "s.d_ff"],
@@ -53,34 +56,33 @@ class Known:
     """A value that the code has of its own: a default, or a field of one of its configs."""
 
     value: object = REQUIRED
-    text: Option = None
+    text: Option = None  # how to pass it; None for a default
+
+    @property
+    def exists(self) -> bool:
+        return self.value is not REQUIRED and not isinstance(self.value, Absent)
 
 
-def stated_for(known_as: list[str], stated: Mapping[str, object]) -> Known:
-    values = [stated[name] for name in map(names.words, known_as) if name in stated]
+def project_value(known_as: list[str], project: Mapping[str, object]) -> Known:
+    """The value that the project gives to the first of these names."""
+    values = [project[name] for name in map(names.words, known_as) if name in project]
     return Known(values[0], repr(values[0])) if values else Known()
+
+
+def with_numbers(text: str, sizes: Sizes, fields: str = r"\w+") -> str:
+    """With `s.d_model` and the like written out."""
+    return re.sub(rf"\bs\.({fields})\b", lambda match: str(getattr(sizes, match[1])), text)
 
 
 def is_number(value: object) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool)
 
 
-def _is_replaceable(role: str, value: object) -> bool:
-    """Whether a value is of the kind that its name suggests. 10000 is the sinusoids' base, whatever it is called."""
-    if value is None or role == "device":
-        return role in ("device", "d_k", "d_v", "vocab", "max_len", "base")
-    if not isinstance(value, int) or isinstance(value, bool) or role not in (*_COUNTS, "vocab"):
-        return role == "dropout" and is_number(value)
-    return role == "vocab" or (0 < value <= (96 if role in ("N", "h") else 1 << 20) and value != 10000)
-
-
 def slot_for(name: str, known: Known, hint: str = "") -> Slot:
-    """The small size if the name suggests one, and else what the code has."""
-    slot = _slot_for(name, known, hint)
+    """The small size if the name suggests one, and else what the code has. `hint` is the annotation."""
+    slot = _slot_with_value(name, known) if known.exists else _slot_without_value(name, hint)
     if isinstance(known.value, bool):
         slot.turned = str(not known.value)
-    elif slot.role == "flag":
-        slot.turned = str(slot.options[1])
     elif known.value is None and names.setting(name) == "kv_heads":
         slot.turned = FEWER_HEADS
     elif type(known.value) is int:
@@ -88,53 +90,84 @@ def slot_for(name: str, known: Known, hint: str = "") -> Slot:
     return slot
 
 
-def _slot_for(name: str, known: Known, hint: str) -> Slot:
+def informed_slot(name: str, known: Known, project: Mapping[str, object], hint: str = "") -> Slot:
+    """Where the code has no value of its own for a name, that which the project gives it is the first guess."""
+    slot, given = slot_for(name, known, hint), project_value([name], project)
+    if known.exists or not given.exists:
+        return slot
+    better = slot_for(name, given, hint)
+    options = list(dict.fromkeys(better.options + slot.options))
+    return replace(better, options=options, sure=slot.sure, evidence=slot.evidence)
+
+
+def _slot_with_value(name: str, known: Known) -> Slot:
     role, value = names.setting(name), known.value
-    if value is not REQUIRED and not isinstance(value, Absent):
-        if role and _is_replaceable(role, value):
-            return Slot(name, [OPTIONS[role][0], known.text, *OPTIONS[role][1:]], role, own=True)
-        if role == "scale" and is_number(value):
-            return Slot(name, [known.text, *OPTIONS[role]], role)
-        if isinstance(value, bool) and names.switches_causality(name):
-            return Slot(name, [known.text, str(not value)], "flag")
-        if value is None and role in ("padding", "marker", "d_model", "hidden", "d_ff", "h", "N"):  # it may be needed
-            return Slot(name, [known.text, *OPTIONS[role]], "optional")
-        options = [known.text, "s.h"] if value == 1 and not role else [known.text]
-        return Slot(name, options, "none" if value is None else None)
+    if role and _can_shrink(role, value):
+        small, *others = OPTIONS[role]
+        return Slot(name, [small, known.text, *others], role, _evidence_of_name(name), shrunk=True)
+    others = []
+    if role == "scale" and is_number(value):
+        others = OPTIONS[role]
+    elif isinstance(value, bool) and names.switches_causality(name):
+        role, others = "flag", [str(not value)]
+    elif value is None and role in ("padding", "marker", "d_model", "hidden", "d_ff", "h", "N"):
+        role, others = "optional", OPTIONS[role]  # the code may need it all the same
+    else:
+        role = "none" if value is None else None
+    return Slot(name, [known.text, *others], role, Evidence.DEFAULT)
+
+
+def _can_shrink(role: str, value: object) -> bool:
+    """Whether a value is of the kind that its name suggests. 10000 is the sinusoids' base, whatever it is called."""
+    if value is None or role == "device":
+        return role in ("device", "d_k", "d_v", "vocab", "max_len", "base")
+    if role == "dropout":
+        return is_number(value)
+    if not isinstance(value, int) or isinstance(value, bool):
+        return False
+    most = 96 if role in ("N", "h") else 1 << 20
+    return role == "vocab" or (role in _COUNTS and 0 < value <= most and value != 10000)
+
+
+def _slot_without_value(name: str, hint: str) -> Slot:
+    role = names.setting(name)
     if hint == "bool" or (names.is_flag(name) and hint != "int"):
-        # Turning a part on cannot make it look missing; a cache or a fast path is better left off.
-        on = bool(re.search("causal|^(is|use|has|with|apply|add)_(?!.*(cache|flash|check|moe|cuda|gpu))", name))
-        return Slot(name, [str(on), str(not on), "None"], "flag", sure=False)
-    if names.is_config(name) and not role:  # its fields are added as the code misses them
-        return Slot(name, [Template("SimpleNamespace", [])], "config")
+        on = names.turns_a_part_on(name)  # with the part off, it would look missing
+        return Slot(name, [str(on), str(not on), "None"], "flag", sure=False, turned=str(not on))
     if role:
-        several = re.search(r"(size|dim|width|len|length)s$|_list$|_per_layer$", names.words(name))
-        return Slot(name, [*OPTIONS[role], *[f"[{OPTIONS[role][0]}] * 2"] * bool(several)], role)
-    guesses: list[Option] = [f"s.{guess}" for guess in GUESSES]
-    return Slot(
-        name,
-        ["s.dropout", "1.0"] if hint == "float" else [*guesses, "False", "None", VOCABULARY],
-        "unknown",
-        sure=False,
-    )
+        lists = [f"[{OPTIONS[role][0]}] * 2"] if names.is_a_list_of_sizes(name) else []
+        return Slot(name, [*OPTIONS[role], *lists], role, _evidence_of_name(name))
+    if names.is_config(name):  # its fields are added as the code misses them
+        return Slot(name, [Template("SimpleNamespace", [])], "config")
+    if hint == "float":
+        return Slot(name, ["s.dropout", "1.0"], "unknown", sure=False)
+    return Slot(name, [*(f"s.{size}" for size in _SPARE), "False", "None", VOCABULARY], "unknown", sure=False)
+
+
+def _evidence_of_name(name: str) -> Evidence | None:
+    """`hidden_size` and `input_dim` may each be one of several widths, so they settle nothing."""
+    role = names.setting(name)
+    vague = role == "hidden" or (role == "d_model" and not names.is_surely_d_model(name))
+    return Evidence.NAME if role in SIZES and not vague else None
 
 
 def spare_sizes(slots: list[Slot]) -> list[str]:
     """The sizes that no name claims, the most needed first."""
     roles = {"d_model" if slot.role == "hidden" else slot.role for slot in slots}
-    return [f"s.{guess}" for guess in GUESSES if guess not in roles]
+    return [f"s.{size}" for size in _SPARE if size not in roles]
 
 
-def nameless(slots: list[Slot]) -> list[Slot]:
+def unknown_sizes(slots: list[Slot]) -> list[Slot]:
+    """The slots whose names say nothing, and which may take a size."""
     return [slot for slot in slots if slot.role == "unknown" and "s.h" in slot.options]
 
 
 def reconciled(slots: list[Slot]) -> list[Slot]:
-    """Tell `hidden` from d_model, and hand the spare sizes to the names that say nothing."""
+    """Beside a d_model, `hidden` is d_ff. The names that say nothing get the spare sizes."""
     has_width = any(slot.role == "d_model" and names.is_surely_d_model(slot.name) for slot in slots)
     for slot in slots:
         if slot.role == "hidden" and has_width and all(other.role != "d_ff" for other in slots):
             slot.options = list(dict.fromkeys(["s.d_ff", *slot.options]))
-    for slot, guess in zip(nameless(slots), spare_sizes(slots), strict=False):
-        slot.options = list(dict.fromkeys([guess, *slot.options]))
+    for slot, size in zip(unknown_sizes(slots), spare_sizes(slots), strict=False):
+        slot.options = list(dict.fromkeys([size, *slot.options]))
     return slots

@@ -1,41 +1,55 @@
-"""A call with open choices: each argument has a short list of expressions, the likeliest first."""
+"""A constructor call with blanks. Each argument is a slot, with a short list of expressions to try in it."""
 
 import inspect
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from enum import StrEnum
 from itertools import combinations, product
 
 REQUIRED = inspect.Parameter.empty
-Choice = Mapping["Slot", "Option"]
+Picks = Mapping["Slot", "Option"]  # the slots that take another option than their first
+
+
+class Evidence(StrEnum):
+    """Why a value is more than a guess."""
+
+    NAME = "a plain name"
+    DEFAULT = "the code's own default"
+    PROJECT = "the project's own call"
+    ONLY = "no other value runs"
 
 
 @dataclass(eq=False)
 class Slot:
     name: str
-    options: list["Option"]
+    options: list["Option"]  # the likeliest first
     role: str | None = None
-    sure: bool = True  # the first option is no mere guess
+    evidence: Evidence | None = None  # for the first option
+    sure: bool = True  # it is known what kind of value it takes
     positional: bool = False
-    own: bool = False  # the second option is the value that the code has for it
+    shrunk: bool = False  # the first option is a small size, and the second is the code's own
     turned: str | None = None  # for a flag, its other value
     usual: int | None = None  # for a size, the code's own
 
-    def text(self, choice: Choice) -> str | None:
-        option = choice.get(self, self.options[0])
-        return option.text(choice) if isinstance(option, Template) else option
+    def text(self, picks: Picks) -> str | None:
+        option = picks.get(self, self.options[0])
+        return option.text(picks) if isinstance(option, Template) else option
+
+    def others(self, picks: Picks) -> list["Option"]:
+        return [option for option in self.options if option != picks.get(self, self.options[0])]
 
 
 @dataclass(eq=False)
 class Template:
     callee: str
     slots: list[Slot]
-    given: list[str] = field(default_factory=list)  # positional arguments that are settled
-    form: str = "{}"
+    given: list[str] = field(default_factory=list)  # the arguments that the user typed
+    form: str = "{}"  # the expression around the call
 
-    def text(self, choice: Choice) -> str:
+    def text(self, picks: Picks) -> str:
         arguments = list(self.given)
         for slot in self.slots:
-            if (value := slot.text(choice)) is not None:
+            if (value := slot.text(picks)) is not None:
                 arguments.append(value if slot.positional else f"{slot.name}={value}")
         return self.form.format(f"{self.callee}({', '.join(arguments)})")
 
@@ -46,25 +60,25 @@ class Template:
             found += [slot, *(slot.options[0].all_slots() if isinstance(slot.options[0], Template) else ())]
         return list(dict.fromkeys(found))
 
-    def choices(self, most: int) -> Iterator[Choice]:
-        """The first options; then those that differ from them in one place, in two, and so on."""
-        open_ = [slot for slot in self.all_slots() if len(slot.options) > 1]
-        open_.sort(key=lambda slot: slot.sure)
-        for count in range(min(most, len(open_)) + 1):
-            for slots in combinations(open_, count):
-                for options in product(*(slot.options[1:] for slot in slots)):
-                    yield dict(zip(slots, options, strict=True))
-
 
 @dataclass(eq=False)
 class Phrase(Template):
-    """Any other expression. Its `form` has a field for each slot."""
+    """An expression that is no call by keywords. Its `form` has a field for each slot."""
 
-    def text(self, choice: Choice) -> str:
-        return self.form.format(*(slot.text(choice) for slot in self.slots))
+    def text(self, picks: Picks) -> str:
+        return self.form.format(*(slot.text(picks) for slot in self.slots))
 
 
 Option = str | Template | None  # None leaves the argument out
+
+
+def combined_picks(slots: list[Slot], most: int) -> Iterator[Picks]:
+    """All ways to change one slot, then two, and so on up to `most`."""
+    changeable = sorted((slot for slot in slots if len(slot.options) > 1), key=lambda slot: slot.sure)
+    for count in range(1, most + 1):
+        for changed in combinations(changeable, count):
+            for options in product(*(slot.options[1:] for slot in changed)):
+                yield dict(zip(changed, options, strict=True))
 
 
 def parameters(function: object) -> list[inspect.Parameter]:
@@ -80,4 +94,6 @@ def is_named(parameter: inspect.Parameter) -> bool:
 
 def annotation(parameter: inspect.Parameter) -> str:
     hint = parameter.annotation
-    return "" if hint is parameter.empty else hint.__name__ if isinstance(hint, type) else str(hint)
+    if hint is parameter.empty:
+        return ""
+    return hint.__name__ if isinstance(hint, type) else str(hint)

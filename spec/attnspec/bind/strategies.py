@@ -14,43 +14,49 @@ from attnspec.bind.traits import takes_parts
 from attnspec.bind.trials import BUDGET, Bench, Rank
 
 
-def best_search(definition: Definition, plain: Search, thorough: bool) -> tuple[Search, Found | None]:
+def best_search(definition: Definition, by_names: Search, thorough: bool) -> tuple[Search, Found | None]:
     """The first search that ran, or the one that got furthest. Parts and flags are first taken from the project."""
-    assembled = takes_parts(definition, plain.slots)
-    doubtful = assembled or (thorough and any(slot.role == "flag" and not slot.sure for slot in plain.slots))
-    informed = _informed(definition, plain) if thorough or assembled else ()
+    assembled = takes_parts(definition, by_names.slots)
+    has_open_flag = any(slot.role == "flag" and not slot.sure for slot in by_names.slots)
+    project_first = assembled or (thorough and has_open_flag)
+    by_project = _searches_by_project(definition, by_names) if thorough or assembled else ()
     results: list[tuple[Search, Found | None]] = []
-    for search in chain(informed, [plain]) if doubtful else chain([plain], informed):
-        if any(found and found.trial.progress > 0 for _, found in results):  # the input was taken
-            if search is plain and assembled:
+    for search in chain(by_project, [by_names]) if project_first else chain([by_names], by_project):
+        if any(found and found.trial.progress > 0 for _, found in results):  # an earlier one took the input
+            if search is by_names and assembled:
                 break
-            search.bench.left = BUDGET if search is plain else BUDGET // 4
-        found = run_search(search, thorough or search is not plain)
+            search.bench.left = BUDGET if search is by_names else BUDGET // 4
+        found = run_search(search, thorough or search is not by_names)
         if found and (found.trial.rank.readable or found.trial.is_final):
             return search, found
-        if search is plain and not doubtful and found and is_inherent(search, found.trial, definition.catalogue):
-            return search, found  # other arguments could only lead round it
+        if (
+            search is by_names
+            and not project_first
+            and found
+            and is_inherent(search, found.trial, definition.catalogue)
+        ):
+            return search, found  # other arguments could only hide this crash
         results.append((search, found))
 
-    def promise(result: tuple[Search, Found | None]) -> tuple[object, ...]:
-        """A wrong argument may be stored without a word, so being built counts for nothing."""
+    def promise(result: tuple[Search, Found | None]) -> tuple[Rank, bool]:
+        """Being built proves nothing, since a wrong argument may just be stored. Then the project's call wins."""
         search, found = result
         rank = max(found.trial.rank, Rank(False)) if found else Rank(False)
-        return rank, rank == Rank(False) and search is not plain
+        return rank, rank == Rank(False) and search is not by_names
 
     return max(results, key=promise)
 
 
-def _informed(definition: Definition, plain: Search) -> Iterator[Search]:
-    """As the project calls it; or, if it never does, with the values that it states."""
-    catalogue, scope = definition.catalogue, plain.bench.scope
-    if not catalogue.program.neighbours or not plain.slots:
+def _searches_by_project(definition: Definition, by_names: Search) -> Iterator[Search]:
+    """As the project calls it; or, if it never does, with the values that it gives to the parameters' names."""
+    catalogue, scope = definition.catalogue, by_names.bench.scope
+    if not catalogue.program.neighbours or not by_names.slots:
         return
     calls = list(islice(precedents(definition, catalogue.program.neighbours), 4))
     scope |= catalogue.aliases
-    stated = Precedent(constructor(definition, stated=catalogue.stated), [])
-    ways = {call.template.text({}): call for call in calls or [stated]}
-    for text, way in islice(ways.items(), 2):
-        if calls or text != plain.guess({}).build:
+    by_values = Precedent(constructor(definition, catalogue.project_values), [])
+    distinct = {call.template.text({}): call for call in calls or [by_values]}
+    for text, call in islice(distinct.items(), 2):
+        if calls or text != by_names.guess({}).build:
             bench = Bench(scope, definition.has_attention)
-            yield Search(definition.name, way.template, global_values(definition, *way.definitions), bench)
+            yield Search(definition.name, call.template, global_values(definition, *call.definitions), bench)

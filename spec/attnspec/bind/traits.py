@@ -3,13 +3,13 @@
 import re
 from difflib import get_close_matches
 
+from attnspec.bind import names
 from attnspec.bind.catalogue import Definition
-from attnspec.bind.constructors import is_called
 from attnspec.bind.slots import Slot
+from attnspec.bind.usage import kept_as
 
 BUSY = r"\.backward\(|\.step\(|\bopen\(|\.fit\(|DataLoader|load_dataset|download|from_pretrained|input\(|\.save\(|plt\."
 _SYSTEM = r"\b(os|shutil|subprocess|pickle|requests|urllib)\b|\b(Popen|run|rmtree|Path|load)\w*\(|read_|write_|unlink"
-_PARTS = r"(?i)(layer|rms)_?norm|feed_?forward|ffn|position"
 
 
 def does_work(definition: Definition) -> bool:
@@ -23,8 +23,20 @@ def holds_attention(definition: Definition) -> bool:
 
 
 def is_named_a_part(definition: Definition) -> bool:
-    wraps = re.search("(?i)residual|wrapper", definition.name) and not re.search("mean|std|Linear", definition.source)
-    return bool(re.search(_PARTS, definition.name)) and not wraps
+    only_wraps = names.is_a_wrapper(definition.name) and not re.search("mean|std|Linear", definition.source)
+    return names.is_a_small_part(definition.name) and not only_wraps
+
+
+def is_called(definition: Definition, name: str) -> bool:
+    """Whether the code uses a parameter as a module."""
+    kept = rf"self\.({'|'.join(kept_as(definition.trees, {name}))})"
+    uses = (
+        rf"{kept}(\(|\.forward)",  # calls it
+        rf" in (enumerate\()?{kept}\b",  # loops over it
+        rf"\(x, {kept}\)",  # hands it to a residual connection
+        rf"(copy|clones?\w*|Sequential|\bc)\({name}\b|\[{name}(\]| for )",  # copies it, or puts it in a list
+    )
+    return bool(re.search("|".join(uses), definition.source))
 
 
 def takes_parts(definition: Definition, slots: list[Slot]) -> bool:

@@ -22,15 +22,11 @@ from attnspec.trace.frames import GENERATED, users_frames
 from attnspec.trace.graph import on_source_side
 
 BUDGET = 1200  # guesses for one class; a call that fails costs about a millisecond
-
-
-def numbers_in(error: BaseException | None) -> list[int]:
-    """The whole numbers that its message shows, each once, in order."""
-    return list(dict.fromkeys(map(int, re.findall(r"\d+", str(error)))))
+_HEAVY = 5_000_000  # parameters
 
 
 class Exhausted(Exception):
-    pass
+    """No more guesses are to be tried."""
 
 
 @dataclass(frozen=True)
@@ -38,14 +34,17 @@ class Guess:
     """An adapter, as the Python text of its pieces."""
 
     name: str
-    build: str
-    body: tuple[str, ...] = ()
+    build: str  # an expression that builds the module
+    body: tuple[str, ...] = ()  # the lines that call it
     sizes: Sizes = Sizes()  # noqa: RUF009 (it is frozen)
-    settings: tuple[str, ...] = ()
+    settings: tuple[str, ...] = ()  # the globals to set while it runs
 
     @property
     def inputs(self) -> list[str]:
         return [name for name in INPUTS if re.search(rf"(?<![\w.]){name}\b(?!=)", " ".join(self.body))]
+
+    def resized(self, **sizes: int) -> "Guess":
+        return replace(self, sizes=replace(self.sizes, **sizes))
 
     def function(self, name: str) -> str:
         return "\n    ".join([f"def {name}({', '.join(['module', *self.inputs])}):", *self.body])
@@ -76,7 +75,7 @@ class Trial:
 
     @cached_property
     def sites(self) -> list[Site] | None:
-        """None if it raised or cannot be read; `error` then says why."""
+        """Its attentions. None if it raised or cannot be read; `error` then says why."""
         try:
             return self.run.sites if self.run and not self.error and self.run.output else None
         except Unreadable as error:
@@ -98,6 +97,15 @@ class Trial:
         return [(frame.f_code.co_filename, line) for frame, line in users_frames(self.error)] if self.error else []
 
     @property
+    def is_one_attention(self) -> bool:
+        """Whether it is an attention with no layer around it."""
+        return len(self.sites or ()) == 1 and self.wiring.alone
+
+    @property
+    def has_several_heads(self) -> bool:
+        return all(site.h > 1 for site in self.sites or ())
+
+    @property
     def is_final(self) -> bool:
         """Whether no other guess could do better."""
         returns_nothing = isinstance(self.error, Mismatch) and self.error.cause == "return-missing"
@@ -105,6 +113,7 @@ class Trial:
 
     @property
     def obstacle(self) -> object:
+        """Equal for two trials that stopped at the same error on the same line."""
         return self.error and (str(self.error), *self._frames[-1:])
 
     @property
@@ -127,22 +136,32 @@ class Trial:
     def rank(self) -> Rank:
         if self.sites is None or self.run is None:
             return Rank(isinstance(self.error, Unreadable), progress=self.progress)
-        sites, inputs, run = self.sites, set(self.guess.inputs), self.run
-        sides = [[on_source_side(feed.source) for feed in site.feeds] for site in sites]
+        sites, inputs = self.sites, set(self.guess.inputs)
         complete, directed = bool(sites) or not self.needs_attention, True
         if inputs & {"values", "v"}:
-            roots = [[min(feed.source.roots) for feed in site.feeds] for site in sites]
-            complete = len(sites) == 1 and self.wiring.alone and (any(sides[0]) or self.needs_memory)
-            directed = roots in ([["x", "memory", "values"]], [["q", "k", "v"]])
+            complete, directed = self._use_of_three_sequences(sites)
         elif inputs & {"memory", "source"}:
-            reads = {side for feeds in sides for side in feeds}
-            complete = len(reads) == 2 or (reads == {False} and len(sites) > 1 and self.needs_memory)
-            last = run.graph.last_sequence(run.output)
-            short = last is None or run.graph.sequence(last).shape[1] <= self.guess.sizes.L
-            directed = short and not on_source_side(run.output) and not any(q and not k for q, k, _ in sides)
+            complete, directed = self._use_of_two_sequences(sites, self.run)
         whole = all(site.labels[1].shape[3] == site.S and site.rows[0].index.shape[-1] > 1 for site in sites)
         along_time = all((site.labels[1][0, 0, 0, :, 0] == 0).all() for site in sites)
-        return Rank(True, True, complete, whole, along_time if sites else not _marks_samples(run), directed)
+        return Rank(True, True, complete, whole, along_time if sites else not _marks_samples(self.run), directed)
+
+    def _use_of_three_sequences(self, sites: list[Site]) -> tuple[bool, bool]:
+        """`complete` and `directed`, for a call with queries, keys and values."""
+        reads_memory = any(on_source_side(feed.source) for site in sites for feed in site.feeds)
+        roots = [[min(feed.source.roots) for feed in site.feeds] for site in sites]
+        complete = self.is_one_attention and (reads_memory or self.needs_memory)
+        return complete, roots in ([["x", "memory", "values"]], [["q", "k", "v"]])
+
+    def _use_of_two_sequences(self, sites: list[Site], run: Pass) -> tuple[bool, bool]:
+        """`complete` and `directed`, for a call with a source and a target."""
+        from_source = [[on_source_side(feed.source) for feed in site.feeds] for site in sites]
+        sides = {side for feeds in from_source for side in feeds}
+        complete = len(sides) == 2 or (sides == {False} and len(sites) > 1 and self.needs_memory)
+        last = run.graph.last_sequence(run.output)
+        has_targets_length = last is None or run.graph.sequence(last).shape[1] <= self.guess.sizes.L
+        source_asks_target = any(query and not key for query, key, _ in from_source)
+        return complete, has_targets_length and not on_source_side(run.output) and not source_asks_target
 
 
 def _marks_samples(run: Pass) -> bool:
@@ -160,8 +179,9 @@ class Bench:
 
     def __init__(self, scope: dict[str, Any], needs_attention: bool = False) -> None:
         self.scope, self.needs_attention, self.left = scope, needs_attention, BUDGET
-        self._weight = 0
-        self._built: tuple[object, Specimen | Exception] | None = None
+        self._weight = 0  # the number of parameters that were last built
+        self._key: object = None
+        self._built: Specimen | Exception | None = None
 
     @contextmanager
     def holding_back(self) -> Iterator[None]:
@@ -180,39 +200,47 @@ class Bench:
         exec(compile(guess.function("call"), GENERATED, "exec"), self.scope, defined)
         return defined["call"]
 
+    def build(self, guess: Guess) -> Specimen | Exception:
+        """The instance, or what its constructor raised."""
+        batch = guess.sizes.B if "s.B" in guess.build else 0
+        key = (guess.build, guess.settings, replace(guess.sizes, B=batch, L=0, S=0))
+        if self._built is None or key != self._key:
+            most = MOST_PARAMETERS // (2 if self._key else 1)  # only the first guess is worth a long wait
+            self._key, self._built = key, None
+            if self._weight > _HEAVY:
+                gc.collect()  # its tapes hold the last instance in cycles
+            self._built = self._build(guess, most)
+        return self._built if isinstance(self._built, Exception) else self._built.resized(guess.sizes)
+
+    def _build(self, guess: Guess, most: int) -> Specimen | Exception:
+        self.left -= 4
+        settings = self.evaluate(f"lambda s: [{', '.join(guess.settings)}]")
+        recipe = Recipe(guess.name, self.evaluate(f"lambda s: {guess.build}"), print, guess.sizes, settings)
+        try:
+            specimen = Specimen(recipe, guess.sizes, most)
+        except Exception as error:  # a constructor that is given a wrong guess may raise anything
+            return error
+        tensors = (member for *_, member in members(specimen.module) if isinstance(member, Tensor))
+        self._weight = sum(tensor.numel() for tensor in tensors if not is_lazy(tensor))
+        self.left -= self._weight // 200_000
+        return specimen
+
     def specimen(self, guess: Guess) -> Specimen:
-        key = (guess.build, guess.settings, replace(guess.sizes, L=0, S=0, **{} if "s.B" in guess.build else {"B": 0}))
-        if not self._built or self._built[0] != key:
-            most = MOST_PARAMETERS // (2 if self._built else 1)  # only the first guess is worth a long wait
-            if self._built and self._weight > 5_000_000:
-                self._built = None
-                gc.collect()  # its tapes hold it in cycles
-            self.left -= 4
-            settings = self.evaluate(f"lambda s: [{', '.join(guess.settings)}]")
-            recipe = Recipe(guess.name, self.evaluate(f"lambda s: {guess.build}"), print, guess.sizes, settings)
-            try:
-                self._built = key, (specimen := Specimen(recipe, guess.sizes, most))
-                self._weight = sum(
-                    t.numel() for *_, t in members(specimen.module) if isinstance(t, Tensor) and not is_lazy(t)
-                )
-                self.left -= self._weight // 200_000
-            except Exception as error:
-                self._built = key, error
-        if isinstance(self._built[1], Exception):
-            raise self._built[1]
-        return self._built[1].resized(guess.sizes)
+        """Raises what the constructor raises."""
+        if isinstance(built := self.build(guess), Exception):
+            raise built
+        return built
 
     def tour(self, guess: Guess) -> Tour:
         """Raises what the constructor raises."""
         return Tour(self.specimen(guess), self.call(guess))
 
     def attempt(self, guess: Guess, scenario: Scenario = "open", padding: dict[str, int] | None = None) -> Trial:
+        """A large model uses up the budget sooner."""
         self.left -= 1 + self._weight // 10_000_000
         if self.left < 0:
             raise Exhausted
-        try:
-            specimen = self.specimen(guess)
-        except Exception as error:
-            return Trial(guess, error)
+        if isinstance(specimen := self.build(guess), Exception):
+            return Trial(guess, specimen)
         run = specimen.record(self.call(guess), scenario, padding or {})
         return Trial(guess, run.error, run, self.needs_attention)

@@ -1,12 +1,17 @@
 """How source code uses a name: the fields that it reads, and the strings that it expects."""
 
 import ast
+from typing import NamedTuple
 
 from attnspec.loader import Absent
 
-Path = tuple[tuple[bool, str], ...]  # steps into a config: whether by key, and the name
+
+class Step(NamedTuple):
+    name: str
+    by_key: bool = False  # `config["name"]`, and not `config.name`
 
 
+Path = tuple[Step, ...]  # from a config to a value in it
 NOT_THERE = Absent("a field", "the config has none of that name")
 
 
@@ -18,20 +23,29 @@ def paths(trees: list[ast.FunctionDef], roots: set[str]) -> list[Path]:
             case ast.Name(name) | ast.Attribute(ast.Name("self"), name) if name in roots:
                 return ()
             case ast.Subscript(base, ast.Constant(str(key))):
-                step = True, key
+                step = Step(key, by_key=True)
             case ast.Call(ast.Attribute(base, "get" | "pop"), [ast.Constant(str(key)), *_]):
-                step = True, key
-            case ast.Call(ast.Name("getattr"), [base, ast.Constant(str(key)), *_]) | ast.Attribute(
-                base, key, ast.Load()
-            ):
-                step = False, key
+                step = Step(key, by_key=True)
+            case ast.Call(ast.Name("getattr"), [base, ast.Constant(str(key)), *_]):
+                step = Step(key)
+            case ast.Attribute(base, key, ast.Load()) if key not in ("get", "pop"):
+                step = Step(key)
             case _:
                 return None
         start = path(base)
-        return None if start is None or step in ((False, "get"), (False, "pop")) else (*start, step)
+        return None if start is None else (*start, step)
 
-    found = dict.fromkeys(filter(None, (path(node) for tree in trees for node in ast.walk(tree))))
-    return list(found)
+    return list(dict.fromkeys(filter(None, (path(node) for tree in trees for node in ast.walk(tree)))))
+
+
+def kept_as(trees: list[ast.FunctionDef], variables: set[str]) -> set[str]:
+    """These names, and the attributes in which the code keeps their values."""
+    kept = set(variables)
+    for node in (node for tree in trees for node in ast.walk(tree)):
+        match node:
+            case ast.Assign([ast.Attribute(_, attribute), *_], ast.Name(name)) if name in variables:
+                kept.add(attribute)
+    return kept
 
 
 def texts_for(name: str, trees: list[ast.FunctionDef]) -> list[str]:
@@ -51,18 +65,18 @@ def texts_for(name: str, trees: list[ast.FunctionDef]) -> list[str]:
 
 def follow(value: object, path: Path) -> object:
     """The value at a path, or an Absent."""
-    for by_key, name in path:
+    for name, by_key in path:
         if isinstance(value, Absent):
             break
         try:
             value = value[name] if by_key else getattr(value, name)  # type: ignore[index]
-        except Exception:
+        except Exception:  # the object is the user's, and may raise anything
             return NOT_THERE
     return value
 
 
 def written(path: Path) -> str:
-    return "".join(f"[{name!r}]" if by_key else f".{name}" for by_key, name in path)
+    return "".join(f"[{name!r}]" if by_key else f".{name}" for name, by_key in path)
 
 
 def label(node: ast.AST) -> str:

@@ -1,0 +1,88 @@
+"""The inner loop of a search: try layouts, lengths, orders of the inputs and masks on one built instance."""
+
+from itertools import groupby
+
+from attnspec.bind.calls import USUAL_LAYOUT, Plan, layouts, plans
+from attnspec.bind.lengths import lengths
+from attnspec.bind.mask_forms import with_required_masks
+from attnspec.bind.search import Found, Search
+from attnspec.bind.slots import Picks
+from attnspec.bind.trials import GOOD, Guess
+from attnspec.paper.cases import SOURCE_SIDE
+
+
+def search_quickly(search: Search, picks: Picks, guess: Guess, built: object) -> None:
+    """In the usual layout, at the usual lengths."""
+    candidates = list(plans(built, guess.sizes, USUAL_LAYOUT))
+    try_plans(search, picks, guess, candidates)
+    _try_swapped_lengths(search, picks, candidates)
+
+
+def search_thoroughly(search: Search, picks: Picks, guess: Guess, built: object) -> None:
+    """All that the quick search leaves out."""
+    for layout in layouts(built, guess.sizes):
+        candidates = list(plans(built, guess.sizes, layout))
+        for resized in lengths(search, guess, built):
+            if layout != USUAL_LAYOUT or resized is not guess:
+                try_plans(search, picks, resized, candidates)
+            candidates, best = _like_the_best(search, candidates), search.best
+            if not best or not best.plan or best.trial.rank.complete or best.plan.layout != layout:
+                break
+        if search.best and (rank := search.best.trial.rank).complete:
+            _try_swapped_lengths(search, picks, candidates)
+            if (rank.whole and rank.along_time) or (layout != USUAL_LAYOUT and not search.best.trial.folds_batch):
+                return
+
+
+def _like_the_best(search: Search, candidates: list[Plan]) -> list[Plan]:
+    """After a call that got part of the way, those with no more inputs and masks than it."""
+    best = search.best
+    if not best or not best.plan or best.trial.rank.complete or best.trial.progress <= 0:
+        return candidates
+    inputs, masks = len(best.plan.inputs), len(best.plan.masks)
+    return [plan for plan in candidates if len(plan.inputs) <= inputs and len(plan.masks) <= masks]
+
+
+def _try_swapped_lengths(search: Search, picks: Picks, candidates: list[Plan]) -> None:
+    """If it runs only with source and target exchanged, each may need the other's length."""
+    best = search.best
+    if best and best.picks is picks and best.trial.rank.complete and not best.trial.rank.directed:
+        guess = best.trial.guess
+        try_plans(search, picks, guess.resized(L=guess.sizes.S, S=guess.sizes.L), candidates)
+
+
+def try_plans(search: Search, picks: Picks, guess: Guess, candidates: list[Plan]) -> None:
+    """Those that take the same inputs are tried in every order, then at equal lengths, before any with fewer."""
+    sizes = guess.sizes
+    for inputs, group in groupby((plan.pinned(search.pinned) for plan in candidates), key=lambda plan: plan.inputs):
+        orders = list(group)
+        for length in dict.fromkeys([sizes.S, sizes.L] if inputs & SOURCE_SIDE else [sizes.S]):
+            trials = []
+            for plan in orders:
+                search.note(found := try_plan(search, picks, guess.resized(S=length), plan))
+                trials.append(found.trial)
+                if found.trial.rank == GOOD or ("tokens" in inputs and search.width_in_error()):
+                    return
+            if any(trial.rank.complete for trial in trials):
+                return
+            stopped_midway = any(trial.progress > 0 and trial.sites is None for trial in trials)
+            if not stopped_midway:
+                break
+
+
+def try_plan(search: Search, picks: Picks, guess: Guess, plan: Plan) -> Found:
+    """The plan, with whatever masks and other arguments get it furthest."""
+
+    def with_masks(plan: Plan) -> Found:
+        trial = search.attempt(guess, plan)
+        may_need_a_mask = trial.progress > 0 or isinstance(trial.error, AssertionError | AttributeError | TypeError)
+        if not trial.rank.ran and plan.masks and may_need_a_mask:
+            plan, trial = with_required_masks(plan, trial, search.attempts_of(guess), search.not_from_masks)
+        return Found(plan, trial, picks)
+
+    found = with_masks(plan)
+    for argument, options in plan.options.items():
+        for option in options[1:]:
+            if found.plan and not found.trial.rank.readable and found.trial.progress > 0:
+                found = max(found, with_masks(found.plan.given(argument, option)), key=lambda each: each.trial.rank)
+    return found
