@@ -15,13 +15,13 @@ import torch
 from torch import nn
 
 class Attention(nn.Module):
-    def __init__(self, d_model, use_norm):
+    def __init__(self, d_model, use_root):
         super().__init__()
         self.w_q, self.w_k, self.w_v = (nn.Linear(d_model, d_model) for _ in range(3))
-        self.use_norm = use_norm
+        self.use_root = use_root
 
     def forward(self, query, key, value, mask=None):
-        scores = self.w_q(query) @ self.w_k(key).mT / (query.size(-1) ** 0.5 if self.use_norm else 1)
+        scores = self.w_q(query) @ self.w_k(key).mT / (query.size(-1) ** 0.5 if self.use_root else 1)
         if mask is not None:
             scores = scores.masked_fill(mask == 0, -1e9)
         return scores.softmax(-1) @ self.w_v(value)
@@ -55,17 +55,17 @@ def test_plain_names_settle_a_choice_and_a_flag_with_no_default_is_a_guess(tmp_p
     with bound(tmp_path, ATTENTION) as binding:
         found = by_name(binding)
         assert found["d_model"].settled_by == found["inputs"].settled_by == Evidence.NAME
-        assert (found["use_norm"].value, found["use_norm"].settled_by) == ("True", None)
-        other = found["use_norm"].alternatives[0].binding
-        assert other.text("check") == binding.text("check").replace("use_norm=True", "use_norm=False")
+        assert (found["use_root"].value, found["use_root"].settled_by) == ("True", None)
+        other = found["use_root"].alternatives[0].binding
+        assert other.text("check") == binding.text("check").replace("use_root=True", "use_root=False")
 
 
 def test_the_projects_own_call_settles_a_flag(tmp_path):
     (tmp_path / "train.py").write_text("from model import Attention\nmodel = Attention(64, False)\n", "utf-8")
     with bound(tmp_path, ATTENTION) as binding:
-        flag = by_name(binding)["use_norm"]
+        flag = by_name(binding)["use_root"]
         assert (flag.value, flag.settled_by) == ("False", Evidence.PROJECT)
-        assert "use_norm" not in {choice.name for choice, _ in alternatives(binding)}
+        assert "use_root" not in {choice.name for choice, _ in alternatives(binding)}
 
 
 def test_inputs_with_no_telling_names_can_be_exchanged_where_that_runs(tmp_path):
@@ -99,7 +99,7 @@ def test_only_the_choices_that_are_asked_about_are_run(tmp_path, monkeypatch):
         assert len(list(choices(binding))) == 5
         assert not calls
         choice, _ = next(alternatives(binding))
-        assert (choice.name, calls) == ("use_norm", {binding.guess.body})
+        assert (choice.name, calls) == ("use_root", {binding.guess.body})
 
 
 @pytest.mark.parametrize(

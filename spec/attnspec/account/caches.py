@@ -55,7 +55,7 @@ def exercise_cache(search: Search, binding: Binding, ledger: Ledger) -> None:
     if not controls or not {"x", "tokens"} & set(guess.inputs) or "values" in guess.inputs:
         return
     if switches:
-        guess = replace(guess, build=search.guess({**binding.choice, **switches}, guess.sizes).build)
+        guess = replace(guess, build=search.guess({**binding.picks, **switches}, guess.sizes).build)
     decoder, errors = _Decoder(guess, plan, search.bench.scope), []
     for use in _uses(plan, values, ledger.catalogue) if decoder.expected else ():
         with Lines().noting() as lines:

@@ -74,11 +74,11 @@ class Flags:
         return Bench(self.search.bench.scope, self.search.bench.needs_attention)
 
     def _turns(self) -> Iterator[Turn]:
-        guess, choice, plan = self.usual.guess, self.usual.choice, self.usual.plan
+        guess, picks, plan = self.usual.guess, self.usual.picks, self.usual.plan
         assert plan
         for slot in self.search.slots:
-            if slot.turned and slot not in choice:
-                build = self.search.guess({**choice, slot: slot.turned}, guess.sizes).build
+            if slot.turned and slot not in picks:
+                build = self.search.guess({**picks, slot: slot.turned}, guess.sizes).build
                 yield Turn(slot.name, slot.turned, replace(guess, build=build), {})
         for argument, value in plan.values.items():
             if argument.flag is not None or value in ("True", "False"):

@@ -16,7 +16,7 @@ from attnspec.bind.signatures import entry_points
 from attnspec.bind.slot_options import WIDTHS, Known, reconciled, slot_for, spare_sizes, unknown_sizes
 from attnspec.bind.slots import Picks, Template, combined_picks
 from attnspec.bind.trials import GOOD, Exhausted, Guess, Trial
-from attnspec.loader import AbsentError
+from attnspec.loader import as_absent_error
 from attnspec.paper.cases import Sizes
 
 _COMMON_WIDTHS = ((96, 4), (128, 4), (512, 8), (768, 12))  # each with its number of heads
@@ -113,7 +113,8 @@ def _sizes(d_model: int, h: int) -> Sizes:
 
 def _with_other_globals(search: Search) -> Iterator[Guess]:
     """With stand-ins for the helpers that could not read their data; then with the code's own numbers."""
-    if search.best and isinstance(search.best.trial.error, OSError | AbsentError) and search.globals.readers:
+    error = search.best and search.best.trial.error
+    if error and (isinstance(error, OSError) or as_absent_error(error)) and search.globals.readers:
         search.globals.needed += search.globals.readers
         yield search.guess({})
     if search.globals.helpful:

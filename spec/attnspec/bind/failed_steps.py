@@ -14,7 +14,8 @@ from torch import nn
 
 from attnspec.bind.usage import NOT_THERE, Step, follow, label
 from attnspec.trace.frames import is_users
-from attnspec.trace.source import parsed, syntax_of
+from attnspec.trace.source import syntax_of
+from attnspec.trace.syntax import parsed
 
 
 @dataclass

@@ -9,7 +9,7 @@ from attnspec.bind.search import Found, Search
 from attnspec.bind.traits import misspelt_forward
 from attnspec.bind.trials import Guess
 from attnspec.confinement import may_be_refusal
-from attnspec.loader import AbsentError
+from attnspec.loader import as_absent_error
 from attnspec.loader.modules import is_installed
 from attnspec.trace.errors import Mismatch, Opaque, Unreadable, describe, is_refusal
 from attnspec.trace.frames import raised_at
@@ -74,12 +74,12 @@ def stopped_by(error: BaseException, remedy: str) -> str:
         remedy = f"If the model can do without that file, give its constructor call, or {ADAPTER}"
     elif may_be_refusal(error):
         remedy = "A check can change no file of yours, and reach no network. Leave that step to the training script."
-    return f"raised {describe(error).rstrip('.')}{where}. {remedy}"
+    return f"raised {describe(as_absent_error(error) or error).rstrip('.')}{where}. {remedy}"
 
 
 def _missing_package(error: BaseException) -> str | None:
-    if isinstance(error, AbsentError):
-        package = (error.absent.package or "").partition(".")[0]
+    if absence := as_absent_error(error):
+        package = (absence.absent.package or "").partition(".")[0]
     else:
         package = (error.name or "").partition(".")[0] if isinstance(error, ModuleNotFoundError) else ""
     return package if package and not is_installed(package) else None

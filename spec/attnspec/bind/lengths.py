@@ -10,7 +10,7 @@ from attnspec.bind.failed_steps import numbers_in
 from attnspec.bind.search import Search
 from attnspec.bind.slots import Picks
 from attnspec.bind.trials import Guess
-from attnspec.observe.specimen import members
+from attnspec.observe.members import members
 from attnspec.paper.cases import Sizes
 from attnspec.trace.errors import is_refusal
 from attnspec.trace.frames import raised_at

@@ -7,7 +7,7 @@ import numpy as np
 
 from attnspec.bind.mask_forms import ADDITIVE, Form
 from attnspec.bind.trials import Trial
-from attnspec.observe.masking import asked
+from attnspec.observe.given_masks import asked
 from attnspec.observe.scores import Scores
 from attnspec.observe.sites import Site
 from attnspec.observe.specimen import Pass
@@ -76,7 +76,7 @@ def fit_of(form: Form, trial: Trial, usual: list[Site], before: list[Array], ope
 
 def _runs_by_accident(form: Form, scores: Scores, site: Site, usual: Site) -> bool:
     # A mask meant as 0 and 1 may hide well enough when given −1e9, and shows it in the cells that it leaves.
-    misused = form.polarity == ADDITIVE and scores.two_valued and scores.bias[scores.sees].any()
+    misused = form.polarity == ADDITIVE and scores.looks_like_a_mask and scores.bias[scores.sees].any()
     added_an_axis = len(site.mixes[0].shape) > len(usual.mixes[0].shape)
     return bool(misused or added_an_axis)
 

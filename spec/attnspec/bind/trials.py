@@ -13,11 +13,12 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from attnspec.observe.members import members
+from attnspec.observe.miscalls import MissingReturn
 from attnspec.observe.sites import Site
 from attnspec.observe.specimen import MOST_PARAMETERS, Pass, Recipe, Specimen, Tour
 from attnspec.observe.wiring import Wiring
 from attnspec.paper.cases import INPUTS, Scenario, Sizes
-from attnspec.trace.errors import Mismatch, Opaque, Unreadable
+from attnspec.trace.errors import Opaque, Unreadable
 from attnspec.trace.frames import GENERATED, users_frames
 from attnspec.trace.graph import on_source_side
 
@@ -108,8 +109,7 @@ class Trial:
     @property
     def is_final(self) -> bool:
         """Whether no other guess could do better."""
-        returns_nothing = isinstance(self.error, Mismatch) and self.error.cause == "return-missing"
-        return returns_nothing or isinstance(self.error, Opaque)
+        return isinstance(self.error, MissingReturn | Opaque)
 
     @property
     def obstacle(self) -> object:
