@@ -145,8 +145,21 @@ def _misuses_a_value(
             return not search.has_role("N", "h", "unknown")  # so the list has a fixed length
         case TypeError(), ast.Name() | ast.Attribute() as looped if type(step.value(looped)) is int:
             return names.is_a_count(label(looped))  # `for _ in n_layers`
+        case TypeError(), ast.Call() as call if trial.run and _miscalls_torch(step, call, trial.run):
+            return not _has_guessed_objects(search)
     is_wrong_type = isinstance(error, TypeError) and _is_on_a_wrong_object(step, catalogue)
     return (is_wrong_type or is_projected_mask(error)) and not _has_guessed_objects(search)
+
+
+def _miscalls_torch(step: FailedStep, call: ast.Call, run: Pass) -> bool:
+    """Whether, after the input was taken, a built-in function refused literals and the model's own tensors."""
+    callee = step.value(call.func)
+    arguments = (*call.args, *(keyword.value for keyword in call.keywords))
+    values = [step.value(node) for node in arguments if not isinstance(node, ast.Constant | ast.UnaryOp)]
+    if isinstance(receiver := getattr(callee, "__self__", None), Tensor):
+        values.append(receiver)
+    are_computed = all(isinstance(value, Tensor) and value.requires_grad for value in values)
+    return isinstance(callee, BuiltinFunctionType) and are_computed and any(map(is_dense, run.graph.live))
 
 
 def _is_on_a_wrong_object(step: FailedStep, catalogue: Catalogue) -> bool:
