@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 import attnspec
-from attnspec.account import candidates, unrun, unwritten
+from attnspec.account import candidates, uncovered, unrun, unwritten
 from attnspec.account.examiner import Examiner
 from attnspec.account.ledger import Ledger, Outcome
 from attnspec.account.mask_builders import bind_mask_builders
@@ -76,10 +76,10 @@ class Binder:
         """In the target's files; or, if it names a class, in that and its parts."""
         if self.is_named:
             functions = (f for definition in self.asked for d in definition.reach for f in d.trees_by_function.items())
-            scopes = [unrun.Scope(f.__code__.co_filename, f.__qualname__, tree.body) for f, tree in functions]
+            scopes = [uncovered.Scope(f.__code__.co_filename, f.__qualname__, tree.body) for f, tree in functions]
         else:
-            scopes = [scope for entry in self.program.entries for scope in unrun.scopes(str(entry.__file__))]
-        return unrun.not_covered(scopes, self.ledger.losses, self.ledger.lines)
+            scopes = [scope for entry in self.program.entries for scope in uncovered.scopes(str(entry.__file__))]
+        return uncovered.not_covered(scopes, self.ledger.losses, self.ledger.lines)
 
     def _offer(self, outcome: Outcome) -> Offer:
         """What its text gives in an adapter."""

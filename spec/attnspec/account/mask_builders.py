@@ -11,7 +11,7 @@ import numpy as np
 from attnspec.account import candidates
 from attnspec.account.arguments import argument_lists
 from attnspec.account.ledger import Ledger
-from attnspec.account.mentions import called, named, nodes_of
+from attnspec.account.mentions import MASKED_FILLS, called, named, nodes_of
 from attnspec.bind.binding import Binding, Unbound
 from attnspec.bind.catalogue import Catalogue, Definition
 from attnspec.bind.failures import ADAPTER, stopped_by
@@ -37,7 +37,6 @@ _ARGUMENTS = {
     "config": ['SimpleNamespace(device="cpu", pad_idx=0, src_pad=0, trg_pad=0)'],
 }
 _OTHERWISE = ["tokens", "tokens.size(1)", "tokens.T", "x", "lengths"]
-_FILLS = {"masked_fill", "masked_fill_"}
 
 
 def bind_mask_builders(asked: list[Definition], ledger: Ledger, scope: dict[str, Any]) -> None:
@@ -162,11 +161,11 @@ def _inverts_result_of(builder: str, file: ast.Module) -> bool:
     for statement in simple:
         nodes = list(ast.walk(statement))
         if builder in called(nodes):
-            if any(map(_inverted, nodes)) or named(nodes) & {*_FILLS, "where", "T", "mT", "transpose"}:
+            if any(map(_inverted, nodes)) or named(nodes) & {*MASKED_FILLS, "where", "T", "mT", "transpose"}:
                 return True
             targets = statement.targets if isinstance(statement, ast.Assign) else []
             holders |= named(node for target in targets for node in ast.walk(target))
-    later = (statement for statement in simple if holders and not _FILLS & called(ast.walk(statement)))
+    later = (statement for statement in simple if holders and not MASKED_FILLS & called(ast.walk(statement)))
     operands = (_inverted(node) for statement in later for node in ast.walk(statement))
     return bool(holders & named(filter(None, operands)))
 

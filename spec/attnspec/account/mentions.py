@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary
 from attnspec.bind.catalogue import Definition
 from attnspec.bind.usage import label
 
+MASKED_FILLS = {"masked_fill", "masked_fill_"}
 _NODES: WeakKeyDictionary[Definition, list[ast.AST]] = WeakKeyDictionary()
 
 

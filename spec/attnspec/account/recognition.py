@@ -11,13 +11,13 @@ from attnspec.bind.trials import Trial
 from attnspec.observe.specimen import Pass
 from attnspec.observe.wiring import Wiring
 from attnspec.trace.graph import is_dense, is_product, on_source_side
+from attnspec.trace.vocabulary import RECURRENT
 
-_RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu", "lstm_cell", "gru_cell", "rnn_tanh_cell", "rnn_relu_cell"}
 _NOTHING_SEEN = "no part of a Transformer was seen in it"
 
 
 def is_recurrent(run: Pass) -> bool:
-    return any(node.op in _RECURRENT for node in run.graph.live)
+    return any(node.op in RECURRENT for node in run.graph.live)
 
 
 def is_small_part(trial: Trial, definition: Definition) -> bool:

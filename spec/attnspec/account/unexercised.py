@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from types import CodeType
 
-from attnspec.account.mentions import called
-from attnspec.account.unrun import has_run, work_in
+from attnspec.account.mentions import MASKED_FILLS, called
+from attnspec.account.uncovered import losses_and_loops
+from attnspec.account.unrun import has_run
 from attnspec.bind import names
 from attnspec.bind.binding import Unbound
 from attnspec.bind.catalogue import Definition
@@ -19,7 +20,6 @@ _ADVICE = {
     "mask": "Pass it in an adapter: see docs/adapters.md.",
     "cache": "Offer it in an adapter: see docs/training.md.",
 }
-_FILLS = {"masked_fill", "masked_fill_"}
 _JOINS = {"cat", "concat", "concatenate"}
 
 
@@ -66,7 +66,7 @@ class _Function:
             if not waiting:
                 continue
             uses = (node for statement in waiting for node in ast.walk(statement) if isinstance(node, ast.Call))
-            fills = _FILLS & called(call for call in uses if name in syntax.reads(call))
+            fills = MASKED_FILLS & called(call for call in uses if name in syntax.reads(call))
             if names.is_about_a_cache(name):
                 yield "cache", name, waiting[0]
             elif (fills or _is_named_a_mask(name)) and not self.is_switched_off(name):
@@ -88,7 +88,7 @@ class _Function:
         """The block, if it did not run, does more than refuse, and is no loss or loop."""
         if not block or isinstance(block[-1], ast.Raise) or has_run(block[0], self.code.co_filename, self.lines):
             return []
-        return [] if any(work_in(block)) else block
+        return [] if any(losses_and_loops(block)) else block
 
     def _is_out_of_reach(self, holder: ast.expr) -> bool:
         """Whether it is an attribute, an item of `**kwargs`, or a variable that is set from one of those."""
@@ -128,7 +128,7 @@ def _kind_of_holder(holder: ast.expr, waiting: list[ast.stmt], function: ast.Fun
         inside = list(ast.walk(call.args[0])) if call.args else []
         if not any(isinstance(node, type(holder)) and ast.unparse(node) == text for node in inside):
             continue
-        if label(call.func) in _FILLS and syntax.reads(call.args[0]) == syntax.reads(holder):
+        if label(call.func) in MASKED_FILLS and syntax.reads(call.args[0]) == syntax.reads(holder):
             return "mask"
         if label(call.func) in _JOINS and (is_stored or names.is_about_a_cache(label(holder))):
             return "cache"
