@@ -5,6 +5,7 @@ from contextlib import contextmanager
 import pytest
 
 from attnspec.account.binder import Binder
+from attnspec.bind.binding import Unbound
 from attnspec.bind.choices import alternatives, choices
 from attnspec.bind.slots import Evidence
 from attnspec.bind.trials import Bench
@@ -102,6 +103,18 @@ def test_only_the_choices_that_are_asked_about_are_run(tmp_path, monkeypatch):
         assert (choice.name, calls) == ("use_root", {binding.guess.body})
 
 
+@pytest.fixture
+def reworded_errors(monkeypatch):
+    attempt = Bench.attempt
+
+    def reworded(*arguments):
+        if isinstance((trial := attempt(*arguments)).error, TypeError):
+            trial.error.args = ("in other words",)
+        return trial
+
+    monkeypatch.setattr(Bench, "attempt", reworded)
+
+
 @pytest.mark.parametrize(
     ("old", "new"),
     [
@@ -110,14 +123,12 @@ def test_only_the_choices_that_are_asked_about_are_run(tmp_path, monkeypatch):
         ("self.inner(x, x, x)", "self.inner(x, x, x[: x.size[0]])"),
     ],
 )
-def test_a_crash_is_told_by_its_frames_whatever_its_message(old, new, tmp_path, monkeypatch):
-    attempt = Bench.attempt
-
-    def reworded(*arguments):
-        if (trial := attempt(*arguments)).error:
-            trial.error.args = ("in other words",)
-        return trial
-
-    monkeypatch.setattr(Bench, "attempt", reworded)
+def test_a_crash_is_told_by_its_frames_whatever_its_message(old, new, tmp_path, reworded_errors):
     with bound(tmp_path, TIME_FIRST.replace(old, new)) as binding:
         assert binding.options == {"certain": True}
+
+
+def test_a_name_that_was_not_loaded_is_no_crash_whatever_the_message(tmp_path, reworded_errors):
+    source = ATTENTION.replace(", use_root):", ", use_root=True):").replace("softmax(-1)", "softmax(-1, dtype=KIND)")
+    with bound(tmp_path, source + "KIND = open('settings.txt').read()") as outcome:
+        assert isinstance(outcome, Unbound)

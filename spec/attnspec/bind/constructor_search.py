@@ -148,6 +148,7 @@ def _single_changes(search: Search) -> Iterator[Picks]:
         picks = best.picks if best else {}
         if best and _add_missed_field(search, best.trial.error):
             search.best = None
+            # Empty picks would be skipped, so a first option is spelt out.
             yield picks or {search.slots[0]: search.slots[0].options[0]}
             continue
         blamed = best.trial.blamed if best else set()

@@ -67,11 +67,17 @@ def fit_of(form: Form, trial: Trial, usual: list[Site], before: list[Array], ope
             fit = _match(scores.sees, wanted, real, [own[number]])
         if fit is Fit.EXACT and scores.hides_properly:
             return fit
-        if fit is not Fit.OTHER:
-            best = max(best, min(fit, Fit.LEAKY))
-        elif changed:
-            best = max(best, Fit.MISPLACED if form.by_name and _cuts_rows(scores.sees, before[number]) else fit)
+        best = max(best, _short_of_exact(fit, form, scores.sees, before[number]))
     return best
+
+
+def _short_of_exact(match: Fit, form: Form, sees: Array, before: Array) -> Fit:
+    """The fit of a form that does not properly hide the right cells, given how its grid matches."""
+    if match is not Fit.OTHER:
+        return min(match, Fit.LEAKY)
+    if np.array_equal(sees, before):
+        return Fit.NO_EFFECT
+    return Fit.MISPLACED if form.by_name and _cuts_rows(sees, before) else Fit.OTHER
 
 
 def _runs_by_accident(form: Form, scores: Scores, site: Site, usual: Site) -> bool:

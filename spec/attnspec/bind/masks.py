@@ -13,6 +13,7 @@ from attnspec.bind.trials import Trial
 from attnspec.paper.cases import SOURCE_SIDE, Scenario
 from attnspec.paper.oracle import Array
 from attnspec.trace.errors import Unreadable
+from attnspec.trace.vocabulary import FILLS
 
 
 @dataclass
@@ -99,7 +100,7 @@ class MaskSearch:
         if not trial.run or not trial.sites:
             return False
         scores = {node for site in trial.sites for node in (*site.products, *site.path)}
-        fills = [n for n in trial.run.graph.live if n.op in ("masked_fill", "where") and scores & set(n.live_parents)]
+        fills = [n for n in trial.run.graph.live if n.op in FILLS and scores & set(n.live_parents)]
         return follows_mark(fills, trial.run)
 
     def _settle_misfit(self, masks: Masks, argument: Argument, fits: dict[Form, Fit], settled: list[Form]) -> None:

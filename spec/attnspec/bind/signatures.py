@@ -3,7 +3,7 @@
 import ast
 import inspect
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import FunctionType
 
 from torch import Tensor, nn
@@ -133,16 +133,13 @@ def _add_parameter(
 ) -> None:
     method, name, role = signature.method, parameter.name, names.argument(parameter.name)
     required, positional = parameter.default is REQUIRED, parameter.kind is not parameter.KEYWORD_ONLY
-    packed, items = _items(tree, name) if tree and role != "none" and (required or role == "mask") else ("", [])
-    if maker := required and getattr(owner, f"init_{name}", None):  # as a decoder's `init_state` makes its `state`
-        packed, items = f"{method}.init_{name}({{}})", [p.name for p in parameters(maker) if is_named(p)]
     flag = parameter.default if isinstance(parameter.default, bool) else None
-    argument = Argument(method, name, required, positional, None, packed if is_named(parameter) else "{}", flag)
-    if items or not is_named(parameter):
-        in_order = packed == "({})" or bool(maker)
+    argument = Argument(method, name, required, positional, flag=flag)
+    if items := _items(argument, tree, owner, is_starred=not is_named(parameter)):
         for item in items:
-            known_as = f"{name}_{item}" if in_order and role == "mask" else item  # a mask's items are masks
-            signature.add(Argument(method, known_as, True, in_order, argument))
+            signature.add(item)
+    elif not is_named(parameter):
+        return
     elif tree and role == "mask" and not required and _is_for_the_loss(tree, name):
         signature.arguments.append(argument)
     elif tree and required and (modes := texts_for(name, [tree])):
@@ -165,8 +162,25 @@ def _is_for_the_loss(function: ast.FunctionDef, name: str) -> bool:
     return bool(uses) and all(any(map(names.says_loss, called)) for called in callees)
 
 
-def _items(function: ast.FunctionDef, name: str) -> tuple[str, list[str]]:
-    """For a parameter that holds a batch or several masks: how it is written, and what the code takes out of it."""
+def _items(holder: Argument, tree: ast.FunctionDef | None, owner: object, is_starred: bool) -> list[Argument]:
+    """For a parameter that holds a batch, a state or several masks, an argument for each thing in it."""
+    role = names.argument(holder.name)
+    if maker := holder.required and getattr(owner, f"init_{holder.name}", None):  # as `init_state` makes `state`
+        packed, in_order = f"{holder.method}.init_{holder.name}({{}})", True
+        items = [parameter.name for parameter in parameters(maker) if is_named(parameter)]
+    elif tree and role != "none" and (holder.required or role == "mask"):
+        packed, items = _taken_out(tree, holder.name)
+        in_order = packed == "({})"
+    else:
+        return []
+    if in_order and role == "mask":  # so that they too are named as masks
+        items = [f"{holder.name}_{item}" for item in items]
+    holder = replace(holder, packed="{}" if is_starred else packed)
+    return [Argument(holder.method, item, True, in_order, holder) for item in items]
+
+
+def _taken_out(function: ast.FunctionDef, name: str) -> tuple[str, list[str]]:
+    """How to write the dict, object or tuple that the code expects here, and what it takes out of it."""
     steps = list(dict.fromkeys(path[0] for path in paths([function], {name})))
     if keys := [step.name for step in steps if step.by_key and step.name.isidentifier()]:
         return "dict({})", keys

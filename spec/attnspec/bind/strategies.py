@@ -27,24 +27,23 @@ def best_search(definition: Definition, by_names: Search, thorough: bool) -> tup
                 break
             search.bench.left = BUDGET if search is by_names else BUDGET // 4
         found = run_search(search, thorough or search is not by_names)
-        if found and (found.trial.rank.readable or found.trial.is_final):
+        if found and _is_conclusive(search, found, definition, may_crash=search is by_names and not project_first):
             return search, found
-        if (
-            search is by_names
-            and not project_first
-            and found
-            and is_inherent(search, found.trial, definition.catalogue)
-        ):
-            return search, found  # other arguments could only hide this crash
         results.append((search, found))
+    return max(results, key=lambda result: _promise(result[1], by_project=result[0] is not by_names))
 
-    def promise(result: tuple[Search, Found | None]) -> tuple[Rank, bool]:
-        """Being built proves nothing, since a wrong argument may just be stored. Then the project's call wins."""
-        search, found = result
-        rank = max(found.trial.rank, Rank(False)) if found else Rank(False)
-        return rank, rank == Rank(False) and search is not by_names
 
-    return max(results, key=promise)
+def _is_conclusive(search: Search, found: Found, definition: Definition, may_crash: bool) -> bool:
+    """After a crash that is the code's own, other arguments could only hide it."""
+    trial = found.trial
+    return trial.rank.readable or trial.is_final or bool(may_crash and is_inherent(search, trial, definition.catalogue))
+
+
+def _promise(found: Found | None, by_project: bool) -> tuple[Rank, bool]:
+    """Being built proves nothing, since a wrong argument may be kept unused. Then the project's call wins."""
+    nothing = Rank(ran=False)
+    rank = max(found.trial.rank, nothing) if found else nothing
+    return rank, by_project and rank == nothing
 
 
 def _searches_by_project(definition: Definition, by_names: Search) -> Iterator[Search]:

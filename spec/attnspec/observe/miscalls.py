@@ -36,7 +36,7 @@ def missing_return(stack: Stack, error: BaseException | None) -> MissingReturn |
             is_called_for_effect = isinstance(_statement_at(call.site.file, call.site.line), ast.Expr)
             if not is_called_for_effect:
                 place = Place(call.name, call.code.co_filename, tree.body[-1].lineno)
-                return MissingReturn(place, "its `forward` returns nothing", "return-missing")
+                return MissingReturn(place, "its `forward` returns nothing")
     return None
 
 

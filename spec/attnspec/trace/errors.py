@@ -20,9 +20,9 @@ class Opaque(Unreadable):
 class Mismatch(Unreadable):
     """It cannot be read further because it is certainly wrong."""
 
-    def __init__(self, place: Place, text: str, cause: str = "unexplained") -> None:
+    def __init__(self, place: Place, text: str) -> None:
         super().__init__(text)
-        self.place, self.cause = place, cause
+        self.place = place
 
 
 def describe(error: BaseException) -> str:
