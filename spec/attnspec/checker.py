@@ -10,12 +10,13 @@ from pathlib import Path
 import numpy as np
 
 from attnspec.account.inventory import Inventory
-from attnspec.findings import findings
-from attnspec.judge import Judgement, judge_subject
 from attnspec.loader import cite, opened
 from attnspec.result import Component, Options, Result, ShapeTable
 from attnspec.rules import catalogue
 from attnspec.subject import TORCH_KINDS, Subject, joined
+from attnspec.verify.findings import findings
+from attnspec.verify.judge import Judgement, judge_all
+from attnspec.verify.readings import best_readings
 
 ADAPTERS = Path(__file__).parent / "adapters"
 SHIPPED = {
@@ -50,7 +51,7 @@ def inventory_of(target: str) -> Iterator[Inventory]:
 @contextmanager
 def subject_of(target: str, options: Options) -> Iterator[Subject]:
     with inventory_of(target) as inventory:
-        yield joined(offer.subject(options) for offer in inventory.offers())
+        yield joined(reading.subject for reading in best_readings(inventory.offers(), options))
 
 
 def check_target(target: str, options: Options, on_progress: Callable[[Result], None] | None = None) -> Result:
@@ -68,8 +69,8 @@ def check_inventory(
         if on_progress:
             on_progress(replace(verdict.result(), reason=inventory.unreached()))
 
-    for offer in inventory.offers(before_each=report_progress):
-        verdict.add(offer.subject(options))
+    for reading in best_readings(inventory.offers(before_each=report_progress), options):
+        verdict.add(reading.subject, reading.judgements)
     result = verdict.result()
     result.notes += inventory.notes()
     result.not_run, result.not_covered = inventory.not_run(), inventory.not_covered()
@@ -78,7 +79,7 @@ def check_inventory(
 
 def check_subject(target: str, subject: Subject, options: Options) -> Result:
     verdict = Verdict(target, options)
-    verdict.add(subject)
+    verdict.add(subject, judge_all(subject, options.select))
     return verdict.result()
 
 
@@ -87,21 +88,18 @@ class Verdict:
 
     def __init__(self, target: str, options: Options) -> None:
         self.target, self.options = target, options
-        clauses = (c for c in catalogue().values() if c.selected(options.select) and not c.needs_pytest)
-        self.judgements = [Judgement(clause) for clause in clauses]
+        self.judgements = {id_: Judgement(clause) for id_, clause in catalogue().items()}
         self.seen = Subject()  # without its parts, which hold their tapes
         self.kinds: set[str] = set()
 
-    def add(self, subject: Subject) -> None:
-        for judgement in self.judgements:
-            clause = judgement.clause
-            if subject.of(str(clause.kind)):
-                judgement.add(judge_subject(clause, getattr(import_module(clause.module), clause.test), subject))
+    def add(self, subject: Subject, judgements: list[Judgement]) -> None:
+        for judgement in judgements:
+            self.judgements[judgement.clause.id].add(judgement)
         self.kinds |= {kind for kind, _ in subject.parts}
         self.seen = joined([self.seen, replace(subject, parts=[], flagged=[], shapes=cited(subject.shapes))])
 
     def result(self) -> Result:
-        seen, judgements = self.seen, self.judgements
+        seen, judgements = self.seen, self.judgements.values()
         stopped = [Component(p.place.component, "unknown", False, why) for j in judgements for p, why in j.unchecked]
         result = Result(self.target, self.options.strict, _merged(seen.components + stopped), findings(judgements))
         result.clauses = {judgement.clause.id: judgement.status for judgement in judgements if judgement.applied}

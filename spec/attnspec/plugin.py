@@ -18,12 +18,12 @@ from syrupy.location import PyTestLocation
 import attnspec_fixtures
 from attnspec.checker import subject_of
 from attnspec.confinement import ConfinedThread
-from attnspec.findings import findings
-from attnspec.judge import judge_subject
 from attnspec.loader import LoadError, find
 from attnspec.result import Options, Result
 from attnspec.rules import Clause, catalogue
 from attnspec.subject import Subject
+from attnspec.verify.findings import findings
+from attnspec.verify.judge import judge_subject
 
 REFERENCE = "attnref"
 SUBJECT = pytest.StashKey[Subject]()

@@ -5,10 +5,10 @@ A clause names the kind that it judges as its parameter, and runs once for every
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from attnspec.loader.sources import place
 from attnspec.result import Component, Options, Picture, ShapeTable
@@ -90,12 +90,31 @@ class Subject:
         return [part for its_kind, part in self.parts if its_kind == kind]
 
 
+ChoiceKind = Literal["constructor", "argument", "inputs", "layout", "mask"]
+
+
+@dataclass
+class Rival:
+    """An offer that differs from another in one guess at how the code is built or called."""
+
+    offer: "Offer"
+    kind: ChoiceKind
+    component: str
+    taken: str  # its own value for that guess, in words
+    left: str  # the other's
+    adopt: Callable[[], None]  # makes it the reading that counts
+
+
 class Offer(ABC):
     """Something that an adapter file holds out to be checked. Any such value at its top level counts."""
 
     @abstractmethod
     def subject(self, options: Options) -> Subject:
         """The components to list in the report and the parts to judge."""
+
+    def rivals(self, kinds: set[ChoiceKind]) -> Iterator[Rival]:
+        """An adapter has none, since nothing in it is guessed."""
+        return iter(())
 
 
 def joined(subjects: Iterable[Subject]) -> Subject:

@@ -19,9 +19,9 @@ from attnref import client as reference_client
 from attnref import config as reference_config
 from attnspec.adapters.reference import gateway as reference
 from attnspec.checker import check_subject
-from attnspec.judge import judge
 from attnspec.result import Options
 from attnspec.rules import catalogue
+from attnspec.verify.judge import judge
 
 CLAUSES = {clause.id: clause for clause in catalogue().values() if clause.kind in ("client", "config")}
 

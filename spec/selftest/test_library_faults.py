@@ -10,9 +10,9 @@ import torch
 import attnref
 import attnspec
 from attnspec.checker import ADAPTERS
-from attnspec.judge import judge
 from attnspec.result import Options
 from attnspec.rules import catalogue
+from attnspec.verify.judge import judge
 from edits import checked, edited
 
 MODEL = getfile(attnref.Transformer)

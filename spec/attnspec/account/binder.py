@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator
+from functools import partial
 from types import FunctionType, SimpleNamespace
 from typing import Any
 
@@ -12,6 +13,7 @@ from attnspec.account import candidates, uncovered, unrun, unwritten
 from attnspec.account.examiner import Examiner
 from attnspec.account.ledger import Ledger, Outcome
 from attnspec.account.mask_builders import bind_mask_builders
+from attnspec.account.rivals import rivals
 from attnspec.account.unexercised import unexercised
 from attnspec.adapter import TorchComponent
 from attnspec.bind.binding import Binding, Unbound, adapter_file
@@ -86,6 +88,8 @@ class Binder:
         defined: dict[str, Any] = {}
         exec(compile(outcome.text("check"), GENERATED, "exec"), self.scope, defined)
         defined["check"].assumed = outcome.assumed
+        if isinstance(outcome, Binding):
+            defined["check"].rivals = partial(rivals, outcome, self._offer)
         offer: Offer = defined["check"]
         return offer
 

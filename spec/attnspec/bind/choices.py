@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from attnspec.bind import names
 from attnspec.bind.binding import Binding
@@ -20,6 +20,7 @@ from attnspec.bind.search import Found, Search
 from attnspec.bind.signatures import Argument
 from attnspec.bind.slots import Evidence, Picks, Slot
 from attnspec.bind.trials import Exhausted, Trial
+from attnspec.subject import ChoiceKind
 
 
 class Alternative(NamedTuple):
@@ -33,7 +34,7 @@ class Alternative(NamedTuple):
 
 @dataclass
 class Choice:
-    kind: Literal["constructor", "argument", "inputs", "layout", "mask"]
+    kind: ChoiceKind
     name: str
     value: str
     evidence: Evidence | None  # what is known without a run
@@ -53,10 +54,10 @@ class Choice:
         return self.evidence or (None if self.alternatives else Evidence.ONLY)
 
 
-def alternatives(binding: Binding) -> Iterator[tuple[Choice, Alternative]]:
+def alternatives(binding: Binding, wanted: Callable[[Choice], bool] = bool) -> Iterator[tuple[Choice, Alternative]]:
     """Those for its open choices. Any that reads as well as it comes at once; the worse ones follow, the best first."""
     worse = []
-    for choice in (choice for choice in choices(binding) if not choice.evidence):
+    for choice in (choice for choice in choices(binding) if not choice.evidence and wanted(choice)):
         yield from ((choice, each) for each in choice.alternatives if each.is_as_good)
         worse += [(choice, each) for each in choice.alternatives if not each.is_as_good]
     yield from sorted(worse, key=lambda pair: pair[1].merit, reverse=True)

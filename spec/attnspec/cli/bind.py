@@ -6,6 +6,7 @@ from argparse import ArgumentParser, Namespace
 from attnspec.cli.common import add_limits, in_a_worker
 from attnspec.loader import LoadError, opened
 from attnspec.report.terminal import emit
+from attnspec.result import Options
 from attnspec.subject import Offer
 
 
@@ -27,6 +28,7 @@ def _adapter(target: str) -> tuple[str, int]:
     from attnspec.account.binder import Binder
     from attnspec.bind.binding import Unbound
     from attnspec.checker import SHIPPED, quietly
+    from attnspec.verify.readings import best_readings
 
     if target in SHIPPED:
         first, *others = SHIPPED[target]
@@ -36,7 +38,9 @@ def _adapter(target: str) -> tuple[str, int]:
     with opened(target) as program, quietly():
         if any(isinstance(value, Offer) for entry in program.entries for value in vars(entry).values()):
             raise LoadError(f"{target} is already an adapter: run `attnspec check` on it.")
-        binder = Binder(program).bind_all()
+        binder = Binder(program)
+        for _ in best_readings(binder.offers(before_each=lambda: None), Options()):
+            pass  # a fault may show that another reading is the right one
         if not binder.bindings:
             raise LoadError(f"no part of a Transformer was found in {target}.")
         return binder.adapter(), sum(isinstance(binding, Unbound) for binding in binder.bindings)

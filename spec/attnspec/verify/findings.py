@@ -3,27 +3,30 @@
 import linecache
 from collections.abc import Iterable
 
-from attnspec import waivers
 from attnspec.causes.cause import ANY_FAULT, Diagnosis
 from attnspec.causes.general import unexplained
-from attnspec.judge import Judgement
 from attnspec.loader import cite
 from attnspec.result import Finding
 from attnspec.rules import Clause
+from attnspec.verify import waivers
+from attnspec.verify.judge import Judgement
 
 _LEVELS = ("fault", "hazard", "variant")
 _INDEPENDENT_TOPICS = ("gateway", "config")  # their rules do not follow from each other, so each is reported
 
 
-def findings(judgements: Iterable[Judgement]) -> list[Finding]:
-    """Repeats go, and so does whatever another fault explains."""
+def standing(judgements: Iterable[Judgement]) -> list[tuple[Clause, Diagnosis]]:
+    """The diagnoses that no other fault explains."""
     pairs = [(judgement.clause, diagnosis) for judgement in judgements for diagnosis in judgement.diagnoses]
     faults = [d for _, d in pairs if d.level == "fault" and d.sign.unless != ANY_FAULT]
+    return [(clause, found) for clause, found in pairs if not any(_explains(fault, found) for fault in faults)]
+
+
+def findings(judgements: Iterable[Judgement]) -> list[Finding]:
     unique: dict[object, Finding] = {}
-    for clause, diagnosis in pairs:
-        if not any(_explains(fault, diagnosis) for fault in faults):
-            found = _finding(clause, diagnosis)
-            unique.setdefault(_identity(clause, found), found)
+    for clause, diagnosis in standing(judgements):
+        found = _finding(clause, diagnosis)
+        unique.setdefault(_identity(clause, found), found)
     kept = _without_vaguer_twins(list(unique.values()))
     return sorted(kept, key=lambda f: (_LEVELS.index(f.level), f.file or "", f.cell or 0, f.line or 0))
 

@@ -1,13 +1,14 @@
-"""Run one clause on a subject's parts."""
+"""Run the clauses on a subject's parts."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
+from importlib import import_module
 from typing import Any
 
 from attnspec.causes.cause import Diagnosis
 from attnspec.causes.engine import diagnose
 from attnspec.result import Status
-from attnspec.rules import Clause, NotApplicable, Unchecked
+from attnspec.rules import Clause, NotApplicable, Unchecked, catalogue
 from attnspec.subject import Part, Subject
 from attnspec.verify.evidence import weighed
 
@@ -67,3 +68,9 @@ def judge_subject(clause: Clause, test: Callable[..., Any], subject: Subject, **
             judgement.applied += bool(defects)
             judgement.notes += [f"With {flag}, {part.place.component} was not checked. {r}" for _, r in under.unchecked]
     return judgement
+
+
+def judge_all(subject: Subject, select: Iterable[str]) -> list[Judgement]:
+    """By every selected clause that needs no pytest, and that has a part to judge."""
+    clauses = (c for c in catalogue().values() if c.selected(select) and not c.needs_pytest and subject.of(str(c.kind)))
+    return [judge_subject(clause, getattr(import_module(clause.module), clause.test), subject) for clause in clauses]
