@@ -35,7 +35,7 @@ def rules_page() -> str:
 
 def causes_page() -> str:
     blocks = [
-        GENERATED.format("the tables in spec/attnspec/causes"),
+        GENERATED.format("the modules in spec/attnspec/causes"),
         "<!-- fmt:off -->",  # the examples are fragments, and ruff is to leave them as they are
         "# Causes",
         "Every finding names one of these causes, as does a waiver. `attnspec explain NAME` prints one.",
