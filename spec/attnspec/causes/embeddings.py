@@ -1,10 +1,13 @@
 """Causes in the embeddings and the logits."""
 
+from dataclasses import replace
+from functools import partial
 from math import isclose, sqrt
 
 from attnspec.causes.cause import Cause, Sign
 from attnspec.causes.positions import TABLE_CLAUSES, pictured
 from attnspec.parts.embeddings import Embedding, Logits
+from attnspec.result import Witness
 
 embedding_unscaled = Cause(
     "embedding-unscaled",
@@ -31,6 +34,7 @@ embedding_scale_wrong = Cause(
     help="multiply the embeddings once by √d_model, before the positions are added.",
     wrong="x = self.embedding(tokens) / math.sqrt(d_model)",
     right="x = self.embedding(tokens) * math.sqrt(d_model)",
+    published="Granite and μP",
 )
 embedding_scale_wrong.deviation("embedding", "multiplies by d_model, not by √d_model", embedding_scale=lambda d: d)
 embedding_scale_wrong.deviation("embedding", "divides by √d_model", embedding_scale=lambda d: d**-0.5)
@@ -45,17 +49,32 @@ embedding_scale_wrong.family(
 @embedding_scale_wrong.recogniser("embedding.scale")
 def _has_another_gain(embedding: Embedding) -> Sign:
     root = f"√d_model = {sqrt(embedding.d_model):.4g}"
+    experiment = partial(_with_papers_gain, embedding)
     if embedding.shift:
         says = f"adds {embedding.shift:.4g} to its embeddings; the paper multiplies them by {root}."
-        return Sign(embedding.place, says)
+        return Sign(embedding.place, says, experiment=experiment, is_defect=True)
     says = f"multiplies its embeddings by {embedding.gain:.4g}; the paper multiplies by {root}."
-    return Sign(embedding.gain_at(), says)
+    return Sign(embedding.gain_at(), says, experiment=experiment, meant=partial(_why_another_gain, embedding))
+
+
+def _with_papers_gain(embedding: Embedding) -> Witness | None:
+    papers = sqrt(embedding.d_model) * embedding.embedded + embedding.table
+    return embedding.total.tried_as(papers, "√d_model as the only factor")
+
+
+def _why_another_gain(embedding: Embedding) -> str | None:
+    """d_model is an argument too, and a wrong power of it is the usual slip."""
+    if any(isclose(embedding.gain or 0, embedding.d_model**power, rel_tol=1e-4) for power in (1, -0.5, -1)):
+        return None
+    setting = embedding.gain_setting()
+    return f"`{setting}` sets it" if setting else None
 
 
 @embedding_scale_wrong.recogniser(*TABLE_CLAUSES)
 def _scales_the_positions_too(embedding: Embedding) -> Sign | None:
     if embedding.adds(sqrt(embedding.d_model) * embedding.papers_table):
-        return pictured(embedding, embedding.place, "multiplies the positions by √d_model along with the embeddings.")
+        says = "multiplies the positions by √d_model along with the embeddings."
+        return replace(pictured(embedding, embedding.place, says), is_defect=True)
     return None
 
 

@@ -10,6 +10,7 @@ from attnspec.paper.oracle import Map, relu
 from attnspec.paper.tolerance import is_affine
 from attnspec.parts.feed_forwards import FeedForward
 from attnspec.parts.layers import Layer
+from attnspec.parts.replaceable import witness
 
 ffn_activation_last = Cause(
     "ffn-activation-last",
@@ -28,7 +29,11 @@ ffn_activation_last.deviation(
 @ffn_activation_last.recogniser("ffn.relu")
 def _ends_in_activation(network: FeedForward) -> Sign | None:
     if not is_affine(network.after_maps.run, network.after_maps.width):
-        return Sign(network.after_maps.place, "applies an activation after its last linear map.")
+        return Sign(
+            network.after_maps.place,
+            "applies an activation after its last linear map.",
+            experiment=lambda: witness("no activation there", network.moved_by_a_plain_end()),
+        )
     return None
 
 
@@ -46,7 +51,11 @@ ffn_no_activation.deviation("feed_forward", "has no activation between its two m
 @ffn_no_activation.recogniser("ffn.relu")
 def _is_linear(network: FeedForward) -> Sign | None:
     if is_affine(network.between_maps.run, network.between_maps.width):
-        return Sign(network.place, "has no activation, so its two maps are one linear map.")
+        return Sign(
+            network.place,
+            "has no activation, so its two maps are one linear map.",
+            experiment=lambda: witness("a ReLU between them", network.moved_by_a_relu()),
+        )
     return None
 
 

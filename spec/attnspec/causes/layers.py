@@ -15,12 +15,20 @@ from attnspec.paper.tolerance import close
 from attnspec.parts.embeddings import Embedding
 from attnspec.parts.feed_forwards import FeedForward
 from attnspec.parts.layers import Layer, Residual, Stack, Sublayer
+from attnspec.parts.norms import standardised
+from attnspec.result import Witness
+
+
+def _with_own_sum(layer: Layer) -> list[Sublayer]:
+    """Its sub-layers; but of those that stand side by side and share one sum, only the last."""
+    side_by_side = [sublayer for sublayer in layer.sublayers if sublayer.outputs_beside]
+    return [sublayer for sublayer in layer.sublayers if not sublayer.outputs_beside or sublayer is side_by_side[-1]]
 
 
 def _other_sums(layer: Layer) -> Iterator[tuple[Sublayer, Residual]]:
     """The sub-layers that have a residual sum, but not x + Sublayer(x)."""
-    for sublayer in layer.sublayers:
-        if sublayer.residual and not layer.is_parallel and not sublayer.adds_to_x(sublayer.output):
+    for sublayer in _with_own_sum(layer):
+        if sublayer.residual and not sublayer.adds_to_x(sublayer.output):
             yield sublayer, sublayer.residual
 
 
@@ -28,11 +36,26 @@ def _weighting(sublayer: Sublayer, residual: Residual) -> str | None:
     """The kind of factor, if the sum is a · x + b · Sublayer(x)."""
     if residual.has_learned_factor:
         return "learned"
-    if residual.has_third_term or not sublayer.x.shape == sublayer.output.shape == residual.sum.shape:
+    terms, total = [sublayer.x, sublayer.output, *sublayer.outputs_beside], residual.sum
+    if residual.has_third_term or residual.adds_skip_twice or any(term.shape != total.shape for term in terms):
         return None
-    terms, total = np.stack([sublayer.x.ravel(), sublayer.output.ravel()], 1), residual.sum.ravel()
-    factors = np.linalg.lstsq(np.nan_to_num(terms), np.nan_to_num(total))[0]
-    return "constant" if (factors > 1e-3).all() and close(terms @ factors, total) else None
+    columns = np.stack([term.ravel() for term in terms], 1)
+    factors = np.linalg.lstsq(np.nan_to_num(columns), np.nan_to_num(total.ravel()))[0]
+    return "constant" if (factors > 1e-3).all() and close(columns @ factors, total.ravel()) else None
+
+
+def _with_papers_sum(sublayer: Sublayer) -> Witness | None:
+    if sublayer.output.shape != sublayer.x.shape:
+        return None
+    total = sublayer.x + sublayer.output + sum(sublayer.outputs_beside)
+    return sublayer.as_summed.tried_as(total, "x + Sublayer(x) there")
+
+
+def _with_papers_norm(sublayer: Sublayer) -> Witness | None:
+    if sublayer.output.shape != sublayer.x.shape:
+        return None
+    total = sublayer.x + sublayer.output + sum(sublayer.outputs_beside)
+    return sublayer.as_summed.tried_as(standardised(total), "LayerNorm(x + Sublayer(x)) there")
 
 
 def _normed_branches(layer: Layer) -> Iterator[Sublayer]:
@@ -57,8 +80,17 @@ def is_given_a_wrong_sum(sublayer: Sublayer) -> bool:
 def wrong_input(sublayer: Sublayer) -> Sign:
     says = f"gives its {sublayer.kind} another tensor than the previous sub-layer's result."
     return Sign(
-        sublayer.places.call, says, unless=("cross-attention-wiring",) if sublayer.kind == "feed-forward" else ()
+        sublayer.places.call,
+        says,
+        unless=("cross-attention-wiring",) if sublayer.kind == "feed-forward" else (),
+        experiment=partial(sublayer.as_given.tried_as, sublayer.x, "that result as its input"),
+        is_defect=True,
     )
+
+
+def _lacks_only_a_callers_sum(layer: Layer) -> bool:
+    """A parallel block has one sum for all its sub-layers, so a wrapper that is not in view can add the input."""
+    return layer.is_whole_component and all(s.outputs_beside and not s.residual for s in layer.sublayers)
 
 
 parallel_sublayers = Cause(
@@ -71,11 +103,44 @@ parallel_sublayers = Cause(
 )
 
 
-@parallel_sublayers.recogniser("layer.order", "layer.residual")
+@parallel_sublayers.recogniser("layer.order", "layer.residual", alongside=True)
 def _is_parallel(layer: Layer) -> Sign | None:
-    if layer.is_parallel:
-        return Sign(layer.sublayers[0].places.call, "runs its attention and feed-forward side by side.")
-    return None
+    if not all(sublayer.outputs_beside for sublayer in layer.sublayers):
+        return None
+    says = "runs its attention and feed-forward side by side."
+    if _lacks_only_a_callers_sum(layer):
+        says += " It leaves the residual sum to its caller, where that was not checked."
+    return Sign(layer.sublayers[0].places.call, says)
+
+
+adapter = Cause(
+    "adapter",
+    "variant",
+    summary="A layer has a further small network with a residual of its own (Houlsby et al. 2019).",
+    help="to match the paper, keep one feed-forward network in each layer.",
+    wrong="h = self.sublayer(x)\nx = self.norm(x + h + self.up(F.relu(self.down(h))))\n",
+    right="x = self.norm(x + self.sublayer(x))",
+)
+
+
+def _is_adapter(sublayer: Sublayer, layer: Layer) -> bool:
+    """A network with a sum and no norm, in a layer that has a network of another size with a norm."""
+    if sublayer.kind != "feed-forward" or sublayer.has_norm or not sublayer.residual:
+        return False
+    networks = (other for other in layer.sublayers if other.kind == "feed-forward" and other.has_norm)
+    return any(network.parameter_count != sublayer.parameter_count for network in networks)
+
+
+@adapter.recogniser("layer.order", "layer.residual", "layer.norm", alongside=True)
+def _has_adapters(layer: Layer) -> Iterator[Sign]:
+    for sublayer in layer.sublayers:
+        if sublayer.places.adapter:
+            says = f"passes the output of its {sublayer.kind} through an adapter, whose inside is not checked."
+            yield Sign(sublayer.places.adapter, says)
+        elif _is_adapter(sublayer, layer):
+            yield Sign(sublayer.places.in_layer, "has an adapter: a further network with a residual and no norm.")
+    if layer.is_parallel and not _is_parallel(layer):
+        yield Sign(_with_own_sum(layer)[-1].places.in_layer, "runs a further network beside its feed-forward.")
 
 
 residual_missing = Cause(
@@ -99,9 +164,11 @@ for where, numbers in SUBLAYERS.items():
 
 @residual_missing.recogniser("layer.residual", alongside=True)
 def _has_no_sum(layer: Layer) -> Iterator[Sign]:
-    for sublayer in layer.sublayers:
-        if not sublayer.residual:
-            yield Sign(sublayer.places.sum, f"does not add the input of its {sublayer.kind} to the output.")
+    for sublayer in _with_own_sum(layer):
+        if not sublayer.residual and not _lacks_only_a_callers_sum(layer):
+            kind = "sub-layers" if sublayer.outputs_beside else sublayer.kind
+            says = f"does not add the input of its {kind} to the output."
+            yield Sign(sublayer.places.sum, says, experiment=partial(_with_papers_sum, sublayer))
 
 
 residual_wrong_input = Cause(
@@ -111,6 +178,7 @@ residual_wrong_input = Cause(
     help="add the tensor that entered this sub-layer, as it was before any pre-norm.",
     wrong="y = self.norm_1(x + self.attention(x))\nz = self.norm_2(x + self.feed_forward(y))\n",
     right="y = self.norm_1(x + self.attention(x))\nz = self.norm_2(y + self.feed_forward(y))\n",
+    published="Megatron's normalised skip",
 )
 residual_wrong_input.deviation("layer", "adds the layer's input at every skip", skip=lambda inputs: inputs[0])
 residual_wrong_input.deviation("layer", "adds the previous sub-layer's input", skip=lambda inputs: inputs[-2:][0])
@@ -131,12 +199,26 @@ def _adds_another_tensor(layer: Layer) -> Iterator[Sign]:
         elif residual.skips_from(sublayer.x):
             continue
         elif residual.skips_from(sublayer.normed_input):
-            added = "the normalised input"
+            yield _normalised_skip(sublayer, residual)
+            continue
         else:
             added = "another tensor than its input"
         # A cross-attention that is given its inputs swapped takes its skip from the wrong one too.
         unless = ("cross-attention-wiring",) if sublayer.kind == "cross-attention" else ()
-        yield Sign(sublayer.places.sum, f"adds {added} to the output of its {sublayer.kind}.", unless=unless)
+        says = f"adds {added} to the output of its {sublayer.kind}."
+        experiment = partial(_with_papers_sum, sublayer)
+        yield Sign(sublayer.places.sum, says, unless=unless, experiment=experiment, is_defect=True)
+
+
+def _normalised_skip(sublayer: Sublayer, residual: Residual) -> Sign:
+    """`x = norm(x)` before the sum is the usual slip of those who mean pre-norm, so the form alone proves nothing."""
+
+    def meant() -> str | None:
+        setting = residual.skip_setting()
+        return f"`{setting}` chooses it" if setting else None
+
+    says = f"adds the normalised input to the output of its {sublayer.kind}."
+    return Sign(sublayer.places.sum, says, experiment=partial(_with_papers_sum, sublayer), meant=meant)
 
 
 @residual_wrong_input.recogniser("layer.order", alongside=True)
@@ -147,7 +229,7 @@ def _passes_on_a_wrong_sum(layer: Layer) -> list[Sign]:
 @residual_wrong_input.recogniser("stack.chained", alongside=True)
 def _adds_around_a_layer(stack: Stack) -> list[Sign]:
     says = "adds an earlier tensor to a layer that has its own residual."
-    return [Sign(place, says) for place in stack.where_output_is("added to")]
+    return [Sign(o.place, says, experiment=o.passed_on, is_defect=True) for o in stack.outputs_that_are("added to")]
 
 
 residual_scaled = Cause(
@@ -170,7 +252,7 @@ def _weights_its_sum(layer: Layer) -> Iterator[Sign]:
 @residual_scaled.recogniser("stack.chained", alongside=True)
 def _blends_layers(stack: Stack) -> list[Sign]:
     says = "mixes an earlier tensor into a layer's input, by learned factors."
-    return [Sign(place, says) for place in stack.where_output_is("blended")]
+    return [Sign(output.place, says) for output in stack.outputs_that_are("blended")]
 
 
 norm_on_branch = Cause(
@@ -180,6 +262,7 @@ norm_on_branch = Cause(
     help="normalise the sum: LayerNorm(x + Sublayer(x)).",
     wrong="x = x + self.norm(self.sublayer(x))",
     right="x = self.norm(x + self.sublayer(x))",
+    published="OLMo 2 and Swin V2",
 )
 norm_on_branch.deviation(
     "layer",
@@ -192,7 +275,20 @@ norm_on_branch.deviation(
 def _has_its_only_norm_on_the_branch(layer: Layer) -> Iterator[Sign]:
     for sublayer in _normed_branches(layer):
         if not sublayer.has_norm:
-            yield Sign(sublayer.places.sum, f"computes x + LayerNorm(Sublayer(x)) around its {sublayer.kind}.")
+            yield Sign(
+                sublayer.places.sum,
+                f"computes x + LayerNorm(Sublayer(x)) around its {sublayer.kind}.",
+                experiment=partial(_with_papers_norm, sublayer),
+                meant=partial(_why_on_the_branch, layer),
+            )
+
+
+def _why_on_the_branch(layer: Layer) -> str | None:
+    """The attention then reads a stream that grows, and the models that do this bound its scores in another way."""
+    is_throughout = all(sublayer.normed_output is not None for sublayer in layer.sublayers)
+    if is_throughout and any(sublayer.normalises_q_and_k() for sublayer in layer.sublayers):
+        return "every sub-layer does so, and a norm on Q and K makes up for it"
+    return None
 
 
 norm_missing = Cause(
@@ -202,6 +298,7 @@ norm_missing = Cause(
     help="wrap the sub-layer as LayerNorm(x + Sublayer(x)).",
     wrong="x = x + self.sublayer(x)",
     right="x = self.norm(x + self.sublayer(x))",
+    published="ReZero and T-Fixup",
 )
 
 
@@ -217,12 +314,28 @@ for where, numbers in SUBLAYERS.items():
 @norm_missing.recogniser("layer.norm", alongside=True)
 def _has_no_norm(layer: Layer) -> Iterator[Sign]:
     for sublayer in layer.sublayers:
-        if sublayer.has_norm or sublayer.normed_output is not None:
+        if sublayer.has_norm or sublayer.normed_output is not None or _is_adapter(sublayer, layer):
             continue
+        experiment = partial(_with_a_norm, sublayer)
         if sublayer.places.unused_norm:
-            yield Sign(sublayer.places.unused_norm, f"computes a norm for its {sublayer.kind} and drops the result.")
+            says = f"computes a norm for its {sublayer.kind} and drops the result."
+            yield Sign(sublayer.places.unused_norm, says, experiment=experiment, is_defect=True)
         else:
-            yield Sign(sublayer.places.sum, f"has no norm for its {sublayer.kind}.")
+            meant = partial(_why_no_norm, sublayer, layer)
+            yield Sign(sublayer.places.sum, f"has no norm for its {sublayer.kind}.", experiment=experiment, meant=meant)
+
+
+def _with_a_norm(sublayer: Sublayer) -> Witness | None:
+    return sublayer.as_summed.tried_as(standardised(sublayer.as_summed.value), "a norm on the sum")
+
+
+def _why_no_norm(sublayer: Sublayer, layer: Layer) -> str | None:
+    others = [other for other in layer.sublayers if other is not sublayer]
+    if sublayer.follows_embedding_norm and all(other.normed_input is not None for other in others):
+        return "the norm on the embeddings stands just before it"
+    if all(not s.has_norm and s.residual and s.residual.has_learned_factor for s in layer.sublayers):
+        return "a learned gate on each branch makes up for it"
+    return None
 
 
 pre_norm = Cause(
@@ -275,7 +388,7 @@ def _normalises_hidden_units(network: FeedForward) -> Sign | None:
 
 @extra_norm.recogniser("stack.chained", alongside=True)
 def _normalises_between_layers(stack: Stack) -> list[Sign]:
-    return [Sign(place, "has a norm between its layers.") for place in stack.where_output_is("normalised")]
+    return [Sign(output.place, "has a norm between its layers.") for output in stack.outputs_that_are("normalised")]
 
 
 layers_not_chained = Cause(
@@ -296,11 +409,17 @@ def _skips_a_sub_layer(layer: Layer) -> list[Sign]:
 
 @layers_not_chained.recogniser("stack.chained", alongside=True)
 def _skips_a_layer(stack: Stack) -> Iterator[Sign]:
-    for place in stack.where_output_is("dropped"):
-        yield Sign(place, "drops a layer's output: it does not feed what follows.")
-    for place in stack.where_output_is("used elsewhere"):  # as in a decoder that is given its inputs swapped
+    is_chained = all(output.fate != "dropped" for output in stack.outputs[:-1])
+    for output in stack.outputs_that_are("dropped"):
+        if output.stale_read and is_chained:
+            says = "goes on from a tensor that was made before the last layer, and drops that layer's output."
+            yield Sign(output.stale_read, says, experiment=output.passed_on)
+        else:
+            says = "drops a layer's output: it does not feed what follows."
+            yield Sign(output.place, says, experiment=output.passed_on)
+    for output in stack.outputs_that_are("used elsewhere"):  # as in a decoder that is given its inputs swapped
         says = "gives a layer another tensor than the previous layer's output."
-        yield Sign(place, says, unless=("cross-attention-wiring",))
+        yield Sign(output.place, says, unless=("cross-attention-wiring",), experiment=output.passed_on)
 
 
 dropout_placement = Cause(
@@ -325,7 +444,7 @@ def _keeps_all_embeddings(embedding: Embedding) -> Sign:
     return Sign(embedding.table_place, "has no dropout on the sum of embeddings and positions.")
 
 
-@unexplained.recogniser("layer.order", "layer.residual", "layer.norm", before=("parallel-sublayers", "residual-scaled"))
+@unexplained.recogniser("layer.order", "layer.residual", "layer.norm", before=("parallel-sublayers", "adapter"))
 def _is_not_finite(layer: Layer) -> Sign | None:
     """NaN equals nothing, so a layer that is full of it would seem to be wired wrongly everywhere."""
     if all(np.isfinite(sublayer.x).all() and np.isfinite(sublayer.output).all() for sublayer in layer.sublayers):
@@ -338,10 +457,11 @@ def _has_the_right_terms(layer: Layer) -> Iterator[Sign]:
     for sublayer, residual in _wrong_sums(layer):
         if residual.skips_from(sublayer.x) and not residual.has_third_term:
             says = f"first differs at the sum after its {sublayer.kind}: it is not x + Sublayer(x)."
-            yield Sign(sublayer.places.sum, says, unless=("dropout-in-eval",))
+            experiment = partial(_with_papers_sum, sublayer)
+            yield Sign(sublayer.places.sum, says, unless=("dropout-in-eval",), experiment=experiment)
 
 
 @unexplained.recogniser("stack.chained")
 def _changes_an_output(stack: Stack) -> list[Sign]:
     says = "first differs between two layers: one's output is changed on the way."
-    return [Sign(place, says) for place in stack.where_output_is("changed")]
+    return [Sign(output.place, says, experiment=output.passed_on) for output in stack.outputs_that_are("changed")]

@@ -11,6 +11,7 @@ from attnspec.paper import oracle
 from attnspec.paper.oracle import Array
 from attnspec.paper.tolerance import close
 from attnspec.parts.norms import Norm, fit_gain_and_bias, standardised
+from attnspec.result import Witness
 from attnspec.subject import Part
 
 
@@ -21,6 +22,17 @@ def _factors(norm: Norm, normalised: Array, output: Array) -> list[float]:
         return []
     ratios = (gain / own for own in norm.possible_gains)
     return [factor for ratio in ratios if close(ratio, factor := float(np.median(ratio)))]
+
+
+def _with_layer_norm(norm: Norm) -> Witness | None:
+    """Of the gains that its parameters allow, and of all biases, those are taken that come closest to its output."""
+    output = norm.recorded_output.value
+    if norm.recorded_input.shape != output.shape:
+        return None
+    scaled = [gain * standardised(norm.recorded_input) for gain in norm.possible_gains]
+    candidates = [each + (output - each).mean((0, 1)) for each in scaled]
+    closest = min(candidates, key=lambda candidate: float(np.linalg.norm(candidate - output)))
+    return norm.recorded_output.tried_as(closest, "LayerNorm in its place")
 
 
 def _unbiased_factor(norm: Norm) -> float:
@@ -77,7 +89,8 @@ def _mixes_positions(norm: Norm) -> Sign | None:
     x[0, 1], expected[0, 1] = x[-1, 0], expected[-1, 0]
     # In evaluation mode these two use stored statistics, so no run shows that they mix positions.
     if norm.op in ("batch_norm", "instance_norm") or not close(norm.run(x), expected):
-        return Sign(norm.statistics_at, "normalises across positions or samples, not over each position's features.")
+        says = "normalises across positions or samples, not over each position's features."
+        return Sign(norm.statistics_at, says, experiment=partial(_with_layer_norm, norm))
     return None
 
 
@@ -156,7 +169,8 @@ def _normalises_only_vast_inputs(norm: Norm) -> Sign | None:
     for power in (2, 1):
         epsilon, again = (sigma**power * (share**-power - 1) for sigma, share in shares.items())
         if epsilon > 0 and isclose(epsilon, again, rel_tol=0.02):
-            return Sign(norm.built_at(), f"has a norm with ε = {epsilon:.3g}, which hardly normalises.")
+            says = f"has a norm with ε = {epsilon:.3g}, which hardly normalises."
+            return Sign(norm.built_at(), says, experiment=partial(_with_layer_norm, norm))
     return None
 
 
@@ -182,4 +196,5 @@ def _function_divides_by_zero(function: Part) -> Sign:
 
 @unexplained.recogniser("norm.value")
 def _is_no_known_norm(norm: Norm) -> Sign:
-    return Sign(norm.place, "first differs at the norm: it is not gain · (x − mean) / σ + bias.")
+    says = "first differs at the norm: it is not gain · (x − mean) / σ + bias."
+    return Sign(norm.place, says, experiment=partial(_with_layer_norm, norm))

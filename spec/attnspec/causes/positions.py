@@ -7,6 +7,7 @@ import numpy as np
 from attnspec.causes.cause import ANY_FAULT, Cause, Sign
 from attnspec.paper.tolerance import close
 from attnspec.parts.embeddings import Embedding
+from attnspec.parts.layers import Stack
 from attnspec.parts.model import Resizable
 from attnspec.result import Picture
 from attnspec.subject import Part, Place
@@ -18,7 +19,8 @@ def pictured(embedding: Embedding, place: Place, says: str) -> Sign:
     """A sign that shows the table beside the paper's."""
     table = np.nan_to_num(embedding.table[0, :, :32])
     papers = embedding.papers_table[: len(table), :32]
-    return Sign(place, says, Picture("positions by column", "positions", papers.tolist(), table.tolist()))
+    picture = Picture("positions by column", "positions", papers.tolist(), table.tolist())
+    return Sign(place, says, picture, experiment=embedding.with_papers_table)
 
 
 pe_not_added = Cause(
@@ -34,7 +36,8 @@ pe_not_added.deviation("positions", "returns its input with no positions added",
 
 @pe_not_added.recogniser("positions.added")
 def _has_no_positions(embedding: Embedding) -> Sign:
-    return Sign(embedding.table_place, "gives a stack no positions, so it cannot tell the order of its tokens.")
+    says = "gives a stack no positions, so it cannot tell the order of its tokens."
+    return Sign(embedding.table_place, says, experiment=embedding.with_papers_table)
 
 
 pe_added_twice = Cause(
@@ -52,6 +55,23 @@ def _adds_twice(embedding: Embedding) -> Sign | None:
     if len(embedding.sums) > 1 and embedding.adds(2 * embedding.papers_table):
         return pictured(embedding, embedding.sums[-1], "adds the positions to vectors that have them already.")
     return None
+
+
+pe_every_layer = Cause(
+    "pe-every-layer",
+    "variant",
+    summary="A table is added again before every layer, as in the Universal Transformer. Its later values are not "
+    "checked.",
+    help="to match the paper, add the positions once, to the embeddings.",
+    wrong="for layer in self.layers:\n    x = layer(x + self.pe[:L])\n",
+    right="x = x + self.pe[:L]\nfor layer in self.layers:\n    x = layer(x)\n",
+)
+
+
+@pe_every_layer.recogniser("stack.chained", before=("residual-wrong-input",), alongside=True)
+def _adds_them_between_layers(stack: Stack) -> list[Sign]:
+    says = "adds positions again between its layers; only the first layer's were checked."
+    return [Sign(output.place, says) for output in stack.outputs_that_are("given positions")]
 
 
 pe_batch_axis = Cause(
@@ -72,7 +92,9 @@ pe_batch_axis.deviation(
 def _varies_by_sample_only(embedding: Embedding) -> Sign | None:
     table = embedding.table
     if close(table, np.broadcast_to(table[:, :1], table.shape)) and not close(table[0], table[-1]):
-        says = "takes positions along the axis that its attention treats as the batch: a sample's tokens all get one."
+        attention = embedding.attention_at()
+        other = f"the attention at {attention.cited}" if attention else "its input"
+        says = f"takes positions along the axis that is the batch to {other}: a sample's tokens all get one."
         return pictured(embedding, embedding.table_place, says)
     return None
 

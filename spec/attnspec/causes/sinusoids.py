@@ -23,7 +23,10 @@ class Frequencies:
 
 
 def _read_frequencies(embedding: Embedding) -> Frequencies | None:
-    """None unless each column is the sine or cosine of the position times a frequency, interleaved or in halves."""
+    """None unless each column is the sine or cosine of the position times a frequency, interleaved or in halves.
+
+    Row 0 says nothing of them, and some code leaves it at zero.
+    """
     table, pairs = embedding.table[0], embedding.d_model // 2
     columns = np.arange(embedding.d_model)
     # Row 1 holds sin(ω) or cos(ω). A sine's row 2 holds 2 sin(ω) cos(ω).
@@ -33,7 +36,7 @@ def _read_frequencies(embedding: Embedding) -> Frequencies | None:
         rates = np.nan_to_num(np.where(is_sine, if_sine, if_cosine))
         angles = np.arange(len(table))[:, None] * rates
         waves = np.where(is_sine, np.sin(angles), np.cos(angles))
-        if close(table, waves, 2e-2) or _starts_with(embedding, waves):
+        if close(table[1:], waves[1:], 2e-2) or _starts_with(embedding, waves):
             return Frequencies(rates, rates[is_sine][:pairs], rates[~is_sine][:pairs])
     return None
 
@@ -102,6 +105,41 @@ def _is_in_halves(embedding: Embedding) -> Sign | None:
     return None
 
 
+pe_zero_row = Cause(
+    "pe-zero-row",
+    "variant",
+    summary="Position 0 gets a row of zeros, and every other position the paper's sinusoids.",
+    help="to match the paper, fill row 0 too: its cosines are 1.",
+    wrong="pe[1:, 1::2] = angles[1:].cos()",
+    right="pe[:, 1::2] = angles.cos()",
+)
+
+
+@pe_zero_row.recogniser(*TABLE_CLAUSES)
+def _starts_with_zeros(embedding: Embedding) -> Sign | None:
+    if embedding.adds(np.vstack([np.zeros(embedding.d_model), embedding.papers_table[1:]])):
+        return pictured(embedding, embedding.formula.cosines, "leaves the row of position 0 at zero.")
+    return None
+
+
+pe_scaled = Cause(
+    "pe-scaled",
+    "variant",
+    summary="The paper's sinusoids are added with a factor below 1, which suits embeddings that start small.",
+    help="to match the paper, add the sinusoids as they are.",
+    wrong="x = x + 0.1 * self.pe[:L]",
+    right="x = x + self.pe[:L]",
+)
+
+
+@pe_scaled.recogniser(*TABLE_CLAUSES)
+def _is_scaled_down(embedding: Embedding) -> Sign | None:
+    factor = float(np.linalg.norm(embedding.table[0, 0]) / np.linalg.norm(embedding.papers_table[0]))
+    if 1e-3 < factor < 1 and embedding.adds(factor * embedding.papers_table):
+        return pictured(embedding, embedding.table_place, f"multiplies its sinusoids by {factor:.3g}.")
+    return None
+
+
 pe_exponent = Cause(
     "pe-exponent",
     "fault",
@@ -138,6 +176,8 @@ def _has_other_frequencies(embedding: Embedding) -> Sign | None:
     if not frequencies or _other_base(frequencies):
         return None
     papers, formula = oracle.frequencies(embedding.d_model), embedding.formula
+    if close(frequencies.by_column, papers, 1e-3):  # only row 0 is wrong
+        return None
     if close(frequencies.of_sines, papers[1::2], 1e-3):
         place = formula.exponent_of_cosines
     elif close(frequencies.of_sines, papers[1::2] ** 2, 1e-3):

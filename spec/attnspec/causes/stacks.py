@@ -1,10 +1,12 @@
 """Causes in a whole stack: shared parameters, a final norm, and a decoder that misses the encoder's output."""
 
 from collections.abc import Iterator
+from functools import partial
 from itertools import combinations, combinations_with_replacement, product
 
 from attnspec.causes.cause import Cause, Sign
 from attnspec.parts.layers import Layer, Stack, Sublayer
+from attnspec.result import Witness
 
 
 def _twins(first: Layer, second: Layer) -> list[tuple[Sublayer, Sublayer]]:
@@ -18,6 +20,11 @@ def _twins(first: Layer, second: Layer) -> list[tuple[Sublayer, Sublayer]]:
 
 def _pairs(first: Layer, second: Layer) -> Iterator[tuple[Sublayer, Sublayer]]:
     return combinations(first.sublayers, 2) if first is second else product(first.sublayers, second.sublayers)
+
+
+def _same_memory(twin: Sublayer) -> Witness:
+    count = f"{twin.parameter_count:,}"
+    return Witness(f"Both read the same {count} weights from the same memory, so training cannot make them differ.")
 
 
 attention_shared = Cause(
@@ -38,7 +45,8 @@ attention_shared.deviation(
 def _repeats_within_a_layer(stack: Stack) -> Iterator[Sign]:
     for layer in stack.layers:
         for a, b in _twins(layer, layer):
-            yield Sign(b.places.shared(b.places.call), f"uses one module for its {a.kind} and its {b.kind}.")
+            says = f"uses one module for its {a.kind} and its {b.kind}."
+            yield Sign(b.places.shared(b.places.call), says, experiment=partial(_same_memory, b))
 
 
 layers_shared = Cause(
@@ -48,18 +56,24 @@ layers_shared = Cause(
     help="build a new layer, or a deep copy, for each place in the stack.",
     wrong="self.layers = nn.ModuleList([EncoderLayer(d_model)] * N)",
     right="self.layers = nn.ModuleList(EncoderLayer(d_model) for _ in range(N))",
+    published="ALBERT and the Universal Transformer",
 )
 
 
 @layers_shared.recogniser("stack.own-parameters", alongside=True)
 def _repeats_across_layers(stack: Stack) -> Iterator[Sign]:
     for (i, first), (j, second) in combinations(enumerate(stack.layers, 1), 2):
-        for _, twin in _twins(first, second)[:1]:
+        for original, twin in _twins(first, second)[:1]:
             is_whole = all(
                 a.parameters == b.parameters for a, b in zip(first.sublayers, second.sublayers, strict=False)
             )
             place = twin.places.shared(second.place if is_whole else twin.places.call)
-            yield Sign(place, f"has the same parameters in layers {i} and {j}.")
+            yield Sign(
+                place,
+                f"has the same parameters in layers {i} and {j}.",
+                experiment=partial(_same_memory, twin),
+                meant=partial(stack.why_shared, original, twin),
+            )
 
 
 norm_shared = Cause(
@@ -78,10 +92,11 @@ def _repeats_a_norm(stack: Stack) -> Sign | None:
     """A norm that is shared along with a sub-layer, or by the same line as one, is no second mistake."""
     reported = {sign.place for sign in _repeats_across_layers(stack)}
     for first, second in combinations_with_replacement(stack.layers, 2):
-        if _twins(first, second) or (first is second and first.is_parallel):
+        if _twins(first, second):
             continue
         for a, b in _pairs(first, second):
-            is_shared = a.norm_parameters and a.norm_parameters == b.norm_parameters
+            are_side_by_side = first is second and a.outputs_beside and b.outputs_beside
+            is_shared = a.norm_parameters and a.norm_parameters == b.norm_parameters and not are_side_by_side
             if is_shared and (place := b.places.norm_shared()) not in reported:
                 return Sign(place, "uses one norm, with one gain and bias, for several sub-layers.")
     return None

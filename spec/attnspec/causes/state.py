@@ -1,9 +1,13 @@
 """Causes in a model's parameters, gradients, state and two modes."""
 
 from collections.abc import Iterator
+from functools import partial
 
 from attnspec.causes.cause import Cause, Sign
-from attnspec.parts.model import GRADIENT_TOLERANCE, OTHER_SEED, SAME_SEED, Model
+from attnspec.paper.tolerance import ROUNDING
+from attnspec.parts.model import GRADIENT_TOLERANCE, OTHER_SEED, SAME_SEED, Model, Weight
+from attnspec.parts.replaceable import witness
+from attnspec.result import Witness
 
 parameters_unregistered = Cause(
     "parameters-unregistered",
@@ -18,11 +22,19 @@ parameters_unregistered = Cause(
 
 @parameters_unregistered.recogniser("gradients.registered")
 def _has_unregistered_weights(model: Model) -> Iterator[Sign]:
-    for weight in model.weights():
-        if not weight.is_registered:
-            kept = f"keeps `{weight.kept_in}` where torch does not register it"
-            how = kept if weight.kept_in else "makes new weights in every forward pass"
-            yield Sign(weight.place, f"{how}, so no optimiser or checkpoint gets them.")
+    missed = [weight for weight in model.weights() if not weight.is_registered]
+    for place in dict.fromkeys(weight.place for weight in missed):
+        weights = [weight for weight in missed if weight.place == place]
+        kept = f"keeps `{weights[0].kept_in}` where torch does not register it"
+        how = kept if weights[0].kept_in else "makes new weights in every forward pass"
+        yield Sign(place, f"{how}, so no optimiser or checkpoint gets them.", experiment=partial(_if_trained, weights))
+
+
+def _if_trained(weights: list[Weight]) -> Witness | None:
+    """Training misses nothing if no change to them moves the output."""
+    moved = next((moved for weight in weights if not (moved := weight.moves_output()) <= ROUNDING), 0.0)
+    count = sum(weight.count for weight in weights)
+    return witness(f"a small change to some of the {count:,} weights that `parameters()` leaves out", moved)
 
 
 parameters_unused = Cause(
@@ -51,7 +63,7 @@ def _has_unused_members(model: Model) -> Iterator[Sign]:
             "unread": f"never uses `{member.name}`",
         }
         if member.fate in wordings:
-            says = f"{wordings[member.fate]}, so those parameters get no gradient."
+            says = f"{wordings[member.fate]}, so those {member.count:,} parameters get no gradient."
             yield Sign(member.place, says, unless=_SKIP_A_MODULE)
 
 
@@ -137,13 +149,25 @@ state_mutated = Cause(
     help="compute a new tensor instead of writing in place.",
     wrong="x += self.pe[:L]",
     right="x = x + self.pe[:L]",
+    published="Transformer-XL's memory",
 )
 
 
 @state_mutated.recogniser("model.stateless")
 def _leaves_a_change_behind(model: Model) -> Iterator[Sign]:
     for name, place in model.input_writes().items():
-        yield Sign(place, f"changes its input `{name}` in place.")
+        yield Sign(place, f"changes its input `{name}` in place.", is_defect=True)
     if not model.repeats(OTHER_SEED) and not model.repeats(SAME_SEED):
         place = model.state_changed_at() or model.output_at()
-        yield Sign(place, "gives another output when it is called again on the same input.")
+        yield Sign(
+            place,
+            "gives another output when it is called again on the same input.",
+            experiment=lambda: witness("a second call", model.later_call_moves()),
+            meant=partial(_why_remembered, model),
+            is_defect=not model.keeps_activations(),
+        )
+
+
+def _why_remembered(model: Model) -> str | None:
+    method = model.resets_state()
+    return f"it remembers earlier calls until `{method}` resets that" if method else None

@@ -8,8 +8,9 @@ def test_evaluation_is_deterministic(model):
     """In evaluation mode nothing is dropped, whatever the rate."""
     if not model.has_dropout and not model.is_random:
         raise NotApplicable
-    assert all(rate == 0 for rate in model.dropout_in_evaluation.values())
-    assert not model.is_random
+    for rate in model.dropout_in_evaluation.values():
+        assert rate == 0, f"A dropout runs at rate {rate:g}."
+    assert not model.is_random, "Two seeds give two outputs."
 
 
 @clause("dropout.training", paper="5.4")
@@ -18,8 +19,8 @@ def test_training_drops_out(model):
     if not (model.has_dropout and model.trains):
         raise NotApplicable
     for dropout, rate in model.dropout_in_training.items():
-        assert rate > 0
-        assert model.dropout_in_later_training().get(dropout, 0) > 0
+        assert rate > 0, "A dropout runs at rate 0."
+        assert model.dropout_in_later_training().get(dropout, 0) > 0, f"A dropout's rate falls from {rate:g} to 0."
 
 
 @clause("dropout.sub-layers", paper="5.4")

@@ -9,7 +9,8 @@ def test_every_weight_is_a_parameter(model):
     """Every weight that the output depends on is among the module's parameters."""
     if not model.has_weights:
         raise NotApplicable
-    assert all(weight.is_registered for weight in model.weights())
+    missed = sum(weight.count for weight in model.weights() if not weight.is_registered)
+    assert not missed, f"{missed:,} weights are not."
 
 
 @clause("gradients.used", source="PyTorch")
@@ -17,7 +18,8 @@ def test_every_parameter_is_used(model):
     """Every parameter takes part in the output. A key bias does, although its gradient is zero."""
     if not model.has_weights and not model.members():
         raise NotApplicable
-    assert all(member.fate == "used" for member in model.members())
+    unused = [member for member in model.members() if member.fate != "used"]
+    assert not unused, f"{sum(member.count for member in unused):,} parameters take no part."
 
 
 @clause("gradients.whole", source="PyTorch")
@@ -26,7 +28,8 @@ def test_no_path_is_cut(model):
 
     A straight-through estimator, which gives a step function the gradient of its argument, is left alone.
     """
-    assert all(error <= GRADIENT_TOLERANCE for error in model.gradient_errors().values())
+    for error in model.gradient_errors().values():
+        assert error <= GRADIENT_TOLERANCE, f"The gradient is off by {error:.2g} of its length."
 
 
 @clause("gradients.backward", source="PyTorch")

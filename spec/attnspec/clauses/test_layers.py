@@ -8,6 +8,7 @@ from attnspec.rules import NotApplicable, clause
 def test_each_sub_layer_reads_the_last_ones_result(layer):
     """Each sub-layer gets the result of the one before it."""
     for sublayer in layer.sublayers:
+        assert not sublayer.outputs_beside, f"{len(sublayer.outputs_beside) + 1} sub-layers read one input."
         assert_close(sublayer.input, sublayer.x, f"The {sublayer.kind}'s input")
 
 
@@ -16,7 +17,10 @@ def test_each_sub_layer_has_a_residual(layer):
     """Each sub-layer's output is added to its input: x + Sublayer(x)."""
     for sublayer in layer.sublayers:
         assert sublayer.residual, f"Nothing is added to the {sublayer.kind}'s output."
-        assert sublayer.output.shape == sublayer.x.shape
+        assert not sublayer.places.adapter, f"A further network changes the {sublayer.kind}'s output."
+        assert sublayer.output.shape == sublayer.x.shape, (
+            f"Its shape is {sublayer.output.shape}, not {sublayer.x.shape}."
+        )
         assert_close(sublayer.residual.sum, sublayer.x + sublayer.output, f"The {sublayer.kind}'s sum")
 
 
@@ -47,8 +51,9 @@ def test_no_two_sub_layers_share_parameters(stack):
     """Every attention, feed-forward and norm has parameters of its own."""
     sublayers = [sublayer for layer in stack.layers for sublayer in layer.sublayers]
     uses = [sublayer.parameters for sublayer in sublayers if sublayer.parameters]
-    if not any(layer.is_parallel for layer in stack.layers):  # sub-layers side by side may read one norm's output
-        uses += [sublayer.norm_parameters for sublayer in sublayers if sublayer.norm_parameters]
+    for layer in stack.layers:
+        norms = [sublayer.norm_parameters for sublayer in layer.sublayers if sublayer.norm_parameters]
+        uses += set(norms) if layer.is_parallel else norms  # sub-layers side by side may read one norm's output
     assert len(set(uses)) == len(uses), f"{len(set(uses))} sets of parameters serve in {len(uses)} places."
 
 
@@ -65,5 +70,6 @@ def test_each_decoder_layer_attends_to_the_encoder(stack):
         raise NotApplicable
     attends = [any(sublayer.kind == "cross-attention" for sublayer in layer.sublayers) for layer in stack.layers]
     # Where one method holds all the layers, the first of them may be an encoder's.
-    assert any(attends) if stack.is_written_out else all(attends)
-    assert all(memory.is_encoders_output for memory in stack.memories)
+    assert any(attends) if stack.is_written_out else all(attends), f"{sum(attends)} of {len(attends)} layers have one."
+    wrong = sum(not memory.is_encoders_output for memory in stack.memories)
+    assert not wrong, f"{wrong} of {len(stack.memories)} are computed from something else."

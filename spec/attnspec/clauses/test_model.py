@@ -99,8 +99,9 @@ def test_the_longest_stated_length_runs(resizable):
 @clause("model.finite", source="PyTorch", overall=True)
 def test_real_outputs_are_finite(dependence):
     """Every real position gets a finite output, with padding and without."""
-    assert np.isfinite(dependence.real_outputs("open")).all()
-    assert np.isfinite(dependence.real_outputs("masked")).all()
+    for scenario in ("open", "masked"):
+        finite = np.isfinite(dependence.real_outputs(scenario))
+        assert finite.all(), f"{(~finite).sum()} of {finite.size} numbers are not finite."
 
 
 @clause("model.causal", paper="3.1", overall=True)
@@ -154,5 +155,5 @@ def test_order_matters(dependence):
 @clause("model.stateless", source="PyTorch")
 def test_one_call_does_not_change_the_next(model):
     """A call changes neither its inputs nor the result of the next call."""
-    assert not model.input_writes()
+    assert not model.input_writes(), f"After the call, {len(model.input_writes())} of its inputs hold other numbers."
     assert model.repeats(OTHER_SEED) or model.repeats(SAME_SEED)  # randomness is the concern of dropout.evaluation

@@ -14,7 +14,9 @@ def test_each_position_is_normalised_over_its_features(norm):
     normalised = (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True))
     gain, bias = fit_gain_and_bias(normalised, y)
     assert_close(y, gain * normalised + bias, "LayerNorm(x)")
-    assert any(close(gain / own, 1) for own in norm.possible_gains), "Its gain is none of its parameters."
+    assert any(close(gain / own, 1) for own in norm.possible_gains), (
+        f"Its gain, about {np.median(gain):.3g}, is none of its parameters."
+    )
     assert not norm.has_epsilon_outside_root, "It divides by √variance + ε."
 
 

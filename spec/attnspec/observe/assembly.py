@@ -95,8 +95,9 @@ def _whole(observation: Observation, resizable: Resizable) -> Parts:
 
 def _blocks(observation: Observation, _: Resizable) -> Parts:
     wiring = observation.wiring
-    yield from (("norm", observe_norm(block)) for block in wiring.norms)
-    yield from (("feed_forward", observe_feed_forward(block)) for block in wiring.networks if block.kind != "mixture")
+    yield from (("norm", observe_norm(wiring.run, block)) for block in wiring.norms)
+    networks = (block for block in wiring.networks if block.kind != "mixture")
+    yield from (("feed_forward", observe_feed_forward(wiring.run, block)) for block in networks)
 
 
 def _stacks(observation: Observation, _: Resizable) -> Parts:

@@ -9,6 +9,7 @@ from attnspec.observe.sites import Site
 from attnspec.trace.frames import Call
 from attnspec.trace.graph import Graph, on_source_side
 from attnspec.trace.tape import Node
+from attnspec.trace.vocabulary import MOVES, SCALINGS
 
 
 @dataclass(eq=False)
@@ -51,6 +52,13 @@ def end_of_run(node: Node, ops: Collection[str]) -> Node:
     while len(node.children) == 1 and node.children[0].op in ops:
         node = node.children[0]
     return node
+
+
+def is_linear_step(node: Node) -> bool:
+    """A sum of live values, a constant or learned factor on one, or a rearrangement."""
+    if len(node.live_parents) > 1:
+        return node.op == "add"
+    return node.op in MOVES | SCALINGS or (node.op == "add" and not node.constants)
 
 
 def has_learned_factor(node: Node) -> bool:

@@ -4,15 +4,17 @@ import ast
 
 from torch import nn
 
+from attnspec.observe.sites import Site
 from attnspec.subject import Place
 from attnspec.trace.flow import call_of, definition, nearest
-from attnspec.trace.frames import Call
+from attnspec.trace.frames import Call, is_users
 from attnspec.trace.origins import origin
 from attnspec.trace.source import assignment, methods
 from attnspec.trace.syntax import Written, everything_in, last_name, written_at
 from attnspec.trace.tape import Node
 
 _is_sequential, _is_linear_map = call_of("Sequential"), call_of("Linear", "Conv1d")
+_takes_batch_first = call_of("MultiheadAttention", "TransformerEncoderLayer", "TransformerDecoderLayer", "Transformer")
 
 
 def module_built_at(call: Call, otherwise: Place) -> Place:
@@ -22,6 +24,18 @@ def module_built_at(call: Call, otherwise: Place) -> Place:
             if any(module is call.module for module in child.modules()):
                 return assignment(holder, name, otherwise)
     return otherwise
+
+
+def layout_set_at(site: Site) -> Place:
+    """Where torch's attention is built, with or without `batch_first`; or where the user's makes its scores."""
+    scores = site.products[0]
+    owner = scores.call.owner()
+    if is_users(owner.code.co_filename):
+        return scores.place
+    stored = module_built_at(
+        next(c for c in owner.chain() if not c.caller or is_users(c.caller.code.co_filename)), scores.place
+    )
+    return nearest(stored, _takes_batch_first) or stored
 
 
 def network_built_at(network: nn.Sequential, call: Call, otherwise: Place) -> Place:

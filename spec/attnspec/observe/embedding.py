@@ -9,13 +9,15 @@ import numpy as np
 import torch
 
 from attnspec.observe.blocks import has_learned_factor
-from attnspec.observe.constructor_lines import factor_set_at
+from attnspec.observe.constructor_lines import factor_set_at, layout_set_at
 from attnspec.observe.members import members
+from attnspec.observe.replacing import replaceable
 from attnspec.observe.wiring import Wiring
 from attnspec.paper.oracle import Array
 from attnspec.paper.tolerance import same
 from attnspec.parts.embeddings import Embedding
 from attnspec.subject import Place
+from attnspec.trace.configured import setting_of_factor
 from attnspec.trace.errors import Unreadable
 from attnspec.trace.graph import Graph, is_dense
 from attnspec.trace.origins import Formula
@@ -172,6 +174,7 @@ def _embedding(
         place=(shifting or scaling).place,
         gain=gain if has_fixed_gain else None,
         gain_at=lambda: scaling.place if scaling.op == "add" else factor_set_at(scaling),  # x + x has no factor
+        gain_setting=lambda: setting_of_factor(scaling.place),
         shift=shift,
         table=table - shift,
         table_place=table_place,
@@ -186,6 +189,9 @@ def _embedding(
         feeds_stack=bool(wiring.stacks),
         from_tokens=bottom.has_lookup,
         has_fixed_length=has_fixed_length,
+        attention_at=lambda: next((layout_set_at(site) for site in wiring.run.sites if site.out.follows(entry)), None),
+        embedded=wiring.graph.sequence(bottom.start),
+        total=replaceable(wiring.run, bottom.end),
     )
 
 

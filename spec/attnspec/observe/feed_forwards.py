@@ -8,6 +8,8 @@ from torch import nn
 from attnspec.observe.blocks import Block, end_of_run
 from attnspec.observe.constructor_lines import network_built_at
 from attnspec.observe.norms import norm_input
+from attnspec.observe.replacing import output_moves
+from attnspec.observe.specimen import Pass
 from attnspec.parts.feed_forwards import FeedForward, Stage
 from attnspec.subject import Place
 from attnspec.trace.frames import common
@@ -101,7 +103,7 @@ def _is_final_gate(node: Node) -> bool:
     return bool(readers) and all(reader.op == "add" and len(reader.live_parents) > 1 for reader in readers)
 
 
-def observe_feed_forward(block: Block) -> FeedForward:
+def observe_feed_forward(run: Pass, block: Block) -> FeedForward:
     graph, key = block.graph, block.key
     first_maps = [settled(node) for node in upstream(key.live_parents, is_dense)]
     hidden = key.live_parents[0] if is_dense(key) else key
@@ -113,7 +115,17 @@ def observe_feed_forward(block: Block) -> FeedForward:
         after_maps=_stage(block, [settled(key)], block.end),
         is_gated=activation.width > hidden.value.numel(),
         has_norm=any(norm_input(graph, node) for node in graph.between(first_maps, [hidden])),
+        moved_by_a_relu=lambda: output_moves(run, {node: node.value.relu() for node in first_maps}),
+        moved_by_a_plain_end=lambda: _moved_without(run, graph.between([settled(key)], [block.end])),
     )
+
+
+def _moved_without(run: Pass, steps: list[Node]) -> float:
+    """If the activations among these steps give what the first of them is given. NaN if none is a known activation."""
+    if not (activations := [node for node in steps if node.op in ACTIVATIONS]):
+        return np.nan
+    plain = activations[0].live_parents[0].value
+    return output_moves(run, {node: plain.reshape(node.shape) for node in activations})
 
 
 def _stage(block: Block, starts: list[Node], end: Node) -> Stage:

@@ -4,16 +4,19 @@ from dataclasses import replace
 from functools import partial
 from itertools import takewhile
 
-from attnspec.observe.blocks import Block, has_learned_factor
+from attnspec.observe.blocks import Block, has_learned_factor, is_linear_step
 from attnspec.observe.members import made_twice
+from attnspec.observe.replacing import replaceable, replaceable_input
 from attnspec.observe.wiring import LayerSteps, Step, Wiring, scope_of
-from attnspec.paper.tolerance import same
+from attnspec.paper.tolerance import close
 from attnspec.parts.layers import Fate, Kind, Layer, Residual, Sublayer, SublayerPlaces
 from attnspec.subject import Place
+from attnspec.trace.configured import setting_that_picks_a_term
 from attnspec.trace.errors import Unreadable
 from attnspec.trace.frames import Call, common, is_users
-from attnspec.trace.graph import is_dense, on_source_side
+from attnspec.trace.graph import is_dense, is_product, on_source_side
 from attnspec.trace.tape import Node
+from attnspec.trace.vocabulary import MOVES, NORMS, REDUCTIONS
 
 
 def observe_layer(wiring: Wiring, steps: LayerSteps) -> Layer:
@@ -21,17 +24,18 @@ def observe_layer(wiring: Wiring, steps: LayerSteps) -> Layer:
     extra_norms = [step.norm_on_branch.key.place for step in steps if step.norm_on_branch and step.norm_before]
     sublayers = []
     for previous, step in zip([None, *steps], steps, strict=False):
-        if previous and fate(wiring, x, step.entry) == "normalised":
+        if previous and previous not in step.beside:
+            x = previous.result
+        if previous and previous not in step.beside and fate(wiring, x, step.entry) == "normalised":
             extra_norms.append(step.entry.place)
             x = step.entry
         near = common(previous.block.call, step.block.call) if previous else scope
         sublayers.append(_sublayer(wiring, step, x, scope, near))
-        x = step.result
     owner = scope.owner()
     return Layer(
         place=owner.site if owner.site.file else sublayers[0].places.call,
         sublayers=sublayers,
-        is_parallel=_is_parallel(wiring, steps),
+        is_whole_component=steps[0].entry.op == "input" and wiring.graph.equal(steps[-1].result, wiring.run.output),
         extra_norms=extra_norms,
         has_dropout=any(dropout.rate for dropout in wiring.run.tape.dropouts),
     )
@@ -49,9 +53,21 @@ def fate(wiring: Wiring, result: Node, entry: Node) -> Fate:
     if any(len(node.live_parents) > 1 for node in way):
         return "blended" if any(map(has_learned_factor, way)) else "added to"
     if way:
-        return "changed"
+        return "given positions" if _adds_positions(wiring, result, entry, way) else "changed"
     reaches_decoder = on_source_side(result) and not on_source_side(output) and output.follows(result)
     return "used elsewhere" if reaches_decoder else "dropped"
+
+
+def _adds_positions(wiring: Wiring, result: Node, entry: Node, way: list[Node]) -> bool:
+    """Whether all that these steps do is to add a table with a row for each position."""
+    graph = wiring.graph
+    if not all(node.op in MOVES or node.op == "add" for node in way) or not (graph.axes(result) and graph.axes(entry)):
+        return False
+    before, after = graph.sequence(result), graph.sequence(entry)
+    if before.shape != after.shape:
+        return False
+    added = after - before
+    return close(added[-1], added[0]) and not close(added[0, -1], added[0, 0])
 
 
 def norm_between(wiring: Wiring, start: Node, end: Node) -> Block | None:
@@ -64,38 +80,51 @@ def _refuse_stray_maps(wiring: Wiring, way: list[Node]) -> None:
             raise Unreadable(f"the linear map at {node.place.cited} is part of no attention or feed-forward")
 
 
-def _is_parallel(wiring: Wiring, steps: LayerSteps) -> bool:
-    """Whether it computes x + First(norm(x)) + Second(norm(x))."""
-    graph, x = wiring.graph, steps[0].entry
-    if len(steps) != 2 or not all(step.norm_before and graph.equal(step.entry, x) for step in steps):
-        return False
-    expected = graph.sequence(x) + sum(graph.sequence(step.block.end) for step in steps)
-    sums = (node for node in graph.live if node.op == "add" and node.follows(steps[-1].block.end))
-    return any(graph.axes(node) and same(graph.sequence(node), expected) for node in sums)
-
-
 def _sublayer(wiring: Wiring, step: Step, x: Node, scope: Call, near: Call) -> Sublayer:
     """The call `scope` holds the whole layer, and `near` holds this sub-layer and the one before it."""
     graph, block, norm = wiring.graph, step.block, step.norm_before or step.norm_after
     _refuse_stray_maps(wiring, _beside_block(wiring, step, x))
-    branch = graph.between([block.end], [step.sum]) if step.sum else []
+    branch = graph.between([step.output], [step.sum]) if step.sum else []
     return Sublayer(
         kind=_kind(step),
         places=_places(wiring, step, x, scope, near),
         x=graph.sequence(x),
         input=graph.sequence(step.entry),
         normed_input=graph.sequence(block.start) if step.norm_before else None,
-        output=graph.sequence(block.end),
+        output=graph.sequence(step.output),
+        outputs_beside=[graph.sequence(_branch(other)) for other in step.beside],
         normed_output=graph.sequence(step.norm_on_branch.end) if step.norm_on_branch else None,
         residual=_residual(wiring, step, branch),
         has_norm_after_sum=step.norm_after is not None,
         input_depends_on_x=step.entry.follows(x),
+        follows_embedding_norm=_is_normalised_embeddings(wiring, step.entry),
+        normalises_q_and_k=partial(_normalises_q_and_k, block),
         is_mixture=block.kind == "mixture",
-        has_dropout_on_output=any(node.rate for node in branch),
+        has_dropout_on_output=any(node.rate for node in graph.between([block.end], [step.sum or block.end])),
         has_dropout_on_sum=bool(_dropouts_on_sum(wiring, step)),
         parameters=block.identity,
+        parameter_count=sum(weight.value.numel() for weight in block.weights),
         norm_parameters=norm.identity if norm else frozenset(),
+        as_given=replaceable_input(wiring.run, step.entry, block.end),
+        as_summed=replaceable(wiring.run, _total(step) or step.output),
     )
+
+
+def _branch(step: Step) -> Node:
+    """What a sub-layer gives to its sum."""
+    return step.norm_on_branch.end if step.norm_on_branch else step.output
+
+
+def _is_normalised_embeddings(wiring: Wiring, entry: Node) -> bool:
+    is_first = not any(entry.follows(site.out) for site in wiring.run.sites)
+    return is_first and any(entry.follows(norm.end) and wiring.graph.equal(norm.end, entry) for norm in wiring.norms)
+
+
+def _normalises_q_and_k(block: Block) -> bool:
+    """Whether both factors of an attention's first product have been through a norm of its own."""
+    scores = next(filter(is_product, block.inside), None)
+    norms = [node for node in block.inside if node.op in NORMS | REDUCTIONS]
+    return scores is not None and all(any(map(factor.follows, norms)) for factor in scores.live_parents)
 
 
 def _kind(step: Step) -> Kind:
@@ -122,13 +151,28 @@ def _residual(wiring: Wiring, step: Step, branch: list[Node]) -> Residual | None
     graph, total = wiring.graph, _total(step)
     if not (total and step.sum and step.skip):
         return None
+    factors = [*branch, step.skip, *graph.between([step.skip], [total])] if step.beside else [*branch, step.skip]
     return Residual(
         sum=graph.sequence(total),
         skip=graph.sequence(step.skip) if graph.axes(step.skip) else None,
-        has_learned_factor=any(has_learned_factor(node) for node in (*branch, step.skip) if node not in wiring.taken),
+        has_learned_factor=any(has_learned_factor(node) for node in factors if node not in wiring.taken),
+        skip_setting=partial(_skip_setting, step.sum),
         has_third_term=any(len(node.live_parents) > 1 for node in graph.between([step.sum], [total])),
-        adds_skip_twice=step.second_sum is not None,
+        adds_skip_twice=step.second_sum is not None or bool(step.beside and _times_added(step.skip, total) > 1),
     )
+
+
+def _times_added(term: Node, total: Node) -> int:
+    if total is term:
+        return 1
+    return sum(_times_added(term, parent) for parent in total.live_parents) if is_linear_step(total) else 0
+
+
+def _skip_setting(total: Node) -> str | None:
+    """The sum may be made by a helper, so the lines that call that count too."""
+    owner = total.call.owner()
+    places = [total.place, *(call.site for call in takewhile(lambda call: call is not owner, total.call.chain()))]
+    return next(filter(None, map(setting_that_picks_a_term, places)), None)
 
 
 def _dropouts_on_sum(wiring: Wiring, step: Step) -> list[Node]:
@@ -150,6 +194,7 @@ def _places(wiring: Wiring, step: Step, x: Node, scope: Call, near: Call) -> Sub
         sum=_sum_at(wiring, step, scope) or called,
         dropout=next((node.place for node in _dropouts_on_sum(wiring, step)), in_layer),
         unused_norm=called_at(unused_norm.call, scope, unused_norm.key.place) if unused_norm else None,
+        adapter=called_at(step.adapter.block.call, scope, step.adapter.block.key.place) if step.adapter else None,
         shared=partial(made_twice, block.call),
         norm_shared=partial(_norm_shared_at, wiring, norm, scope) if norm else lambda: in_layer,
     )

@@ -7,7 +7,7 @@ import torch
 from attnspec.observe import gradients, parameters, state
 from attnspec.observe.observation import Observation, built
 from attnspec.observe.specimen import Rehearsal
-from attnspec.parts.model import Failure, Model, Run
+from attnspec.parts.model import SAME_SEED, Failure, Model, Run
 from attnspec.subject import Place
 from attnspec.trace.errors import describe, may_lack_an_argument
 from attnspec.trace.frames import raised_at
@@ -29,8 +29,9 @@ def observe_model(observation: Observation) -> Model:
     specimen, run, recipe = observation.specimen, observation.open, observation.recipe
     training = observation.first_training
 
-    def repeats(seed: int) -> bool:
-        return state.gives_same_output(run, Rehearsal(specimen, recipe.call, padding=observation.padding, seed=seed))
+    @cache
+    def later_call(seed: int) -> Rehearsal:
+        return Rehearsal(specimen, recipe.call, padding=observation.padding, seed=seed)
 
     def input_writes() -> dict[str, Place]:
         """A part that is taken out of a model may overwrite its input, which there is a temporary."""
@@ -58,7 +59,10 @@ def observe_model(observation: Observation) -> Model:
         gradient_errors=cache(partial(gradients.gradient_errors, run)),
         overwrite_before_backward=cache(overwrite_before_backward),
         input_writes=input_writes,
-        repeats=cache(repeats),
+        repeats=cache(lambda seed: state.gives_same_output(run, later_call(seed))),
+        later_call_moves=lambda: state.output_difference(run, later_call(SAME_SEED)),
+        keeps_activations=lambda: state.keeps_activations(specimen.record(recipe.call, "open", observation.padding)),
+        resets_state=partial(state.resetting_method, run),
         state_changed_at=partial(state.state_changed_at, run),
         output_at=lambda: run.output.place,
         random_at=cache(lambda: next(draws, run.output).place),

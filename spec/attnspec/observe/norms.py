@@ -7,6 +7,8 @@ from torch import nn
 
 from attnspec.observe.blocks import Block, has_learned_factor
 from attnspec.observe.constructor_lines import module_built_at
+from attnspec.observe.replacing import replaceable
+from attnspec.observe.specimen import Pass
 from attnspec.parts.norms import Norm
 from attnspec.subject import Place
 from attnspec.trace.graph import Graph, array, dominator, is_dense, is_shift
@@ -85,7 +87,7 @@ def _is_gain_bias_or_cast(node: Node) -> bool:
     return len(node.live_parents) == 1 and (node.op in CASTS or (node.op in ("mul", "add", "addcmul") and by_vectors))
 
 
-def observe_norm(block: Block) -> Norm:
+def observe_norm(run: Pass, block: Block) -> Norm:
     graph, module = block.graph, block.call.owner().module
     statistic = next((node for node in reversed(block.inside) if node.op in REDUCTIONS), block.key)
     is_built_for_several_axes = isinstance(module, nn.LayerNorm) and len(module.normalized_shape) > 1
@@ -97,6 +99,8 @@ def observe_norm(block: Block) -> Norm:
         parameters=[array(parameter.value).ravel() for parameter in block.weights],
         statistics_at=_built_at(block) if is_built_for_several_axes else statistic.place,
         built_at=partial(_built_at, block),
+        recorded_input=graph.sequence(block.start),
+        recorded_output=replaceable(run, block.end),
     )
 
 

@@ -2,11 +2,15 @@
 
 import ast
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 
 from torch import Tensor, nn
 
 from attnspec.observe.members import members
+from attnspec.observe.replacing import output_moves
 from attnspec.observe.specimen import Pass
+from attnspec.observe.state import is_left_by_a_call
 from attnspec.parts.model import Member, Weight
 from attnspec.subject import Place
 from attnspec.trace.source import assignment, early_exit, is_handed_on, is_read, methods
@@ -29,17 +33,22 @@ def observe_weights(run: Pass) -> list[Weight]:
     registered = {id(parameter) for parameter in run.module.parameters()}
     nodes = [node for node in run.tape.nodes if node.op == "leaf" or isinstance(node.tensor, nn.Parameter)]
     return [
-        Weight(node.place, is_registered=True) if id(node.tensor) in registered else _unregistered(node, run.module)
+        _weight(run, node, is_registered=id(node.tensor) in registered)
         for node in nodes
-        if node.tracked and run.output.follows(node)
+        if node.tracked and run.output.follows(node) and not is_left_by_a_call(node, run)
     ]
 
 
-def _unregistered(node: Node, module: nn.Module) -> Weight:
-    for owner, name, member in members(module):
+def _weight(run: Pass, node: Node, is_registered: bool) -> Weight:
+    weight = Weight(node.place, is_registered, node.value.numel(), partial(_moved_by_changing, run, node))
+    for owner, name, member in () if is_registered else members(run.module):
         if name in vars(owner) and any(node.tensor is tensor for tensor in _tensors_of(member)):
-            return Weight(assignment(owner, name, node.place), is_registered=False, kept_in=name)
-    return Weight(node.place, is_registered=False)
+            return replace(weight, place=assignment(owner, name, node.place), kept_in=name)
+    return weight
+
+
+def _moved_by_changing(run: Pass, weight: Node) -> float:
+    return output_moves(run, {weight: weight.value + 0.1 * run.graph.noise(weight)})
 
 
 class Usage:
@@ -62,7 +71,7 @@ class Usage:
             elif parameters and (owner is self.run.module or self._is_used(owner)):
                 found = self._skipped(owner, name, member) or self._idle(owner, name, member)
                 if found:
-                    yield found
+                    yield replace(found, count=sum(parameter.numel() for parameter in parameters))
 
     def _is_used(self, member: nn.Module | Tensor) -> bool:
         return any(id(tensor) in self.used for tensor in _tensors_of(member))

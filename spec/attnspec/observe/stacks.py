@@ -1,11 +1,17 @@
 """Measure a stack: what becomes of each layer's output, and what its cross-attentions read."""
 
+from functools import partial
 from itertools import pairwise
 
 from attnspec.observe.layers import called_at, fate, norm_between, observe_layer
-from attnspec.observe.wiring import StackSteps, Wiring, scope_of
-from attnspec.parts.layers import LayerOutput, Memory, Stack
+from attnspec.observe.members import made_twice, members
+from attnspec.observe.replacing import replaceable, replaceable_input
+from attnspec.observe.stale import lost_at, stale_value
+from attnspec.observe.wiring import LayerSteps, StackSteps, Step, Wiring, scope_of
+from attnspec.parts.layers import LayerOutput, Memory, Stack, Sublayer
+from attnspec.result import Witness
 from attnspec.subject import Place
+from attnspec.trace.configured import setting_that_runs
 from attnspec.trace.frames import Call, common
 from attnspec.trace.graph import on_source_side
 from attnspec.trace.tape import Node, tensors_in
@@ -15,19 +21,23 @@ from attnspec.trace.vocabulary import MOVES
 def observe_stack(wiring: Wiring, stack: StackSteps) -> Stack:
     layers = [observe_layer(wiring, steps) for steps in stack]
     outputs = [
-        _output(wiring, steps[-1].result, following[0].entry, layer.place)
+        _output(wiring, steps[-1].result, following, layer.place)
         for (steps, following), layer in zip(pairwise(stack), layers[1:], strict=True)
     ]
     last = stack[-1][-1]
-    # If the decoder ignores the encoder, that is its cross-attention's fault.
-    is_used = wiring.run.output.follows(last.result) or (on_source_side(last.result) and len(wiring.stacks) > 1)
     norm = norm_between(wiring, last.result, wiring.run.output)
     has_source = bool({"source", "memory"} & set(wiring.run.tensors))
     owners = [scope_of(steps).owner() for other in wiring.stacks for steps in other]
+    sublayers = [sublayer for layer in layers for sublayer in layer.sublayers]
+    step_of = dict(zip(map(id, sublayers), (step for steps in stack for step in steps), strict=True))
+
+    def why_shared(first: Sublayer, second: Sublayer) -> str | None:
+        return _why_shared(wiring, step_of[id(first)], step_of[id(second)])
+
     return Stack(
         place=layers[0].place,
         layers=layers,
-        outputs=[*outputs, LayerOutput(layers[-1].place, "passed on" if is_used else "dropped")],
+        outputs=[*outputs, _last_output(wiring, stack[-1], layers[-1].place)],
         final_norm=called_at(norm.call, common(norm.call, last.block.call), norm.key.place) if norm else None,
         is_decoder=has_source and not on_source_side(last.result) and not wiring.alone,
         is_written_out=owners.count(scope_of(stack[0]).owner()) > 1,
@@ -37,12 +47,50 @@ def observe_stack(wiring: Wiring, stack: StackSteps) -> Stack:
             for step in steps
             if step.memory
         ],
+        why_shared=why_shared,
     )
 
 
-def _output(wiring: Wiring, result: Node, next_entry: Node, next_call: Place) -> LayerOutput:
-    changes = (node.place for node in wiring.graph.between([result], [next_entry]) if node.op not in MOVES)
-    return LayerOutput(next(changes, next_call), fate(wiring, result, next_entry))
+def _output(wiring: Wiring, result: Node, following: LayerSteps, next_call: Place) -> LayerOutput:
+    run, entry = wiring.run, following[0].entry
+    changes = (node.place for node in wiring.graph.between([result], [entry]) if node.op not in MOVES)
+
+    def passed_on() -> Witness | None:
+        next_input = replaceable_input(run, entry, following[-1].result)
+        return next_input.tried_as(run.graph.sequence(result), "each layer given the output of the one before it")
+
+    return LayerOutput(next(changes, next_call), fate(wiring, result, entry), passed_on)
+
+
+def _last_output(wiring: Wiring, layer: LayerSteps, call: Place) -> LayerOutput:
+    run, result = wiring.run, layer[-1].result
+    # If the decoder ignores the encoder, that is its cross-attention's fault.
+    if run.output.follows(result) or (on_source_side(result) and len(wiring.stacks) > 1):
+        return LayerOutput(call, "passed on", lambda: None)
+    if not (stale := stale_value(run, result)):
+        return LayerOutput(call, "dropped", lambda: None)
+    change = "the last layer's output in its place"
+    passed_on = partial(replaceable(run, stale).tried_as, run.graph.sequence(result), change)
+    return LayerOutput(call, "dropped", passed_on, lost_at(run, result, stale, scope_of(layer)))
+
+
+def _why_shared(wiring: Wiring, first: Step, second: Step) -> str | None:
+    """One module that one line calls again and again is shared on purpose. A list of several names for it is a slip."""
+    nowhere = Place("")
+    if (listed_at := made_twice(second.block.call, nowhere)) != nowhere:
+        setting = setting_that_runs(listed_at)
+        return f"`{setting}` chooses it" if setting else None
+    routes = [[(call.module, call.site) for call in step.block.call.chain()] for step in (first, second)]
+    if routes[0] != routes[1] or _has_idle_twin(wiring, second.block.call):
+        return None
+    return "it calls one layer in a loop"
+
+
+def _has_idle_twin(wiring: Wiring, call: Call) -> bool:
+    """Whether another module of this call's class was built and never runs, as with `layers[0]` for `layers[i]`."""
+    called = {id(each.module) for each in wiring.run.tape.stack.calls}
+    kind = type(call.owner().module)
+    return any(type(member) is kind and id(member) not in called for *_, member in members(wiring.root))
 
 
 def _is_encoded(wiring: Wiring, memory: Node) -> bool:

@@ -11,6 +11,7 @@ from attnspec.observe.members import members
 from attnspec.observe.specimen import Pass, Rehearsal
 from attnspec.paper.tolerance import close
 from attnspec.subject import Place
+from attnspec.trace.errors import Unreadable
 from attnspec.trace.graph import array
 from attnspec.trace.source import methods
 from attnspec.trace.tape import Node
@@ -20,6 +21,64 @@ def writes_to(tensor: Tensor, run: Pass) -> list[Node]:
     """The operations in place on this tensor, or on any view of its memory."""
     memory = tensor.untyped_storage().data_ptr()
     return [node for node in run.tape.written if node.tensor.untyped_storage().data_ptr() == memory]
+
+
+def _is_held(tensor: Tensor, run: Pass) -> bool:
+    return any(member is tensor for *_, member in members(run.module))
+
+
+def _trained_through(tensor: Tensor) -> set[int]:
+    """The ids of the tensors that a gradient on this one would end in."""
+    pending, seen = [tensor.grad_fn], set()
+    while pending:
+        if (step := pending.pop()) is not None and step not in seen:
+            seen.add(step)
+            pending += [earlier for earlier, _ in step.next_functions]
+    return {id(step.variable) for step in seen if hasattr(step, "variable")}
+
+
+def is_left_by_a_call(node: Node, run: Pass) -> bool:
+    """Whether a tensor that takes gradients is a result, as a cache is, and no weight that training would miss.
+
+    `nn.Parameter(w) * 0.1` is computed too; but from no registered weight, and no call writes to it or replaces it.
+    """
+    tensor = node.tensor
+    if tensor.is_leaf or not isinstance(run.module, nn.Module):
+        return False
+    reaches_a_parameter = not _trained_through(tensor).isdisjoint(map(id, run.module.parameters()))
+    return reaches_a_parameter or bool(writes_to(tensor, run)) or not _is_held(tensor, run)
+
+
+def refuse_leftovers(run: Pass) -> None:
+    """A result that other code has left in a global or a class attribute is an input that the call did not give."""
+    for node in run.tape.nodes:
+        is_foreign = node.op == "leaf" and node.tracked and not node.tensor.is_leaf and not _is_held(node.tensor, run)
+        if is_foreign and isinstance(run.module, nn.Module) and not state_changed_at(run):
+            raise Unreadable(f"the line {node.place.cited} reads a tensor that some other call has left behind")
+
+
+def keeps_activations(run: Pass) -> bool:
+    """Whether the call stores, in its module, a value that it computed from its input. It must be the latest call."""
+    held = [member for *_, member in members(run.module) if isinstance(member, Tensor)]
+    return any(node.roots for tensor in held for node in (*run.tape.known(tensor), *writes_to(tensor, run)))
+
+
+def resetting_method(run: Pass) -> str | None:
+    """A method that the call does not run, and that sets an attribute which the call sets and reads."""
+    ran = {call.code.co_name for call in run.tape.stack.calls}
+    for module in dict.fromkeys(call.module for call in run.tape.stack.calls if call.module is not None):
+        own = [method for _, method in methods(module) if method.name != "__init__"]
+        running = [method for method in own if method.name in ran]
+        carried = _attributes(running, ast.Store) & _attributes(running, ast.Load)
+        for method in own:
+            if method not in running and carried & _attributes([method], ast.Store):
+                return method.name
+    return None
+
+
+def _attributes(functions: list[ast.FunctionDef], use: type[ast.expr_context]) -> set[str]:
+    nodes = (node for function in functions for node in ast.walk(function))
+    return {node.attr for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, use)}
 
 
 def input_writes(run: Pass) -> dict[str, Place]:
@@ -35,6 +94,14 @@ def gives_same_output(run: Pass, again: Rehearsal) -> bool:
         return True
     first, second = array(run.output.value), array(again.results[run.results.index(run.output)])
     return close(second, first, 1e-3, scale=1 + np.abs(first), equal_nan=True)
+
+
+def output_difference(run: Pass, again: Rehearsal) -> float:
+    """Relative to the first output's size. NaN if the later call fails, or gives another shape."""
+    if again.error or len(again.results) != len(run.results) or run.output not in run.results:
+        return np.nan
+    first, second = array(run.output.value), array(again.results[run.results.index(run.output)])
+    return float(np.linalg.norm(second - first) / np.linalg.norm(first)) if first.shape == second.shape else np.nan
 
 
 def state_changed_at(run: Pass) -> Place | None:

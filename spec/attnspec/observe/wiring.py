@@ -1,14 +1,16 @@
 """Sort the blocks of a recorded pass into sub-layers, layers and stacks, by where the values flow."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import pairwise
 
-from attnspec.observe.blocks import Block, attention_block, end_of_run
+from attnspec.observe.blocks import Block, attention_block, end_of_run, is_linear_step
 from attnspec.observe.feed_forwards import find_feed_forwards, find_mixtures
 from attnspec.observe.norms import find_norms
 from attnspec.observe.sites import Site
 from attnspec.observe.specimen import Pass
+from attnspec.observe.state import refuse_leftovers
 from attnspec.trace.frames import Call, common
-from attnspec.trace.graph import is_dense, on_source_side
+from attnspec.trace.graph import is_dense, on_source_side, upstream
 from attnspec.trace.tape import Node
 from attnspec.trace.vocabulary import MOVES, SUMS
 
@@ -27,6 +29,12 @@ class Step:
     sum: Node | None = None
     skip: Node | None = None  # the sum's other term
     second_sum: Node | None = None  # one that adds the skip once more
+    beside: list["Step"] = field(default_factory=list)  # the sub-layers that read its input and share its sum
+    adapter: "Step | None" = None  # a network with a residual of its own, between its block and its sum
+
+    @property
+    def output(self) -> Node:
+        return self.adapter.result if self.adapter else self.block.end
 
     @property
     def entry(self) -> Node:
@@ -53,10 +61,11 @@ class Wiring:
     """
 
     def __init__(self, run: Pass, root: object) -> None:
+        refuse_leftovers(run)
         self.run, self.root, self.graph = run, root, run.graph
         attentions = [Step(attention_block(site), _memory(site)) for site in run.sites]
         self.taken = {node for step in attentions for node in step.block.inside}
-        self.norms = [norm for norm in find_norms(self.graph, self.taken) if self._has_model_width(norm)]
+        self.norms = [norm for norm in find_norms(self.graph, self.taken) if not self._is_on_hidden_units(norm)]
         self.taken |= {node for norm in self.norms for node in norm.inside}
         networks = [*find_feed_forwards(self.graph, self.taken), *find_mixtures(self.graph)]
         self.taken |= {node for network in networks for node in network.inside}
@@ -64,6 +73,7 @@ class Wiring:
         steps = sorted([*attentions, *map(Step, networks)], key=lambda step: step.block.key.number)
         for step in steps:
             self._find_sum(step, steps)
+        steps = self._attentions_first(self._without_adapters(steps))
         sides = [_sublayers(steps, source_side) for source_side in (True, False)]
         if run.sites:
             self.networks = [step.block for side in sides for step in side if not step.is_attention]
@@ -75,6 +85,7 @@ class Wiring:
             self.stacks = [stack for side in sides for stack in _stacks(list(map(self._in_use, _layers(side))))]
         for stack in self.stacks:
             for layer in stack:
+                self._join_side_by_side(layer)
                 self._assign_norms(layer, [step for layer in stack for step in layer])
 
     def is_unused(self, norm: Block) -> bool:
@@ -82,10 +93,11 @@ class Wiring:
         readers = (*self.run.results, *(site.out for site in self.run.sites), *(block.end for block in self.networks))
         return self.run.output.follows(norm.start) and not any(reader.follows(norm.end) for reader in readers)
 
-    def _has_model_width(self, norm: Block) -> bool:
-        """A norm of another width is part of a feed-forward network."""
+    def _is_on_hidden_units(self, norm: Block) -> bool:
+        """A norm of another width than the model's, after a linear map, is part of a feed-forward network."""
         widths = {site.d_model for site in self.run.sites}
-        return not widths or self.graph.sequence(norm.start).shape[2] in widths
+        has_other_width = bool(widths) and self.graph.sequence(norm.start).shape[2] not in widths
+        return has_other_width and any(is_dense(node) and norm.start.follows(node) for node in self.graph.live)
 
     def _reads_the_input(self, network: Block) -> bool:
         return network.start.op == "input" or any(network.start is norm.end for norm in self.norms)
@@ -100,7 +112,7 @@ class Wiring:
 
     def _find_sum(self, step: Step, steps: list[Step]) -> None:
         """The first sum that the block's output reaches without passing another block or linear map."""
-        out = step.block.end
+        out = step.output
         onward = [node for node in self.graph.live if node.follows(out) and node not in self.taken]
         barriers = [other.block.end for other in steps if other is not step and other.block.end.follows(out)]
         barriers += filter(is_dense, onward)
@@ -111,6 +123,79 @@ class Wiring:
             step.skip = next((term for term in total.live_parents if not term.follows(out)), total.live_parents[0])
             step.norm_on_branch = next((n for n in self.norms if n.start.follows(out) and total.follows(n.end)), None)
             step.second_sum = self._second_sum(total, step.skip)
+
+    def _without_adapters(self, steps: list[Step]) -> list[Step]:
+        """Make each adapter a part of the sub-layer whose output it changes."""
+        networks = [step for step in steps if not step.is_attention]
+        for step in steps:
+            if step.sum or not (adapter := next((n for n in networks if self._adapts(n, step)), None)):
+                continue
+            step.adapter = adapter
+            self._find_sum(step, steps)
+            # With no sum after it, or no other network, this is a feed-forward sub-layer after a missing residual.
+            goes_around = step.skip and step.block.start.follows(self.graph.origin(step.skip) or step.skip)
+            if not goes_around or len(networks) == 1:
+                step.adapter = step.sum = step.skip = step.second_sum = step.norm_on_branch = None
+        return [step for step in steps if all(step is not other.adapter for other in steps)]
+
+    def _adapts(self, network: Step, step: Step) -> bool:
+        """Whether a network reads a block's output, and adds its own to that."""
+        out = step.block.end
+        return network.skip is not None and network.block.start.follows(out) and self.graph.equal(network.skip, out)
+
+    def _attentions_first(self, steps: list[Step]) -> list[Step]:
+        """A layer begins with its attention, even if a network beside it happens to run first."""
+        ordered = list(steps)
+        for at, (first, second) in enumerate(pairwise(steps)):
+            is_pair = second.is_attention and not first.is_attention and self._read_one_input(first, second)
+            if is_pair and self._shared_sum([first, second]):
+                ordered[at : at + 2] = second, first
+        return ordered
+
+    def _join_side_by_side(self, layer: LayerSteps) -> None:
+        """Give one sum to sub-layers that read the same input, in whatever order the code adds up its terms.
+
+        They are a whole layer, or networks alone. Any other pair is more likely to have been given a stale tensor.
+        """
+        for group in (layer, [step for step in layer if not step.is_attention]):
+            if len(group) < 2 or not all(self._read_one_input(*pair) for pair in pairwise(group)):
+                continue
+            if total := self._shared_sum(group):
+                skip = self._skip_into(total, group, self._input_before_norm(group[0]))
+                for step in group:
+                    step.beside = [other for other in group if other is not step]
+                    step.sum, step.skip, step.second_sum = total, skip, None
+                return
+
+    def _skip_into(self, total: Node, group: list[Step], x: Node) -> Node | None:
+        """The term of their sum that is none of these sub-layers' outputs."""
+        terms = upstream([total], lambda node: not is_linear_step(node) or self.graph.equal(node, x))
+        return next((term for term in terms if not any(term.follows(step.block.key) for step in group)), None)
+
+    def _read_one_input(self, first: Step, second: Step) -> bool:
+        is_chained = second.block.start.follows(first.block.end)
+        return not is_chained and self.graph.equal(self._input_before_norm(first), self._input_before_norm(second))
+
+    def _input_before_norm(self, step: Step) -> Node:
+        start = step.block.start
+        norm = next((n for n in reversed(self.norms) if start.follows(n.end) and self.graph.equal(n.end, start)), None)
+        return norm.start if norm else start
+
+    def _shared_sum(self, group: list[Step]) -> Node | None:
+        """The last of the sums that bring these sub-layers' outputs together, with no further use of the result."""
+        reached = {step.norm_on_branch.end if step.norm_on_branch else step.output for step in group}
+        for node in self.graph.live:
+            if node not in self.taken and is_linear_step(node) and not reached.isdisjoint(node.live_parents):
+                reached.add(node)
+                if all(node.follows(step.output) for step in group):
+                    return self._last_sum_from(node)
+        return None
+
+    def _last_sum_from(self, total: Node) -> Node:
+        node = total
+        while len(node.children) == 1 and (node := node.children[0]) not in self.taken and is_linear_step(node):
+            total = node if node.op == "add" else total
+        return total
 
     def _second_sum(self, total: Node, skip: Node) -> Node | None:
         normed = next((norm.end for norm in self.norms if norm.start is total), total)
@@ -132,6 +217,8 @@ class Wiring:
             if after and self._closes(after, step, following, ends_in_norm):
                 step.norm_before, step.norm_after = None, after
                 free = [norm for norm in free if not (norm.start is after.start and equal(norm.end, after.end))]
+                for other in step.beside:
+                    other.norm_before, other.norm_after = None, after
 
     def _closes(self, norm: Block, step: Step, following: Step | None, layer_ends_in_norm: bool) -> bool:
         """Whether the norm after a sub-layer is its own, and not the pre-norm of the following one."""
@@ -189,6 +276,8 @@ def _repeats(step: Step, earlier: Step) -> bool:
     lines, earlier_lines = (
         [key.place, *(call.site for call in key.call.chain())] for key in (step.block.key, earlier.block.key)
     )
+    if not step.is_attention and [line.span for line in lines] != [line.span for line in earlier_lines]:
+        return False  # two networks that are called on one line
     return bool(lines[0].file) and lines == earlier_lines and (step.memory is None) == (earlier.memory is None)
 
 

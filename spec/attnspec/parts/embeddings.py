@@ -11,6 +11,8 @@ from attnspec.paper import oracle
 from attnspec.paper.oracle import Array
 from attnspec.paper.tolerance import close
 from attnspec.parts.attention import Attention
+from attnspec.parts.replaceable import Replaceable
+from attnspec.result import Witness
 from attnspec.subject import Place
 
 if TYPE_CHECKING:
@@ -26,6 +28,7 @@ class Embedding:
     place: Place  # where the embeddings are scaled
     gain: float | None  # None if it is learned, or if there are no embeddings to scale
     gain_at: Callable[[], Place]  # where the gain is computed
+    gain_setting: Callable[[], str | None]  # the argument or config field that is taken for the gain
     shift: float
     table: Array  # (B, L, d_model)
     table_place: Place  # where the table is added, or should be
@@ -40,6 +43,9 @@ class Embedding:
     feeds_stack: bool
     from_tokens: bool
     has_fixed_length: Callable[[], bool]  # the component runs at one length only
+    attention_at: Callable[[], Place | None]  # the line that tells its stack's first attention which axis is the batch
+    embedded: Array  # before the gain
+    total: Replaceable  # all that it gives
     attentions: list[Attention] = field(default_factory=list, repr=False)
 
     @property
@@ -66,6 +72,10 @@ class Embedding:
             return nearest
         are_distinct_rows = close(table, encoding[nearest]) and len(set(nearest)) == len(nearest)
         return nearest if are_distinct_rows and self.has_fixed_length() else np.arange(len(table))
+
+    def with_papers_table(self) -> Witness | None:
+        papers = self.papers_table[: self.table.shape[1]]
+        return self.total.tried_as(self.total.value - self.table + papers, "the paper's sinusoids")
 
     def adds(self, encoding: Array) -> bool:
         """Whether every sample gets its positions from this encoding."""

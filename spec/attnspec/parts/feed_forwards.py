@@ -1,5 +1,6 @@
 """The position-wise feed-forward network."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from attnspec.paper.oracle import Array, Map
@@ -23,6 +24,9 @@ class FeedForward:
     after_maps: Stage  # and nothing here
     is_gated: bool  # its hidden units are products of two branches
     has_norm: bool  # between its maps
+    # How far the component's output moves.
+    moved_by_a_relu: Callable[[], float]  # after its first map
+    moved_by_a_plain_end: Callable[[], float]  # with no activation after its last map
 
     @property
     def place(self) -> Place:

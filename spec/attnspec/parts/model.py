@@ -54,6 +54,8 @@ class Weight:
 
     place: Place
     is_registered: bool
+    count: int  # of its numbers
+    moves_output: Callable[[], float]  # if it is changed, as training would
     kept_in: str | None = None  # if it is not: the attribute that holds it, unless each call makes it anew
 
 
@@ -66,6 +68,7 @@ class Member:
     # skipped: an item of a list whose other items run. discarded: it runs, and its result goes nowhere.
     # copied: only copies of it run. unread: no method mentions it.
     fate: Literal["used", "skipped", "discarded", "copied", "unread"]
+    count: int = 0  # of the weights that it holds, if it is not used
 
 
 @dataclass
@@ -82,6 +85,9 @@ class Model:
     overwrite_before_backward: Callable[[], Place | None]  # a write in place that stops the backward pass
     input_writes: Callable[[], dict[str, Place]]  # the inputs that a call changes, and where
     repeats: Callable[[int], bool]  # whether a later call, under this seed, gives the first one's output
+    later_call_moves: Callable[[], float]  # how far, under the first one's seed
+    keeps_activations: Callable[[], bool]  # a call stores something that it computed from its input
+    resets_state: Callable[[], str | None]  # a method, other than those of a call, that sets what a call sets
     state_changed_at: Callable[[], Place | None]  # a line of the forward pass that sets an attribute or a buffer
     output_at: Callable[[], Place]
     random_at: Callable[[], Place]  # the first draw of random numbers that reaches the output

@@ -8,6 +8,7 @@ from math import isclose
 import numpy as np
 
 from attnspec.paper.oracle import Array, Map
+from attnspec.parts.replaceable import Replaceable
 from attnspec.subject import Place
 
 
@@ -35,6 +36,8 @@ class Norm:
     parameters: list[Array]
     statistics_at: Place  # the line that chooses the axes of its mean and variance
     built_at: Callable[[], Place]
+    recorded_input: Array
+    recorded_output: Replaceable
 
     @cached_property
     def large_input(self) -> Array:

@@ -1,0 +1,37 @@
+"""Put other values into a recorded pass, and measure how far its output moves."""
+
+from collections.abc import Mapping
+
+import numpy as np
+from torch import Tensor
+
+from attnspec.observe.specimen import Pass
+from attnspec.paper.oracle import Array
+from attnspec.parts.replaceable import Replaceable
+from attnspec.trace.graph import array
+from attnspec.trace.tape import Node
+
+_BANNED = -1e3  # a logit below this is set by hand, and would swamp the others
+
+
+def output_moves(run: Pass, given: Mapping[Node, Tensor]) -> float:
+    """Relative to its size. Where another fault cuts these values off from the output, they are measured themselves."""
+    end = run.output if any(map(run.output.follows, given)) else max(given, key=lambda node: node.number)
+    before, after = array(end.value), array(run.graph.replay(given, [end])[0])
+    counts = ~(before < _BANNED)
+    with np.errstate(all="ignore"):
+        return float(np.linalg.norm((after - before)[counts]) / np.linalg.norm(before[counts]))
+
+
+def replaceable(run: Pass, node: Node) -> Replaceable:
+    return Replaceable(run.graph.sequence(node), lambda other: output_moves(run, {node: run.graph.native(node, other)}))
+
+
+def replaceable_input(run: Pass, start: Node, end: Node) -> Replaceable:
+    """The value `start` as the steps up to `end` read it. All other steps read it as it was."""
+
+    def moves_output(other: Array) -> float:
+        (result,) = run.graph.replay({start: run.graph.native(start, other)}, [end])
+        return output_moves(run, {end: result})
+
+    return Replaceable(run.graph.sequence(start), moves_output)
