@@ -9,7 +9,7 @@ from attnspec.bind.masks import Masks
 from attnspec.bind.names import words
 from attnspec.bind.search import Search
 from attnspec.bind.slot_options import with_numbers
-from attnspec.bind.slots import Picks
+from attnspec.bind.slots import Evidence, Picks
 from attnspec.bind.trials import Guess
 from attnspec.paper.cases import Sizes
 
@@ -35,6 +35,7 @@ class Binding:
     picks: Picks = field(default_factory=dict)
     masks: Masks | None = None
     search: Search | None = None
+    settled: dict[str, Evidence] = field(default_factory=dict)  # by a choice's name, what shows it to be no guess
 
     @property
     def assumed(self) -> str:

@@ -30,7 +30,7 @@ def search_thoroughly(search: Search, picks: Picks, guess: Guess, built: object)
                 break
         if search.best and (rank := search.best.trial.rank).complete:
             _try_swapped_lengths(search, picks, candidates)
-            if (rank.whole and rank.along_time) or (layout != USUAL_LAYOUT and not search.best.trial.folds_batch):
+            if rank.along_time and (rank.whole or (layout != USUAL_LAYOUT and not search.best.trial.folds_batch)):
                 return
 
 

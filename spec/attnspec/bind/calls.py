@@ -55,7 +55,7 @@ class Plan:
 
     @property
     def is_transposed(self) -> bool:
-        return self.layout in _TRANSPOSED
+        return self.layout.startswith(tuple(_TRANSPOSED))
 
     @property
     def needs_memory(self) -> bool:
@@ -101,12 +101,17 @@ def layouts(built: object, sizes: Sizes) -> dict[str, str]:
     found = {USUAL_LAYOUT: "{}", **_TRANSPOSED, "unbatched": "{}[0]"}
     if any(not is_lazy(weight) and weight.dim() == 2 and sizes.vocab in weight.shape for weight in _weights(built)):
         found["one-hot"] = f"torch.nn.functional.one_hot({{}}, {sizes.vocab}).float()"
-    # Narrow inputs go through a linear map of their own. One from the width of a head shows a wrong guess instead.
+    for width in _narrow_widths(built, sizes)[:1]:
+        found[f"with inputs of width {width}"] = narrow = f"{{}}[..., :{width}]"
+        found[f"time-first, with inputs of width {width}"] = _TRANSPOSED["time-first"].format(narrow)
+    return found
+
+
+def _narrow_widths(built: object, sizes: Sizes) -> list[int]:
+    """Narrow inputs go through a linear map of their own. One from the width of a head shows a wrong guess instead."""
     linears = (module for module in _modules(built) if isinstance(module, nn.Linear))
     narrow = {linear.in_features for linear in linears if linear.in_features < linear.out_features == sizes.d_model}
-    if width := min(narrow - {sizes.d_k, sizes.d_v}, default=0):
-        found[f"with inputs of width {width}"] = f"{{}}[..., :{width}]"
-    return found
+    return sorted(narrow - {sizes.d_k, sizes.d_v})
 
 
 def _modules(built: object) -> list[nn.Module]:
@@ -126,7 +131,16 @@ def plans(built: object, sizes: Sizes, layout: str) -> Iterator[Plan]:
         assignments = _for_one_method(signatures[0], embeds, per_head=not has_matrices and layout != "unbatched")
     else:
         assignments = _for_two_halves(*signatures, embeds=embeds)
-    return (_plan(signatures, sequences, layout, form) for sequences in assignments)
+    widths = _narrow_widths(built, sizes) if layout == USUAL_LAYOUT else []
+    return (_with_widths(_plan(signatures, sequences, layout, form), widths) for sequences in assignments)
+
+
+def _with_widths(plan: Plan, widths: list[int]) -> Plan:
+    """Of several series that run side by side, such as states and rewards, each may have a width of its own."""
+    if not widths or len(plan.sequences) < 2 or plan.inputs != {"x"}:
+        return plan
+    forms: list[str | None] = ["x", *(f"x[..., :{width}]" for width in widths)]
+    return replace(plan, options={**plan.options, **dict.fromkeys(plan.sequences, forms)})
 
 
 def _for_one_method(signature: Signature, embeds: bool, per_head: bool) -> Iterator[dict[Argument, str]]:
@@ -139,6 +153,8 @@ def _for_one_method(signature: Signature, embeds: bool, per_head: bool) -> Itera
             repeats, last = count > 1 and len(set(inputs)) == 1, arguments[-1]
             if not repeats or last.required or ("x" in inputs and names.side(last.name) in ("key", "value")):
                 yield from _orders(arguments, inputs)
+    if embeds and len(signature.sequences) > 1 and not signature.sequences[1].required:
+        yield dict.fromkeys(signature.sequences[:2], "tokens")  # labels, which it may need after all
 
 
 def _for_two_halves(encode: Signature, decode: Signature, *, embeds: bool) -> Iterator[dict[Argument, str]]:
@@ -160,11 +176,12 @@ def _orders(arguments: list[Argument], inputs: tuple[str, ...]) -> list[dict[Arg
 
 
 def are_plain(arguments: list[Argument]) -> bool:
-    """Whether the names leave no doubt, as q, k, v or src, tgt do."""
+    """Whether the names leave no doubt: src and tgt, or any two of query, key and value among three."""
     spelt = sorted(names.words(argument.name) for argument in arguments)
     if len(spelt) == 2:
         return names.is_plainly_the_source(spelt[0]) and names.is_plainly_the_target(spelt[1])
-    return sorted(str(names.side(name)) for name in spelt) == ["key", "query", "value"]
+    roles = [side for side in map(names.side, spelt) if side in ("query", "key", "value")]
+    return len(set(roles)) == len(roles) > 1
 
 
 def _plan(signatures: list[Signature], sequences: dict[Argument, str], layout: str, form: str) -> Plan:

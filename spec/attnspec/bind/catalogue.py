@@ -17,6 +17,7 @@ from torch.autograd import Function
 from attnspec.bind import names
 from attnspec.bind.project_values import ProjectValues, project_values
 from attnspec.bind.slots import parameters
+from attnspec.bind.usage import switches
 from attnspec.loader import Absent, Program
 from attnspec.paper.cases import INPUTS
 from attnspec.trace.source import functions_of, syntax_of
@@ -176,6 +177,14 @@ class Catalogue:
     @cached_property
     def project_values(self) -> ProjectValues:
         return project_values(self.program.neighbours) if self.program.neighbours else {}
+
+    @cached_property
+    def _switches(self) -> set[str]:
+        return switches([tree for definition in self.definitions.values() for tree in definition.trees])
+
+    def hint_for(self, name: str) -> str:
+        """In place of an annotation: "bool" for a name that says nothing, and that the code uses only as a switch."""
+        return "bool" if names.setting(name) is None and name in self._switches else ""
 
     def definition_of(self, value: type | FunctionType) -> Definition | None:
         """Its definition, be it in a file of the project that the target does not import."""

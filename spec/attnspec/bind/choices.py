@@ -81,7 +81,7 @@ def choices(binding: Binding) -> Iterator[Choice]:
         yield Choice("inputs", "inputs", _order(plan), evidence, vary.inputs)
     yield Choice("layout", "layout", plan.layout, None, vary.layout)
     for argument, form in binding.masks.forms.items():
-        yield Choice("mask", argument.name, form.text, None, partial(vary.mask, argument))
+        yield Choice("mask", argument.name, form.text, binding.settled.get(argument.name), partial(vary.mask, argument))
 
 
 def _shown(value: str | None) -> str:

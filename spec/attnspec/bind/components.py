@@ -1,10 +1,7 @@
 """Turn a call that ran into bindings: settle its masks, and decide in which other ways it is to be checked."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-
-from torch import nn
 
 from attnspec.bind import names
 from attnspec.bind.binding import Binding, Unbound
@@ -16,6 +13,8 @@ from attnspec.bind.failed_steps import operands, users_step
 from attnspec.bind.lengths import longest
 from attnspec.bind.mask_forms import likeliest_form
 from attnspec.bind.masks import Masks, MaskSearch
+from attnspec.bind.named_masks import as_named
+from attnspec.bind.next_tokens import predicts_next_token
 from attnspec.bind.scales import with_right_scale
 from attnspec.bind.search import Found, Search
 from attnspec.bind.signatures import Argument
@@ -26,7 +25,7 @@ from attnspec.paper.cases import SOURCE_SIDE
 from attnspec.trace.errors import is_refusal
 from attnspec.trace.source import functions_of
 
-_GENERATES = r"(?s)\b(for|while)\b.*\bself(\.forward)?\(.*(multinomial|argmax).*cat\("  # it feeds its output back
+_LONGER = {"L": 17, "S": 19}  # halved or quartered, they are still not the batch size
 
 
 @dataclass
@@ -41,8 +40,10 @@ class _Use:
 def bindings(search: Search, found: Found, definition: Definition) -> Iterator[Binding | Unbound]:
     """One for each way to use it. `choices.alternatives` ranks the other readings of each."""
     search.bench.left = max(search.bench.left, BUDGET // 2)
+    found = _at_telling_lengths(search, found)
     alone, uses = found.trial.is_one_attention, _uses(search, found, definition)
     settled = [settle(search, use.found, alone) for use in uses]
+    settled[0] = as_named(search, uses[0].found, settled[0]) or settled[0]
     understood = {argument for masks in settled for argument in (*masks.forms, *masks.switches)}
     unexplained = [argument for argument in settled[0].unexplained if argument not in understood]
     yield from (_for_unexplained_mask(search, found, settled[0].plan, a, definition) for a in unexplained)
@@ -58,6 +59,20 @@ def bindings(search: Search, found: Found, definition: Definition) -> Iterator[B
             yield binding
 
 
+def _at_telling_lengths(search: Search, found: Found) -> Found:
+    """Code that shortens its input may end at a length that is the batch size, and then the axes cannot be told."""
+
+    def is_ambiguous(trial: Trial) -> bool:
+        return any(trial.guess.sizes.B in (site.L, site.S) for site in trial.sites or ())
+
+    guess = found.trial.guess
+    if not found.plan or guess.sizes.B == 1 or not is_ambiguous(found.trial):
+        return found
+    longer = guess.resized(**_LONGER)
+    trial = search.attempt(longer.resized(S=longer.sizes.L) if guess.sizes.L == guess.sizes.S else longer, found.plan)
+    return replace(found, trial=trial) if trial.sites and not is_ambiguous(trial) else found
+
+
 def trains_without_masks(bench: Bench, binding: Binding) -> bool:
     """If so, an error in training mode may come from the form that was guessed for a mask."""
     bare = binding.plan and replace(binding.guess, body=binding.plan.without_masks().body())
@@ -71,7 +86,7 @@ def _is_given_embedding(slot: Slot) -> bool:
 def _uses(search: Search, found: Found, definition: Definition) -> list[_Use]:
     """A lone attention is also used on a single sequence, and with each flag that switches causality turned."""
     built = search.bench.specimen(found.trial.guess).module
-    uses = [_Use(found, causal=not _causal_flags(search) and _is_meant_causal(found, definition, built))]
+    uses = [_Use(found, causal=not _causal_flags(search) and _is_meant_causal(found, definition))]
     if found.trial.is_one_attention:
         if single := _on_one_sequence(search, found, built):
             uses.append(_Use(single))
@@ -83,17 +98,14 @@ def _causal_flags(search: Search) -> list[Slot]:
     return [slot for slot in search.slots if slot.role == "flag" and names.switches_causality(slot.name)]
 
 
-def _is_meant_causal(found: Found, definition: Definition, built: object) -> bool:
-    """A model on one sequence that generates tokens, or a class whose name says causal and that has no such flag."""
+def _is_meant_causal(found: Found, definition: Definition) -> bool:
+    """A model on one sequence of tokens, with no flag for it, that the code uses to predict the next token."""
     assert found.plan and found.trial.run
     inputs = set(found.trial.guess.inputs)
-    if inputs & SOURCE_SIDE or any(set(options) == {"True", "False"} for options in found.plan.options.values()):
+    has_flag = any(set(options) == {"True", "False"} for options in found.plan.options.values())
+    if "tokens" not in inputs or inputs & SOURCE_SIDE or has_flag:
         return False
-    if "tokens" in inputs and isinstance(built, nn.Module) and re.search(_GENERATES, definition.source):
-        return True
-    classes = {call.name for call in found.trial.run.tape.stack.calls if call.name[:1].isupper()}
-    says_so = any(names.says_causal(name) or ("tokens" in inputs and names.says_gpt(name)) for name in classes)
-    return says_so and all(p.name != "causal" for function in definition.functions for p in parameters(function))
+    return predicts_next_token(definition, found.trial.run)
 
 
 def _on_one_sequence(search: Search, found: Found, built: object) -> Found | None:
@@ -114,11 +126,13 @@ def _with_flags_turned(search: Search, found: Found) -> Iterator[_Use]:
         for slot in _causal_flags(search)
     ]
     for argument, options in plan.options.items():
-        if set(options) == {"True", "False"} and names.switches_causality(argument.name):
-            turns.append((argument.name, options[1], guess, plan.given(argument, options[1])))
+        if names.switches_causality(argument.name):
+            values = (value for value in options[1:] if value in ("True", "False") or str(value).startswith("'"))
+            turns += [(argument.name, value, guess, plan.given(argument, value)) for value in values]
     for name, value, its_guess, its_plan in turns:
         if (trial := search.attempt(its_guess, its_plan)).is_one_attention:
-            yield _Use(Found(its_plan, trial, found.picks), names.says_causal(name) and value == "True", turned=True)
+            asks_for_causal = names.says_causal(name if value == "True" else str(value))
+            yield _Use(Found(its_plan, trial, found.picks), asks_for_causal, turned=True)
 
 
 def settle(search: Search, found: Found, alone: bool) -> Masks:
@@ -153,6 +167,7 @@ def binding_for(search: Search, found: Found, masks: Masks) -> Binding:
         picks=found.picks,
         masks=masks,
         search=search.restarted(),
+        settled=dict(masks.evidence),
     )
 
 

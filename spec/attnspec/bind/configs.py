@@ -29,7 +29,9 @@ def config_with(read: list[Path], catalogue: Catalogue, project: ProjectValues, 
         elif _is_method(known.value):
             methods.append(f"{step.name}={known.text}")
         elif step.name.isidentifier():
-            slots.append(informed_slot(step.name, known, project))
+            slots.append(
+                informed_slot(step.name, known, project, "" if known.exists else catalogue.hint_for(step.name))
+            )
     callee = f"type('Config', (SimpleNamespace,), dict({', '.join(methods)}))" if methods else "SimpleNamespace"
     return Template("dict" if any(step.by_key for step in steps) else callee, reconciled(slots))
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from itertools import chain, combinations, islice, permutations
 from types import SimpleNamespace
 
@@ -39,15 +40,17 @@ def run_search(search: Search, thorough: bool) -> Found | None:
             _try_calls(search, picks, _at_built_width(guess, specimen.module), specimen.module, thorough)
             if _is_done(search):
                 break
-    return search.best
+    return search.outcome
 
 
 def _try_calls(search: Search, picks: Picks, guess: Guess, built: object, thorough: bool) -> None:
     before = search.best
     if promising := _if_promising(search, guess):
         search_quickly(search, picks, promising, built)
-    attends = search.best and search.best.trial.sites  # its source need not have shown that
-    if (thorough or attends) and search.best is not before and not search.width_in_error():
+    trial = search.best and search.best.trial
+    # A run may show what its name and its source do not: that it attends, or that it adds positions on another axis.
+    is_a_part = trial and trial.sites is not None and (trial.sites or not trial.rank.along_time)
+    if (thorough or is_a_part) and search.best is not before and not search.width_in_error():
         with search.bench.holding_back():  # the constructor may be what is wrong
             search_thoroughly(search, picks, guess, built)
 
@@ -98,6 +101,8 @@ def _constructors(search: Search) -> Iterator[tuple[Picks, Guess]]:
         yield {}, search.guess({}, sizes := _sizes(width, 8))
         if search.best is not before:
             search.sizes = sizes
+    if words := search.vocabulary_in_error():
+        yield {}, search.guess({}, replace(search.sizes, vocab=words))
     yield from ((picks, search.guess(picks)) for picks in _other_arguments(search) if picks)
     if not search.fixed_sizes and search.has_role("d_model", "hidden"):
         yield from (({}, search.guess({}, _sizes(*common))) for common in _COMMON_WIDTHS)

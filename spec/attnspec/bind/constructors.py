@@ -77,7 +77,7 @@ class _Parameter:
     within: tuple[Definition, ...]
 
     def __post_init__(self) -> None:
-        self.name, self.hint = self.parameter.name, annotation(self.parameter)
+        self.name, self.hint = self.parameter.name, self._hint(self.parameter)
         self.required = not Known(self.parameter.default).exists
         self.candidates = [d for d in self.definition.catalogue.definitions.values() if d not in self.within]
 
@@ -106,7 +106,12 @@ class _Parameter:
         )
 
     def _by_name(self, parameter: inspect.Parameter) -> Slot:
-        return informed_slot(parameter.name, Known(parameter.default), self.project, annotation(parameter))
+        return informed_slot(parameter.name, Known(parameter.default), self.project, self._hint(parameter))
+
+    def _hint(self, parameter: inspect.Parameter) -> str:
+        if annotation(parameter) or Known(parameter.default).exists:
+            return annotation(parameter)
+        return self.definition.catalogue.hint_for(parameter.name)
 
     def _kinds(self) -> list[str]:
         """If it chooses among a few values: the members of its enum, the keys of a table, or the strings compared."""

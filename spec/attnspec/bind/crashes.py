@@ -5,6 +5,7 @@ import linecache
 import re
 from collections.abc import Container
 from dataclasses import astuple, replace
+from difflib import get_close_matches
 from types import BuiltinFunctionType, MethodType, ModuleType
 
 import torch
@@ -105,10 +106,21 @@ def _lacks_an_attribute(search: Search, trial: Trial, error: AttributeError, cat
     owner, place, guessed = error.obj, raised_at(error, ""), _has_guessed_objects(search)
     if isinstance(owner, ModuleType):
         return True
+    if (
+        isinstance(owner, Tensor)
+        and _is_ours(owner, trial)
+        and not get_close_matches(error.name or "", dir(Tensor), 1, 0.8)
+    ):
+        return False  # it is no slip of the pen, so the code may want a record where it was given a tensor
     if isinstance(owner, Tensor | tuple | list):
         return trial.progress > 0 and not guessed
     is_the_codes = type(owner).__name__ == place.component or (isinstance(owner, nn.Module) and not guessed)
     return is_the_codes and not _may_be_set(type(owner), error.name or "", place, catalogue)
+
+
+def _is_ours(tensor: Tensor, trial: Trial) -> bool:
+    """Whether the call made it, and not the code."""
+    return trial.run is not None and any(not node.call.caller for node in trial.run.tape.known(tensor))
 
 
 def _may_be_set(owner: type, attribute: str, place: Place, catalogue: Catalogue) -> bool:

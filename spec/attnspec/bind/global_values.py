@@ -21,6 +21,7 @@ from attnspec.paper.cases import Sizes
 
 _FEWEST_WORDS = 4  # a smaller vocabulary was counted from a corpus that is not there
 _LARGE = {"N": Sizes.N, "vocab": 1000, "max_len": 512}
+_SET_BY_A_SCRIPT = ("d_model", "h", "N", "hidden", "d_ff", "classes", "batch")  # in a config, None may be meant
 _LAUNCHED = r"environ|getenv|\bdist(ributed)?\.|world_size|get_rank"
 
 
@@ -91,8 +92,8 @@ class GlobalValues:
         setting = f"({holder}, {name!r}, {OPTIONS[role][0]})"
         if isinstance(value, Absent) and not re.match("[A-Z][a-z]", name):  # with such a name it would be a class
             self.needed.append(f"({holder}, {name!r}, {VOCABULARY})" if role == "vocab" else setting)
-        elif value is None and role in ("vocab", "max_len"):  # a training script counts these
-            self.needed.append(setting)
+        elif value is None and (role in ("vocab", "max_len") or (role in _SET_BY_A_SCRIPT and "." not in holder)):
+            self.needed.append(setting)  # a training script counts these, or sets them before it builds the model
         elif isinstance(value, int | float) and is_number(value):
             if role == "max_len":
                 self.lengths.append(setting)

@@ -98,7 +98,7 @@ def _contents(name: str, inputs: set[str], alone: bool) -> list[str]:
 def _forms_by_shape(argument: Argument, trial: Trial, alone: bool) -> Iterator[list[Form]]:
     sizes = trial.guess.sizes
     heads = trial.sites[0].h if trial.sites else sizes.h
-    for number, content in enumerate(_contents(argument.name, set(trial.guess.inputs), alone)):
+    for number, content in enumerate(_contents(argument.passed_as or argument.name, set(trial.guess.inputs), alone)):
         unbatched = ["{}[0]"] if sizes.B == 1 and content != "causal" else []
         for shape in (shape.format(content, h=heads) for shape in (*unbatched, *_SHAPES[content])):
             if content.endswith("lengths"):

@@ -9,6 +9,7 @@ from attnspec.bind.calls import Plan
 from attnspec.bind.mask_fit import Fit, fit_of, follows_mark, grids, marked
 from attnspec.bind.mask_forms import Attempt, Form, tried_forms
 from attnspec.bind.signatures import Argument
+from attnspec.bind.slots import Evidence
 from attnspec.bind.trials import Trial
 from attnspec.paper.cases import SOURCE_SIDE, Scenario
 from attnspec.paper.oracle import Array
@@ -22,6 +23,7 @@ class Masks:
     forms: dict[Argument, Form] = field(default_factory=dict)
     unexplained: list[Argument] = field(default_factory=list)  # they have an effect that no form explains
     switches: list[Argument] = field(default_factory=list)  # they only turn on a mask of the code's own
+    evidence: dict[str, Evidence] = field(default_factory=dict)  # by name, for the forms that are no guess
     idle: bool = False  # one is passed that has no effect
 
     @property

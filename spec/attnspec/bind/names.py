@@ -17,7 +17,7 @@ _SETTINGS: Table = {
     "betas": [r"^betas$"],
     "loss": [r"criterion|^loss(_f\w*)?$"],
     "smoothing": [r"smooth"],
-    "activation": [r"activ|(^|_)act(_|$)"],
+    "activation": [rf"(activ|(^|_)act(_|$))(?!.*{_WIDTH}$)"],
     "marker": [r"^(sos|bos|eos|unk|cls|sep|start|end)_(token_)?(id|idx|index)$"],  # the id of a special token
     "dtype": [r"dtype"],
     "batch": [r"batch_?size|^(bs|bsz)$"],
@@ -30,7 +30,7 @@ _SETTINGS: Table = {
     "ratio": [rf"ratio|mult|factor|expan(d|sion)(?!_{_WIDTH})"],
     "max_len": [
         r"max.*(len|seq|pos|token|step|sent|word|time)",
-        r"^pe_|block_size|context|ctx|position|len(gth)?s?$|seq|steps|pad",
+        r"^pe_|block_size|context|ctx|position|len(gth)?s?$|seq|steps|pad|^win(dow)?_size$|frames$",
     ],
     "vocab": [
         r"voc(?!.*emb.*dim)|tokeni[sz]er$",
@@ -67,10 +67,10 @@ _ARGUMENTS: Table = {
         r"^(?!max).*((?<!seq_)len|lens|lengths?)$",
     ],
     "weight": [r"^w_?[qkvo]$|^[qkvo]_(proj_)?(weight|w)$|^w_?(query|key|value|out)$"],
-    "positions": [r"(^|_)pos(ition)?s?(_ids?)?$(?<!start_pos)"],
+    "positions": [r"(^|_)pos(ition)?s?(_ids?)?$(?<!start_pos)", r"^time_?steps$"],
     "segments": [r"seg|type"],
     "zero": [r"start|offset|(layer|step)_?(idx|id|index)?$"],  # 0 is a safe value for these
-    "none": [r"cache|past|^prev|^state|label|freqs|^(cos|sin)$|rope|rotary"],  # and None for these
+    "none": [r"cache|past|^prev|^state(?!s$)|label|freqs|^(cos|sin)$|rope|rotary"],  # and None for these
 }
 _SIDES: Table = {
     "value": [r"^(v|val|values?)(_|$)|_(v|values?)$"],
@@ -151,6 +151,9 @@ is_plainly_the_source = _like(r"^s(rc|ource)")
 is_plainly_the_target = _like(r"^t(gt|rg|arget)")
 
 # Masks
+is_one_of_torchs_masks = _like(r"^((src|tgt|memory)_key_padding|tgt)_mask$")
+is_plainly_the_sources_mask = _like(r"^(src|source)_(\w+_)?mask$", unless=r"tgt|trg|tar|dec")
+is_plainly_the_targets_mask = _like(r"^(tgt|trg|target)_(\w+_)?mask$", unless=r"src|source|enc|mem|cross")
 _OTHER_MASKS = r"head|layer|token|loss|label|channel|drop|mlm|quer|^q_"
 is_a_mask = _like(r"mask|lens?$|length|pad", unless=_OTHER_MASKS)
 masks_something_else = _like(_OTHER_MASKS)
@@ -171,7 +174,6 @@ is_about_attention = _like(r"att")
 is_a_small_part = _like(r"(layer|rms)_?norm|feed_?forward|ffn|position")
 is_a_wrapper = _like(r"residual|wrapper")
 works_on_heads = _like(r"rot|rope|rel")  # rotary and relative positions
-says_gpt = _like(r"gpt")
 says_loss = _like(r"loss|entropy|criterion")
 may_be_the_projection = _like(r"proj|logit|head|out|linear|generator")
 is_the_projection = _like(r"^project(ion)?$")

@@ -14,6 +14,7 @@ from attnspec.bind.trials import Bench, Exhausted, Guess, Trial
 from attnspec.paper.cases import Scenario, Sizes
 
 _WIDEST = 1024
+_MOST_WORDS = 100_000
 
 
 @dataclass
@@ -31,6 +32,7 @@ class Search:
         self.sizes = self.fixed_sizes or Sizes()
         self.best: Found | None = None
         self.first: Found | None = None  # the best with the likeliest constructor
+        self.unread: Found | None = None  # one that ran in another layout than the usual, and could not be read
         self.pinned: dict[Argument, str] = {}  # what every call is to pass
         self.not_from_masks: set[object] = set()  # the obstacles at which trying other masks is of no use
 
@@ -38,7 +40,7 @@ class Search:
         """The same search with a full budget. It holds no trial and no built module, so it is cheap to keep."""
         other = copy(self)
         other.bench = Bench(self.bench.scope, self.bench.needs_attention)
-        other.best, other.first, other.not_from_masks = None, None, set()
+        other.best, other.first, other.unread, other.not_from_masks = None, None, None, set()
         return other
 
     def has_role(self, *roles: str) -> bool:
@@ -71,12 +73,20 @@ class Search:
 
     def note(self, found: Found) -> None:
         """Keeps it if it is the best so far, and ends the search if nothing could do better."""
+        if found.plan and found.plan.is_transposed and found.trial.sites is None and found.trial.rank.ran:
+            self.unread = self.unread or found
         if self.is_improved_by(found.trial):
             self.best = found
             if not found.picks:
                 self.first = found
             if found.trial.is_final:
                 raise Exhausted
+
+    @property
+    def outcome(self) -> Found | None:
+        """The best, unless that attends across the batch and another layout runs: it may be the one that is meant."""
+        attends_across = self.best and self.best.trial.sites and not self.best.trial.rank.along_time
+        return self.unread if attends_across and self.unread else self.best
 
     def is_improved_by(self, trial: Trial) -> bool:
         if not self.best:
@@ -93,6 +103,13 @@ class Search:
         shown = numbers_in(self.best.trial.error) if self.best and not self.fixed_sizes else []
         widths = (n for n in shown if n in self.globals.literals and n % 8 == 0 and Sizes.d_model < n <= _WIDEST)
         return next(widths, None) if Sizes.d_model in shown else None
+
+    def vocabulary_in_error(self) -> int | None:
+        """A number in the code that is too large to be a width, and at which a call of tokens stopped."""
+        if not self.best or not self.best.trial.run or "s.vocab" not in self.best.trial.guess.build:
+            return None
+        shown = (n for n in numbers_in(self.best.trial.error) if n in self.globals.literals)
+        return next((n for n in shown if _WIDEST < n <= _MOST_WORDS), None)
 
 
 def _merit(trial: Trial) -> tuple[object, ...]:

@@ -18,12 +18,12 @@ from attnspec.trace.source import syntax_of
 
 # What to pass for each role. SEQUENCE stands for the input that the argument goes with.
 _FILLERS = {
-    "weight": "attnspec.matrix({d_model}, seed={number})",
-    "positions": "torch.arange(SEQUENCE.size(1)).expand(SEQUENCE.shape[:2])",
-    "segments": "torch.zeros(SEQUENCE.shape[:2], dtype=torch.long)",
-    "zero": "0",
-    "padding": "0",
-    "none": "None",
+    "weight": ["attnspec.matrix({d_model}, seed={number})"],
+    "positions": ["torch.arange(SEQUENCE.size(1)).expand(SEQUENCE.shape[:2])", "torch.arange(SEQUENCE.size(1))"],
+    "segments": ["torch.zeros(SEQUENCE.shape[:2], dtype=torch.long)"],
+    "zero": ["0"],
+    "padding": ["0"],
+    "none": ["None"],
 }
 _NUMBERS = {"batch": ["SEQUENCE.size(0)"], "max_len": ["SEQUENCE.size(1)", "1"], "ratio": ["1.0"], "N": ["1"]}
 _SETTINGS = ("dropout", "scale", "d_k", "h", "device")  # a function takes these where a class would keep them
@@ -38,6 +38,7 @@ class Argument:
     within: "Argument | None" = None  # the dict or tuple of which it is an item; a tuple's items are positional
     packed: str = ""  # how its own items are written
     flag: bool | None = None  # its default, if that is True or False
+    passed_as: str = ""  # for a mask, the keyword under which the code hands it on, which may say more than its name
 
 
 @dataclass
@@ -70,6 +71,12 @@ class Signature:
         else:
             self.masks.append(argument)
 
+    def settle_first(self) -> None:
+        """The first parameter is taken for a sequence, unless it is named for positions and others are sequences."""
+        has_others = sum(argument.required for argument in self.sequences) > 1
+        if has_others and names.argument(self.sequences[0].name) == "positions":
+            self._add_filled(self.sequences.pop(0), "positions")
+
     def _add_with_default(self, argument: Argument, default: object) -> None:
         role = names.setting(argument.name)
         if role in _SETTINGS and isinstance(default, int | float):
@@ -78,7 +85,8 @@ class Signature:
 
     def _add_filled(self, argument: Argument, role: str | None) -> None:
         if role in _FILLERS:
-            values: list[str | None] = [_FILLERS[role].format(d_model=self.sizes.d_model, number=len(self.arguments))]
+            blanks = {"d_model": self.sizes.d_model, "number": len(self.arguments)}
+            values: list[str | None] = [filler.format(**blanks) for filler in _FILLERS[role]]
         else:
             values = self._values_of_setting(argument.name)
         if argument.required:
@@ -101,9 +109,12 @@ def entry_points(built: object, sizes: Sizes) -> list[Signature]:
     if not isinstance(built, nn.Module):
         method = "module" if callable(built) else "module.forward"
         return [_signature(method, built if callable(built) else getattr(built, "forward", None), sizes)]
-    for name in ("forward", "__call__"):
-        if getattr(type(built), name) is not getattr(nn.Module, name):
-            return [_signature("module", getattr(built, name), sizes)]
+    has_own_call = type(built).__call__ is not nn.Module.__call__
+    if type(built).forward is not nn.Module.forward:
+        takes_other_arguments = has_own_call and all(map(is_named, parameters(built.__call__)))
+        return [_signature("module.forward" if takes_other_arguments else "module", built.forward, sizes)]
+    if has_own_call:
+        return [_signature("module", built.__call__, sizes)]
     if callable(getattr(type(built), "call", None)):
         return [_signature("module.call", built.call, sizes)]
     for pair in (("encode", "decode"), ("encoder", "decoder")):
@@ -125,6 +136,7 @@ def _signature(method: str, function: object, sizes: Sizes) -> Signature:
             signature.add(Argument(method, rest, False, True), None)  # it may hand on a mask
     if found and not signature.arguments:
         signature.add(Argument(method, "x", True, True))
+    signature.settle_first()
     return signature
 
 
@@ -134,7 +146,7 @@ def _add_parameter(
     method, name, role = signature.method, parameter.name, names.argument(parameter.name)
     required, positional = parameter.default is REQUIRED, parameter.kind is not parameter.KEYWORD_ONLY
     flag = parameter.default if isinstance(parameter.default, bool) else None
-    argument = Argument(method, name, required, positional, flag=flag)
+    argument = Argument(method, name, required, positional, flag=flag, passed_as=_keyword_for(tree, name))
     if items := _items(argument, tree, owner, is_starred=not is_named(parameter)):
         for item in items:
             signature.add(item)
@@ -145,14 +157,30 @@ def _add_parameter(
     elif tree and required and (modes := texts_for(name, [tree])):
         signature.arguments.append(argument)
         signature.others[argument] = [*sorted(modes, key=lambda mode: "train" not in mode)]
+    elif tree and parameter.default is None and (modes := texts_for(name, [tree])) and _is_only_tested(tree, name):
+        signature.arguments.append(argument)
+        signature.others[argument] = [None, *modes]
     else:
         signature.add(argument, parameter.default, annotation(parameter))
+
+
+def _keyword_for(function: ast.FunctionDef | None, name: str) -> str:
+    """The first of torch's own names for masks under which it passes this parameter on."""
+    keywords = (node for node in ast.walk(function or ast.Pass()) if isinstance(node, ast.keyword))
+    passing = (k.arg for k in keywords if isinstance(k.value, ast.Name) and k.value.id == name)
+    return next((keyword for keyword in passing if keyword and names.is_one_of_torchs_masks(keyword)), "")
 
 
 def _simple_statements(function: ast.FunctionDef) -> list[ast.stmt]:
     """In order, from inside its blocks too."""
     nodes = (node for statement in function.body for node in syntax.in_scope(statement))
     return [node for node in nodes if isinstance(node, ast.stmt) and not hasattr(node, "body")]
+
+
+def _is_only_tested(function: ast.FunctionDef, name: str) -> bool:
+    """Whether the parameter only chooses between branches, so that it cannot be a tensor."""
+    uses = (statement for statement in _simple_statements(function) if name in syntax.reads(statement))
+    return all(isinstance(statement, ast.Assert | ast.Raise) for statement in uses)
 
 
 def _is_for_the_loss(function: ast.FunctionDef, name: str) -> bool:

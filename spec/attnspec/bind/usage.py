@@ -18,8 +18,12 @@ NOT_THERE = Absent("a field", "the config has none of that name")
 def paths(trees: list[ast.FunctionDef], roots: set[str]) -> list[Path]:
     """What the code reads from a config that goes by one of these names: `cfg.a.b`, `self.cfg["a"]`, `cfg.get("a")`."""
 
+    sections: dict[str, Path] = {}  # the variables and attributes that hold a part of it
+
     def path(node: ast.AST) -> Path | None:
         match node:
+            case ast.Name() | ast.Attribute(ast.Name("self")) if sections and ast.unparse(node) in sections:
+                return sections[ast.unparse(node)]
             case ast.Name(name) | ast.Attribute(ast.Name("self"), name) if name in roots:
                 return ()
             case ast.Subscript(base, ast.Constant(str(key))):
@@ -35,7 +39,36 @@ def paths(trees: list[ast.FunctionDef], roots: set[str]) -> list[Path]:
         start = path(base)
         return None if start is None else (*start, step)
 
-    return list(dict.fromkeys(filter(None, (path(node) for tree in trees for node in ast.walk(tree)))))
+    nodes = [node for tree in trees for node in ast.walk(tree)]
+    indexed = {ast.unparse(node.value) for node in nodes if isinstance(node, ast.Subscript) and label(node)}
+    for node in nodes:
+        match node:
+            case ast.Assign([target], value) if (name := ast.unparse(target)) in indexed - roots and (
+                to := path(value)
+            ):
+                sections[name] = to
+    return list(dict.fromkeys(filter(None, map(path, nodes))))
+
+
+def switches(trees: list[ast.FunctionDef]) -> set[str]:
+    """The names whose truth the code tests, and that it never computes with, calls or looks into."""
+    tested: list[ast.expr] = []
+    used: list[ast.expr] = []
+    for node in (node for tree in trees for node in ast.walk(tree)):
+        match node:
+            case ast.If(test) | ast.IfExp(test) | ast.UnaryOp(ast.Not(), test):
+                tested += test.values if isinstance(test, ast.BoolOp) else [test]
+            case ast.Compare(subject, _, [ast.Constant(bool())]):
+                tested.append(subject)
+            case ast.Compare(left, _, [right, *_]) | ast.BinOp(left, _, right):
+                used += [left, right]
+            case ast.Attribute(base) | ast.Subscript(base) | ast.For(_, base) | ast.Call(ast.Name("range"), [base]):
+                used.append(base)
+            case ast.Call(ast.Attribute(ast.Name("nn" | "torch" | "F")), arguments):
+                used += arguments
+            case ast.Call(callee):
+                used.append(callee)
+    return set(map(label, tested)) - set(map(label, used))
 
 
 def kept_as(trees: list[ast.FunctionDef], variables: set[str]) -> set[str]:

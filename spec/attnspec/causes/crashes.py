@@ -1,19 +1,24 @@
 """Causes of a run that raises, now or at another size."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from attnspec.causes.cause import Cause, Sign
 from attnspec.causes.functions import wrong_cases
 from attnspec.causes.general import crash, unexplained
 from attnspec.parts.model import Failure, Model, Resizable, Run
+from attnspec.result import Witness
 
 if TYPE_CHECKING:
     from attnspec.porting.function import Function
 
 
 def _sign(failure: Failure | None, says: str, unless: tuple[str, ...] = ()) -> Sign | None:
-    return Sign(failure.place, f"{says}: {failure.text}", unless=unless) if failure else None
+    if not failure:
+        return None
+    witness = Witness(failure.witness) if failure.witness else None
+    return Sign(failure.place, f"{says}: {failure.text}", unless=unless, experiment=lambda: witness)
 
 
 view_after_transpose = Cause(
@@ -113,10 +118,12 @@ def _names_a_gpu(run: Run) -> Sign | None:
 
 @crash.recogniser("model.runs")
 def _raises(run: Run) -> Sign | None:
-    if run.crash and (call := run.miscall):
-        passes = f"it passes {call.argument} as `{call.parameter}`"
-        return Sign(call.place, f"raises on valid input: {passes}. At {run.crash.place.cited}, {run.crash.text}")
-    return _sign(run.crash, "raises on valid input")
+    if not (failure := run.crash):
+        return None
+    text = f"{failure.text.rstrip('.')}. What runs after it was out of reach, so check again once this is mended."
+    if call := run.miscall:
+        text = f"it passes {call.argument} as `{call.parameter}`. At {failure.place.cited}, {text}"
+    return _sign(replace(failure, place=call.place if call else failure.place, text=text), "raises on valid input")
 
 
 @crash.recogniser("model.trains")
@@ -126,10 +133,7 @@ def _raises_in_training(model: Model) -> Sign | None:
 
 @crash.recogniser("gradients.backward")
 def _raises_in_the_backward_pass(model: Model) -> Sign | None:
-    if place := model.overwrite_before_backward():
-        says = "cannot be trained: an operation in place overwrites a value that the backward pass needs."
-        return Sign(place, says, unless=("state-mutated",))
-    return None
+    return _sign(model.overwrite_before_backward(), "cannot be trained", unless=("state-mutated",))
 
 
 # These faults give wrong numbers at the usual sizes, and may raise at others. The crash then adds nothing.

@@ -16,10 +16,10 @@ from attnspec.observe.observation import Observation
 from attnspec.observe.sizes import observe_resizable
 from attnspec.observe.specimen import Recipe
 from attnspec.observe.stacks import observe_stack
-from attnspec.observe.stops import failed_run, unchecked_part
+from attnspec.observe.stops import stopped_subject, unchecked_part
 from attnspec.parts.attention import Attention
 from attnspec.parts.model import Resizable
-from attnspec.result import Component, Options
+from attnspec.result import Options
 from attnspec.rules import Unchecked
 from attnspec.subject import Part, Subject, joined
 from attnspec.trace.errors import describe, may_lack_an_argument
@@ -35,9 +35,7 @@ def observe(recipe: Recipe, assumed: str | None, options: Options) -> Subject:
         subject = Subject(components_of(observation.wiring, recipe.name))
         resizable = observe_resizable(observation)
     except Exception as error:
-        if run := failed_run(recipe, error):
-            return Subject([Component(recipe.name, "unknown", True, None, assumed)], [("run", run)])
-        return unchecked_part(recipe, assumed, error)
+        return stopped_subject(recipe, assumed, error)
     subject.components[0].assumed = None if recipe.partial else assumed
 
     for read in _readers(recipe, options):

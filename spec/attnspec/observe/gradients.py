@@ -19,6 +19,8 @@ def gradient_errors(run: Pass) -> dict[Place, float]:
 
     Detaching the maximum in a softmax moves it by nothing. Straight-through estimators are left out.
     """
+    if not any(node.tracked for node in run.graph.live if node.op != "input" and node.call.caller):
+        return {}  # all of it runs without gradients, so it is for inference
     untracked = (node for node in run.tape.nodes if node.real and not node.tracked)
     cuts = [node for node in untracked if any(parent.tracked for parent in node.parents) and run.output.follows(node)]
     estimators = straight_through(run.tape.nodes, set(cuts)) if cuts else []

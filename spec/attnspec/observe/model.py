@@ -6,11 +6,11 @@ import torch
 
 from attnspec.observe import gradients, parameters, state
 from attnspec.observe.observation import Observation, built
+from attnspec.observe.plain_runs import Step, backward_failure, confirmed
 from attnspec.observe.specimen import Rehearsal
 from attnspec.parts.model import SAME_SEED, Failure, Model, Run
 from attnspec.subject import Place
-from attnspec.trace.errors import describe, may_lack_an_argument
-from attnspec.trace.frames import raised_at
+from attnspec.trace.errors import may_lack_an_argument
 from attnspec.trace.remedies import Dropout
 from attnspec.trace.vocabulary import RANDOM
 
@@ -37,12 +37,17 @@ def observe_model(observation: Observation) -> Model:
         """A part that is taken out of a model may overwrite its input, which there is a temporary."""
         return {} if recipe.partial else state.input_writes(observation.record("masked"))
 
-    def overwrite_before_backward() -> Place | None:
+    def overwrite_before_backward() -> Failure | None:
         """A later call may have written to what the first one saved, so a failure is tried again on a new instance."""
         if gradients.backward_runs(training.results):
             return None
+        step = Step(specimen.sizes, padding=observation.padding, training=True, backward=True)
+        if not (witness := backward_failure(recipe, step)):
+            return None
         record = partial(built(recipe, specimen.sizes).record, recipe.call, "open", observation.padding, training=True)
-        return gradients.overwrite_before_backward(record)
+        place = gradients.overwrite_before_backward(record)
+        says = "an operation in place overwrites a value that the backward pass needs."
+        return Failure(place, says, witness) if place else None
 
     def dropout_in_later_training() -> dict[Place, float]:
         later = Rehearsal(specimen, recipe.call, training=True)
@@ -76,7 +81,10 @@ def _training_crash(observation: Observation) -> Failure | None:
     error, recipe = observation.training_error, observation.recipe
     if error is None or not recipe.trains or may_lack_an_argument(error):
         return None
-    return Failure(raised_at(error, recipe.name), describe(error))
+    sizes = observation.sizes
+    steps = Step(sizes, training=True), Step(sizes), Step(sizes, "masked", observation.padding, training=True)
+    crash = confirmed(recipe, error, *steps)
+    return crash.failure if crash else None
 
 
 def _rates(dropouts: list[Dropout]) -> dict[Place, float]:

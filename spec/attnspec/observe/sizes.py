@@ -5,13 +5,13 @@ from functools import cache
 from types import FunctionType
 
 from attnspec.observe.observation import Observation, Stopped, built
+from attnspec.observe.plain_runs import Step, confirmed
 from attnspec.observe.specimen import Pass, Rehearsal, Specimen
 from attnspec.paper.cases import Sizes
 from attnspec.parts.attention import Attention
 from attnspec.parts.model import Failure, Resizable
 from attnspec.subject import Place
-from attnspec.trace.errors import Mismatch, Unreadable, describe, is_obstacle, is_refusal
-from attnspec.trace.frames import raised_at
+from attnspec.trace.errors import Mismatch, Unreadable, is_obstacle, is_refusal
 from attnspec.trace.graph import on_source_side
 
 
@@ -20,12 +20,14 @@ class Resized:
 
     def __init__(self, usual: Observation) -> None:
         self.usual, self.recipe = usual, usual.recipe
-        self.error = cache(self._error)
+        self.error, self.failure = cache(self._error), cache(self._failure)
+
+    def _suits_usual_instance(self, sizes: Sizes) -> bool:
+        """It does unless the constructor reads a size that differs."""
+        return all(getattr(sizes, name) == getattr(self.usual.sizes, name) for name in self.usual.sizes_read)
 
     def _specimen(self, sizes: Sizes) -> Specimen:
-        """The usual instance, unless its constructor reads a size that differs."""
-        fits = all(getattr(sizes, name) == getattr(self.usual.sizes, name) for name in self.usual.sizes_read)
-        return self.usual.specimen.resized(sizes) if fits else built(self.recipe, sizes)
+        return self.usual.specimen.resized(sizes) if self._suits_usual_instance(sizes) else built(self.recipe, sizes)
 
     def _error(self, sizes: Sizes) -> Exception | None:
         try:
@@ -43,15 +45,18 @@ class Resized:
         error = self.error(sizes)
         return error is not None and not isinstance(error, Unreadable) and (is_refusal(error) or is_obstacle(error))
 
-    def failure(self, sizes: Sizes) -> Failure | None:
+    def _failure(self, sizes: Sizes) -> Failure | None:
         error = self.error(sizes)
         if isinstance(error, Mismatch):
             return Failure(error.place, str(error))
         if error is None or isinstance(error, Unreadable) or self.is_refused(sizes):
             return None
-        place = raised_at(error, self.recipe.name)
-        in_adapter = place.component == getattr(self.recipe.call, "__name__", None)
-        return Failure(Place(self.recipe.name) if in_adapter else place, describe(error))
+        earlier = [self.usual.sizes] if self._suits_usual_instance(sizes) else []  # that call may have left some state
+        steps = [Step(each, padding=self.usual.padding) for each in (*earlier, sizes)]
+        if not (crash := confirmed(self.recipe, error, *steps)):
+            return None
+        in_adapter = crash.failure.place.component == getattr(self.recipe.call, "__name__", None)
+        return replace(crash.failure, place=Place(self.recipe.name)) if in_adapter else crash.failure
 
     def _added_positions(self) -> list[int]:
         """How many more positions than its input has each attention gets, as queries and as keys."""

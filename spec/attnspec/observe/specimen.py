@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from copy import copy
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -70,6 +70,36 @@ def _set(holder: Any, name: str, value: object) -> Iterator[None]:
             put(holder, name, old)
 
 
+@contextmanager
+def overridden(settings: list[Setting], seed: int = 0) -> Iterator[None]:
+    """With these settings and this seed, and with gradients on."""
+    with ExitStack() as stack:
+        for setting in settings:
+            stack.enter_context(_set(*setting))
+        torch.default_generator.manual_seed(seed)
+        stack.enter_context(torch.enable_grad())
+        yield
+
+
+class Modes:
+    """Switches a component between training and evaluation, with the modules that it holds unregistered."""
+
+    def __init__(self, component: object) -> None:
+        unregistered = [member for owner, name, member in members(component) if name in vars(owner)]
+        self._roots = [module for module in (component, *unregistered) if isinstance(module, nn.Module)]
+        own = (m.train for root in self._roots for m in root.modules() if type(m).train is not nn.Module.train)
+        # A `train` that takes no `mode` is the user's training loop, and is never called.
+        self._can_call_train = all("mode" in inspect.signature(train).parameters for train in own)
+
+    def set(self, training: bool) -> None:
+        for root in self._roots:
+            if self._can_call_train:
+                root.train(training)
+            else:
+                for module in root.modules():
+                    module.training = training
+
+
 def _enliven(module: object) -> None:
     """At a small initialisation a wrong scale barely shows, and at gain 1 one norm looks like any other."""
     held = [member for _, _, member in members(module) if isinstance(member, Tensor)]
@@ -124,35 +154,15 @@ class Specimen:
         with self.building:
             return self.recipe.build(self.sizes)
 
-    @contextmanager
-    def conditions(self, seed: int = 0) -> Iterator[None]:
-        with ExitStack() as stack:
-            for setting in (*STAND_INS, *self.recipe.settings(self.sizes)):
-                stack.enter_context(_set(*setting))
-            torch.default_generator.manual_seed(seed)
-            stack.enter_context(torch.enable_grad())
-            yield
+    def conditions(self, seed: int = 0) -> AbstractContextManager[None]:
+        return overridden([*STAND_INS, *self.recipe.settings(self.sizes)], seed)
 
     def train(self, mode: bool) -> None:
-        """A method of that name that takes no `mode` is the user's training loop, and is never called."""
-        for root in self._roots:
-            if all("mode" in inspect.signature(module.train).parameters for module in self._overriding):
-                root.train(mode)
-            else:
-                for module in root.modules():
-                    module.training = mode
+        self._modes.set(mode)
 
     @cached_property
-    def _overriding(self) -> list[nn.Module]:
-        return [
-            module for root in self._roots for module in root.modules() if type(module).train is not nn.Module.train
-        ]
-
-    @cached_property
-    def _roots(self) -> list[nn.Module]:
-        """The module, and those that it holds unregistered, which its `train` does not reach."""
-        plain = [member for owner, name, member in members(self.module) if name in vars(owner)]
-        return [module for module in (self.module, *plain) if isinstance(module, nn.Module)]
+    def _modes(self) -> Modes:
+        return Modes(self.module)
 
     def resized(self, sizes: Sizes) -> "Specimen":
         """The same instance, to be called on inputs of other sizes."""

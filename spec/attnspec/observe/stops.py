@@ -5,6 +5,7 @@ from traceback import extract_tb
 
 from attnspec.observe.miscalls import MissingReturn, miscall_behind
 from attnspec.observe.observation import Stopped
+from attnspec.observe.plain_runs import Step, confirmed
 from attnspec.observe.specimen import Recipe
 from attnspec.parts.model import Failure, Run
 from attnspec.result import Component
@@ -16,17 +17,25 @@ from attnspec.trace.frames import raised_at
 _PACKAGE = Path(__file__).parents[1]
 
 
-def failed_run(recipe: Recipe, stop: Exception) -> Run | None:
-    """None unless the code is certainly to blame."""
+def stopped_subject(recipe: Recipe, assumed: str | None, stop: Exception) -> Subject:
+    """For a component whose first call did not end: a run to judge, if the code is certainly to blame."""
+
+    def with_run(run: Run) -> Subject:
+        return Subject([Component(recipe.name, "unknown", True, None, assumed)], [("run", run)])
+
     error = stop.error if isinstance(stop, Stopped) else stop
     if isinstance(error, MissingReturn):
-        return Run(error.place, returns_nothing_at=error.place)
+        return with_run(Run(error.place, returns_nothing_at=error.place))
     if isinstance(error, Mismatch):
-        return Run(error.place, misfit=Failure(error.place, str(error)))
+        return with_run(Run(error.place, misfit=Failure(error.place, str(error))))
     place = raised_at(error, recipe.name)
-    if isinstance(stop, Stopped) and recipe.certain and place.file and not is_obstacle(error):
-        return Run(place, crash=Failure(place, describe(error)), miscall=miscall_behind(error))
-    return None
+    if not (isinstance(stop, Stopped) and recipe.certain and place.file) or is_obstacle(error):
+        return unchecked_part(recipe, assumed, stop)
+    if crash := confirmed(recipe, error, Step(recipe.sizes, training=True), Step(recipe.sizes)):
+        views = dict.fromkeys(crash.views_before, False)
+        return with_run(Run(place, crash=crash.failure, miscall=miscall_behind(error), views=views))
+    ours = f"It cannot be watched. Only under attnspec, and not in plain torch, does it raise {reason(stop)}"
+    return unchecked_part(recipe, assumed, Unchecked(ours))
 
 
 def unchecked_part(recipe: Recipe, assumed: str | None, stop: Exception) -> Subject:

@@ -23,6 +23,7 @@ class Failure:
 
     place: Place
     text: str
+    witness: str | None = None  # for an exception: how plain torch was seen to raise it too
 
 
 @dataclass
@@ -82,7 +83,7 @@ class Model:
     weights: Callable[[], list[Weight]]
     members: Callable[[], list[Member]]  # without those that a path which was not taken may use
     gradient_errors: Callable[[], dict[Place, float]]  # for each line that leaves the autograd graph
-    overwrite_before_backward: Callable[[], Place | None]  # a write in place that stops the backward pass
+    overwrite_before_backward: Callable[[], Failure | None]  # a write in place that stops the backward pass
     input_writes: Callable[[], dict[str, Place]]  # the inputs that a call changes, and where
     repeats: Callable[[int], bool]  # whether a later call, under this seed, gives the first one's output
     later_call_moves: Callable[[], float]  # how far, under the first one's seed

@@ -38,6 +38,8 @@ def _attention(
     scores = query @ key.transpose(-2, -1) * (query.size(-1) ** -0.5 if scale is None else scale)
     if is_causal:
         scores = scores.masked_fill(~torch.ones(scores.shape[-2:], dtype=torch.bool).tril(), -torch.inf)
+    if attn_mask is not None and hasattr(attn_mask, "_materialize"):  # of torch.nn.attention.bias: it holds no numbers
+        attn_mask = attn_mask._materialize()
     if attn_mask is not None:
         scores = scores.masked_fill(~attn_mask, -torch.inf) if attn_mask.dtype == torch.bool else scores + attn_mask
     return torch.dropout(torch._safe_softmax(scores, -1), dropout_p, True) @ value

@@ -2,12 +2,14 @@
 
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 from torch._ops import HigherOrderOperator
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from attnspec.subject import Place
@@ -26,18 +28,14 @@ class Dropout:
     active: bool
 
 
-class Lenient(TorchFunctionMode):
-    """Runs CUDA code on the CPU, half precision in float32, and `view` as `reshape` where it would fail.
-
-    Dropout is noted and drops nothing, and a batch norm keeps its running statistics.
-    """
+class Portable(TorchFunctionMode):
+    """Runs code for a GPU on the CPU, half precision in float32, and `view` as `reshape` where it would fail."""
 
     def __init__(self, name: str) -> None:
         super().__init__()
         self.name, self.stack = name, Stack(name)
         self.devices: list[Place] = []
         self.views: list[Place] = []
-        self.dropouts: list[Dropout] = []
 
     def start(self, adapter: object) -> Self:
         """`adapter` is the function about to be called, which is no part of the user's model."""
@@ -46,18 +44,16 @@ class Lenient(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         op, kwargs = op_name(func), kwargs or {}
-        if isinstance(func, HigherOrderOperator):
-            raise Opaque(f"it calls `{op}` at {self.stack.here()[1].cited}, whose inside cannot be watched")
         if op in CASTS or "device" in kwargs or "dtype" in kwargs:
             func, args, kwargs = self._on_cpu_in_float32(func, args, kwargs)
-        if op == "batch_norm" and "momentum" in kwargs:
-            kwargs = kwargs | {"momentum": 0.0}
-        if op == "dropout":
-            return self._dropout(func, args, kwargs)
         if op == "view":
             return self._view(func, (*args, *kwargs.values()))
-        if steps := steps_of(op, func):
-            return self._in_steps(op, func, steps, args, kwargs)
+        if op == "scaled_dot_product_attention":
+            with _kernels_for_the_cpu():
+                return self._dispatch(op, func, args, kwargs)
+        return self._dispatch(op, func, args, kwargs)
+
+    def _dispatch(self, op: str, func: Any, args: Any, kwargs: Any) -> Any:
         return self.run(op, func, args, kwargs)
 
     def run(self, op: str, func: Any, args: Any, kwargs: Any) -> Any:
@@ -85,6 +81,32 @@ class Lenient(TorchFunctionMode):
             return str(argument).replace(".cuda", "").replace("Half", "Float") if names_a_type else "cpu"
         return argument
 
+    def _view(self, func: Any, args: Any) -> Any:
+        """Only the layout in memory is at fault if `view` fails and `reshape` does not."""
+        if not args[0].is_contiguous() and _fails(func, args) and not _fails(Tensor.reshape, args):
+            self.views.append(self.stack.here()[1])
+            func = Tensor.reshape
+        return self.run("view", func, args, {})
+
+
+class Lenient(Portable):
+    """Also does composite operations step by step. Dropout drops nothing, and a batch norm keeps its statistics."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self.dropouts: list[Dropout] = []
+
+    def _dispatch(self, op: str, func: Any, args: Any, kwargs: Any) -> Any:
+        if isinstance(func, HigherOrderOperator):
+            raise Opaque(f"it calls `{op}` at {self.stack.here()[1].cited}, whose inside cannot be watched")
+        if op == "batch_norm" and "momentum" in kwargs:
+            kwargs = kwargs | {"momentum": 0.0}
+        if op == "dropout":
+            return self._dropout(func, args, kwargs)
+        if steps := steps_of(op, func):
+            return self._in_steps(op, func, steps, args, kwargs)
+        return self.run(op, func, args, kwargs)
+
     def _dropout(self, func: Any, args: Any, kwargs: Any) -> Any:
         given = dict(zip(("input", "p", "training"), args, strict=False)) | kwargs
         if not isinstance(given["input"], Tensor):
@@ -95,13 +117,6 @@ class Lenient(TorchFunctionMode):
             return self.run("dropout", Tensor.mul_, (given["input"], 1), {})  # autograd must see the write
         return self.run("dropout", torch.clone, (given["input"],), {})
 
-    def _view(self, func: Any, args: Any) -> Any:
-        """Only the layout in memory is at fault if `view` fails and `reshape` does not."""
-        if not args[0].is_contiguous() and _fails(func, args) and not _fails(Tensor.reshape, args):
-            self.views.append(self.stack.here()[1])
-            func = Tensor.reshape
-        return self.run("view", func, args, {})
-
     def _in_steps(self, op: str, func: Any, steps: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if op != "scaled_dot_product_attention":
             with self:
@@ -110,6 +125,13 @@ class Lenient(TorchFunctionMode):
             real = func(*args, **kwargs)
         with self:
             return real.copy_(steps(*args, **kwargs))
+
+
+def _kernels_for_the_cpu() -> AbstractContextManager[object]:
+    """For code that has switched off the one back end that takes any input."""
+    if torch.backends.cuda.math_sdp_enabled():
+        return nullcontext()
+    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH])
 
 
 def _fails(func: Any, args: Any) -> bool:

@@ -25,6 +25,12 @@ def _load_if_any(module: nn.Module, state_dict: Any, *args: Any, **kwargs: Any) 
     return None if isinstance(state_dict, _NoWeights) else _load_state_dict(module, state_dict, *args, **kwargs)
 
 
+def _enter_without_gradients(mode: Any) -> None:
+    """In place of inference mode, whose tensors do not count the writes to them."""
+    mode.had_gradients = torch.is_grad_enabled()
+    torch.set_grad_enabled(mode.had_gradients and not mode.mode)
+
+
 def _uncompiled(model: Any = None, **_: object) -> Any:
     return _uncompiled if model is None else model
 
@@ -37,6 +43,8 @@ STAND_INS = [
     (torch, "compile", _uncompiled),
     (torch.autocast, "__enter__", lambda self: self),
     (torch.autocast, "__exit__", lambda *_: None),
+    (torch.inference_mode, "__enter__", _enter_without_gradients),
+    (torch.inference_mode, "__exit__", lambda mode, *_: torch._C._set_grad_enabled(mode.had_gradients)),
     (torch, "load", _load_if_named),
     (nn.Module, "load_state_dict", _load_if_any),
 ]

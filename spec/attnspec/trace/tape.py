@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from attnspec.paper.cases import TOKENS, VECTORS
 from attnspec.subject import Place
-from attnspec.trace.errors import Unreadable, describe
+from attnspec.trace.errors import Opaque, Unreadable, describe
 from attnspec.trace.frames import Call
 from attnspec.trace.remedies import Lenient
 from attnspec.trace.vocabulary import MOVES, ORDERINGS, PICKS, einsum_name, spelling
@@ -252,7 +252,10 @@ class Tape(Lenient):
         """An error in the recorder must not be taken for one in the user's code."""
         if isinstance(error, RecursionError):  # the user's code used up the stack
             return error
-        return Unreadable(f"attnspec's recorder failed at {self.stack.here()[1].cited} ({describe(error)})")
+        where = self.stack.here()[1].cited
+        if torch._C._are_functorch_transforms_active():
+            return Opaque(f"it runs under `vmap` or the like at {where}, whose inside cannot be watched")
+        return Unreadable(f"attnspec's recorder failed at {where} ({describe(error)})")
 
     def _trace(self, op: str, args: Any, kwargs: Any) -> _Traced:
         operands: list[Node] = []

@@ -1,0 +1,78 @@
+"""Whether code uses a model to predict the next token. If so it must be causal, whatever it is called."""
+
+import ast
+from collections.abc import Iterator
+
+from attnspec.bind.catalogue import Definition
+from attnspec.bind.usage import label
+from attnspec.observe.specimen import Pass
+
+_PICKS = {"multinomial", "argmax"}
+_JOINS = {"cat", "concat", "concatenate"}
+
+
+def predicts_next_token(model: Definition, run: Pass) -> bool:
+    """It generates from its own output; or it scores every word, and its project generates or shifts labels."""
+    if any(_runs_self(loop) for tree in model.trees for loop in _generating_loops(tree)):
+        return True
+    if not _scores_words(run):
+        return False
+    code: list[ast.AST] = [*model.trees, *_files_that_build(model)]
+    return any(any(_generating_loops(tree)) or _shifts_by_one(tree) for tree in code)
+
+
+def _called(tree: ast.AST) -> set[str]:
+    return {label(node.func) for node in ast.walk(tree) if isinstance(node, ast.Call)}
+
+
+def _generating_loops(tree: ast.AST) -> Iterator[ast.AST]:
+    """Those that pick a token and join it to a sequence."""
+    loops = (node for node in ast.walk(tree) if isinstance(node, ast.For | ast.While))
+    return (loop for loop in loops if _called(loop) & _PICKS and _is_growing(loop))
+
+
+def _is_growing(loop: ast.AST) -> bool:
+    """Whether a variable is joined to something and stored under its own name, as in `x = cat([x, new])`."""
+    for node in ast.walk(loop):
+        match node:
+            case ast.Assign([target], ast.Call(join, [ast.List(items) | ast.Tuple(items), *_])) if items:
+                if label(join) in _JOINS and ast.unparse(target) in ast.unparse(items[0]):
+                    return True
+    return False
+
+
+def _runs_self(loop: ast.AST) -> bool:
+    return bool(_called(loop) & {"self", "forward"})
+
+
+def _scores_words(run: Pass) -> bool:
+    """Whether it returns, for each position, a score for each row of its table of tokens."""
+    tables = (parent for lookup in run.tape.lookups for parent in lookup.constants if parent.real)
+    words = {table.shape[0] for table in tables if len(table.shape) == 2}
+    positions = run.inputs["tokens"].size
+    return any(result.value.numel() == positions * count for result in run.results for count in words)
+
+
+def _files_that_build(model: Definition) -> list[ast.Module]:
+    """None of them if the project has another model of tokens, which their loops and labels may be for."""
+    neighbours = model.catalogue.program.neighbours
+    if not neighbours:
+        return []
+    parts = {part.name for part in model.reach}
+    classes = (n for source in neighbours.sources() for n in ast.walk(source.tree) if isinstance(n, ast.ClassDef))
+    others = (other for other in classes if other.name not in parts)
+    if any(_called(other) & {"Embedding", model.name} for other in others):
+        return []
+    return [source.tree for source in neighbours.sources(mentioning=model.name)]
+
+
+def _shifts_by_one(tree: ast.AST) -> bool:
+    """Whether it takes two slices of one value, the second a step later: `[:-1]` and `[1:]`, or from i and i + 1."""
+    operands = {id(n) for op in ast.walk(tree) if isinstance(op, ast.BinOp | ast.Compare) for n in ast.walk(op)}
+    starts: set[tuple[str, str]] = set()
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Subscript) and id(node) not in operands:  # a difference of neighbours is no label
+            last = node.slice.elts[-1] if isinstance(node.slice, ast.Tuple) and node.slice.elts else node.slice
+            if isinstance(last, ast.Slice) and not last.step:
+                starts.add((ast.unparse(node.value), ast.unparse(last.lower or last)))
+    return any((value, "1" if start == ":-1" else f"{start} + 1") in starts for value, start in starts)

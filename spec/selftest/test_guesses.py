@@ -1,0 +1,32 @@
+"""What binding and the plain run establish, where one finding is not all that there is to see."""
+
+from planted import reported
+from test_kinds_of_code import rewritten
+
+TAKES_MASKS = [
+    ["def forward(self, src, tgt):", "def forward(self, src, tgt, src_mask=None, tgt_mask=None):"],
+    ["        src_mask = (src != self.pad_id)[:, None, None, :]\n", ""],
+    ["        tgt_mask = torch.ones(tgt.size(1), tgt.size(1), dtype=torch.bool, device=tgt.device).tril()\n", ""],
+]
+
+
+def checked(folder, *edits, **more):
+    return rewritten({"program": "translator", "edits": edits, **more}, folder)
+
+
+def test_a_crash_is_witnessed_by_plain_torch_and_says_what_it_hides(tmp_path):
+    result = checked(tmp_path, ["weights @ v", "weights @ undefined"], only="Attention")
+    (crash,) = (finding for finding in result.findings if finding.level == "fault")
+    assert "in plain torch, it raises NameError" in crash.witness.experiment
+    assert "out of reach" in crash.message
+
+
+def test_a_crash_behind_a_view_is_reported_with_it(tmp_path):
+    merge = "self.w_o(heads.transpose(1, 2).view(*x.shape)) + undefined"
+    result = checked(tmp_path, ["self.w_o(heads.transpose(1, 2).flatten(2))", merge], only="Attention")
+    assert reported(result, "fault") == ["crash", "view-after-transpose"]
+
+
+def test_masks_go_to_the_sequences_that_they_are_named_for(tmp_path):
+    swap = ["layer(y, memory, src_mask, tgt_mask)", "layer(y, memory, tgt_mask, src_mask)"]
+    assert "cross-attention-mask" in reported(checked(tmp_path, *TAKES_MASKS, swap), "fault")
