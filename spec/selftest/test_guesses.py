@@ -1,5 +1,7 @@
 """What binding and the plain run establish, where one finding is not all that there is to see."""
 
+import pytest
+
 from planted import reported
 from test_kinds_of_code import rewritten
 
@@ -30,3 +32,17 @@ def test_a_crash_behind_a_view_is_reported_with_it(tmp_path):
 def test_masks_go_to_the_sequences_that_they_are_named_for(tmp_path):
     swap = ["layer(y, memory, src_mask, tgt_mask)", "layer(y, memory, tgt_mask, src_mask)"]
     assert "cross-attention-mask" in reported(checked(tmp_path, *TAKES_MASKS, swap), "fault")
+
+
+@pytest.mark.parametrize(("axes", "faults"), [("[:, None, None]", []), ("[:, None]", ["crash"])])
+def test_a_mask_has_the_axes_that_the_project_gives_it(axes, faults, tmp_path):
+    script = f"""
+def padding_mask(tokens):
+    return (tokens != 1){axes}
+
+
+def step(model, src, tgt, tgt_mask):
+    src_mask = padding_mask(src)
+    return model(src, tgt, src_mask, tgt_mask)
+"""
+    assert reported(checked(tmp_path, *TAKES_MASKS, append=script), "fault") == faults

@@ -139,12 +139,19 @@ class Flags:
             return
         is_crash = is_inherent(self.search, trial, self.definition.catalogue)
         if is_crash is None and trial.run and type(error) in (RuntimeError, IndexError, UnboundLocalError):
-            is_crash = not looked_for_an_input(self.definition, lines)
+            is_crash = not looked_for_an_input(self.definition, lines) and not self._has_doubtful_mask()
         if is_crash and not may_lack_an_argument(error) and raised_at(error, "").file:
             self.ledger.reported.append(Binding(turn.guess, options={"certain": True, "flag": turn.text}))
         else:
             why = str(error) if isinstance(error, Unreadable) else f"it raised {describe(error).rstrip('.')}"
             self.ledger.notes.append(f"With {turn.text}, {turn.guess.name} was not checked: {why}.")
+
+    def _has_doubtful_mask(self) -> bool:
+        """Whether a mask is passed for a parameter that is not named as one, and that the flag may put to use."""
+        plan = self.usual.plan
+        assert plan
+        given = (argument for argument in (*plan.masks, *plan.spare) if plan.values[argument] not in (None, "None"))
+        return any(not names.is_a_mask(argument.name) for argument in given)
 
     def _report(self, binding: Binding, turn: Turn) -> None:
         options = binding.options | {"flag": turn.text, "partial": self.usual.options.get("partial", False)}

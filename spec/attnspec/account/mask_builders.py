@@ -12,6 +12,7 @@ from attnspec.account import candidates
 from attnspec.account.arguments import argument_lists
 from attnspec.account.ledger import Ledger
 from attnspec.account.mentions import MASKED_FILLS, called, named, nodes_of
+from attnspec.account.passed_masks import as_the_project_calls
 from attnspec.bind.binding import Binding, Unbound
 from attnspec.bind.catalogue import Catalogue, Definition
 from attnspec.bind.failures import ADAPTER, stopped_by
@@ -49,6 +50,9 @@ def bind_mask_builders(asked: list[Definition], ledger: Ledger, scope: dict[str,
         for binding in builder.bindings(next(iter(polarities)) if is_handed_on else None):
             ledger.reported.append(binding)
             ledger.add_checked_lines(builder.bench.tour(binding.guess).lines)
+    shapes = {(b.function.__name__, number): shape for b in builders for number, shape in b.shapes.items()}
+    if shapes and (neighbours := ledger.catalogue.program.neighbours):
+        ledger.reported += filter(None, (as_the_project_calls(model, shapes, neighbours) for model in models))
     for builder in {each.function: each for each in builders}.values():  # one that failed may have run inside another
         is_owed = builder.function.__code__ not in ledger.fully_checked and candidates.must_be_checked(builder.function)
         if is_owed and (unbound := builder.failure()):
@@ -62,6 +66,7 @@ class _Builder:
     callee: str
     bench: Bench
     trials: list[Trial] = field(default_factory=list)
+    shapes: dict[int, tuple[int, ...]] = field(default_factory=dict)  # of the masks that it returns, by their places
 
     def _attempt(self, expression: str, padding: int | None = None) -> Trial:
         guess = replace(self.guess, body=(f"return {expression}",))
@@ -82,6 +87,7 @@ class _Builder:
             returns_several = self._attempt(f"{call}.shape").error
             items = [f"{call}[{number}]" for number in range(4)] if returns_several else [call]
             if found := [binding for item in items if (binding := self._binding(item, padding, true_keeps))]:
+                self.shapes = {number: result.shape for number, result in enumerate(trial.run.results)}
                 return found
         return []
 

@@ -20,7 +20,7 @@ _TRANSPOSED = {
 _TOKENS: dict[int, list[tuple[str, ...]]] = {
     1: [("tokens",)],
     2: [("source", "tokens"), ("tokens", "memory"), ("tokens", "tokens")],
-    3: [("tokens", "source", "memory"), ("source", "tokens", "tokens")],
+    3: [("tokens", "source", "memory"), ("source", "tokens", "tokens"), ("source", "source", "tokens")],
 }
 _VECTORS: dict[int, list[tuple[str, ...]]] = {
     1: [("x",)],

@@ -134,7 +134,10 @@ class _Variations:
         attempt = self.search.attempts_of(usual.guess, usual.run.padding() if usual.run else {})
         trying = MaskSearch(usual, attempt, usual.is_one_attention)
         without = self.plan.given(argument, "None")
+        others = {form.content for other, form in self.masks.forms.items() if other != argument}
         for form, fit in trying.fits(without, argument, trying.masked_grids(without)):
+            if form.content in others - {self.masks.forms[argument].content}:
+                continue  # the other mask would hide those cells whatever this one does
             if fit is not Fit.RAISES and form.text != self.masks.forms[argument].text:
                 masks = replace(self.masks, forms=dict(self.masks.forms))
                 masks.take(argument, form)

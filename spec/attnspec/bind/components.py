@@ -10,7 +10,7 @@ from attnspec.bind.calls import Plan, plans
 from attnspec.bind.catalogue import Definition
 from attnspec.bind.crashes import is_inherent
 from attnspec.bind.failed_steps import operands, users_step
-from attnspec.bind.lengths import longest
+from attnspec.bind.lengths import has_ambiguous_axes, lengthened, longest
 from attnspec.bind.mask_forms import likeliest_form
 from attnspec.bind.masks import Masks, MaskSearch
 from attnspec.bind.named_masks import as_named
@@ -24,8 +24,6 @@ from attnspec.observe.scores import Scores
 from attnspec.paper.cases import SOURCE_SIDE
 from attnspec.trace.errors import is_refusal
 from attnspec.trace.source import functions_of
-
-_LONGER = {"L": 17, "S": 19}  # halved or quartered, they are still not the batch size
 
 
 @dataclass
@@ -60,17 +58,10 @@ def bindings(search: Search, found: Found, definition: Definition) -> Iterator[B
 
 
 def _at_telling_lengths(search: Search, found: Found) -> Found:
-    """Code that shortens its input may end at a length that is the batch size, and then the axes cannot be told."""
-
-    def is_ambiguous(trial: Trial) -> bool:
-        return any(trial.guess.sizes.B in (site.L, site.S) for site in trial.sites or ())
-
-    guess = found.trial.guess
-    if not found.plan or guess.sizes.B == 1 or not is_ambiguous(found.trial):
+    if not found.plan or not has_ambiguous_axes(found.trial):
         return found
-    longer = guess.resized(**_LONGER)
-    trial = search.attempt(longer.resized(S=longer.sizes.L) if guess.sizes.L == guess.sizes.S else longer, found.plan)
-    return replace(found, trial=trial) if trial.sites and not is_ambiguous(trial) else found
+    trial = search.attempt(lengthened(found.trial.guess), found.plan)
+    return replace(found, trial=trial) if trial.sites and not has_ambiguous_axes(trial) else found
 
 
 def trains_without_masks(bench: Bench, binding: Binding) -> bool:

@@ -9,7 +9,7 @@ from attnspec.bind import names
 from attnspec.bind.failed_steps import numbers_in
 from attnspec.bind.search import Search
 from attnspec.bind.slots import Picks
-from attnspec.bind.trials import Guess
+from attnspec.bind.trials import Guess, Trial
 from attnspec.observe.members import members
 from attnspec.paper.cases import Sizes
 from attnspec.trace.errors import is_refusal
@@ -25,6 +25,8 @@ _LONGEST_LIMIT = 512
 def lengths(search: Search, guess: Guess, built: object) -> Iterator[Guess]:
     """The usual lengths and batch size; then those that the code may have fixed."""
     yield guess
+    if search.best and search.best.trial.rank.ran and has_ambiguous_axes(search.best.trial):
+        yield lengthened(guess)
     settings = tuple(dict.fromkeys([*guess.settings, *search.globals.lengths]))
     if "s.max_len" in f"{guess.build}{settings}":
         yield (full := at_its_limit(replace(guess, settings=settings)))
@@ -36,6 +38,18 @@ def lengths(search: Search, guess: Guess, built: object) -> Iterator[Guess]:
     error = search.best and search.best.trial.error
     if error and (is_refusal(error) or names.says_cache(text_at(raised_at(error, "")))):
         yield guess.resized(B=1)  # after any other error, a batch of one would hide a fault
+
+
+def has_ambiguous_axes(trial: Trial) -> bool:
+    """Code that shortens its input may end at a length that is the batch size, and then the two cannot be told."""
+    sizes = trial.guess.sizes
+    shapes = (node.shape for node in trial.run.graph.live) if trial.run and sizes.B > 1 else ()
+    return (sizes.B, sizes.B, sizes.d_model) in shapes
+
+
+def lengthened(guess: Guess) -> Guess:
+    """Halved or quartered, these lengths are still not the batch size."""
+    return guess.resized(L=17, S=17 if guess.sizes.L == guess.sizes.S else 19)
 
 
 def at_its_limit(guess: Guess) -> Guess:

@@ -113,6 +113,9 @@ def _find_bottom(wiring: Wiring, entry: Node) -> Bottom | None:
     joined = next((node for node in sums if node.op == "cat" and graph.axes(node)), None)
     if joined and _adds_class_token(graph, joined, start):
         start = joined
+    steps = graph.between([last_sum], [end])
+    if tokens.op == "input" and any(node.op == "stack" and len(node.live_parents) > 1 for node in steps):
+        end = last_sum  # several series are interleaved once each has its positions
     if not graph.axes(start) or not graph.axes(end) or graph.sequence(start).shape != graph.sequence(end).shape:
         raise Unreadable(f"the embeddings at {end.place.cited} are not laid out as the tokens are")
     return Bottom(graph, tokens, sums, start, end)
