@@ -30,6 +30,7 @@ class TorchComponent(Offer):
     recipe: Recipe
     assumed: str | None = None  # how it is built and called, if that was worked out and not given
     padding: int | None = None  # the padding id of a mask builder; None for anything else
+    read_at: str | None = None  # where an attention applies what a mask builder makes
 
     def lines(self) -> Lines:
         """Those that building and calling it runs."""
@@ -40,7 +41,7 @@ class TorchComponent(Offer):
 
     def subject(self, options: Options) -> Subject:
         if self.padding is not None:
-            return observe_builder(self.recipe, self.padding, self.assumed)
+            return observe_builder(self.recipe, self.padding, self.assumed, self.read_at)
         subject = observe(self.recipe, self.assumed, options)
         return _flagged(subject, self.recipe.flag) if self.recipe.flag else subject
 
@@ -131,6 +132,8 @@ def component(
     return offer
 
 
-def mask_builder(build: Callable[[Sizes], Any], *, padding: int = 0, **more: Any) -> Callable[[Call], TorchComponent]:
+def mask_builder(
+    build: Callable[[Sizes], Any], *, padding: int = 0, read_at: str | None = None, **more: Any
+) -> Callable[[Call], TorchComponent]:
     """As `component`, for a function of `tokens` whose result is true where a query may see a key."""
-    return lambda call: TorchComponent(component(build, **more)(call).recipe, padding=padding)
+    return lambda call: TorchComponent(component(build, **more)(call).recipe, padding=padding, read_at=read_at)

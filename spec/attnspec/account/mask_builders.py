@@ -19,6 +19,7 @@ from attnspec.bind.failures import ADAPTER, stopped_by
 from attnspec.bind.global_values import global_values
 from attnspec.bind.trials import Bench, Guess, Trial
 from attnspec.observe.builders import read_builder
+from attnspec.observe.scores import Scores
 from attnspec.paper.cases import Sizes
 from attnspec.paper.masks import is_causal_or_padding, other_triangle
 from attnspec.paper.oracle import Array
@@ -48,6 +49,8 @@ def bind_mask_builders(asked: list[Definition], ledger: Ledger, scope: dict[str,
     for builder in builders:
         is_handed_on = len(polarities) == 1 and not _may_be_inverted(builder.function.__name__, ledger.catalogue)
         for binding in builder.bindings(next(iter(polarities)) if is_handed_on else None):
+            if binding.guess in builder.inverted:
+                binding.options["read_at"] = _mask_applied_at(models, builder.bench)
             ledger.reported.append(binding)
             ledger.add_checked_lines(builder.bench.tour(binding.guess).lines)
     shapes = {(b.function.__name__, number): shape for b in builders for number, shape in b.shapes.items()}
@@ -59,6 +62,15 @@ def bind_mask_builders(asked: list[Definition], ledger: Ledger, scope: dict[str,
             ledger.reported.append(unbound)
 
 
+def _mask_applied_at(models: list[Binding], bench: Bench) -> str | None:
+    """The other line that could be mended, when a builder and an attention disagree on what True means."""
+    for model in (model for model in models if model.keeps):
+        for site in bench.attempt(model.guess, "masked", {}).sites or ():
+            if maskings := Scores(site).maskings:
+                return maskings[-1].place.cited
+    return None
+
+
 @dataclass
 class _Builder:
     function: FunctionType
@@ -67,6 +79,7 @@ class _Builder:
     bench: Bench
     trials: list[Trial] = field(default_factory=list)
     shapes: dict[int, tuple[int, ...]] = field(default_factory=dict)  # of the masks that it returns, by their places
+    inverted: list[Guess] = field(default_factory=list)  # the calls whose mask has the wrong polarity
 
     def _attempt(self, expression: str, padding: int | None = None) -> Trial:
         guess = replace(self.guess, body=(f"return {expression}",))
@@ -101,8 +114,10 @@ class _Builder:
         if not trial or not trial.run or trial.error:
             return None
         mask = read_builder(trial.run)
-        is_known = any(is_causal_or_padding(grid, mask.keep) for grid in (mask.allows, ~mask.allows))
-        if is_known or other_triangle(mask.allows[0]):
+        is_right, is_inverted = (is_causal_or_padding(grid, mask.keep) for grid in (mask.allows, ~mask.allows))
+        if is_inverted:
+            self.inverted.append(trial.guess)
+        if is_right or is_inverted or other_triangle(mask.allows[0]):
             return Binding(trial.guess, "mask_builder", {"padding": padding})
         return None
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from attnspec.causes.cause import ANY_FAULT, Cause, Sign
-from attnspec.causes.grids import TRIANGLE_CLAUSES, Breach, builder_sign, pictured, wrong_triangle
+from attnspec.causes.grids import TRIANGLE_CLAUSES, Breach, builder_sign, mask_sign, wrong_triangle
 from attnspec.causes.kernels import ON_OUTPUTS, kernel_leak
 from attnspec.paper import oracle
 from attnspec.paper.masks import other_triangle
@@ -21,8 +21,7 @@ if TYPE_CHECKING:
 
 def _open_future(attention: Attention, says: str, unless: tuple[str, ...] = ()) -> Sign:
     masking = attention.masking("masked")
-    picture = pictured(oracle.causal(attention.sizes.S), masking.sees)
-    return Sign(masking.places.lost("causal").place, says, picture, unless)
+    return mask_sign(masking, oracle.causal(attention.sizes.S), masking.places.lost("causal").place, says, unless)
 
 
 causal_only_in_training = Cause(
@@ -86,7 +85,7 @@ def _sees_the_future_in_training(attention: Attention) -> Iterator[Sign]:
     usual, training = attention.masking("masked"), attention.masking_in_training()
     if training and (training.sees & ~usual.sees)[0].any():
         place = training.places.lost("causal").place
-        yield Sign(place, "sees the future in training mode alone.", pictured(usual.sees, training.sees))
+        yield mask_sign(training, usual.sees, place, "sees the future in training mode alone.")
 
 
 @causal_missing.recogniser("mask.builder")
@@ -123,7 +122,7 @@ def _sees_some_of_the_future(attention: Attention) -> Iterator[Sign]:
     # A wrong triangle, or a mask that is disobeyed, is reported by the clause that it breaks.
     is_own_pattern = (sees == attention.own_mask[0]).all() and not other_triangle(sees)
     says = f"lets position i see position i+{ahead}."
-    yield Sign(masking.places.built(), says, pictured(np.tril(sees), sees), () if is_own_pattern else ANY_FAULT)
+    yield mask_sign(masking, np.tril(masking.sees), masking.places.built(), says, () if is_own_pattern else ANY_FAULT)
 
 
 causal_sees_future.deviation("causal", "lets a position see the next one", causal=lambda n: np.tri(n, k=1, dtype=bool))

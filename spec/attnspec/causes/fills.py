@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from attnspec.causes.attention_witnesses import changing_keys
 from attnspec.causes.cause import ANY_FAULT, Cause, Sign
 from attnspec.causes.general import unexplained
 from attnspec.causes.grids import pictured
@@ -28,7 +29,7 @@ def _hidden_score(masking: Masking) -> float:
 
 def _leak(masking: Masking, place: Place, says: str, unless: tuple[str, ...] = ()) -> Sign:
     weighted = masking.sees | (np.abs(masking.weights) > NO_WEIGHT)
-    return Sign(place, says, pictured(masking.sees, weighted), unless)
+    return Sign(place, says, pictured(masking.sees, weighted), unless, changing_keys(masking, masking.sees))
 
 
 mask_after_softmax = Cause(

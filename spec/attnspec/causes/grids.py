@@ -5,11 +5,12 @@ from functools import cached_property
 
 import numpy as np
 
+from attnspec.causes.attention_witnesses import changing_keys
 from attnspec.causes.cause import ANY_FAULT, Sign
 from attnspec.paper.masks import other_triangle
 from attnspec.paper.oracle import Array, causal
 from attnspec.parts.attention import Attention
-from attnspec.parts.masks import Loss, MaskBuilder
+from attnspec.parts.masks import Loss, MaskBuilder, Masking
 from attnspec.result import Picture
 from attnspec.subject import Place
 
@@ -24,12 +25,17 @@ def pictured(expected: Array, observed: Array) -> Picture:
     return Picture("who sees whom", "mask", *grids)
 
 
+def mask_sign(masking: Masking, may_see: Array, place: Place, says: str, unless: tuple[str, ...] = ()) -> Sign:
+    """For an attention that sees other keys than it may."""
+    return Sign(place, says, pictured(may_see, masking.sees), unless, changing_keys(masking, may_see))
+
+
 def own_mask_sign(attention: Attention, place: Place, says: str) -> Sign:
     """For what an attention hides when its caller hides nothing."""
     sees = attention.own_mask
     should_see_all = attention.reads_source or (attention.role == "alone" and not sees.any())
     expected = np.ones_like(sees) if should_see_all else np.tril(np.ones_like(sees))
-    return Sign(place, says, pictured(expected, sees))
+    return mask_sign(attention.masking("open"), expected, place, says)
 
 
 def builder_sign(builder: MaskBuilder, says: str) -> Sign:
@@ -55,7 +61,7 @@ class Breach:
         return self.masking.places.lost("causal" if self.shows_future and self.attention.role != "alone" else "padding")
 
     def sign(self, place: Place, says: str, unless: tuple[str, ...] = ()) -> Sign:
-        return Sign(place, says, pictured(self.expected, self.masking.sees), unless)
+        return mask_sign(self.masking, self.expected, place, says, unless)
 
 
 def wrong_triangle(part: Attention | MaskBuilder, kind: str, says: str) -> Iterator[Sign]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from attnspec.causes.attention_witnesses import in_another_order
 from attnspec.causes.cause import Cause, Sign
 from attnspec.causes.general import unexplained
 from attnspec.paper.oracle import Array, Steps
@@ -33,7 +34,12 @@ def _attends_across_samples(attention: Attention) -> Iterator[Sign]:
     samples, positions = attention.projections[1].positions[0, 0, 0].T
     if len(samples) > 1 and samples.tolist() == list(range(attention.sizes.B)) and len(set(positions)) == 1:
         says = "attends across the samples of the batch: a query's keys are the same position of every sample."
-        yield Sign(attention.places.layout, says)
+        places = attention.places
+        if places.data.file and places.data != places.layout:
+            says += f" Its input, from {places.data.cited}, has the batch on the other axis."
+        if (built := places.built()) not in (places.layout, places.product):
+            says += f" It is built at {built.cited}."
+        yield Sign(places.layout, says, experiment=in_another_order(attention))
 
 
 heads_split = Cause(
@@ -57,7 +63,8 @@ def _scrambles_rows(attention: Attention) -> Iterator[Sign]:
     if positions == list(range(len(rows))):
         measured = f"a head's {wrong.name} is another's in places"
     first = next(p for p in attention.projections if not p.is_split)
-    yield Sign(first.places.split, f"mixes positions with heads when it splits: {measured}.")
+    says = f"mixes positions with heads when it splits: {measured}."
+    yield Sign(first.places.split, says, experiment=in_another_order(attention))
 
 
 heads_split.deviation(
@@ -134,7 +141,7 @@ heads_merge = Cause(
 @heads_merge.recogniser("heads.concat")
 def _scrambles_the_output(attention: Attention) -> Iterator[Sign]:
     says = "mixes positions with heads when it joins them: an output position is not made of its own heads, in order."
-    yield Sign(attention.places.merge, says)
+    yield Sign(attention.places.merge, says, experiment=in_another_order(attention))
 
 
 heads_merge.deviation(

@@ -1,19 +1,20 @@
 """Causes in which mask an attention has, and in whether it obeys it."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from attnspec.causes.cause import Cause, Sign
 from attnspec.causes.general import unexplained
-from attnspec.causes.grids import Breach, builder_sign, own_mask_sign, pictured, wrong_triangle
+from attnspec.causes.grids import Breach, builder_sign, mask_sign, own_mask_sign, wrong_triangle
 from attnspec.causes.kernels import ON_OUTPUTS, kernel_leak
 from attnspec.paper import oracle
 from attnspec.paper.masks import is_borrowed, is_causal_or_padding, other_triangle
 from attnspec.paper.oracle import Array
 from attnspec.parts.attention import Attention
-from attnspec.parts.masks import MaskBuilder
+from attnspec.parts.masks import MaskBuilder, Masking
 from attnspec.subject import Place
 
 if TYPE_CHECKING:
@@ -75,8 +76,8 @@ def _drops_a_given_mask(attention: Attention) -> Iterator[Sign]:
 def _drops_its_causal_mask(attention: Attention) -> Iterator[Sign]:
     masking = attention.masking("masked")
     if masking.sees[0].all() and (loss := masking.places.lost("causal")).inside:
-        picture = pictured(oracle.causal(attention.sizes.S), masking.sees)
-        yield Sign(loss.place, "has a causal mask that does not reach its softmax.", picture)
+        says = "has a causal mask that does not reach its softmax."
+        yield mask_sign(masking, oracle.causal(attention.sizes.S), loss.place, says)
 
 
 mask_ignored.deviation("attention", "attends to the keys that the mask hides", hide=lambda scores, mask: scores)
@@ -101,10 +102,18 @@ mask_inverted = Cause(
 INVERTED = "hides what it should show and shows what it should hide."
 
 
+def _inverted(masking: Masking) -> str:
+    """Either the line that builds the mask or the one that applies it may be mended, so both are cited."""
+    built, applied = masking.places.built(), masking.places.applied
+    if (built.file, built.line) == (applied.file, applied.line):
+        return INVERTED
+    return f"{INVERTED} The mask is built at {built.cited}, and applied at {applied.cited}."
+
+
 @mask_inverted.recogniser("mask.built-in", "mask.whole-source")
 def _has_an_inverse_mask_of_its_own(attention: Attention) -> Iterator[Sign]:
     if other_triangle(attention.own_mask) == ("inverse", 0):
-        yield own_mask_sign(attention, _inverted_at(attention), INVERTED)
+        yield own_mask_sign(attention, _inverted_at(attention), _inverted(attention.masking("open")))
 
 
 def _inverted_at(attention: Attention) -> Place:
@@ -119,13 +128,15 @@ def _inverted_at(attention: Attention) -> Place:
 @mask_inverted.recogniser("mask.given")
 def _inverts_a_given_mask(attention: Attention) -> Iterator[Sign]:
     if not attention.reads_source:
-        yield from wrong_triangle(attention, "inverse", INVERTED)
+        signs = wrong_triangle(attention, "inverse", INVERTED)
+        yield from (replace(sign, says=_inverted(Breach(attention).masking)) for sign in signs)
 
 
 @mask_inverted.recogniser("mask.builder", before=("causal-sees-future",))
 def _builds_an_inverse_mask(builder: MaskBuilder) -> Iterator[Sign]:
     if is_causal_or_padding(~builder.allows, builder.keep):
-        yield builder_sign(builder, "marks the positions the other way round than the attention reads them.")
+        says = "marks the positions the other way round than the attention reads them"
+        yield builder_sign(builder, f"{says} at {builder.read_at}." if builder.read_at else f"{says}.")
     else:
         yield from wrong_triangle(builder, "inverse", INVERTED)
 
@@ -191,6 +202,23 @@ def _sees_only_its_neighbours(attention: Attention) -> Iterator[Sign]:
     if attention.has_window:
         place = attention.masking("open").places.built()
         yield own_mask_sign(attention, place, "lets a position see only those near it.")
+
+
+attention_sparse = Cause(
+    "attention-sparse",
+    "variant",
+    summary="A position sees a regular pattern of others: strided, in blocks, or with global positions.",
+    help="to match the paper, hide only padding and, in the decoder, the future.",
+    wrong="may_see = (distance >= 0) & (distance % stride == 0)",
+    right="may_see = distance >= 0",
+)
+
+
+@attention_sparse.recogniser("mask.built-in", "mask.whole-source")
+def _sees_a_regular_pattern(attention: Attention) -> Iterator[Sign]:
+    if attention.has_sparse_mask:
+        place = attention.masking("open").places.built()
+        yield own_mask_sign(attention, place, "lets a position see only a fixed pattern of others.")
 
 
 encoder_masked = Cause(

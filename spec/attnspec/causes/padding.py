@@ -7,7 +7,7 @@ import numpy as np
 
 from attnspec.causes.cause import ANY_FAULT, Cause, Sign
 from attnspec.causes.general import unexplained
-from attnspec.causes.grids import Breach, builder_sign, pictured
+from attnspec.causes.grids import Breach, builder_sign, mask_sign
 from attnspec.causes.kernels import ON_OUTPUTS, kernel_leak
 from attnspec.parts.attention import Attention
 from attnspec.parts.masks import MaskBuilder
@@ -56,8 +56,8 @@ def _hides_only_some_padding(attention: Attention) -> Iterator[Sign]:
 @padding_leaks.recogniser("mask.training")
 def _sees_padding_in_training(attention: Attention) -> Iterator[Sign]:
     if training := attention.masking_in_training():
-        picture = pictured(attention.masking("masked").sees, training.sees)
-        yield Sign(training.places.lost("padding").place, "sees padding in training mode alone.", picture)
+        place = training.places.lost("padding").place
+        yield mask_sign(training, attention.masking("masked").sees, place, "sees padding in training mode alone.")
 
 
 @padding_leaks.recogniser("mask.builder")

@@ -6,6 +6,7 @@ from math import isclose
 
 import numpy as np
 
+from attnspec.causes.attention_witnesses import with_the_papers
 from attnspec.causes.cause import Cause, Sign
 from attnspec.causes.general import unexplained
 from attnspec.paper import oracle
@@ -23,11 +24,11 @@ def _unprojected(attention: Attention) -> Iterator[Sign]:
 
 
 def _changed(attention: Attention) -> list[Projection]:
-    """Those of Q, K and V that are changed after their map, by something else than a norm or a rotation."""
+    """Those of Q, K and V that are changed after their map, by something else than a norm, a clip or a rotation."""
     q, k, v = attention.projections
     is_rotary = q.is_rotated and k.is_rotated
-    odd = [p for p in (q, k) if not (p.is_plain or p.is_normalised or (is_rotary and p.is_linear))]
-    return odd if v.is_plain else [*odd, v]
+    changed = (p for p in (q, k, v) if not (p.is_plain or p.is_normalised or p.is_clipped))
+    return [p for p in changed if p is v or not (is_rotary and p.is_linear)]
 
 
 def misread(attention: Attention) -> Iterator[Sign]:
@@ -41,7 +42,8 @@ def misread(attention: Attention) -> Iterator[Sign]:
         # A layer's output that is passed on as the memory no longer looks like one.
         unless = ("layers-not-chained",) if attention.role == "decoder" and k.reads == v.reads else ()
         says = f"computes {reads}; {wrong.name} should come from {wrong.should_read}."
-        yield Sign(attention.places.inputs_passed or place, says, unless=unless)
+        experiment = with_the_papers(attention, "inputs")
+        yield Sign(attention.places.inputs_passed or place, says, unless=unless, experiment=experiment)
 
 
 qk_norm = Cause(
@@ -111,6 +113,25 @@ def _projects_nothing(attention: Attention) -> Iterator[Sign]:
         yield from _unprojected(attention)
 
 
+norm_on_queries = Cause(
+    "norm-on-queries",
+    "fault",
+    summary="Q reads the normalised sequence, while K and V read it as it was.",
+    help="normalise once, and hand the result to the attention as its queries, keys and values.",
+    wrong="x = x + self.attention(self.norm(x), x, x)",
+    right="y = self.norm(x)\nx = x + self.attention(y, y, y)\n",
+    published="SASRec",
+)
+
+
+@norm_on_queries.recogniser("heads.inputs")
+def _normalises_only_its_queries(attention: Attention) -> Iterator[Sign]:
+    if attention.norms_only_queries and attention.role not in ("decoder", "cross"):
+        place = attention.places.inputs_passed or attention.projections[1].places.map
+        says = "normalises the input of its queries, and not of its keys and values."
+        yield Sign(place, says, experiment=with_the_papers(attention, "inputs"))
+
+
 qkv_mixed_up = Cause(
     "qkv-mixed-up",
     "fault",
@@ -153,25 +174,36 @@ for order in ("qkk", "qvv", "qqv", "qkq", "kkv", "qqq", "qvk", "kqv"):
 projection_nonlinear = Cause(
     "projection-nonlinear",
     "fault",
-    summary="An activation follows one of the attention's projections.",
+    summary="An activation follows one of the attention's projections. A clip, or a norm on V, is a variant.",
     help="remove the activation: the four projections are linear.",
     wrong="q = F.relu(self.w_q(x))",
     right="q = self.w_q(x)",
+    published="OLMo and Gemma 3n",
 )
+
+
+@projection_nonlinear.recogniser("heads.projections", before=("projection-missing",), alongside=True)
+def _clips_or_normalises(attention: Attention) -> Iterator[Sign]:
+    for p in (p for p in attention.projections if not p.is_plain):
+        if p.is_clipped:
+            yield Sign(p.places.change, f"clips {p.name}.", meant=lambda: "a clip at both ends is no activation")
+        elif p.name == "V" and p.is_normalised:
+            yield Sign(p.places.change, "normalises V.", meant=lambda: "a norm is no activation")
 
 
 @projection_nonlinear.recogniser("heads.projections")
 def _bends_q_k_or_v(attention: Attention) -> Iterator[Sign]:
     for p in _changed(attention)[:1]:
         if not p.is_linear:
-            yield Sign(p.places.change, f"passes {p.name} through a function that is not linear.")
+            says = f"passes {p.name} through a function that is not linear."
+            yield Sign(p.places.change, says, experiment=with_the_papers(attention, p.name), is_defect=True)
 
 
 @projection_nonlinear.recogniser("heads.output", before=("output-projection-missing",))
 def _bends_its_output(attention: Attention) -> Iterator[Sign]:
     heads = attention.heads
     if not is_affine(lambda flat: attention.joining.run(flat.reshape(heads.shape)), heads.size):
-        yield Sign(attention.places.output, "passes its output through a function that is not linear.")
+        yield Sign(attention.places.output, "passes its output through a function that is not linear.", is_defect=True)
 
 
 projection_nonlinear.deviation("heads", "applies ReLU to Q, K and V", project=lambda x, w, b: relu(x @ w + b))
@@ -182,4 +214,5 @@ projection_nonlinear.deviation("heads", "applies ReLU after W^O", output=lambda 
 @unexplained.recogniser("heads.projections")
 def _changes_a_projection(attention: Attention) -> Iterator[Sign]:
     for p in _changed(attention)[:1]:
-        yield Sign(p.places.change, f"first differs at the projections: {p.name} is changed after its map.")
+        says = f"first differs at the projections: {p.name} is changed after its map."
+        yield Sign(p.places.change, says, experiment=with_the_papers(attention, p.name))

@@ -6,6 +6,7 @@ from math import isclose, sqrt
 
 import numpy as np
 
+from attnspec.causes.attention_witnesses import with_the_papers
 from attnspec.causes.cause import ANY_FAULT, Cause, Sign
 from attnspec.causes.deviations import open_softmax
 from attnspec.causes.general import unexplained
@@ -13,20 +14,25 @@ from attnspec.paper import oracle
 from attnspec.paper.oracle import Array
 from attnspec.paper.tolerance import close
 from attnspec.parts.attention import Attention
-from attnspec.subject import Part
+from attnspec.subject import Part, Place
 
 PAPERS = "the paper divides the scores by √d_k"
-
 
 SCALE = ("attention.scale", "attention.variance")
 
 
-def _papers_divisor(attention: Attention) -> str:
-    return f"the paper divides by √d_k = {sqrt(attention.sizes.d_k):.4g}."
-
-
 def _divides_by(attention: Attention, divisor: float) -> bool:
     return attention.other_factor is not None and isclose(attention.other_factor * divisor, 1, rel_tol=1e-4)
+
+
+def _misscaled(attention: Attention, place: Place, says: str, unless: tuple[str, ...] = ()) -> Sign:
+    return Sign(
+        place,
+        f"{says}; the paper divides by √d_k = {sqrt(attention.sizes.d_k):.4g}.",
+        unless=unless,
+        experiment=with_the_papers(attention, "scores"),
+        meant=attention.why_scaled_so,
+    )
 
 
 scale_learned = Cause(
@@ -68,13 +74,14 @@ scale_missing = Cause(
     help="divide the scores by the square root of one head's width.",
     wrong="scores = q @ k.transpose(-2, -1)",
     right="scores = q @ k.transpose(-2, -1) / math.sqrt(d_k)",
+    published="T5 and GPT-Neo",
 )
 
 
 @scale_missing.recogniser(*SCALE)
 def _has_no_factor(attention: Attention) -> Iterator[Sign]:
     if _divides_by(attention, 1):
-        yield Sign(attention.places.scale, f"does not scale its scores; {_papers_divisor(attention)}")
+        yield _misscaled(attention, attention.places.scale, "does not scale its scores")
 
 
 def dividing_by(divisor: Callable[[int, int, int], float]) -> Callable[[Array, Array], Array]:
@@ -100,8 +107,8 @@ def _divides_by_root_d_model(attention: Attention) -> Iterator[Sign]:
     s = attention.sizes
     for width in {s.d_model, s.h * s.d_k}:
         if _divides_by(attention, sqrt(width)):
-            says = f"divides its scores by {sqrt(width):.4g} = √d_model; {_papers_divisor(attention)}"
-            yield Sign(attention.places.scale_set(), says)
+            says = f"divides its scores by {sqrt(width):.4g} = √d_model"
+            yield _misscaled(attention, attention.places.scale_set(), says)
 
 
 scale_d_model.deviation(
@@ -116,6 +123,7 @@ scale_wrong = Cause(
     help="divide the scores once, by the square root of one head's key width.",
     wrong="scores = q @ k.transpose(-2, -1) / d_k",
     right="scores = q @ k.transpose(-2, -1) / math.sqrt(d_k)",
+    published="μP, Granite and YaRN",
 )
 
 
@@ -128,8 +136,8 @@ def _has_another_factor(attention: Attention) -> Iterator[Sign]:
     others = {"h": s.h, "d_model": s.d_model, "d_k/2": s.d_k / 2, "d_k²": s.d_k**2, "⁴√d_k": s.d_k**0.25}
     divisors = {"d_k": s.d_k} | roots | others
     name = next((f" = {name}" for name, divisor in divisors.items() if _divides_by(attention, divisor)), "")
-    says = f"divides its scores by {1 / factor if factor else np.inf:.4g}{name}; {_papers_divisor(attention)}"
-    yield Sign(attention.places.scale_set(), says, unless=("state-mutated",))
+    says = f"divides its scores by {1 / factor if factor else np.inf:.4g}{name}"
+    yield _misscaled(attention, attention.places.scale_set(), says, unless=("state-mutated",))
 
 
 WRONG_DIVISORS: dict[str, Callable[[int, int, int], float]] = {
@@ -174,7 +182,8 @@ softmax_missing = Cause(
 def _mixes_by_its_scores(attention: Attention) -> Iterator[Sign]:
     q, k, seen, scoring = attention.q, attention.k, attention.visible, attention.scoring
     if not scoring.softmax_steps and close(scoring.run(-2 * q, k)[seen], -2 * scoring.run(q, k)[seen]):
-        yield Sign(attention.places.mix, "multiplies V by its scores, with no softmax.")
+        says = "multiplies V by its scores, with no softmax."
+        yield Sign(attention.places.mix, says, experiment=with_the_papers(attention, "softmax"))
 
 
 softmax_axis = Cause(
@@ -198,7 +207,8 @@ def _normalises_over_another_axis(attention: Attention) -> Iterator[Sign]:
         axes.append("another axis than the keys")
     if axes:
         measured = f"a query's weights sum to between {np.nanmin(sums):.2f} and {np.nanmax(sums):.2f}, not to 1."
-        yield Sign(attention.places.softmax, f"takes the softmax over {axes[0]}: {measured}")
+        says = f"takes the softmax over {axes[0]}: {measured}"
+        yield Sign(attention.places.softmax, says, experiment=with_the_papers(attention, "softmax"))
 
 
 OTHER_AXES = {"queries": 2, "heads": 1, "batch": 0}
@@ -215,17 +225,22 @@ scale_after_softmax = Cause(
     wrong="weights = scores.softmax(dim=-1) / math.sqrt(d_k)",
     right="weights = (scores / math.sqrt(d_k)).softmax(dim=-1)",
     defect=True,
+    published="the first form of dropout, which scales in evaluation",
     explains=("scale-missing",),
 )
 
 
 @scale_after_softmax.recogniser("attention.weights")
 def _scales_its_weights(attention: Attention) -> Iterator[Sign]:
-    seen = attention.visible & (attention.softmax > 1e-6)
-    ratios = attention.weights[seen] / attention.softmax[seen]
-    if ratios.size and close(ratios, float(ratios.mean())):
-        says = f"multiplies its weights by {ratios.mean():.4g} after the softmax, so they no longer sum to 1."
-        yield Sign(attention.places.weights, says)
+    if (factor := attention.weights_factor) is not None:
+        could_be_dropout = 0.5 <= factor < 1 and attention.other_factor is None
+        yield Sign(
+            attention.places.weights,
+            f"multiplies its weights by {factor:.4g} after the softmax, so they no longer sum to 1.",
+            experiment=with_the_papers(attention, "weights"),
+            meant=attention.why_weights_are_scaled,
+            is_defect=not could_be_dropout,
+        )
 
 
 scale_after_softmax.deviation(
@@ -259,12 +274,14 @@ def _function_overflows(function: Part) -> Sign:
 @unexplained.recogniser(*SCALE)
 def _scores_are_no_multiple(attention: Attention) -> Iterator[Sign]:
     if attention.score_form == "other":
-        yield Sign(attention.places.scores, "first differs at the scores: they are no multiple of QKᵀ.")
+        says = "first differs at the scores: they are no multiple of QKᵀ."
+        yield Sign(attention.places.scores, says, experiment=with_the_papers(attention, "scores"))
 
 
 @unexplained.recogniser("attention.no-bias")
 def _adds_something(attention: Attention) -> Iterator[Sign]:
-    yield Sign(attention.places.scores, "first differs at the scores: something is added to them.")
+    says = "first differs at the scores: something is added to them."
+    yield Sign(attention.places.scores, says, experiment=with_the_papers(attention, "bias"))
 
 
 @unexplained.recogniser("attention.softmax", "attention.weights", before=("softmax-axis", "scale-after-softmax"))
@@ -276,9 +293,12 @@ def _has_an_infinite_score(attention: Attention) -> Iterator[Sign]:
 
 @unexplained.recogniser("attention.softmax")
 def _has_other_weights(attention: Attention) -> Iterator[Sign]:
-    yield Sign(attention.places.softmax, "first differs at the weights: they are not the softmax of the scores.")
+    says = "first differs at the weights: they are not the softmax of the scores."
+    yield Sign(attention.places.softmax, says, experiment=with_the_papers(attention, "softmax"))
 
 
 @unexplained.recogniser("attention.weights")
 def _changes_its_weights(attention: Attention) -> Iterator[Sign]:
-    yield Sign(attention.places.weights, "first differs at the weights: they are changed after the softmax.")
+    if not close(attention.weights[attention.visible], attention.softmax[attention.visible]):
+        says = "first differs at the weights: they are changed after the softmax."
+        yield Sign(attention.places.weights, says, experiment=with_the_papers(attention, "weights"))

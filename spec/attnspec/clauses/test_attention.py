@@ -16,6 +16,9 @@ def require_scores(attention):
 def require_a_factor(attention):
     """A factor cannot be told from another linear change to Q or K, which `heads.projections` judges."""
     require_scores(attention)
+    # A model may set its attention's scale, or make up for it. So a part of one is judged only at widths that differ.
+    if attention.partial and attention.sizes.d_k == attention.sizes.d_v:
+        raise NotApplicable
     if any(p.is_linear and not p.is_plain and not p.is_rotated for p in attention.projections[:2]):
         raise NotApplicable
 
@@ -64,15 +67,19 @@ def test_the_weights_reach_v_unchanged(attention):
     """In evaluation, the weights that multiply V are those that the softmax gave."""
     seen = attention.visible
     assert_close(attention.weights[seen], attention.softmax[seen], "weights")
+    assert not attention.adds("top-k", "talking heads"), "A further step lies between the scores and the weights."
 
 
 @clause("attention.value", paper="3.2.1 Eq. 1", overall=True)
 def test_each_head_is_equation_1(attention):
-    """Attention(Q, K, V) = softmax(QKᵀ/√d_k)V."""
+    """Attention(Q, K, V) = softmax(QKᵀ/√d_k)V.
+
+    A constant factor of its own is taken as given, since `attention.scale` and `attention.weights` judge that.
+    """
     if not attention.has_papers_scores or not attention.has_every_key:
         raise NotApplicable
     rows = attention.visible.any(-1)
-    expected = oracle.attention(attention.q, attention.k, attention.v, attention.visible)
+    expected = oracle.attention(attention.q, attention.k, attention.v, attention.visible, attention.steps)
     assert_close(attention.heads[rows], expected[rows], "heads")
 
 
@@ -99,4 +106,5 @@ def test_large_scores_do_not_overflow(attention):
     """Large scores give finite weights."""
     if not np.isfinite(attention.output).all():
         raise NotApplicable
-    assert np.isfinite(attention.run(*(100 * x for x in attention.inputs))).all()
+    is_finite = np.isfinite(attention.run(*(100 * x for x in attention.inputs)))
+    assert is_finite.all(), f"With inputs 100 times as large, {(~is_finite).sum()} outputs are not finite."

@@ -32,17 +32,20 @@ def test_q_k_and_v_are_linear_projections(attention):
 @clause("heads.inputs", paper="3.2.2")
 def test_each_has_its_own_input_and_weights(attention):
     """Q comes from the queries, K from the keys and V from the values, each through weights of its own."""
-    assert [p.reads for p in attention.projections] == [p.should_read for p in attention.projections]
+    for p in attention.projections:
+        assert p.reads == p.should_read, f"{p.name} comes from {p.reads}, but should come from {p.should_read}."
     for first, second in combinations(attention.projections, 2):
-        assert not first.shares_weights_with(second)
+        assert not first.shares_weights_with(second), f"One input gives the same {first.name} and {second.name}."
+    assert not attention.adds("positions", "own maps"), "Q, K and V read different versions of their sequence."
 
 
 @clause("heads.split", paper="3.2.2")
 def test_the_split_keeps_positions_apart(attention):
     """Row i of every head comes from position i of its own sample."""
-    for projection in attention.projections:
-        assert projection.rows_are_in_place
-        assert projection.heads_keep_their_weights
+    for p in attention.projections:
+        assert p.rows_are_in_place, f"{p.misplaced_rows:.0%} of the rows of {p.name} are not their position's alone."
+        norms = f"{p.uniform_norms[:, 0].min():.3g} to {p.uniform_norms[:, 0].max():.3g}"
+        assert p.heads_keep_their_weights, f"For one input everywhere, the first head's {p.name} has norms of {norms}."
 
 
 @clause("heads.own-matrices", paper="3.2.2")
@@ -50,17 +53,19 @@ def test_each_head_projects_the_whole_input(attention):
     """Each head has its own d_model × d_k matrices, and so reads the whole width of the input."""
     if not all(projection.projected for projection in attention.projections):
         raise NotApplicable
-    for projection in attention.projections:
-        assert projection.reads_whole_width
-        if projection.is_split:
-            assert projection.distinct_heads == attention.sizes.h
+    h = attention.sizes.h
+    for p in attention.projections:
+        assert p.reads_whole_width, f"Feature 0 of the input does not reach {p.name} in each of the {h} heads."
+        if p.is_split:
+            assert p.distinct_heads == h, f"{h} heads have {p.distinct_heads} different W^{p.name}."
 
 
 @clause("heads.concat", paper="3.2.2")
 def test_the_heads_are_joined_position_by_position(attention):
     """Output i is made of row i of every head, in the same way at every position."""
     s, joining = attention.sizes, attention.joining
-    assert joining.sources.tolist() == [[[sample, i] for i in range(s.L)] for sample in range(s.B)]
+    misplaced = (joining.sources != np.indices((s.B, s.L)).transpose(1, 2, 0)).any(-1).sum()
+    assert not misplaced, f"{misplaced} of {s.B * s.L} outputs are not made of their own position's heads alone."
     same_everywhere = np.broadcast_to(joining.any_heads[:1, :, :1], attention.heads.shape)
     output = joining.run(same_everywhere)
     assert_close(output, np.broadcast_to(output[:1, :1], output.shape), "out")
@@ -73,21 +78,29 @@ def test_w_o_combines_the_heads(attention):
     if not attention.needs_projections or (attention.partial and not joining.has_w_o):
         raise NotApplicable
     heads = joining.any_heads
-    assert is_affine(lambda flat: joining.run(flat.reshape(heads.shape)), heads.size)
+    assert is_affine(lambda flat: joining.run(flat.reshape(heads.shape)), heads.size), (
+        "The output is no linear function of the heads."
+    )
     if h > 1:
-        assert joining.has_w_o
+        assert joining.has_w_o, f"No matrix is on the way from the {h} heads to the output."
         # The same numbers, put in the first head, in the last and in none, give three different outputs.
         outputs = [joining.run(heads[:, :1] * (np.arange(h) == head)[:, None, None]) for head in (None, 0, h - 1)]
-        assert not any(close(a, b) for a, b in combinations(outputs, 2))
+        for a, b in combinations(outputs, 2):
+            assert not close(a, b), f"Moving numbers to another head moves the output by {np.abs(a - b).max():.2g}."
 
 
 @clause("heads.value", paper="3.2.2", overall=True)
 def test_multi_head_attention_equals_the_oracle(attention):
-    """MultiHead(Q, K, V) = Concat(head_1 … head_h)W^O, where head_i = Attention(QW_i^Q, KW_i^K, VW_i^V)."""
+    """MultiHead(Q, K, V) = Concat(head_1 … head_h)W^O, where head_i = Attention(QW_i^Q, KW_i^K, VW_i^V).
+
+    A constant factor of its own is taken as given, as in `attention.value`.
+    """
     is_plain = all(p.projected and p.is_plain and p.is_split for p in attention.projections)
     if not is_plain or not attention.has_papers_scores:
         raise NotApplicable
     x_q, x_k, x_v = attention.inputs
-    expected = oracle.multi_head(x_q, x_k, x_v, attention.visible, attention.recover(), attention.sizes.h)
+    expected = oracle.multi_head(
+        x_q, x_k, x_v, attention.visible, attention.recover(), attention.sizes.h, attention.steps
+    )
     rows = attention.visible.any(-1).all(1)
     assert_close(attention.output[rows], expected[rows], "out", tolerance=1e-3)

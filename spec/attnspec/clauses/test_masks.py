@@ -2,9 +2,8 @@
 
 import numpy as np
 
-from attnspec.paper.tolerance import assert_close
 from attnspec.parts.masks import NO_WEIGHT
-from attnspec.rules import NotApplicable, clause
+from attnspec.rules import NotApplicable, Unchecked, clause
 
 
 def require_a_grid(attention):
@@ -19,7 +18,8 @@ def lower_triangle(grid):
 
 
 def assert_same_grid(observed, expected):
-    assert_close(observed.astype(int), expected.astype(int), "sees")
+    shown, hidden = (observed & ~expected).sum(), (expected & ~observed).sum()
+    assert shown == hidden == 0, f"Of {observed.size} cells, {shown} are wrongly seen and {hidden} wrongly hidden."
 
 
 @clause("mask.built-in", paper="3.2.3")
@@ -39,7 +39,12 @@ def test_the_source_is_seen_whole(attention):
     require_a_grid(attention)
     if not attention.reads_source:
         raise NotApplicable
-    assert attention.own_mask.all()
+    if not attention.own_mask.all() and attention.may_be_aligned:
+        raise Unchecked(
+            "Every attention is given a causal mask. That is right if source and target are aligned step by step; "
+            "otherwise give it to the decoder's self-attention alone."
+        )
+    assert_same_grid(attention.own_mask, np.ones_like(attention.own_mask))
 
 
 @clause("mask.causal", paper="3.2.3")
@@ -49,7 +54,7 @@ def test_a_decoder_does_not_see_the_future(attention):
     if not attention.must_be_causal:
         raise NotApplicable
     unpadded_sample = attention.masking("masked").sees[0]
-    assert not np.triu(unpadded_sample, 1).any()
+    assert_same_grid(unpadded_sample, np.tril(unpadded_sample))
 
 
 @clause("mask.training", paper="3.2.3")
@@ -60,8 +65,8 @@ def test_training_hides_what_evaluation_hides(attention):
     if usual.sees.all() or not attention.trains:
         raise NotApplicable
     training = attention.masking_in_training() or usual
-    seen_in_training_alone = training.sees & ~usual.sees
-    assert not seen_in_training_alone.swapaxes(1, 2)[usual.real].any()
+    uncovered = (training.sees & ~usual.sees).swapaxes(1, 2)[usual.real].sum()
+    assert not uncovered, f"{uncovered} cells are seen in training mode alone."
 
 
 @clause("mask.given", paper="3.2.3")
@@ -137,6 +142,7 @@ def test_a_mask_builder_agrees_with_its_attention(mask_builder):
     """Read as the attention reads it, a built mask is the causal one, a padding mask, or both together."""
     allows, real = mask_builder.allows, mask_builder.keep
     causal, real_keys = lower_triangle(allows), real[:, None, :]
-    assert any((allows == mask)[real].all() for mask in (causal, real_keys, causal & real_keys))
+    wrong = min((allows != mask)[real].sum() for mask in (causal, real_keys, causal & real_keys))
+    assert not wrong, f"{wrong} of its {allows[real].size} cells differ from the nearest of those."
     if mask_builder.has_triangle:
-        assert not allows[0].all()
+        assert not allows[0].all(), f"All {allows[0].size} cells of an unpadded sample may be seen."

@@ -77,9 +77,10 @@ def test_the_table_and_the_values_hold_at_any_size(resizable, drawn):
     """At any sizes, h·d_k ≠ d_model among them, the stages have the table's shapes and the output is the oracle's."""
     require_the_tables_layout(resizable)
     s = resizable.at(**drawn)
+    is_equation_1 = all(usual.is_equation_1 for usual in resizable.attentions(resizable.sizes))
     for attention in resizable.attentions(s):
         assert observed(attention) == table(s), f"The shapes are {observed(attention)}, but should be {table(s)}."
-        if attention.has_papers_scores:
+        if is_equation_1 and attention.has_papers_scores:
             x_q, x_k, x_v = attention.inputs
             expected = oracle.multi_head(x_q, x_k, x_v, attention.visible, attention.recover(), s.h)
             assert_close(attention.output, expected, "output", 1e-3)

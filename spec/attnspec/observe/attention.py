@@ -3,33 +3,40 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
-from math import ceil
 
 import numpy as np
-from torch import Tensor
 
+from attnspec.observe.construction import Construction
+from attnspec.observe.constructor_lines import factor_set_at, module_built_at
+from attnspec.observe.experiments import Experiments
 from attnspec.observe.inputs import observe_inputs, takes_three
+from attnspec.observe.intent import Intent
 from attnspec.observe.projections import is_scaling, observe_projections
+from attnspec.observe.replays import Replays
 from attnspec.observe.scores import Scores
 from attnspec.observe.shapes import stages
 from attnspec.observe.sites import Site
 from attnspec.paper.cases import Scenario
-from attnspec.paper.oracle import Array, Map, Weights, merge, split
-from attnspec.parts.attention import Attention, AttentionPlaces, Joining, Role, Scoring
+from attnspec.paper.oracle import Array, merge, split
+from attnspec.paper.tolerance import close
+from attnspec.parts.attention import Addition, Attention, AttentionPlaces, Joining, Role, Scoring
 from attnspec.parts.masks import Masking
 from attnspec.subject import Place
-from attnspec.trace.graph import array, settled
-from attnspec.trace.origins import origin
+from attnspec.trace.graph import is_dense, settled
 from attnspec.trace.tape import Node
 from attnspec.trace.vocabulary import ACTIVATIONS, MOVES, RESHAPES
 
 
 def observe_attention(
-    site: Site, role: Role, masking: Callable[[Scenario], Masking], scenarios: tuple[Scenario, ...]
+    site: Site,
+    role: Role,
+    masking: Callable[[Scenario], Masking],
+    scenarios: tuple[Scenario, ...],
+    construction: Callable[[], Construction],
 ) -> Attention:
     graph, scores, inputs = site.graph, Scores(site), observe_inputs(site, role)
     projections = observe_projections(site, inputs)
-    replays = _Replays(site, scores, gains=[projection.gain or 1 for projection in projections])
+    replays = Replays(site, scores, gains=[projection.gain or 1 for projection in projections])
 
     given = site.fed(lambda zeros: graph.random.standard_normal(zeros.shape))
     x_q, x_k, x_v = (graph.sequence(feed.source, given[feed.source]) for feed in site.feeds)
@@ -37,7 +44,7 @@ def observe_attention(
         given, *site.rows, scores.logits, scores.softmax, site.weights, site.heads
     )
     gain_q, gain_k, gain_v = replays.gains
-    return Attention(
+    attention = Attention(
         place=_own_place(site),
         places=_places(site, scores, inputs.passed_at),
         shapes=stages(site, scores),
@@ -50,6 +57,7 @@ def observe_attention(
         joining=_joining(site, replays),
         run=replays.whole,
         recover=replays.weights,
+        additions=_additions(site),
         inputs=(x_q, x_k, x_v),
         q=q / gain_q,
         k=k / gain_k,
@@ -64,56 +72,38 @@ def observe_attention(
         masking=cache(masking),
         scenarios=scenarios,
         takes_three=takes_three(site),
+        norms_only_queries=inputs.norms_only_queries,
+        predicts_tokens=_predicts_tokens(site),
     )
+    intent = Intent(attention, site, construction)
+    attention.moved_by = cache(Experiments(attention, scores, replays, inputs.right).moved_by)
+    attention.why_scaled_so = cache(lambda: intent.of_scale(list(filter(is_scaling, _steps_to_logits(site, scores)))))
+    attention.why_weights_are_scaled = lambda: intent.of_factor(list(filter(is_scaling, _late_steps(site, scores))))
+    return attention
 
 
-class _Replays:
-    """Stretches of the attention as functions on arrays. They take Q, K and V without their constant `gains`."""
-
-    def __init__(self, site: Site, scores: Scores, gains: list[float]) -> None:
-        self.site, self.graph, self.logits, self.gains = site, site.graph, scores.logits, gains
-
-    def whole(self, *inputs: Array) -> Array:
-        feeds = zip(self.site.feeds, inputs, strict=True)
-        return self._output({feed.source: self.graph.native(feed.source, x) for feed, x in feeds})
-
-    def scores(self, q: Array, k: Array) -> Array:
-        queries, keys, _ = self.site.rows
-        given = queries.scatter(q * self.gains[0]) | keys.scatter(k * self.gains[1])
-        (logits,), (bias,) = self.site.read(given, self.logits), self.site.read(given | keys.scatter(0), self.logits)
-        with np.errstate(invalid="ignore"):
-            scores: Array = logits - bias
-        return scores
-
-    def joined(self, heads: Array) -> Array:
-        return self._output(self.site.heads.scatter(heads * self.gains[2]))
-
-    def weights(self) -> Weights:
-        site = self.site
-        maps = [_affine(self._projection(i), self.graph.sequence(site.feeds[i].source).shape) for i in range(3)]
-        maps.append(_affine(lambda flat: self.joined(split(flat, site.h)), merge(site.heads.index).shape))
-        return Weights(*(matrix for matrix, _ in maps), *(bias for _, bias in maps))
-
-    def _projection(self, index: int) -> Map:
-        source, operand, gain = self.site.feeds[index].source, self.site.rows[index], self.gains[index]
-        return lambda x: merge(self.site.read({source: self.graph.native(source, x)}, operand)[0]) / gain
-
-    def _output(self, given: dict[Node, Tensor]) -> Array:
-        """As (B, L, ·). A wrong merge can give it another length, and a bare function leaves its heads unmerged."""
-        site, graph = self.site, self.graph
-        if not graph.axes(site.out) and not site.w_o:
-            return merge(site.read(given, site.heads)[0])
-        (value,) = graph.replay(given, [site.out])
-        output = graph.sequence(site.out, value) if graph.axes(site.out) else array(value)
-        return output.reshape(site.B, site.L, -1)
+def _additions(site: Site) -> list[Addition]:
+    additions = [Addition(step.kind, step.node.place) for step in site.added_steps]
+    if site.stems.kind:
+        graph, stem, keys = site.graph, site.stems.nodes[1], site.feeds[1].source
+        of_equal_inputs = graph.function(stem, keys)(np.ones(graph.sequence(stem).shape))
+        tells_positions_apart = not close(of_equal_inputs[:, 1:], of_equal_inputs[:, :-1])
+        additions.append(Addition(site.stems.kind, keys.place, tells_positions_apart))
+    return additions
 
 
-def _affine(function: Map, shape: tuple[int, ...]) -> tuple[Array, Array]:
-    """The matrix and bias of a map that is applied at each position, from its values on a basis."""
-    rows, width = shape[0] * shape[1], shape[2]
-    bias = function(np.zeros(shape))[0, 0]
-    basis = np.eye(ceil(width / rows) * rows, width).reshape(-1, *shape)
-    return np.concatenate([function(x).reshape(rows, -1) for x in basis])[:width] - bias, bias
+def _predicts_tokens(site: Site) -> bool:
+    tables = (table for lookup in site.graph.tape.lookups for table in lookup.constants if table.real)
+    vocabularies = {table.shape[:1] for table in tables} | {(site.graph.sizes.vocab,)}
+    last_map = next((node for node in reversed(site.graph.live) if is_dense(node)), site.out)
+    return last_map.shape[-1:] in vocabularies
+
+
+def _late_steps(site: Site, scores: Scores) -> list[Node]:
+    """Those that change the weights after the softmax."""
+    added = [step.node for step in site.added_steps]
+    steps = site.graph.between(scores.softmax.nodes, site.weights.nodes)
+    return [node for node in steps if node.op not in MOVES and node not in added]
 
 
 def _steps_to_logits(site: Site, scores: Scores) -> list[Node]:
@@ -122,7 +112,7 @@ def _steps_to_logits(site: Site, scores: Scores) -> list[Node]:
     return [*ways[0], *ways[1], *scores.before]
 
 
-def _scoring(site: Site, scores: Scores, replays: _Replays) -> Scoring:
+def _scoring(site: Site, scores: Scores, replays: Replays) -> Scoring:
     factors = scores.factor[scores.sees] * replays.gains[0] * replays.gains[1]
     scalings = [node for node in _steps_to_logits(site, scores) if node.op in ("mul", "div")]
     adds_live_terms = any(node.op == "add" and len(node.live_parents) > 1 for node in scores.before)
@@ -141,7 +131,7 @@ def _takes_weights(steps: list[Node]) -> bool:
     return any(constant.learned for node in steps for constant in node.constants)
 
 
-def _joining(site: Site, replays: _Replays) -> Joining:
+def _joining(site: Site, replays: Replays) -> Joining:
     any_heads = site.graph.random.standard_normal(site.heads.index.shape)
 
     def spoiled_outputs(chosen: Array) -> list[Array]:
@@ -162,19 +152,20 @@ def _places(site: Site, scores: Scores, inputs_passed: Place | None) -> Attentio
     dropped = [child for node in (*site.products, *scores.before) for child in node.children if is_scaling(child)]
     scales = scalings or dropped or site.products
     others = [node for node in scores.before if node.op not in MOVES and node not in scalings + scores.maskings]
-    late = (node for node in graph.between(scores.softmax.nodes, site.weights.nodes) if node.op not in MOVES)
     joining = graph.between(site.mixes, [site.out])
     return AttentionPlaces(
         call=called if called.file else _own_place(site),
         inputs_passed=inputs_passed,
         layout=called if called.file and called == product.place else _own_place(site),
+        data=site.feeds[0].source.place,
+        built=lambda: module_built_at(site.call, product.place),
         top=graph.tape.stack.outermost(site.call),
         product=product.place,
         scale=scales[-1].place,
-        scale_set=lambda: origin(scales[-1]) if scales[0].place == scales[-1].place else scales[-1].place,
+        scale_set=lambda: factor_set_at(scales[-1]) if scales[0].place == scales[-1].place else scales[-1].place,
         scores=(others or scores.maskings or site.products)[-1].place,
         softmax=(scores.softmaxes or site.weights.nodes)[0].place,
-        weights=next(late, mix).place,
+        weights=next(iter(_late_steps(site, scores)), mix).place,
         mix=mix.place,
         merge=next((node for node in joining if node.op in RESHAPES | {"cat", "sum", "mean"}), site.out).place,
         output=next((node for node in joining if node.op in ACTIVATIONS), site.out).place,

@@ -41,7 +41,7 @@ class Block:
 
 def attention_block(site: Site) -> Block:
     """It starts at an input on its own side of the model, even if it takes its queries from the memory by mistake."""
-    start = min((feed.source for feed in site.feeds), key=on_source_side)
+    start = min(site.stems.nodes, key=on_source_side)
     block = Block(site.graph, "attention", start, site.out, site.mixes[0], site.call)
     block.inside = sorted(site.inside, key=lambda node: node.number)
     return block

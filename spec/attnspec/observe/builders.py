@@ -1,5 +1,7 @@
 """Run a function that builds a mask."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from attnspec.observe.observation import Stopped, built
@@ -14,12 +16,12 @@ from attnspec.trace.origins import triangle_behind
 from attnspec.trace.vocabulary import EQUALITIES, ORDERINGS, TRIANGLES
 
 
-def observe_builder(recipe: Recipe, padding: int, assumed: str | None) -> Subject:
+def observe_builder(recipe: Recipe, padding: int, assumed: str | None, read_at: str | None) -> Subject:
     try:
         run = built(recipe, recipe.sizes).record(recipe.call, "masked", {"tokens": padding})
         if run.error:
             raise Stopped(run.error)
-        builder = read_builder(run)
+        builder = replace(read_builder(run), read_at=read_at)
     except Exception as error:  # `reason` tells the user's errors from ours
         return Subject([Component(recipe.name, "mask", False, reason(error), assumed)])
     return Subject([Component(recipe.name, "mask", True, None, assumed)], [("mask_builder", builder)])

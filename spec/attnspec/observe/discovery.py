@@ -2,6 +2,7 @@
 
 from torch import nn
 
+from attnspec.observe.additions import square_weights
 from attnspec.observe.sites import Mix, Site
 from attnspec.trace.errors import Mismatch, Unreadable
 from attnspec.trace.frames import Call, common
@@ -52,10 +53,12 @@ def _find_mixes(graph: Graph, results: list[Node]) -> list[Mix]:
 
 
 def _as_mix(node: Node, earlier: set[Node]) -> Mix | None:
-    """If one of its factors comes from scores, with no linear map on the way."""
+    """If one of its factors comes from scores, with no linear map on the way but one that may mix their heads."""
     form = contraction(node)
     for oriented in (form, form.swapped()):
-        reached = upstream([oriented.left], lambda other: is_product(other) or is_dense(other))
+        reached = upstream(
+            [oriented.left], lambda other: is_product(other) or (is_dense(other) and not square_weights(other))
+        )
         if scores := [other for other in reached if is_product(other) and other not in earlier]:
             return Mix(node, oriented, scores)
     return None

@@ -9,6 +9,7 @@ from attnspec.parts.attention import Role
 from attnspec.subject import Place
 from attnspec.trace.graph import on_source_side
 from attnspec.trace.tape import Node, tensors_in
+from attnspec.trace.vocabulary import NORMS, PRODUCTS, REDUCTIONS
 
 
 @dataclass
@@ -17,16 +18,20 @@ class Inputs:
 
     reads: list[str]
     should_read: list[str]
+    right: list[Node]  # the sequences that they should read
     passed_at: Place | None = None  # the attention's call, if it reads just what that call hands over
+    norms_only_queries: bool = False  # Q reads a norm of what K and V read
 
 
 def observe_inputs(site: Site, role: Role) -> Inputs:
-    given = [name for name in ("x", "q", "memory", "k", "values", "v") if name in site.graph.tape.inputs]
+    given: list[str] = [name for name in ("x", "q", "memory", "k", "values", "v") if name in site.graph.tape.inputs]
     if role == "alone" and len(given) > 1:
-        return Inputs([min(feed.source.roots) for feed in site.feeds], [given[0], given[1], given[-1]])
+        wanted = [given[0], given[1], given[-1]]
+        right = [site.graph.tape.inputs[name] for name in wanted]
+        return Inputs([min(feed.source.roots) for feed in site.feeds], wanted, right)
 
     names = _Names(site)
-    reads = [names.of(feed.source) for feed in site.feeds]
+    reads = [names.of(stem) for stem in site.stems.nodes]
     arguments = [names.of(node) for node in _passed_sequences(site)]
     if len(arguments) < 3 or not _is_only_attention(site):  # then they need not be its q, k and v
         arguments = []
@@ -34,7 +39,15 @@ def observe_inputs(site: Site, role: Role) -> Inputs:
     recalled = reads[1] if role == "stack" and site.recalls else reads[0]
     keys = memories[0] if memories else recalled
     passed_at = site.call.owner().site if sorted(arguments) == sorted(reads) else None
-    return Inputs(reads, [names.of(names.own), keys, keys], passed_at)
+    wanted = [names.of(names.own), keys, keys]
+    right = [next(node for node in names.distinct if names.of(node) == name) for name in wanted]
+    return Inputs(reads, wanted, right, passed_at, reads[1] == reads[2] != reads[0] and _is_a_norm_of_the_keys(site))
+
+
+def _is_a_norm_of_the_keys(site: Site) -> bool:
+    queries, keys, _ = site.stems.nodes
+    steps = site.graph.between([keys], [queries])
+    return any(node.op in NORMS | REDUCTIONS for node in steps) and not any(node.op in PRODUCTS for node in steps)
 
 
 def takes_three(site: Site) -> bool:
@@ -50,7 +63,7 @@ class _Names:
     def __init__(self, site: Site) -> None:
         self.graph = site.graph
         self.distinct: list[Node] = []
-        sources = [feed.source for feed in site.feeds]
+        sources = site.stems.nodes
         targets = [source for source in sources if not on_source_side(source)]
         self.own = targets[0] if len(targets) == 1 else sources[0]  # the memory may be passed as Q by mistake
 

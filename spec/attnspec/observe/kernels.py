@@ -41,7 +41,7 @@ def _oracle_can_follow(observation: Observation) -> bool:
     (attention,) = observation.attentions
     is_plain = all(p.is_plain and p.distinct_heads == attention.sizes.h for p in attention.projections)
     has_more = observation.wiring.stacks or observation.wiring.norms
-    return is_plain and attention.has_papers_scores and not has_more and observation.sizes.B > 1
+    return is_plain and attention.is_equation_1 and not has_more and observation.sizes.B > 1
 
 
 def _support(observation: Observation) -> Support:

@@ -32,7 +32,7 @@ class MaskTrail:
         return MaskPlaces(
             applied=applied,
             padding_test=next(tests, self.blamed).place,
-            spread=self._last("repeat", "tile", "cat") or self._last("view", "reshape", "getitem", "expand") or applied,
+            spread=self._last("repeat", "cat") or self._last("view", "reshape", "getitem", "expand") or applied,
             made_for_it_alone=self._made_for_it_alone(),
             built=self._built,
             fill_set=self._fill_set,
@@ -42,6 +42,12 @@ class MaskTrail:
     @property
     def is_made_from_target(self) -> bool:
         return any(self.run.tape.inputs.get(name) in self.making for name in ("tokens", "mask", "causal", "keep"))
+
+    @property
+    def is_handed_over(self) -> bool:
+        """Whether the mask is made of an argument of the attention's module."""
+        arguments = {id(tensor) for tensor in tensors_in(list(self.site.call.owner().arguments.values()))}
+        return any(id(node.tensor) in arguments for node in self.making)
 
     @property
     def pads_queries(self) -> bool:

@@ -1,9 +1,11 @@
 """Measure what one attention hides, and how it hides it."""
 
+from functools import partial
 from typing import Literal
 
 import numpy as np
 
+from attnspec.observe.experiments import moved_by_keys
 from attnspec.observe.given_masks import asked
 from attnspec.observe.mask_places import MaskTrail
 from attnspec.observe.scores import HIDDEN, Scores
@@ -20,6 +22,7 @@ def observe_masking(run: Pass, site: Site, names: set[str]) -> Masking:
     scores = Scores(site)
     if scores.sees.shape[-1] != site.S:
         raise Unreadable("its queries do not meet every key")
+    _refuse_a_ranking_of_hidden_keys(site, scores)
     given, real = asked(site, run.inputs, names)
     early = [node for node in scores.maskings if node in scores.before]
     how, steps, blamed = _method(scores, early)
@@ -36,7 +39,19 @@ def observe_masking(run: Pass, site: Site, names: set[str]) -> Masking:
         padding_axis="queries" if trail.pads_queries else "keys",
         is_made_from_target=trail.is_made_from_target,
         drops_triangle=trail.drops_triangle,
+        is_handed_over=trail.is_handed_over,
+        moved_by=partial(moved_by_keys, site),
     )
+
+
+def _refuse_a_ranking_of_hidden_keys(site: Site, scores: Scores) -> None:
+    """Replays leave a top-k out, so they would miss that a hidden key can take a visible one's place in it."""
+    for step in (step for step in site.added_steps if step.kind == "top-k"):
+        ranked = step.node.live_parents[0]
+        values = site.cells([ranked])([ranked.value])
+        lowest_seen = np.where(scores.sees, values, np.inf).min(-1, keepdims=True)
+        if (~scores.sees & (values > lowest_seen)).any():
+            raise Unreadable(f"hidden keys compete with visible ones in the ranking at {step.node.place.cited}")
 
 
 def _method(scores: Scores, early: list[Node]) -> tuple[How, list[Node], Node]:

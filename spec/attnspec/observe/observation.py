@@ -5,6 +5,7 @@ from functools import cache, cached_property, partial
 from typing import Any, cast
 
 from attnspec.observe.attention import observe_attention
+from attnspec.observe.construction import Construction
 from attnspec.observe.given_masks import asked, is_padded, offered
 from attnspec.observe.masking import observe_masking
 from attnspec.observe.scores import Scores
@@ -72,6 +73,7 @@ class Observation:
             self.open = self.specimen.record(recipe.call, "open", self.padding)
         self.names = offered(self.open, self.padding)  # its inputs, less any tokens that have no padding id
         self.record = cache(self._record)
+        self.construction = cache(partial(Construction, self.specimen))
 
     def _record(self, scenario: Scenario) -> Pass:
         if scenario == "open" or self.names <= set(VECTORS):  # vectors alone hide nothing
@@ -96,7 +98,9 @@ class Observation:
         return found
 
     def _attention(self, number: int, site: Site, scenarios: tuple[Scenario, ...]) -> Attention:
-        attention = observe_attention(site, self._role(site), partial(self._masking, number), scenarios)
+        attention = observe_attention(
+            site, self._role(site), partial(self._masking, number), scenarios, self.construction
+        )
         attention.padded = is_padded(site, self.names)
         attention.from_tokens = bool(self.open.tape.lookups)
         attention.masks_known = self.recipe.masks

@@ -9,9 +9,10 @@ from torch import nn
 
 from attnspec.paper.cases import TOKENS
 from attnspec.paper.oracle import Array
+from attnspec.trace.graph import is_dense, is_product, upstream
 from attnspec.trace.source import methods, text_at
 from attnspec.trace.tape import Node, Tape
-from attnspec.trace.vocabulary import EQUALITIES
+from attnspec.trace.vocabulary import EQUALITIES, FILLS
 
 _PADDING_ATTRIBUTE = re.compile(r"pad(ding)?(_?(token_)?i(d|dx|ndex)|_token)?$", re.IGNORECASE)
 
@@ -50,11 +51,17 @@ def _compared_with(comparison: Node) -> int | None:
 
 
 def _is_meant_as_mask(comparison: Node, tape: Tape) -> bool:
-    """It reaches a softmax. A mask that is lost on the way there can be known only by what it is called."""
-    if any(node.follows(comparison) for node in tape.nodes if node.op == "softmax" and node.roots):
+    """It reaches a softmax, or is applied to scores. One that is lost earlier can be known only by its name."""
+    if any(node.follows(comparison) and _takes_scores(node) for node in tape.nodes):
         return True
     words = f"{text_at(comparison.place)} {comparison.call.code.co_name}".lower()
     return "pad" in words or "mask" in words
+
+
+def _takes_scores(node: Node) -> bool:
+    if node.op in FILLS and node.roots:
+        return all(map(is_product, upstream([node], lambda other: is_product(other) or is_dense(other))))
+    return node.op == "softmax" and bool(node.roots)
 
 
 def _compared_outside_torch(tape: Tape) -> dict[str, int]:

@@ -8,6 +8,7 @@ from torch import nn
 
 from attnspec.observe.inputs import Inputs
 from attnspec.observe.members import made_twice
+from attnspec.observe.site_ends import Feed
 from attnspec.observe.sites import Site
 from attnspec.paper.oracle import Array, Map
 from attnspec.paper.tolerance import close
@@ -15,11 +16,22 @@ from attnspec.parts.projections import Projection, ProjectionPlaces
 from attnspec.subject import Place
 from attnspec.trace.graph import Gather, is_dense, settled
 from attnspec.trace.tape import Node
-from attnspec.trace.vocabulary import MOVES, RESHAPES
+from attnspec.trace.vocabulary import ACTIVATIONS, MOVES, RESHAPES
 
 
 def is_scaling(node: Node) -> bool:
     return node.op in ("mul", "div") and all(constant.value.numel() == 1 for constant in node.constants)
+
+
+def constant_gain(steps: list[Node]) -> float:
+    """The product of the constant factors among these steps. A line that runs for each head counts once."""
+    scalings = (node for node in steps if is_scaling(node) and len(node.live_parents) == 1)
+    return prod({node.place: _ratio(node, node.live_parents[0]) for node in scalings}.values())
+
+
+def map_results(feed: Feed) -> list[Node]:
+    """What the linear maps give, or the input if there is none."""
+    return [settled(dense) for dense in feed.denses] or [feed.source]
 
 
 def observe_projections(site: Site, inputs: Inputs) -> tuple[Projection, Projection, Projection]:
@@ -45,7 +57,7 @@ class _Way:
     def __init__(self, site: Site, index: int) -> None:
         self.site, self.index = site, index
         self.feed, self.operand = site.feeds[index], site.rows[index]
-        self.starts = [settled(dense) for dense in self.feed.denses] or [self.feed.source]
+        self.starts = map_results(self.feed)
         self.steps = site.graph.between(self.starts, self.operand.nodes)
         self.consumer = site.mixes[0] if index == 2 else site.products[0]
         self.map = self.feed.denses[0] if self.feed.denses else self.consumer
@@ -59,13 +71,14 @@ class _Way:
         rows = picks if index == 0 else picks[:, :, 0]
         feeds_another = projected and self.starts[0] in site.sources  # so the spoiled input was put in its place
         return Projection(
-            name="QKV"[index],
+            name=("Q", "K", "V")[index],
             places=self._places(),
             reads=inputs.reads[index],
             should_read=inputs.should_read[index],
             projected=projected,
             weights_named_for=self._weights_named_for(),
             after_map=after_map,
+            has_activation=any(node.op in ACTIVATIONS - {"hardtanh"} for node in self.steps),
             width=self.width,
             gain=gain,
             length=site.L if index == 0 else site.S,
@@ -80,14 +93,12 @@ class _Way:
         return lambda numbers: self.site.read(results.scatter(numbers), self.operand)[0]
 
     def _gain(self, after_map: Map) -> float:
-        """Measured from end to end where the way is linear. Otherwise it is the product of the constant factors."""
+        """Measured from end to end where the way is linear and takes off no mean. Else the constant factors give it."""
         signs = self.site.graph.random.choice([-1.0, 1.0], self.width)
         plus, zero, minus = (after_map(factor * signs) for factor in (1, 0, -2))
-        if close(minus - zero, 2 * (zero - plus), 1e-3):
+        if close(minus - zero, 2 * (zero - plus), 1e-3) and not close(after_map(np.ones(self.width)), zero):
             return float(np.sqrt(np.mean((plus - zero) ** 2)))
-        scalings = (node for node in self.steps if is_scaling(node) and len(node.live_parents) == 1)
-        by_line = {node.place: _ratio(node, node.live_parents[0]) for node in scalings}  # once for all the heads
-        return prod(by_line.values())
+        return constant_gain(self.steps)
 
     def _places(self) -> ProjectionPlaces:
         earlier = [node for other in self.site.rows[: self.index] for node in other.nodes]

@@ -11,16 +11,15 @@ from attnspec.paper.tolerance import close
 from attnspec.trace.errors import Unreadable
 from attnspec.trace.graph import is_shift
 from attnspec.trace.tape import Node
-from attnspec.trace.vocabulary import MOVES
+from attnspec.trace.vocabulary import MOVES, SOFTMAXES
 
 HIDDEN = -50.0  # a score this far below the others has a weight under 1e-21
-_SOFTMAXES = ("softmax", "log_softmax", "exp")
 
 
 class Scores:
     def __init__(self, site: Site) -> None:
         self.site = site
-        self.softmaxes = [node for node in site.path if node.op in _SOFTMAXES]
+        self.softmaxes = [node for node in site.path if node.op in SOFTMAXES]
         self.first_step = (self.softmaxes or site.mixes)[0]  # that takes the finished scores
         steps = self.softmaxes + [node for node in site.path if self._is_quotient(node)]
         firsts = [n for n in self.softmaxes if not any(n.follows(m) and n is not m for m in self.softmaxes)]
@@ -51,7 +50,8 @@ class Scores:
     @cached_property
     def maskings(self) -> list[Node]:
         """The steps that bring a constant of more than one number to the scores or the weights."""
-        steps = [*self.site.products, *self.site.path]
+        added = [step.node for step in self.site.added_steps]
+        steps = [node for node in (*self.site.products, *self.site.path) if node not in added]
         return [n for n in steps if (n.op not in MOVES or n.op in ("setitem", "overwrite")) and _has_pattern(n)]
 
     @cached_property

@@ -13,17 +13,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from attnspec.observe.additions import find_added_steps, idle_shifts
 from attnspec.observe.site_ends import find_feeds, find_output
+from attnspec.observe.stems import find_stems
 from attnspec.paper.oracle import Array
 from attnspec.trace.errors import Unreadable
 from attnspec.trace.frames import Call, common
-from attnspec.trace.graph import (
-    Gather,
-    Graph,
-    is_dense,
-    is_shift,
-    on_source_side,
-)
+from attnspec.trace.graph import Gather, Graph, is_dense, is_shift, on_source_side
 from attnspec.trace.products import Contraction, contraction
 from attnspec.trace.tape import Node
 from attnspec.trace.vocabulary import MOVES
@@ -116,6 +112,12 @@ class Site:
             raise Unreadable(f"the attention at {self.mixes[0].place.cited} has no row for some queries")
         self.h = len(cells) // (self.B * self.L)
 
+        # Replays leave out what a design adds to Eq. 1, and what has no effect.
+        self.added_steps = find_added_steps(graph, self.products, self.path, weights.nodes, self.h)
+        self.left_out = idle_shifts(graph, graph.between(self.sources, self.vectors[1].nodes), self.out)
+        for step in self.added_steps:
+            self.left_out |= step.without
+
         labels = self._vector_labels()
         order = self._order(labels[0][operands[0].picks], square=mixes[0].form.in_left.shape[1] == self.L)
         self.picks = [operand.picks[order] for operand in operands]  # (B, h, L) for Q; (B, h, L, keys) for K and V
@@ -134,6 +136,7 @@ class Site:
         graph = self.graph
         self.feeds = find_feeds(graph, [vectors.nodes for vectors in self.vectors], taken, self.mixes[0].place)
         self.sources = list(dict.fromkeys(feed.source for feed in self.feeds))
+        self.stems = find_stems(graph, [feed.source for feed in self.feeds], self.out)
         self.B, self.L, self.d_model = graph.sequence(self.feeds[0].source).shape
         self.S = graph.sequence(self.feeds[1].source).shape[1]
         self._stride = max(graph.sequence(source).shape[1] for source in self.sources)
@@ -142,7 +145,7 @@ class Site:
         """The position of each vector of Q, K and V. Layers and scenarios that do the same steps share the answer."""
         graph, ends = self.graph, [node for vectors in self.vectors for node in vectors.nodes]
         layout = [vectors.index[:, 0].tobytes() for vectors in self.vectors]
-        steps = (graph.tape.form(self.sources, ends), *layout, *map(graph.axes, self.sources))
+        steps = (graph.tape.form(self.sources, ends), len(self.left_out), *layout, *map(graph.axes, self.sources))
         if steps not in graph.located:
             graph.located[steps] = self._locate()
         return graph.located[steps]
@@ -160,7 +163,7 @@ class Site:
 
     @cached_property
     def inside(self) -> set[Node]:
-        return set(self.graph.between(self.sources, [self.out]))
+        return set(self.graph.between(self.stems.nodes, [self.out]))
 
     @cached_property
     def _unshifted(self) -> dict[Node, Tensor]:
@@ -170,7 +173,7 @@ class Site:
             top: torch.zeros_like(top.value)
             for scores, top in pairs
             if top.shape in ((), (*scores.shape[:-1], 1))
-            and {node.op for node in self.graph.between([scores], [top])} - MOVES in ({"max"}, {"amax"}, {"mean"})
+            and {node.op for node in self.graph.between([scores], [top])} - MOVES in ({"max"}, {"mean"})
         }
 
     @cached_property
@@ -193,7 +196,8 @@ class Site:
         return {node: graph.native(node, make(zeros)) for node, zeros in self._zeros.items()}
 
     def read(self, given: dict[Node, Tensor], *gathers: Gather) -> list[Array]:
-        values = iter(self.graph.replay(given | self._unshifted, [node for gather in gathers for node in gather.nodes]))
+        wanted = [node for gather in gathers for node in gather.nodes]
+        values = iter(self.graph.replay(given | self._unshifted | self.left_out, wanted))
         return [gather([next(values) for _ in gather.nodes]) for gather in gathers]
 
     def cells(self, nodes: list[Node]) -> Gather:

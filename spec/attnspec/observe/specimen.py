@@ -141,11 +141,12 @@ class Specimen:
         self.building = Lenient(recipe.name).start(recipe.build)
         with self.conditions(), _at_most(most):
             with Lines().noting() as self.built_lines:
-                self.module = self._build()
+                self.module = self.build()
             _enliven(self.module)
         self._is_lazy = any(isinstance(member, nn.UninitializedParameter) for *_, member in members(self.module))
 
-    def _build(self) -> Any:
+    def build(self) -> Any:
+        """A new instance, with the weights that the code gives it."""
         if not torch.accelerator.is_available():  # watching slows a constructor that fills a table in a loop
             with suppress(AssertionError, RuntimeError):
                 built = self.recipe.build(self.sizes)

@@ -40,6 +40,21 @@ def is_window(sees: Array) -> bool:
     return bool((sees == band).all() or (sees == band & np.tri(queries, keys, dtype=bool)).all())
 
 
+def is_sparse(sees: Array) -> bool:
+    """Whether it has the regular form of a strided, blocked or global mask, which no slip gives.
+
+    It is the same for every sample. A query sees itself and some others, but not all that a plain mask would show.
+    Either it sees only the past, or any two positions see each other or neither does.
+    """
+    size = sees.shape[-1]
+    own, order = np.eye(size, dtype=bool), causal(size)
+    if sees.shape[-2] != size or (sees != sees[0]).any() or not sees[..., own].all() or not sees[..., ~own].any():
+        return False
+    if sees[..., ~order].any():
+        return bool((sees == sees.swapaxes(-1, -2)).all() and not sees.all())
+    return not sees[..., order].all()
+
+
 def is_borrowed(sees: Array, allowed: Array) -> bool:
     """Whether every head has the grid of some sample, be it its own or not."""
     return bool((sees[:, :, None] == allowed[:, 0]).all((-1, -2)).any(-1).all())

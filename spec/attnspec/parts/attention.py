@@ -4,14 +4,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import combinations
-from math import isclose
+from math import inf, isclose
 from typing import Literal
 
 import numpy as np
 
+from attnspec.paper import oracle
 from attnspec.paper.cases import Scenario, Sizes
-from attnspec.paper.masks import is_window, other_triangle
-from attnspec.paper.oracle import Array, Map, Weights
+from attnspec.paper.masks import is_sparse, is_window, other_triangle
+from attnspec.paper.oracle import Array, Map, Steps, Weights
 from attnspec.paper.tolerance import close
 from attnspec.parts.masks import Masking
 from attnspec.parts.projections import Projection
@@ -20,6 +21,18 @@ from attnspec.subject import Place
 
 # alone: the component is just this attention. stack: self-attention in a component with one sequence.
 Role = Literal["alone", "encoder", "decoder", "cross", "stack"]
+# What an experiment can put right. With "order", it shuffles the positions instead.
+Step = Literal["inputs", "Q", "K", "V", "scores", "bias", "softmax", "weights", "order"]
+AdditionKind = Literal["top-k", "talking heads", "positions", "own maps"]
+
+
+@dataclass
+class Addition:
+    """A step that Eq. 1 does not have. Every measurement of the attention leaves it out."""
+
+    kind: AdditionKind
+    place: Place
+    tells_positions_apart: bool = False
 
 
 @dataclass
@@ -27,6 +40,8 @@ class AttentionPlaces:
     call: Place  # where its module is called
     inputs_passed: Place | None  # that call, if it is what hands over the sequences that Q, K and V read
     layout: Place  # the product, or the call of the torch layer that holds it
+    data: Place  # where the sequence that it reads is made
+    built: Callable[[], Place]  # where its module is made
     top: Place  # the line of the outermost module that leads to it
     product: Place
     scale: Place  # the last constant factor, or the product if there is none
@@ -49,6 +64,10 @@ class Scoring:
     bias_is_learned: bool
     has_tanh: bool
     softmax_steps: list[str]  # the operations that raise e to the scores: none, a softmax, or an exp
+
+    @property
+    def is_unscaled(self) -> bool:
+        return isclose(self.factor, 1, rel_tol=1e-4)
 
 
 @dataclass
@@ -76,6 +95,7 @@ class Attention:
     joining: Joining
     run: Callable[[Array, Array, Array], Array]
     recover: Callable[[], Weights]
+    additions: list[Addition]
     # The values between them.
     inputs: tuple[Array, Array, Array]
     q: Array  # (B, h, L, d_k), without any constant factor
@@ -92,6 +112,7 @@ class Attention:
     masking: Callable[[Scenario], Masking]
     scenarios: tuple[Scenario, ...]
     takes_three: bool  # its module is handed three sequences, and has no matrix left over for them
+    norms_only_queries: bool  # Q reads a norm of what K and V read
     masks_known: bool = True
     trains: bool = True  # the call also runs in training mode
     meant_causal: bool = False
@@ -99,8 +120,13 @@ class Attention:
     masking_in_training: Callable[[], Masking | None] = lambda: None  # None if both modes compute the same
     padded: bool = False  # the caller has some way to say which keys are padding
     from_tokens: bool = False
+    predicts_tokens: bool = False  # its model's output is as wide as a vocabulary
     partial: bool = False  # taken out of a model, so its W^O may lie outside
     peers: list["Attention"] = field(default_factory=list, repr=False)  # all of that forward pass
+    # For findings, and so never called on a correct attention.
+    moved_by: Callable[[Step], float] = lambda _: inf  # how far the output moves with the paper's step; inf if unknown
+    why_scaled_so: Callable[[], str | None] = lambda: None  # the evidence that its scale is meant
+    why_weights_are_scaled: Callable[[], str | None] = lambda: None
 
     @property
     def needs_projections(self) -> bool:
@@ -111,6 +137,9 @@ class Attention:
     def twins(self) -> tuple[Projection, Projection] | None:
         """Two of Q, K and V that are the same function of their input."""
         return next(((a, b) for a, b in combinations(self.projections, 2) if a.shares_weights_with(b)), None)
+
+    def adds(self, *kinds: AdditionKind) -> bool:
+        return any(addition.kind in kinds for addition in self.additions)
 
     @property
     def has_every_key(self) -> bool:
@@ -130,7 +159,8 @@ class Attention:
 
     @property
     def has_positions(self) -> bool:
-        return self.projections[0].is_rotated or not self.is_unbiased
+        is_handed_positions = any(addition.tells_positions_apart for addition in self.additions)
+        return self.projections[0].is_rotated or not self.is_unbiased or is_handed_positions
 
     @property
     def has_papers_scores(self) -> bool:
@@ -162,6 +192,30 @@ class Attention:
             return None
         return self.scoring.factor
 
+    @cached_property
+    def weights_factor(self) -> float | None:
+        """The constant factor on the weights after the softmax, if there is one and it is not 1."""
+        seen = self.visible & (self.softmax > 1e-6)
+        ratios = self.weights[seen] / self.softmax[seen]
+        if not ratios.size or close(ratios, 1) or not close(ratios, float(ratios.mean())):
+            return None
+        return float(ratios.mean())
+
+    @property
+    def steps(self) -> Steps:
+        """The oracle's, with this attention's own constant factors. Those have clauses of their own."""
+        before = 1 if self.other_factor is None else self.other_factor * self.sizes.d_k**0.5
+        after = self.weights_factor or 1
+        return oracle.PAPER._replace(
+            scores=lambda q, k: before * oracle.scores(q, k), softmax=lambda scores: after * oracle.softmax(scores)
+        )
+
+    @property
+    def is_equation_1(self) -> bool:
+        """It has no variant between Q, K and V and the heads, and no factor of its own."""
+        has_own_factor = self.other_factor is not None or self.weights_factor is not None
+        return self.has_papers_scores and not has_own_factor and not self.additions
+
     @property
     def own_mask(self) -> Array:
         """What it lets a query see when the caller hides nothing."""
@@ -179,11 +233,34 @@ class Attention:
         return self.role != "encoder" or bool(self.own_mask[..., 0, 1].all())
 
     @property
+    def has_sparse_mask(self) -> bool:
+        """Whether of itself it shows a regular pattern: in an encoder, one that looks both ways."""
+        if self.role == "cross" or not is_sparse(self.own_mask):
+            return False
+        return self.role != "encoder" or self.looks_both_ways
+
+    @property
+    def may_be_aligned(self) -> bool:
+        """Whether source and target may be two series over the same steps, so that neither may be seen ahead.
+
+        They are equally long, every attention is handed a causal mask, and the model is no translator.
+        """
+        if not self.from_tokens or self.predicts_tokens or not any(peer.role == "cross" for peer in self.peers):
+            return False
+        maskings = [peer.masking("open") for peer in self.peers]
+        return all(m.is_handed_over and np.array_equal(m.sees[0, 0], oracle.causal(self.sizes.L)) for m in maskings)
+
+    @property
     def own_mask_is_broken(self) -> bool:
-        """Whether it is a wrong triangle, or hides source positions in another way than by an encoder's window."""
+        """Whether it is a wrong triangle, or hides source positions in another way than by an encoder's pattern."""
         own = self.own_mask
-        hides_source = self.reads_source and not own.all() and not self.has_window
+        hides_source = self.reads_source and not own.all() and not self.has_window and not self.has_sparse_mask
         return hides_source or other_triangle(own) is not None
+
+    @property
+    def looks_both_ways(self) -> bool:
+        """Whether any two positions see each other, or neither does."""
+        return np.array_equal(self.own_mask, self.own_mask.swapaxes(-1, -2))
 
     @cached_property
     def must_be_causal(self) -> bool:
@@ -192,7 +269,7 @@ class Attention:
             return False
         if self.meant_causal or (self.role == "decoder" and self.from_tokens):
             return True
-        masks = (peer.own_mask for peer in self.peers if peer.role == self.role)
+        masks = (peer.own_mask for peer in self.peers if peer.role == self.role and not peer.looks_both_ways)
         has_causal_peer = any(not mask.all() and mask[0, 0, -1].all() for mask in masks)
         return has_causal_peer or self.masking("open").drops_triangle
 

@@ -48,6 +48,8 @@ class Masking:
     padding_axis: Literal["queries", "keys"]
     is_made_from_target: bool  # from the main sequence's masks or tokens
     drops_triangle: bool  # the attention makes or holds a causal mask that has no effect
+    is_handed_over: bool  # the attention does not make its mask by itself
+    moved_by: Callable[[Array], float]  # how far a head's output moves with a key, at worst among the chosen cells
 
     @cached_property
     def hidden(self) -> Array:
@@ -80,3 +82,4 @@ class MaskBuilder:
     joined_at: Place  # the last line that combines two masks
     has_triangle: bool  # one went into it
     composite: bool  # it calls other builders
+    read_at: str | None = None  # the file and line where an attention applies the masks that it is given

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Literal
 
 import numpy as np
 
@@ -23,13 +24,14 @@ class ProjectionPlaces:
 
 @dataclass(eq=False)
 class Projection:
-    name: str  # Q, K or V
+    name: Literal["Q", "K", "V"]
     places: ProjectionPlaces
     reads: str  # which sequence; equal names stand for equal values
     should_read: str
     projected: bool  # a linear map is on the way
     weights_named_for: set[str]  # which of Q, K and V; this only ever picks a line
     after_map: Map  # all that happens between the linear map and the product, on flat arrays
+    has_activation: bool  # among those steps
     width: int  # of those arrays
     gain: float  # the constant factor in `after_map`
     length: int  # of the sequence
@@ -71,11 +73,26 @@ class Projection:
         return not close(self.after_map(numbers + 25 * (numbers > 0)), usual, 1e-2)
 
     @cached_property
-    def rows_are_in_place(self) -> bool:
-        """Row i of every head comes from position i of its own sample."""
+    def is_clipped(self) -> bool:
+        """Small numbers pass as they are, and large ones of either sign are cut to the same bound."""
+        if self.is_linear or self.has_activation:
+            return False
+        signs = np.random.default_rng(0).choice([-1.0, 1.0], self.width)
+        large, small = self.after_map(1e4 * signs), self.after_map(1e-2 * signs)
+        return close(self.after_map(-1e5 * signs), -large) and close(self.after_map(-2e-2 * signs), -2 * small)
+
+    @cached_property
+    def misplaced_rows(self) -> float:
+        """The share of the rows that do not come from their own position of their own sample."""
+        if self.positions.shape[-2] != self.length:
+            return 1.0
         samples, positions = np.meshgrid(np.arange(len(self.positions)), np.arange(self.length), indexing="ij")
         expected = np.expand_dims(np.stack([samples, positions], -1), (1,) if self.name == "Q" else (1, 2))
-        return self.positions.shape[-2] == self.length and bool((self.positions == expected).all())
+        return float((self.positions != expected).any(-1).mean())
+
+    @property
+    def rows_are_in_place(self) -> bool:
+        return not self.misplaced_rows
 
     @cached_property
     def heads_keep_their_weights(self) -> bool:

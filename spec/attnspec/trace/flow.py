@@ -129,16 +129,21 @@ def argument(use: Written) -> Written | None:
     if not (function and isinstance(use.node, ast.Name) and use.node.id in defaults):
         return None
     callee = use.around[0].name if function.name == "__init__" else function.name
-    name, passed = use.node.id, []
-    for each in everything_in(use.file):
-        if isinstance(each.node, ast.Call) and last_name(each.node.func) == callee:
-            given: dict[str | None, ast.expr] = dict(zip(defaults, each.node.args, strict=False))
-            given |= {keyword.arg: keyword.value for keyword in each.node.keywords}
-            passed += [each.at(given[name])] if name in given else []
-    if passed:
+    calls = (each for each in everything_in(use.file) if call_of(callee)(each.node))
+    if passed := [value for call in calls if (value := passed_for(use, call))]:
         return passed[0] if len(passed) == 1 else None
-    default = defaults[name]
+    default = defaults[use.node.id]
     return use.at(default) if default else None
+
+
+def passed_for(parameter: Written, call: Written) -> Written | None:
+    """What one call of a function passes for a parameter that is used in it."""
+    if not isinstance(call.node, ast.Call):
+        return None
+    given: dict[str | None, ast.expr] = dict(zip(_defaults(parameter.function), call.node.args, strict=False))
+    given |= {keyword.arg: keyword.value for keyword in call.node.keywords}
+    value = given.get(ast.unparse(parameter.node))
+    return call.at(value) if value else None
 
 
 def _defaults(function: ast.FunctionDef | None) -> dict[str, ast.expr | None]:

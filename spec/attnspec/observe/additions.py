@@ -1,0 +1,79 @@
+"""Steps that some designs add to an attention. A replay can leave them out, so that the rest is judged as usual."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from attnspec.paper.tolerance import same
+from attnspec.trace.errors import Unreadable
+from attnspec.trace.graph import Graph, array, is_shift
+from attnspec.trace.tape import Node
+from attnspec.trace.vocabulary import ORDERINGS, PRODUCTS
+
+_MASKED = -1e3  # a score below this is a mask's fill
+
+
+@dataclass
+class AddedStep:
+    kind: Literal["top-k", "talking heads"]
+    node: Node
+    without: dict[Node, Tensor]  # given these values, the step changes nothing
+
+
+def square_weights(node: Node) -> Node | None:
+    """The matrix of a step that could mix the heads of (B, h, L, L) scores."""
+    if len(node.shape) != 4 or len(node.live_parents) != 1 or node.op not in PRODUCTS | {"conv2d"}:
+        return None
+    matrices = (constant for constant in node.constants if constant.learned and len(constant.shape) > 1)
+    return next((matrix for matrix in matrices if matrix.value.numel() == matrix.shape[0] ** 2), None)
+
+
+def find_added_steps(
+    graph: Graph, products: list[Node], path: list[Node], weights: list[Node], h: int
+) -> list[AddedStep]:
+    """`path` leads from the products QKᵀ to the weights."""
+    mixings = [_talking_heads(node, matrix, h) for node in path if (matrix := square_weights(node))]
+    rankings = (child for node in (*products, *path) for child in node.children if child.op in ("topk", "kthvalue"))
+    choices = (_top_k(graph, ranking, weights) for ranking in rankings)
+    return [*mixings, *filter(None, choices)]
+
+
+def _talking_heads(node: Node, matrix: Node, h: int) -> AddedStep:
+    """With the identity for its matrix and no bias, each head keeps its own scores."""
+    scores = node.live_parents[0].value
+    without = {constant: torch.zeros_like(constant.value) for constant in node.constants}
+    without[matrix] = torch.eye(matrix.shape[0], dtype=scores.dtype).reshape(matrix.shape)
+    if scores.min() < _MASKED:
+        raise Unreadable(f"the step at {node.place.cited} mixes scores that are already masked")
+    unmixed = node.again(lambda operand: without.get(operand, operand.value))
+    if matrix.shape[0] != h or not same(array(scores), array(unmixed)):
+        raise Unreadable(f"the scores go through a linear map at {node.place.cited}")
+    return AddedStep("talking heads", node, without)
+
+
+def _top_k(graph: Graph, ranking: Node, weights: list[Node]) -> AddedStep | None:
+    """Every key is marked as the best one of its row is. None if the ranking does not reach the weights."""
+    scores = ranking.live_parents[0]
+    results = [node for node in graph.tape.nodes if node.func is ranking.func and node.args is ranking.args]
+    made_of_it = (node for node in graph.tape.nodes if any(map(node.follows, results)))
+    used = [node for node in made_of_it if any(each.follows(node) for each in weights)]
+    if not used:
+        return None
+    marks = [node for node in used if node.op in ORDERINGS | {"scatter"} and node.shape == scores.shape]
+    if not marks or marks[0].roots:
+        raise Unreadable(f"the attention at {ranking.place.cited} picks out each query's best keys")
+    at_the_best = marks[0].value.gather(-1, scores.value.argmax(-1, keepdim=True))
+    return AddedStep("top-k", ranking, {marks[0]: at_the_best.expand(scores.shape)})
+
+
+def idle_shifts(graph: Graph, steps: list[Node], out: Node) -> dict[Node, Tensor]:
+    """Zeros for each statistic that is subtracted in vain, as the keys' mean is: the softmax cancels it."""
+    idle: dict[Node, Tensor] = {}
+    for whole, statistic in (node.live_parents for node in steps if is_shift(node)):
+        if statistic.value.numel() < whole.value.numel():
+            trial = idle | {statistic: torch.zeros_like(statistic.value)}
+            if same(array(out.value), array(graph.replay(trial, [out])[0])):
+                idle = trial
+    return idle
