@@ -3,7 +3,7 @@
 Each sub-layer may have a mistake of its own, so these recognisers work alongside each other.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import numpy as np
@@ -17,6 +17,11 @@ from attnspec.parts.feed_forwards import FeedForward
 from attnspec.parts.layers import Layer, Residual, Stack, Sublayer
 from attnspec.parts.norms import standardised
 from attnspec.result import Witness
+
+
+def chosen_by(find_setting: Callable[[], str | None]) -> str | None:
+    setting = find_setting()
+    return f"`{setting}` chooses it" if setting else None
 
 
 def _with_own_sum(layer: Layer) -> list[Sublayer]:
@@ -212,13 +217,13 @@ def _adds_another_tensor(layer: Layer) -> Iterator[Sign]:
 
 def _normalised_skip(sublayer: Sublayer, residual: Residual) -> Sign:
     """`x = norm(x)` before the sum is the usual slip of those who mean pre-norm, so the form alone proves nothing."""
-
-    def meant() -> str | None:
-        setting = residual.skip_setting()
-        return f"`{setting}` chooses it" if setting else None
-
     says = f"adds the normalised input to the output of its {sublayer.kind}."
-    return Sign(sublayer.places.sum, says, experiment=partial(_with_papers_sum, sublayer), meant=meant)
+    return Sign(
+        sublayer.places.sum,
+        says,
+        experiment=partial(_with_papers_sum, sublayer),
+        meant=partial(chosen_by, residual.skip_setting),
+    )
 
 
 @residual_wrong_input.recogniser("layer.order", alongside=True)
@@ -453,7 +458,7 @@ def _is_not_finite(layer: Layer) -> Sign | None:
 
 
 @unexplained.recogniser("layer.residual")
-def _has_the_right_terms(layer: Layer) -> Iterator[Sign]:
+def _sums_its_terms_wrongly(layer: Layer) -> Iterator[Sign]:
     for sublayer, residual in _wrong_sums(layer):
         if residual.skips_from(sublayer.x) and not residual.has_third_term:
             says = f"first differs at the sum after its {sublayer.kind}: it is not x + Sublayer(x)."

@@ -7,6 +7,7 @@ import numpy as np
 
 from attnspec.causes.cause import ANY_FAULT, Cause, Sign
 from attnspec.causes.general import unexplained
+from attnspec.causes.layers import chosen_by
 from attnspec.paper import oracle
 from attnspec.paper.oracle import Array
 from attnspec.paper.tolerance import close
@@ -62,6 +63,7 @@ norm_axis = Cause(
     help="take the mean and the variance over the features of one position.",
     wrong="mean = x.mean(dim=1, keepdim=True)",
     right="mean = x.mean(dim=-1, keepdim=True)",
+    published="the BatchNorm of PatchTST",
 )
 
 
@@ -90,7 +92,8 @@ def _mixes_positions(norm: Norm) -> Sign | None:
     # In evaluation mode these two use stored statistics, so no run shows that they mix positions.
     if norm.op in ("batch_norm", "instance_norm") or not close(norm.run(x), expected):
         says = "normalises across positions or samples, not over each position's features."
-        return Sign(norm.statistics_at, says, experiment=partial(_with_layer_norm, norm))
+        experiment, meant = partial(_with_layer_norm, norm), partial(chosen_by, norm.setting)
+        return Sign(norm.statistics_at, says, experiment=experiment, meant=meant, is_defect=norm.op != "batch_norm")
     return None
 
 

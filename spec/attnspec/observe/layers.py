@@ -7,7 +7,8 @@ from itertools import takewhile
 from attnspec.observe.blocks import Block, has_learned_factor, is_linear_step
 from attnspec.observe.members import made_twice
 from attnspec.observe.replacing import replaceable, replaceable_input
-from attnspec.observe.wiring import LayerSteps, Step, Wiring, scope_of
+from attnspec.observe.steps import LayerSteps, Step
+from attnspec.observe.wiring import Wiring, scope_of
 from attnspec.paper.tolerance import close
 from attnspec.parts.layers import Fate, Kind, Layer, Residual, Sublayer, SublayerPlaces
 from attnspec.subject import Place
@@ -26,9 +27,9 @@ def observe_layer(wiring: Wiring, steps: LayerSteps) -> Layer:
     for previous, step in zip([None, *steps], steps, strict=False):
         if previous and previous not in step.beside:
             x = previous.result
-        if previous and previous not in step.beside and fate(wiring, x, step.entry) == "normalised":
-            extra_norms.append(step.entry.place)
-            x = step.entry
+            if fate(wiring, x, step.entry) == "normalised":
+                extra_norms.append(step.entry.place)
+                x = step.entry
         near = common(previous.block.call, step.block.call) if previous else scope
         sublayers.append(_sublayer(wiring, step, x, scope, near))
     owner = scope.owner()
@@ -82,8 +83,8 @@ def _refuse_stray_maps(wiring: Wiring, way: list[Node]) -> None:
 
 def _sublayer(wiring: Wiring, step: Step, x: Node, scope: Call, near: Call) -> Sublayer:
     """The call `scope` holds the whole layer, and `near` holds this sub-layer and the one before it."""
-    graph, block, norm = wiring.graph, step.block, step.norm_before or step.norm_after
-    _refuse_stray_maps(wiring, _beside_block(wiring, step, x))
+    graph, block, norm = wiring.graph, step.block, step.norm
+    _refuse_stray_maps(wiring, _steps_around_block(wiring, step, x))
     branch = graph.between([step.output], [step.sum]) if step.sum else []
     return Sublayer(
         kind=_kind(step),
@@ -133,7 +134,7 @@ def _kind(step: Step) -> Kind:
     return "cross-attention" if step.memory else "self-attention"
 
 
-def _beside_block(wiring: Wiring, step: Step, x: Node) -> list[Node]:
+def _steps_around_block(wiring: Wiring, step: Step, x: Node) -> list[Node]:
     """The steps on the way to a sum that was not found, or to a gate on the branch."""
     graph, block = wiring.graph, step.block
     if not step.sum:
@@ -183,7 +184,7 @@ def _dropouts_on_sum(wiring: Wiring, step: Step) -> list[Node]:
 
 
 def _places(wiring: Wiring, step: Step, x: Node, scope: Call, near: Call) -> SublayerPlaces:
-    block, norm = step.block, step.norm_before or step.norm_after
+    block, norm = step.block, step.norm
     called = called_at(block.call, scope, block.key.place)
     in_layer = replace(called, component=scope.owner().name)
     nearby = (n for value in (step.result, x) for n in wiring.norms if wiring.graph.equal(n.start, value))
@@ -212,8 +213,9 @@ def _sum_at(wiring: Wiring, step: Step, scope: Call) -> Place | None:
         is_in_wrapper = caller and caller.module not in (owner.module, scope.owner().module, None)
         if caller and is_in_wrapper and is_users(caller.code.co_filename):
             return call.site  # a module between the layer and its sub-layer is there to make the sum
-    has_no_layer = owner is scope.owner() and not step.norm_before and any([step] in stack for stack in wiring.stacks)
-    return owner.site if has_no_layer and owner.site.file else None
+    is_a_whole_layer = any([step] in stack for stack in wiring.stacks)
+    is_bare_attention = is_a_whole_layer and owner is scope.owner() and not step.norm_before
+    return owner.site if is_bare_attention and owner.site.file else None
 
 
 def _norm_shared_at(wiring: Wiring, norm: Block, scope: Call) -> Place:

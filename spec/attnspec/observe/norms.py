@@ -11,6 +11,7 @@ from attnspec.observe.replacing import replaceable
 from attnspec.observe.specimen import Pass
 from attnspec.parts.norms import Norm
 from attnspec.subject import Place
+from attnspec.trace.configured import setting_that_runs
 from attnspec.trace.graph import Graph, array, dominator, is_dense, is_shift
 from attnspec.trace.tape import Node
 from attnspec.trace.vocabulary import CASTS, NORMS, REDUCTIONS, SCALINGS
@@ -99,6 +100,7 @@ def observe_norm(run: Pass, block: Block) -> Norm:
         parameters=[array(parameter.value).ravel() for parameter in block.weights],
         statistics_at=_built_at(block) if is_built_for_several_axes else statistic.place,
         built_at=partial(_built_at, block),
+        setting=lambda: setting_that_runs(_built_at(block)),
         recorded_input=graph.sequence(block.start),
         recorded_output=replaceable(run, block.end),
     )

@@ -11,6 +11,7 @@ from attnspec.observe.masking import observe_masking
 from attnspec.observe.scores import Scores
 from attnspec.observe.sites import Site
 from attnspec.observe.specimen import Pass, Recipe, Rehearsal, Specimen
+from attnspec.observe.state import refuse_leftovers
 from attnspec.observe.wiring import Wiring
 from attnspec.paper.cases import VECTORS, Scenario, Sizes
 from attnspec.paper.oracle import causal
@@ -87,6 +88,7 @@ class Observation:
 
     @cached_property
     def wiring(self) -> Wiring:
+        refuse_leftovers(self.open)
         return Wiring(self.open, self.specimen.module)
 
     @cached_property

@@ -7,7 +7,8 @@ from attnspec.observe.layers import called_at, fate, norm_between, observe_layer
 from attnspec.observe.members import made_twice, members
 from attnspec.observe.replacing import replaceable, replaceable_input
 from attnspec.observe.stale import lost_at, stale_value
-from attnspec.observe.wiring import LayerSteps, StackSteps, Step, Wiring, scope_of
+from attnspec.observe.steps import LayerSteps, StackSteps, Step
+from attnspec.observe.wiring import Wiring, scope_of
 from attnspec.parts.layers import LayerOutput, Memory, Stack, Sublayer
 from attnspec.result import Witness
 from attnspec.subject import Place

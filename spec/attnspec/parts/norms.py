@@ -36,6 +36,7 @@ class Norm:
     parameters: list[Array]
     statistics_at: Place  # the line that chooses the axes of its mean and variance
     built_at: Callable[[], Place]
+    setting: Callable[[], str | None]  # the argument that chooses to build this kind of norm
     recorded_input: Array
     recorded_output: Replaceable
 

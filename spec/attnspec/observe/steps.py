@@ -1,0 +1,152 @@
+"""A step is a sub-layer in a recorded pass. This finds the residual sum of each, however its terms are ordered."""
+
+from dataclasses import dataclass, field
+from itertools import pairwise
+
+from attnspec.observe.blocks import Block, end_of_run, is_linear_step
+from attnspec.trace.graph import Graph, is_dense, upstream
+from attnspec.trace.tape import Node
+from attnspec.trace.vocabulary import MOVES, SUMS
+
+_RESIDUAL_SUMS = SUMS | {"lerp", "addcmul"}
+
+
+@dataclass(eq=False)
+class Step:
+    """A sub-layer's block, with the norms and the residual sum that belong to it."""
+
+    block: Block
+    memory: Node | None = None  # what a cross-attention reads of the source's side
+    norm_before: Block | None = None
+    norm_on_branch: Block | None = None
+    norm_after: Block | None = None
+    sum: Node | None = None
+    skip: Node | None = None  # the sum's other term
+    second_sum: Node | None = None  # one that adds the skip once more
+    beside: list["Step"] = field(default_factory=list)  # the sub-layers that read its input and share its sum
+    adapter: "Step | None" = None  # a network with a residual of its own, between its block and its sum
+
+    @property
+    def output(self) -> Node:
+        return self.adapter.result if self.adapter else self.block.end
+
+    @property
+    def norm(self) -> Block | None:
+        return self.norm_before or self.norm_after or self.norm_on_branch
+
+    @property
+    def entry(self) -> Node:
+        return self.norm_before.start if self.norm_before else self.block.start
+
+    @property
+    def result(self) -> Node:
+        return self.norm_after.end if self.norm_after else self.second_sum or self.sum or self.block.end
+
+    @property
+    def is_attention(self) -> bool:
+        return self.block.kind == "attention"
+
+
+LayerSteps = list[Step]
+StackSteps = list[LayerSteps]
+
+
+@dataclass
+class Sums:
+    graph: Graph
+    norms: list[Block]
+    taken: set[Node]  # all that is inside a block
+
+    def find_sum(self, step: Step, steps: list[Step]) -> None:
+        """The first sum that the block's output reaches without passing another block or linear map."""
+        out = step.output
+        onward = [node for node in self.graph.live if node.follows(out) and node not in self.taken]
+        barriers = [other.block.end for other in steps if other is not step and other.block.end.follows(out)]
+        barriers += filter(is_dense, onward)
+        sums = (node for node in onward if node is not out and node.op in _RESIDUAL_SUMS and len(node.live_parents) > 1)
+        total = next((node for node in sums if self.graph.axes(node) and not any(map(node.follows, barriers))), None)
+        if total:
+            step.sum = total
+            step.skip = next((term for term in total.live_parents if not term.follows(out)), total.live_parents[0])
+            step.norm_on_branch = next((n for n in self.norms if n.start.follows(out) and total.follows(n.end)), None)
+            step.second_sum = self._second_sum(total, step.skip)
+
+    def without_adapters(self, steps: list[Step]) -> list[Step]:
+        """Make each adapter a part of the sub-layer whose output it changes."""
+        networks = [step for step in steps if not step.is_attention]
+        for step in steps:
+            if step.sum or not (adapter := next((n for n in networks if self._adapts(n, step)), None)):
+                continue
+            step.adapter = adapter
+            self.find_sum(step, steps)
+            # With no sum after it, or no other network, this is a feed-forward sub-layer after a missing residual.
+            goes_around = step.skip and step.block.start.follows(self.graph.origin(step.skip) or step.skip)
+            if not goes_around or len(networks) == 1:
+                step.adapter = step.sum = step.skip = step.second_sum = step.norm_on_branch = None
+        return [step for step in steps if all(step is not other.adapter for other in steps)]
+
+    def _adapts(self, network: Step, step: Step) -> bool:
+        """Whether a network reads a block's output, and adds its own to that."""
+        out = step.block.end
+        return network.skip is not None and network.block.start.follows(out) and self.graph.equal(network.skip, out)
+
+    def attentions_first(self, steps: list[Step]) -> list[Step]:
+        """A layer begins with its attention, even if a network beside it happens to run first."""
+        ordered = list(steps)
+        for at, (first, second) in enumerate(pairwise(steps)):
+            is_pair = second.is_attention and not first.is_attention and self._read_one_input(first, second)
+            if is_pair and self._shared_sum([first, second]):
+                ordered[at : at + 2] = second, first
+        return ordered
+
+    def join_side_by_side(self, layer: LayerSteps) -> None:
+        """Give one sum to sub-layers that read the same input, in whatever order the code adds up its terms.
+
+        They are a whole layer, or networks alone. Any other pair is more likely to have been given a stale tensor.
+        """
+        for group in (layer, [step for step in layer if not step.is_attention]):
+            if len(group) < 2 or not all(self._read_one_input(*pair) for pair in pairwise(group)):
+                continue
+            if total := self._shared_sum(group):
+                skip = self._skip_into(total, group, self._input_before_norm(group[0]))
+                for step in group:
+                    step.beside = [other for other in group if other is not step]
+                    step.sum, step.skip, step.second_sum = total, skip, None
+                return
+
+    def _skip_into(self, total: Node, group: list[Step], x: Node) -> Node | None:
+        """The term of their sum that is none of these sub-layers' outputs."""
+        terms = upstream([total], lambda node: not is_linear_step(node) or self.graph.equal(node, x))
+        return next((term for term in terms if not any(term.follows(step.block.key) for step in group)), None)
+
+    def _read_one_input(self, first: Step, second: Step) -> bool:
+        is_chained = second.block.start.follows(first.block.end)
+        return not is_chained and self.graph.equal(self._input_before_norm(first), self._input_before_norm(second))
+
+    def _input_before_norm(self, step: Step) -> Node:
+        start = step.block.start
+        norm = next((n for n in reversed(self.norms) if start.follows(n.end) and self.graph.equal(n.end, start)), None)
+        return norm.start if norm else start
+
+    def _shared_sum(self, group: list[Step]) -> Node | None:
+        """The last of the sums that bring these sub-layers' outputs together, with no further use of the result."""
+        reached = {step.norm_on_branch.end if step.norm_on_branch else step.output for step in group}
+        for node in self.graph.live:
+            if node not in self.taken and is_linear_step(node) and not reached.isdisjoint(node.live_parents):
+                reached.add(node)
+                if all(node.follows(step.output) for step in group):
+                    return self._last_sum_from(node)
+        return None
+
+    def _last_sum_from(self, total: Node) -> Node:
+        node = total
+        while len(node.children) == 1 and (node := node.children[0]) not in self.taken and is_linear_step(node):
+            total = node if node.op == "add" else total
+        return total
+
+    def _second_sum(self, total: Node, skip: Node) -> Node | None:
+        normed = next((norm.end for norm in self.norms if norm.start is total), total)
+        match end_of_run(normed, MOVES).children:
+            case [node] if node.op == "add" and any(self.graph.equal(term, skip) for term in node.live_parents):
+                return node
+        return None
