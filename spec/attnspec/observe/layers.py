@@ -135,12 +135,13 @@ def _kind(step: Step) -> Kind:
 
 
 def _steps_around_block(wiring: Wiring, step: Step, x: Node) -> list[Node]:
-    """The steps on the way to a sum that was not found, or to a gate on the branch."""
+    """The steps on the way to a sum that was not found, to a gate on the branch, or to the skip."""
     graph, block = wiring.graph, step.block
     if not step.sum:
         return graph.between([block.end], [node for node in x.children if node.op == "add"])
     gates = (node for node in graph.between([block.end], [step.sum]) if node.op == "mul" and node not in wiring.taken)
-    return graph.between([block.start], [factor for gate in gates for factor in gate.live_parents])
+    factors = [factor for gate in gates for factor in gate.live_parents]
+    return graph.between([block.start], [*factors, step.skip] if step.skip else factors)
 
 
 def _total(step: Step) -> Node | None:

@@ -5,7 +5,6 @@ from attnspec.observe.feed_forwards import find_feed_forwards, find_mixtures
 from attnspec.observe.norms import find_norms
 from attnspec.observe.sites import Site
 from attnspec.observe.specimen import Pass
-from attnspec.observe.state import refuse_leftovers
 from attnspec.observe.steps import LayerSteps, StackSteps, Step, Sums
 from attnspec.trace.frames import Call, common
 from attnspec.trace.graph import is_dense, on_source_side
