@@ -112,13 +112,13 @@ def test_a_timeout_for_each_read_is_no_deadline(monkeypatch):
     monkeypatch.setattr(reference_client.Thread, "start", reference_client.Thread.run)
     monkeypatch.setattr(reference_client.Thread, "join", lambda self, timeout: None)
     (diagnosis,) = judged("gateway.deadline", chat=reference.chat).diagnoses
-    assert "dripping" in diagnosis.message
+    assert "dripping" in diagnosis.sign.says
 
 
 def test_a_client_that_sends_nothing_does_not_pass():
     for id in ("gateway.answer", "gateway.secrets", "gateway.deadline"):
         (diagnosis,) = judged(id, chat=lambda path, prompt: "64").diagnoses
-        assert "Nothing was sent" in diagnosis.message
+        assert "Nothing was sent" in diagnosis.sign.says
 
 
 def test_a_client_on_requests_is_stubbed_too():
