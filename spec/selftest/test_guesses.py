@@ -46,3 +46,9 @@ def step(model, src, tgt, tgt_mask):
     return model(src, tgt, src_mask, tgt_mask)
 """
     assert reported(checked(tmp_path, *TAKES_MASKS, append=script), "fault") == faults
+
+
+def test_an_undefined_name_is_not_blamed_on_the_order_of_arguments(tmp_path):
+    swap = ["self.attention = Attention(d_model, n_heads)", "self.attention = Attention(n_heads, d_model)"]
+    result = checked(tmp_path, swap, ["q = self.split(self.w_q(x))", "q = undefined"], only="EncoderLayer")
+    assert [finding.source for finding in result.findings if finding.cause == "crash"] == ["q = undefined"]

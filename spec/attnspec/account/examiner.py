@@ -14,7 +14,7 @@ from attnspec.account.flags import Flags
 from attnspec.account.ledger import Ledger, Outcome
 from attnspec.account.other_networks import run_as_another_network
 from attnspec.account.position_tables import bind_table, unbound_table
-from attnspec.bind import traits
+from attnspec.bind import names, traits
 from attnspec.bind.binding import Binding, Unbound
 from attnspec.bind.catalogue import Definition
 from attnspec.bind.components import bindings, trains_without_masks
@@ -22,9 +22,10 @@ from attnspec.bind.constructor_search import run_search
 from attnspec.bind.constructors import constructor, with_arguments
 from attnspec.bind.failures import ADAPTER, failure, unseen
 from attnspec.bind.global_values import global_values
+from attnspec.bind.mask_fit import grids
 from attnspec.bind.search import Found, Search
 from attnspec.bind.strategies import best_search
-from attnspec.bind.trials import Bench, Exhausted
+from attnspec.bind.trials import Bench, Exhausted, Trial
 from attnspec.loader import LoadError
 from attnspec.observe.components import components_of
 from attnspec.observe.specimen import Pass
@@ -140,6 +141,8 @@ class Examiner:
             search.name = type(run.module).__name__ if isinstance(run.module, nn.Module) else definition.name
             outcomes = list(bindings(search, found, made))
             ledger.reported += outcomes
+            if names.says_causal(search.name) and _hides_nothing(trial, outcomes):
+                ledger.notes.append(f"{search.name} is named as causal, but lets every position see every other.")
             self._run_further(search, [each for each in outcomes if isinstance(each, Binding)], definition)
         classes = [each for each in ledger.classes_in(run) if not ledger.is_overridden(each)]
         ledger.cover([definition, *classes])
@@ -178,6 +181,14 @@ class Examiner:
             attends = inner.value in attentions and kinds.get(inner.name) in ("multi-head", "attention")
             if attends or kinds.get(inner.name) == "positions":
                 self.inner_parts[inner] = attends
+
+
+def _hides_nothing(trial: Trial, outcomes: list[Outcome]) -> bool:
+    """Whether it has attentions, none with a mask of its own, and takes no mask and no flag for one."""
+    takes_masks = any(isinstance(each, Unbound) or (each.masks and each.masks.forms) for each in outcomes)
+    has_flag = any(isinstance(each, Binding) and each.options.get("causal") for each in outcomes)
+    seen = grids(trial)
+    return bool(seen) and all(grid.all() for grid in seen) and not takes_masks and not has_flag
 
 
 def _finished_run(found: Found | None) -> Pass | None:

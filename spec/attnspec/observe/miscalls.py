@@ -82,6 +82,8 @@ def _nodes_of(code: CodeType) -> Iterator[ast.AST]:
 
 def miscall_behind(error: BaseException) -> Miscall | None:
     """Names only move the finding to a better line here. The crash is certain without them."""
+    if isinstance(error, NameError):  # no argument can have caused it
+        return None
     return _projected_mask(error) or _mask_for_vectors(error) or _swapped_arguments(error)
 
 
@@ -134,7 +136,8 @@ def _swapped_arguments(error: BaseException) -> Miscall | None:
     methods = [function.__code__ for cls in classes for function in functions_of(cls)]
     for code in [frame.f_code for frame in frames] + methods:
         for call in (node for node in _nodes_of(code) if isinstance(node, ast.Call)):
-            parameters = signatures.get(ast.unparse(call.func).rpartition(".")[2], [])
+            home, _, callee = ast.unparse(call.func).rpartition(".")
+            parameters = [] if home in ("nn", "torch.nn") else signatures.get(callee, [])  # it may be a namesake
             arguments = [ast.unparse(argument).removeprefix("self.") for argument in call.args]
             for argument, parameter in zip(arguments, parameters, strict=False):
                 if argument != parameter and argument in parameters and parameter in arguments:
