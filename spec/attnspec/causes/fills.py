@@ -128,6 +128,31 @@ def _fills_with_a_large_number(attention: Attention) -> Iterator[Sign]:
         yield _leak(masking, masking.places.fill_set(), says)
 
 
+mask_fill_nan = Cause(
+    "mask-fill-nan",
+    "fault",
+    summary="The mask is multiplied by −∞, and 0 · ∞ puts NaN in the scores that should stay.",
+    help="write -inf into the hidden cells alone, with masked_fill or where.",
+    wrong="scores = scores + ~may_see * -math.inf",
+    right="scores = scores.masked_fill(~may_see, -math.inf)",
+    defect=True,
+)
+
+
+@mask_fill_nan.recogniser(
+    "attention.scale",
+    "attention.variance",
+    "attention.no-bias",
+    "attention.softmax",
+    "attention.weights",
+    before=("qk-norm", "pe-relative", "softmax-missing", "attention-top-k"),
+)
+def _adds_nan(attention: Attention) -> Iterator[Sign]:
+    if place := attention.places.nan_made():
+        share = np.isnan(attention.bias).mean()
+        yield Sign(place, f"multiplies 0 by ∞ in its mask, which makes {share:.0%} of its scores NaN.")
+
+
 fill_overflows_half = Cause(
     "fill-overflows-half",
     "hazard",

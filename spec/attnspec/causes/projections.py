@@ -132,6 +132,24 @@ def _normalises_only_its_queries(attention: Attention) -> Iterator[Sign]:
         yield Sign(place, says, experiment=with_the_papers(attention, "inputs"))
 
 
+qk_shared = Cause(
+    "qk-shared",
+    "variant",
+    summary="A flag makes Q and K share one projection, as in Reformer.",
+    help="to match the paper, give the queries a projection of their own.",
+    wrong="q = self.w_k(x) if self.share_qk else self.w_q(x)",
+    right="q = self.w_q(x)",
+)
+
+
+@qk_shared.recogniser("heads.inputs")
+def _shares_a_map_on_request(attention: Attention) -> Iterator[Sign]:
+    q, k, v = attention.projections
+    is_otherwise_right = not k.shares_weights_with(v) and all(p.reads == p.should_read for p in (q, k, v))
+    if attention.twins == (q, k) and is_otherwise_right and (reason := attention.why_twins()):
+        yield Sign(q.places.map, f"computes Q and K with the same weights. That is taken to be meant, since {reason}.")
+
+
 qkv_mixed_up = Cause(
     "qkv-mixed-up",
     "fault",

@@ -78,6 +78,7 @@ def observe_attention(
     intent = Intent(attention, site, construction)
     attention.moved_by = cache(Experiments(attention, scores, replays, inputs.right).moved_by)
     attention.why_scaled_so = cache(lambda: intent.of_scale(list(filter(is_scaling, _steps_to_logits(site, scores)))))
+    attention.why_twins = intent.of_shared_map
     attention.why_weights_are_scaled = lambda: intent.of_factor(list(filter(is_scaling, _late_steps(site, scores))))
     return attention
 
@@ -142,6 +143,12 @@ def _joining(site: Site, replays: Replays) -> Joining:
     return Joining(replays.joined, any_heads, sources, has_w_o=bool(site.w_o))
 
 
+def _nan_made(site: Site, scores: Scores) -> Place | None:
+    masks = [constant for step in scores.maskings for constant in step.constants if constant.value.isnan().any()]
+    products = (node for node in site.graph.tape.nodes if node.op == "mul" and any(m.follows(node) for m in masks))
+    return next((node.place for node in products if not node.roots and node.value.isnan().any()), None)
+
+
 def _own_place(site: Site) -> Place:
     return replace(site.products[0].place, component=site.call.owner().name)
 
@@ -164,6 +171,7 @@ def _places(site: Site, scores: Scores, inputs_passed: Place | None) -> Attentio
         scale=scales[-1].place,
         scale_set=lambda: factor_set_at(scales[-1]) if scales[0].place == scales[-1].place else scales[-1].place,
         scores=(others or scores.maskings or site.products)[-1].place,
+        nan_made=lambda: _nan_made(site, scores),
         softmax=(scores.softmaxes or site.weights.nodes)[0].place,
         weights=next(iter(_late_steps(site, scores)), mix).place,
         mix=mix.place,

@@ -33,7 +33,7 @@ def _refuse_maps_written_as_sums(graph: Graph) -> None:
     """`(x[..., None, :] * W).sum(-1)` is a linear map that would be taken for a missing one."""
     for node in graph.live:
         if node.op == "sum" and (product := node.live_parents[0]).op == "mul" and graph.axes(node):
-            matrices = (c for c in product.constants if c.learned and c.shape == product.shape[-2:])
+            matrices = (c for c in product.constants if c.learned and c.value.squeeze().shape == product.shape[-2:])
             if any(matrices):
                 raise Unreadable(f"the product at {node.place.cited} is no plain matrix product")
 
@@ -87,6 +87,8 @@ def _refuse_additions(site: Site, earlier: list[Site]) -> None:
         raise Unreadable(f"{attention} has learned keys or scores beside those of its input")
     if _shares_with(site, earlier):
         raise Unreadable(f"{attention} shares its scores or values with an earlier one")
+    if _has_a_side_softmax(site):
+        raise Unreadable(f"{attention} changes its scores by another softmax of them")
     if _has_further_maps(site):
         raise Unreadable(f"{attention} takes Q, K or V through further maps of its own")
 
@@ -95,6 +97,15 @@ def _has_learned_keys(site: Site) -> bool:
     operands = [node for vectors in site.vectors for node in vectors.nodes]
     steps = [*site.graph.between(site.sources, operands), *site.path]
     return any(node.op == "cat" and any(constant.learned for constant in node.constants) for node in steps)
+
+
+def _has_a_side_softmax(site: Site) -> bool:
+    """Whether the scores reach the last softmax both through an earlier one and around it."""
+    softmaxes = [node for node in site.path if node.op == "softmax"]
+    if len(softmaxes) < 2:
+        return False
+    reached = upstream(softmaxes[-1].live_parents, lambda node: node in softmaxes or node in site.products)
+    return any(node in softmaxes for node in reached) and any(node in site.products for node in reached)
 
 
 def _shares_with(site: Site, earlier: list[Site]) -> bool:
@@ -149,19 +160,28 @@ def _tell_sides_apart(site: Site, earlier: list[Site]) -> None:
     target = tape.inputs.get("tokens")
     if own and target and queries.follows(target) and on_source_side(queries):
         raise Mismatch(own[0].place, "the decoder embeds the source, and the target is never embedded")
-    raise Unreadable(f"its decoder and its encoder, which meet at {site.mixes[0].place.cited}, read the same sequence")
+    raise _one_sequence(site)
+
+
+def _one_sequence(site: Site) -> Unreadable:
+    return Unreadable(f"its decoder and its encoder, which meet at {site.mixes[0].place.cited}, read the same sequence")
 
 
 def _recalls(site: Site, earlier: list[Site]) -> bool:
     """Whether it stands where a decoder layer has its cross-attention, and has the stack's own input for a memory."""
     graph, (queries, keys, values) = site.graph, (feed.source for feed in site.feeds)
-    if not earlier or not graph.equal(keys, values) or any(keys.follows(other.out) for other in earlier):
+    if not earlier or not graph.equal(keys, values) or keys.follows(earlier[-1].out):
         return False
     last = earlier[-1]
     lines = [[call.site for call in each.call.chain()] for each in (last, site)]
     apart = lines[0] != lines[1] or isinstance(common(last.call, site.call).module, nn.TransformerDecoderLayer)
     is_next = queries.follows(last.out) and not any(map(is_dense, graph.between([last.out], [queries])))
-    return is_next and apart and all(graph.equal(last.sources[0], other) for other in last.sources)
+    if not (is_next and apart and all(graph.equal(last.sources[0], other) for other in last.sources)):
+        return False
+    is_encoded = any(keys.follows(other.out) for other in earlier)
+    if is_encoded and not any(map(on_source_side, graph.live)):
+        raise _one_sequence(site)
+    return not is_encoded
 
 
 def _made_of(graph: Graph, mixes: list[Node]) -> list[Node]:

@@ -8,6 +8,7 @@ from functools import cached_property
 from attnspec.observe.construction import Construction
 from attnspec.observe.sites import Site
 from attnspec.parts.attention import Attention
+from attnspec.trace.configured import setting_that_runs
 from attnspec.trace.flow import call_of
 from attnspec.trace.settings import Setting, settings_behind
 from attnspec.trace.syntax import Written, everything_in, written_at
@@ -27,6 +28,11 @@ class Intent:
         factors = (factor for node in scalings for factor in _factors(node))
         settings = (setting for factor in factors for setting in self._settings(factor))
         return next((f"`{name}` sets it" for name, value in settings if self._is_a_choice(value)), None)
+
+    def of_shared_map(self) -> str | None:
+        """A flag decides on the line that projects Q or K, and not on the one that projects V."""
+        q, k, v = (setting_that_runs(projection.places.map) for projection in self.attention.projections)
+        return next((f"`{flag}` chooses it" for flag in (q, k) if flag and flag != v), None)
 
     def _settings(self, expression: Written) -> Iterator[Setting]:
         return settings_behind(expression, [*self.construction().calls, *self.site.graph.tape.stack.calls])

@@ -47,6 +47,7 @@ class AttentionPlaces:
     scale: Place  # the last constant factor, or the product if there is none
     scale_set: Callable[[], Place]  # where that factor is computed, if it is the only one
     scores: Place  # the last step that does something else to the scores
+    nan_made: Callable[[], Place | None]  # where a mask that is added to them is multiplied into NaN
     softmax: Place
     weights: Place  # the first step that changes them after the softmax
     mix: Place  # weights · V
@@ -126,6 +127,7 @@ class Attention:
     # For findings, and so never called on a correct attention.
     moved_by: Callable[[Step], float] = lambda _: inf  # how far the output moves with the paper's step; inf if unknown
     why_scaled_so: Callable[[], str | None] = lambda: None  # the evidence that its scale is meant
+    why_twins: Callable[[], str | None] = lambda: None  # that Q and K share their weights
     why_weights_are_scaled: Callable[[], str | None] = lambda: None
 
     @property
