@@ -6,10 +6,16 @@ from attnspec.parts.masks import NO_WEIGHT
 from attnspec.rules import NotApplicable, Unchecked, clause
 
 
-def require_a_grid(attention):
+def require_a_grid_of_its_own(attention):
     """After a wrong split, which `heads.split` reports, there may be no grid of queries by keys."""
-    is_whole = attention.visible.shape[-1] == attention.sizes.S
-    if not (is_whole and attention.masks_known and attention.scoring.softmax_steps):
+    if attention.visible.shape[-1] != attention.sizes.S or not attention.scoring.softmax_steps:
+        raise NotApplicable
+
+
+def require_a_grid(attention):
+    """With the caller's masks in it, which takes a call that passes them."""
+    require_a_grid_of_its_own(attention)
+    if not attention.masks_known:
         raise NotApplicable
 
 
@@ -85,8 +91,9 @@ def test_a_query_sees_what_its_mask_allows(attention):
 @clause("mask.zero-weight", paper="3.2.3")
 def test_a_hidden_key_has_no_weight(attention):
     """Hidden scores become −∞ before the softmax, so their weight is exactly zero and the rest sum to 1."""
-    require_a_grid(attention)
-    maskings = [attention.masking(scenario) for scenario in attention.scenarios]
+    require_a_grid_of_its_own(attention)
+    scenarios = attention.scenarios if attention.masks_known else ["open"]
+    maskings = [attention.masking(scenario) for scenario in scenarios]
     if all(masking.sees.all() for masking in maskings):
         raise NotApplicable
     for masking in maskings:

@@ -23,7 +23,7 @@ class Construction:
             except Exception:  # the user's constructor may work only once, and then gives no evidence
                 self.module = None
             finally:
-                sys.setprofile(profiler)
+                sys.setprofile(profiler if callable(profiler) else None)  # one written in C cannot be put back
 
     def _note_constructor(self, frame: FrameType, event: str, _: object) -> None:
         if event == "call" and frame.f_code.co_name == "__init__" and is_users(frame.f_code.co_filename):

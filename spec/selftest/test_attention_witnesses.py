@@ -1,0 +1,74 @@
+"""A fault of an attention says what an experiment measured, and cites each line that could be mended."""
+
+import pytest
+
+from planted import cases, check, reported
+from test_kinds_of_code import rewritten
+
+PLANTS = {str(case): case for case in cases("attention")}
+EXPERIMENTS = {
+    "separate:scale-d-model": "With the paper's scores",
+    "sdpa:qkv-mixed-up_input": "With the right sequences",
+    "separate:scale-after-softmax": "With the softmax's own weights",
+    "separate:heads-split": "Shuffling a sample",
+    "interleaved:projection-nonlinear": "With Q as its map gives it",
+    "head_unbatched:softmax-axis": "With a softmax over the keys",
+    "function_plain:mask-ignored": "a real query must not see",
+}
+BUILDER = """
+
+def padding_mask(tokens):
+    return (tokens == 0)[:, None, None, :]
+"""
+
+
+def only_fault(result):
+    (fault,) = (finding for finding in result.findings if finding.level == "fault")
+    return fault
+
+
+@pytest.mark.parametrize("plant", EXPERIMENTS)
+def test_the_message_gives_how_far_the_output_moved(plant, tmp_path):
+    fault = only_fault(check(PLANTS[f"attention/{plant}"].write(tmp_path)))
+    assert fault.witness.moved > 0.01
+    assert EXPERIMENTS[plant] in fault.message
+    assert f"{fault.witness.moved:.2g} of " in fault.message
+
+
+def test_a_key_that_is_wrongly_hidden_is_shown_to_move_nothing(tmp_path):
+    edits = [["layer(memory, src_mask)", "layer(memory, src_mask.expand(-1, 1, src.size(1), -1).tril())"]]
+    fault = only_fault(rewritten({"program": "translator", "only": "Translator", "edits": edits}, tmp_path))
+    assert fault.cause == "encoder-masked"
+    assert "should see moves its head by 0 of its size" in fault.witness.experiment
+
+
+def test_an_inverted_builder_cites_the_line_that_applies_the_mask(tmp_path):
+    case = PLANTS["attention/function_plain:correct"]
+    path = case.write(tmp_path)
+    path.write_text(case.source + BUILDER, "utf-8")
+    applied = next(number for number, line in enumerate(case.source.splitlines(), 1) if "masked_fill" in line)
+    fault = only_fault(check(path))
+    assert (fault.cause, fault.component) == ("mask-inverted", "padding_mask")
+    assert f"function_plain.py:{applied}." in fault.message
+
+
+def test_the_wrong_batch_axis_cites_the_constructor_and_the_data(tmp_path):
+    fault = only_fault(
+        rewritten({"program": "series", "edits": [["n_heads, batch_first=True)", "n_heads)"]]}, tmp_path)
+    )
+    assert (fault.cause, fault.line) == ("attention-batch-axis", 15)
+    assert "series.py:10" in fault.message
+    assert "series.py:31" in fault.message
+
+
+def test_a_padding_mask_that_is_applied_in_vain_is_no_missing_one(tmp_path):
+    edits = [
+        ["scores = scores.masked_fill", "scores.masked_fill"],
+        [
+            "src_mask = (src != self.pad_id)[:, None, None, :]",
+            "real = (src != 0)[:, None, None, :]\n        src_mask = real",
+        ],
+    ]
+    result = rewritten({"program": "translator", "only": "Translator", "edits": edits}, tmp_path)
+    assert only_fault(result).cause == "mask-ignored"
+    assert "no-padding-mask" not in reported(result, "hazard")
