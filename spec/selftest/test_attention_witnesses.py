@@ -15,6 +15,22 @@ EXPERIMENTS = {
     "head_unbatched:softmax-axis": "With a softmax over the keys",
     "function_plain:mask-ignored": "a real query must not see",
 }
+TAGGER = """\
+import torch
+from torch import nn
+
+
+class Tagger(nn.Module):
+    def __init__(self, vocab_size, d_model, n_heads, max_len):
+        super().__init__()
+        self.words, self.places = nn.Embedding(vocab_size, d_model), nn.Embedding(max_len, d_model)
+        self.lower = nn.TransformerEncoderLayer(d_model, n_heads, 32, batch_first=True)
+        self.upper = nn.TransformerEncoderLayer(d_model, n_heads, 32)
+
+    def forward(self, tokens):
+        x = self.lower(self.words(tokens) + self.places(torch.arange(tokens.size(1))))
+        return self.upper(x)
+"""
 BUILDER = """
 
 def padding_mask(tokens):
@@ -53,12 +69,11 @@ def test_an_inverted_builder_cites_the_line_that_applies_the_mask(tmp_path):
 
 
 def test_the_wrong_batch_axis_cites_the_constructor_and_the_data(tmp_path):
-    fault = only_fault(
-        rewritten({"program": "series", "edits": [["n_heads, batch_first=True)", "n_heads)"]]}, tmp_path)
-    )
-    assert (fault.cause, fault.line) == ("attention-batch-axis", 15)
-    assert "series.py:10" in fault.message
-    assert "series.py:31" in fault.message
+    (tmp_path / "tagger.py").write_text(TAGGER, "utf-8")
+    fault = only_fault(check(tmp_path / "tagger.py"))
+    assert (fault.cause, fault.line) == ("attention-batch-axis", 14)
+    assert "tagger.py:10" in fault.message
+    assert "tagger.py:13" in fault.message
 
 
 def test_a_padding_mask_that_is_applied_in_vain_is_no_missing_one(tmp_path):

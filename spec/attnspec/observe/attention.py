@@ -22,6 +22,7 @@ from attnspec.paper.tolerance import close
 from attnspec.parts.attention import Addition, Attention, AttentionPlaces, Joining, Role, Scoring
 from attnspec.parts.masks import Masking
 from attnspec.subject import Place
+from attnspec.trace.frames import Call
 from attnspec.trace.graph import is_dense, settled
 from attnspec.trace.tape import Node
 from attnspec.trace.vocabulary import ACTIVATIONS, MOVES, RESHAPES
@@ -149,6 +150,11 @@ def _nan_made(site: Site, scores: Scores) -> Place | None:
     return next((node.place for node in products if not node.roots and node.value.isnan().any()), None)
 
 
+def _called_by_the_user(site: Site) -> Call:
+    """The attention's module, or the torch layer that holds it."""
+    return [call for call in site.call.chain() if call.site == site.call.site][-1]
+
+
 def _own_place(site: Site) -> Place:
     return replace(site.products[0].place, component=site.call.owner().name)
 
@@ -165,7 +171,7 @@ def _places(site: Site, scores: Scores, inputs_passed: Place | None) -> Attentio
         inputs_passed=inputs_passed,
         layout=called if called.file and called == product.place else _own_place(site),
         data=site.feeds[0].source.place,
-        built=lambda: module_built_at(site.call, product.place),
+        built=lambda: module_built_at(_called_by_the_user(site), product.place),
         top=graph.tape.stack.outermost(site.call),
         product=product.place,
         scale=scales[-1].place,
