@@ -14,10 +14,19 @@ from attnspec.verify.judge import Judgement, judge_all
 
 MOST_RIVALS = 8  # for one round of faults
 # The clauses, or their topics, whose outcome a guess at the call can decide.
+_WHO_SEES_WHOM = {"mask", "model.causal", "model.source", "model.padding", "model.finite"}
 _DECIDED_BY: dict[ChoiceKind, set[str]] = {
-    "inputs": {"heads.inputs", "mask", "layer.order", "stack", "model"},
-    "layout": {"heads.split", "attention.samples", "positions", "mask", "norm", "model"},
-    "mask": {"mask", "model.causal", "model.padding", "model.finite"},
+    "inputs": {*_WHO_SEES_WHOM, "heads.inputs", "layer.order", "stack.cross-attention", "stack.chained"},
+    "layout": {
+        *_WHO_SEES_WHOM,
+        "heads.split",
+        "attention.samples",
+        "positions",
+        "norm",
+        "model.samples",
+        "model.order",
+    },
+    "mask": _WHO_SEES_WHOM,
 }
 _SETTINGS: set[ChoiceKind] = {"constructor", "argument"}
 
