@@ -69,8 +69,12 @@ def check_inventory(
         if on_progress:
             on_progress(replace(verdict.result(), reason=inventory.unreached()))
 
+    offers = []
     for reading in best_readings(inventory.offers(before_each=report_progress), options):
         verdict.add(reading.subject, reading.judgements)
+        offers.append(reading.offer)
+    for loss in inventory.own_losses(offers):
+        verdict.add(loss, judge_all(loss, options.select))
     result = verdict.result()
     result.notes += inventory.notes()
     result.not_run, result.not_covered = inventory.not_run(), inventory.not_covered()

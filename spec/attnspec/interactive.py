@@ -1,4 +1,4 @@
-"""`attnspec.check`: the verdict on a class or an instance, in the running Python or notebook."""
+"""`attnspec.check` and `attnspec.monitor`: verdicts in the running Python or notebook."""
 
 import os
 import random
@@ -61,6 +61,25 @@ def _checked(subject: object, definition: type | FunctionType, options: Options)
     with quietly():
         inventory = Inventory([Program([home], [home])], instance=subject)
         return Report(**vars(check_inventory(definition.__name__, inventory, options)))
+
+
+@contextmanager
+def monitor(*, strict: bool = False, select: Iterable[str] = ()) -> Iterator[Report]:
+    """Check the first steps of the training or decoding in a `with` block. The report is filled when the block ends.
+
+    Weights, gradients and random streams end as they would without it.
+    """
+    from attnspec.running import Monitor
+
+    watch = Monitor(Options(strict, selection([select] if isinstance(select, str) else list(select))))
+    report = Report("the monitored block", strict, reason="The block has not ended yet.")
+    try:
+        with watch.watching():
+            yield report
+    finally:
+        with _undisturbed(), _uncompiled(), ConfinedThread(Path.cwd(), Path.cwd()) as thread:
+            vars(report).update(vars(thread.run(partial(watch.result, report.target))))
+        _cite_cells(report)
 
 
 def _cite_cells(report: Report) -> None:

@@ -18,6 +18,15 @@ class Options:
     device: str = "cpu"
 
 
+@dataclass(frozen=True)
+class Command:
+    """What `attnspec run` is to run."""
+
+    target: str  # a file, a notebook or a module's name
+    arguments: tuple[str, ...] = ()
+    is_module: bool = False
+
+
 @dataclass
 class Picture:
     """An expected and an observed matrix. A mask's cells are 1 where the row may see the column, else 0."""

@@ -18,8 +18,11 @@ TORCH_KINDS = (
     *("attention", "feed_forward", "norm", "layer", "stack", "embedding", "logits"),
     *("dependence", "model", "run", "mask_builder", "resizable"),
 )
+# Measured in a real run; see attnspec.watch.
+WATCHED_KINDS = ("batch", "labels", "updates", "sentence", "script")
 KINDS = (
     *TORCH_KINDS,
+    *WATCHED_KINDS,
     # Plain functions on arrays; see attnspec.porting.
     *("function", "kernel"),
     # See attnspec.loops and attnspec.gateway.

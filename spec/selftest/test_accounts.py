@@ -64,6 +64,7 @@ def test_losses_and_loops_are_named_on_one_line_and_leave_the_verdict_alone(tmp_
     assert found["decoding loop", "translate"] == "for _ in range(20):"
     (said,) = (line for line in verdict(result).split("\n") if line.startswith("not covered:"))
     assert all(f"model.py:{each.line})" in said for each in result.not_covered)
+    assert said.endswith(f"attnspec run {tmp_path / 'model.py'}")
 
 
 def test_the_lines_that_never_ran_are_listed_in_json_and_html(tmp_path):

@@ -167,6 +167,7 @@ ELSEWHERE = {
     "test_porting_functions.py": {"function"},
     "test_library_faults.py": {"library"},
     "test_training_faults.py": {"schedule", "loss", "cache", "search"},
+    "test_watched_faults.py": {"batch", "labels", "updates", "sentence", "script"},
     "test_gateway_faults.py": {"client", "config"},
 }
 # These do not: their faults are written out one by one, for these clauses.

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from attnspec.loader import Program
 from attnspec.loader.sources import shown
 from attnspec.result import Stretch, Uncovered
-from attnspec.subject import Offer
+from attnspec.subject import Offer, Subject
 
 if TYPE_CHECKING:
     from attnspec.account.binder import Binder
@@ -52,6 +52,14 @@ class Inventory:
         if self.adapted and len(self.program.modules) == len(self.program.entries):
             return []  # it loads none of a project's files
         return self.binder.not_run(self.adapted)
+
+    def own_losses(self, offers: list[Offer]) -> Iterator[Subject]:
+        """Call each loss in a model's `forward` that its binding did not reach."""
+        waiting = {each.name for each in self.not_covered() if each.kind == "loss" and each.name.endswith(".forward")}
+        if waiting:
+            from attnspec.watch.own_loss import observe_own_losses  # few checks need what it imports
+
+            yield from observe_own_losses(offers, waiting, self.binder.ledger.lines)
 
     def not_covered(self) -> list[Uncovered]:
         return [] if self.adapted else self.binder.not_covered()

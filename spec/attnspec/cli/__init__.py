@@ -12,6 +12,7 @@ from attnspec.cli.quotes import unquoted
 
 COMMANDS = {
     "check": "say which rules an implementation breaks, and where",
+    "run": "run a script for a few steps, and check its training and decoding",
     "bind": "print how a target is built and called, as an adapter file",
     "shapes": "print the shape table, observed from a forward pass",
     "explain": "show a clause or a cause, or list them all",
@@ -26,7 +27,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if argv is None and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, _interrupt)  # only where the process is ours, and not a caller's
     try:
-        return _run(unquoted(sys.argv[1:] if argv is None else argv))
+        words = list(sys.argv[1:] if argv is None else argv)
+        return _run(words if words[:1] == ["run"] else unquoted(words))  # a script gets its arguments as they are
     except KeyboardInterrupt:
         if argv is None:
             signal.signal(signal.SIGINT, signal.SIG_IGN)

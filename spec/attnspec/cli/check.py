@@ -4,10 +4,10 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Sequence
 from pathlib import Path
 
-from attnspec.cli.common import add_limits, limits, print_report
-from attnspec.cli.output import require_replaceable, save
+from attnspec.cli.common import add_limits, add_report_flags, deliver, limits
+from attnspec.cli.output import require_replaceable
 from attnspec.loader import expand
-from attnspec.report import FORMATS, Run, render
+from attnspec.report import Run
 from attnspec.report.terminal import progress
 from attnspec.result import Options, Result, exit_status
 from attnspec.settings import UsageError, find_settings, selection
@@ -23,16 +23,7 @@ def configure(parser: ArgumentParser) -> None:
         help="file.py, file.py:Class, notebook.ipynb, a folder, a pattern, a module or an adapter file"
         " (default: the targets of [tool.attnspec] in pyproject.toml)",
     )
-    parser.add_argument("--format", choices=FORMATS, default="text", help="of the report (default: text)")
-    parser.add_argument("--output", type=Path, metavar="FILE", help="write the report there, and print the text")
-    parser.add_argument("--strict", action="store_true", help="fail on variants and hazards too")
-    parser.add_argument(
-        "--select",
-        action="append",
-        default=[],
-        metavar="NAMES",
-        help="only these clauses or topics, with commas between",
-    )
+    add_report_flags(parser)
     parser.add_argument("--jobs", type=_jobs, metavar="N", help="targets at a time (default: one for each core)")
     add_limits(parser)
     parser.add_argument("--dtype", choices=("float64", "float32", "float16", "bfloat16"), help="the type to run in")
@@ -54,14 +45,7 @@ def run(arguments: Namespace) -> int:
         raise UsageError("give a TARGET, or list `targets` under [tool.attnspec] in pyproject.toml")
     options = Options(arguments.strict or settings.strict, select, arguments.dtype, arguments.device)
     results = [settings.waive(result) for result in _check(targets, options, arguments)]
-    report = Run(results, settings.stale(results, options))
-    if arguments.output:
-        try:
-            save(arguments.output, render(report, arguments.format).encode())
-        finally:  # the file and the text do not fail together
-            print_report(report, "text")
-    else:
-        print_report(report, arguments.format)
+    deliver(Run(results, settings.stale(results, options)), arguments)
     return exit_status(results)
 
 

@@ -3,9 +3,11 @@
 import math
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
+from pathlib import Path
 from typing import TypeVar
 
-from attnspec.report import Run, render
+from attnspec.cli.output import save
+from attnspec.report import FORMATS, Run, render
 from attnspec.report.terminal import emit, show
 from attnspec.settings import UsageError
 from attnspec.workers import Limits, Stopped, isolated
@@ -20,6 +22,19 @@ def _positive(text: str) -> float:
     except ValueError:
         pass
     raise ArgumentTypeError(f"{text!r} is not a positive number")
+
+
+def add_report_flags(parser: ArgumentParser) -> None:
+    parser.add_argument("--format", choices=FORMATS, default="text", help="of the report (default: text)")
+    parser.add_argument("--output", type=Path, metavar="FILE", help="write the report there, and print the text")
+    parser.add_argument("--strict", action="store_true", help="fail on variants and hazards too")
+    parser.add_argument(
+        "--select",
+        action="append",
+        default=[],
+        metavar="NAMES",
+        help="only these clauses or topics, with commas between",
+    )
 
 
 def add_limits(parser: ArgumentParser) -> None:
@@ -39,6 +54,17 @@ def in_a_worker(work: Callable[[str], T], target: str, arguments: Namespace) -> 
     if isinstance(outcome, Stopped):
         raise UsageError(outcome.reason)
     return outcome
+
+
+def deliver(report: Run, arguments: Namespace) -> None:
+    """As the flags of `add_report_flags` say."""
+    if arguments.output:
+        try:
+            save(arguments.output, render(report, arguments.format).encode())
+        finally:  # the file and the text do not fail together
+            print_report(report, "text")
+    else:
+        print_report(report, arguments.format)
 
 
 def print_report(run: Run, format: str) -> None:

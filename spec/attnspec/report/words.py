@@ -1,6 +1,7 @@
 """What every format says in the same way: places, counts, obstacles, and users' text made printable."""
 
 import os
+import shlex
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -106,8 +107,10 @@ def stretch(lines: Stretch) -> str:
 
 
 def uncovered(result: Result) -> str:
-    """The losses and loops that were not run, in one sentence."""
-    return "; ".join(f"a {u.kind} in {u.name} ({place(u.file, u.cell, u.line)})" for u in result.not_covered)
+    """The losses and loops that were not run, and the command that runs them."""
+    listed = "; ".join(f"a {u.kind} in {u.name} ({place(u.file, u.cell, u.line)})" for u in result.not_covered)
+    script = next((short_path(u.file) for u in result.not_covered if u.kind == "training loop"), "SCRIPT")
+    return f"{listed}. To check them: attnspec run {shlex.quote(script)}"
 
 
 def class_summary(results: Sequence[Result]) -> str:

@@ -10,6 +10,7 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
 from pathlib import Path
@@ -27,6 +28,20 @@ _ADDRESSED = {"socket.connect", "socket.bind", "socket.sendto", "socket.sendmsg"
 _mailboxes: dict[int, Mailbox] = {}  # by process id, since a fork by the user's code returns through our functions too
 
 
+@dataclass(frozen=True)
+class Script:
+    """For a worker that runs the user's whole script, in their working directory and on all the cores."""
+
+    has_network: bool = False
+
+
+def say(status: str) -> None:
+    """Called by the work, for a parent that shows what it is doing."""
+    if mailbox := _mailboxes.get(os.getpid()):
+        with suppress(OSError):
+            mailbox.put(mailbox.status, pickle.dumps(status))
+
+
 def save_progress(value: object) -> None:
     """Called by the work. If the worker is stopped later, its parent still gets the last such value."""
     if mailbox := _mailboxes.get(os.getpid()):
@@ -39,9 +54,9 @@ class OfflineError(AbsentError, OSError):
 
 
 @cache
-def preload() -> None:
+def preload(on_one_thread: bool = True) -> None:
     """Import torch and the checker. Frozen objects cost no collection, and so stay shared with forks."""
-    for variable in ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
+    for variable in ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS") if on_one_thread else ():
         os.environ.setdefault(variable, "1")
     gc.disable()
     try:
@@ -53,12 +68,14 @@ def preload() -> None:
         gc.enable()
 
 
-def main(work: Callable[[str], object], target: str, mailbox: Mailbox, timeout: float) -> NoReturn:
+def main(
+    work: Callable[[str], object], target: str, mailbox: Mailbox, timeout: float, script: Script | None
+) -> NoReturn:
     _mailboxes[os.getpid()] = mailbox
     try:
         _bind_to_parent()
-        _cut_off(mailbox.folder)
-        outcome = _attempt(work, target, mailbox, timeout)
+        _cut_off(mailbox, script)
+        outcome = _attempt(work, target, mailbox, timeout, script)
         if os.getpid() in _mailboxes:
             mailbox.put(mailbox.outcome, outcome)
             if _has_children():
@@ -69,15 +86,24 @@ def main(work: Callable[[str], object], target: str, mailbox: Mailbox, timeout: 
         os._exit(0)  # no teardown, and none of the user's threads or exit handlers
 
 
-def _attempt(work: Callable[[str], object], target: str, mailbox: Mailbox, timeout: float) -> bytes:
+def _attempt(
+    work: Callable[[str], object], target: str, mailbox: Mailbox, timeout: float, script: Script | None
+) -> bytes:
     """The pickled outcome."""
     with open(mailbox.stack_at_crash, "w") as at_crash, open(mailbox.stack_at_timeout, "w") as at_timeout:
         faulthandler.enable(at_crash)
         try:
-            preload()
-            os.chdir(confine_process(mailbox.folder, _project_of(target), home()))
-            sys.addaudithook(_no_network)
-            sys.modules["torch"].set_num_threads(1)
+            if script:
+                preload(on_one_thread=False)
+                os.chdir(home())  # C code finds its data only in the real folder
+                confine_process(mailbox.folder, _project_of(target), home())
+            else:
+                preload()
+                os.chdir(confine_process(mailbox.folder, _project_of(target), home()))
+                sys.modules["torch"].set_num_threads(1)
+            if not (script and script.has_network):
+                os.environ["HF_HUB_OFFLINE"] = "1"
+                sys.addaudithook(_no_network)
             faulthandler.dump_traceback_later(min(timeout, 1e6), file=at_timeout)
             return pickle.dumps(work(target))
         except BaseException as error:
@@ -120,18 +146,19 @@ def _follow(parent: multiprocessing.process.BaseProcess) -> None:
     os._exit(1)
 
 
-def _cut_off(scratch: Path) -> None:
+def _cut_off(mailbox: Mailbox, script: Script | None) -> None:
     nothing = os.open(os.devnull, os.O_RDWR)
-    for descriptor in (0, 1, 2):
-        os.dup2(nothing, descriptor)
+    output = os.open(mailbox.output, os.O_WRONLY | os.O_CREAT | os.O_APPEND) if script else nothing
+    for descriptor, file in enumerate((nothing, output, output)):
+        os.dup2(file, descriptor)
     sys.stdin = open(os.devnull)  # noqa: SIM115
-    sys.stdout = sys.stderr = open(os.devnull, "w", encoding="utf-8", errors="replace")  # noqa: SIM115
+    sys.stdout = sys.stderr = open(output, "w", buffering=1, encoding="utf-8", errors="replace")  # noqa: SIM115
     if sys.platform != "win32":
         import resource
 
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    leave_home(str(scratch))
-    os.environ.update(HF_HUB_OFFLINE="1", MPLBACKEND="agg", PYTHONBREAKPOINT="0")
+    leave_home(str(mailbox.folder))
+    os.environ.update(MPLBACKEND="agg", PYTHONBREAKPOINT="0")
 
 
 def _no_network(event: str, args: tuple[Any, ...]) -> None:

@@ -34,12 +34,16 @@ class Limits:
 
 
 class Job(Generic[T]):
-    def __init__(self, context: Any, work: Callable[[str], T], target: str, limits: Limits) -> None:
+    def __init__(
+        self, context: Any, work: Callable[[str], T], target: str, limits: Limits, script: child.Script | None = None
+    ) -> None:
         self._limits = limits
+        self._otherwise = "give the script smaller sizes" if script else NARROW
+        self._heard = 0  # bytes of a script's output
         self._mailbox = Mailbox(Path(tempfile.mkdtemp(prefix="attnspec-")))
         self._started = time.monotonic()
         self._overran: str | None = None
-        arguments = (work, target, self._mailbox, limits.timeout)
+        arguments = (work, target, self._mailbox, limits.timeout, script)
         self.process = context.Process(target=child.main, args=arguments, daemon=True)
         self.process.start()
 
@@ -52,13 +56,21 @@ class Job(Generic[T]):
             at = _users_line(self._mailbox.stack_at_timeout)
             self._overran = (
                 f"timed out: the code was still running after {self._limits.timeout:g} s{at}. "
-                f"Allow more with `--timeout`, or {NARROW}."
+                f"Allow more with `--timeout`, or {self._otherwise}."
             )
         elif age > 0.2 and self._resident() > self._limits.memory_gb * 2**30:
-            self._overran = (
-                f"the code took over {self._limits.memory_gb:g} GB of memory. Allow more with `--memory`, or {NARROW}."
-            )
+            took = f"the code took over {self._limits.memory_gb:g} GB of memory."
+            self._overran = f"{took} Allow more with `--memory`, or {self._otherwise}."
         return self._overran is not None
+
+    def news(self) -> tuple[str, bytes]:
+        """A script's status, and what it has printed since this was last asked."""
+        printed = b""
+        with suppress(FileNotFoundError), self._mailbox.output.open("rb") as file:
+            file.seek(self._heard)
+            printed = file.read()
+        self._heard += len(printed)
+        return self._mailbox.get(self._mailbox.status) or "", printed
 
     def outcome(self) -> T | Stopped:
         mailbox = self._mailbox
@@ -75,12 +87,12 @@ class Job(Generic[T]):
         if reason := self._overran or self._mailbox.last_words():
             return Stopped(reason)
         if code >= 0:
-            return Stopped(f"the code exited, with status {code}. Remove the exit, or {NARROW}.")
+            return Stopped(f"the code exited, with status {code}. Remove the exit, or {self._otherwise}.")
         at = _users_line(self._mailbox.stack_at_crash)
         hint = ", as the system does when memory runs out" if -code == signal.SIGKILL else ""
         return Stopped(
             f"the process crashed{at}: signal {-code} ({signal.strsignal(-code)}) ended it{hint}. "
-            f"Run the code by itself to see why, or {NARROW}."
+            f"Run the code by itself to see why, or {self._otherwise}."
         )
 
     def close(self) -> None:

@@ -11,8 +11,8 @@ from multiprocessing.connection import wait
 from typing import TypeVar
 
 from attnspec.loader import LoadError, find
-from attnspec.result import Options, Result
-from attnspec.workers.child import preload, save_progress
+from attnspec.result import Command, Options, Result
+from attnspec.workers.child import Script, preload, save_progress, say
 from attnspec.workers.job import Job, Limits
 from attnspec.workers.outcome import Stopped
 
@@ -55,6 +55,26 @@ def check_all(targets: Sequence[str], options: Options, limits: Limits) -> Itera
     for position, outcome in isolated(partial(_check, options), [targets[index] for index in present], limits):
         index = present[position]
         yield index, _cut_short(targets[index], options, outcome) if isinstance(outcome, Stopped) else outcome
+
+
+def run_script(
+    command: Command, options: Options, limits: Limits, script: Script, on_news: Callable[[str, bytes], None]
+) -> Result:
+    """`on_news` gets the run's status and the script's latest output, ten times a second."""
+    context = multiprocessing.get_context(_start_method())
+    with closing(Job[Result](context, partial(_run, command, options), command.target, limits, script)) as job:
+        while not job.is_over():
+            on_news(*job.news())
+            wait([job.process.sentinel], _TICK)
+        on_news(*job.news())
+        outcome = job.outcome()
+    return _cut_short(command.target, options, outcome) if isinstance(outcome, Stopped) else outcome
+
+
+def _run(command: Command, options: Options, _: str) -> Result:
+    from attnspec.running import check_script
+
+    return check_script(command, options, save_progress, say)
 
 
 def _cut_short(target: str, options: Options, stopped: Stopped) -> Result:

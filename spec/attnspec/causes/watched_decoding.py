@@ -1,0 +1,108 @@
+"""Causes in the decoding of a real run."""
+
+from attnspec.causes.cause import ANY_FAULT, Cause, Sign
+from attnspec.causes.decoding import cache_causal_top_left, cache_position_offset
+from attnspec.causes.state import dropout_in_eval
+from attnspec.parts.watched import Sentence
+
+
+@dropout_in_eval.recogniser("decoding.dropout")
+def _drops_in_evaluation_mode(sentence: Sentence) -> Sign | None:
+    place, rate = sentence.dropouts[0]
+    return None if sentence.is_training_mode else Sign(place, f"drops at a rate of {rate:g} in evaluation mode.")
+
+
+decodes_in_training_mode = Cause(
+    "decodes-in-training-mode",
+    "fault",
+    summary="The model decodes in training mode, so dropout changes each step at random.",
+    help="call model.eval() before decoding. torch.no_grad() does not turn dropout off.",
+    wrong="output = greedy(model, source)",
+    right="output = greedy(model.eval(), source)",
+)
+
+
+@decodes_in_training_mode.recogniser("decoding.dropout")
+def _drops_in_training_mode(sentence: Sentence) -> Sign:
+    rates = f"{len(sentence.dropouts)} dropouts were at work, the first at a rate of {sentence.dropouts[0][1]:g}"
+    return Sign(sentence.place, f"decodes with the model in training mode: {rates}.")
+
+
+reads_wrong_position = Cause(
+    "reads-wrong-position",
+    "fault",
+    summary="Decoding chooses the next token from the logits of another position than the newest.",
+    help="take the logits of the last token so far, along the axis that is time in your layout.",
+    wrong="token = logits[:, 0].argmax(-1)",
+    right="token = logits[:, -1].argmax(-1)",
+)
+
+
+@reads_wrong_position.recogniser("decoding.newest")
+def _reads_an_old_position(sentence: Sentence) -> Sign:
+    last = [reading for reading in sentence.readings if reading.newest not in reading.read][-1]
+    return Sign(last.place, f"chooses from position {last.read[-1]} when the newest is position {last.newest}.")
+
+
+start_token_differs = Cause(
+    "start-token-differs",
+    "fault",
+    summary="Decoding starts from another token than every target of training did.",
+    help="begin with the start token that the training targets begin with.",
+    wrong="tokens = torch.zeros(1, 1, dtype=torch.long)",
+    right="tokens = torch.tensor([[start_id]])",
+)
+
+
+@start_token_differs.recogniser("decoding.start")
+def _starts_otherwise(sentence: Sentence) -> Sign:
+    says = f"decodes from id {sentence.start}, and every target of the first batch began with {sentence.trained_start}."
+    return Sign(sentence.place, says)
+
+
+context_lost = Cause(
+    "context-lost",
+    "fault",
+    summary="A decoding step is given only the last token and no cache, or a context that is cropped at the wrong end.",
+    help="give the model every token so far, or the latest that fit.",
+    wrong="logits = model(tokens[:, :block_size])",
+    right="logits = model(tokens[:, -block_size:])",
+)
+
+
+@context_lost.recogniser("decoding.context")
+def _is_not_given_its_tokens(sentence: Sentence) -> Sign:
+    if sentence.loses == "newest":
+        return Sign(sentence.place, "gives the model the same tokens 3 steps in a row: the newest are cropped off.")
+    return Sign(sentence.place, "gives the model one token and no cache: after 3 steps its attention has 1 key.")
+
+
+@cache_causal_top_left.recogniser("decoding.cache", alongside=True)
+def _misses_the_cached_token(sentence: Sentence) -> Sign | None:
+    says = "hides the token of the step before, which is in the cache: the gradient from the logits to it is 0."
+    return None if sentence.sees_previous else Sign(sentence.attention_at or sentence.place, says)
+
+
+@cache_position_offset.recogniser("decoding.cache")
+def _repeats_a_position(sentence: Sentence) -> Sign | None:
+    says = "gives 2 cached steps in a row the same position: the cached tokens are not counted."
+    return Sign(sentence.same_position_at, says) if sentence.same_position_at else None
+
+
+decoding_differs = Cause(
+    "decoding-differs",
+    "fault",
+    summary="Decoding computes something else from a prefix than training did, as when it skips a step of forward.",
+    help="have forward and the decoding loop share one path, with the same scale, positions and masks.",
+    wrong="memory = model.encoder(model.embed(source))",
+    right="memory = model.encode(source)",
+)
+
+
+@decoding_differs.recogniser("decoding.as-trained")
+def _differs_from_training(sentence: Sentence) -> Sign:
+    says = (
+        "computes another result from a prefix than training's pass does from the same tokens: they differ by "
+        f"{sentence.from_training:.2g} of their size."
+    )
+    return Sign(sentence.place, says, unless=ANY_FAULT)

@@ -1,0 +1,188 @@
+"""Causes in the loss and the updates of a real run."""
+
+from collections.abc import Iterator
+
+from attnspec.causes.cause import Cause, Sign
+from attnspec.causes.general import crash
+from attnspec.causes.scores import softmax_axis
+from attnspec.causes.training import WRONG_SHIFTS, padding_in_loss, schedule_wrong, softmax_before_loss, target_shift
+from attnspec.parts.watched import Labels, Script, Updates
+
+
+@crash.recogniser("script.runs")
+def _raises(script: Script) -> Sign:
+    return Sign(script.place, f"{script.error}.")
+
+
+@softmax_before_loss.recogniser("labels.logarithm")
+def _scores_probabilities(labels: Labels) -> Sign | None:
+    if labels.is_linear or not labels.softmax_at:
+        return None
+    says = (
+        f"takes a softmax, and the loss at {labels.place.cited} takes no logarithm of it. Where the model is sure "
+        f"and wrong, the label gets {labels.pull:.1g} of the gradient that it should."
+    )
+    return Sign(labels.softmax_at, says)
+
+
+log_softmax_missing = Cause(
+    "log-softmax-missing",
+    "fault",
+    summary="Raw scores go to a loss that takes log-probabilities. The loss falls without end as all scores grow.",
+    help="apply log_softmax first, or use cross_entropy.",
+    wrong="loss = F.nll_loss(logits, labels)",
+    right="loss = F.nll_loss(logits.log_softmax(-1), labels)",
+)
+
+
+@log_softmax_missing.recogniser("labels.logarithm")
+def _scores_raw_logits(labels: Labels) -> Sign | None:
+    says = "takes raw scores for log-probabilities: its gradient is the same for any logits, and lowers no wrong class."
+    return Sign(labels.place, says) if labels.is_linear else None
+
+
+@softmax_axis.recogniser("labels.rows")
+def _normalises_another_axis(labels: Labels) -> Sign | None:
+    if labels.mixes_rows_at and labels.mixes_rows_by == "softmax":
+        return Sign(labels.mixes_rows_at, "takes the softmax of the logits over another axis than the vocabulary.")
+    return None
+
+
+labels_misaligned = Cause(
+    "labels-misaligned",
+    "fault",
+    summary="Logits and labels are flattened in different orders, so a position is scored on another's label.",
+    help="give both the same order of batch and time before flattening, and move an axis with transpose, not view.",
+    wrong="loss = F.cross_entropy(logits.reshape(-1, V), labels.T.reshape(-1))",
+    right="loss = F.cross_entropy(logits.reshape(-1, V), labels.reshape(-1))",
+)
+
+
+@labels_misaligned.recogniser("labels.rows", "labels.order")
+def _is_flattened_otherwise(labels: Labels) -> Sign | None:
+    if labels.is_transposed:
+        says = f"flattens the labels in another order than the logits: all {labels.scored} fit with the axes swapped."
+        return Sign(labels.place, says)
+    if labels.mixes_rows_at and labels.mixes_rows_by == "reshape":
+        return Sign(
+            labels.mixes_rows_at, "moves the axis of the classes by a reshape, which mixes them with positions."
+        )
+    return None
+
+
+@target_shift.recogniser("labels.shift")
+def _scores_another_token(labels: Labels) -> Sign:
+    says = WRONG_SHIFTS.get(labels.shift or 0, "scores each position on the token before it: the shift is reversed")
+    return Sign(labels.place, f"{says}. That holds for all {labels.scored} labels of the first batch.")
+
+
+@padding_in_loss.recogniser("labels.padding")
+def _scores_padding(labels: Labels) -> Sign:
+    says = f"scores the padding: {labels.scored_padding} of {labels.scored} labels pad, with id {labels.padding_id}."
+    return Sign(labels.place, says)
+
+
+end_token_unscored = Cause(
+    "end-token-unscored",
+    "fault",
+    summary="The end token is left out of the loss, so the model never learns to stop.",
+    help="leave out only the labels that are padding.",
+    wrong="loss = F.cross_entropy(logits, labels, ignore_index=end_id)",
+    right="loss = F.cross_entropy(logits, labels, ignore_index=pad_id)",
+)
+
+
+@end_token_unscored.recogniser("labels.end")
+def _skips_the_end(labels: Labels) -> Sign:
+    return Sign(
+        labels.place, f"scores none of the {labels.ends} end tokens, of id {labels.end_id}, in the first batch."
+    )
+
+
+gradients_missing = Cause(
+    "gradients-missing",
+    "fault",
+    summary="The optimiser steps when its weights have no gradients, so nothing is learned.",
+    help="call zero_grad, backward and step in that order, on an optimiser that was given this model's parameters.",
+    wrong="loss.backward(); optimizer.zero_grad(); optimizer.step()",
+    right="optimizer.zero_grad(); loss.backward(); optimizer.step()",
+)
+
+
+@gradients_missing.recogniser("update.gradients")
+def _steps_on_nothing(updates: Updates) -> Sign:
+    says = f"steps an optimiser none of whose weights has a gradient, {updates.count} times in {updates.count}."
+    return Sign(updates.place, says, unless=("parameters-not-optimised",))
+
+
+gradients_not_cleared = Cause(
+    "gradients-not-cleared",
+    "fault",
+    summary="Gradients are never cleared, so each update uses the sum of all earlier ones.",
+    help="call optimizer.zero_grad() after each step, or before the next backward.",
+    wrong="loss.backward(); optimizer.step()",
+    right="optimizer.zero_grad(); loss.backward(); optimizer.step()",
+)
+
+
+@gradients_not_cleared.recogniser("update.cleared")
+def _adds_to_old_gradients(updates: Updates) -> Sign:
+    says = f"adds to the gradients that the last update has used, after each of {len(updates.cleared)} updates."
+    return Sign(updates.backward_at, says)
+
+
+parameters_not_optimised = Cause(
+    "parameters-not-optimised",
+    "fault",
+    summary="Some weights get gradients and are in no optimiser, so they stay as they began.",
+    help="build the optimiser from model.parameters() once the model is whole, or freeze those weights.",
+    wrong="optimizer = Adam(model.parameters()); model.head = nn.Linear(d_model, V)",
+    right="model.head = nn.Linear(d_model, V); optimizer = Adam(model.parameters())",
+)
+
+
+@parameters_not_optimised.recogniser("update.every-weight")
+def _leaves_weights_out(updates: Updates) -> Sign:
+    names = ", ".join(updates.left_out[:3]) + (", ..." if len(updates.left_out) > 3 else "")
+    says = f"has an optimiser that lacks {len(updates.left_out)} of the weights that get gradients: {names}"
+    return Sign(updates.optimizer_at, f"{says}. They did not change in {updates.count} updates.")
+
+
+trains_in_eval_mode = Cause(
+    "trains-in-eval-mode",
+    "fault",
+    summary="The model is trained in evaluation mode, so its dropout does nothing.",
+    help="call model.train() at the start of every epoch, and after each validation.",
+    wrong="for epoch in epochs: fit(model); model.eval(); validate(model)",
+    right="for epoch in epochs: model.train(); fit(model); model.eval(); validate(model)",
+)
+
+
+@trains_in_eval_mode.recogniser("update.mode")
+def _trains_without_dropout(updates: Updates) -> Sign:
+    says = "trains on a call of the model in evaluation mode: none of its dropouts was at work."
+    return Sign(updates.evaluating_at or updates.place, says)
+
+
+schedule_not_stepped = Cause(
+    "schedule-not-stepped",
+    "fault",
+    summary="The scheduler is never stepped, or a schedule by updates is stepped by epochs, so the rate stays put.",
+    help="call scheduler.step() after each optimizer.step().",
+    wrong="optimizer.step()",
+    right="optimizer.step(); scheduler.step()",
+)
+
+
+@schedule_not_stepped.recogniser("update.schedule")
+def _falls_behind(updates: Updates) -> Iterator[Sign]:
+    for rate in updates.rates:
+        says = f"steps this scheduler {rate.steps} times in {rate.updates} updates, and the rate is {rate.rate:.2g}."
+        yield Sign(rate.place, says)
+
+
+@schedule_wrong.recogniser("update.rate")
+def _has_a_small_base(updates: Updates) -> Iterator[Sign]:
+    for rate in updates.rates:
+        says = f"multiplies Eq. 3 by the optimiser's lr={rate.base:g}, so the rate never passes {rate.peak:.2g}."
+        yield Sign(rate.optimizer_at, says)
