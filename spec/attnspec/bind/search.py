@@ -84,9 +84,8 @@ class Search:
 
     @property
     def outcome(self) -> Found | None:
-        """The best, unless that attends across the batch and another layout runs: it may be the one that is meant."""
-        attends_across = self.best and self.best.trial.sites and not self.best.trial.rank.along_time
-        return self.unread if attends_across and self.unread else self.best
+        """The best, unless it only attends across the batch and another layout runs, which may be the one meant."""
+        return self.unread if self.unread and self.best and self.best.trial.attends_only_across else self.best
 
     def is_improved_by(self, trial: Trial) -> bool:
         if not self.best:

@@ -107,6 +107,11 @@ class Trial:
         return all(site.h > 1 for site in self.sites or ())
 
     @property
+    def attends_only_across(self) -> bool:
+        """Across the batch. Attentions that disagree with each other on this are wrong in any layout."""
+        return bool(self.sites) and not any(map(_is_along_time, self.sites or ()))
+
+    @property
     def is_final(self) -> bool:
         """Whether no other guess could do better."""
         return isinstance(self.error, MissingReturn | Opaque)
@@ -143,7 +148,7 @@ class Trial:
         elif inputs & {"memory", "source"}:
             complete, directed = self._use_of_two_sequences(sites, self.run)
         whole = all(site.labels[1].shape[3] == site.S and site.rows[0].index.shape[-1] > 1 for site in sites)
-        along_time = all((site.labels[1][0, 0, 0, :, 0] == 0).all() for site in sites)
+        along_time = all(map(_is_along_time, sites))
         return Rank(True, True, complete, whole, along_time if sites else not _marks_samples(self.run), directed)
 
     def _use_of_three_sequences(self, sites: list[Site]) -> tuple[bool, bool]:
@@ -162,6 +167,11 @@ class Trial:
         has_targets_length = last is None or run.graph.sequence(last).shape[1] <= self.guess.sizes.L
         source_asks_target = any(query and not key for query, key, _ in from_source)
         return complete, has_targets_length and not on_source_side(run.output) and not source_asks_target
+
+
+def _is_along_time(site: Site) -> bool:
+    """Whether all the keys of the first sample's first query are that sample's."""
+    return bool((site.labels[1][0, 0, 0, :, 0] == 0).all())
 
 
 def _marks_samples(run: Pass) -> bool:
