@@ -52,3 +52,11 @@ def test_an_undefined_name_is_not_blamed_on_the_order_of_arguments(tmp_path):
     swap = ["self.attention = Attention(d_model, n_heads)", "self.attention = Attention(n_heads, d_model)"]
     result = checked(tmp_path, swap, ["q = self.split(self.w_q(x))", "q = undefined"], only="EncoderLayer")
     assert [finding.source for finding in result.findings if finding.cause == "crash"] == ["q = undefined"]
+
+
+def test_an_optional_memory_that_nothing_reads_is_left_out_at_once(tmp_path, monkeypatch):
+    monkeypatch.setattr("attnspec.bind.trials.BUDGET", 8)
+    takes_memory = ["def forward(self, x, mask):", "def forward(self, x, memory=None, mask=None):"]
+    result = checked(tmp_path, takes_memory, only="EncoderLayer")
+    assert result.verdict == "pass"
+    assert "memory" not in result.components[0].assumed

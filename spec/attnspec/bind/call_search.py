@@ -6,8 +6,9 @@ from attnspec.bind.calls import USUAL_LAYOUT, Plan, layouts, plans
 from attnspec.bind.lengths import lengths
 from attnspec.bind.mask_forms import with_required_masks
 from attnspec.bind.search import Found, Search
+from attnspec.bind.signatures import Argument
 from attnspec.bind.slots import Picks
-from attnspec.bind.trials import GOOD, Guess
+from attnspec.bind.trials import GOOD, Guess, Trial
 from attnspec.paper.cases import SOURCE_SIDE
 
 
@@ -70,6 +71,15 @@ def try_plans(search: Search, picks: Picks, guess: Guess, candidates: list[Plan]
                 break
 
 
+def _unread_optionals(plan: Plan, trial: Trial) -> list[Argument]:
+    """The optional parameters that were given a second sequence, of which the code made nothing."""
+    if not trial.sites or not trial.run or trial.rank.complete:
+        return []
+    tape = trial.run.tape
+    given = {a: tape.inputs[name] for a, name in plan.sequences.items() if name in SOURCE_SIDE and not a.required}
+    return [a for a, source in given.items() if not any(n.call.caller and n.follows(source) for n in tape.nodes)]
+
+
 def try_plan(search: Search, picks: Picks, guess: Guess, plan: Plan) -> Found:
     """The plan, with whatever masks and other arguments get it furthest."""
 
@@ -81,6 +91,8 @@ def try_plan(search: Search, picks: Picks, guess: Guess, plan: Plan) -> Found:
         return Found(plan, trial, picks)
 
     found = with_masks(plan)
+    if found.plan and (unread := _unread_optionals(found.plan, found.trial)):
+        found = max(found, with_masks(found.plan.without(unread)), key=lambda each: each.trial.rank)
     for argument, options in plan.options.items():
         for option in options[1:]:
             if found.plan and not found.trial.rank.readable and found.trial.progress > 0:

@@ -75,6 +75,11 @@ class Plan:
         options = {argument: each for argument, each in self.options.items() if argument not in values}
         return replace(self, values={**self.values, **values}, options=options)
 
+    def without(self, unread: list[Argument]) -> "Plan":
+        """With these sequences left out."""
+        sequences = {argument: name for argument, name in self.sequences.items() if argument not in unread}
+        return replace(self, sequences=sequences, values={**self.values, **dict.fromkeys(unread)})
+
     def without_masks(self) -> "Plan":
         return self.pinned(dict.fromkeys(self.masks, "None"))
 
