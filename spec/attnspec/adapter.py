@@ -2,8 +2,10 @@
 
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass
+from types import CellType, FunctionType
 from typing import Any
 
 import numpy as np
@@ -72,7 +74,23 @@ def copied(module: nn.Module) -> nn.Module:
             return nn.Parameter(data, tensor.requires_grad)
         return data.requires_grad_(tensor.is_leaf and tensor.requires_grad)
 
-    return deepcopy(module, {id(held): fresh(held) for *_, held in members(module) if isinstance(held, Tensor)})
+    copies: dict[int, Any] = {id(held): fresh(held) for *_, held in members(module) if isinstance(held, Tensor)}
+    copy = deepcopy(module, copies)
+    for owner in copy.modules():
+        functions = {name: value for name, value in vars(owner).items() if isinstance(value, FunctionType)}
+        vars(owner).update({name: _closed_over(copies, f) for name, f in functions.items() if f.__closure__})
+    return copy
+
+
+def _closed_over(copies: dict[int, Any], function: FunctionType) -> FunctionType:
+    """`deepcopy` leaves a function as it is, and so `lambda x: self.mlp(x)` would still call the original."""
+    cells = list(function.__closure__ or ())
+    for index, cell in enumerate(cells):
+        with suppress(ValueError, KeyError):  # it is empty, or holds nothing that was copied
+            cells[index] = CellType(copies[id(cell.cell_contents)])
+    copy = FunctionType(function.__code__, function.__globals__, function.__name__, function.__defaults__, tuple(cells))
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
 
 
 class Vocabulary(int):

@@ -156,6 +156,10 @@ CORRECT = {
     },
     "language_model": {
         "as it is": {},
+        "a closure over a layer": {
+            "nn.Dropout(0.1))\n": "nn.Dropout(0.1))\n        self.network = lambda x: self.mlp(x)\n",
+            "x + self.mlp(": "x + self.network(",
+        },
         "autocast": {"enabled=False": "enabled=True"},
         "shift in the model": {
             "windows[:, 1 : CONTEXT + 1]": "windows[:, :CONTEXT]",

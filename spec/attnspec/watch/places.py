@@ -18,7 +18,14 @@ from attnspec.trace.frames import is_users
 @cache
 def is_own(filename: str) -> bool:
     """The user's, and not in a library that they have installed."""
-    return is_users(filename) and not {"site-packages", "dist-packages"} & set(Path(filename).parts)
+    return is_users(filename) and not any(map(_holds_packages, Path(filename).parents))
+
+
+@cache
+def _holds_packages(folder: Path) -> bool:
+    """Those that `pip install --target` fills may have any name."""
+    is_searched = str(folder) in sys.path[1:]
+    return folder.name in ("site-packages", "dist-packages") or (is_searched and any(folder.glob("*.dist-info")))
 
 
 def frames(start: FrameType | None = None) -> Iterator[FrameType]:
