@@ -5,14 +5,14 @@ import tempfile
 from dataclasses import replace
 from random import Random
 
-from hypothesis import Phase, given, settings
+from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 
 from planted import cases, check, reported
 
 CORRECT = {str(case): case for case in cases() if not case.lines}
 NAMES = ["Block", "Net", "GPT", "CausalLM", "Encoder", "Decoder", "Thing", "Bert", "Attention", "Norm", "Positions"]
-# Each applies only where the operand turns out to be a tensor, so it can wrap any expression of that form.
+# Each is used only where its first operand turns out to be a tensor, so it can stand for any use of its operator.
 SPELLINGS = {
     ast.Add: ["{1} + {0}", "{0} - -{1}", "torch.add({0}, {1})"],
     ast.Mult: ["{1} * {0}", "torch.multiply({0}, {1})"],
@@ -55,7 +55,8 @@ def rewritten(source, random):
     return ast.unparse(Rewriter(random, renames).visit(tree))
 
 
-@settings(max_examples=30, phases=[Phase.generate], report_multiple_bugs=False)
+@settings(max_examples=25, phases=[Phase.explicit, Phase.generate], report_multiple_bugs=False)
+@example("models/rotary_gated:correct", 155)
 @given(st.sampled_from(sorted(CORRECT)), st.integers(0, 2**16))
 def test_an_equal_program_has_no_fault(name, seed):
     case = replace(CORRECT[name], source=rewritten(CORRECT[name].source, Random(seed)))

@@ -16,6 +16,7 @@ from attnspec.trace.remedies import Lenient
 from attnspec.trace.vocabulary import MOVES, ORDERINGS, PICKS, einsum_name, spelling
 from attnspec.trace.writes import addresses, may_write, memory_of, on_a_copy, overwrite
 
+_SUBTRACTIONS = (torch.sub, Tensor.sub, Tensor.__sub__)
 _QUERIES = frozenset({"size", "shape", "dim", "ndim", "dtype", "device", "is_nested", "grad"})  # never recorded
 _EXITS = frozenset({"numpy", "array", "tolist"})
 _LOOKUPS = PICKS | {"embedding", "matmul", "linear"}
@@ -226,6 +227,10 @@ class Tape(Lenient):
     def run(self, op: str, func: Any, args: Any, kwargs: Any) -> Any:
         if op in _QUERIES:
             return func(*args, **kwargs)
+        if op == "sub" and func in _SUBTRACTIONS and len(args) == 2:  # a − (−b) is a sum
+            term = self._negated(args[1])
+            if term is not None:
+                return self.run("add", torch.add, (args[0], term), kwargs)
         first = args[0] if args and isinstance(args[0], Tensor) else None
         try:
             traced = self._trace(op, args, kwargs)
@@ -247,6 +252,13 @@ class Tape(Lenient):
         except _SLIPS as error:
             raise self._own_failure(error) from error
         return result
+
+    def _negated(self, value: object) -> Tensor | None:
+        """The tensor of which this value is the negative, if that still holds what it did."""
+        node = self.node(value) if isinstance(value, Tensor) and id(value) in self._latest else None
+        if not node or node.op != "neg" or self.node(node.parents[0].tensor) is not node.parents[0]:
+            return None
+        return node.parents[0].tensor
 
     def _own_failure(self, error: Exception) -> Exception:
         """An error in the recorder must not be taken for one in the user's code."""
