@@ -41,7 +41,7 @@ class Case:
 
     @property
     def faults(self):
-        return sorted(cause for cause in self.lines if causes()[cause].level == "fault")
+        return sorted(cause for cause in self.lines if cause not in causes() or causes()[cause].level == "fault")
 
     def write(self, folder):
         path = Path(folder) / f"{Path(self.program).name}.py"
@@ -160,6 +160,8 @@ def main(words):
             total[mark] += 1
         if line := miss(case, result):
             print(line, flush=True)
+    if not total:
+        sys.exit("No plant has such a name.")
     for mark in sorted(total):
         print(f"{right[mark]:4} of {total[mark]:<4}{right[mark] / total[mark]:5.0%}  {mark}")
     return int(right != total)
