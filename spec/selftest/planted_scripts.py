@@ -179,6 +179,7 @@ CORRECT = {
     "by_hand": {
         "as it is": {},
         "logarithm of the softmax": {".log_softmax(-1)": ".softmax(-1).add(1e-9).log()"},
+        "softmax written out": {"scores.softmax(-1)": "(scores.exp() / scores.exp().sum(-1, keepdim=True))"},
         "focal loss": {"-picked[": "-(picked * (1 - picked.exp()) ** 2)["},
     },
     "encoder": {

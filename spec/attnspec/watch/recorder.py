@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from attnspec.subject import Place
-from attnspec.trace.vocabulary import EQUALITIES, ORDERINGS, TRIANGLES
+from attnspec.trace.vocabulary import EQUALITIES, ORDERINGS, SOFTMAXES, TRIANGLES
 from attnspec.trace.writes import may_write, on_a_copy
 from attnspec.watch.places import here, model_call, where_none_is_passed
 from attnspec.watch.values import FUSED_ATTENTION, Value, next_number
@@ -120,7 +120,7 @@ class Recorder:
         self.weights.update((id(parent.held), parent.tensor) for parent in value.parents if parent.op == "weight")
         if value.op == "lookup":
             value.call = model_call()
-        elif value.op in FUSED_ATTENTION or value.op == "softmax":
+        elif value.op in FUSED_ATTENTION or value.op in SOFTMAXES:
             value.none_passed_at = where_none_is_passed()
 
     @staticmethod

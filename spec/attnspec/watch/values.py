@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from attnspec.subject import Place
-from attnspec.trace.vocabulary import PRODUCTS
+from attnspec.trace.vocabulary import PRODUCTS, SOFTMAXES
 from attnspec.watch.places import ModelCall
 
 FUSED_ATTENTION = frozenset({"scaled_dot_product_attention", "multi_head_attention_forward"})
@@ -109,12 +109,16 @@ def is_dense(value: Value) -> bool:
 
 
 def _scores_of(value: Value) -> list[Value] | None:
-    """The steps from a product of queries and keys to this softmax."""
-    if value.op != "softmax":
+    """The steps from a product of queries and keys to this softmax, or to the `exp` of one that is written out."""
+    if value.op not in SOFTMAXES:
         return None
     steps = ancestors([value], lambda step: step.op in PRODUCTS or step.op == "lookup" or step.held is not None)
-    products = [step for step in steps if step.op in PRODUCTS]
-    return steps if any(len([p for p in step.parents if p.held is None]) > 1 for step in products) else None
+    return steps if any(step.op in PRODUCTS and _is_of_two_sequences(step) for step in steps) else None
+
+
+def _is_of_two_sequences(product: Value) -> bool:
+    """Those that are not made from tokens are not live, and are told from a matrix of weights by their axes."""
+    return sum(parent.is_live or (parent.held is None and len(parent.shape) > 2) for parent in product.parents) > 1
 
 
 def is_attention(value: Value) -> bool:
@@ -127,7 +131,7 @@ def masks_of(attention: Value) -> list[Value]:
 
 
 def key_count(attention: Value) -> int:
-    if attention.op == "softmax":
+    if attention.op in SOFTMAXES:
         return attention.shape[-1]
     keys: Value = attention.argument(1, "key")
     return keys.shape[0 if attention.op == "multi_head_attention_forward" else -2]
