@@ -1,21 +1,26 @@
 """Check a run in this process: watch it, hold what was seen to the clauses, and fill the result record."""
 
 import os
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 
 import torch
 
+from attnspec.account.inventory import Inventory
 from attnspec.checker import Verdict, quietly
-from attnspec.loader import LoadError
+from attnspec.loader import LoadError, Program
 from attnspec.parts.watched import Script
 from attnspec.result import Command, Component, Options, Result
 from attnspec.rules import catalogue
 from attnspec.subject import TORCH_KINDS, Place, Subject, joined
+from attnspec.trace.errors import Unreadable
 from attnspec.verify.judge import Judgement, judge_all
+from attnspec.verify.readings import best_readings
+from attnspec.watch.batches import Trained
 from attnspec.watch.endings import UPDATES, Loops
-from attnspec.watch.model import observe_model
-from attnspec.watch.scripts import excuse, execute, raised_at, told
+from attnspec.watch.model import holder_of, observe_model
+from attnspec.watch.scripts import as_main, excuse, execute, raised_at, told
 from attnspec.watch.watcher import Watcher
 
 # The copy of the model is given no padding, and the clauses on a real batch judge that.
@@ -48,19 +53,20 @@ def check_script(
     loops, own, reason = Loops(watcher), Subject(), None
     os.environ["TORCHDYNAMO_DISABLE"] = "1"  # the inside of a compiled model cannot be watched
     on_status("running")
-    try:
-        with watcher.watching():
-            execute(command, loops, own.notes)
-        own.parts.append(("script", Script(Place(command.target))))
-    except LoadError as error:
-        return Result(command.target, options.strict, reason=str(error))
-    except BaseException as error:  # the user's script may raise anything
-        if os.getpid() != process:
-            raise
-        reason = _account_for(error, raised_at(error, command.target), own, excuse(error, watcher, loops))
-    on_status("judging")
-    torch.set_num_threads(1)  # tiny inputs are slower on several
-    result = result_of(command.target, watcher, options, own)
+    with as_main(command, loops):
+        try:
+            with watcher.watching():
+                execute(command, own.notes)
+            own.parts.append(("script", Script(Place(command.target))))
+        except LoadError as error:
+            return Result(command.target, options.strict, reason=str(error))
+        except BaseException as error:  # the user's script may raise anything
+            if os.getpid() != process:
+                raise
+            reason = _account_for(error, raised_at(error, command.target), own, excuse(error, watcher, loops))
+        on_status("judging")
+        torch.set_num_threads(1)  # tiny inputs are slower on several
+        result = result_of(command.target, watcher, options, own)
     result.reason = reason or result.reason
     return result
 
@@ -104,13 +110,34 @@ def result_of(target: str, watcher: Watcher, options: Options, own: Subject) -> 
         verdict = _verdict(target, seen, options)
         has_wrong_mask = any(d.cause.name in _WRONG_MASKS for j in verdict.judgements.values() for d in j.diagnoses)
         wants_model = any(c.kind in TORCH_KINDS and c.selected(options.select) for c in catalogue().values())
-        for trained in {each.call.module: each for each in watcher.trained.values() if each.call}.values():
-            if wants_model and not (trained.batch.sight and trained.batch.sight.is_along_the_batch):
-                model = observe_model(trained)
-                verdict.add(model, _beside_the_run(judge_all(model, options.select), has_wrong_mask))
+        for trained in _one_for_each_model(watcher) if wants_model else ():
+            for model, judgements in _judged_model(trained, options):
+                verdict.add(model, _beside_the_run(judgements, has_wrong_mask))
     result = verdict.result()
     _say_what_was_not_seen(result, seen, watcher)
     return result
+
+
+def _one_for_each_model(watcher: Watcher) -> list[Trained]:
+    """Where attention runs along the batch, all else would seem wrong as well."""
+    by_class = {each.call and type(each.call.module): each for each in reversed(watcher.trained.values())}
+    return [each for each in by_class.values() if not (each.batch.sight and each.batch.sight.is_along_the_batch)]
+
+
+def _judged_model(trained: Trained, options: Options) -> Iterator[tuple[Subject, list[Judgement]]]:
+    """With training's own call; or, if that cannot be repeated, bound as `attnspec.check` binds an instance."""
+    try:
+        model = observe_model(trained)
+    except Unreadable as error:
+        holder = holder_of(trained)
+        home = sys.modules.get(type(holder).__module__)
+        if holder is not None and home is not None:
+            inventory = Inventory([Program([home], [home])], instance=holder)
+            yield from ((each.subject, each.judgements) for each in best_readings(inventory.offers(), options))
+            return
+        why = f"Its layers were not read, since {error}. Give its file to `attnspec check`."
+        model = Subject([Component("the model", "model", False, why)])
+    yield model, judge_all(model, options.select)
 
 
 def _verdict(target: str, seen: Subject, options: Options) -> Verdict:

@@ -113,6 +113,20 @@ FAULTS = {
         "cache from 0": ("cache-position-offset", "self.places(", {"past=ids.size(1) - new.size(1)": "past=0"}),
         "cache top left": ("cache-causal-top-left", "is_causal=True", {"q.size(2) > 1": "True"}),
         "cache not passed": ("context-lost", "new = model(", {"cache=cache, ": ""}),
+        "heads not merged": (
+            "heads-merge",
+            "self.proj(",
+            {"mixed.transpose(1, 2).flatten(2)": "mixed.reshape(x.shape)"},
+        ),
+        "scale, in a call that is guessed": (
+            "scale-d-model",
+            "scale=",
+            {
+                "dropout_p=rate,": "dropout_p=rate, scale=WIDTH**-0.5,",
+                "model(*batch())": "model(*batch(), gain=torch.rand(3))",
+                "past=0)": "past=0, gain=None)",
+            },
+        ),
         "scale": ("scale-d-model", "scale=", {"dropout_p=rate,": "dropout_p=rate, scale=WIDTH**-0.5,"}),
     },
     "by_hand": {

@@ -13,7 +13,8 @@ from planted_scripts import CORRECT, FAULTS, SCRIPTS, faults_of, is_as_planted, 
 CLAUSES = {
     id for id, clause in catalogue().items() if clause.kind in ("batch", "labels", "updates", "sentence", "script")
 }
-IN_THE_MODEL = {"scale", "weak fill", "float mask"}  # the model's own clauses, which take longer, name or rival these
+# The model's own clauses take longer, and are run only where they name the fault or could give it another name.
+IN_THE_MODEL = {"scale", "scale, in a call that is guessed", "heads not merged", "weak fill", "float mask"}
 
 
 def names(table):

@@ -84,7 +84,7 @@ def _sees_later(part: Batch | Sentence, sight: Sight) -> Sign:
     when = "in training" if isinstance(part, Batch) else "in decoding, though it did not in training"
     count = f"{len(sight.later)} of the {sight.length - sight.position - 1} later tokens"
     says = f"lets position {sight.position} see {count} {when}."
-    if not sight.has_mask:
+    if sight.mask == "none":
         says += " The attention is given no mask."
     return Sign(sight.mask_at, says, unless=IN_THE_ATTENTION, experiment=_changing("those tokens", sight.moved))
 
@@ -92,13 +92,21 @@ def _sees_later(part: Batch | Sentence, sight: Sight) -> Sign:
 @causal_missing.recogniser("batch.future", "decoding.causal")
 def _sees_to_the_end(part: Batch | Sentence) -> Sign | None:
     sight = _unmended(part)
-    return _sees_later(part, sight) if sight and not sight.has_triangle else None
+    return _sees_later(part, sight) if sight and sight.mask in ("none", "no triangle") else None
 
 
 @causal_sees_future.recogniser("batch.future", "decoding.causal")
 def _sees_past_its_triangle(part: Batch | Sentence) -> Sign | None:
     sight = _unmended(part)
-    return _sees_later(part, sight) if sight and sight.has_triangle else None
+    return _sees_later(part, sight) if sight and sight.mask == "high triangle" else None
+
+
+@unexplained.recogniser("batch.future", "decoding.causal")
+def _sees_later_by_another_way(part: Batch | Sentence) -> Sign | None:
+    if not (sight := _unmended(part)):
+        return None
+    says = "has a causal mask, and yet some other step carries later tokens back."
+    return Sign(sight.attention_at, says, unless=ANY_FAULT, experiment=_changing("those tokens", sight.moved))
 
 
 def _sees_padding(padding: Padding, says: str) -> Sign:

@@ -6,6 +6,7 @@ from typing import Literal
 from attnspec.subject import Place
 
 MendKind = Literal["inverted", "added", "other id"]
+MaskForm = Literal["none", "no triangle", "high triangle", "triangle"]  # a high one shows a query the next key
 
 
 @dataclass(frozen=True)
@@ -26,8 +27,7 @@ class Sight:
     other_samples: int  # how many of them it sees
     attention_at: Place
     mask_at: Place  # where the mask is made, or where none is passed
-    has_mask: bool
-    has_triangle: bool = False  # one of the masks of that attention differs from query to query
+    mask: MaskForm
     moved: float = 0.0  # how far its logits move when the tokens that it should not see are changed
     mend: Mend | None = None
     is_along_the_batch: bool = False  # of the other samples it sees only its own position, and of its own no other

@@ -16,7 +16,7 @@ from attnspec.observe.assembly import observe
 from attnspec.observe.observation import Stopped, built
 from attnspec.observe.specimen import MOST_PARAMETERS, Pass, Recipe, Rehearsal
 from attnspec.paper.cases import Sizes
-from attnspec.result import Component, Options
+from attnspec.result import Options
 from attnspec.subject import Subject
 from attnspec.trace.errors import Unreadable, describe
 from attnspec.watch.batches import Trained
@@ -24,6 +24,8 @@ from attnspec.watch.masks import has_two_values
 from attnspec.watch.places import ModelCall
 from attnspec.watch.replay import grid_of
 from attnspec.watch.sight import Sequence
+from attnspec.watch.updates import living
+from attnspec.watch.values import ancestors
 
 _LARGE = 10_000_000  # parameters. Of a model with more, only the first two layers of each stack are copied.
 _MOST_CALLS = 32
@@ -32,22 +34,37 @@ Form = Callable[[Inputs], object]  # makes one argument
 
 
 def observe_model(trained: Trained) -> Subject:
-    """The real run has shown its padding and that it runs, so no other size and no padding is tried."""
+    """The real run has shown its padding and that it runs, so no other size and no padding is tried.
+
+    Raises Unreadable if the call cannot be repeated on other tokens.
+    """
     call = trained.call
     if call is None or trained.target is None:
-        return Subject()
+        raise Unreadable("no `forward` was seen to take its tokens")
     name = type(call.module).__name__
-    try:
-        recipe, is_sliced = _recipe(trained, call)
-    except Unreadable as error:
-        why = f"Its layers were not read, since {error}. Give its file to `attnspec check`."
-        return Subject([Component(name, "model", False, why)])
+    recipe, is_sliced = _recipe(trained, call)
     shapes = ", ".join(f"{key}={_shown(value)}" for key, value in call.by_name().items() if value is not None)
     subject = observe(recipe, f"called as at {call.place.cited}: {shapes}", Options())
     subject.parts = [(kind, part) for kind, part in subject.parts if kind != "resizable"]
     if is_sliced:
         subject.notes.append(f"Of each stack of {name}, the first two layers were held to the paper's formulas.")
     return subject
+
+
+def holder_of(trained: Trained) -> nn.Module | None:
+    """The smallest module that has all the weights of the pass, if it is small enough to be copied whole."""
+    used = {id(value.held) for value in ancestors([trained.hidden]) if value.op == "weight"}
+    holders = [
+        module
+        for module in living(nn.Module)
+        if "_parameters" in vars(module) and used <= set(map(id, module.parameters()))
+    ]
+    holder = min(holders, key=lambda module: len(list(module.modules())), default=None)
+    return holder if holder is not None and _size(holder) <= 10 * _LARGE else None
+
+
+def _size(module: nn.Module) -> int:
+    return sum(weight.numel() for weight in module.parameters())
 
 
 def _shown(value: object) -> str:
@@ -57,10 +74,10 @@ def _shown(value: object) -> str:
 def _recipe(trained: Trained, call: ModelCall) -> tuple[Recipe, bool]:
     """Where two of the true sizes are equal an axis may stand for either, and running it decides."""
     held = {id(weight) for weight in call.module.parameters()}
-    if any(value.op == "weight" and id(value.held) not in held for a in trained.attentions for value in a.parents):
+    if any(value.op == "weight" and id(value.held) not in held for value in ancestors(trained.attentions)):
         raise Unreadable("no one `forward` runs all of its attentions")
     sizes, forms = _sizes(trained), _forms(trained, call)
-    is_large = sum(weight.numel() for weight in call.module.parameters()) > _LARGE
+    is_large = _size(call.module) > _LARGE
     error: Exception | None = None
     for is_sliced in (True, False) if is_large else (False,):
         recipe = Recipe(type(call.module).__name__, lambda _, cut=is_sliced: _copy(call.module, cut), print, sizes)  # type: ignore[misc]
@@ -98,7 +115,7 @@ def _sizes(trained: Trained) -> Sizes:
 
 def _copy(module: nn.Module, is_sliced: bool) -> nn.Module:
     with _two_layers(module if is_sliced else nn.Module()):
-        if sum(weight.numel() for weight in module.parameters()) > MOST_PARAMETERS:
+        if _size(module) > MOST_PARAMETERS:
             raise MemoryError(f"it has over {MOST_PARAMETERS // 10**6} million parameters")
         return copied(module)
 

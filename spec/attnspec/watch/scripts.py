@@ -32,11 +32,10 @@ from attnspec.watch.watcher import Watcher
 _TORCH = Path(torch.__file__).parent
 
 
-def execute(command: Command, loops: Loops, notes: list[str]) -> None:
-    """Raises LoadError if it cannot be read, and whatever it raises."""
+def execute(command: Command, notes: list[str]) -> None:
+    """Call it within `as_main`. Raises LoadError if the script cannot be read, and whatever the script raises."""
     if command.is_module:
-        with _as_main(command, Path.cwd(), loops):
-            runpy.run_module(command.target, run_name="__main__", alter_sys=True)
+        runpy._run_module_as_main(command.target)  # type: ignore[attr-defined]  # as `python -m` does
         return
     path = Path(os.path.abspath(command.target))
     source = read(path)
@@ -44,9 +43,8 @@ def execute(command: Command, loops: Loops, notes: list[str]) -> None:
     for place, written in source.written.items():  # by `%%writefile`
         place.parent.mkdir(parents=True, exist_ok=True)
         place.write_text(written.text, "utf-8")
-    with _as_main(command, path.resolve().parent, loops) as main:
-        main.__file__ = str(path)
-        exec(_compiled(source), vars(main))
+    sys.modules["__main__"].__file__ = str(path)
+    exec(_compiled(source), vars(sys.modules["__main__"]))
 
 
 def _compiled(source: Source) -> CodeType:
@@ -59,7 +57,9 @@ def _compiled(source: Source) -> CodeType:
 
 
 @contextmanager
-def _as_main(command: Command, folder: Path, loops: Loops) -> Iterator[ModuleType]:
+def as_main(command: Command, loops: Loops) -> Iterator[None]:
+    """Give the script its arguments, its path and a `__main__`, and rewrite the loops of what it imports."""
+    folder = Path.cwd() if command.is_module else Path(command.target).resolve().parent
     get_code = SourceFileLoader.get_code
 
     def get_code_with_endings(loader: Any, name: str) -> CodeType | None:
@@ -74,7 +74,7 @@ def _as_main(command: Command, folder: Path, loops: Loops) -> Iterator[ModuleTyp
     sys.argv, sys.modules["__main__"] = [command.target, *command.arguments], ModuleType("__main__")
     sys.path.insert(0, str(folder))
     try:
-        yield sys.modules["__main__"]
+        yield
     finally:
         del SourceFileLoader.get_code  # it is inherited
         sys.argv, sys.path[:], sys.modules["__main__"] = before

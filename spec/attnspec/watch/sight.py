@@ -3,12 +3,13 @@
 from dataclasses import dataclass
 
 import numpy as np
+from torch import Tensor
 
 from attnspec.paper.oracle import Array
-from attnspec.parts.watched import Sight
+from attnspec.parts.watched import MaskForm, Sight
 from attnspec.watch.masks import find_mend, origin
 from attnspec.watch.replay import Changes, Probe, grid_of
-from attnspec.watch.values import Value, ancestors, descendants, is_attention, key_count, masks_of
+from attnspec.watch.values import Value, ancestors, descendants, is_attention, key_count, masks_of, token_lookups
 
 
 @dataclass
@@ -43,11 +44,10 @@ def observe_sight(probe: Probe, end: Value, tokens: Sequence, row: int, cell: tu
         return not seen[position + 1 :].any() and (position == 0 or seen[:position].any())
 
     seen, attentions = seen_in(probe), attentions_after(tokens.lookup, end)
-    suspect = _least_masked(attentions, tokens)
+    suspect = _least_masked(attentions, end)
     others = int(np.delete(seen, sample, axis=0).any(axis=1).sum())
     positions = np.flatnonzero(seen[sample]).tolist()
-    sight = Sight(position, length, positions, others, attentions[0].place, origin(suspect), bool(masks_of(suspect)))
-    sight.has_triangle = _has_triangle(suspect)
+    sight = Sight(position, length, positions, others, attentions[0].place, origin(suspect), _mask_form(suspect))
     sight.is_along_the_batch = others > 0 and not np.delete(seen, position, axis=1).any()
     if sight.later or others:
         forbidden = np.ones_like(seen)
@@ -58,17 +58,25 @@ def observe_sight(probe: Probe, end: Value, tokens: Sequence, row: int, cell: tu
     return sight
 
 
-def _has_triangle(attention: Value) -> bool:
-    """Whether a square mask hides from its first query some key that it shows to its last."""
+def _triangles(attention: Value) -> list[Tensor]:
+    """Its square masks that tell the first query from the last."""
     squares = [mask.tensor for mask in masks_of(attention) if len(mask.shape) > 1 and mask.shape[-1] == mask.shape[-2]]
-    is_built_in = attention.op == "scaled_dot_product_attention" and attention.argument(5, "is_causal")
-    return bool(is_built_in) or any((square[..., 0, :] != square[..., -1, :]).any() for square in squares)
+    return [square for square in squares if (square[..., 0, :] != square[..., -1, :]).any()]
 
 
-def _least_masked(attentions: list[Value], tokens: Sequence) -> Value:
-    """The first self-attention, unless it has a triangle and one of its kind has none."""
+def _mask_form(attention: Value) -> MaskForm:
+    if attention.op == "scaled_dot_product_attention" and attention.argument(5, "is_causal"):
+        return "triangle"
+    if triangles := _triangles(attention):
+        is_high = all((each[..., 0, 0] == each[..., 0, 1]).all() for each in triangles)
+        return "high triangle" if is_high else "triangle"
+    return "no triangle" if masks_of(attention) else "none"
+
+
+def _least_masked(attentions: list[Value], end: Value) -> Value:
+    """The first, which is a self-attention. Where all are, it is the first that has no triangle."""
     first = attentions[0]
-    alike = [each for each in attentions if key_count(each) == tokens.ids.shape[1] and each.op == first.op]
-    has_no_source = len(alike) == len(attentions)
-    bare = [each for each in alike if not _has_triangle(each)]
-    return bare[0] if bare and has_no_source else first
+    has_source = len(token_lookups(ancestors([end]))) > len(token_lookups(ancestors([first])))
+    bare = [each for each in attentions if _mask_form(each) in ("none", "no triangle")]
+    is_alike = all(key_count(each) == key_count(first) for each in attentions)
+    return bare[0] if bare and is_alike and not has_source else first

@@ -42,7 +42,7 @@ def _weights_of(optimizer: Optimizer) -> list[Tensor]:
     return [weight for group in optimizer.param_groups for weight in group.get("params", ())]
 
 
-def _living(kind: type) -> list[Any]:
+def living(kind: type) -> list[Any]:
     return [each for each in gc.get_objects() if issubclass(type(each), kind)]
 
 
@@ -129,7 +129,7 @@ class Updating:
     def observe(self) -> list[Updates]:
         if not self._histories:
             return []
-        left_out, schedulers = self._left_out(), _living(LRScheduler)
+        left_out, schedulers = self._left_out(), living(LRScheduler)
         found = []
         for optimizer, history in self._histories.items():
             built_at = self._built_at.get(optimizer, history.place)
@@ -148,7 +148,7 @@ class Updating:
         idle = {key for key, (weight, was) in self._trained.items() if key not in held and _is_still(weight, was)}
         if not optimizers or not idle:
             return []
-        idle -= {id(weight) for optimizer in _living(Optimizer) for weight in _weights_of(optimizer)}
+        idle -= {id(weight) for optimizer in living(Optimizer) for weight in _weights_of(optimizer)}
         names = {id(weight): name for model in self._models for name, weight in model.named_parameters()}
         return [names[key] for key in self._trained if key in idle and key in names]
 
