@@ -36,6 +36,13 @@ BUILDER = """
 def padding_mask(tokens):
     return (tokens == 0)[:, None, None, :]
 """
+TURN = """
+
+def turn(x):
+    angles = torch.arange(x.size(2))[:, None] / torch.arange(1, x.size(3) // 2 + 1)
+    a, b = x.chunk(2, -1)
+    return torch.cat([a * angles.cos() - b * angles.sin(), a * angles.sin() + b * angles.cos()], -1)
+"""
 
 
 def only_fault(result):
@@ -56,6 +63,26 @@ def test_a_key_that_is_wrongly_hidden_is_shown_to_move_nothing(tmp_path):
     fault = only_fault(rewritten({"program": "translator", "only": "Translator", "edits": edits}, tmp_path))
     assert fault.cause == "encoder-masked"
     assert "should see moves its head by 0 of its size" in fault.witness.experiment
+
+
+def test_the_targets_mask_is_said_to_show_what_its_witness_moves(tmp_path):
+    edits = [
+        ["layer(y, memory, src_mask, tgt_mask)", "layer(y, memory, (tgt != self.pad_id)[:, None, None], tgt_mask)"]
+    ]
+    fault = only_fault(rewritten({"program": "translator", "only": "Translator", "edits": edits}, tmp_path))
+    assert fault.cause == "cross-attention-mask"
+    assert "that it should hide. Changing a key that a real query must not see" in fault.message
+
+
+def test_rotating_keys_and_values_is_one_fault_on_the_line_that_asks_for_it(tmp_path):
+    edits = [
+        ["        scores = q @", "        k, v = turn(k), turn(v)\n        scores = q @"],
+        ["self.positions(vectors * self.scale)", "vectors * self.scale"],
+    ]
+    rewrite = {"program": "translator", "only": "Translator", "edits": edits, "append": TURN}
+    fault = only_fault(rewritten(rewrite, tmp_path))
+    assert fault.source == "k, v = turn(k), turn(v)"
+    assert "turns K and V by position" in fault.message
 
 
 def test_an_inverted_builder_cites_the_line_that_applies_the_mask(tmp_path):

@@ -53,6 +53,7 @@ class Breach:
         self.masking = next(m for m in attention.given_maskings if (m.sees != attention.should_see(m)).any())
         sees, self.expected = self.masking.sees, attention.should_see(self.masking)
         self.shows_future = bool((sees & ~self.expected)[0].any())  # sample 0 has no padding
+        self.shows_too_much = bool((sees & ~self.expected).any())
         self.hides_too_much = bool((self.expected & ~sees).any())
         self.mask_has_no_effect = bool((sees == attention.own_mask).all() or (self.shows_future and sees[0].all()))
 

@@ -178,7 +178,15 @@ def _is_given_the_wrong_mask(attention: Attention) -> Iterator[Sign]:
         loss = masking.places.lost("padding")  # the line that had the source's mask, and passed on the target's
         is_swapped = masking.is_made_from_target and attention.padded and not loss.inside
         place = masking.places.made_for_it_alone or (loss.place if is_swapped else attention.places.call)
-        yield breach.sign(place, HIDES_SOURCE, unless=("padding-leaks",))
+        yield breach.sign(place, _what_cross_attention_gets_wrong(breach), unless=("padding-leaks",))
+
+
+def _what_cross_attention_gets_wrong(breach: Breach) -> str:
+    if not breach.shows_too_much:
+        return HIDES_SOURCE
+    if breach.hides_too_much:
+        return "hides real source positions in its cross-attention, and shows some that it should hide."
+    return "gives its cross-attention the target's mask, which shows source positions that it should hide."
 
 
 cross_attention_mask.deviation(

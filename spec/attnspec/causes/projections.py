@@ -230,6 +230,15 @@ projection_nonlinear.deviation("heads", "applies ReLU after W^O", output=lambda 
 
 
 @unexplained.recogniser("heads.projections")
+def _rotates_the_wrong_ones(attention: Attention) -> Iterator[Sign]:
+    rotated = " and ".join(p.name for p in attention.projections if p.is_rotated)
+    for p in _changed(attention)[:1]:
+        if p.is_rotated:
+            says = f"first differs at the projections: it turns {rotated} by position; rotary positions turn Q and K."
+            yield Sign(p.places.change_asked, says, experiment=with_the_papers(attention, p.name))
+
+
+@unexplained.recogniser("heads.projections")
 def _changes_a_projection(attention: Attention) -> Iterator[Sign]:
     for p in _changed(attention)[:1]:
         says = f"first differs at the projections: {p.name} is changed after its map."

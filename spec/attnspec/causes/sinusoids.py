@@ -9,6 +9,7 @@ import numpy as np
 from attnspec.causes.cause import Cause, Sign
 from attnspec.causes.general import unexplained
 from attnspec.causes.positions import TABLE_CLAUSES, pictured
+from attnspec.causes.table_forms import read_form
 from attnspec.paper import oracle
 from attnspec.paper.oracle import Array, Map
 from attnspec.paper.tolerance import close
@@ -97,11 +98,25 @@ pe_concatenated.deviation(
 
 @pe_concatenated.recogniser(*TABLE_CLAUSES)
 def _is_in_halves(embedding: Embedding) -> Sign | None:
-    papers, pairs = embedding.papers_table, embedding.d_model // 2
-    tensor2tensor = np.arange(len(papers))[:, None] * 10000.0 ** (-np.arange(pairs) / max(pairs - 1, 1))
-    for halves in ([papers[:, 0::2], papers[:, 1::2]], [np.sin(tensor2tensor), np.cos(tensor2tensor)]):
-        if (encoding := np.hstack(halves)).shape == papers.shape and embedding.adds(encoding):
-            return pictured(embedding, embedding.table_place, "puts all the sines before all the cosines.")
+    if (form := read_form(embedding)) and form.in_halves:
+        return pictured(embedding, embedding.table_place, form.says)
+    return None
+
+
+pe_reversed = Cause(
+    "pe-reversed",
+    "variant",
+    summary="Positions count down, so that the last one is 0, as in Transformer-XL.",
+    help="to match the paper, count positions from the first token.",
+    wrong="pos = torch.arange(L - 1, -1, -1)",
+    right="pos = torch.arange(L)",
+)
+
+
+@pe_reversed.recogniser(*TABLE_CLAUSES)
+def _counts_down(embedding: Embedding) -> Sign | None:
+    if (form := read_form(embedding)) and form.counts_down:
+        return pictured(embedding, embedding.table_place, form.says)
     return None
 
 
@@ -117,8 +132,8 @@ pe_zero_row = Cause(
 
 @pe_zero_row.recogniser(*TABLE_CLAUSES)
 def _starts_with_zeros(embedding: Embedding) -> Sign | None:
-    if embedding.adds(np.vstack([np.zeros(embedding.d_model), embedding.papers_table[1:]])):
-        return pictured(embedding, embedding.formula.cosines, "leaves the row of position 0 at zero.")
+    if (form := read_form(embedding)) and form.has_zero_row and form.factor == 1:
+        return pictured(embedding, embedding.formula.cosines, form.says)
     return None
 
 
@@ -134,9 +149,8 @@ pe_scaled = Cause(
 
 @pe_scaled.recogniser(*TABLE_CLAUSES)
 def _is_scaled_down(embedding: Embedding) -> Sign | None:
-    factor = float(np.linalg.norm(embedding.table[0, 0]) / np.linalg.norm(embedding.papers_table[0]))
-    if 1e-3 < factor < 1 and embedding.adds(factor * embedding.papers_table):
-        return pictured(embedding, embedding.table_place, f"multiplies its sinusoids by {factor:.3g}.")
+    if (form := read_form(embedding)) and form.factor < 1:
+        return pictured(embedding, embedding.table_place, form.says)
     return None
 
 

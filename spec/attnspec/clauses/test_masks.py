@@ -85,7 +85,13 @@ def test_a_query_sees_what_its_mask_allows(attention):
     if attention.masking("masked").given.all() or attention.own_mask_is_broken:
         raise NotApplicable
     for masking in attention.given_maskings:
-        assert_same_grid(masking.sees, attention.should_see(masking))
+        expected = attention.should_see(masking)
+        if (masking.sees != expected).any() and masking.only_blanks_inputs():
+            raise Unchecked(
+                "The mask blanks the input, and reaches no attention. That is right if the model is to fill the gaps; "
+                "if they are padding, hide them from the attentions too."
+            )
+        assert_same_grid(masking.sees, expected)
 
 
 @clause("mask.zero-weight", paper="3.2.3")

@@ -4,6 +4,7 @@ from torch import nn
 
 from attnspec.observe.additions import square_weights
 from attnspec.observe.sites import Mix, Site
+from attnspec.paper.tolerance import same
 from attnspec.trace.errors import Mismatch, Unreadable
 from attnspec.trace.frames import Call, common
 from attnspec.trace.graph import Graph, is_dense, is_product, on_source_side, settled, upstream
@@ -89,6 +90,8 @@ def _refuse_additions(site: Site, earlier: list[Site]) -> None:
         raise Unreadable(f"{attention} shares its scores or values with an earlier one")
     if _has_a_side_softmax(site):
         raise Unreadable(f"{attention} changes its scores by another softmax of them")
+    if _is_an_alignment(site):
+        raise Unreadable(f"{attention} weighs its own keys and has no W^V or W^O, so it is not multi-head attention")
     if _has_further_maps(site):
         raise Unreadable(f"{attention} takes Q, K or V through further maps of its own")
 
@@ -112,6 +115,18 @@ def _shares_with(site: Site, earlier: list[Site]) -> bool:
     """A cross-attention may share its values, since the memory may be projected once for all layers."""
     theirs = {node for other in earlier for node in (*other.products, *other.feeds[2].denses)}
     return not theirs.isdisjoint(site.products if site.crosses else (*site.products, *site.feeds[2].denses))
+
+
+def _is_an_alignment(site: Site) -> bool:
+    """Whether its values are its projected keys, and its module has no matrix but those of Q and K."""
+    queries, keys, values = (feed.denses for feed in site.feeds)
+    module = site.call.owner().module
+    if site.w_o or not keys or keys != values or queries == keys or not isinstance(module, nn.Module):
+        return False
+    used = {constant.tensor.data_ptr() for dense in (*queries, *keys) for constant in dense.constants}
+    has_other_matrices = any(weight.dim() > 1 and weight.data_ptr() not in used for weight in module.parameters())
+    k, v = (rows(node.value for node in rows.nodes) for rows in site.rows[1:])
+    return not has_other_matrices and same(k, v)
 
 
 def _has_further_maps(site: Site) -> bool:

@@ -14,6 +14,7 @@ from attnspec.observe.specimen import Pass
 from attnspec.parts.masks import Masking
 from attnspec.trace.errors import Unreadable
 from attnspec.trace.tape import Node
+from attnspec.trace.vocabulary import FILLS
 
 How = Literal["none", "fill", "product", "after the softmax"]
 
@@ -40,8 +41,17 @@ def observe_masking(run: Pass, site: Site, names: set[str]) -> Masking:
         is_made_from_target=trail.is_made_from_target,
         drops_triangle=trail.drops_triangle,
         is_handed_over=trail.is_handed_over,
+        only_blanks_inputs=partial(_only_blanks_inputs, run, site, names),
         moved_by=partial(moved_by_keys, site),
     )
+
+
+def _only_blanks_inputs(run: Pass, site: Site, names: set[str]) -> bool:
+    masks = [node for name, node in run.tape.inputs.items() if name in names and not node.roots and not node.ids]
+    masked = [node for node in run.graph.live if any(c.follows(mask) for c in node.constants for mask in masks)]
+    blanks_its_input = any(node.op in FILLS | {"mul"} and site.feeds[1].source.follows(node) for node in masked)
+    reaches_scores = any(node in other.path or node in other.products for other in run.sites for node in masked)
+    return blanks_its_input and not reaches_scores
 
 
 def _refuse_a_ranking_of_hidden_keys(site: Site, scores: Scores) -> None:

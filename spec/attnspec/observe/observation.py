@@ -89,6 +89,8 @@ class Observation:
     @cached_property
     def wiring(self) -> Wiring:
         refuse_leftovers(self.open)
+        if not self.open.output.value.numel():
+            raise Unreadable("its output is empty at the lengths that were tried")
         return Wiring(self.open, self.specimen.module)
 
     @cached_property

@@ -103,13 +103,15 @@ class _Way:
     def _places(self) -> ProjectionPlaces:
         earlier = [node for other in self.site.rows[: self.index] for node in other.nodes]
         own = (node for node in (*self.feed.denses, *self.steps) if not any(other.follows(node) for other in earlier))
-        changes = (node for node in self.steps if node.op not in MOVES and not is_scaling(node))
+        change = next((node for node in self.steps if node.op not in MOVES and not is_scaling(node)), self.map)
+        helpers = (call for call in change.call.chain() if call.caller is self.site.call)
         before = self.site.graph.between([self.feed.source], self.starts)
         reshapes = (node for node in (*self.steps, *before) if node.op in RESHAPES)
         return ProjectionPlaces(
             map=self.map.place,
             first_own_step=next(own, self.consumer).place,
-            change=next(changes, self.map).place,
+            change=change.place,
+            change_asked=next((call.site for call in helpers), change.place),
             split=next(reshapes, self.operand.nodes[0]).place,
             dropped_map=None if self.feed.denses else self._dropped_map(),
             built=lambda: made_twice(self.map.call, self.map.place),

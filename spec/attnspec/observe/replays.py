@@ -17,6 +17,7 @@ class Replays:
 
     def __init__(self, site: Site, scores: Scores, gains: list[float]) -> None:
         self.site, self.graph, self.logits, self.gains = site, site.graph, scores.logits, gains
+        self.without_key_terms = scores.without_key_terms
 
     def whole(self, *inputs: Array) -> Array:
         return self.output(self.fed(*inputs))
@@ -28,7 +29,7 @@ class Replays:
 
     def scores(self, q: Array, k: Array) -> Array:
         queries, keys, _ = self.site.rows
-        given = queries.scatter(q * self.gains[0]) | keys.scatter(k * self.gains[1])
+        given = queries.scatter(q * self.gains[0]) | keys.scatter(k * self.gains[1]) | self.without_key_terms
         (logits,), (bias,) = self.site.read(given, self.logits), self.site.read(given | keys.scatter(0), self.logits)
         with np.errstate(invalid="ignore"):
             scores: Array = logits - bias

@@ -9,7 +9,7 @@ from attnspec.observe.sites import Site
 from attnspec.paper.oracle import Array
 from attnspec.paper.tolerance import close
 from attnspec.trace.errors import Unreadable
-from attnspec.trace.graph import is_shift
+from attnspec.trace.graph import Gather, is_dense, is_shift
 from attnspec.trace.tape import Node
 from attnspec.trace.vocabulary import MOVES, SOFTMAXES
 
@@ -27,6 +27,7 @@ class Scores:
         self.logits = site.cells([_before_shift(node.live_parents[0]) for node in firsts]) if firsts else site.weights
         self.softmax = site.cells(lasts) if lasts else site.weights
         self.before = site.graph.between(site.products, self.logits.nodes)  # the steps before the softmax
+        self.without_key_terms = self._zeros_for_key_terms()
 
         # With every q·k at 0 the logits are the bias, and with every q·k at 1 they are the bias and the factor.
         (self.bias,) = site.read(self._products(0), self.logits)
@@ -41,10 +42,24 @@ class Scores:
         operands = [parent for parent in node.live_parents if any(map(parent.follows, self.softmaxes))]
         return len(operands) == {"div": 2, "mul": 2, "normalize": 1}.get(node.op)
 
+    def _zeros_for_key_terms(self) -> dict[Node, torch.Tensor]:
+        """DeBERTa adds the products of the queries, and of the keys, with vectors for the distance between them.
+
+        The queries' term is measured as the bias. The keys' would pass for a part of q·k, so it is left out.
+        """
+        site = self.site
+
+        def terms(operand: Gather) -> list[Node]:
+            steps = site.graph.between(operand.nodes, self.logits.nodes)
+            return [node for node in steps if is_dense(node) and not any(map(node.follows, site.products))]
+
+        of_keys = terms(site.rows[1])
+        return {node: torch.zeros_like(node.value) for node in of_keys} if of_keys and terms(site.rows[0]) else {}
+
     def _products(self, value: float) -> dict[Node, torch.Tensor]:
         """Operands that make every q·k equal `value`."""
         queries, keys, _ = self.site.rows
-        given = {node: torch.ones_like(node.value) for node in queries.nodes}
+        given = {node: torch.ones_like(node.value) for node in queries.nodes} | self.without_key_terms
         return given | {node: torch.full_like(node.value, value / keys.index.shape[-1]) for node in keys.nodes}
 
     @cached_property

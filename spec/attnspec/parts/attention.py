@@ -162,7 +162,7 @@ class Attention:
     @property
     def has_positions(self) -> bool:
         is_handed_positions = any(addition.tells_positions_apart for addition in self.additions)
-        return self.projections[0].is_rotated or not self.is_unbiased or is_handed_positions
+        return any(p.is_rotated for p in self.projections) or not self.is_unbiased or is_handed_positions
 
     @property
     def has_papers_scores(self) -> bool:

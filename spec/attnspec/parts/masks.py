@@ -49,6 +49,7 @@ class Masking:
     is_made_from_target: bool  # from the main sequence's masks or tokens
     drops_triangle: bool  # the attention makes or holds a causal mask that has no effect
     is_handed_over: bool  # the attention does not make its mask by itself
+    only_blanks_inputs: Callable[[], bool]  # the caller's masks overwrite vectors before it, and reach no scores
     moved_by: Callable[[Array], float]  # how far a head's output moves with a key, at worst among the chosen cells
 
     @cached_property

@@ -17,6 +17,7 @@ class ProjectionPlaces:
     map: Place  # the linear map, or the product if there is none
     first_own_step: Place  # the first that it does not share with the earlier of Q, K and V
     change: Place  # the first step after the map that is neither a rearrangement nor a constant factor
+    change_asked: Place  # the attention's own line that leads to that step, which may lie in a helper
     split: Place
     dropped_map: Place | None  # a map of its input, in the same module, whose result is left unused
     built: Callable[[], Place]  # where the map's module is put in a second place
