@@ -52,6 +52,7 @@ def rows():
         Row("check, a notebook with 1000 cells", "attnspec check large.ipynb"),
         Row("check, a folder with one class", "attnspec check small"),
         Row("check, a folder with 200 files", "attnspec check large"),
+        Row("run, a small script of 100,000 epochs", "attnspec run train.py", 3, quick=True),
         Row("bind, one attention class", "attnspec bind attention.py"),
         Row("bind, an encoder-decoder", "attnspec bind model.py"),
         Row("shapes, the reference", "attnspec shapes"),
@@ -79,6 +80,29 @@ def program(name):
     return (PROGRAMS / f"{name}.py").read_text("utf-8")
 
 
+def script(name):
+    return (PROGRAMS.parent / "scripts" / f"{name}.py").read_text("utf-8")
+
+
+def gpt2(updates):
+    """Training at GPT-2's sizes, on batches of 4 × 64 tokens."""
+    text = script("language_model").partition("model.eval()")[0]
+    edits = {
+        "29, 16, 9": "50257, 768, 64",
+        "(2, -1)": "(12, -1)",
+        "WIDTH, 40": "WIDTH, 3072",
+        "40, WIDTH": "3072, WIDTH",
+        "Block() for _ in range(2)": "Block() for _ in range(12)",
+        "for _ in range(2):": "for _ in range(1):",
+        "SGD(model.parameters(), lr=0.1)": "AdamW(model.parameters(), lr=1e-4)",
+        "100_000": str(updates),
+    }
+    for old, new in edits.items():
+        assert old in text, old
+        text = text.replace(old, new)
+    return text
+
+
 def write_inputs():
     attention, model = program("attention/separate"), program("models/tutorial")
     chores = [
@@ -94,6 +118,9 @@ def write_inputs():
         "small/attention.py": attention,
         "large/model.py": model,
         **{f"large/tools/part_{n}.py": "".join(chores[n : n + 20]) for n in range(199)},
+        "train.py": script("translation"),
+        "gpt2.py": gpt2(updates=100_000),
+        "gpt2_first_steps.py": gpt2(updates=3),
         "base.toml": "[model]\nd_model = 512\nh = 8\n",
         **{f"test_{n}.py": f"from attnspec import suite\ntest = suite('{n}.py')\n" for n in ("attention", "model")},
     }
@@ -124,7 +151,7 @@ def seconds(line, status=0, watch=subprocess.Popen.wait):
     return elapsed
 
 
-def peak_bytes(line):
+def peak_bytes(line, every=0.02):
     samples = []
 
     def watch(process):
@@ -133,7 +160,7 @@ def peak_bytes(line):
             with suppress(psutil.Error):  # a worker ended meanwhile
                 uses = [each.memory_full_info() for each in (parent, *parent.children(recursive=True))]
                 samples.append(sum(getattr(use, "pss", use.uss) for use in uses))
-            time.sleep(0.02)
+            time.sleep(every)
 
     seconds(line, watch=watch)
     return max(samples)
@@ -142,6 +169,20 @@ def peak_bytes(line):
 def report(work, figure, ratio, target):
     outcome = "" if target is None else f"{target:>8.2f}  {'met' if ratio <= target else 'missed'}"
     print(f"{work:<44}{figure:>10}{ratio:>7.2f}{outcome}", flush=True)
+
+
+def time_and_peak(line):
+    start = time.perf_counter()
+    peak = peak_bytes(line, every=0.1)
+    return time.perf_counter() - start, peak
+
+
+def measure_large_run():
+    """Against the script's own first three updates, which are those that `run` lets it make."""
+    own_time, own_peak = time_and_peak("python gpt2_first_steps.py")
+    run_time, run_peak = time_and_peak("attnspec run gpt2.py")
+    report("run, GPT-2's size, against its first steps", f"{run_time:.1f} s", run_time / own_time, 2)
+    report("peak memory of that, against theirs", f"{run_peak / 2**20:.0f} MiB", run_peak / own_peak, 1.5)
 
 
 def measure(quick):
@@ -170,6 +211,8 @@ def measure(quick):
     high = peak_bytes(lots)
     report("peak memory, 10 small targets", f"{low / 2**20:.0f} MiB", 1, None)
     report(f"peak memory, {many} against those 10", f"{high / 2**20:.0f} MiB", high / low, FLAT)
+    if not quick:
+        measure_large_run()
 
 
 def main():

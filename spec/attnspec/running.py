@@ -65,6 +65,7 @@ def check_script(
                 raise
             reason = _account_for(error, raised_at(error, command.target), own, excuse(error, watcher, loops))
         on_status("judging")
+        watcher.updating.drop_state()
         torch.set_num_threads(1)  # tiny inputs are slower on several
         result = result_of(command.target, watcher, options, own)
     result.reason = reason or result.reason
@@ -167,7 +168,7 @@ def _say_what_was_not_seen(result: Result, seen: Subject, watcher: Watcher) -> N
             "No update was seen, so decoding was not compared with training, and the model's layers were not read: "
             "`attnspec check` reads those."
         )
-    elif watcher.updating.backwards and not watcher.trained:
+    elif not watcher.trained:
         result.reason = (
             "No loss was seen that is computed from tokens through attention, so only the updates were checked."
         )

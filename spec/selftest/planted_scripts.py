@@ -164,6 +164,14 @@ CORRECT = {
             "optimizer = torch.optim.Adam(model.parameters()": "model.core.encoder.requires_grad_(False).eval()\n"
             "optimizer = torch.optim.Adam([each for each in model.parameters() if each.requires_grad]"
         },
+        "beam search": {
+            "ids = torch.tensor([[BOS]])": "ids, scores = torch.tensor([[BOS]]), torch.zeros(1)",
+            "model.embed(ids), memory,": "model.embed(ids), memory.expand(len(ids), -1, -1),",
+            "token = model.out(hidden[:, -1]).argmax(-1)": "log_p = model.out(hidden[:, -1]).log_softmax(-1)\n"
+            "        scores, best = (scores[:, None] + log_p).flatten().topk(3)\n"
+            "        ids, token = ids[best // VOCAB], best % VOCAB",
+            " and ids[0, -1] != EOS": "",
+        },
         "half of Eq. 3": {"lr=1.0": "lr=0.5"},
         "rate relative to its peak": {"lr=1.0": "lr=1e-4", "WIDTH**-0.5 * min": "20 * min"},
         "every position chosen": {"model.out(hidden[:, -1]).argmax(-1)": "model.out(hidden).max(-1).indices[:, -1]"},
@@ -178,6 +186,10 @@ CORRECT = {
         "shift in the model": {
             "windows[:, 1 : CONTEXT + 1]": "windows[:, :CONTEXT]",
             "logits.transpose(1, 2), labels": "logits[:, :-1].transpose(1, 2), labels[:, 1:]",
+        },
+        "a first head that looks further ahead": {
+            ENTROPY: f"F.cross_entropy(far[:, :-1].mT, labels[:, 1:]) + {ENTROPY}",
+            "        logits = self.head": "        far = self.head(self.norm(x).flip(-1))\n        logits = self.head",
         },
         "prompt not scored": {"2), labels)": "2), labels.masked_fill(torch.arange(CONTEXT) < 3, -100))"},
         "capped logits and z-loss": {

@@ -11,6 +11,7 @@ import torch
 from torch.overrides import _get_current_function_mode
 
 import attnspec
+from attnspec.cli import main
 from commands import attnspec as command
 from commands import causes, results
 from planted_scripts import FAULTS, source_of, watched
@@ -62,11 +63,11 @@ def test_the_network_is_off_unless_it_is_asked_for(tmp_path):
             server.shutdown()
 
 
-def test_what_was_found_outlives_a_timeout(tmp_path):
-    source = source_of("by_hand", FAULTS["by_hand"]["no shift"][2]) + "while True:\n    pass\n"
+def test_what_was_found_outlives_the_process(tmp_path):
+    source = source_of("by_hand", FAULTS["by_hand"]["no shift"][2]) + "import os\nos._exit(3)\n"
     (tmp_path / "train.py").write_text(source, "utf-8")
-    (result,) = results(command(tmp_path, "run", "--format", "json", "--timeout", "5", "train.py")).values()
-    assert causes(result, "fault") == ["target-shift"] and "timed out" in result["reason"]
+    (result,) = results(command(tmp_path, "run", "--format", "json", "train.py")).values()
+    assert causes(result, "fault") == ["target-shift"] and "status 3" in result["reason"]
 
 
 @pytest.mark.parametrize(
@@ -134,3 +135,10 @@ def test_the_monitor_checks_decoding_and_lets_an_error_through(tmp_path):
         trained("language_model", {"100_000": "0", "model.eval()": ""}, tmp_path)
         print(1 / 0)
     assert "decodes-in-training-mode" in repr(report) and _get_current_function_mode() is None
+
+
+@pytest.mark.parametrize(
+    ("words", "said"), [([], "give a SCRIPT"), (["-m"], "give a SCRIPT"), (["--select", "lables", "a.py"], "labels")]
+)
+def test_a_usage_error_is_said(words, said, capsys):
+    assert main(["run", *words]) == 2 and said in capsys.readouterr().err

@@ -1,7 +1,5 @@
 """The clauses on a real run name planted faults on their lines, and pass correct rewrites."""
 
-from functools import cache
-
 import pytest
 
 from attnspec.checker import check_target
@@ -13,36 +11,65 @@ from planted_scripts import CORRECT, FAULTS, SCRIPTS, faults_of, is_as_planted, 
 CLAUSES = {
     id for id, clause in catalogue().items() if clause.kind in ("batch", "labels", "updates", "sentence", "script")
 }
-# The model's own clauses take longer, and are run only where they name the fault or could give it another name.
+# The model's own clauses take longer, and are run only where the case is about them too.
 IN_THE_MODEL = {"scale", "scale, in a call that is guessed", "heads not merged", "weak fill", "float mask"}
+IN_THE_MODEL |= {"as it is", "additive mask", "a closure over a layer", "softmax written out", "classification"}
+BREAKS = {
+    ("translation", "wrong shape"): "script.runs",
+    ("by_hand", "other polarity"): "batch.finite",
+    ("translation", "time-first layers"): "batch.samples",
+    ("translation", "no mask"): "batch.future",
+    ("translation", "padding of 0"): "batch.padding",
+    ("language_model", "view for transpose"): "labels.rows",
+    ("translation", "raw scores"): "labels.logarithm",
+    ("translation", "no shift"): "labels.shift",
+    ("translation", "labels transposed"): "labels.order",
+    ("translation", "padding scored"): "labels.padding",
+    ("translation", "end ignored"): "labels.end",
+    ("translation", "no backward"): "update.gradients",
+    ("translation", "never cleared"): "update.cleared",
+    ("translation", "core alone"): "update.every-weight",
+    ("translation", "eval from epoch 2"): "update.mode",
+    ("translation", "never scheduled"): "update.schedule",
+    ("translation", "small base"): "update.rate",
+    ("translation", "no eval"): "decoding.dropout",
+    ("translation", "first position"): "decoding.newest",
+    ("translation", "other start"): "decoding.start",
+    ("translation", "last token alone"): "decoding.context",
+    ("language_model", "cache from 0"): "decoding.cache",
+    ("translation", "decoded unmasked"): "decoding.causal",
+    ("translation", "no source positions"): "decoding.as-trained",
+}
 
 
 def names(table):
     return [(script, name) for script, cases in table.items() for name in cases]
 
 
-@cache
-def planted(script, name):
-    return watched(source_of(script, FAULTS[script][name][2]), () if name in IN_THE_MODEL else tuple(CLAUSES))
+def selected(name):
+    return () if name in IN_THE_MODEL else tuple(CLAUSES)
 
 
 @pytest.mark.parametrize(("script", "name"), names(FAULTS))
 def test_a_fault_is_named_on_its_line_with_a_witness(script, name):
-    cause, text, _ = FAULTS[script][name]
-    result = planted(script, name)
+    cause, text, edits = FAULTS[script][name]
+    result = watched(source_of(script, edits), selected(name))
     assert is_as_planted(result, cause, text), verdict(result)
     assert faults_of(result)[0].witness.experiment
+    if (script, name) in BREAKS:
+        assert result.clauses[BREAKS[script, name]] == "broken"
 
 
 @pytest.mark.parametrize(("script", "name"), names(CORRECT))
 def test_a_correct_script_passes(script, name):
-    result = watched(source_of(script, CORRECT[script][name]))
-    assert result.verdict == "pass" and "attention.scale" in result.clauses, verdict(result)
+    result = watched(source_of(script, CORRECT[script][name]), selected(name))
+    assert result.verdict == "pass", verdict(result)
+    assert ("attention.scale" in result.clauses) == (name in IN_THE_MODEL)
+    assert ("decoding.newest" in result.clauses) == (script != "encoder")
 
 
-def test_every_clause_is_broken_by_some_fault():
-    statuses = (planted(*case).clauses for case in names(FAULTS))
-    assert {id for each in statuses for id, status in each.items() if status == "broken"} >= CLAUSES
+def test_every_clause_has_a_fault_that_breaks_it():
+    assert set(BREAKS.values()) == CLAUSES and BREAKS.keys() <= set(names(FAULTS))
 
 
 def test_the_references_own_loop_is_held_to_every_clause():

@@ -12,7 +12,7 @@ from attnspec.parts.watched import Batch, Labels, Padding
 from attnspec.subject import Place, Subject
 from attnspec.trace.errors import Unreadable
 from attnspec.watch import tokens as ids
-from attnspec.watch.losses import Scoring, is_vocabulary
+from attnspec.watch.losses import Scoring, heads_of, is_vocabulary
 from attnspec.watch.masks import compared_id, find_mend, is_made_from, makings
 from attnspec.watch.replay import Changes, Probe, grid_of, replay
 from attnspec.watch.sight import Sequence, attentions_after, observe_sight
@@ -47,6 +47,8 @@ class Trained:
         labels = labels or Labels(self.loss.place)
         probe = Probe(self.hidden, self.lookups)
         self._find_sequences(probe, scoring, labels)
+        if labels.shift != 1 and len(heads_of(self.loss)) > 1:  # one of several may be meant to look further ahead
+            labels.shift = None
         if labels.shift is None and not labels.mixes_rows_at:
             self._note_other_labels()
         if labels.shift is not None:

@@ -16,10 +16,11 @@ _LOGARITHMS = frozenset({"log", "log2", "log10", "log1p", "xlogy", "binary_cross
 _TAKE_LOG_PROBABILITIES = frozenset({"nll_loss", "kl_div"})
 
 
-def head_of(end: Value) -> Value | None:
-    """The widest of the last linear maps before a loss or a choice."""
+def heads_of(end: Value) -> list[Value]:
+    """The widest of the last linear maps before a loss or a choice, in order."""
     near = ancestors([end], lambda value: is_dense(value) or mixes_positions(value) or not value.is_live)
-    return max(filter(is_dense, near), key=lambda head: head.shape[-1], default=None)
+    maps = list(filter(is_dense, near))
+    return [head for head in maps if head.shape[-1] == max(each.shape[-1] for each in maps)]
 
 
 def is_vocabulary(head: Value, lookups: list[Value]) -> bool:

@@ -21,7 +21,9 @@ _MOST_TRIED = 10  # of the expressions that make masks
 
 
 def has_two_values(tensor: Tensor) -> bool:
-    return tensor.dtype == torch.bool or bool(((tensor == tensor.min()) | (tensor == tensor.max())).all())
+    if tensor.dtype == torch.bool or not tensor.numel():
+        return True
+    return bool(((tensor == tensor.min()) | (tensor == tensor.max())).all())
 
 
 def makings(attentions: list[Value]) -> list[Value]:

@@ -14,7 +14,7 @@ from attnspec.subject import Offer, Subject
 from attnspec.trace.errors import Unreadable
 from attnspec.trace.lines import Lines
 from attnspec.trace.tape import tensors_in
-from attnspec.watch.losses import Scoring, head_of
+from attnspec.watch.losses import Scoring, heads_of
 from attnspec.watch.places import ModelCall
 from attnspec.watch.values import Value
 from attnspec.watch.watcher import Watcher
@@ -36,7 +36,7 @@ def _observe(recipe: Recipe, lines: Lines) -> Subject:
         ran = Lines()
         for loss in _losses(specimen, arguments, ran):
             with suppress(Unreadable):  # it stays listed as not covered
-                if (head := head_of(loss)) and (labels := Scoring(loss, head).observe()):
+                if (heads := heads_of(loss)) and (labels := Scoring(loss, heads[0]).observe()):
                     lines.add(ran)
                     note = f"The loss at {labels.place.cited} was called, but only `attnspec run` sees its shift."
                     return Subject(parts=[("labels", labels)], notes=[note])

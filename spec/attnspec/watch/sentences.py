@@ -94,7 +94,13 @@ def _reading(step: Step, after: Step | None) -> Reading | None:
     rows = step.tokens.upright(Probe(step.scores, [lookup], width=classes).owners()[lookup])
     is_read = rows >= 0
     if is_read.all():
-        if after is None or step.chosen is None or len(step.chosen) != rows.size or len(after.tokens.ids) != len(rows):
+        if (
+            after is None
+            or step.chosen is None
+            or not step.is_one_for_each_row
+            or len(step.chosen) != rows.size
+            or len(after.tokens.ids) != len(rows)
+        ):
             return None
         is_read = step.chosen[rows] == after.tokens.ids[:, [after.newest]]
         is_read &= is_read.mean(axis=0) > 0.5
@@ -205,7 +211,7 @@ def _prefix(steps: list[Step]) -> Array | None:
     last = steps[-1]
     if last.link in ("grown", "slid", "filled"):
         return last.tokens.ids[0, : last.newest + 1]
-    is_one_hypothesis = all(step.chosen is not None and len(step.chosen) == len(step.tokens.ids) for step in steps)
+    is_one_hypothesis = all(step.is_one_for_each_row for step in steps)
     is_whole = all(before.tokens.lookup in ancestors([step.head]) for before, step in pairwise(steps))
     if is_one_hypothesis and is_whole and all(step.link == "single" for step in steps[1:]):
         return np.concatenate([step.tokens.ids[0] for step in steps])

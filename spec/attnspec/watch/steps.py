@@ -9,7 +9,7 @@ from torch import Tensor
 
 from attnspec.paper.oracle import Array
 from attnspec.subject import Place
-from attnspec.watch.losses import head_of, is_vocabulary
+from attnspec.watch.losses import heads_of, is_vocabulary
 from attnspec.watch.replay import grid_of
 from attnspec.watch.sight import Sequence
 from attnspec.watch.values import Value, ancestors, token_lookups
@@ -27,6 +27,7 @@ class Step:
     scores: Value  # what the choice is made from
     place: Place  # of the choice
     chosen: Array | None = None
+    is_one_for_each_row: bool = False  # unlike the choice of a beam search, which may reorder the rows
     before: "Step | None" = None
     link: Link | None = None
     newest: int = -1  # the position of the token that is new in this step
@@ -49,15 +50,17 @@ class Steps:
 
     def choose(self, scores: Value, tensor: Tensor, result: Any, op: str, place: Place) -> Step | None:
         """Note a choice from a live tensor. If it is steered, the indices in `result` are changed."""
-        head = head_of(scores)
+        head = next(reversed(heads_of(scores)), None)  # a beam's scores hold those of the earlier steps too
         if head is None or tensor.numel() % head.shape[-1] or not tensor.dim():
             return None
         step = self.recent[-1] if self.recent and self.recent[-1].head is head else self._new(head, scores, place)
         indices = result[1] if isinstance(result, tuple) else result
         if step is None or not isinstance(indices, Tensor) or indices.is_floating_point():
             return step
-        is_one_for_each_row = tensor.shape[-1] == head.shape[-1] and indices.numel() * head.shape[-1] == tensor.numel()
-        if self.steers and is_one_for_each_row and len(step.chain()) <= _STEERED and not _is_sorted(scores, head):
+        step.is_one_for_each_row = (
+            tensor.shape[-1] == head.shape[-1] and indices.numel() * head.shape[-1] == tensor.numel()
+        )
+        if self.steers and step.is_one_for_each_row and len(step.chain()) <= _STEERED and not _is_sorted(scores, head):
             self._steer(indices, tensor, op, len(step.chain()))
         step.chosen = None if _is_sorted(scores, head) else indices.cpu().numpy().ravel() % head.shape[-1]
         return step

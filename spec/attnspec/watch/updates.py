@@ -126,6 +126,13 @@ class Updating:
         self._latest = []
         self.count += 1
 
+    def drop_state(self) -> None:
+        """Once a script has ended, its gradients and its optimisers' state make room for a copy of the model."""
+        for weight, _ in self._trained.values():
+            weight.grad = None
+        for optimizer in filter(None, self._histories):
+            getattr(optimizer, "state", {}).clear()
+
     def observe(self) -> list[Updates]:
         if not self._histories:
             return []

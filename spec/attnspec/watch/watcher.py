@@ -18,7 +18,7 @@ from attnspec.result import Component
 from attnspec.subject import Place, Subject, joined
 from attnspec.trace.vocabulary import op_name
 from attnspec.watch.batches import Trained
-from attnspec.watch.losses import head_of
+from attnspec.watch.losses import heads_of
 from attnspec.watch.places import here
 from attnspec.watch.recorder import Operation, Recorder
 from attnspec.watch.replay import apart
@@ -162,7 +162,7 @@ class Watcher(TorchFunctionMode):
 
     def _read_batch(self, loss: Value, tensor: Tensor) -> None:
         """It is done after the backward pass, which frees the run's own activations."""
-        head = head_of(loss)
+        head = next(iter(heads_of(loss)), None)
         values = ancestors([head]) if head else []
         lookups = token_lookups(values)
         key = (loss.place, *(id(table_of(lookup).held) for lookup in lookups[:1]))
