@@ -136,8 +136,8 @@ class _Variations:
         without = self.plan.given(argument, "None")
         others = {form.content for other, form in self.masks.forms.items() if other != argument}
         for form, fit in trying.fits(without, argument, trying.masked_grids(without)):
-            if form.content in others - {self.masks.forms[argument].content}:
-                continue  # the other mask would hide those cells whatever this one does
+            if form.content in (others | {"causal"}) - {self.masks.forms[argument].content}:
+                continue  # another mask hides those cells anyway, and one for all samples could not show a mix-up
             if fit is not Fit.RAISES and form.text != self.masks.forms[argument].text:
                 masks = replace(self.masks, forms=dict(self.masks.forms))
                 masks.take(argument, form)
