@@ -8,7 +8,7 @@ import pytest
 from planted import PROGRAMS, Case, cases, check, miss, reported
 
 KINDS = PROGRAMS / "kinds"
-FILES = ("rewrites", "calls", "forms", "modes", "accounts", "wholes", "guesses", "attention", "designs")
+FILES = ("rewrites", "calls", "forms", "modes", "accounts", "wholes", "guesses", "attention", "designs", "reach")
 REWRITES = [tomllib.loads((KINDS / f"{name}.toml").read_text("utf-8")) for name in FILES]
 PARTS = {  # what must be checked in each program, however it is rewritten
     "cached": {"CachedAttention"},

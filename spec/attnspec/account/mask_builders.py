@@ -15,7 +15,8 @@ from attnspec.account.mentions import MASKED_FILLS, called, named, nodes_of
 from attnspec.account.passed_masks import as_the_project_calls
 from attnspec.bind.binding import Binding, Unbound
 from attnspec.bind.catalogue import Catalogue, Definition
-from attnspec.bind.failures import ADAPTER, stopped_by
+from attnspec.bind.crashes import uses_an_unknown_name
+from attnspec.bind.failures import ADAPTER, as_crash, stopped_by
 from attnspec.bind.global_values import global_values
 from attnspec.bind.trials import Bench, Guess, Trial
 from attnspec.observe.builders import read_builder
@@ -58,8 +59,8 @@ def bind_mask_builders(asked: list[Definition], ledger: Ledger, scope: dict[str,
         ledger.reported += filter(None, (as_the_project_calls(model, shapes, neighbours) for model in models))
     for builder in {each.function: each for each in builders}.values():  # one that failed may have run inside another
         is_owed = builder.function.__code__ not in ledger.fully_checked and candidates.must_be_checked(builder.function)
-        if is_owed and (unbound := builder.failure()):
-            ledger.reported.append(unbound)
+        if is_owed and (outcome := builder.failure()):
+            ledger.reported.append(outcome)
 
 
 def _mask_applied_at(models: list[Binding], bench: Bench) -> str | None:
@@ -121,7 +122,7 @@ class _Builder:
             return Binding(trial.guess, "mask_builder", {"padding": padding})
         return None
 
-    def failure(self) -> Unbound | None:
+    def failure(self) -> Binding | Unbound | None:
         """None if it returns tensors with more than two values, and so is something else than a mask builder."""
         runs = [trial.run for trial in self.trials if trial.run and not trial.run.error]
         if any(run.results and all(len(node.value.unique()) > 2 for node in run.results) for run in runs):
@@ -131,6 +132,8 @@ class _Builder:
             return Unbound(name, f"It ran, but returned no mask that is causal or hides padding. {remedy}")
         best = max(self.trials, key=lambda trial: len(trial.run.tape.nodes) if trial.run else 0)
         assert best.error
+        if uses_an_unknown_name(best.error):
+            return as_crash(best.guess, best.error)
         return Unbound(name, f"The best guess, {Binding(best.guess).assumed}, {stopped_by(best.error, remedy)}")
 
 

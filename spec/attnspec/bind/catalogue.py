@@ -17,7 +17,7 @@ from torch.autograd import Function
 from attnspec.bind import names
 from attnspec.bind.project_values import ProjectValues, project_values
 from attnspec.bind.slots import parameters
-from attnspec.bind.usage import switches
+from attnspec.bind.usage import looped_over, switches
 from attnspec.loader import Absent, Program
 from attnspec.paper.cases import INPUTS
 from attnspec.trace.source import functions_of, syntax_of
@@ -182,8 +182,14 @@ class Catalogue:
     def _switches(self) -> set[str]:
         return switches([tree for definition in self.definitions.values() for tree in definition.trees])
 
+    @cached_property
+    def _lists(self) -> set[str]:
+        return looped_over([tree for definition in self.definitions.values() for tree in definition.trees])
+
     def hint_for(self, name: str) -> str:
-        """In place of an annotation: "bool" for a name that says nothing, and that the code uses only as a switch."""
+        """In place of an annotation: "list" for sizes that the code loops over, "bool" for a name it only tests."""
+        if names.setting(name) in ("d_model", "hidden", "d_ff") and name in self._lists:
+            return "list"
         return "bool" if names.setting(name) is None and name in self._switches else ""
 
     def definition_of(self, value: type | FunctionType) -> Definition | None:

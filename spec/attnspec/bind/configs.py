@@ -28,7 +28,7 @@ def config_with(read: list[Path], catalogue: Catalogue, project: ProjectValues, 
             slots.append(Slot(step.name, [config_with(whole, catalogue, project, path)]))
         elif _is_method(known.value):
             methods.append(f"{step.name}={known.text}")
-        elif step.name.isidentifier():
+        elif step.name.isidentifier() and not step.name.startswith("__"):
             slots.append(
                 informed_slot(step.name, known, project, "" if known.exists else catalogue.hint_for(step.name))
             )

@@ -45,8 +45,9 @@ def run_search(search: Search, thorough: bool) -> Found | None:
 
 def _try_calls(search: Search, picks: Picks, guess: Guess, built: object, thorough: bool) -> None:
     before = search.best
-    if promising := _if_promising(search, guess):
-        search_quickly(search, picks, promising, built)
+    for promising in _if_promising(search, guess):
+        if search.best is before:
+            search_quickly(search, picks, promising, built)
     trial = search.best and search.best.trial
     # A run may show what its name and its source do not: that it attends, or that it adds positions on another axis.
     is_a_part = trial and trial.sites is not None and (trial.sites or not trial.rank.along_time)
@@ -55,18 +56,23 @@ def _try_calls(search: Search, picks: Picks, guess: Guess, built: object, thorou
             search_thoroughly(search, picks, guess, built)
 
 
-def _if_promising(search: Search, guess: Guess) -> Guess | None:
-    """Another constructor has to do better with the best call so far, before other calls are tried on it."""
+def _if_promising(search: Search, guess: Guess) -> list[Guess]:
+    """Another constructor has to do better with the best call so far, before other calls are tried on it.
+
+    These are the sizes to try them at: the usual ones, and then the lengths of that call, which the code may need.
+    """
     best = search.best
     if not best or not best.plan or best.trial.progress <= 0:
-        return guess
+        return [guess]
     known = best.trial.guess.sizes
     alike = guess.resized(B=known.B, L=known.L, S=known.S, max_len=known.max_len)
     if search.is_improved_by(search.attempt(alike, best.plan)):
-        return guess
-    # The code may have fixed both its width and its length.
+        return list(dict.fromkeys([guess, alike]))
+    # The code may have fixed its length: as well as its width, or by an argument that has only now been given it.
     wider = guess.sizes.d_model != known.d_model and "s.max_len" in guess.build
-    return at_its_limit(guess) if wider and search.attempt(at_its_limit(guess), best.plan).sites else None
+    is_told_length = guess.build.count("s.max_len") > best.trial.guess.build.count("s.max_len")
+    full = at_its_limit(guess)
+    return [full] if (wider or is_told_length) and search.attempt(full, best.plan).sites else []
 
 
 def _is_done(search: Search) -> bool:

@@ -8,6 +8,7 @@ from dataclasses import astuple, replace
 from difflib import get_close_matches
 from types import BuiltinFunctionType, MethodType, ModuleType
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -26,8 +27,9 @@ from attnspec.bind.failed_steps import (
 )
 from attnspec.bind.search import Found, Search
 from attnspec.bind.slot_options import SIZES
+from attnspec.bind.slots import Slot
 from attnspec.bind.traits import holds_attention, is_named_a_part
-from attnspec.bind.trials import Trial
+from attnspec.bind.trials import Exhausted, Trial
 from attnspec.bind.usage import label
 from attnspec.loader import Absent
 from attnspec.observe.miscalls import is_miscounted_result, is_projected_mask
@@ -54,11 +56,11 @@ def is_inherent(search: Search, trial: Trial, catalogue: Catalogue) -> bool | No
         return False
     last = steps_of(error)[-1]
     if isinstance(error, NameError) and not isinstance(error, UnboundLocalError):
-        return "import *" not in "".join(linecache.getlines(step.frame.f_code.co_filename))
+        return uses_an_unknown_name(error)
     if last.frame.f_code in _REGISTERING:
         return not isinstance(error, TypeError) or _registers_its_own_value(search, last)
     if isinstance(error, AttributeError):
-        return _lacks_an_attribute(search, trial, error, catalogue)
+        return uses_an_unknown_name(error) or _lacks_an_attribute(search, trial, error, catalogue)
     if isinstance(error, TypeError) and _misuses_super(last):
         return True
     lacks_forward = last.frame.f_code is nn.Module.forward.__code__
@@ -71,6 +73,23 @@ def is_inherent(search: Search, trial: Trial, catalogue: Catalogue) -> bool | No
     if any(isinstance(value, Absent) for value in operands(error)):  # a name that the loader left without a value
         return False
     return _misuses_a_value(search, trial, error, step, catalogue) or None
+
+
+def uses_an_unknown_name(error: BaseException) -> bool:
+    """Whether it reads a variable that is defined nowhere, or a name that a package or an array does not have."""
+    step = users_step(error)
+    if not step or is_obstacle(error):
+        return False
+    match error, step.node:
+        case UnboundLocalError(), _:
+            return False
+        case NameError(), _:
+            return "import *" not in "".join(linecache.getlines(step.frame.f_code.co_filename))
+        case AttributeError(obj=np.ndarray(), name=str(name)), _:  # no guess is an array
+            return not hasattr(Tensor, name)
+        case AttributeError(), ast.Attribute(base):
+            return isinstance(step.value(base), ModuleType)
+    return False
 
 
 def _has_guessed_objects(search: Search) -> bool:
@@ -196,13 +215,13 @@ def is_certain(search: Search, found: Found, error: BaseException, catalogue: Ca
     """Whether the code would raise this on the input that it is meant for."""
     if (inherent := is_inherent(search, found.trial, catalogue)) is not None:
         return inherent
-    unsure = any(not slot.sure and slot.role != "flag" for slot in search.slots)  # flags were tried both ways
-    if found.picks or search.globals.needed or unsure:
+    unsure = (slot for slot in search.slots if not slot.sure and slot.role != "flag")  # flags were tried both ways
+    if found.picks or search.globals.needed or any(_may_matter(search, found, slot) for slot in unsure):
         return False
     run, plan, sizes = found.trial.run, found.plan, found.trial.guess.sizes
     if not run:
         return _cannot_be_built(search, error)
-    if not plan or not _is_a_plain_call(search, found.trial, plan, run) or _may_be_of_sizes(search, sizes, error):
+    if not plan or not _is_a_plain_call(search, found.trial, plan, run) or _may_be_of_sizes(search, found, error):
         return False
     if may_have_met_none(error) or _may_be_of_masks(search, found.trial, plan, run, error):
         return False
@@ -237,13 +256,30 @@ def _is_a_plain_call(search: Search, trial: Trial, plan: Plan, run: Pass) -> boo
     return trial.needs_memory or not (run.tape.lookups and any(node.roots for node in run.tape.inputs.values()))
 
 
-def _may_be_of_sizes(search: Search, sizes: Sizes, error: BaseException) -> bool:
+def _may_matter(search: Search, found: Found, slot: Slot) -> bool:
+    """An argument has no part in a clash of shapes if each of its other values gives the very same numbers there."""
+    trial, others = found.trial, slot.others(found.picks)
+    is_a_clash = isinstance(trial.error, RuntimeError) and len(numbers_in(trial.error)) > 1
+    if not found.plan or not is_a_clash or not others or slot.role not in ("unknown", "d_model", "hidden"):
+        return True
+    fresh = search.restarted()
+    guesses = (search.rebuilt(trial.guess, {**found.picks, slot: option}) for option in others)
+    try:
+        return any(fresh.attempt(guess, found.plan).obstacle != trial.obstacle for guess in guesses)
+    except Exhausted:
+        return True
+
+
+def _may_be_of_sizes(search: Search, found: Found, error: BaseException) -> bool:
+    sizes = found.trial.guess.sizes
     if not sizes.d_k == sizes.d_v == sizes.d_model // sizes.h:  # the code's own, perhaps left from a scratch cell
         return True
     if search.slots and _shows_any(error, {*search.globals.literals} - {*astuple(sizes)}):
         return True
-    has_several_widths = sum(slot.role in ("d_model", "hidden") for slot in search.slots) > 1
-    return has_several_widths and not isinstance(error, TypeError | UnboundLocalError)
+    widths = [slot for slot in search.slots if slot.role in ("d_model", "hidden")]
+    if len(widths) < 2 or isinstance(error, TypeError | UnboundLocalError):
+        return False
+    return sum(_may_matter(search, found, slot) for slot in widths) > 1
 
 
 def _may_be_of_masks(search: Search, trial: Trial, plan: Plan, run: Pass, error: BaseException) -> bool:

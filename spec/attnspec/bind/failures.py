@@ -28,7 +28,7 @@ def failure(search: Search, found: Found | None, definition: Definition, may_cra
     # The likeliest constructor comes first, since other arguments may only lead past a real crash.
     for each in (search.first or found, found) if may_crash else ():
         error = each.trial.error or error
-        crashes.append(crash := _crash(each.trial.guess, error))
+        crashes.append(crash := as_crash(each.trial.guess, error))
         may_count = raised_at(error, name).file and (each is found or not each.trial.run)
         if isinstance(error, Mismatch) or (may_count and is_certain(search, each, error, definition.catalogue)):
             return crash
@@ -42,7 +42,8 @@ def failure(search: Search, found: Found | None, definition: Definition, may_cra
     return Unbound(name, f"The best guess, {tried}, {stopped_by(error, remedy)}", crashes)
 
 
-def _crash(guess: Guess, error: BaseException) -> Binding:
+def as_crash(guess: Guess, error: BaseException) -> Binding:
+    """A binding that holds the error against the code."""
     place, whole = raised_at(error, ""), replace(guess, body=guess.body or ("return module",))
     return Binding(whole, options={"certain": True}, stops_at=(place.file, place.line, type(error)))
 

@@ -53,6 +53,10 @@ class MaskSearch:
                 masks.switches.append(argument)
                 continue
             fits = _until_decided(self.fits(masks.plan, argument, before))
+            if not masks.forms and (shared := self._form_for_all(masks.plan, argument, fits, before)):
+                for each in plan.masks:
+                    masks.take(each, shared)
+                break
             if best := _best(fits):
                 masks.take(argument, best)
             elif names.is_a_mask(argument.name) or self._is_put_on_scores(masks.plan, argument, fits):
@@ -61,6 +65,20 @@ class MaskSearch:
         for argument, fits in misfits.items():
             self._settle_misfit(masks, argument, fits, settled)
         return masks
+
+    def _form_for_all(self, plan: Plan, first: Argument, fits: dict[Form, Fit], before: list[Array]) -> Form | None:
+        """Each mask of one attention may be for some of its heads. Then a form is exact only when all are given it."""
+        others = [argument for argument in plan.masks if argument is not first]
+        form = next((form for form, fit in fits.items() if fit is Fit.MISPLACED), None)
+        if not self.alone or not form or not others or Fit.EXACT in fits.values():
+            return None
+
+        def is_exact(plan: Plan, argument: Argument) -> bool:
+            return next((fit for each, fit in self.fits(plan, argument, before) if each == form), None) is Fit.EXACT
+
+        if any(is_exact(plan, other) for other in others):  # that one works alone, and would cover up for the first
+            return None
+        return form if is_exact(plan.pinned(dict.fromkeys(others, form.text)), first) else None
 
     def masked_grids(self, plan: Plan) -> list[Array]:
         return grids(self.attempt(plan, "masked")) or grids(self.usual)

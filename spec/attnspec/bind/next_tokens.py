@@ -28,7 +28,7 @@ def _called(tree: ast.AST) -> set[str]:
 def _generating_loops(tree: ast.AST) -> Iterator[ast.AST]:
     """Those that pick a token and join it to a sequence."""
     loops = (node for node in ast.walk(tree) if isinstance(node, ast.For | ast.While))
-    return (loop for loop in loops if _called(loop) & _PICKS and _is_growing(loop))
+    return (loop for loop in loops if _called(loop) & _PICKS and (_is_growing(loop) or _feeds_back_a_list(loop)))
 
 
 def _is_growing(loop: ast.AST) -> bool:
@@ -39,6 +39,20 @@ def _is_growing(loop: ast.AST) -> bool:
                 if label(join) in _JOINS and ast.unparse(target) in ast.unparse(items[0]):
                     return True
     return False
+
+
+def _feeds_back_a_list(loop: ast.AST) -> bool:
+    """Whether it appends to a list, and makes a model's input of that list."""
+    appended, converted, passed = set(), {}, set()
+    for node in ast.walk(loop):
+        match node:
+            case ast.Call(ast.Attribute(ast.Name(name), "append")):
+                appended.add(name)
+            case ast.Assign([ast.Name(name)], value) if _called(value) & {"tensor", "LongTensor"}:
+                converted[name] = {label(part) for part in ast.walk(value)}
+            case ast.Call(callee, [ast.Name(name), *_]) if label(callee) in ("self", "forward", "model"):
+                passed.add(name)
+    return any(appended & converted.get(name, set()) for name in passed)
 
 
 def _runs_self(loop: ast.AST) -> bool:

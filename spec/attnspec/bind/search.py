@@ -66,6 +66,8 @@ class Search:
         ran_before = self.best and self.best.trial.sites
         if plan.is_transposed and not ran_before and trial.sites and not trial.rank.along_time:
             return Trial(trial.guess, ValueError("it ran by chance, since in this layout it attends across the batch"))
+        if plan.is_transposed and trial.drops_batch:
+            return Trial(trial.guess, ValueError("it ran by chance, since in this layout it pools the samples"))
         return trial
 
     def attempts_of(self, guess: Guess, padding: dict[str, int] | None = None) -> Attempt:

@@ -80,6 +80,8 @@ def is_number(value: object) -> bool:
 
 def slot_for(name: str, known: Known, hint: str = "") -> Slot:
     """The small size if the name suggests one, and else what the code has. `hint` is the annotation."""
+    if known.value is None and "Tensor" in hint:  # it takes no size, whatever it is called
+        return Slot(name, [known.text], "none", Evidence.DEFAULT)
     slot = _slot_with_value(name, known) if known.exists else _slot_without_value(name, hint)
     if isinstance(known.value, bool):
         slot.turned = str(not known.value)
@@ -135,13 +137,20 @@ def _slot_without_value(name: str, hint: str) -> Slot:
         on = names.turns_a_part_on(name)  # with the part off, it would look missing
         return Slot(name, [str(on), str(not on), "None"], "flag", sure=False, turned=str(not on))
     if role:
-        lists = [f"[{OPTIONS[role][0]}] * 2"] if names.is_a_list_of_sizes(name) else []
-        return Slot(name, [*OPTIONS[role], *lists], role, _evidence_of_name(name))
+        return Slot(name, [*OPTIONS[role], *_lists_of(role, name, hint)], role, _evidence_of_name(name))
     if names.is_config(name):  # its fields are added as the code misses them
         return Slot(name, [Template("SimpleNamespace", [])], "config")
     if hint == "float":
         return Slot(name, ["s.dropout", "1.0"], "unknown", sure=False)
     return Slot(name, [*(f"s.{size}" for size in _SPARE), "False", "None", VOCABULARY], "unknown", sure=False)
+
+
+def _lists_of(role: str, name: str, hint: str) -> list[str]:
+    """For a list of sizes. One hidden width makes the paper's feed-forward, and two suit a size for each layer."""
+    if not names.is_a_list_of_sizes(name) and not re.search(r"(?i)\b(list|tuple|sequence)\b", hint):
+        return []
+    one = ["[s.d_ff]"] if role in ("hidden", "d_ff") else []
+    return [*one, f"[{OPTIONS[role][0]}] * 2"]
 
 
 def _evidence_of_name(name: str) -> Evidence | None:

@@ -137,6 +137,12 @@ class Trial:
         sizes = self.guess.sizes
         return bool(self.run and self.sites and self.run.output.shape[:-1] == (sizes.B * sizes.L,))
 
+    @property
+    def drops_batch(self) -> bool:
+        """Whether the output has a row for each position and none for each sample, so that samples were pooled."""
+        sizes, shape = self.guess.sizes, self.run.output.shape if self.run and self.sites else ()
+        return sizes.B > 1 and len(shape) <= 2 and shape[:1] == (sizes.L,) and sizes.B not in shape
+
     @cached_property
     def rank(self) -> Rank:
         if self.sites is None or self.run is None:

@@ -71,6 +71,18 @@ def switches(trees: list[ast.FunctionDef]) -> set[str]:
     return set(map(label, tested)) - set(map(label, used))
 
 
+def looped_over(trees: list[ast.FunctionDef]) -> set[str]:
+    """The names whose items the code goes through."""
+    found: list[ast.expr] = []
+    for node in (node for tree in trees for node in ast.walk(tree)):
+        match node:
+            case ast.For(_, items) | ast.comprehension(_, items) | ast.Starred(items):
+                found.append(items)
+            case ast.Call(ast.Name("enumerate" | "zip" | "len" | "list"), arguments):
+                found += arguments
+    return set(map(label, found))
+
+
 def kept_as(trees: list[ast.FunctionDef], variables: set[str]) -> set[str]:
     """These names, and the attributes in which the code keeps their values."""
     kept = set(variables)

@@ -4,8 +4,11 @@ from dataclasses import fields, replace
 from functools import cache
 from types import FunctionType
 
+import numpy as np
+
 from attnspec.observe.observation import Observation, Stopped, built
 from attnspec.observe.plain_runs import Step, confirmed
+from attnspec.observe.scores import Scores
 from attnspec.observe.specimen import Pass, Rehearsal, Specimen
 from attnspec.paper.cases import Sizes
 from attnspec.parts.attention import Attention
@@ -90,6 +93,15 @@ def _has_empty_value(run: Pass) -> bool:
     return any(not node.value.numel() for node in run.tape.nodes)
 
 
+def _is_causal_self_attention(observation: Observation) -> bool:
+    """Whether it is one attention with a triangle of its own, so that its keys are at its queries' positions."""
+    sites = observation.open.sites
+    if len(sites) != 1 or sites[0].L != sites[0].S or not observation.wiring.alone:
+        return False
+    sees = Scores(sites[0]).sees
+    return sees.shape[-1] == sites[0].S and bool((sees == np.tri(sites[0].S, dtype=bool)).all())
+
+
 def observe_resizable(observation: Observation) -> Resizable:
     resized = Resized(observation)
     free = observation.sizes_read & {field.name for field in fields(Sizes)}
@@ -101,7 +113,7 @@ def observe_resizable(observation: Observation) -> Resizable:
         sizes=observation.sizes,
         longest=resized.longest(),
         free=frozenset(free),
-        two_sequences=has_source and not observation.recipe.partial,
+        two_sequences=has_source and not observation.recipe.partial and not _is_causal_self_attention(observation),
         is_table=False,
         takes_widths=observation.wiring.alone and {"d_k", "d_v"} <= free,
         failure=resized.failure,
