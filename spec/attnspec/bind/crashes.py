@@ -259,9 +259,12 @@ def _is_a_plain_call(search: Search, trial: Trial, plan: Plan, run: Pass) -> boo
 def _may_matter(search: Search, found: Found, slot: Slot) -> bool:
     """An argument has no part in a clash of shapes if each of its other values gives the very same numbers there."""
     trial, others = found.trial, slot.others(found.picks)
-    is_a_clash = isinstance(trial.error, RuntimeError) and len(numbers_in(trial.error)) > 1
-    if not found.plan or not is_a_clash or not others or slot.role not in ("unknown", "d_model", "hidden"):
+    if not found.plan or not others or slot.role not in ("unknown", "d_model", "hidden"):
         return True
+    if not isinstance(trial.error, RuntimeError) or len(numbers_in(trial.error)) < 2:
+        return True
+    if any(isinstance(value, nn.Parameter | nn.Linear) for value in operands(trial.error)):
+        return True  # weights may be made for an input of another shape
     fresh = search.restarted()
     guesses = (search.rebuilt(trial.guess, {**found.picks, slot: option}) for option in others)
     try:

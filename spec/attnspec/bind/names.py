@@ -99,7 +99,9 @@ def _meaning(table: Table, name: str) -> str | None:
 @cache
 def setting(name: str) -> str | None:
     """The role of a constructor's parameter, a config's field or a global."""
-    return _meaning(_SETTINGS, name)
+    role = _meaning(_SETTINGS, name)
+    names_a_kind = re.search(r"^(?!(n|num|d|dim)_).*_(type|kind|name|mode)$", words(name))
+    return None if names_a_kind and role in ("d_model", "max_len") else role  # `model_type` is no width
 
 
 def argument(name: str) -> str | None:
