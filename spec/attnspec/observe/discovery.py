@@ -44,6 +44,8 @@ def _find_mixes(graph: Graph, results: list[Node]) -> list[Mix]:
     products = [node for node in graph.live if is_product(node) and not graph.is_routed(node)]
     mixes: list[Mix] = []
     for node in products:
+        if not all(factor.value.numel() for factor in node.live_parents):
+            raise Unreadable(f"a factor of the product at {node.place.cited} is empty")
         if mix := _as_mix(node, earlier={mix.node for mix in mixes}):
             mixes.append(mix)
     used = {node for mix in mixes for node in (mix.node, *mix.products)}

@@ -66,7 +66,7 @@ class _Way:
     def projection(self, inputs: Inputs, uniform: Array, spoiled: Array) -> Projection:
         site, index, projected = self.site, self.index, bool(self.feed.denses)
         after_map = self._after_map()
-        gain = self._gain(after_map) * (_weight_gain(self.map) if projected else 1)
+        gain = self.feed.gain * self._gain(after_map) * (_weight_gain(self.map) if projected else 1)
         picks = site.picks[index]
         rows = picks if index == 0 else picks[:, :, 0]
         feeds_another = projected and self.starts[0] in site.sources  # so the spoiled input was put in its place

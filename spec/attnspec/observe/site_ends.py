@@ -15,6 +15,7 @@ class Feed:
 
     source: Node
     denses: list[Node]  # none if it is not projected
+    gain: float = 1.0  # a constant factor between the sequence and the maps
 
 
 def find_feeds(graph: Graph, operands: list[list[Node]], taken: set[Node], place: Place) -> list[Feed]:
@@ -28,7 +29,21 @@ def find_feeds(graph: Graph, operands: list[list[Node]], taken: set[Node], place
         for feed in feeds:
             if feed.denses and inside.issuperset(feed.source.children):
                 feed.source = _before_an_earlier_map(graph, feed.source, taken, weights)
+                _take_in_a_factor(graph, feed, sources)
     return feeds
+
+
+def _take_in_a_factor(graph: Graph, feed: Feed, sources: set[Node]) -> None:
+    """In `w_q(x * scale)` the factor is the projection's own, if x is an input or another projection reads it."""
+    scaled = feed.source
+    if scaled.op not in ("mul", "div") or len(scaled.live_parents) != 1:
+        return
+    if any(constant.learned or constant.value.numel() > 1 for constant in scaled.constants):
+        return
+    plain = scaled.live_parents[0]
+    start = graph.origin(plain)
+    if start and (start in sources or start.op == "input"):
+        feed.source, feed.gain = start, float(scaled.value.norm() / plain.value.norm())
 
 
 def _feed(graph: Graph, operands: list[Node], taken: set[Node], place: Place) -> Feed:
