@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from attnspec.observe.projections import constant_gain, map_results
+from attnspec.observe.projections import constant_gain, is_scaling, map_results
 from attnspec.observe.replays import Replays
 from attnspec.observe.scores import Scores
 from attnspec.observe.sites import Site
@@ -47,9 +47,16 @@ class Experiments:
             case "softmax":
                 return scores.softmax.scatter(oracle.softmax(oracle.hide(a.logits, a.visible)))
             case "weights":  # a constant factor on V or on the heads may be there to undo one on the weights
-                gain = self.replays.gains[2] * constant_gain(self.graph.between(site.mixes, [site.out]))
+                gain = self.replays.gains[2] * constant_gain(self._steps_after_the_heads())
                 return site.weights.scatter(a.softmax / (gain or 1))
         return self._only_rearranged("QKV".index(step), given)
+
+    def _steps_after_the_heads(self) -> list[Node]:
+        """With the factors that take the output straight away. Without a W^O, the output comes before those."""
+        last = self.site.out
+        while len(last.children) == 1 and is_scaling(last.children[0]):
+            last = last.children[0]
+        return self.graph.between(self.site.mixes, [last])
 
     def _only_rearranged(self, index: int, given: dict[Node, Tensor]) -> dict[Node, Tensor]:
         """Q, K or V, if nothing but its constant factor changed the numbers that its linear map gives."""
