@@ -9,11 +9,13 @@ import numpy as np
 from attnspec.causes.cause import ANY_FAULT, Cause, Sign
 from attnspec.causes.grids import TRIANGLE_CLAUSES, Breach, builder_sign, mask_sign, wrong_triangle
 from attnspec.causes.kernels import ON_OUTPUTS, kernel_leak
+from attnspec.causes.watched_signs import sees_later, unmended
 from attnspec.paper import oracle
 from attnspec.paper.masks import other_triangle
 from attnspec.parts.attention import Attention
 from attnspec.parts.masks import MaskBuilder
 from attnspec.parts.model import NOTHING, Dependence
+from attnspec.parts.watched import Batch, Sentence
 
 if TYPE_CHECKING:
     from attnspec.porting.kernel import Kernel
@@ -98,6 +100,12 @@ def _builds_a_triangle_in_vain(builder: MaskBuilder) -> Iterator[Sign]:
 causal_missing.deviation("causal", "lets every position see the whole future", causal=lambda n: np.ones((n, n), bool))
 
 
+@causal_missing.recogniser("batch.future", "decoding.causal")
+def _sees_to_the_end(part: Batch | Sentence) -> Sign | None:
+    sight = unmended(part)
+    return sees_later(part, sight) if sight and sight.mask in ("none", "no triangle") else None
+
+
 causal_sees_future = Cause(
     "causal-sees-future",
     "fault",
@@ -140,6 +148,12 @@ def _looks_ahead_in_training(dependence: Dependence) -> Sign | None:
 @causal_sees_future.recogniser(*ON_OUTPUTS)
 def _kernel_sees_a_later_key(kernel: "Kernel") -> Sign | None:
     return kernel_leak(kernel, "causal")
+
+
+@causal_sees_future.recogniser("batch.future", "decoding.causal")
+def _sees_past_its_triangle(part: Batch | Sentence) -> Sign | None:
+    sight = unmended(part)
+    return sees_later(part, sight) if sight and sight.mask == "high triangle" else None
 
 
 causal_hides_self = Cause(

@@ -13,6 +13,7 @@ from attnspec.causes.memory import remembered
 from attnspec.paper import decoding as paper
 from attnspec.paper.decoding import Score, Words, divided_by, papers_scores
 from attnspec.paper.oracle import Array, causal
+from attnspec.parts.watched import Sentence
 from attnspec.result import Picture
 
 if TYPE_CHECKING:
@@ -50,6 +51,12 @@ def _sees_only_the_first_keys(cache: Cache) -> Iterator[Sign]:
             yield Sign(cache.place, says, picture)
 
 
+@cache_causal_top_left.recogniser("decoding.cache", alongside=True)
+def _misses_the_cached_token(sentence: Sentence) -> Sign | None:
+    says = "hides the token of the step before, which is in the cache: the gradient from the logits to it is 0."
+    return None if sentence.sees_previous else Sign(sentence.attention_at or sentence.place, says)
+
+
 cache_position_offset = Cause(
     "cache-position-offset",
     "fault",
@@ -75,6 +82,12 @@ def _puts_the_second_token_first(cache: Cache) -> Sign | None:
             cache.place, "gives the second token position 0, like the first: the cached tokens are not counted."
         )
     return None
+
+
+@cache_position_offset.recogniser("decoding.cache")
+def _repeats_a_position(sentence: Sentence) -> Sign | None:
+    says = "gives 2 cached steps in a row the same position: the cached tokens are not counted."
+    return Sign(sentence.same_position_at, says) if sentence.same_position_at else None
 
 
 cache_not_reordered = Cause(

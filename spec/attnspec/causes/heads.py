@@ -5,9 +5,11 @@ from collections.abc import Iterator
 from attnspec.causes.attention_witnesses import in_another_order
 from attnspec.causes.cause import Cause, Sign
 from attnspec.causes.general import unexplained
+from attnspec.causes.watched_signs import changing
 from attnspec.paper.oracle import Array, Steps
 from attnspec.parts.attention import Attention
 from attnspec.parts.projections import Projection
+from attnspec.parts.watched import Batch
 
 
 def _wrongly_split(attention: Attention) -> tuple[Projection, Array]:
@@ -40,6 +42,18 @@ def _attends_across_samples(attention: Attention) -> Iterator[Sign]:
         if (built := places.built()) not in (places.layout, places.product):
             says += f" It is built at {built.cited}."
         yield Sign(places.layout, says, experiment=in_another_order(attention))
+
+
+@attention_batch_axis.recogniser("batch.samples")
+def _attends_along_the_batch(batch: Batch) -> Sign | None:
+    sight = batch.sight
+    if not sight or not sight.is_along_the_batch:
+        return None
+    says = (
+        f"attends along the batch: position {sight.position} sees that position of {sight.other_samples} other "
+        "samples, and nothing else of its own. The layers take batch and time in the other order than the data has."
+    )
+    return Sign(sight.attention_at, says, experiment=changing("the other samples", sight.moved))
 
 
 heads_split = Cause(

@@ -10,11 +10,13 @@ from attnspec.causes.cause import Cause, Sign
 from attnspec.causes.general import unexplained
 from attnspec.causes.grids import Breach, builder_sign, mask_sign, own_mask_sign, wrong_triangle
 from attnspec.causes.kernels import ON_OUTPUTS, kernel_leak
+from attnspec.causes.watched_signs import ON_REAL_MASKS, mended
 from attnspec.paper import oracle
 from attnspec.paper.masks import is_borrowed, is_causal_or_padding, other_triangle
 from attnspec.paper.oracle import Array
 from attnspec.parts.attention import Attention
 from attnspec.parts.masks import MaskBuilder, Masking
+from attnspec.parts.watched import Batch, Sentence
 from attnspec.subject import Place
 
 if TYPE_CHECKING:
@@ -147,6 +149,11 @@ mask_inverted.deviation(
     hide=lambda scores, mask: oracle.hide(scores, ~mask),
 )
 mask_inverted.deviation("causal", "marks the keys to hide, not the keys to see", causal=lambda n: ~oracle.causal(n))
+
+
+@mask_inverted.recogniser(*ON_REAL_MASKS, alongside=True)
+def _works_when_inverted(part: Batch | Sentence) -> Iterator[Sign]:
+    return mended(part, "inverted", "makes a mask that the attention reads the other way round", "the mask inverted")
 
 
 cross_attention_mask = Cause(

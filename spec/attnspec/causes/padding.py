@@ -9,9 +9,11 @@ from attnspec.causes.cause import ANY_FAULT, Cause, Sign
 from attnspec.causes.general import unexplained
 from attnspec.causes.grids import Breach, builder_sign, mask_sign
 from attnspec.causes.kernels import ON_OUTPUTS, kernel_leak
+from attnspec.causes.watched_signs import sees_padding
 from attnspec.parts.attention import Attention
 from attnspec.parts.masks import MaskBuilder
 from attnspec.parts.model import Dependence
+from attnspec.parts.watched import Batch
 
 if TYPE_CHECKING:
     from attnspec.porting.kernel import Kernel
@@ -82,6 +84,12 @@ def _kernel_sees_padding(kernel: "Kernel") -> Sign | None:
     return kernel_leak(kernel, "padding")
 
 
+@padding_leaks.recogniser("batch.padding", alongside=True)
+def _leaks_past_its_mask(batch: Batch) -> Iterator[Sign]:
+    leaking = (each for each in batch.padding if each.seen and each.is_masked and not each.mend)
+    return (sees_padding(each, "has an attention that the padding mask does not reach") for each in leaking)
+
+
 no_padding_mask = Cause(
     "no-padding-mask",
     "hazard",
@@ -96,6 +104,12 @@ no_padding_mask = Cause(
 def _cannot_be_told_of_padding(attention: Attention) -> Iterator[Sign]:
     first = next(peer for peer in attention.peers if not peer.padded)
     yield Sign(first.places.top, "has no padding mask, so in a padded batch the padding moves real outputs.")
+
+
+@no_padding_mask.recogniser("batch.padding", alongside=True)
+def _has_no_mask(batch: Batch) -> Iterator[Sign]:
+    unmasked = (each for each in batch.padding if each.seen and not each.is_masked)
+    return (sees_padding(each, "gives a padded batch no padding mask") for each in unmasked)
 
 
 padding_on_queries = Cause(

@@ -14,6 +14,7 @@ from attnspec.paper import oracle
 from attnspec.paper.oracle import Array
 from attnspec.paper.tolerance import close
 from attnspec.parts.attention import Attention
+from attnspec.parts.watched import Labels
 from attnspec.subject import Part, Place
 
 PAPERS = "the paper divides the scores by √d_k"
@@ -215,6 +216,13 @@ OTHER_AXES = {"queries": 2, "heads": 1, "batch": 0}
 for name, axis in OTHER_AXES.items():
     says = f"takes the softmax over the {name}, not over the keys"
     softmax_axis.deviation("attention", says, softmax=partial(open_softmax, axis=axis))
+
+
+@softmax_axis.recogniser("labels.rows")
+def _normalises_another_axis(labels: Labels) -> Sign | None:
+    if labels.mixes_rows_at and labels.mixes_rows_by == "softmax":
+        return Sign(labels.mixes_rows_at, "takes the softmax of the logits over another axis than the vocabulary.")
+    return None
 
 
 scale_after_softmax = Cause(

@@ -7,6 +7,7 @@ from attnspec.causes.cause import Cause, Sign
 from attnspec.paper.tolerance import ROUNDING
 from attnspec.parts.model import GRADIENT_TOLERANCE, OTHER_SEED, SAME_SEED, Model, Weight
 from attnspec.parts.replaceable import witness
+from attnspec.parts.watched import Sentence
 from attnspec.result import Witness
 
 parameters_unregistered = Cause(
@@ -120,6 +121,12 @@ def _is_random_in_evaluation(model: Model) -> Iterator[Sign]:
             yield Sign(place, f"still drops out in evaluation mode, here at rate {rate:g}.")
     if model.is_random:  # as it also is if each call makes new weights
         yield Sign(model.random_at(), "gives random outputs in evaluation mode.", unless=("parameters-unregistered",))
+
+
+@dropout_in_eval.recogniser("decoding.dropout")
+def _drops_in_evaluation_mode(sentence: Sentence) -> Sign | None:
+    place, rate = sentence.dropouts[0]
+    return None if sentence.is_training_mode else Sign(place, f"drops at a rate of {rate:g} in evaluation mode.")
 
 
 dropout_stuck_off = Cause(

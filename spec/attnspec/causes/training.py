@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import combinations, product
 from math import inf, isfinite
@@ -28,6 +28,7 @@ from attnspec.paper.training import (
     same_loss,
     same_rates,
 )
+from attnspec.parts.watched import Labels, Updates
 
 if TYPE_CHECKING:
     from attnspec.loops.losses import Loss
@@ -75,6 +76,18 @@ softmax_before_loss = Cause(
 softmax_before_loss.deviation("loss", "takes the softmax of the logits twice", log_p=lambda z: log_softmax(softmax(z)))
 softmax_before_loss.deviation("loss", "uses probabilities where their logarithms belong", log_p=softmax)
 
+
+@softmax_before_loss.recogniser("labels.logarithm")
+def _scores_probabilities(labels: Labels) -> Sign | None:
+    if labels.is_linear or not labels.softmax_at:
+        return None
+    says = (
+        f"takes a softmax, and the loss at {labels.place.cited} takes no logarithm of it. Where the model is sure "
+        f"and wrong, the label gets {labels.pull:.1g} of the gradient that it should."
+    )
+    return Sign(labels.softmax_at, says)
+
+
 target_shift = Cause(
     "target-shift",
     "fault",
@@ -101,6 +114,12 @@ def _rewards_another_token(loss: Loss) -> Sign | None:
     return None
 
 
+@target_shift.recogniser("labels.shift")
+def _scores_another_token(labels: Labels) -> Sign:
+    says = WRONG_SHIFTS.get(labels.shift or 0, "scores each position on the token before it: the shift is reversed")
+    return Sign(labels.place, f"{says}. That holds for all {labels.scored} labels of the first batch.")
+
+
 padding_in_loss = Cause(
     "padding-in-loss",
     "fault",
@@ -124,6 +143,12 @@ def _moves_with_padding(loss: Loss) -> Sign | None:
     if isfinite(less + more) and not same_loss(more, less):
         return Sign(loss.place, f"goes from {less:.5g} to {more:.5g} when three more columns of padding are added.")
     return None
+
+
+@padding_in_loss.recogniser("labels.padding")
+def _scores_padding(labels: Labels) -> Sign:
+    says = f"scores the padding: {labels.scored_padding} of {labels.scored} labels pad, with id {labels.padding_id}."
+    return Sign(labels.place, says)
 
 
 smoothing_mass = Cause(
@@ -213,3 +238,10 @@ def _has_a_known_mistake(schedule: Schedule) -> Sign | None:
         if same_rates(schedule.rates, rates):
             return Sign(schedule.place, f"{says}. {schedule.first_difference(right)}")
     return None
+
+
+@schedule_wrong.recogniser("update.rate")
+def _has_a_small_base(updates: Updates) -> Iterator[Sign]:
+    for rate in updates.rates:
+        says = f"multiplies Eq. 3 by the optimiser's lr={rate.base:g}, so the rate never passes {rate.peak:.2g}."
+        yield Sign(rate.optimizer_at, says)

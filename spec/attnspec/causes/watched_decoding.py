@@ -1,16 +1,7 @@
 """Causes in the decoding of a real run."""
 
 from attnspec.causes.cause import ANY_FAULT, Cause, Sign
-from attnspec.causes.decoding import cache_causal_top_left, cache_position_offset
-from attnspec.causes.state import dropout_in_eval
 from attnspec.parts.watched import Sentence
-
-
-@dropout_in_eval.recogniser("decoding.dropout")
-def _drops_in_evaluation_mode(sentence: Sentence) -> Sign | None:
-    place, rate = sentence.dropouts[0]
-    return None if sentence.is_training_mode else Sign(place, f"drops at a rate of {rate:g} in evaluation mode.")
-
 
 decodes_in_training_mode = Cause(
     "decodes-in-training-mode",
@@ -75,18 +66,6 @@ def _is_not_given_its_tokens(sentence: Sentence) -> Sign:
     if sentence.loses == "newest":
         return Sign(sentence.place, "gives the model the same tokens 3 steps in a row: the newest are cropped off.")
     return Sign(sentence.place, "gives the model one token and no cache: after 3 steps its attention has 1 key.")
-
-
-@cache_causal_top_left.recogniser("decoding.cache", alongside=True)
-def _misses_the_cached_token(sentence: Sentence) -> Sign | None:
-    says = "hides the token of the step before, which is in the cache: the gradient from the logits to it is 0."
-    return None if sentence.sees_previous else Sign(sentence.attention_at or sentence.place, says)
-
-
-@cache_position_offset.recogniser("decoding.cache")
-def _repeats_a_position(sentence: Sentence) -> Sign | None:
-    says = "gives 2 cached steps in a row the same position: the cached tokens are not counted."
-    return Sign(sentence.same_position_at, says) if sentence.same_position_at else None
 
 
 decoding_differs = Cause(

@@ -4,25 +4,12 @@ from collections.abc import Iterator
 
 from attnspec.causes.cause import Cause, Sign
 from attnspec.causes.general import crash
-from attnspec.causes.scores import softmax_axis
-from attnspec.causes.training import WRONG_SHIFTS, padding_in_loss, schedule_wrong, softmax_before_loss, target_shift
 from attnspec.parts.watched import Labels, Script, Updates
 
 
 @crash.recogniser("script.runs")
 def _raises(script: Script) -> Sign:
     return Sign(script.place, f"{script.error}.")
-
-
-@softmax_before_loss.recogniser("labels.logarithm")
-def _scores_probabilities(labels: Labels) -> Sign | None:
-    if labels.is_linear or not labels.softmax_at:
-        return None
-    says = (
-        f"takes a softmax, and the loss at {labels.place.cited} takes no logarithm of it. Where the model is sure "
-        f"and wrong, the label gets {labels.pull:.1g} of the gradient that it should."
-    )
-    return Sign(labels.softmax_at, says)
 
 
 log_softmax_missing = Cause(
@@ -39,13 +26,6 @@ log_softmax_missing = Cause(
 def _scores_raw_logits(labels: Labels) -> Sign | None:
     says = "takes raw scores for log-probabilities: its gradient is the same for any logits, and lowers no wrong class."
     return Sign(labels.place, says) if labels.is_linear else None
-
-
-@softmax_axis.recogniser("labels.rows")
-def _normalises_another_axis(labels: Labels) -> Sign | None:
-    if labels.mixes_rows_at and labels.mixes_rows_by == "softmax":
-        return Sign(labels.mixes_rows_at, "takes the softmax of the logits over another axis than the vocabulary.")
-    return None
 
 
 labels_misaligned = Cause(
@@ -68,18 +48,6 @@ def _is_flattened_otherwise(labels: Labels) -> Sign | None:
             labels.mixes_rows_at, "moves the axis of the classes by a reshape, which mixes them with positions."
         )
     return None
-
-
-@target_shift.recogniser("labels.shift")
-def _scores_another_token(labels: Labels) -> Sign:
-    says = WRONG_SHIFTS.get(labels.shift or 0, "scores each position on the token before it: the shift is reversed")
-    return Sign(labels.place, f"{says}. That holds for all {labels.scored} labels of the first batch.")
-
-
-@padding_in_loss.recogniser("labels.padding")
-def _scores_padding(labels: Labels) -> Sign:
-    says = f"scores the padding: {labels.scored_padding} of {labels.scored} labels pad, with id {labels.padding_id}."
-    return Sign(labels.place, says)
 
 
 end_token_unscored = Cause(
@@ -179,10 +147,3 @@ def _falls_behind(updates: Updates) -> Iterator[Sign]:
     for rate in updates.rates:
         says = f"steps this scheduler {rate.steps} times in {rate.updates} updates, and the rate is {rate.rate:.2g}."
         yield Sign(rate.place, says)
-
-
-@schedule_wrong.recogniser("update.rate")
-def _has_a_small_base(updates: Updates) -> Iterator[Sign]:
-    for rate in updates.rates:
-        says = f"multiplies Eq. 3 by the optimiser's lr={rate.base:g}, so the rate never passes {rate.peak:.2g}."
-        yield Sign(rate.optimizer_at, says)
