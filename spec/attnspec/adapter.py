@@ -16,7 +16,7 @@ from attnspec.observe.assembly import observe
 from attnspec.observe.builders import observe_builder
 from attnspec.observe.members import members
 from attnspec.observe.observation import Stopped, built
-from attnspec.observe.specimen import Recipe, Setting, Tour, wanted_by
+from attnspec.observe.specimen import CoverageRun, Recipe, Setting, wanted_by
 from attnspec.paper.cases import INPUTS, Sizes
 from attnspec.result import Component, Options
 from attnspec.subject import Offer, Subject
@@ -37,7 +37,7 @@ class TorchComponent(Offer):
     def lines(self) -> Lines:
         """Those that building and calling it runs."""
         try:
-            return Tour(built(self.recipe, self.recipe.sizes), self.recipe.call).lines
+            return CoverageRun(built(self.recipe, self.recipe.sizes), self.recipe.call).lines
         except Stopped:  # the check reports it
             return Lines()
 

@@ -11,7 +11,7 @@ from attnspec.account.unwritten import is_a_stub
 from attnspec.bind import names
 from attnspec.bind.catalogue import Definition
 from attnspec.bind.slots import parameters
-from attnspec.bind.traits import BUSY, holds_attention, is_named_a_part, misspelt_forward
+from attnspec.bind.traits import SIDE_EFFECTS, holds_attention, is_named_a_part, misspelt_forward
 
 # Patterns for the names of classes and functions.
 _ATTENTION = r"(?i)att(n|ention|end)"
@@ -24,7 +24,7 @@ _PLOTS_AND_METRICS = r"(?i)^_?(test|demo|example|plot|show|draw|vis|print|displa
 
 def _is_busy(trees: list[ast.FunctionDef]) -> bool:
     """Whether the code trains, plots or uses files, so that it must not be called."""
-    return any(re.search(BUSY, ast.unparse(statement)) for tree in trees for statement in tree.body)
+    return any(re.search(SIDE_EFFECTS, ast.unparse(statement)) for tree in trees for statement in tree.body)
 
 
 def _has_layers(definitions: list[Definition], *kinds: str) -> bool:

@@ -16,13 +16,13 @@ from attnspec.bind.binding import Binding
 from attnspec.bind.catalogue import Definition
 from attnspec.bind.components import bindings
 from attnspec.bind.constructor_search import run_search
-from attnspec.bind.crashes import is_inherent
+from attnspec.bind.crashes import raises_on_any_arguments
 from attnspec.bind.search import Search
 from attnspec.bind.signatures import Argument
 from attnspec.bind.slot_options import FEWER_HEADS
 from attnspec.bind.trials import BUDGET, GOOD, Bench, Exhausted, Guess, Trial
 from attnspec.observe.scores import Scores
-from attnspec.observe.specimen import Rehearsal, Tour
+from attnspec.observe.specimen import CoverageRun, UnrecordedCall
 from attnspec.paper.oracle import Array
 from attnspec.paper.tolerance import same
 from attnspec.trace.errors import Unreadable, describe, is_refusal, may_lack_an_argument
@@ -60,7 +60,7 @@ class Flags:
 
     search: Search
     usual: Binding
-    usual_tour: Tour
+    usual_tour: CoverageRun
     definition: Definition
     ledger: Ledger
 
@@ -137,7 +137,7 @@ class Flags:
         error = trial.error
         if error is None or is_refusal(error):
             return
-        is_crash = is_inherent(self.search, trial, self.definition.catalogue)
+        is_crash = raises_on_any_arguments(self.search, trial, self.definition.catalogue)
         if is_crash is None and trial.run and type(error) in (RuntimeError, IndexError, UnboundLocalError):
             is_crash = not looked_for_an_input(self.definition, lines) and not self._has_doubtful_mask()
         if is_crash and not may_lack_an_argument(error) and raised_at(error, "").file:
@@ -195,7 +195,7 @@ def _shapes(built: object) -> list[object]:
     return [weight.shape for weight in weights if not nn.parameter.is_lazy(weight)]
 
 
-def _agree(one: Rehearsal, other: Rehearsal) -> bool:
+def _agree(one: UnrecordedCall, other: UnrecordedCall) -> bool:
     """Whether all that the other returned is returned alike. One that also returns its weights, say, agrees."""
     if one.error or other.error or len(one.results) < len(other.results):
         return bool(one.error and other.error)

@@ -113,7 +113,10 @@ def layouts(built: object, sizes: Sizes) -> dict[str, str]:
 
 
 def _narrow_widths(built: object, sizes: Sizes) -> list[int]:
-    """Narrow inputs go through a linear map of their own. One from the width of a head shows a wrong guess instead."""
+    """Narrow inputs go through a linear map of their own.
+
+    A map from d_k or d_v is left out: it means that a size was guessed wrongly.
+    """
     linears = (module for module in _modules(built) if isinstance(module, nn.Linear))
     narrow = {linear.in_features for linear in linears if linear.in_features < linear.out_features == sizes.d_model}
     return sorted(narrow - {sizes.d_k, sizes.d_v})

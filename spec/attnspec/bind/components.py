@@ -8,7 +8,7 @@ from attnspec.bind.binding import Binding, Unbound
 from attnspec.bind.call_search import try_plans
 from attnspec.bind.calls import Plan, plans
 from attnspec.bind.catalogue import Definition
-from attnspec.bind.crashes import is_inherent
+from attnspec.bind.crashes import raises_on_any_arguments
 from attnspec.bind.failed_steps import operands, users_step
 from attnspec.bind.lengths import has_ambiguous_axes, lengthened, longest
 from attnspec.bind.mask_forms import likeliest_form
@@ -218,7 +218,7 @@ def _for_unexplained_mask(
         as_lists = (plan.given(argument, text) for text in (f"({mask}).tolist()", f"[{mask}]"))
         if names.says_mask(argument.name) and not any(search.attempt(guess, other).sites for other in as_lists):
             return Binding(trial.guess, options={"certain": True})
-    if not isinstance(trial.error, AttributeError) and is_inherent(search, trial, definition.catalogue):
+    if not isinstance(trial.error, AttributeError) and raises_on_any_arguments(search, trial, definition.catalogue):
         return Binding(trial.guess, options={"certain": True})
     reason = f"No shape or polarity of `{argument.name}` ran and hid what a mask should."
     return Unbound(definition.name, f"{reason} Pass the mask yourself in an adapter: see docs/adapters.md.")

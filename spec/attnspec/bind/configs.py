@@ -5,7 +5,7 @@ from types import FunctionType
 from attnspec.bind import names
 from attnspec.bind.catalogue import Catalogue
 from attnspec.bind.project_values import ProjectValues
-from attnspec.bind.slot_options import Known, informed_slot, reconciled
+from attnspec.bind.slot_options import Known, reconciled, slot_with_project_value
 from attnspec.bind.slots import Slot, Template, parameters
 from attnspec.bind.usage import Path, Step, follow, paths, written
 from attnspec.loader import Absent
@@ -30,7 +30,9 @@ def config_with(read: list[Path], catalogue: Catalogue, project: ProjectValues, 
             methods.append(f"{step.name}={known.text}")
         elif step.name.isidentifier() and not step.name.startswith("__"):
             slots.append(
-                informed_slot(step.name, known, project, "" if known.exists else catalogue.hint_for(step.name))
+                slot_with_project_value(
+                    step.name, known, project, "" if known.exists else catalogue.hint_for(step.name)
+                )
             )
     callee = f"type('Config', (SimpleNamespace,), dict({', '.join(methods)}))" if methods else "SimpleNamespace"
     return Template("dict" if any(step.by_key for step in steps) else callee, reconciled(slots))

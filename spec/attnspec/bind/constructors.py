@@ -11,7 +11,7 @@ from attnspec.bind import names
 from attnspec.bind.catalogue import Definition
 from attnspec.bind.configs import config_with
 from attnspec.bind.project_values import ProjectValues
-from attnspec.bind.slot_options import VOCABULARY, WIDTHS, Known, informed_slot, reconciled
+from attnspec.bind.slot_options import VOCABULARY, WIDTHS, Known, reconciled, slot_with_project_value
 from attnspec.bind.slots import Slot, Template, annotation, is_named
 from attnspec.bind.traits import is_called
 from attnspec.bind.usage import kept_as, label, paths, texts_for
@@ -106,7 +106,7 @@ class _Parameter:
         )
 
     def _by_name(self, parameter: inspect.Parameter) -> Slot:
-        return informed_slot(parameter.name, Known(parameter.default), self.project, self._hint(parameter))
+        return slot_with_project_value(parameter.name, Known(parameter.default), self.project, self._hint(parameter))
 
     def _hint(self, parameter: inspect.Parameter) -> str:
         if annotation(parameter) or Known(parameter.default).exists:

@@ -49,7 +49,7 @@ _NEVER_GUESSED = (torch.Size, MethodType, BuiltinFunctionType, ModuleType)  # no
 _CALLS = ("part", "given", "config")  # the roles of arguments that are calls, whose own arguments are slots too
 
 
-def is_inherent(search: Search, trial: Trial, catalogue: Catalogue) -> bool | None:
+def raises_on_any_arguments(search: Search, trial: Trial, catalogue: Catalogue) -> bool | None:
     """Whether the code would raise this error whatever a caller passed. None if the kind of error does not tell."""
     error, step = trial.error, users_step(trial.error)
     if not error or not step or is_obstacle(error) or is_refusal(error):
@@ -211,9 +211,9 @@ def _is_on_a_wrong_object(step: FailedStep, catalogue: Catalogue) -> bool:
     return is_own_module or any(isinstance(value, _NEVER_GUESSED) for value in values)
 
 
-def is_certain(search: Search, found: Found, error: BaseException, catalogue: Catalogue) -> bool:
+def raises_on_valid_input(search: Search, found: Found, error: BaseException, catalogue: Catalogue) -> bool:
     """Whether the code would raise this on the input that it is meant for."""
-    if (inherent := is_inherent(search, found.trial, catalogue)) is not None:
+    if (inherent := raises_on_any_arguments(search, found.trial, catalogue)) is not None:
         return inherent
     unsure = (slot for slot in search.slots if not slot.sure and slot.role != "flag")  # flags were tried both ways
     if found.picks or search.globals.needed or any(_may_matter(search, found, slot) for slot in unsure):

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from attnspec.bind.binding import Binding, Unbound
 from attnspec.bind.catalogue import Definition
-from attnspec.bind.crashes import is_certain
+from attnspec.bind.crashes import raises_on_valid_input
 from attnspec.bind.search import Found, Search
 from attnspec.bind.traits import misspelt_forward
 from attnspec.bind.trials import Guess
@@ -30,7 +30,9 @@ def failure(search: Search, found: Found | None, definition: Definition, may_cra
         error = each.trial.error or error
         crashes.append(crash := as_crash(each.trial.guess, error))
         may_count = raised_at(error, name).file and (each is found or not each.trial.run)
-        if isinstance(error, Mismatch) or (may_count and is_certain(search, each, error, definition.catalogue)):
+        if isinstance(error, Mismatch) or (
+            may_count and raises_on_valid_input(search, each, error, definition.catalogue)
+        ):
             return crash
     tried = Binding(found.trial.guess).assumed.removesuffix(", called as ")
     if isinstance(error, Opaque):

@@ -14,7 +14,7 @@ from attnspec.bind import names
 from attnspec.bind.catalogue import Definition
 from attnspec.bind.configs import config_with
 from attnspec.bind.slot_options import OPTIONS, VOCABULARY, WIDTHS, is_number
-from attnspec.bind.traits import does_work
+from attnspec.bind.traits import has_side_effects
 from attnspec.bind.usage import NOT_THERE, Path, follow, paths, written
 from attnspec.loader import Absent
 from attnspec.paper.cases import Sizes
@@ -72,7 +72,7 @@ class GlobalValues:
             everywhere = paths([tree for definition in used for tree in definition.trees], {name})
             self.needed.append(f"({alias}, {name!r}, {config_with(everywhere, catalogue, {}).text({})})")
         else:
-            if reader.is_module and (helper := catalogue.definitions.get(id(value))) and does_work(helper):
+            if reader.is_module and (helper := catalogue.definitions.get(id(value))) and has_side_effects(helper):
                 self.readers.append(as_vocabulary)
             self._add_value(alias, name, value)
             for path in read:

@@ -112,6 +112,9 @@ def _match(sees: Array, wanted: Array, real: Array, others: list[Array]) -> Fit:
 
 
 def _cuts_rows(sees: Array, before: Array) -> bool:
-    """Whether all rows are cut at one key, as lengths do. Lengths have one form, so it stands, right or wrong."""
+    """Whether all rows are cut at one key, as lengths do.
+
+    There is only one way to pass lengths, so it is kept even if it hides the wrong keys.
+    """
     edges = np.diff((sees | ~before).astype(int), axis=-1)
     return bool((np.abs(edges).sum(-1) <= 1).all() and (edges == edges[:, :, :1]).all())

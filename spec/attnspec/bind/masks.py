@@ -156,7 +156,7 @@ def _until_decided(tried: Iterator[tuple[Form, Fit]]) -> dict[Form, Fit]:
 
 
 def _best(fits: dict[Form, Fit]) -> Form | None:
-    """One mask for all samples cannot show that a head gets another sample's, so it comes after one that does."""
+    """A mask for each sample is preferred, since one for all would hide that a head gets another sample's."""
     ranked = sorted((form for form in fits if fits[form] >= Fit.MISPLACED), key=lambda form: -fits[form])
     misplaced = [form for form in ranked if fits[form] is Fit.MISPLACED and form.content != "causal"]
     return misplaced[0] if misplaced and ranked[0].content == "causal" else next(iter(ranked), None)

@@ -15,7 +15,7 @@ from attnspec.bind.constructors import constructor
 from attnspec.bind.project_values import is_plain
 from attnspec.bind.slot_options import Known, project_value, reconciled, slot_for
 from attnspec.bind.slots import Evidence, Phrase, Picks, Slot, Template, is_named
-from attnspec.bind.traits import does_work
+from attnspec.bind.traits import has_side_effects
 from attnspec.bind.usage import NOT_THERE, label
 from attnspec.loader import Absent, Neighbours, Source, syntax
 
@@ -168,7 +168,7 @@ class _Reader:
     def _text(self, value: object) -> str | None:
         """For a class or function of the project, of torch or of `copy`."""
         if isinstance(value, type | FunctionType) and (own := self.definition.catalogue.definition_of(value)):
-            return None if does_work(own) else own.text
+            return None if has_side_effects(own) else own.text
         name = getattr(value, "__name__", "") if callable(value) and not isinstance(value, Absent) else ""
         homes: dict[str, ModuleType] = {"torch.nn": nn, "torch.nn.functional": nn.functional, "copy": copy}
         return next((f"{text}.{name}" for text, home in homes.items() if getattr(home, name, None) is value), None)

@@ -92,7 +92,7 @@ def slot_for(name: str, known: Known, hint: str = "") -> Slot:
     return slot
 
 
-def informed_slot(name: str, known: Known, project: Mapping[str, object], hint: str = "") -> Slot:
+def slot_with_project_value(name: str, known: Known, project: Mapping[str, object], hint: str = "") -> Slot:
     """Where the code has no value of its own for a name, that which the project gives it is the first guess."""
     slot, given = slot_for(name, known, hint), project_value([name], project)
     if known.exists or not given.exists:

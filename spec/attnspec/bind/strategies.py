@@ -6,7 +6,7 @@ from itertools import chain, islice
 from attnspec.bind.catalogue import Definition
 from attnspec.bind.constructor_search import run_search
 from attnspec.bind.constructors import constructor
-from attnspec.bind.crashes import is_inherent
+from attnspec.bind.crashes import raises_on_any_arguments
 from attnspec.bind.global_values import global_values
 from attnspec.bind.precedents import Precedent, precedents
 from attnspec.bind.search import Found, Search
@@ -30,16 +30,20 @@ def best_search(definition: Definition, by_names: Search, thorough: bool) -> tup
         if found and _is_conclusive(search, found, definition, may_crash=search is by_names and not project_first):
             return search, found
         results.append((search, found))
-    return max(results, key=lambda result: _promise(result[1], by_project=result[0] is not by_names))
+    return max(results, key=lambda result: _sort_key(result[1], by_project=result[0] is not by_names))
 
 
 def _is_conclusive(search: Search, found: Found, definition: Definition, may_crash: bool) -> bool:
     """After a crash that is the code's own, other arguments could only hide it."""
     trial = found.trial
-    return trial.rank.readable or trial.is_final or bool(may_crash and is_inherent(search, trial, definition.catalogue))
+    return (
+        trial.rank.readable
+        or trial.is_final
+        or bool(may_crash and raises_on_any_arguments(search, trial, definition.catalogue))
+    )
 
 
-def _promise(found: Found | None, by_project: bool) -> tuple[Rank, bool]:
+def _sort_key(found: Found | None, by_project: bool) -> tuple[Rank, bool]:
     """Being built proves nothing, since a wrong argument may be kept unused. Then the project's call wins."""
     nothing = Rank(ran=False)
     rank = max(found.trial.rank, nothing) if found else nothing

@@ -8,14 +8,16 @@ from attnspec.bind.catalogue import Definition
 from attnspec.bind.slots import Slot
 from attnspec.bind.usage import kept_as
 
-BUSY = r"\.backward\(|\.step\(|\bopen\(|\.fit\(|DataLoader|load_dataset|download|from_pretrained|input\(|\.save\(|plt\."
+SIDE_EFFECTS = (
+    r"\.backward\(|\.step\(|\bopen\(|\.fit\(|DataLoader|load_dataset|download|from_pretrained|input\(|\.save\(|plt\."
+)
 _SYSTEM = r"\b(os|shutil|subprocess|pickle|requests|urllib)\b|\b(Popen|run|rmtree|Path|load)\w*\(|read_|write_|unlink"
 
 
-def does_work(definition: Definition) -> bool:
+def has_side_effects(definition: Definition) -> bool:
     """Whether calling it may read data, train or touch the system. Building a module runs none of its other methods."""
     plain = (other for other in definition.reach if not other.is_module)
-    return not definition.is_module and any(re.search(f"{BUSY}|{_SYSTEM}", other.source) for other in plain)
+    return not definition.is_module and any(re.search(f"{SIDE_EFFECTS}|{_SYSTEM}", other.source) for other in plain)
 
 
 def holds_attention(definition: Definition) -> bool:

@@ -15,7 +15,7 @@ from torch.nn.parameter import is_lazy
 from attnspec.observe.members import members
 from attnspec.observe.miscalls import MissingReturn
 from attnspec.observe.sites import Site
-from attnspec.observe.specimen import MOST_PARAMETERS, Pass, Recipe, Specimen, Tour
+from attnspec.observe.specimen import MOST_PARAMETERS, CoverageRun, Pass, Recipe, Specimen
 from attnspec.observe.wiring import Wiring
 from attnspec.paper.cases import INPUTS, Scenario, Sizes
 from attnspec.trace.errors import Opaque, Unreadable
@@ -247,9 +247,9 @@ class Bench:
             raise built
         return built
 
-    def tour(self, guess: Guess) -> Tour:
+    def tour(self, guess: Guess) -> CoverageRun:
         """Raises what the constructor raises."""
-        return Tour(self.specimen(guess), self.call(guess))
+        return CoverageRun(self.specimen(guess), self.call(guess))
 
     def attempt(self, guess: Guess, scenario: Scenario = "open", padding: dict[str, int] | None = None) -> Trial:
         """A large model uses up the budget sooner."""

@@ -23,7 +23,7 @@ _PUT_IN: dict[Step, str] = {
 }
 
 
-def with_the_papers(attention: Attention, step: Step) -> Experiment:
+def with_papers_step(attention: Attention, step: Step) -> Experiment:
     def experiment() -> Witness | None:
         moved = attention.moved_by(step)
         return _witness(f"{_PUT_IN[step]}, its output moves by {moved:.2g} of its size.", moved)

@@ -26,7 +26,7 @@ class Sign:
     # For a fault. Both are called only once the sign has been seen, so a correct model pays nothing for them.
     experiment: Callable[[], Witness | None] | None = None  # the fault is dropped if this moves nothing
     meant: Callable[[], str | None] | None = None  # for a published departure, the evidence that it is meant
-    is_defect: bool = False  # this form of it is not the published one
+    is_never_meant: bool = False  # this form of it is not the published one
 
 
 Recognise = Callable[[Any], Sign | Iterable[Sign] | None]

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from attnspec.causes.caching import cached_per_part
 from attnspec.causes.cause import Cause, Sign
-from attnspec.causes.memory import remembered
 from attnspec.paper import decoding as paper
 from attnspec.paper.decoding import Score, Words, divided_by, papers_scores
 from attnspec.paper.oracle import Array, causal
@@ -216,7 +216,7 @@ class Ranking(NamedTuple):
     score: Score
 
 
-@remembered
+@cached_per_part
 def _rankings(search: Search) -> list[Ranking]:
     """The scores that give the subject's choices: the paper's if it does, and otherwise any known one."""
     if right := [Ranking(None, "", score) for score in papers_scores(search.alpha) if search.ranks_by(score)]:

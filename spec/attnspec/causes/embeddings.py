@@ -52,7 +52,7 @@ def _has_another_gain(embedding: Embedding) -> Sign:
     experiment = partial(_with_papers_gain, embedding)
     if embedding.shift:
         says = f"adds {embedding.shift:.4g} to its embeddings; the paper multiplies them by {root}."
-        return Sign(embedding.place, says, experiment=experiment, is_defect=True)
+        return Sign(embedding.place, says, experiment=experiment, is_never_meant=True)
     says = f"multiplies its embeddings by {embedding.gain:.4g}; the paper multiplies by {root}."
     return Sign(embedding.gain_at(), says, experiment=experiment, meant=partial(_why_another_gain, embedding))
 
@@ -74,7 +74,7 @@ def _why_another_gain(embedding: Embedding) -> str | None:
 def _scales_the_positions_too(embedding: Embedding) -> Sign | None:
     if embedding.adds(sqrt(embedding.d_model) * embedding.papers_table):
         says = "multiplies the positions by √d_model along with the embeddings."
-        return replace(pictured(embedding, embedding.place, says), is_defect=True)
+        return replace(pictured(embedding, embedding.place, says), is_never_meant=True)
     return None
 
 

@@ -10,7 +10,7 @@ from attnspec.causes.cause import ANY_FAULT, Sign
 from attnspec.paper.masks import other_triangle
 from attnspec.paper.oracle import Array, causal
 from attnspec.parts.attention import Attention
-from attnspec.parts.masks import Loss, MaskBuilder, Masking
+from attnspec.parts.masks import MaskBuilder, Masking, MaskLostAt
 from attnspec.result import Picture
 from attnspec.subject import Place
 
@@ -58,7 +58,7 @@ class Breach:
         self.mask_has_no_effect = bool((sees == attention.own_mask).all() or (self.shows_future and sees[0].all()))
 
     @cached_property
-    def loss(self) -> Loss:
+    def loss(self) -> MaskLostAt:
         return self.masking.places.lost("causal" if self.shows_future and self.attention.role != "alone" else "padding")
 
     def sign(self, place: Place, says: str, unless: tuple[str, ...] = ()) -> Sign:

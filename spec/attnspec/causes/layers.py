@@ -89,7 +89,7 @@ def wrong_input(sublayer: Sublayer) -> Sign:
         says,
         unless=("cross-attention-wiring",) if sublayer.kind == "feed-forward" else (),
         experiment=partial(sublayer.as_given.tried_as, sublayer.x, "that result as its input"),
-        is_defect=True,
+        is_never_meant=True,
     )
 
 
@@ -212,7 +212,7 @@ def _adds_another_tensor(layer: Layer) -> Iterator[Sign]:
         unless = ("cross-attention-wiring",) if sublayer.kind == "cross-attention" else ()
         says = f"adds {added} to the output of its {sublayer.kind}."
         experiment = partial(_with_papers_sum, sublayer)
-        yield Sign(sublayer.places.sum, says, unless=unless, experiment=experiment, is_defect=True)
+        yield Sign(sublayer.places.sum, says, unless=unless, experiment=experiment, is_never_meant=True)
 
 
 def _normalised_skip(sublayer: Sublayer, residual: Residual) -> Sign:
@@ -234,7 +234,9 @@ def _passes_on_a_wrong_sum(layer: Layer) -> list[Sign]:
 @residual_wrong_input.recogniser("stack.chained", alongside=True)
 def _adds_around_a_layer(stack: Stack) -> list[Sign]:
     says = "adds an earlier tensor to a layer that has its own residual."
-    return [Sign(o.place, says, experiment=o.passed_on, is_defect=True) for o in stack.outputs_that_are("added to")]
+    return [
+        Sign(o.place, says, experiment=o.passed_on, is_never_meant=True) for o in stack.outputs_that_are("added to")
+    ]
 
 
 residual_scaled = Cause(
@@ -324,7 +326,7 @@ def _has_no_norm(layer: Layer) -> Iterator[Sign]:
         experiment = partial(_with_a_norm, sublayer)
         if sublayer.places.unused_norm:
             says = f"computes a norm for its {sublayer.kind} and drops the result."
-            yield Sign(sublayer.places.unused_norm, says, experiment=experiment, is_defect=True)
+            yield Sign(sublayer.places.unused_norm, says, experiment=experiment, is_never_meant=True)
         else:
             meant = partial(_why_no_norm, sublayer, layer)
             yield Sign(sublayer.places.sum, f"has no norm for its {sublayer.kind}.", experiment=experiment, meant=meant)

@@ -93,7 +93,9 @@ def _mixes_positions(norm: Norm) -> Sign | None:
     if norm.op in ("batch_norm", "instance_norm") or not close(norm.run(x), expected):
         says = "normalises across positions or samples, not over each position's features."
         experiment, meant = partial(_with_layer_norm, norm), partial(chosen_by, norm.setting)
-        return Sign(norm.statistics_at, says, experiment=experiment, meant=meant, is_defect=norm.op != "batch_norm")
+        return Sign(
+            norm.statistics_at, says, experiment=experiment, meant=meant, is_never_meant=norm.op != "batch_norm"
+        )
     return None
 
 

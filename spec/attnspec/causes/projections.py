@@ -6,7 +6,7 @@ from math import isclose
 
 import numpy as np
 
-from attnspec.causes.attention_witnesses import with_the_papers
+from attnspec.causes.attention_witnesses import with_papers_step
 from attnspec.causes.cause import Cause, Sign
 from attnspec.causes.general import unexplained
 from attnspec.paper import oracle
@@ -42,7 +42,7 @@ def misread(attention: Attention) -> Iterator[Sign]:
         # A layer's output that is passed on as the memory no longer looks like one.
         unless = ("layers-not-chained",) if attention.role == "decoder" and k.reads == v.reads else ()
         says = f"computes {reads}; {wrong.name} should come from {wrong.should_read}."
-        experiment = with_the_papers(attention, "inputs")
+        experiment = with_papers_step(attention, "inputs")
         yield Sign(attention.places.inputs_passed or place, says, unless=unless, experiment=experiment)
 
 
@@ -129,7 +129,7 @@ def _normalises_only_its_queries(attention: Attention) -> Iterator[Sign]:
     if attention.norms_only_queries and attention.role not in ("decoder", "cross"):
         place = attention.places.inputs_passed or attention.projections[1].places.map
         says = "normalises the input of its queries, and not of its keys and values."
-        yield Sign(place, says, experiment=with_the_papers(attention, "inputs"))
+        yield Sign(place, says, experiment=with_papers_step(attention, "inputs"))
 
 
 qk_shared = Cause(
@@ -214,14 +214,16 @@ def _bends_q_k_or_v(attention: Attention) -> Iterator[Sign]:
     for p in _changed(attention)[:1]:
         if not p.is_linear:
             says = f"passes {p.name} through a function that is not linear."
-            yield Sign(p.places.change, says, experiment=with_the_papers(attention, p.name), is_defect=True)
+            yield Sign(p.places.change, says, experiment=with_papers_step(attention, p.name), is_never_meant=True)
 
 
 @projection_nonlinear.recogniser("heads.output", before=("output-projection-missing",))
 def _bends_its_output(attention: Attention) -> Iterator[Sign]:
     heads = attention.heads
     if not is_affine(lambda flat: attention.joining.run(flat.reshape(heads.shape)), heads.size):
-        yield Sign(attention.places.output, "passes its output through a function that is not linear.", is_defect=True)
+        yield Sign(
+            attention.places.output, "passes its output through a function that is not linear.", is_never_meant=True
+        )
 
 
 projection_nonlinear.deviation("heads", "applies ReLU to Q, K and V", project=lambda x, w, b: relu(x @ w + b))
@@ -235,11 +237,11 @@ def _rotates_the_wrong_ones(attention: Attention) -> Iterator[Sign]:
     for p in _changed(attention)[:1]:
         if p.is_rotated:
             says = f"first differs at the projections: it turns {rotated} by position; rotary positions turn Q and K."
-            yield Sign(p.places.change_asked, says, experiment=with_the_papers(attention, p.name))
+            yield Sign(p.places.change_asked, says, experiment=with_papers_step(attention, p.name))
 
 
 @unexplained.recogniser("heads.projections")
 def _changes_a_projection(attention: Attention) -> Iterator[Sign]:
     for p in _changed(attention)[:1]:
         says = f"first differs at the projections: {p.name} is changed after its map."
-        yield Sign(p.places.change, says, experiment=with_the_papers(attention, p.name))
+        yield Sign(p.places.change, says, experiment=with_papers_step(attention, p.name))

@@ -6,7 +6,7 @@ from math import isclose, sqrt
 
 import numpy as np
 
-from attnspec.causes.attention_witnesses import with_the_papers
+from attnspec.causes.attention_witnesses import with_papers_step
 from attnspec.causes.cause import ANY_FAULT, Cause, Sign
 from attnspec.causes.deviations import open_softmax
 from attnspec.causes.general import unexplained
@@ -31,7 +31,7 @@ def _misscaled(attention: Attention, place: Place, says: str, unless: tuple[str,
         place,
         f"{says}; the paper divides by √d_k = {sqrt(attention.sizes.d_k):.4g}.",
         unless=unless,
-        experiment=with_the_papers(attention, "scores"),
+        experiment=with_papers_step(attention, "scores"),
         meant=attention.why_scaled_so,
     )
 
@@ -184,7 +184,7 @@ def _mixes_by_its_scores(attention: Attention) -> Iterator[Sign]:
     q, k, seen, scoring = attention.q, attention.k, attention.visible, attention.scoring
     if not scoring.softmax_steps and close(scoring.run(-2 * q, k)[seen], -2 * scoring.run(q, k)[seen]):
         says = "multiplies V by its scores, with no softmax."
-        yield Sign(attention.places.mix, says, experiment=with_the_papers(attention, "softmax"))
+        yield Sign(attention.places.mix, says, experiment=with_papers_step(attention, "softmax"))
 
 
 softmax_axis = Cause(
@@ -209,7 +209,7 @@ def _normalises_over_another_axis(attention: Attention) -> Iterator[Sign]:
     if axes:
         measured = f"a query's weights sum to between {np.nanmin(sums):.2f} and {np.nanmax(sums):.2f}, not to 1."
         says = f"takes the softmax over {axes[0]}: {measured}"
-        yield Sign(attention.places.softmax, says, experiment=with_the_papers(attention, "softmax"))
+        yield Sign(attention.places.softmax, says, experiment=with_papers_step(attention, "softmax"))
 
 
 OTHER_AXES = {"queries": 2, "heads": 1, "batch": 0}
@@ -245,9 +245,9 @@ def _scales_its_weights(attention: Attention) -> Iterator[Sign]:
         yield Sign(
             attention.places.weights,
             f"multiplies its weights by {factor:.4g} after the softmax, so they no longer sum to 1.",
-            experiment=with_the_papers(attention, "weights"),
+            experiment=with_papers_step(attention, "weights"),
             meant=attention.why_weights_are_scaled,
-            is_defect=not could_be_dropout,
+            is_never_meant=not could_be_dropout,
         )
 
 
@@ -283,13 +283,13 @@ def _function_overflows(function: Part) -> Sign:
 def _scores_are_no_multiple(attention: Attention) -> Iterator[Sign]:
     if attention.score_form == "other":
         says = "first differs at the scores: they are no multiple of QKᵀ."
-        yield Sign(attention.places.scores, says, experiment=with_the_papers(attention, "scores"))
+        yield Sign(attention.places.scores, says, experiment=with_papers_step(attention, "scores"))
 
 
 @unexplained.recogniser("attention.no-bias")
 def _adds_something(attention: Attention) -> Iterator[Sign]:
     says = "first differs at the scores: something is added to them."
-    yield Sign(attention.places.scores, says, experiment=with_the_papers(attention, "bias"))
+    yield Sign(attention.places.scores, says, experiment=with_papers_step(attention, "bias"))
 
 
 @unexplained.recogniser("attention.softmax", "attention.weights", before=("softmax-axis", "scale-after-softmax"))
@@ -302,11 +302,11 @@ def _has_an_infinite_score(attention: Attention) -> Iterator[Sign]:
 @unexplained.recogniser("attention.softmax")
 def _has_other_weights(attention: Attention) -> Iterator[Sign]:
     says = "first differs at the weights: they are not the softmax of the scores."
-    yield Sign(attention.places.softmax, says, experiment=with_the_papers(attention, "softmax"))
+    yield Sign(attention.places.softmax, says, experiment=with_papers_step(attention, "softmax"))
 
 
 @unexplained.recogniser("attention.weights")
 def _changes_its_weights(attention: Attention) -> Iterator[Sign]:
     if not close(attention.weights[attention.visible], attention.softmax[attention.visible]):
         says = "first differs at the weights: they are changed after the softmax."
-        yield Sign(attention.places.weights, says, experiment=with_the_papers(attention, "weights"))
+        yield Sign(attention.places.weights, says, experiment=with_papers_step(attention, "weights"))

@@ -163,7 +163,7 @@ state_mutated = Cause(
 @state_mutated.recogniser("model.stateless")
 def _leaves_a_change_behind(model: Model) -> Iterator[Sign]:
     for name, place in model.input_writes().items():
-        yield Sign(place, f"changes its input `{name}` in place.", is_defect=True)
+        yield Sign(place, f"changes its input `{name}` in place.", is_never_meant=True)
     if not model.repeats(OTHER_SEED) and not model.repeats(SAME_SEED):
         place = model.state_changed_at() or model.output_at()
         yield Sign(
@@ -171,7 +171,7 @@ def _leaves_a_change_behind(model: Model) -> Iterator[Sign]:
             "gives another output when it is called again on the same input.",
             experiment=lambda: witness("a second call", model.later_call_moves()),
             meant=partial(_why_remembered, model),
-            is_defect=not model.keeps_activations(),
+            is_never_meant=not model.keeps_activations(),
         )
 
 

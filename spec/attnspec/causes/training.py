@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from attnspec.causes.caching import cached_per_part
 from attnspec.causes.cause import Cause, Deviation, Diagnosis, Sign, fitter
 from attnspec.causes.deviations import deviations
 from attnspec.causes.fitting import Theory, is_coherent, named, one_for_each_set_of_causes
-from attnspec.causes.memory import remembered
 from attnspec.paper.oracle import Array, softmax
 from attnspec.paper.training import (
     SPREADS,
@@ -39,7 +39,7 @@ ON_LOSS = ("loss.shift", "loss.padding", "loss.smoothed-cross-entropy")
 TAKES_LOG_PROBABILITIES = Deviation(None, "takes log-probabilities", {"log_p": np.asarray})
 
 
-@remembered
+@cached_per_part
 def _theories(loss: Loss) -> list[Theory]:
     """The fewest deviations, two at most, that give the subject's values."""
 

@@ -1,4 +1,4 @@
-"""Find each attention in a graph: two products of live values, the first feeding the second."""
+"""Find each attention in a graph: two products of values that depend on the input, the first feeding the second."""
 
 from torch import nn
 
@@ -25,7 +25,7 @@ def find_sites(graph: Graph, results: list[Node]) -> list[Site]:
         site = Site(graph, heads, joining, taken={dense for earlier in sites for dense in earlier.w_o})
         _refuse_additions(site, sites)
         _tell_sides_apart(site, sites)
-        site.recalls = _recalls(site, sites)
+        site.keys_are_stack_input = _keys_are_stack_input(site, sites)
         sites.append(site)
     return sites
 
@@ -173,7 +173,7 @@ def _tell_sides_apart(site: Site, earlier: list[Site]) -> None:
     if queries.roots != keys.roots or not {(True, False), (False, True)} <= ways:
         return
     own = [node for node in tape.lookups if queries.follows(node) and not keys.follows(node)]
-    # An input that is never embedded is the target, and no labels, if a mask that this decoder uses is made of it.
+    # If the decoder's mask is made from the input that is never embedded, that input is the target.
     target = tape.inputs.get("tokens")
     if own and target and queries.follows(target) and on_source_side(queries):
         raise Mismatch(own[0].place, "the decoder embeds the source, and the target is never embedded")
@@ -184,7 +184,7 @@ def _one_sequence(site: Site) -> Unreadable:
     return Unreadable(f"its decoder and its encoder, which meet at {site.mixes[0].place.cited}, read the same sequence")
 
 
-def _recalls(site: Site, earlier: list[Site]) -> bool:
+def _keys_are_stack_input(site: Site, earlier: list[Site]) -> bool:
     """Whether it stands where a decoder layer has its cross-attention, and has the stack's own input for a memory."""
     graph, (queries, keys, values) = site.graph, (feed.source for feed in site.feeds)
     if not earlier or not graph.equal(keys, values) or keys.follows(earlier[-1].out):

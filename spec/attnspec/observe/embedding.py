@@ -27,7 +27,7 @@ from attnspec.trace.vocabulary import MOVES, SUMS
 
 
 @dataclass
-class Bottom:
+class EmbeddingStage:
     """The stretch in which positions are added. It holds no norm and no linear map, and can be run on other values."""
 
     graph: Graph
@@ -90,7 +90,7 @@ def _entries(wiring: Wiring) -> list[Node]:
     return [entry for entry in entries if not any(entry.follows(site.out) for site in run.sites)]
 
 
-def _find_bottom(wiring: Wiring, entry: Node) -> Bottom | None:
+def _find_bottom(wiring: Wiring, entry: Node) -> EmbeddingStage | None:
     graph = wiring.graph
     if not (tokens := next(filter(entry.follows, graph.starts), None)):
         return None
@@ -118,7 +118,7 @@ def _find_bottom(wiring: Wiring, entry: Node) -> Bottom | None:
         end = last_sum  # several series are interleaved once each has its positions
     if not graph.axes(start) or not graph.axes(end) or graph.sequence(start).shape != graph.sequence(end).shape:
         raise Unreadable(f"the embeddings at {end.place.cited} are not laid out as the tokens are")
-    return Bottom(graph, tokens, sums, start, end)
+    return EmbeddingStage(graph, tokens, sums, start, end)
 
 
 def _adds_class_token(graph: Graph, step: Node, before: Node) -> bool:
@@ -127,7 +127,7 @@ def _adds_class_token(graph: Graph, step: Node, before: Node) -> bool:
     return len(graph.sequence(step)[0]) > len(graph.sequence(before)[0])
 
 
-def _measure_gain(bottom: Bottom, may_rotate: bool) -> tuple[float, bool] | None:
+def _measure_gain(bottom: EmbeddingStage, may_rotate: bool) -> tuple[float, bool] | None:
     """The factor on the embeddings, and whether they are also rotated by position. None if more is done to them."""
     embedded = bottom.graph.random.standard_normal(bottom.added.shape)
     result = bottom.run(embedded) - bottom.added
@@ -140,7 +140,7 @@ def _measure_gain(bottom: Bottom, may_rotate: bool) -> tuple[float, bool] | None
     return None if np.abs(result - gain * embedded).max() > rounding else (gain, False)
 
 
-def _measure_table(bottom: Bottom) -> tuple[Array, bool]:
+def _measure_table(bottom: EmbeddingStage) -> tuple[Array, bool]:
     """The positions' table, and whether it is learned. A learned table of segments is left out."""
     parameters = [node for node in bottom.graph.tape.nodes if node.tracked and not node.parents]
     fixed = bottom.run(0, without=[table for table in bottom.tables if any(map(table.follows, parameters))])
@@ -151,7 +151,7 @@ def _measure_table(bottom: Bottom) -> tuple[Array, bool]:
     return bottom.added, True
 
 
-def _measure_shift(bottom: Bottom) -> tuple[float, Node | None]:
+def _measure_shift(bottom: EmbeddingStage) -> tuple[float, Node | None]:
     """A Python number that is added to every feature of the embeddings, and the step that adds it."""
     steps = [node for node in bottom.other_steps if node.op in SUMS and len(node.parents) == 1]
     if steps and bottom.starts_at_lookup:
@@ -166,7 +166,12 @@ def _all_differ(rows: Array) -> bool:
 
 
 def _embedding(
-    wiring: Wiring, bottom: Bottom, entry: Node, gain: float, rotated: bool, has_fixed_length: Callable[[], bool]
+    wiring: Wiring,
+    bottom: EmbeddingStage,
+    entry: Node,
+    gain: float,
+    rotated: bool,
+    has_fixed_length: Callable[[], bool],
 ) -> Embedding:
     (table, learned), (shift, shifting) = _measure_table(bottom), _measure_shift(bottom)
     scaling = next(iter(bottom.other_steps), bottom.tokens if bottom.has_lookup else bottom.last_sum)
@@ -198,7 +203,7 @@ def _embedding(
     )
 
 
-def _is_dropped_out(wiring: Wiring, bottom: Bottom, entry: Node) -> bool | None:
+def _is_dropped_out(wiring: Wiring, bottom: EmbeddingStage, entry: Node) -> bool | None:
     if not (wiring.stacks and bottom.has_lookup and any(dropout.rate for dropout in wiring.run.tape.dropouts)):
         return None
     readers = [stack[0][0].block.key for stack in wiring.stacks if stack[0][0].entry is entry]

@@ -36,7 +36,7 @@ def observe_inputs(site: Site, role: Role) -> Inputs:
     if len(arguments) < 3 or not _is_only_attention(site):  # then they need not be its q, k and v
         arguments = []
     memories = [name for name in (*reads[1:], *arguments) if name.startswith("memory")]
-    recalled = reads[1] if role == "stack" and site.recalls else reads[0]
+    recalled = reads[1] if role == "stack" and site.keys_are_stack_input else reads[0]
     keys = memories[0] if memories else recalled
     passed_at = site.call.owner().site if sorted(arguments) == sorted(reads) else None
     wanted = [names.of(names.own), keys, keys]

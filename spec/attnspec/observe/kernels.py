@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from attnspec.observe.observation import Observation
-from attnspec.observe.specimen import Rehearsal
+from attnspec.observe.specimen import UnrecordedCall
 from attnspec.paper.cases import Sizes
 from attnspec.paper.oracle import Weights
 from attnspec.paper.tolerance import rounded
@@ -64,7 +64,7 @@ def _longest(observation: Observation) -> int:
     """A stored mask may set a limit."""
     for length in (LONGEST, 512, 256, 128, 64, 32, 16, 8):
         specimen = observation.specimen.resized(replace(observation.sizes, B=2, L=length, S=length))
-        if not Rehearsal(specimen, observation.recipe.call).error:
+        if not UnrecordedCall(specimen, observation.recipe.call).error:
             return length
     return Sizes.L
 

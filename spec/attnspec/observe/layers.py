@@ -7,7 +7,7 @@ from itertools import takewhile
 from attnspec.observe.blocks import Block, has_learned_factor, is_linear_step
 from attnspec.observe.members import made_twice
 from attnspec.observe.replacing import replaceable, replaceable_input
-from attnspec.observe.steps import LayerSteps, Step
+from attnspec.observe.steps import LayerSteps, TracedSublayer
 from attnspec.observe.wiring import Wiring, scope_of
 from attnspec.paper.tolerance import close
 from attnspec.parts.layers import Fate, Kind, Layer, Residual, Sublayer, SublayerPlaces
@@ -81,7 +81,7 @@ def _refuse_stray_maps(wiring: Wiring, way: list[Node]) -> None:
             raise Unreadable(f"the linear map at {node.place.cited} is part of no attention or feed-forward")
 
 
-def _sublayer(wiring: Wiring, step: Step, x: Node, scope: Call, near: Call) -> Sublayer:
+def _sublayer(wiring: Wiring, step: TracedSublayer, x: Node, scope: Call, near: Call) -> Sublayer:
     """The call `scope` holds the whole layer, and `near` holds this sub-layer and the one before it."""
     graph, block, norm = wiring.graph, step.block, step.norm
     _refuse_stray_maps(wiring, _steps_around_block(wiring, step, x))
@@ -111,7 +111,7 @@ def _sublayer(wiring: Wiring, step: Step, x: Node, scope: Call, near: Call) -> S
     )
 
 
-def _branch(step: Step) -> Node:
+def _branch(step: TracedSublayer) -> Node:
     """What a sub-layer gives to its sum."""
     return step.norm_on_branch.end if step.norm_on_branch else step.output
 
@@ -128,13 +128,13 @@ def _normalises_q_and_k(block: Block) -> bool:
     return scores is not None and all(any(map(factor.follows, norms)) for factor in scores.live_parents)
 
 
-def _kind(step: Step) -> Kind:
+def _kind(step: TracedSublayer) -> Kind:
     if not step.is_attention:
         return "feed-forward"
     return "cross-attention" if step.memory else "self-attention"
 
 
-def _steps_around_block(wiring: Wiring, step: Step, x: Node) -> list[Node]:
+def _steps_around_block(wiring: Wiring, step: TracedSublayer, x: Node) -> list[Node]:
     """The steps on the way to a sum that was not found, to a gate on the branch, or to the skip."""
     graph, block = wiring.graph, step.block
     if not step.sum:
@@ -144,12 +144,12 @@ def _steps_around_block(wiring: Wiring, step: Step, x: Node) -> list[Node]:
     return graph.between([block.start], [*factors, step.skip] if step.skip else factors)
 
 
-def _total(step: Step) -> Node | None:
+def _total(step: TracedSublayer) -> Node | None:
     """The residual sum, with all that is done to it before the norm."""
     return step.norm_after.start if step.sum and step.norm_after else step.second_sum or step.sum
 
 
-def _residual(wiring: Wiring, step: Step, branch: list[Node]) -> Residual | None:
+def _residual(wiring: Wiring, step: TracedSublayer, branch: list[Node]) -> Residual | None:
     graph, total = wiring.graph, _total(step)
     if not (total and step.sum and step.skip):
         return None
@@ -177,14 +177,14 @@ def _skip_setting(total: Node) -> str | None:
     return next(filter(None, map(setting_that_picks_a_term, places)), None)
 
 
-def _dropouts_on_sum(wiring: Wiring, step: Step) -> list[Node]:
+def _dropouts_on_sum(wiring: Wiring, step: TracedSublayer) -> list[Node]:
     """On either side of the norm."""
     after_norm = step.result.children if step.norm_after else []
     before_norm = wiring.graph.between([step.sum], [total]) if step.sum and (total := _total(step)) else []
     return [node for node in (*after_norm, *before_norm) if node.rate]
 
 
-def _places(wiring: Wiring, step: Step, x: Node, scope: Call, near: Call) -> SublayerPlaces:
+def _places(wiring: Wiring, step: TracedSublayer, x: Node, scope: Call, near: Call) -> SublayerPlaces:
     block, norm = step.block, step.norm
     called = called_at(block.call, scope, block.key.place)
     in_layer = replace(called, component=scope.owner().name)
@@ -202,7 +202,7 @@ def _places(wiring: Wiring, step: Step, x: Node, scope: Call, near: Call) -> Sub
     )
 
 
-def _sum_at(wiring: Wiring, step: Step, scope: Call) -> Place | None:
+def _sum_at(wiring: Wiring, step: TracedSublayer, scope: Call) -> Place | None:
     """The line of the residual sum, or one that is better than the sub-layer's call for a sum that is missing."""
     if total := _total(step):
         return total.place

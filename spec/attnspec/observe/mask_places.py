@@ -7,7 +7,7 @@ import torch
 from attnspec.observe.given_masks import padding_inputs
 from attnspec.observe.scores import Scores
 from attnspec.observe.specimen import Pass
-from attnspec.parts.masks import Loss, MaskKind, MaskPlaces
+from attnspec.parts.masks import MaskKind, MaskLostAt, MaskPlaces
 from attnspec.subject import Place
 from attnspec.trace.frames import common
 from attnspec.trace.graph import on_source_side
@@ -119,14 +119,14 @@ class MaskTrail:
         names = padding_inputs(on_source_side(self.site.feeds[1].source))
         return any(node.follows(given) for name, given in self.run.tape.inputs.items() if name in names)
 
-    def _lost(self, kind: MaskKind) -> Loss:
+    def _lost(self, kind: MaskKind) -> MaskLostAt:
         """Follow a mask that had no effect, to the line that lets go of it."""
         if place := self._dropped_result() or self._as_column:
-            return Loss(place, inside=True)
+            return MaskLostAt(place, inside=True)
         masks = [node for node in self.run.tape.nodes[: self.site.out.number] if self._is_mask(node, kind)]
         if place := self._lost_in_the_making(kind, masks):
-            return Loss(place, inside=False)
-        return self._lost_in_a_call(masks) or Loss(self._never_passed(kind), inside=False)
+            return MaskLostAt(place, inside=False)
+        return self._lost_in_a_call(masks) or MaskLostAt(self._never_passed(kind), inside=False)
 
     def _dropped_result(self) -> Place | None:
         """Where the scores are masked, or those to hide are picked out, and the result goes nowhere."""
@@ -147,16 +147,16 @@ class MaskTrail:
         is_made_wrongly = not masks if kind == "causal" else any(mask in self.making for mask in masks)
         return outside[-1].place if outside and is_made_wrongly else None
 
-    def _lost_in_a_call(self, masks: list[Node]) -> Loss | None:
+    def _lost_in_a_call(self, masks: list[Node]) -> MaskLostAt | None:
         """From the softmax outwards: the first call that has the mask, and its line that does not pass the mask on."""
         softmax, owner = self.scores.first_step, self.site.call.owner()
         tensors, line = {id(mask.tensor) for mask in masks}, softmax.place
         for call in softmax.call.chain():
             if any(id(tensor) in tensors for tensor in tensors_in(list(call.arguments.values()))):
-                return Loss(line, inside=call is owner or call not in owner.chain())
+                return MaskLostAt(line, inside=call is owner or call not in owner.chain())
             if any(common(mask.call, softmax.call) is call for mask in masks if mask.op != "input"):
                 unused = [m for m in masks if m.place.file and not self.run.output.follows(m) and m.call is not call]
-                return Loss(unused[-1].place if unused and self.making else line, inside=False)
+                return MaskLostAt(unused[-1].place if unused and self.making else line, inside=False)
             line = call.site if call.site.file else line
         return None
 

@@ -33,7 +33,7 @@ def observe_masking(run: Pass, site: Site, names: set[str]) -> Masking:
         given=np.broadcast_to(given, scores.sees.shape),
         real=real,
         sees=scores.sees,
-        weights=scores.level_weights,
+        weights=scores.weights_at_equal_scores,
         bias=scores.bias,
         how=how,
         fill=_lowest_fill(early),

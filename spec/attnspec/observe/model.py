@@ -6,8 +6,8 @@ import torch
 
 from attnspec.observe import gradients, parameters, state
 from attnspec.observe.observation import Observation, built
-from attnspec.observe.plain_runs import Step, backward_failure, confirmed
-from attnspec.observe.specimen import Rehearsal
+from attnspec.observe.plain_runs import PlainCall, backward_failure, confirmed
+from attnspec.observe.specimen import UnrecordedCall
 from attnspec.parts.model import SAME_SEED, Failure, Model, Run
 from attnspec.subject import Place
 from attnspec.trace.errors import may_lack_an_argument
@@ -30,8 +30,8 @@ def observe_model(observation: Observation) -> Model:
     training = observation.first_training
 
     @cache
-    def later_call(seed: int) -> Rehearsal:
-        return Rehearsal(specimen, recipe.call, padding=observation.padding, seed=seed)
+    def later_call(seed: int) -> UnrecordedCall:
+        return UnrecordedCall(specimen, recipe.call, padding=observation.padding, seed=seed)
 
     def input_writes() -> dict[str, Place]:
         """A part that is taken out of a model may overwrite its input, which there is a temporary."""
@@ -41,7 +41,7 @@ def observe_model(observation: Observation) -> Model:
         """A later call may have written to what the first one saved, so a failure is tried again on a new instance."""
         if gradients.backward_runs(training.results):
             return None
-        step = Step(specimen.sizes, padding=observation.padding, training=True, backward=True)
+        step = PlainCall(specimen.sizes, padding=observation.padding, training=True, backward=True)
         if not (witness := backward_failure(recipe, step)):
             return None
         record = partial(built(recipe, specimen.sizes).record, recipe.call, "open", observation.padding, training=True)
@@ -50,7 +50,7 @@ def observe_model(observation: Observation) -> Model:
         return Failure(place, says, witness) if place else None
 
     def dropout_in_later_training() -> dict[Place, float]:
-        later = Rehearsal(specimen, recipe.call, training=True)
+        later = UnrecordedCall(specimen, recipe.call, training=True)
         return _rates((training if later.error else later).mode.dropouts)
 
     draws = (node for node in run.tape.nodes if node.op in RANDOM and run.output.follows(node))
@@ -82,7 +82,11 @@ def _training_crash(observation: Observation) -> Failure | None:
     if error is None or not recipe.trains or may_lack_an_argument(error):
         return None
     sizes = observation.sizes
-    steps = Step(sizes, training=True), Step(sizes), Step(sizes, "masked", observation.padding, training=True)
+    steps = (
+        PlainCall(sizes, training=True),
+        PlainCall(sizes),
+        PlainCall(sizes, "masked", observation.padding, training=True),
+    )
     crash = confirmed(recipe, error, *steps)
     return crash.failure if crash else None
 

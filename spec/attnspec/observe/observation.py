@@ -10,7 +10,7 @@ from attnspec.observe.given_masks import asked, is_padded, offered
 from attnspec.observe.masking import observe_masking
 from attnspec.observe.scores import Scores
 from attnspec.observe.sites import Site
-from attnspec.observe.specimen import Pass, Recipe, Rehearsal, Specimen
+from attnspec.observe.specimen import Pass, Recipe, Specimen, UnrecordedCall
 from attnspec.observe.state import refuse_leftovers
 from attnspec.observe.wiring import Wiring
 from attnspec.paper.cases import VECTORS, Scenario, Sizes
@@ -65,7 +65,7 @@ class Observation:
         self.sizes_read: set[str] = set()  # by `recipe.build`
         watched = replace(recipe, build=lambda s: recipe.build(cast(Sizes, _WatchedSizes(s, self.sizes_read))))
         self.specimen = built(watched, sizes)
-        self.first_training = Rehearsal(self.specimen, recipe.call, training=True)  # before any evaluation
+        self.first_training = UnrecordedCall(self.specimen, recipe.call, training=True)  # before any evaluation
         self.open = self.specimen.record(recipe.call, "open", {})  # the pass in which the caller hides nothing
         if self.open.error:
             raise Stopped(self.open.error)
@@ -160,8 +160,8 @@ class Observation:
     # Training mode. It is recorded only if it computes something else than evaluation mode.
 
     @cached_property
-    def _masked_training(self) -> Rehearsal:
-        return Rehearsal(self.specimen, self.recipe.call, training=True, padding=self.padding, scenario="masked")
+    def _masked_training(self) -> UnrecordedCall:
+        return UnrecordedCall(self.specimen, self.recipe.call, training=True, padding=self.padding, scenario="masked")
 
     @cached_property
     def _training_pass(self) -> Pass:

@@ -84,7 +84,7 @@ def _marks(mask: Array, cells: Array) -> bool:
 
 
 def _stated_ids(modules: list[nn.Module]) -> list[int]:
-    """The padding ids that the modules keep. One that is typed into an embedding is no likelier than the mask's."""
+    """The padding ids that the modules keep. A literal `padding_idx` is left out, since it may be the mistake."""
     stated = [
         (module, int(value))
         for module in modules

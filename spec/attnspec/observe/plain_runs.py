@@ -18,7 +18,7 @@ from attnspec.trace.tape import tensors_in
 
 
 @dataclass(frozen=True)
-class Step:
+class PlainCall:
     """One call of the component."""
 
     sizes: Sizes
@@ -34,7 +34,7 @@ class Crash:
     views_before: list[Place]  # the calls of `view` that raise first, and so hide it
 
 
-def confirmed(recipe: Recipe, error: Exception, *steps: Step) -> Crash | None:
+def confirmed(recipe: Recipe, error: Exception, *steps: PlainCall) -> Crash | None:
     """None unless a new instance, taken through these steps, raises the same kind of error at the same expression.
 
     Plain torch may stop sooner, at a GPU that is not there or at a `view`. Then only such things are remedied.
@@ -50,7 +50,7 @@ def confirmed(recipe: Recipe, error: Exception, *steps: Step) -> Crash | None:
     return None
 
 
-def backward_failure(recipe: Recipe, step: Step) -> str | None:
+def backward_failure(recipe: Recipe, step: PlainCall) -> str | None:
     """The witness, if plain torch refuses the backward pass of this step."""
     for remedies, _, error in _errors(recipe, (step,)):
         if isinstance(error, _BackwardError):
@@ -62,7 +62,9 @@ class _BackwardError(Exception):
     """Holds the error of a backward pass."""
 
 
-def _errors(recipe: Recipe, steps: tuple[Step, ...]) -> Iterator[tuple[Portable | None, Step | None, Exception]]:
+def _errors(
+    recipe: Recipe, steps: tuple[PlainCall, ...]
+) -> Iterator[tuple[Portable | None, PlainCall | None, Exception]]:
     """Those of plain torch; then, if there were any, those that are left with the remedies."""
     plain = list(_run(recipe, steps, nullcontext(), stand_ins=False))
     yield from ((None, step, error) for step, error in plain)
@@ -73,8 +75,8 @@ def _errors(recipe: Recipe, steps: tuple[Step, ...]) -> Iterator[tuple[Portable 
 
 
 def _run(
-    recipe: Recipe, steps: tuple[Step, ...], mode: AbstractContextManager[object], stand_ins: bool
-) -> Iterator[tuple[Step | None, Exception]]:
+    recipe: Recipe, steps: tuple[PlainCall, ...], mode: AbstractContextManager[object], stand_ins: bool
+) -> Iterator[tuple[PlainCall | None, Exception]]:
     """Each error with its step, which is None for the constructor. That gets the sizes of the first step."""
 
     def conditions(sizes: Sizes) -> AbstractContextManager[None]:
@@ -105,7 +107,7 @@ def _go_backward(returned: object) -> None:
         raise _BackwardError(error) from error
 
 
-def _described(recipe: Recipe, step: Step | None, remedies: Portable | None) -> str:
+def _described(recipe: Recipe, step: PlainCall | None, remedies: Portable | None) -> str:
     how = "in plain torch"
     if remedies:
         how += ", but for the CPU, float32 and `reshape` where an earlier line needs them"

@@ -38,7 +38,7 @@ def observe_projections(site: Site, inputs: Inputs) -> tuple[Projection, Project
     uniform = _under_a_uniform_input(site)
     first_feature_spoiled = site.fed(lambda zeros: np.where(np.arange(zeros.shape[2]), zeros, np.nan))
     spoiled = site.read(first_feature_spoiled, *site.rows)
-    q, k, v = (_Way(site, i).projection(inputs, uniform[i], spoiled[i]) for i in range(3))
+    q, k, v = (_ProjectionPath(site, i).projection(inputs, uniform[i], spoiled[i]) for i in range(3))
     return q, k, v
 
 
@@ -51,7 +51,7 @@ def _under_a_uniform_input(site: Site) -> list[Array]:
     return [with_bias - bias for with_bias, bias in zip(vectors, biases, strict=True)]
 
 
-class _Way:
+class _ProjectionPath:
     """The steps from the linear maps to one operand: Q if `index` is 0, K if it is 1, V if it is 2."""
 
     def __init__(self, site: Site, index: int) -> None:

@@ -31,10 +31,14 @@ class Scores:
 
         # With every q·k at 0 the logits are the bias, and with every q·k at 1 they are the bias and the factor.
         (self.bias,) = site.read(self._products(0), self.logits)
-        at_one, self.level_weights = site.read(self._products(1), self.logits, site.weights)
+        at_one, self.weights_at_equal_scores = site.read(self._products(1), self.logits, site.weights)
         with np.errstate(invalid="ignore"):
             self.factor = np.nan_to_num(at_one - self.bias, nan=0, posinf=0, neginf=0)
-        if not self.softmaxes and close(self.level_weights.sum(-1), 1) and (self.level_weights >= 0).all():
+        if (
+            not self.softmaxes
+            and close(self.weights_at_equal_scores.sum(-1), 1)
+            and (self.weights_at_equal_scores >= 0).all()
+        ):
             raise Unreadable(f"the weights at {site.mixes[0].place.cited} come from no softmax that it knows")
 
     def _is_quotient(self, node: Node) -> bool:
@@ -92,7 +96,7 @@ class Scores:
         weights_are_positive = any(node.op != "log_softmax" for node in self.softmaxes)
         has_huge_score = (self.bias >= -HIDDEN).any(-1, keepdims=True)
         cleared: Array = (
-            (self.level_weights <= (1e-7 if self.looks_like_a_mask else 0))
+            (self.weights_at_equal_scores <= (1e-7 if self.looks_like_a_mask else 0))
             & ~self.marked
             & ~has_huge_score
             & weights_are_positive

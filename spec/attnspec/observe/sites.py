@@ -93,7 +93,7 @@ class Site:
     def __init__(self, graph: Graph, mixes: list[Mix], joining: list[Node], taken: set[Node]) -> None:
         """`joining` is what is made of the heads alone. `taken` are the maps that are an earlier attention's W^O."""
         self.graph = graph
-        self.recalls = False  # it has its stack's own input for a memory; set by `find_sites`
+        self.keys_are_stack_input = False  # a cross-attention that lacks the encoder's output; set by `find_sites`
         self.mixes = [mix.node for mix in mixes]
         self.products = list(dict.fromkeys(node for mix in mixes for node in mix.products))
         self.w_o = [node for node in joining if is_dense(node)]

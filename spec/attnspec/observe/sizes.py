@@ -7,9 +7,9 @@ from types import FunctionType
 import numpy as np
 
 from attnspec.observe.observation import Observation, Stopped, built
-from attnspec.observe.plain_runs import Step, confirmed
+from attnspec.observe.plain_runs import PlainCall, confirmed
 from attnspec.observe.scores import Scores
-from attnspec.observe.specimen import Pass, Rehearsal, Specimen
+from attnspec.observe.specimen import Pass, Specimen, UnrecordedCall
 from attnspec.paper.cases import Sizes
 from attnspec.parts.attention import Attention
 from attnspec.parts.model import Failure, Resizable
@@ -35,7 +35,7 @@ class Resized:
     def _error(self, sizes: Sizes) -> Exception | None:
         try:
             specimen = self._specimen(sizes)
-            error = Rehearsal(specimen, self.recipe.call, padding=self.usual.padding).error
+            error = UnrecordedCall(specimen, self.recipe.call, padding=self.usual.padding).error
             if not error and sizes.d_k != sizes.d_v:  # code that confuses the two may still run
                 _ = specimen.record(self.recipe.call, "open", self.usual.padding).sites
         except Stopped as stopped:
@@ -55,7 +55,7 @@ class Resized:
         if error is None or isinstance(error, Unreadable) or self.is_refused(sizes):
             return None
         earlier = [self.usual.sizes] if self._suits_usual_instance(sizes) else []  # that call may have left some state
-        steps = [Step(each, padding=self.usual.padding) for each in (*earlier, sizes)]
+        steps = [PlainCall(each, padding=self.usual.padding) for each in (*earlier, sizes)]
         if not (crash := confirmed(self.recipe, error, *steps)):
             return None
         in_adapter = crash.failure.place.component == getattr(self.recipe.call, "__name__", None)

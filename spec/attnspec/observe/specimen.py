@@ -100,7 +100,7 @@ class Modes:
                     module.training = training
 
 
-def _enliven(module: object) -> None:
+def _randomise_weights(module: object) -> None:
     """At a small initialisation a wrong scale barely shows, and at gain 1 one norm looks like any other."""
     held = [member for _, _, member in members(module) if isinstance(member, Tensor)]
     for tensor in (tensor for tensor in held if tensor.dtype in HALVES):
@@ -142,7 +142,7 @@ class Specimen:
         with self.conditions(), _at_most(most):
             with Lines().noting() as self.built_lines:
                 self.module = self.build()
-            _enliven(self.module)
+            _randomise_weights(self.module)
         self._is_lazy = any(isinstance(member, nn.UninitializedParameter) for *_, member in members(self.module))
 
     def build(self) -> Any:
@@ -179,10 +179,10 @@ class Specimen:
         seed: int = 0,
         training: bool = False,
     ) -> "Pass":
-        if self._is_lazy and not Rehearsal(self, call).error:  # its weights are made by its first call
+        if self._is_lazy and not UnrecordedCall(self, call).error:  # its weights are made by its first call
             self._is_lazy = False
             with self.conditions():
-                _enliven(self.module)
+                _randomise_weights(self.module)
         self.train(training)
         return Pass(self, call, case(self.sizes, scenario, padding), seed)
 
@@ -197,7 +197,7 @@ def as_tensors(inputs: dict[str, Array], names: list[str]) -> dict[str, Tensor]:
     return {name: torch.tensor(inputs[name], requires_grad=name in VECTORS).clone() for name in names}
 
 
-class Rehearsal:
+class UnrecordedCall:
     """One call that is not recorded."""
 
     def __init__(
@@ -221,13 +221,13 @@ class Rehearsal:
                 self.error = as_seen(error)
 
 
-class Tour:
+class CoverageRun:
     """A specimen's call in both modes, with its masks at work, and the lines that this and its building ran."""
 
     def __init__(self, specimen: Specimen, call: Callable[..., Any]) -> None:
         with Lines().noting() as self.lines:
-            self.evaluation = Rehearsal(specimen, call, scenario="masked")
-            self.training = Rehearsal(specimen, call, training=True, scenario="masked")
+            self.evaluation = UnrecordedCall(specimen, call, scenario="masked")
+            self.training = UnrecordedCall(specimen, call, training=True, scenario="masked")
         self.lines.add(specimen.built_lines)
 
 

@@ -7,7 +7,7 @@ from attnspec.observe.layers import called_at, fate, norm_between, observe_layer
 from attnspec.observe.members import made_twice, members
 from attnspec.observe.replacing import replaceable, replaceable_input
 from attnspec.observe.stale import lost_at, stale_value
-from attnspec.observe.steps import LayerSteps, StackSteps, Step
+from attnspec.observe.steps import LayerSteps, StackSteps, TracedSublayer
 from attnspec.observe.wiring import Wiring, scope_of
 from attnspec.parts.layers import LayerOutput, Memory, Stack, Sublayer
 from attnspec.result import Witness
@@ -75,7 +75,7 @@ def _last_output(wiring: Wiring, layer: LayerSteps, call: Place) -> LayerOutput:
     return LayerOutput(call, "dropped", passed_on, lost_at(run, result, stale, scope_of(layer)))
 
 
-def _why_shared(wiring: Wiring, first: Step, second: Step) -> str | None:
+def _why_shared(wiring: Wiring, first: TracedSublayer, second: TracedSublayer) -> str | None:
     """One module that one line calls again and again is shared on purpose. A list of several names for it is a slip."""
     nowhere = Place("")
     if (listed_at := made_twice(second.block.call, nowhere)) != nowhere:

@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from attnspec.observe.members import members
-from attnspec.observe.specimen import Pass, Rehearsal
+from attnspec.observe.specimen import Pass, UnrecordedCall
 from attnspec.paper.tolerance import close
 from attnspec.subject import Place
 from attnspec.trace.errors import Unreadable
@@ -87,7 +87,7 @@ def input_writes(run: Pass) -> dict[str, Place]:
     return {name: [*writes_to(run.tensors[name], run), run.output][0].place for name in changed}
 
 
-def gives_same_output(run: Pass, again: Rehearsal) -> bool:
+def gives_same_output(run: Pass, again: UnrecordedCall) -> bool:
     if again.error or len(again.results) != len(run.results):
         return False
     if run.output not in run.results:  # it returns only a loss, say
@@ -96,7 +96,7 @@ def gives_same_output(run: Pass, again: Rehearsal) -> bool:
     return close(second, first, 1e-3, scale=1 + np.abs(first), equal_nan=True)
 
 
-def output_difference(run: Pass, again: Rehearsal) -> float:
+def output_difference(run: Pass, again: UnrecordedCall) -> float:
     """Relative to the first output's size. NaN if the later call fails, or gives another shape."""
     if again.error or len(again.results) != len(run.results) or run.output not in run.results:
         return np.nan

@@ -12,7 +12,7 @@ _RESIDUAL_SUMS = SUMS | {"lerp", "addcmul"}
 
 
 @dataclass(eq=False)
-class Step:
+class TracedSublayer:
     """A sub-layer's block, with the norms and the residual sum that belong to it."""
 
     block: Block
@@ -23,8 +23,8 @@ class Step:
     sum: Node | None = None
     skip: Node | None = None  # the sum's other term
     second_sum: Node | None = None  # one that adds the skip once more
-    beside: list["Step"] = field(default_factory=list)  # the sub-layers that read its input and share its sum
-    adapter: "Step | None" = None  # a network with a residual of its own, between its block and its sum
+    beside: list["TracedSublayer"] = field(default_factory=list)  # the sub-layers that read its input and share its sum
+    adapter: "TracedSublayer | None" = None  # a network with a residual of its own, between its block and its sum
 
     @property
     def output(self) -> Node:
@@ -47,7 +47,7 @@ class Step:
         return self.block.kind == "attention"
 
 
-LayerSteps = list[Step]
+LayerSteps = list[TracedSublayer]
 StackSteps = list[LayerSteps]
 
 
@@ -57,7 +57,7 @@ class Sums:
     norms: list[Block]
     taken: set[Node]  # all that is inside a block
 
-    def find_sum(self, step: Step, steps: list[Step]) -> None:
+    def find_sum(self, step: TracedSublayer, steps: list[TracedSublayer]) -> None:
         """The first sum that the block's output reaches without passing another block or linear map."""
         out = step.output
         onward = [node for node in self.graph.live if node.follows(out) and node not in self.taken]
@@ -71,7 +71,7 @@ class Sums:
             step.norm_on_branch = next((n for n in self.norms if n.start.follows(out) and total.follows(n.end)), None)
             step.second_sum = self._second_sum(total, step.skip)
 
-    def without_adapters(self, steps: list[Step]) -> list[Step]:
+    def without_adapters(self, steps: list[TracedSublayer]) -> list[TracedSublayer]:
         """Make each adapter a part of the sub-layer whose output it changes."""
         networks = [step for step in steps if not step.is_attention]
         for step in steps:
@@ -85,12 +85,12 @@ class Sums:
                 step.adapter = step.sum = step.skip = step.second_sum = step.norm_on_branch = None
         return [step for step in steps if all(step is not other.adapter for other in steps)]
 
-    def _adapts(self, network: Step, step: Step) -> bool:
+    def _adapts(self, network: TracedSublayer, step: TracedSublayer) -> bool:
         """Whether a network reads a block's output, and adds its own to that."""
         out = step.block.end
         return network.skip is not None and network.block.start.follows(out) and self.graph.equal(network.skip, out)
 
-    def attentions_first(self, steps: list[Step]) -> list[Step]:
+    def attentions_first(self, steps: list[TracedSublayer]) -> list[TracedSublayer]:
         """A layer begins with its attention, even if a network beside it happens to run first."""
         ordered = list(steps)
         for at, (first, second) in enumerate(pairwise(steps)):
@@ -114,21 +114,21 @@ class Sums:
                     step.sum, step.skip, step.second_sum = total, skip, None
                 return
 
-    def _skip_into(self, total: Node, group: list[Step], x: Node) -> Node | None:
+    def _skip_into(self, total: Node, group: list[TracedSublayer], x: Node) -> Node | None:
         """The term of their sum that is none of these sub-layers' outputs."""
         terms = upstream([total], lambda node: not is_linear_step(node) or self.graph.equal(node, x))
         return next((term for term in terms if not any(term.follows(step.block.key) for step in group)), None)
 
-    def _read_one_input(self, first: Step, second: Step) -> bool:
+    def _read_one_input(self, first: TracedSublayer, second: TracedSublayer) -> bool:
         is_chained = second.block.start.follows(first.block.end)
         return not is_chained and self.graph.equal(self._input_before_norm(first), self._input_before_norm(second))
 
-    def _input_before_norm(self, step: Step) -> Node:
+    def _input_before_norm(self, step: TracedSublayer) -> Node:
         start = step.block.start
         norm = next((n for n in reversed(self.norms) if start.follows(n.end) and self.graph.equal(n.end, start)), None)
         return norm.start if norm else start
 
-    def _shared_sum(self, group: list[Step]) -> Node | None:
+    def _shared_sum(self, group: list[TracedSublayer]) -> Node | None:
         """The last of the sums that bring these sub-layers' outputs together, with no further use of the result."""
         reached = {step.norm_on_branch.end if step.norm_on_branch else step.output for step in group}
         for node in self.graph.live:

@@ -5,7 +5,7 @@ from traceback import extract_tb
 
 from attnspec.observe.miscalls import MissingReturn, miscall_behind
 from attnspec.observe.observation import Stopped
-from attnspec.observe.plain_runs import Step, confirmed
+from attnspec.observe.plain_runs import PlainCall, confirmed
 from attnspec.observe.specimen import Recipe
 from attnspec.parts.model import Failure, Run
 from attnspec.result import Component
@@ -31,7 +31,7 @@ def stopped_subject(recipe: Recipe, assumed: str | None, stop: Exception) -> Sub
     place = raised_at(error, recipe.name)
     if not (isinstance(stop, Stopped) and recipe.certain and place.file) or is_obstacle(error):
         return unchecked_part(recipe, assumed, stop)
-    if crash := confirmed(recipe, error, Step(recipe.sizes, training=True), Step(recipe.sizes)):
+    if crash := confirmed(recipe, error, PlainCall(recipe.sizes, training=True), PlainCall(recipe.sizes)):
         views = dict.fromkeys(crash.views_before, False)
         return with_run(Run(place, crash=crash.failure, miscall=miscall_behind(error), views=views))
     ours = f"It cannot be watched. Only under attnspec, and not in plain torch, does it raise {reason(stop)}"

@@ -5,7 +5,7 @@ from attnspec.observe.feed_forwards import find_feed_forwards, find_mixtures
 from attnspec.observe.norms import find_norms
 from attnspec.observe.sites import Site
 from attnspec.observe.specimen import Pass
-from attnspec.observe.steps import LayerSteps, StackSteps, Step, Sums
+from attnspec.observe.steps import LayerSteps, StackSteps, Sums, TracedSublayer
 from attnspec.trace.frames import Call, common
 from attnspec.trace.graph import is_dense, on_source_side
 from attnspec.trace.tape import Node
@@ -20,14 +20,14 @@ class Wiring:
 
     def __init__(self, run: Pass, root: object) -> None:
         self.run, self.root, self.graph = run, root, run.graph
-        attentions = [Step(attention_block(site), _memory(site)) for site in run.sites]
+        attentions = [TracedSublayer(attention_block(site), _memory(site)) for site in run.sites]
         self.taken = {node for step in attentions for node in step.block.inside}
         self.norms = [norm for norm in find_norms(self.graph, self.taken) if not self._is_on_hidden_units(norm)]
         self.taken |= {node for norm in self.norms for node in norm.inside}
         networks = [*find_feed_forwards(self.graph, self.taken), *find_mixtures(self.graph)]
         self.taken |= {node for network in networks for node in network.inside}
 
-        steps = sorted([*attentions, *map(Step, networks)], key=lambda step: step.block.key.number)
+        steps = sorted([*attentions, *map(TracedSublayer, networks)], key=lambda step: step.block.key.number)
         sums = Sums(self.graph, self.norms, self.taken)
         for step in steps:
             sums.find_sum(step, steps)
@@ -60,7 +60,7 @@ class Wiring:
     def _reads_the_input(self, network: Block) -> bool:
         return network.start.op == "input" or any(network.start is norm.end for norm in self.norms)
 
-    def _has_sum_or_norm(self, step: Step) -> bool:
+    def _has_sum_or_norm(self, step: TracedSublayer) -> bool:
         """A lone attention with neither after it is no sub-layer."""
         return step.sum is not None or any(norm.start.follows(self.run.sites[0].out) for norm in self.norms)
 
@@ -68,7 +68,7 @@ class Wiring:
         """Leave out the sub-layers whose result is dropped. If that is all of them, the stack is at fault."""
         return [step for step in layer if self.run.output.follows(step.block.end)] or layer
 
-    def _assign_norms(self, layer: LayerSteps, stack: list[Step]) -> None:
+    def _assign_norms(self, layer: LayerSteps, stack: list[TracedSublayer]) -> None:
         """Give each sub-layer its norm. One that stands between two sub-layers could belong to either."""
         equal, scope = self.graph.equal, scope_of(layer)
         free = [norm for norm in self.norms if len(layer) == 1 or scope in norm.call.chain()]
@@ -84,7 +84,9 @@ class Wiring:
                 for other in step.beside:
                     other.norm_before, other.norm_after = None, after
 
-    def _is_post_norm(self, norm: Block, step: Step, following: Step | None, layer_ends_in_norm: bool) -> bool:
+    def _is_post_norm(
+        self, norm: Block, step: TracedSublayer, following: TracedSublayer | None, layer_ends_in_norm: bool
+    ) -> bool:
         """Whether the norm after a sub-layer is its own, and not the pre-norm of the following one."""
         equal = self.graph.equal
         if step.norm_before and step.skip and not equal(step.skip, step.block.start):
@@ -103,7 +105,7 @@ def scope_of(layer: LayerSteps) -> Call:
     return common(*(step.block.call for step in layer), *(step.sum.call for step in layer if step.sum))
 
 
-def _next_norm(step: Step, stack: list[Step], norms: list[Block]) -> Block | None:
+def _next_norm(step: TracedSublayer, stack: list[TracedSublayer], norms: list[Block]) -> Block | None:
     """The first norm that follows this sub-layer and no later one."""
     later = [other.block.end for other in stack[stack.index(step) + 1 :]]
     return next((n for n in norms if n.start.follows(step.result) and not any(map(n.start.follows, later))), None)
@@ -114,7 +116,7 @@ def _memory(site: Site) -> Node | None:
     return None if all(map(on_source_side, sources)) else next(filter(on_source_side, sources), None)
 
 
-def _sublayers(steps: list[Step], source_side: bool) -> list[Step]:
+def _sublayers(steps: list[TracedSublayer], source_side: bool) -> list[TracedSublayer]:
     """One side's steps, without the networks that are heads or lie before the stack."""
     side = [step for step in steps if on_source_side(step.block.start) is source_side]
     return [
@@ -124,7 +126,7 @@ def _sublayers(steps: list[Step], source_side: bool) -> list[Step]:
     ]
 
 
-def _layers(steps: list[Step]) -> list[LayerSteps]:
+def _layers(steps: list[TracedSublayer]) -> list[LayerSteps]:
     """A new layer begins with the attention after a feed-forward network, or where the same lines run again."""
     layers: list[LayerSteps] = []
     for step in steps:
@@ -135,7 +137,7 @@ def _layers(steps: list[Step]) -> list[LayerSteps]:
     return layers
 
 
-def _repeats(step: Step, earlier: Step) -> bool:
+def _repeats(step: TracedSublayer, earlier: TracedSublayer) -> bool:
     """Whether the same lines of the user's run both, in the same role."""
     lines, earlier_lines = (
         [key.place, *(call.site for call in key.call.chain())] for key in (step.block.key, earlier.block.key)

@@ -15,7 +15,7 @@ NO_WEIGHT = 1e-20
 
 
 @dataclass
-class Loss:
+class MaskLostAt:
     """Where a mask that has no effect is last seen."""
 
     place: Place
@@ -30,7 +30,7 @@ class MaskPlaces:
     made_for_it_alone: Place | None  # where a cross-attention's caller makes a mask that no other attention uses
     built: Callable[[], Place]
     fill_set: Callable[[], Place]  # where the number that stands for −∞ is written
-    lost: Callable[[MaskKind], Loss]
+    lost: Callable[[MaskKind], MaskLostAt]
 
 
 @dataclass

@@ -25,7 +25,7 @@ def weighed(diagnoses: list[Diagnosis], clause: Clause, measured: str) -> Iterat
 
 
 def _why_meant(diagnosis: Diagnosis) -> str | None:
-    if not diagnosis.cause.published or diagnosis.sign.is_defect:
+    if not diagnosis.cause.published or diagnosis.sign.is_never_meant:
         return None
     if {"site-packages", "dist-packages"} & set(Path(diagnosis.sign.place.file or "").parts):
         return "it is in an installed library"

@@ -81,6 +81,6 @@ def _message(diagnosis: Diagnosis) -> str:
 
 def _published(diagnosis: Diagnosis) -> str:
     cause = diagnosis.cause
-    if not cause.published or diagnosis.level != "fault" or diagnosis.sign.is_defect:
+    if not cause.published or diagnosis.level != "fault" or diagnosis.sign.is_never_meant:
         return ""
     return f" If you mean it, as in {cause.published}, add `{waivers.comment_for(cause.name)}` to this line."

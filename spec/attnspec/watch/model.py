@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from attnspec.adapter import copied
 from attnspec.observe.assembly import observe
 from attnspec.observe.observation import Stopped, built
-from attnspec.observe.specimen import MOST_PARAMETERS, Pass, Recipe, Rehearsal
+from attnspec.observe.specimen import MOST_PARAMETERS, Pass, Recipe, UnrecordedCall
 from attnspec.paper.cases import Sizes
 from attnspec.result import Options
 from attnspec.subject import Subject
@@ -87,7 +87,7 @@ def _recipe(trained: Trained, call: ModelCall) -> tuple[Recipe, bool]:
             raise Unreadable(f"it cannot be copied ({stopped})") from stopped
         for chosen in islice(product(*forms.values()), _MOST_CALLS):
             function = _function(dict(zip(forms, chosen, strict=True)), has_source=trained.source is not None)
-            if (error := Rehearsal(specimen, function).error) is None:
+            if (error := UnrecordedCall(specimen, function).error) is None:
                 _require_own_weights(specimen.record(function, "open", {}), held)
                 return replace(recipe, call=function, causal=trained.predicts_next and _is_causal(trained)), is_sliced
     raise Unreadable(f"on a few tokens it raises {describe(error or Exception())}")

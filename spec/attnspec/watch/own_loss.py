@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from attnspec.adapter import TorchComponent
 from attnspec.observe.observation import Stopped, built
-from attnspec.observe.specimen import Recipe, Rehearsal, Specimen
+from attnspec.observe.specimen import Recipe, Specimen, UnrecordedCall
 from attnspec.subject import Offer, Subject
 from attnspec.trace.errors import Unreadable
 from attnspec.trace.lines import Lines
@@ -66,7 +66,7 @@ def _calls_with_labels(specimen: Specimen) -> Iterator[dict[str, Any]]:
         calls.append(ModelCall(module, args, kwargs, specimen.building.stack.root.site, is_training=True))
 
     with module.register_forward_pre_hook(note, with_kwargs=True):
-        Rehearsal(specimen, specimen.recipe.call, training=True)
+        UnrecordedCall(specimen, specimen.recipe.call, training=True)
     given = calls[0].by_name() if calls else {}
     tokens = [value for value in given.values() if isinstance(value, Tensor) and not value.is_floating_point()]
     for name, parameter in inspect.signature(module.forward).parameters.items():

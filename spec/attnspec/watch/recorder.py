@@ -19,7 +19,7 @@ from attnspec.watch.places import here, model_call, where_none_is_passed
 from attnspec.watch.values import FUSED_ATTENTION, Value, next_number
 
 _BEGINNINGS = TRIANGLES | EQUALITIES | ORDERINGS | {"arange"}  # masks and positions are followed from these on
-_DEEPEST = 30  # steps for which the making of a constant is remembered
+_DEEPEST = 30  # steps for which the making of a constant is cached_per_part
 _LARGE = 2_000_000  # a constant with more numbers is not copied
 
 

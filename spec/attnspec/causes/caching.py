@@ -9,7 +9,7 @@ P = TypeVar("P")
 T = TypeVar("T")
 
 
-def remembered(question: Callable[[P], T]) -> Callable[[P], T]:
+def cached_per_part(question: Callable[[P], T]) -> Callable[[P], T]:
     """An answer is forgotten with its part, so it must not refer to the part."""
     answers: WeakKeyDictionary[P, T] = WeakKeyDictionary()
 
