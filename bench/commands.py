@@ -12,6 +12,7 @@ import shutil
 import subprocess
 import sys
 import time
+import tomllib
 from contextlib import chdir, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -46,6 +47,7 @@ def rows():
         Row("check, one attention class", "attnspec check attention.py", 1.15, quick=True),
         Row("check, one faulty attention class", "attnspec check faulty.py", 1.15, status=1),
         Row("check, an encoder-decoder", "attnspec check model.py", 1.6, quick=True),
+        Row("check, the same with three faults", "attnspec check three_faults.py", 1.5, status=1),
         Row("check, the same in a 5000-line script", "attnspec check script.py"),
         Row("check, the same as an HTML page", "attnspec check model.py --format html"),
         Row("check, a notebook with one class", "attnspec check small.ipynb"),
@@ -103,6 +105,14 @@ def gpt2(updates):
     return text
 
 
+def with_three_faults(model):
+    plants = tomllib.loads((PROGRAMS / "models" / "tutorial.toml").read_text("utf-8"))
+    for cause in ("scale-d-model", "pe-exponent", "causal-missing"):
+        for old, new in plants[cause]["edits"]:
+            model = model.replace(old, new)
+    return model
+
+
 def write_inputs():
     attention, model = program("attention/separate"), program("models/tutorial")
     chores = [
@@ -112,6 +122,7 @@ def write_inputs():
         "attention.py": attention,
         "faulty.py": attention.replace("sqrt(self.d_k)", "sqrt(self.d_model)"),
         "model.py": model,
+        "three_faults.py": with_three_faults(model),
         "script.py": model + "".join(chores),
         "small.ipynb": notebook(attention.split("\n\n\n")),
         "large.ipynb": notebook(model.split("\n\n\n") + chores),
