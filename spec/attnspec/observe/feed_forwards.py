@@ -15,7 +15,7 @@ from attnspec.subject import Place
 from attnspec.trace.frames import common
 from attnspec.trace.graph import Gather, Graph, array, dominator, is_choice, is_dense, settled, upstream
 from attnspec.trace.tape import Node
-from attnspec.trace.vocabulary import ACTIVATIONS, MOVES
+from attnspec.trace.vocabulary import ACTIVATIONS, MOVES, PRODUCTS
 
 
 def find_mixtures(graph: Graph) -> Iterator[Block]:
@@ -54,7 +54,14 @@ def _networks(graph: Graph, taken: set[Node]) -> Iterator[Block]:
                 steps = graph.between([start], [node])
                 starts = {step: its_start for step, its_start in starts.items() if step not in steps}
                 finished.update(graph.between([node], [last]))
-                yield Block(graph, "feed-forward", start, end, node, common(*(s.call for s in steps if is_dense(s))))
+                if not _attends_to_constants(steps):
+                    call = common(*(step.call for step in steps if is_dense(step)))
+                    yield Block(graph, "feed-forward", start, end, node, call)
+
+
+def _attends_to_constants(steps: list[Node]) -> bool:
+    """Constant keys and values look like two more linear maps, with a softmax between them."""
+    return any(step.op == "softmax" for step in steps) and sum(step.op in PRODUCTS for step in steps) > 2
 
 
 def _end(graph: Graph, start: Node, last: Node, taken: set[Node]) -> Node | None:
