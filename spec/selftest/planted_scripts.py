@@ -212,6 +212,9 @@ CORRECT = {
         "as it is": {},
         "classification": {MASKED: "F.cross_entropy(model(ids).mean(1), ids[:, 0] % 3)"},
         "first token classifies": {MASKED: "F.nll_loss(model(ids)[:, 0].log_softmax(-1), ids[:, 1] % 3)"},
+        "frozen but for the head": {
+            "model = Encoder()": "model = Encoder().requires_grad_(False)\nmodel.head.requires_grad_()"
+        },
         "copying": {MASKED: "F.cross_entropy(model(ids).mT, ids)"},
         "regression": {MASKED: "F.mse_loss(model(ids).mean(1), torch.randn(8, VOCAB))"},
         "step first": {

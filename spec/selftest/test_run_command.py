@@ -34,7 +34,8 @@ def test_a_notebook_is_cited_by_cell_and_takes_waivers(tmp_path):
     source = source_of(
         "by_hand", UNCLEARED | {".backward()": ".backward()  # attnspec: allow gradients-not-cleared: ok"}
     )
-    cells = [{"cell_type": "code", "source": text} for text in ["!pip install torch", *source.split("\n\n\n")]]
+    texts = ["!pip install torch", *source.split("\n\n\n"), "display(1)"]
+    cells = [{"cell_type": "code", "source": text} for text in texts]
     (tmp_path / "train.ipynb").write_text(json.dumps({"nbformat": 4, "cells": cells}), "utf-8")
     done = command(tmp_path, "run", "--format", "json", "train.ipynb")
     (found,) = (each for each in results(done)["train.ipynb"]["findings"] if each["level"] == "fault")

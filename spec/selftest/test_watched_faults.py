@@ -14,6 +14,7 @@ CLAUSES = {
 # The model's own clauses take longer, and are run only where the case is about them too.
 IN_THE_MODEL = {"scale", "scale, in a call that is guessed", "heads not merged", "weak fill", "float mask"}
 IN_THE_MODEL |= {"as it is", "additive mask", "a closure over a layer", "softmax written out", "classification"}
+IN_THE_MODEL |= {"frozen but for the head"}
 BREAKS = {
     ("translation", "wrong shape"): "script.runs",
     ("by_hand", "other polarity"): "batch.finite",
@@ -75,6 +76,20 @@ def test_every_clause_has_a_fault_that_breaks_it():
 def test_the_references_own_loop_is_held_to_every_clause():
     result = check_target(str(SCRIPTS.parents[1] / "attnspec/adapters/reference/loop.py"), Options(strict=True))
     assert result.clauses == dict.fromkeys(CLAUSES, "passed") and result.verdict == "pass", verdict(result)
+
+
+def test_frozen_sinusoids_are_still_held_to_the_paper():
+    edits = {
+        "torch.randn(12, WIDTH)": "torch.outer(torch.arange(12.0), torch.arange(WIDTH)).cos()",
+        **CORRECT["encoder"]["frozen but for the head"],
+    }
+    assert watched(source_of("encoder", edits), ("positions",)).clauses["positions.sinusoids"] == "broken"
+
+
+def test_a_forward_need_not_call_its_module_self():
+    source = source_of("encoder", {}).replace("self", "net") + "model = None\n"
+    result = watched(source, ("attention.scale",))
+    assert result.clauses.get("attention.scale") == "passed", verdict(result)
 
 
 def test_a_batch_with_no_padding_mask_is_a_hazard():

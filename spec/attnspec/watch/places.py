@@ -88,14 +88,23 @@ def model_call() -> ModelCall | None:
     """The outermost `forward` that is running."""
     forwards = [frame for frame in frames() if frame.f_code.co_name == "forward"]
     for frame in reversed(forwards):
-        arguments = _arguments(frame)
-        if isinstance(module := arguments.pop("self", None), nn.Module):
+        if (module := _module_of(frame)) is not None:
             caller = _call_of(module, frame)
             if caller is None:  # as `model.forward(x)`
+                arguments = dict(list(_arguments(frame).items())[1:])
                 return ModelCall(module, (), arguments, _site(frame), module.training)
             given = caller.f_locals
             return ModelCall(module, tuple(given["args"]), dict(given["kwargs"]), _site(frame), module.training)
     return None
+
+
+def _module_of(frame: FrameType) -> nn.Module | None:
+    """The module whose method is running, whatever that calls its first argument."""
+    first = next(iter(_arguments(frame).values()), None)
+    if not isinstance(first, nn.Module):
+        return None
+    is_method = "self" in _arguments(frame) or hasattr(type(first), frame.f_code.co_name)
+    return first if is_method else None
 
 
 def _call_of(module: nn.Module, forward: FrameType) -> FrameType | None:
@@ -107,7 +116,7 @@ def _call_of(module: nn.Module, forward: FrameType) -> FrameType | None:
 def _site(forward: FrameType) -> Place:
     """The line that called it, or that called a method such as `decode` which did."""
     for frame in frames(forward.f_back):
-        is_method = isinstance(_arguments(frame).get("self"), nn.Module)
+        is_method = _module_of(frame) is not None
         if is_own(frame.f_code.co_filename) and (not is_method or _drives_the_model(frame)):
             return place_of(frame)
     return here(forward.f_back)

@@ -44,6 +44,8 @@ def execute(command: Command, notes: list[str]) -> None:
         place.parent.mkdir(parents=True, exist_ok=True)
         place.write_text(written.text, "utf-8")
     sys.modules["__main__"].__file__ = str(path)
+    if path.suffix == ".ipynb":  # where it needs no import
+        vars(sys.modules["__main__"])["display"] = lambda *shown, **_: print(*shown)
     exec(_compiled(source), vars(sys.modules["__main__"]))
 
 
