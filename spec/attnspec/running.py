@@ -18,6 +18,7 @@ from attnspec.trace.errors import Unreadable
 from attnspec.verify.judge import Judgement, judge_all
 from attnspec.verify.readings import best_readings
 from attnspec.watch.batches import Trained
+from attnspec.watch.census import Census
 from attnspec.watch.endings import UPDATES, Loops
 from attnspec.watch.model import holder_of, observe_model, thawed
 from attnspec.watch.scripts import as_main, excuse, execute, raised_at, told
@@ -112,8 +113,8 @@ def result_of(target: str, watcher: Watcher, options: Options, own: Subject) -> 
         has_wrong_mask = any(d.cause.name in _WRONG_MASKS for j in verdict.judgements.values() for d in j.diagnoses)
         wants_model = any(c.kind in TORCH_KINDS and c.selected(options.select) for c in catalogue().values())
         for trained in _one_for_each_model(watcher) if wants_model else ():
-            with thawed(trained):
-                for model, judgements in _judged_model(trained, options):
+            with thawed(trained, watcher.census):
+                for model, judgements in _judged_model(trained, watcher.census, options):
                     verdict.add(model, _beside_the_run(judgements, has_wrong_mask))
     result = verdict.result()
     _say_what_was_not_seen(result, seen, watcher)
@@ -126,12 +127,12 @@ def _one_for_each_model(watcher: Watcher) -> list[Trained]:
     return [each for each in by_class.values() if not (each.batch.sight and each.batch.sight.is_along_the_batch)]
 
 
-def _judged_model(trained: Trained, options: Options) -> Iterator[tuple[Subject, list[Judgement]]]:
+def _judged_model(trained: Trained, census: Census, options: Options) -> Iterator[tuple[Subject, list[Judgement]]]:
     """With training's own call; or, if that cannot be repeated, bound as `attnspec.check` binds an instance."""
     try:
         model = observe_model(trained)
     except Unreadable as error:
-        holder = holder_of(trained)
+        holder = holder_of(trained, census)
         home = sys.modules.get(type(holder).__module__)
         if holder is not None and home is not None:
             inventory = Inventory([Program([home], [home])], instance=holder)

@@ -14,7 +14,7 @@ import attnspec
 from attnspec.cli import main
 from commands import attnspec as command
 from commands import causes, results
-from planted_scripts import FAULTS, source_of, watched
+from planted_scripts import CORRECT, FAULTS, source_of, watched
 
 UNCLEARED = FAULTS["by_hand"]["never cleared"][2]
 
@@ -129,6 +129,23 @@ def test_the_monitor_changes_nothing_and_soon_costs_nothing(script, tmp_path):
     assert report.verdict == "pass" and {"labels.shift", "update.cleared", "attention.scale"} <= report.clauses.keys()
     assert all(torch.equal(*pair) for pair in zip(alone, monitored, strict=True))
     assert torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.parametrize(
+    ("script", "edits", "faults"),
+    [
+        ("translation", {"100_000": "1", "        schedule.step()\n": ""}, ["schedule-not-stepped"]),
+        ("encoder", {"range(10)": "range(1)", **CORRECT["encoder"]["frozen but for the head"]}, []),
+    ],
+)
+def test_the_monitor_finds_the_objects_that_a_run_finds(script, edits, faults, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with attnspec.monitor(select=["update", "positions"]) as report:
+        scope = {}
+        (tmp_path / "train.py").write_text(source := source_of(script, edits), "utf-8")
+        exec(compile(source, str(tmp_path / "train.py"), "exec"), scope)
+    assert [each.cause for each in report.findings if each.level == "fault"] == faults
+    assert {"update.schedule", "positions.sinusoids"} <= report.clauses.keys()
 
 
 def test_the_monitor_checks_decoding_and_lets_an_error_through(tmp_path):

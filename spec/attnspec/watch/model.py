@@ -21,11 +21,11 @@ from attnspec.subject import Subject
 from attnspec.trace.errors import Unreadable, describe
 from attnspec.trace.writes import memory_of
 from attnspec.watch.batches import Trained
+from attnspec.watch.census import Census
 from attnspec.watch.masks import has_two_values
 from attnspec.watch.places import ModelCall
 from attnspec.watch.replay import grid_of
 from attnspec.watch.sight import Sequence
-from attnspec.watch.updates import living
 from attnspec.watch.values import ancestors, table_of
 
 _LARGE = 10_000_000  # parameters. Of a model with more, only the first two layers of each stack are copied.
@@ -52,12 +52,12 @@ def observe_model(trained: Trained) -> Subject:
     return subject
 
 
-def holder_of(trained: Trained) -> nn.Module | None:
+def holder_of(trained: Trained, census: Census) -> nn.Module | None:
     """The smallest module that has all the weights of the pass, if it is small enough to be copied whole."""
     used = {id(value.held) for value in ancestors([trained.hidden]) if value.op == "weight"}
     holders = [
         module
-        for module in living(nn.Module)
+        for module in census.of(nn.Module)
         if "_parameters" in vars(module) and used <= set(map(id, module.parameters()))
     ]
     holder = min(holders, key=lambda module: len(list(module.modules())), default=None)
@@ -65,9 +65,9 @@ def holder_of(trained: Trained) -> nn.Module | None:
 
 
 @contextmanager
-def thawed(trained: Trained) -> Iterator[None]:
+def thawed(trained: Trained, census: Census) -> Iterator[None]:
     """Positions that are frozen along with the tokens' table were learned before, and are read as learned."""
-    tables = _frozen_tables(trained)
+    tables = _frozen_tables(trained, census)
     try:
         for table in tables:
             table.requires_grad_(True)
@@ -77,7 +77,7 @@ def thawed(trained: Trained) -> Iterator[None]:
             table.requires_grad_(False)
 
 
-def _frozen_tables(trained: Trained) -> list[Tensor]:
+def _frozen_tables(trained: Trained, census: Census) -> list[Tensor]:
     """Those that are looked up or added. Sinusoids, right or wrong, are told by their peak of 1 and left out."""
     if trained.target is None:
         return []
@@ -88,7 +88,7 @@ def _frozen_tables(trained: Trained) -> list[Tensor]:
     used = {memory_of(parent.tensor) for step in steps for parent in step.parents if parent.held is not None}
     tables = [
         weight
-        for weight in living(nn.Parameter)
+        for weight in census.of(nn.Parameter)
         if type(weight) is nn.Parameter and weight.shape[-1:] == words.shape[-1:] and weight.dim() > 1
     ]
     frozen = [table for table in tables if not table.requires_grad and table.is_floating_point()]

@@ -1,7 +1,6 @@
 """Follow gradients from each backward pass to the update that uses them."""
 
 import ast
-import gc
 import sys
 import warnings
 from collections.abc import Iterable
@@ -20,6 +19,7 @@ from attnspec.parts.watched import Rate, Updates
 from attnspec.subject import Place
 from attnspec.trace.frames import is_users
 from attnspec.trace.syntax import parsed
+from attnspec.watch.census import Census
 from attnspec.watch.places import frames, here, is_own
 from attnspec.watch.values import Value, dropout_of
 
@@ -40,10 +40,6 @@ def _sample(weight: Tensor) -> Tensor:
 
 def _weights_of(optimizer: Optimizer) -> list[Tensor]:
     return [weight for group in optimizer.param_groups for weight in group.get("params", ())]
-
-
-def living(kind: type) -> list[Any]:
-    return [each for each in gc.get_objects() if issubclass(type(each), kind)]
 
 
 @dataclass
@@ -133,10 +129,10 @@ class Updating:
         for optimizer in filter(None, self._histories):
             getattr(optimizer, "state", {}).clear()
 
-    def observe(self) -> list[Updates]:
+    def observe(self, census: Census) -> list[Updates]:
         if not self._histories:
             return []
-        left_out, schedulers = self._left_out(), living(LRScheduler)
+        left_out, schedulers = self._left_out(census), census.of(LRScheduler)
         found = []
         for optimizer, history in self._histories.items():
             built_at = self._built_at.get(optimizer, history.place)
@@ -148,14 +144,14 @@ class Updating:
             left_out = []
         return found
 
-    def _left_out(self) -> list[str]:
+    def _left_out(self, census: Census) -> list[str]:
         """Only a model's own weights count: an input may be given a gradient too."""
         optimizers = [optimizer for optimizer in self._histories if optimizer]
         held = {id(weight) for optimizer in optimizers for weight in _weights_of(optimizer)}
         idle = {key for key, (weight, was) in self._trained.items() if key not in held and _is_still(weight, was)}
         if not optimizers or not idle:
             return []
-        idle -= {id(weight) for optimizer in living(Optimizer) for weight in _weights_of(optimizer)}
+        idle -= {id(weight) for optimizer in census.of(Optimizer) for weight in _weights_of(optimizer)}
         names = {id(weight): name for model in self._models for name, weight in model.named_parameters()}
         return [names[key] for key in self._trained if key in idle and key in names]
 

@@ -18,6 +18,7 @@ from attnspec.result import Component
 from attnspec.subject import Place, Subject, joined
 from attnspec.trace.vocabulary import op_name
 from attnspec.watch.batches import Trained
+from attnspec.watch.census import Census
 from attnspec.watch.losses import heads_of
 from attnspec.watch.places import here
 from attnspec.watch.recorder import Operation, Recorder
@@ -42,6 +43,7 @@ class Watcher(TorchFunctionMode):
         self.trained: dict[object, Trained] = {}
         self.sentences: dict[Place, list[Step]] = {}  # the longest of each loop, by the place of its choice
         self.has_attention = False
+        self.census = Census()
         self._on_event = on_event
         self._largest_table = 0
         self._read_sentences: dict[Place, Sentence] = {}
@@ -63,6 +65,7 @@ class Watcher(TorchFunctionMode):
             self._is_active = False
             self._leave()
             self.recorder = Recorder()
+            self.census.take()
 
     def stop(self) -> None:
         """Inside an operation the mode cannot be left, so that is done when a module is next called."""
@@ -213,5 +216,5 @@ class Watcher(TorchFunctionMode):
             self._read_waiting_sentences()
             found.parts += [("sentence", sentence) for sentence in self._read_sentences.values()]
             with self._reading("the updates"):
-                found.parts += [("updates", updates) for updates in self.updating.observe()]
+                found.parts += [("updates", updates) for updates in self.updating.observe(self.census)]
         return joined([*(each.subject for each in self.trained.values()), found, self._unread])
