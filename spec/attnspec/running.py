@@ -20,7 +20,7 @@ from attnspec.verify.readings import best_readings
 from attnspec.watch.batches import Trained
 from attnspec.watch.census import Census
 from attnspec.watch.endings import UPDATES, Loops
-from attnspec.watch.model import holder_of, observe_model, thawed
+from attnspec.watch.model import holder_of, observe_model
 from attnspec.watch.scripts import as_main, excuse, execute, raised_at, told
 from attnspec.watch.watcher import Watcher
 
@@ -113,9 +113,8 @@ def result_of(target: str, watcher: Watcher, options: Options, own: Subject) -> 
         has_wrong_mask = any(d.cause.name in _WRONG_MASKS for j in verdict.judgements.values() for d in j.diagnoses)
         wants_model = any(c.kind in TORCH_KINDS and c.selected(options.select) for c in catalogue().values())
         for trained in _one_for_each_model(watcher) if wants_model else ():
-            with thawed(trained, watcher.census):
-                for model, judgements in _judged_model(trained, watcher.census, options):
-                    verdict.add(model, _beside_the_run(judgements, has_wrong_mask))
+            for model, judgements in _judged_model(trained, watcher.census, options):
+                verdict.add(model, _beside_the_run(judgements, has_wrong_mask))
     result = verdict.result()
     _say_what_was_not_seen(result, seen, watcher)
     return result

@@ -154,3 +154,18 @@ def test_what_is_no_part_of_a_transformer_does_not_pass():
     assert attnspec.check(torch.nn.Flatten()).verdict == "incomplete"
     with pytest.raises(TypeError, match="not str"):
         attnspec.check("model.py")
+
+
+def test_a_frozen_models_positions_are_still_learned():
+    class Frozen(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.words, self.places = torch.nn.Embedding(37, 24), torch.nn.Embedding(64, 24)
+            self.layer = torch.nn.TransformerEncoderLayer(24, 4, 44, batch_first=True)
+
+        def forward(self, tokens):
+            return self.layer(self.words(tokens) + self.places.weight[: tokens.size(1)])
+
+    report = attnspec.check(Frozen().requires_grad_(False))
+    assert report.verdict == "pass"
+    assert "pe-learned" in {finding.cause for finding in report.findings}

@@ -140,9 +140,17 @@ def _measure_gain(bottom: EmbeddingStage, may_rotate: bool) -> tuple[float, bool
     return None if np.abs(result - gain * embedded).max() > rounding else (gain, False)
 
 
+def _learned_weights(graph: Graph) -> list[Node]:
+    """In a frozen model, weights were learned before. Sinusoids, right or wrong, are told by their peak of 1."""
+    weights = [node for node in graph.tape.nodes if not node.parents and (node.tracked or node.learned)]
+    lookups = graph.tape.lookups
+    is_frozen = bool(lookups) and not any(table.tracked for table in lookups[0].parents)
+    return [node for node in weights if node.tracked or (is_frozen and not 0.99 < node.value.abs().max() <= 1)]
+
+
 def _measure_table(bottom: EmbeddingStage) -> tuple[Array, bool]:
     """The positions' table, and whether it is learned. A learned table of segments is left out."""
-    parameters = [node for node in bottom.graph.tape.nodes if node.tracked and not node.parents]
+    parameters = _learned_weights(bottom.graph)
     fixed = bottom.run(0, without=[table for table in bottom.tables if any(map(table.follows, parameters))])
     learned = bottom.added - fixed
     holds_segments = _all_differ(fixed[0]) and not _all_differ(learned[0])

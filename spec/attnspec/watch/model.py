@@ -19,14 +19,13 @@ from attnspec.paper.cases import Sizes
 from attnspec.result import Options
 from attnspec.subject import Subject
 from attnspec.trace.errors import Unreadable, describe
-from attnspec.trace.writes import memory_of
 from attnspec.watch.batches import Trained
 from attnspec.watch.census import Census
 from attnspec.watch.masks import has_two_values
 from attnspec.watch.places import ModelCall
 from attnspec.watch.replay import grid_of
 from attnspec.watch.sight import Sequence
-from attnspec.watch.values import ancestors, table_of
+from attnspec.watch.values import ancestors
 
 _LARGE = 10_000_000  # parameters. Of a model with more, only the first two layers of each stack are copied.
 _MOST_CALLS = 32
@@ -62,37 +61,6 @@ def holder_of(trained: Trained, census: Census) -> nn.Module | None:
     ]
     holder = min(holders, key=lambda module: len(list(module.modules())), default=None)
     return holder if holder is not None and _size(holder) <= 10 * _LARGE else None
-
-
-@contextmanager
-def thawed(trained: Trained, census: Census) -> Iterator[None]:
-    """Positions that are frozen along with the tokens' table were learned before, and are read as learned."""
-    tables = _frozen_tables(trained, census)
-    try:
-        for table in tables:
-            table.requires_grad_(True)
-        yield
-    finally:
-        for table in tables:
-            table.requires_grad_(False)
-
-
-def _frozen_tables(trained: Trained, census: Census) -> list[Tensor]:
-    """Those that are looked up or added. Sinusoids, right or wrong, are told by their peak of 1 and left out."""
-    if trained.target is None:
-        return []
-    words = table_of(trained.target.lookup).held
-    if words is None or words.requires_grad:
-        return []
-    steps = [value for value in trained.values if value.op in ("lookup", "add")]
-    used = {memory_of(parent.tensor) for step in steps for parent in step.parents if parent.held is not None}
-    tables = [
-        weight
-        for weight in census.of(nn.Parameter)
-        if type(weight) is nn.Parameter and weight.shape[-1:] == words.shape[-1:] and weight.dim() > 1
-    ]
-    frozen = [table for table in tables if not table.requires_grad and table.is_floating_point()]
-    return [table for table in frozen if memory_of(table) in used and not 0.99 < table.abs().max() <= 1]
 
 
 def _size(module: nn.Module) -> int:
