@@ -1,7 +1,7 @@
 """Bind a whole program: the largest components first, since they show how the smaller ones are used."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from types import FunctionType, SimpleNamespace
 from typing import Any
@@ -74,11 +74,15 @@ class Binder:
         parts = [d for d in self.asked if d.is_module or d in self.ledger.failed]
         return unrun.not_run([*entered, *parts], lines)
 
+    def forwards_with_a_loss(self) -> set[str]:
+        """By qualified name, those whose loss has not run."""
+        found = uncovered.not_covered(_scopes_of(self.catalogue.definitions.values()), [], self.ledger.lines)
+        return {each.name for each in found if each.kind == "loss" and each.name.endswith(".forward")}
+
     def not_covered(self) -> list[Uncovered]:
         """In the target's files; or, if it names a class, in that and its parts."""
         if self.is_named:
-            functions = (f for definition in self.asked for d in definition.reach for f in d.trees_by_function.items())
-            scopes = [uncovered.Scope(f.__code__.co_filename, f.__qualname__, tree.body) for f, tree in functions]
+            scopes = _scopes_of(part for definition in self.asked for part in definition.reach)
         else:
             scopes = [scope for entry in self.program.entries for scope in uncovered.scopes(str(entry.__file__))]
         return uncovered.not_covered(scopes, self.ledger.losses, self.ledger.lines)
@@ -167,3 +171,8 @@ class Binder:
             if definition in first or unrun.has_unrun_lines([definition], ledger.lines):
                 self.examiner.examine_inner(definition)
                 yield
+
+
+def _scopes_of(definitions: Iterable[Definition]) -> list[uncovered.Scope]:
+    functions = (pair for definition in definitions for pair in definition.trees_by_function.items())
+    return [uncovered.Scope(f.__code__.co_filename, f.__qualname__, tree.body) for f, tree in functions]

@@ -48,15 +48,17 @@ class Inventory:
     def notes(self) -> list[str]:
         return [*self.program.notes, *([] if self.adapted else self.binder.ledger.notes)]
 
+    @property
+    def _has_users_code(self) -> bool:
+        """An adapter may load none of a project's files."""
+        return not self.adapted or len(self.program.modules) > len(self.program.entries)
+
     def not_run(self) -> list[Stretch]:
-        if self.adapted and len(self.program.modules) == len(self.program.entries):
-            return []  # it loads none of a project's files
-        return self.binder.not_run(self.adapted)
+        return self.binder.not_run(self.adapted) if self._has_users_code else []
 
     def own_losses(self, offers: list[Offer]) -> Iterator[Subject]:
         """Call each loss in a model's `forward` that its binding did not reach."""
-        waiting = {each.name for each in self.not_covered() if each.kind == "loss" and each.name.endswith(".forward")}
-        if waiting:
+        if self._has_users_code and (waiting := self.binder.forwards_with_a_loss()):
             from attnspec.watch.own_loss import observe_own_losses  # few checks need what it imports
 
             yield from observe_own_losses(offers, waiting, self.binder.ledger.lines)
