@@ -85,3 +85,16 @@ def test_a_comment_on_the_cited_line_waives_its_cause_if_it_gives_a_reason(comme
 def test_a_comment_on_another_line_waives_nothing(tmp_path):
     source = HEAD.replace("@ self.w_v(x)", "@ self.w_v(x)  # attnspec: allow scale-wrong: misplaced")
     assert checked(tmp_path, source).verdict == "fail"
+
+
+def test_a_pass_that_is_too_large_to_record_is_not_checked(tmp_path, monkeypatch):
+    monkeypatch.setattr("attnspec.trace.tape.MOST_NUMBERS", 1000)
+    result = checked(tmp_path, HEAD)
+    assert result.verdict == "incomplete"
+    assert "too many to record" in result.components[0].reason
+
+
+def test_a_softmax_by_hand_is_no_norm(tmp_path):
+    source = "def softmax(x):\n    powers = (x - x.amax(-1, True)).exp()\n    return powers / powers.sum(-1, True)\n"
+    source += "from torch import nn\nclass Norm(nn.Module):\n    def forward(self, x):\n        return softmax(x)\n"
+    assert reported(checked(tmp_path, source), "fault") == []

@@ -88,11 +88,17 @@ class _Builder:
             return self.bench.attempt(guess)
         return self.bench.attempt(guess, "masked", {"tokens": padding})
 
+    def _note(self, trial: Trial) -> None:
+        """Of those that raised, only the one that got furthest is kept, since a tape may be large."""
+        failed = [each for each in (*self.trials, trial) if each.error]
+        self.trials = [each for each in (*self.trials, trial) if not each.error]
+        self.trials += [max(failed, key=_steps)] if failed else []
+
     def bindings(self, true_keeps: bool | None) -> list[Binding]:
         """One for each mask that it returns. `true_keeps` is what True must mean in them, or None if that is open."""
         for arguments in argument_lists(self.function, _ARGUMENTS, _OTHERWISE):
             call = f"{self.callee}({arguments})"
-            self.trials.append(trial := self._attempt(call))
+            self._note(trial := self._attempt(call))
             if not trial.run or trial.run.error or not trial.guess.inputs:
                 continue
             if {"keep", "causal"} & set(trial.guess.inputs):  # it converts a mask
@@ -130,11 +136,15 @@ class _Builder:
         name, remedy = self.guess.name, f"To check it, {ADAPTER}"
         if runs:
             return Unbound(name, f"It ran, but returned no mask that is causal or hides padding. {remedy}")
-        best = max(self.trials, key=lambda trial: len(trial.run.tape.nodes) if trial.run else 0)
+        best = max(self.trials, key=_steps)
         assert best.error
         if uses_an_unknown_name(best.error):
             return as_crash(best.guess, best.error)
         return Unbound(name, f"The best guess, {Binding(best.guess).assumed}, {stopped_by(best.error, remedy)}")
+
+
+def _steps(trial: Trial) -> int:
+    return len(trial.run.tape.nodes) if trial.run else 0
 
 
 def _builders(asked: list[Definition], models: list[Binding], scope: dict[str, Any]) -> Iterator[_Builder]:

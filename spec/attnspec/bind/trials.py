@@ -196,6 +196,7 @@ class Bench:
     def __init__(self, scope: dict[str, Any], needs_attention: bool = False) -> None:
         self.scope, self.needs_attention, self.left = scope, needs_attention, BUDGET
         self._weight = 0  # the number of parameters that were last built
+        self._recorded = 0  # the numbers on tapes since the last collection
         self._key: object = None
         self._built: Specimen | Exception | None = None
 
@@ -258,5 +259,10 @@ class Bench:
             raise Exhausted
         if isinstance(specimen := self.build(guess), Exception):
             return Trial(guess, specimen)
+        if self._recorded > _HEAVY:
+            self._recorded = 0
+            gc.collect()  # a tape is a cycle, and a few large tensors do not wake the collector
         run = specimen.record(self.call(guess), scenario, padding or {})
+        self._recorded += run.tape.size
+        self.left -= run.tape.size // 500_000
         return Trial(guess, run.error, run, self.needs_attention)

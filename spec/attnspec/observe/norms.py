@@ -52,7 +52,7 @@ def _divided_by_own_statistic(graph: Graph, quotient: Node) -> Node | None:
     if not (start := dominator(quotient.live_parents)):
         return None
     steps = graph.between([start], [quotient])
-    is_softmax_or_gate = any(step.op == "exp" or is_dense(step) for step in steps)
+    is_softmax_or_gate = start.op == "exp" or any(step.op == "exp" or is_dense(step) for step in steps)
     if is_softmax_or_gate or not any(step.op in REDUCTIONS for step in steps):
         return None
     return _before_centring(graph, start)

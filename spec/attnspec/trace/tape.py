@@ -23,6 +23,7 @@ _LOOKUPS = PICKS | {"embedding", "matmul", "linear"}
 _SEVERAL = (tuple, list)
 _NESTS = (tuple, list, dict)
 _SLIPS = (RuntimeError, TypeError, ValueError, LookupError, AttributeError)
+MOST_NUMBERS = 60_000_000  # that one pass may compute, apart from those made of weights alone
 _LARGE = 100_000  # a constant with this many numbers is copied only when something is about to write to it
 
 
@@ -153,6 +154,7 @@ class Tape(Lenient):
         super().__init__(name)
         self.nodes: list[Node] = []
         self.inputs: dict[str, Node] = {}  # the latest of each name
+        self.size = 0  # how many numbers count towards MOST_NUMBERS
         self.lookups: list[Node] = []  # the embeddings of tokens
         self.exits: list[Place] = []  # where the numbers of a live value leave torch
         self.written: list[Node] = []  # the results of operations in place
@@ -293,12 +295,20 @@ class Tape(Lenient):
                 node.func, node.args, node.kwargs, node.item = func, traced.args, traced.kwargs, item
                 node.rate = self.dropouts[-1].rate if op == "dropout" else 0.0
                 self._follow_tokens(node)
+                self._count(node)
                 if node.roots or node.value.numel() < _LARGE:  # a later write must not change the record
                     node.value = node.value.clone()
                 else:
                     self._copy_later(node)
                 nodes.append(node)
         return nodes
+
+    def _count(self, node: Node) -> None:
+        """A wrong guess can make a value grow without end, and that must not cost the whole check."""
+        if node.roots or not node.learned:
+            self.size += node.value.numel()
+        if self.size > MOST_NUMBERS:
+            raise Unreadable(f"it has computed over {MOST_NUMBERS:,} numbers by {node.place.cited}, too many to record")
 
     def _follow_tokens(self, node: Node) -> None:
         """Token ids stay ids through rearrangements, and come alive where they pick rows of a table."""
