@@ -88,7 +88,7 @@ def test_a_comment_on_another_line_waives_nothing(tmp_path):
 
 
 def test_a_pass_that_is_too_large_to_record_is_not_checked(tmp_path, monkeypatch):
-    monkeypatch.setattr("attnspec.trace.tape.MOST_NUMBERS", 1000)
+    monkeypatch.setattr("attnspec.trace.tape.MOST_NUMBERS", 10)
     result = checked(tmp_path, HEAD)
     assert result.verdict == "incomplete"
     assert "too many to record" in result.components[0].reason

@@ -110,7 +110,7 @@ class Updating:
 
     def _update(self, optimizer: Optimizer | None, weights: list[Tensor], had_gradients: bool) -> None:
         if optimizer not in self._histories:
-            callers = [frame.f_code.co_filename for frame in frames() if is_users(frame.f_code.co_filename)]
+            callers = list(filter(is_users, _calling_files()))
             self._files.update(filter(is_own, callers))
             self._histories[optimizer] = _History(here(), all(map(is_own, callers[:1])))
         history = self._histories[optimizer]
@@ -186,6 +186,14 @@ class Updating:
             ast.unparse(call) for file, call in calls if any((p.file, p.line) == (file, call.lineno) for p in places)
         }
         return any(ast.unparse(call) not in seen for _, call in calls)
+
+
+def _calling_files() -> Iterable[str]:
+    """Up to the script's top level. Whatever started the script is no part of it."""
+    for frame in frames():
+        yield frame.f_code.co_filename
+        if frame.f_code.co_name == "<module>":
+            return
 
 
 def _is_still(weight: Tensor, sample: Tensor) -> bool:
