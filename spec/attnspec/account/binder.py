@@ -133,7 +133,8 @@ class Binder:
                 self._account_for_function(definition)
             elif definition not in self.ledger.covered:
                 self._account_for_module(definition)
-            yield
+            if definition.is_module or candidates.may_take_sequences(definition):  # a pause looks at all that wait
+                yield
             self.waiting.pop(0)
 
     def _account_for_function(self, definition: Definition) -> None:
