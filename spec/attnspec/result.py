@@ -16,6 +16,7 @@ class Options:
     select: tuple[str, ...] = ()  # clause ids or topics; empty means all
     dtype: str | None = None
     device: str = "cpu"
+    drafts: tuple[tuple[str, bytes], ...] = ()  # a worker reads these bytes in place of the files at these paths
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,17 @@ class Witness:
     moved: float | None = None  # if the paper's step was put in: how far the result moved, relative to its size
 
 
+@dataclass(frozen=True)
+class Change:
+    """Whole lines of a file, or of a notebook's cell, and those that take their place. None has a line end."""
+
+    file: str
+    cell: int | None
+    line: int  # the first of the old lines
+    old: tuple[str, ...]
+    new: tuple[str, ...]
+
+
 @dataclass
 class Finding:
     level: Level
@@ -60,6 +72,9 @@ class Finding:
     picture: Picture | None = None
     waived: str | None = None  # the waiver's reason
     witness: Witness | None = None  # of a fault
+    edit: list[Change] = field(default_factory=list)  # under --diff or --fix, if one was proven
+    # Its file, line and span as Python knows them, for making that edit. No report shows it.
+    traced: tuple[str, int, tuple[int, int, int, int] | None] | None = field(default=None, compare=False, repr=False)
 
 
 @dataclass
@@ -117,6 +132,7 @@ class Result:
     reason: str | None = None  # why the target as a whole could not be checked
     not_run: list[Stretch] = field(default_factory=list)
     not_covered: list[Uncovered] = field(default_factory=list)
+    mended: list[Finding] = field(default_factory=list)  # by --fix; all else is about the code as it is after that
 
     def fails(self, finding: Finding) -> bool:
         return finding.waived is None and (finding.level == "fault" or self.strict)

@@ -3,6 +3,7 @@
 import ast
 import os
 from bisect import bisect_right
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from importlib.util import decode_source
 from pathlib import Path
@@ -16,6 +17,7 @@ MAX_NOTEBOOK_BYTES = 200_000_000  # they carry their pictures
 
 _cells: dict[str, tuple[Path, list[tuple[int, int]]]] = {}  # for each text made of cells: its notebook, and `starts`
 _home: list[Path] = []
+_drafts: dict[str, bytes] = {}
 
 
 @dataclass
@@ -75,6 +77,17 @@ def place(filename: str, line: int) -> str:
     return f"{path} cell {cell} line {line}" if cell else f"{path}:{line}"
 
 
+def lay_drafts(drafts: Iterable[tuple[str, bytes]]) -> None:
+    """From now on, read these bytes in place of the files at these real paths."""
+    _drafts.clear()
+    _drafts.update(drafts)
+
+
+def bytes_of(path: Path) -> bytes:
+    draft = _drafts.get(os.path.realpath(path)) if _drafts else None
+    return path.read_bytes() if draft is None else draft
+
+
 def read(path: Path) -> Source:
     name = shown(path)
     if notebook := writer_of(path):
@@ -82,7 +95,7 @@ def read(path: Path) -> Source:
     try:
         if path.stat().st_size > (limit := MAX_NOTEBOOK_BYTES if is_notebook(path) else MAX_BYTES):
             raise LoadError(f"{name} is over the limit of {limit // 10**6} MB. Move the model to a smaller file.")
-        data = path.read_bytes()
+        data = bytes_of(path)
         return _notebook(path, data) if is_notebook(path) else _file(path, _decoded(name, data))
     except OSError as error:
         raise LoadError(f"{name} cannot be read: {error.strerror}.") from error

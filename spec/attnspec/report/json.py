@@ -16,8 +16,12 @@ def render(run: Run) -> str:
     return json.dumps(finite, indent=2) + "\n"
 
 
+def _shown(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+    return {name: value for name, value in fields if name != "traced"}
+
+
 def _target(result: Result) -> dict[str, Any]:
-    fields = asdict(replace(result, pictures=[]))
+    fields = asdict(replace(result, pictures=[]), dict_factory=_shown)
     del fields["pictures"]  # the heat maps are for the HTML page
     fields["reason"] = dict(obstacles(result)).get(result.target)
     return {"target": result.target, "verdict": result.verdict, **fields}

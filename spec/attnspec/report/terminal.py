@@ -13,13 +13,15 @@ Item = TypeVar("Item")
 SPELT = {"√": "sqrt ", "§": "Sec. ", "×": "x", "−": "-", "–": "-", "≠": "!=", "≤": "<=", "≥": ">=", "·": "*", "→": "->"}
 SPELT |= {"ε": "eps", "α": "alpha", "β": "beta", "ᵀ": "^T", "²": "^2", "∞": "inf"}
 STYLES = {
-    r"^\S.*?(?=  (?:fault|hazard|variant)  \S+  \[)|^== .*|^\d+ target.*": "bold",
+    r"^\S.*?(?=  (?:fault|hazard|variant|mended)  \S+  \[)|^== .*|^\d+ target.*": "bold",
     r"^(?:target|cause) +(?:verdict|level) .*": "bold underline",
     r"(?<=  )fault  [a-z-]+(?=  \[)|(?<=  )(?:fault|fail)(?=  |$)|(?<=: )fail$|^fail:|^  wrong:$": "bold red",
     r"(?<=  )hazard  [a-z-]+(?=  \[)|(?<=  )(?:hazard|incomplete)(?=  |$)|(?<=: )incomplete$": "bold yellow",
     r"^(?:not checked|stale|incomplete):": "bold yellow",
-    r"(?<=  )variant  [a-z-]+(?=  \[)|(?<=  )variant(?=  )|^variants:|^ *help:": "cyan",
-    r"(?<=  )pass$|(?<=: )pass$|^pass:|^  right:$": "bold green",
+    r"(?<=  )variant  [a-z-]+(?=  \[)|(?<=  )variant(?=  )|^variants:|^ *(?:help|edit):": "cyan",
+    r"(?<=  )pass$|(?<=: )pass$|^pass:|^  right:$|(?<=  )mended  [a-z-]+(?=  \[)": "bold green",
+    r"^    - .*": "red",
+    r"^    \+ .*": "green",
     r"^    \d+ \||(?<=  )\[[^]\n]*\]$|^assumed: .*(?:\n {9}.*)*|^(?:waived|note|not covered):": "dim",
 }
 

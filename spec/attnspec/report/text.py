@@ -9,6 +9,7 @@ from attnspec.report.run import Run
 from attnspec.report.words import (
     cause_names,
     census,
+    changed_lines,
     citation,
     class_summary,
     obstacles,
@@ -39,6 +40,9 @@ def verdict(result: Result) -> str:
     """Everything about one target."""
     in_full = [f for f in standing(result) if f.level != "variant" or result.strict]
     lines = []
+    for finding in result.mended:
+        lines += [f"{where(result, finding)}  mended  {finding.cause}  [{citation(finding.clause)}]"]
+        lines += [*_hanging("  ", finding.message), *_edit(finding), ""]
     for finding in in_full:
         lines += [*_finding(result, finding), ""]
     lines += _assumed(result)
@@ -108,7 +112,15 @@ def _finding(result: Result, finding: Finding) -> list[str]:
         lines.append(f"    {finding.line} | {finding.source}")
     if finding.picture and finding.picture.kind == "mask":
         lines += [f"    {line}" for line in _side_by_side(finding.picture)]
-    return [*lines, f"  help: {finding.help}"]
+    return [*lines, f"  help: {finding.help}", *_edit(finding)]
+
+
+def _edit(finding: Finding) -> list[str]:
+    lines = []
+    for change in finding.edit:
+        lines.append(f"  edit: {place(change.file, change.cell, change.line)}")
+        lines += [f"    {line}" for line in changed_lines(change)]
+    return lines
 
 
 def _side_by_side(picture: Picture) -> list[str]:

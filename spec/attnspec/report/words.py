@@ -2,13 +2,14 @@
 
 import os
 import shlex
+import textwrap
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import get_args
 
 from attnspec.causes.cause import Cause
-from attnspec.result import Finding, Level, Result, Stretch
+from attnspec.result import Change, Finding, Level, Result, Stretch
 from attnspec.rules import catalogue
 
 LEVELS: tuple[Level, ...] = get_args(Level)
@@ -39,6 +40,12 @@ def place(file: str | None, cell: int | None, line: int | None) -> str:
 
 def where(result: Result, finding: Finding) -> str:
     return place(finding.file, finding.cell, finding.line) or result.target
+
+
+def changed_lines(change: Change) -> list[str]:
+    """The old lines after `-` and the new ones after `+`, without the indentation that they share."""
+    lines = textwrap.dedent("\n".join(change.old + change.new)).split("\n")
+    return [f"{'-' if number < len(change.old) else '+'} {line}" for number, line in enumerate(lines)]
 
 
 def citation(clause_id: str) -> str:
@@ -95,6 +102,8 @@ def tally(result: Result) -> dict[str, int]:
 def summary(result: Result) -> str:
     numbers = tally(result)
     counts = [*(count(numbers[level], level) for level in LEVELS), f"{numbers['not checked']} not checked"]
+    if result.mended:
+        counts.append(f"{len(result.mended)} mended")
     if numbers["waived"]:
         counts.append(f"{numbers['waived']} waived")
     components = len({component.name for component in result.components})

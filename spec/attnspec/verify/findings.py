@@ -60,6 +60,7 @@ def _finding(clause: Clause, diagnosis: Diagnosis) -> Finding:
     found.picture, found.witness = diagnosis.sign.picture, diagnosis.witness
     if place.file and place.line:
         found.file, found.cell, found.line = cite(place.file, place.line)
+        found.traced = place.file, place.line, place.span
         line = linecache.getline(place.file, place.line)
         found.source, found.waived = line.strip() or None, waivers.reason_on(line, cause.name)
         if found.waived is None:

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.machinery import SourceFileLoader
+from importlib.util import decode_source
 from pathlib import Path
 from traceback import walk_tb
 from types import CodeType, ModuleType
@@ -20,7 +21,7 @@ from attnspec.confinement import may_be_refusal
 from attnspec.confinement.refusals import chain
 from attnspec.loader import AbsentError, LoadError
 from attnspec.loader.ipython import SHELL, shell
-from attnspec.loader.sources import Source, read
+from attnspec.loader.sources import Source, bytes_of, read
 from attnspec.result import Command
 from attnspec.subject import Place
 from attnspec.trace.errors import describe
@@ -49,9 +50,14 @@ def execute(command: Command, notes: list[str]) -> None:
     exec(_compiled(source), vars(sys.modules["__main__"]))
 
 
+def _remember_lines(name: str, text: str) -> None:
+    """The text that runs may not be the one on the disk. Only a line feed ends a line of it."""
+    linecache.cache[name] = (len(text), None, [f"{line}\n" for line in text.split("\n")], name)
+
+
 def _compiled(source: Source) -> CodeType:
     name = str(source.path)
-    linecache.cache[name] = (len(source.text), None, source.text.splitlines(keepends=True), name)
+    _remember_lines(name, source.text)
     try:
         return compile(with_endings(source.tree), name, "exec", dont_inherit=True)
     except SyntaxError as error:
@@ -67,7 +73,9 @@ def as_main(command: Command, loops: Loops) -> Iterator[None]:
     def get_code_with_endings(loader: Any, name: str) -> CodeType | None:
         if not is_own(loader.path):
             return get_code(loader, name)
-        tree = ast.parse(loader.get_data(loader.path), loader.path)
+        data = bytes_of(Path(loader.path))
+        tree = ast.parse(data, loader.path)
+        _remember_lines(loader.path, decode_source(data))
         return compile(with_endings(tree), loader.path, "exec", dont_inherit=True)
 
     before = sys.argv, sys.path[:], sys.modules["__main__"]

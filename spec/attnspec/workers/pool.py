@@ -11,6 +11,7 @@ from multiprocessing.connection import wait
 from typing import TypeVar
 
 from attnspec.loader import LoadError, find
+from attnspec.loader.sources import lay_drafts
 from attnspec.result import Command, Options, Result
 from attnspec.workers.child import Script, preload, save_progress, say
 from attnspec.workers.job import Job, Limits
@@ -74,6 +75,7 @@ def run_script(
 def _run(command: Command, options: Options, _: str) -> Result:
     from attnspec.running import check_script
 
+    lay_drafts(options.drafts)
     return check_script(command, options, save_progress, say)
 
 
@@ -87,6 +89,7 @@ def _cut_short(target: str, options: Options, stopped: Stopped) -> Result:
 def _check(options: Options, target: str) -> Result:
     from attnspec.checker import check_target
 
+    lay_drafts(options.drafts)
     return check_target(target, options, save_progress)
 
 
