@@ -4,6 +4,7 @@ import ast
 import inspect
 import re
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from types import FunctionType
 
 from torch import Tensor, nn
@@ -164,6 +165,7 @@ def _add_parameter(
         signature.add(argument, parameter.default, annotation(parameter))
 
 
+@lru_cache(maxsize=256)
 def _keyword_for(function: ast.FunctionDef | None, name: str) -> str:
     """The first of torch's own names for masks under which it passes this parameter on."""
     keywords = (node for node in ast.walk(function or ast.Pass()) if isinstance(node, ast.keyword))
@@ -177,12 +179,14 @@ def _simple_statements(function: ast.FunctionDef) -> list[ast.stmt]:
     return [node for node in nodes if isinstance(node, ast.stmt) and not hasattr(node, "body")]
 
 
+@lru_cache(maxsize=256)
 def _is_only_tested(function: ast.FunctionDef, name: str) -> bool:
     """Whether the parameter only chooses between branches, so that it cannot be a tensor."""
     uses = (statement for statement in _simple_statements(function) if name in syntax.reads(statement))
     return all(isinstance(statement, ast.Assert | ast.Raise) for statement in uses)
 
 
+@lru_cache(maxsize=256)
 def _is_for_the_loss(function: ast.FunctionDef, name: str) -> bool:
     """Whether every statement that reads the parameter, and does not just convert it, computes a loss."""
     uses = [s for s in _simple_statements(function) if name in syntax.reads(s) and name not in syntax.binds(s)]
@@ -207,6 +211,7 @@ def _items(holder: Argument, tree: ast.FunctionDef | None, owner: object, is_sta
     return [Argument(holder.method, item, True, in_order, holder) for item in items]
 
 
+@lru_cache(maxsize=256)
 def _taken_out(function: ast.FunctionDef, name: str) -> tuple[str, list[str]]:
     """How to write the dict, object or tuple that the code expects here, and what it takes out of it."""
     steps = list(dict.fromkeys(path[0] for path in paths([function], {name})))

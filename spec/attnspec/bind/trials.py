@@ -6,7 +6,8 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
+from types import CodeType
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -42,7 +43,8 @@ class Guess:
 
     @property
     def inputs(self) -> list[str]:
-        return [name for name in INPUTS if re.search(rf"(?<![\w.]){name}\b(?!=)", " ".join(self.body))]
+        variables = set(re.findall(r"(?<![\w.])\w+\b(?!=)", " ".join(self.body)))
+        return [name for name in INPUTS if name in variables]
 
     def resized(self, **sizes: int) -> "Guess":
         return replace(self, sizes=replace(self.sizes, **sizes))
@@ -190,6 +192,12 @@ def _marks_samples(run: Pass) -> bool:
     return bool((added == added[:, :1]).all() and (added != added[:1]).any())
 
 
+@lru_cache(maxsize=1024)
+def _compiled(text: str, mode: str) -> CodeType:
+    code: CodeType = compile(text, GENERATED, mode)
+    return code
+
+
 class Bench:
     """Evaluates guesses in an adapter's namespace. An instance is built once for all the calls tried on it."""
 
@@ -210,11 +218,11 @@ class Bench:
         self.left = max(self.left, 0) + kept
 
     def evaluate(self, text: str) -> Any:
-        return eval(compile(text, GENERATED, "eval"), self.scope)
+        return eval(_compiled(text, "eval"), self.scope)
 
     def call(self, guess: Guess) -> Callable[..., Any]:
         defined: dict[str, Callable[..., Any]] = {}
-        exec(compile(guess.function("call"), GENERATED, "exec"), self.scope, defined)
+        exec(_compiled(guess.function("call"), "exec"), self.scope, defined)
         return defined["call"]
 
     def build(self, guess: Guess) -> Specimen | Exception:

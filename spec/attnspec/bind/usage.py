@@ -1,6 +1,7 @@
 """How source code uses a name: the fields that it reads, and the strings that it expects."""
 
 import ast
+from functools import lru_cache
 from typing import NamedTuple
 
 from attnspec.loader import Absent
@@ -12,12 +13,26 @@ class Step(NamedTuple):
 
 
 Path = tuple[Step, ...]  # from a config to a value in it
+_MAY_READ = (ast.Name, ast.Attribute, ast.Subscript, ast.Call, ast.Assign)
 NOT_THERE = Absent("a field", "the config has none of that name")
+
+
+def _nodes(trees: list[ast.FunctionDef]) -> list[ast.AST]:
+    return [node for tree in trees for node in _walked(tree)]
+
+
+@lru_cache(maxsize=1024)
+def _walked(tree: ast.FunctionDef) -> list[ast.AST]:
+    return list(ast.walk(tree))
 
 
 def paths(trees: list[ast.FunctionDef], roots: set[str]) -> list[Path]:
     """What the code reads from a config that goes by one of these names: `cfg.a.b`, `self.cfg["a"]`, `cfg.get("a")`."""
+    return list(_paths(tuple(trees), frozenset(roots)))
 
+
+@lru_cache(maxsize=1024)
+def _paths(trees: tuple[ast.FunctionDef, ...], roots: frozenset[str]) -> list[Path]:
     sections: dict[str, Path] = {}  # the variables and attributes that hold a part of it
 
     def path(node: ast.AST) -> Path | None:
@@ -39,7 +54,7 @@ def paths(trees: list[ast.FunctionDef], roots: set[str]) -> list[Path]:
         start = path(base)
         return None if start is None else (*start, step)
 
-    nodes = [node for tree in trees for node in ast.walk(tree)]
+    nodes = [node for node in _nodes(list(trees)) if isinstance(node, _MAY_READ)]
     indexed = {ast.unparse(node.value) for node in nodes if isinstance(node, ast.Subscript) and label(node)}
     for node in nodes:
         match node:
@@ -54,7 +69,7 @@ def switches(trees: list[ast.FunctionDef]) -> set[str]:
     """The names whose truth the code tests, and that it never computes with, calls or looks into."""
     tested: list[ast.expr] = []
     used: list[ast.expr] = []
-    for node in (node for tree in trees for node in ast.walk(tree)):
+    for node in _nodes(trees):
         match node:
             case ast.If(test) | ast.IfExp(test) | ast.UnaryOp(ast.Not(), test):
                 tested += test.values if isinstance(test, ast.BoolOp) else [test]
@@ -74,7 +89,7 @@ def switches(trees: list[ast.FunctionDef]) -> set[str]:
 def looped_over(trees: list[ast.FunctionDef]) -> set[str]:
     """The names whose items the code goes through."""
     found: list[ast.expr] = []
-    for node in (node for tree in trees for node in ast.walk(tree)):
+    for node in _nodes(trees):
         match node:
             case ast.For(_, items) | ast.comprehension(_, items) | ast.Starred(items):
                 found.append(items)
@@ -86,7 +101,7 @@ def looped_over(trees: list[ast.FunctionDef]) -> set[str]:
 def kept_as(trees: list[ast.FunctionDef], variables: set[str]) -> set[str]:
     """These names, and the attributes in which the code keeps their values."""
     kept = set(variables)
-    for node in (node for tree in trees for node in ast.walk(tree)):
+    for node in _nodes(trees):
         match node:
             case ast.Assign([ast.Attribute(_, attribute), *_], ast.Name(name)) if name in variables:
                 kept.add(attribute)
@@ -96,7 +111,7 @@ def kept_as(trees: list[ast.FunctionDef], variables: set[str]) -> set[str]:
 def texts_for(name: str, trees: list[ast.FunctionDef]) -> list[str]:
     """The strings, as Python, with which the code compares a name or for which it looks it up."""
     found: list[ast.AST] = []
-    for node in (node for tree in trees for node in ast.walk(tree)):
+    for node in _nodes(trees):
         match node:
             case ast.Compare(subject, _, values) if label(subject) == name:
                 found += (part for value in values for part in ast.walk(value) if not isinstance(value, ast.Subscript))

@@ -11,6 +11,7 @@ from attnspec.trace.frames import Call
 from attnspec.trace.source import assignment
 
 _MODULE_FIELDS = frozenset(vars(nn.Module()))
+_PLAIN = frozenset({int, float, bool, str, type(None)})
 
 
 def members(root: object) -> Iterator[tuple[nn.Module, str, nn.Module | Tensor]]:
@@ -24,7 +25,7 @@ def members(root: object) -> Iterator[tuple[nn.Module, str, nn.Module | Tensor]]
         plain = {name: value for name, value in vars(owner).items() if name not in _MODULE_FIELDS}
         for attributes in (owner._modules, owner._parameters, owner._buffers, plain):
             for name, value in attributes.items():
-                for member in _held(value):
+                for member in () if type(value) in _PLAIN else _held(value):
                     yield owner, name, member
                     if isinstance(member, nn.Module):
                         pending.append(member)

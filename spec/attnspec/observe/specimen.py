@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from attnspec.observe.discovery import find_sites
 from attnspec.observe.members import members
 from attnspec.observe.miscalls import missing_return
+from attnspec.observe.noise import QUICK_DRAWS, normal_
 from attnspec.observe.padding import padding_of
 from attnspec.observe.sites import Site
 from attnspec.paper.cases import VECTORS, Scenario, Sizes, case
@@ -108,7 +109,7 @@ def _randomise_weights(module: object) -> None:
     for weight in {id(t): t for t in held if t.requires_grad and t.is_leaf and not nn.parameter.is_lazy(t)}.values():
         data, sides = weight.data, [side for side in weight.shape if side > 1]
         if len(sides) > 1:
-            data.normal_(std=(sides[-1] if len(sides) == 2 else max(sides)) ** -0.5)
+            normal_(data, std=(sides[-1] if len(sides) == 2 else max(sides)) ** -0.5)
         else:
             data.nan_to_num_().clamp_(-1, 1).add_(torch.randn_like(data), alpha=0.2)
 
@@ -139,7 +140,7 @@ class Specimen:
         self.recipe, self.sizes, self.name = recipe, sizes, recipe.name
         self.located: dict[object, list[Array]] = {}  # where the rows of each form of attention come from
         self.building = Lenient(recipe.name).start(recipe.build)
-        with self.conditions(), _at_most(most):
+        with self.conditions(), overridden([*QUICK_DRAWS]), _at_most(most):
             with Lines().noting() as self.built_lines:
                 self.module = self.build()
             _randomise_weights(self.module)

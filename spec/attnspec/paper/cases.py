@@ -1,6 +1,7 @@
 """The fixed sizes and inputs on which a component is run."""
 
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Literal
 
 import numpy as np
@@ -54,7 +55,12 @@ def case(sizes: Sizes, scenario: Scenario, padding: dict[str, int]) -> dict[str,
 
     `padding` has the padding id of each token input that has one. The other ids are low enough for any vocabulary.
     """
-    s, random = sizes, np.random.default_rng(1706)
+    return dict(_case(sizes, scenario, tuple(padding.items())))
+
+
+@lru_cache(maxsize=16)
+def _case(s: Sizes, scenario: Scenario, padding_ids: tuple[tuple[str, int], ...]) -> dict[str, Array]:
+    padding, random = dict(padding_ids), np.random.default_rng(1706)
     shapes = {
         "x": (s.B, s.L, s.d_model),
         "memory": (s.B, s.S, s.d_model),
