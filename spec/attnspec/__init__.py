@@ -17,6 +17,7 @@ _HOMES = {
     "mask_builder": "attnspec.adapter",
     "unchecked": "attnspec.adapter",
     "copied": "attnspec.adapter",
+    "small": "attnspec.huggingface.models",
     "matrix": "attnspec.adapter",
     "Vocabulary": "attnspec.adapter",
     "Sizes": "attnspec.paper.cases",

@@ -22,7 +22,7 @@ LAYERS = [
     {"clauses", "bind", "verify"},
     {"watch"},
     {"adapter"},
-    {"observe", "loops", "gateway"},
+    {"observe", "loops", "gateway", "huggingface"},
     {"porting"},
     {"causes", "trace", "callables"},
     {"parts"},

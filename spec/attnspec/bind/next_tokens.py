@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from attnspec.bind.catalogue import Definition
 from attnspec.bind.usage import label
+from attnspec.huggingface.models import generates
 from attnspec.observe.specimen import Pass
 
 _PICKS = {"multinomial", "argmax"}
@@ -13,7 +14,7 @@ _JOINS = {"cat", "concat", "concatenate"}
 
 def predicts_next_token(model: Definition, run: Pass) -> bool:
     """It generates from its own output; or it scores every word, and its project generates or shifts labels."""
-    if any(_runs_self(loop) for tree in model.trees for loop in _generating_loops(tree)):
+    if generates(run.module) or any(_runs_self(loop) for tree in model.trees for loop in _generating_loops(tree)):
         return True
     if not _scores_words(run):
         return False

@@ -21,6 +21,7 @@ from attnspec.loader.modules import file_at, is_installed
 from attnspec.loader.neighbours import Neighbours
 from attnspec.loader.project import Project
 from attnspec.loader.project_folder import project_folder
+from attnspec.loader.saved_models import code_beside, saved_config
 from attnspec.loader.scope import Scope, scope_of
 from attnspec.loader.sources import home, read, shown, writer_of
 from attnspec.loader.targets import find
@@ -38,6 +39,7 @@ class Program:
     broken: dict[str, str] = field(default_factory=dict)  # classes and files that could not be defined, and why
     neighbours: Neighbours | None = None
     notes: list[str] = field(default_factory=list)  # what was passed over, and cannot have held a part
+    saved: Path | None = None  # the config.json, if the target is a saved Hugging Face model
 
 
 @contextmanager
@@ -50,6 +52,11 @@ def opened(target: str) -> Iterator[Program]:
             if isinstance(place, str):
                 library = _installed(place)
                 program = Program([library], [library])
+            elif not name and (config := saved_config(place)):
+                library = _installed("transformers")
+                program = Program([library], [library], broken=code_beside(place), saved=config)
+            elif place.suffix == ".json":
+                raise LoadError(f"{shown(place)} is checked without a name, and only if it has a `model_type`.")
             else:
                 program = _program(project, place, re.findall(r"\w+", f"{name or ''} {arguments or ''}"))
             program.name, program.arguments = name, arguments

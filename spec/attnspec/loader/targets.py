@@ -7,8 +7,10 @@ from pathlib import Path
 
 from attnspec.loader.errors import LoadError
 from attnspec.loader.modules import file_at, file_of, is_library, places_of
+from attnspec.loader.saved_models import CONFIG
 from attnspec.loader.sources import home
 
+_CODE = (".py", ".ipynb", "")
 _DOTTED = r"[^\W\d]\w*(?:\.[^\W\d]\w*)*"
 _NAMED = re.compile(rf"(.+?):({_DOTTED})\s*(?:\((.*)\))?\s*", re.DOTALL)
 
@@ -52,7 +54,7 @@ def find(target: str) -> tuple[Path | str, str | None, str | None]:
 
 def _checkable(place: str) -> Path:
     path = home() / place
-    if not path.is_dir() and not (path.is_file() and path.suffix.lower() in (".py", ".ipynb", "")):
+    if not path.is_dir() and not (path.is_file() and (path.suffix.lower() in _CODE or path.name == CONFIG)):
         raise LoadError(f"{place} is not a .py file, a notebook or a folder.")
     return path.resolve()
 
