@@ -55,8 +55,8 @@ def by_name(binding):
 def test_plain_names_settle_a_choice_and_a_flag_with_no_default_is_a_guess(tmp_path):
     with bound(tmp_path, ATTENTION) as binding:
         found = by_name(binding)
-        assert found["d_model"].settled_by == found["inputs"].settled_by == Evidence.NAME
-        assert (found["use_root"].value, found["use_root"].settled_by) == ("True", None)
+        assert found["d_model"].evidence == found["inputs"].evidence == Evidence.NAME
+        assert (found["use_root"].value, found["use_root"].evidence) == ("True", None)
         other = found["use_root"].alternatives[0].binding
         assert other.text("check") == binding.text("check").replace("use_root=True", "use_root=False")
 
@@ -65,14 +65,14 @@ def test_the_projects_own_call_settles_a_flag(tmp_path):
     (tmp_path / "train.py").write_text("from model import Attention\nmodel = Attention(64, False)\n", "utf-8")
     with bound(tmp_path, ATTENTION) as binding:
         flag = by_name(binding)["use_root"]
-        assert (flag.value, flag.settled_by) == ("False", Evidence.PROJECT)
+        assert (flag.value, flag.evidence) == ("False", Evidence.PROJECT)
         assert "use_root" not in {choice.name for choice, _ in alternatives(binding)}
 
 
 def test_inputs_with_no_telling_names_can_be_exchanged_where_that_runs(tmp_path):
     with bound(tmp_path, UNNAMED) as binding:
         inputs = by_name(binding)["inputs"]
-        assert (inputs.value, inputs.settled_by) == ("first=x, second=memory, third=values", None)
+        assert (inputs.value, inputs.evidence) == ("first=x, second=memory, third=values", None)
         assert [other.value for other in inputs.alternatives] == ["first=x, second=values, third=memory"]
 
 
@@ -88,9 +88,9 @@ def test_a_masks_other_forms_come_after_those_that_hide_the_right_cells(tmp_path
 def test_a_layout_is_open_if_another_runs_and_a_value_is_settled_if_no_other_does(tmp_path):
     with bound(tmp_path, TIME_FIRST.replace("d_model", "hidden")) as binding:
         found = by_name(binding)
-        assert (found["layout"].value, found["layout"].settled_by) == ("time-first", None)
+        assert (found["layout"].value, found["layout"].evidence) == ("time-first", None)
         assert "batch-first" in [other.value for other in found["layout"].alternatives]
-        assert found["hidden"].settled_by == Evidence.ONLY
+        assert not found["hidden"].alternatives
 
 
 def test_only_the_choices_that_are_asked_about_are_run(tmp_path, monkeypatch):

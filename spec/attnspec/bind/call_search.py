@@ -1,5 +1,7 @@
 """The inner loop of a search: try layouts, lengths, orders of the inputs and masks on one built instance."""
 
+from collections.abc import Iterator
+from dataclasses import replace
 from itertools import groupby
 
 from attnspec.bind.calls import USUAL_LAYOUT, Plan, layouts, plans
@@ -69,6 +71,14 @@ def try_plans(search: Search, picks: Picks, guess: Guess, candidates: list[Plan]
             stopped_midway = any(trial.progress > 0 and trial.sites is None for trial in trials)
             if not stopped_midway:
                 break
+
+
+def plans_like(search: Search, guess: Guess, usual: Plan, layout: str) -> Iterator[Plan]:
+    """Every plan in this layout, with the usual one's values for all that is no sequence and no mask."""
+    built = search.bench.specimen(guess).module
+    kept = {argument: usual.values[argument] for argument in (*usual.options, *search.pinned)}
+    for plan in plans(built, guess.sizes, layout) if layout in layouts(built, guess.sizes) else ():
+        yield replace(plan, values={**plan.values, **kept}, options={}, around=usual.around)
 
 
 def _unread_optionals(plan: Plan, trial: Trial) -> list[Argument]:

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from attnspec.bind import names
 from attnspec.bind.binding import Binding
-from attnspec.bind.call_search import try_plan
-from attnspec.bind.calls import Plan, are_plain, layouts, plans
+from attnspec.bind.call_search import plans_like, try_plan
+from attnspec.bind.calls import Plan, are_plain, layouts
 from attnspec.bind.components import binding_for, settle
 from attnspec.bind.mask_fit import Fit
 from attnspec.bind.masks import Masks, MaskSearch
@@ -48,11 +48,6 @@ class Choice:
             found.extend(self._vary())
         return sorted(found, key=lambda alternative: alternative.merit, reverse=True)
 
-    @property
-    def settled_by(self) -> Evidence | None:
-        """None if it is an open guess."""
-        return self.evidence or (None if self.alternatives else Evidence.ONLY)
-
 
 def alternatives(binding: Binding, wanted: Callable[[Choice], bool] = bool) -> Iterator[tuple[Choice, Alternative]]:
     """Those for its open choices. Any that reads as well as it comes at once; the worse ones follow, the best first."""
@@ -77,9 +72,9 @@ def choices(binding: Binding) -> Iterator[Choice]:
         evidence = Evidence.DEFAULT if not argument.required and plan.values[argument] == options[0] else None
         yield Choice("argument", argument.name, _shown(plan.values[argument]), evidence, partial(vary.value, argument))
     if len(plan.sequences) > 1:
-        evidence = Evidence.NAME if are_plain(list(plan.sequences)) else None
+        evidence = Evidence.NAME if are_plain(list(plan.sequences)) else binding.settled.get("inputs")
         yield Choice("inputs", "inputs", _order(plan), evidence, vary.inputs)
-    yield Choice("layout", "layout", plan.layout, None, vary.layout)
+    yield Choice("layout", "layout", plan.layout, binding.settled.get("layout"), vary.layout)
     for argument, form in binding.masks.forms.items():
         yield Choice("mask", argument.name, form.text, binding.settled.get(argument.name), partial(vary.mask, argument))
 
@@ -144,11 +139,7 @@ class _Variations:
                 yield self._alternative(form.text, Found(masks.plan, usual, self.binding.picks), masks, fit)
 
     def _plans(self, layout: str) -> Iterator[Plan]:
-        """With the binding's own values for all that is no sequence and no mask."""
-        guess = self.binding.guess
-        kept = {argument: self.plan.values[argument] for argument in (*self.plan.options, *self.search.pinned)}
-        for plan in plans(self.search.bench.specimen(guess).module, guess.sizes, layout):
-            yield replace(plan, values={**plan.values, **kept}, options={}, around=self.plan.around)
+        return plans_like(self.search, self.binding.guess, self.plan, layout)
 
     def _with_value(self, name: str, value: str, picks: Picks, plan: Plan) -> Iterator[Alternative]:
         trial = self.search.attempt(self.search.rebuilt(self.binding.guess, picks), plan)

@@ -15,6 +15,7 @@ from attnspec.bind.mask_forms import likeliest_form
 from attnspec.bind.masks import Masks, MaskSearch
 from attnspec.bind.named_masks import as_named
 from attnspec.bind.next_tokens import predicts_next_token
+from attnspec.bind.project_reading import project_reading
 from attnspec.bind.scales import with_right_scale
 from attnspec.bind.search import Found, Search
 from attnspec.bind.signatures import Argument
@@ -38,7 +39,8 @@ class _Use:
 def bindings(search: Search, found: Found, definition: Definition) -> Iterator[Binding | Unbound]:
     """One for each way to use it. `choices.alternatives` ranks the other readings of each."""
     search.bench.left = max(search.bench.left, BUDGET // 2)
-    found = _at_telling_lengths(search, found)
+    reading = project_reading(search, _at_telling_lengths(search, found), definition)
+    found = reading.found
     alone, uses = found.trial.is_one_attention, _uses(search, found, definition)
     settled = [settle(search, use.found, alone) for use in uses]
     settled[0] = as_named(search, uses[0].found, settled[0]) or settled[0]
@@ -52,6 +54,8 @@ def bindings(search: Search, found: Found, definition: Definition) -> Iterator[B
         for binding in _bindings_for(search, use, masks):
             binding.options["positions"] = not any(map(_is_given_embedding, search.slots))  # its caller may add them
             binding.options["masks"] = not unexplained  # a mask that is left out would look like a fault
+            binding.settled |= reading.settled
+            binding.remarks = [*binding.remarks, *reading.remarks]
             if masks.forms and use.turned:
                 binding.options["trains"] = False  # with dropout, torch refuses a mask beside its causal flag
             yield binding

@@ -146,6 +146,7 @@ switches_causality = _like(r"causal|mask|decoder|autoregress|future")
 # Parameters of `forward`
 is_a_number = _like(r"size|len|ratio|max|steps|^(n|bs|bsz)$")  # here `seq` and `context` are sequences, not lengths
 is_a_width = _like(r"^d_|dim|size|depth")
+is_the_batch = _like(r"^(batch(_?size)?|bs|bsz|b)$")
 is_labels = _like(r"label")
 is_about_a_cache = _like(r"cache|past|^prev|(^|_)kvs?($|_)|^mems$|(incremental|layer)_state|history")
 says_cache = _like(r"cache")

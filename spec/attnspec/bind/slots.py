@@ -16,7 +16,6 @@ class Evidence(StrEnum):
     NAME = "a plain name"
     DEFAULT = "the code's own default"
     PROJECT = "the project's own call"
-    ONLY = "no other value runs"
 
 
 @dataclass(eq=False)

@@ -1,0 +1,68 @@
+"""The project's own call of its model settles the layout and the source, whatever reading would suit the code."""
+
+import pytest
+
+from planted import PROGRAMS, check, reported
+
+TIME_FIRST = (PROGRAMS / "models" / "torch_layers.py").read_text("utf-8")
+BATCH_FIRST = (PROGRAMS / "kinds" / "series.py").read_text("utf-8")
+TRAINING = """
+import torch
+from torch.utils.data import DataLoader
+from model import LanguageModel
+
+def train(net, batches):
+    for step, (words, labels) in enumerate(batches):
+        words = words.to("cpu")
+        net(words[:, :-1]).sum().backward()
+
+model = LanguageModel(100).to("cpu")
+loader = DataLoader(torch.load("data.pt"), batch_size=32)
+train(model, loader)
+"""
+
+
+def checked(folder, model, script):
+    (folder / "model.py").write_text(model, "utf-8")
+    (folder / "train.py").write_text(script, "utf-8")
+    return check(folder / "model.py")
+
+
+def test_a_loaders_batches_in_a_time_first_model_are_a_fault(tmp_path):
+    result = checked(tmp_path, TIME_FIRST, TRAINING)
+    assert result.verdict == "fail"
+    assert "unexplained" not in reported(result, "fault")
+    assert "train.py:9 calls it" in result.components[0].assumed
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("net(words[:, :-1])", "net(words.T)"),
+        ('words.to("cpu")', "words.transpose(0, 1)"),
+        ('words = words.to("cpu")', "words.t_()"),
+        ("batch_size=32", "batch_size=32, collate_fn=pad"),
+        ("batch_size=32", "batch_size=None"),
+        ("batch_size=32", "batch_size=32, **options"),
+        ("train(model, loader)", "train(model, loader)\ntrain(model, windows())"),
+        ("train(model, loader)", "train(model, loader)\nmodel(columns())"),
+        ("train(model, loader)", "model = Turned(model)\ntrain(model, loader)"),
+        ("from model import LanguageModel", "import model\nfrom torch.nn import Identity as LanguageModel"),
+    ],
+)
+def test_a_call_that_may_be_time_first_is_not_held_against_the_model(old, new, tmp_path):
+    assert checked(tmp_path, TIME_FIRST, TRAINING.replace(old, new)).verdict == "pass"
+
+
+@pytest.mark.parametrize(("shape", "verdict"), [("batch_size, length", "pass"), ("length, batch_size", "fail")])
+def test_a_made_up_input_shows_the_layout_by_its_sizes(shape, verdict, tmp_path):
+    script = f"import torch\nfrom model import Block\nblock = Block(8, 2, 16)\nblock(torch.rand({shape}, 8))\n"
+    assert checked(tmp_path, BATCH_FIRST.partition("class Series")[0], script).verdict == verdict
+
+
+@pytest.mark.parametrize(("arguments", "verdict"), [("src, tgt[:, :-1]", "pass"), ("tgt[:, :-1], src", "fail")])
+def test_the_callers_names_say_which_input_is_the_source(arguments, verdict, tmp_path):
+    model = (PROGRAMS / "kinds" / "translator.py").read_text("utf-8")
+    model = model.replace("forward(self, src, tgt):", "forward(self, one, two):\n        src, tgt = one, two")
+    script = f"from model import Translator\nmodel = Translator(50)\nsrc, tgt = read()\nmodel({arguments})\n"
+    assert checked(tmp_path, model, script).verdict == verdict
