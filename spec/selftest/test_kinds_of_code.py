@@ -8,7 +8,19 @@ import pytest
 from planted import PROGRAMS, Case, cases, check, miss, reported
 
 KINDS = PROGRAMS / "kinds"
-FILES = ("rewrites", "calls", "forms", "modes", "accounts", "wholes", "guesses", "attention", "designs", "reach")
+FILES = (
+    "rewrites",
+    "calls",
+    "forms",
+    "modes",
+    "accounts",
+    "wholes",
+    "guesses",
+    "attention",
+    "designs",
+    "reach",
+    "inside",
+)
 REWRITES = [tomllib.loads((KINDS / f"{name}.toml").read_text("utf-8")) for name in FILES]
 PARTS = {  # what must be checked in each program, however it is rewritten
     "cached": {"CachedAttention"},

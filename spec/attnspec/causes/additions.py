@@ -3,10 +3,14 @@
 from collections.abc import Iterator
 
 from attnspec.causes.cause import Cause, Sign
+from attnspec.causes.general import unexplained
+from attnspec.causes.norms import norm_axis
 from attnspec.parts.attention import AdditionKind, Attention
 
+SCRAMBLES = ("heads-split", "heads-merge")
 
-def _signs(attention: Attention, kind: AdditionKind, says: str) -> Iterator[Sign]:
+
+def signs_of(attention: Attention, kind: AdditionKind, says: str) -> Iterator[Sign]:
     return (Sign(addition.place, says) for addition in attention.additions if addition.kind == kind)
 
 
@@ -22,7 +26,7 @@ attention_top_k = Cause(
 
 @attention_top_k.recogniser("attention.weights", before=("scale-after-softmax",), alongside=True)
 def _keeps_the_best_keys(attention: Attention) -> Iterator[Sign]:
-    return _signs(attention, "top-k", "keeps only each query's highest scores.")
+    return signs_of(attention, "top-k", "keeps only each query's highest scores.")
 
 
 talking_heads = Cause(
@@ -37,7 +41,7 @@ talking_heads = Cause(
 
 @talking_heads.recogniser("attention.weights", before=("scale-after-softmax",), alongside=True)
 def _mixes_its_heads(attention: Attention) -> Iterator[Sign]:
-    return _signs(attention, "talking heads", "mixes its heads' scores or weights with a learned matrix.")
+    return signs_of(attention, "talking heads", "mixes its heads' scores or weights with a learned matrix.")
 
 
 pe_on_queries_and_keys = Cause(
@@ -52,7 +56,7 @@ pe_on_queries_and_keys = Cause(
 
 @pe_on_queries_and_keys.recogniser("heads.inputs", before=("qkv-mixed-up",), alongside=True)
 def _adds_positions_to_its_keys(attention: Attention) -> Iterator[Sign]:
-    return _signs(attention, "positions", "adds positions to the input of its keys, and not of its values.")
+    return signs_of(attention, "positions", "adds positions to the input of its keys, and not of its values.")
 
 
 projections_stacked = Cause(
@@ -68,4 +72,79 @@ projections_stacked = Cause(
 
 @projections_stacked.recogniser("heads.inputs", before=("qkv-mixed-up",), alongside=True)
 def _is_handed_projections(attention: Attention) -> Iterator[Sign]:
-    return _signs(attention, "own maps", "takes Q, K and V through maps of their own before they are projected.")
+    return signs_of(attention, "own maps", "takes Q, K and V through maps of their own before they are projected.")
+
+
+attention_sink = Cause(
+    "attention-sink",
+    "variant",
+    summary="Each row has one more score, which belongs to no key and takes a share of the weight, as in gpt-oss. "
+    "The rest of the attention is checked without it.",
+    help="to match the paper, take the softmax over the keys alone.",
+    wrong="weights = torch.cat([scores, sink], dim=-1).softmax(dim=-1)[..., :-1]",
+    right="weights = scores.softmax(dim=-1)",
+)
+
+
+@attention_sink.recogniser("attention.weights", before=("scale-after-softmax",), alongside=True)
+def _has_a_sink(attention: Attention) -> Iterator[Sign]:
+    return signs_of(attention, "sink", "gives a share of each query's weight to a sink.")
+
+
+latent_attention = Cause(
+    "latent-attention",
+    "variant",
+    summary="Q, K or V is projected from a narrow, normalised latent, as in DeepSeek's MLA. The two maps are checked "
+    "as one, without the norm.",
+    help="to match the paper, project Q, K and V straight from the input.",
+    wrong="k = self.w_k(self.norm(self.down(x)))",
+    right="k = self.w_k(x)",
+)
+
+
+@latent_attention.recogniser("heads.projections", before=("projection-missing",), alongside=True)
+def _projects_from_a_latent(attention: Attention) -> Iterator[Sign]:
+    return signs_of(attention, "latent", "projects from a normalised latent.")
+
+
+heads_gated = Cause(
+    "heads-gated",
+    "variant",
+    summary="A gate multiplies the heads before W^O. The rest of the attention is checked without it.",
+    help="to match the paper, pass the heads to W^O as they are.",
+    wrong="out = self.w_o(heads * self.gate(x).sigmoid())",
+    right="out = self.w_o(heads)",
+)
+
+
+@heads_gated.recogniser("heads.plain-output", alongside=True)
+def _gates_its_heads(attention: Attention) -> Iterator[Sign]:
+    return signs_of(attention, "gate", "multiplies its heads by a gate before W^O.")
+
+
+heads_normalised = Cause(
+    "heads-normalised",
+    "variant",
+    summary="The heads are normalised before W^O. The rest of the attention is checked without that.",
+    help="to match the paper, pass the heads to W^O as they are.",
+    wrong="out = self.w_o(self.norm(heads))",
+    right="out = self.w_o(heads)",
+)
+
+
+@heads_normalised.recogniser("heads.plain-output", alongside=True)
+def _normalises_its_heads(attention: Attention) -> Iterator[Sign]:
+    return signs_of(attention, "output norm", "normalises its heads before W^O.")
+
+
+@norm_axis.recogniser("heads.position-wise")
+def _normalises_across_positions(attention: Attention) -> Iterator[Sign]:
+    says = "takes the statistics of a norm inside its attention across positions or samples."
+    for norm in (a for a in attention.additions if a.mixes_positions and a.kind != "gate"):
+        yield Sign(norm.place, says, unless=SCRAMBLES, is_never_meant=True)
+
+
+@unexplained.recogniser("heads.position-wise")
+def _gates_by_other_positions(attention: Attention) -> Iterator[Sign]:
+    says = "first differs at the gate: a position's heads are gated by other positions."
+    return (Sign(gate.place, says, unless=SCRAMBLES) for gate in attention.additions if gate.mixes_positions)

@@ -1,11 +1,13 @@
 """Causes on the way from the inputs to Q, K and V."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from math import isclose
 
 import numpy as np
 
+from attnspec.causes.additions import signs_of
 from attnspec.causes.attention_witnesses import with_papers_step
 from attnspec.causes.cause import Cause, Sign
 from attnspec.causes.general import unexplained
@@ -24,10 +26,10 @@ def _unprojected(attention: Attention) -> Iterator[Sign]:
 
 
 def _changed(attention: Attention) -> list[Projection]:
-    """Those of Q, K and V that are changed after their map, by something else than a norm, a clip or a rotation."""
+    """Those of Q, K and V that are changed after their map, by something else than a clip or a rotation."""
     q, k, v = attention.projections
     is_rotary = q.is_rotated and k.is_rotated
-    changed = (p for p in (q, k, v) if not (p.is_plain or p.is_normalised or p.is_clipped))
+    changed = (p for p in (q, k, v) if not (p.is_plain or p.is_clipped))
     return [p for p in changed if p is v or not (is_rotary and p.is_linear)]
 
 
@@ -49,7 +51,7 @@ def misread(attention: Attention) -> Iterator[Sign]:
 qk_norm = Cause(
     "qk-norm",
     "variant",
-    summary="Queries and keys are normalised before their product.",
+    summary="Queries and keys are normalised before their product. The rest of the attention is checked without that.",
     help="to match the paper, use the projected queries and keys as they are.",
     wrong="scores = self.q_norm(q) @ self.k_norm(k).transpose(-2, -1) / math.sqrt(d_k)",
     right="scores = q @ k.transpose(-2, -1) / math.sqrt(d_k)",
@@ -58,14 +60,17 @@ qk_norm = Cause(
 
 @qk_norm.recogniser("heads.projections", alongside=True)
 def _normalises_q_or_k(attention: Attention) -> Iterator[Sign]:
-    for p in attention.projections[:2]:
-        if not p.is_plain and p.is_normalised:
-            yield Sign(p.places.change, "normalises its queries and keys before their product.")
+    return signs_of(attention, "qk-norm", "normalises its queries and keys before their product.")
 
 
 @qk_norm.recogniser("attention.scale", "attention.variance")
 def _scales_normalised_vectors(attention: Attention) -> Iterator[Sign]:
-    if attention.other_factor is not None and attention.projections[0].is_normalised:
+    """Vectors of length 1 need a factor of their own. After an RMSNorm or a LayerNorm, the usual slips still count."""
+    norms, factor, s = [a for a in attention.additions if a.kind == "qk-norm"], attention.other_factor, attention.sizes
+    if factor is None or not norms:
+        return
+    slips = (1, s.d_model**-0.5, (s.h * s.d_k) ** -0.5, 1 / s.d_k, s.d_k**0.5, s.h**-0.5)
+    if not all(norm.keeps_variance for norm in norms) or not any(isclose(factor, x, rel_tol=1e-4) for x in slips):
         yield Sign(attention.places.scale_set(), "normalises its queries and keys, and has a scale of its own.")
 
 
@@ -202,11 +207,10 @@ projection_nonlinear = Cause(
 
 @projection_nonlinear.recogniser("heads.projections", before=("projection-missing",), alongside=True)
 def _clips_or_normalises(attention: Attention) -> Iterator[Sign]:
-    for p in (p for p in attention.projections if not p.is_plain):
-        if p.is_clipped:
-            yield Sign(p.places.change, f"clips {p.name}.", meant=lambda: "a clip at both ends is no activation")
-        elif p.name == "V" and p.is_normalised:
-            yield Sign(p.places.change, "normalises V.", meant=lambda: "a norm is no activation")
+    for p in (p for p in attention.projections if p.is_clipped):
+        yield Sign(p.places.change, f"clips {p.name}.", meant=lambda: "a clip at both ends is no activation")
+    for sign in signs_of(attention, "v-norm", "normalises V."):
+        yield replace(sign, meant=lambda: "a norm is no activation")
 
 
 @projection_nonlinear.recogniser("heads.projections")

@@ -20,7 +20,7 @@ pe_rotary = Cause(
 @pe_rotary.recogniser("heads.projections", before=("projection-missing",), alongside=True)
 def _turns_q_and_k(attention: Attention) -> Iterator[Sign]:
     q, k, _ = attention.projections
-    if q.is_rotated and k.is_rotated and (q.is_linear or q.is_normalised or q.is_clipped):
+    if q.is_rotated and k.is_rotated and (q.is_linear or q.is_clipped):
         yield Sign(q.places.change, "turns its queries and keys by their positions.")
 
 

@@ -67,7 +67,9 @@ def test_the_weights_reach_v_unchanged(attention):
     """In evaluation, the weights that multiply V are those that the softmax gave."""
     seen = attention.visible
     assert_close(attention.weights[seen], attention.softmax[seen], "weights")
-    assert not attention.adds("top-k", "talking heads"), "A further step lies between the scores and the weights."
+    assert not attention.adds("top-k", "talking heads", "sink"), (
+        "A further step lies between the scores and the weights."
+    )
 
 
 @clause("attention.value", paper="3.2.1 Eq. 1", overall=True)

@@ -27,6 +27,7 @@ def test_q_k_and_v_are_linear_projections(attention):
         ones, zeros = p.after_map(np.ones(p.width)), p.after_map(np.zeros(p.width))
         assert p.is_linear, f"{p.name} is no linear function of its input."
         assert_close(ones - zeros, (ones - zeros).mean(), f"with ones for the map's result, {p.name}")
+    assert not attention.adds("latent", "qk-norm", "v-norm"), "A norm lies on the way to Q, K or V."
 
 
 @clause("heads.inputs", paper="3.2.2")
@@ -87,6 +88,22 @@ def test_w_o_combines_the_heads(attention):
         outputs = [joining.run(heads[:, :1] * (np.arange(h) == head)[:, None, None]) for head in (None, 0, h - 1)]
         for a, b in combinations(outputs, 2):
             assert not close(a, b), f"Moving numbers to another head moves the output by {np.abs(a - b).max():.2g}."
+
+
+@clause("heads.plain-output", paper="3.2.2")
+def test_the_heads_reach_w_o_unchanged(attention):
+    """Nothing but their concatenation lies between the heads and W^O."""
+    if not attention.joining.has_w_o:
+        raise NotApplicable
+    assert not attention.adds("gate", "output norm"), "A gate or a norm lies there."
+
+
+@clause("heads.position-wise", paper="3.2.2")
+def test_only_the_weights_mix_positions(attention):
+    """A norm or a gate inside an attention works on each position by itself."""
+    if not attention.adds("latent", "qk-norm", "v-norm", "gate", "output norm"):
+        raise NotApplicable
+    assert not any(addition.mixes_positions for addition in attention.additions), "NaN at one position reaches others."
 
 
 @clause("heads.value", paper="3.2.2", overall=True)

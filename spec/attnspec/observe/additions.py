@@ -17,7 +17,7 @@ _MASKED = -1e3  # a score below this is a mask's fill
 
 @dataclass
 class AddedStep:
-    kind: Literal["top-k", "talking heads"]
+    kind: Literal["top-k", "talking heads", "sink"]
     node: Node
     without: dict[Node, Tensor]  # given these values, the step changes nothing
 
@@ -37,7 +37,21 @@ def find_added_steps(
     mixings = [_talking_heads(node, matrix, h) for node in path if (matrix := square_weights(node))]
     rankings = (child for node in (*products, *path) for child in node.children if child.op in ("topk", "kthvalue"))
     choices = (_top_k(graph, ranking, weights) for ranking in rankings)
-    return [*mixings, *filter(None, choices)]
+    return [*mixings, *filter(None, choices), *filter(None, (_sink(graph, products, node) for node in path))]
+
+
+def _sink(graph: Graph, products: list[Node], node: Node) -> AddedStep | None:
+    """One more score in each row, which belongs to no key; or its exponential, in the sum of a softmax by hand."""
+    if node.op == "cat" and len(node.live_parents) == len(node.constants) == 1:
+        sink, is_exponential = node.constants[0], any(step.op == "exp" for step in graph.between(products, [node]))
+        if sink.shape == (*node.shape[:-1], 1) and not is_exponential:
+            return AddedStep("sink", node, {sink: torch.full_like(sink.value, torch.finfo(sink.value.dtype).min)})
+    if node.op == "add" and len(node.parents) == 2:
+        for total, term in (node.parents, node.parents[::-1]):
+            is_a_row_sum = total.op == "sum" and total.roots and total.parents[0].op == "exp"
+            if is_a_row_sum and term.op == "exp" and term.learned:
+                return AddedStep("sink", node, {term: torch.zeros_like(term.value)})
+    return None
 
 
 def _talking_heads(node: Node, matrix: Node, h: int) -> AddedStep:

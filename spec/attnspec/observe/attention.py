@@ -6,6 +6,7 @@ from functools import cache
 
 import numpy as np
 
+from attnspec.observe.bypasses import Bypass
 from attnspec.observe.construction import Construction
 from attnspec.observe.constructor_lines import factor_set_at, module_built_at
 from attnspec.observe.experiments import Experiments
@@ -19,13 +20,13 @@ from attnspec.observe.sites import Site
 from attnspec.paper.cases import Scenario
 from attnspec.paper.oracle import Array, merge, split
 from attnspec.paper.tolerance import close
-from attnspec.parts.attention import Addition, Attention, AttentionPlaces, Joining, Role, Scoring
+from attnspec.parts.attention import Addition, AdditionKind, Attention, AttentionPlaces, Joining, Role, Scoring
 from attnspec.parts.masks import Masking
 from attnspec.subject import Place
 from attnspec.trace.frames import Call
-from attnspec.trace.graph import is_dense, settled
+from attnspec.trace.graph import array, is_dense, settled
 from attnspec.trace.tape import Node
-from attnspec.trace.vocabulary import ACTIVATIONS, MOVES, RESHAPES
+from attnspec.trace.vocabulary import ACTIVATIONS, MOVES, REDUCTIONS, RESHAPES
 
 
 def observe_attention(
@@ -86,12 +87,50 @@ def observe_attention(
 
 def _additions(site: Site) -> list[Addition]:
     additions = [Addition(step.kind, step.node.place) for step in site.added_steps]
+    additions += [_bypassed(site, bypass) for bypass in site.bypasses]
     if site.stems.kind:
         graph, stem, keys = site.graph, site.stems.nodes[1], site.feeds[1].source
         of_equal_inputs = graph.function(stem, keys)(np.ones(graph.sequence(stem).shape))
         tells_positions_apart = not close(of_equal_inputs[:, 1:], of_equal_inputs[:, :-1])
         additions.append(Addition(site.stems.kind, keys.place, tells_positions_apart))
     return additions
+
+
+def _bypassed(site: Site, bypass: Bypass) -> Addition:
+    statistic = next((node for node in reversed(bypass.inside) if node.op in REDUCTIONS), bypass.key)
+    size = float(np.sqrt(np.mean(array(bypass.key.value) ** 2)))
+    return Addition(
+        _kind_of(site, bypass),
+        statistic.place,
+        mixes_positions=_mixes_positions(site, bypass),
+        keeps_variance=0.7 < size < 1.4,
+    )
+
+
+def _kind_of(site: Site, bypass: Bypass) -> AdditionKind:
+    if bypass.kind == "gate":
+        return "gate"
+    if any(map(bypass.end.follows, site.mixes)):
+        return "output norm"
+    if any(dense.follows(bypass.end) for feed in site.feeds for dense in feed.denses):
+        return "latent"
+    return "qk-norm" if any(product.follows(bypass.end) for product in site.products) else "v-norm"
+
+
+def _mixes_positions(site: Site, bypass: Bypass) -> bool:
+    """Whether it lets NaN at one position of the input and of the heads reach further than it does without it."""
+    chosen = np.arange(site.B * max(site.L, site.S)) == 1
+    heads = split(site.spoiled(merge(np.ones(site.heads.index.shape)), chosen), site.h)
+    given = site.fed(lambda zeros: site.spoiled(site.graph.random.standard_normal(zeros.shape), chosen))
+    given |= site.heads.scatter(heads)
+    if not any(map(bypass.end.follows, site.mixes)):
+        ends = [node for rows in site.rows for node in rows.nodes]
+    elif any(node.op == "logsumexp" for node in site.graph.between(site.products, [bypass.key])):
+        return False  # a gate that is made of the scores reads every key, as the heads do
+    else:
+        ends = [site.out]
+    counts = [sum(int(v.isnan().sum()) for v in site.replay(given, ends, through)) for through in (None, bypass.end)]
+    return counts[1] > counts[0]
 
 
 def _predicts_tokens(site: Site) -> bool:
@@ -110,7 +149,7 @@ def _late_steps(site: Site, scores: Scores) -> list[Node]:
 
 def _steps_to_logits(site: Site, scores: Scores) -> list[Node]:
     """From the linear maps of Q and K to the softmax."""
-    ways = [site.graph.between(map(settled, site.feeds[i].denses), site.rows[i].nodes) for i in (0, 1)]
+    ways = [site.steps(map(settled, site.feeds[i].denses), site.rows[i].nodes) for i in (0, 1)]
     return [*ways[0], *ways[1], *scores.before]
 
 
@@ -165,7 +204,7 @@ def _places(site: Site, scores: Scores, inputs_passed: Place | None) -> Attentio
     dropped = [child for node in (*site.products, *scores.before) for child in node.children if is_scaling(child)]
     scales = scalings or dropped or site.products
     others = [node for node in scores.before if node.op not in MOVES and node not in scalings + scores.maskings]
-    joining = graph.between(site.mixes, [site.out])
+    joining = site.steps(site.mixes, [site.out])
     return AttentionPlaces(
         call=called if called.file else _own_place(site),
         inputs_passed=inputs_passed,

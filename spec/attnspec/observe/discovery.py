@@ -1,8 +1,11 @@
 """Find each attention in a graph: two products of values that depend on the input, the first feeding the second."""
 
+from collections.abc import Sequence
+
 from torch import nn
 
 from attnspec.observe.additions import square_weights
+from attnspec.observe.bypasses import Bypass, bypasses_before_w_o
 from attnspec.observe.sites import Mix, Site
 from attnspec.paper.tolerance import same
 from attnspec.trace.errors import Mismatch, Unreadable
@@ -72,7 +75,20 @@ def _first_attention(graph: Graph, mixes: list[Mix]) -> tuple[list[Mix], list[No
     nodes = [mix.node for mix in mixes]
     side_by_side = [node for node in nodes if not any(node is not other and node.follows(other) for other in nodes)]
     joining = [node for node in _made_of(graph, side_by_side) if node.follows(nodes[0])]
+    if not any(map(is_dense, joining)):
+        joining = _through_gates_and_norms(graph, mixes[0], side_by_side) or joining
     return [mix for mix in mixes if any(node.follows(mix.node) for node in joining)], joining
+
+
+def _through_gates_and_norms(graph: Graph, mix: Mix, side_by_side: list[Node]) -> list[Node]:
+    """The steps that join the heads, if the only map that follows them in their module lies behind a gate or a norm."""
+    owner = common(mix.node.call, *(node.call for node in upstream([mix.form.right], is_dense))).owner()
+    maps = [node for node in graph.live if is_dense(node) and node.follows(mix.node) and owner in node.call.chain()]
+    if len(maps) != 1:
+        return []
+    bypasses = bypasses_before_w_o(graph, side_by_side, mix.products, maps)
+    joining = [node for node in _made_of(graph, side_by_side, bypasses) if node.follows(mix.node)]
+    return joining if maps[0] in joining else []
 
 
 def _is_a_pointer(mix: Mix, earlier: list[Site]) -> bool:
@@ -100,7 +116,8 @@ def _refuse_additions(site: Site, earlier: list[Site]) -> None:
 
 def _has_learned_keys(site: Site) -> bool:
     operands = [node for vectors in site.vectors for node in vectors.nodes]
-    steps = [*site.graph.between(site.sources, operands), *site.path]
+    added = [step.node for step in site.added_steps]
+    steps = [*site.graph.between(site.sources, operands), *(node for node in site.path if node not in added)]
     return any(node.op == "cat" and any(constant.learned for constant in node.constants) for node in steps)
 
 
@@ -132,7 +149,7 @@ def _is_an_alignment(site: Site) -> bool:
 
 
 def _has_further_maps(site: Site) -> bool:
-    """Whether its own module has a linear map before a projection, as latent attention does."""
+    """Whether its own module has a linear map before a projection, with more than a norm between the two."""
     if len(site.sources) == 1 or not all(feed.denses for feed in site.feeds):
         return False
     owner = site.mixes[0].call.owner()
@@ -201,11 +218,14 @@ def _keys_are_stack_input(site: Site, earlier: list[Site]) -> bool:
     return not is_encoded
 
 
-def _made_of(graph: Graph, mixes: list[Node]) -> list[Node]:
+def _made_of(graph: Graph, mixes: list[Node], bypasses: Sequence[Bypass] = ()) -> list[Node]:
     """What is made of these results alone, by rearranging, adding and at most one linear map."""
     maps_so_far = dict.fromkeys(mixes, 0)
+    starts = {bypass.end: bypass.start for bypass in bypasses}
     for node in graph.live:
-        if node.live_parents and all(parent in maps_so_far for parent in node.live_parents):
+        if node in starts and starts[node] in maps_so_far:
+            maps_so_far[node] = maps_so_far[starts[node]]
+        elif node.live_parents and all(parent in maps_so_far for parent in node.live_parents):
             maps = max(maps_so_far[parent] for parent in node.live_parents) + is_dense(node)
             if maps <= 1 and _may_join_heads(graph, node):
                 maps_so_far[node] = maps

@@ -56,7 +56,7 @@ class Experiments:
         last = self.site.out
         while len(last.children) == 1 and is_scaling(last.children[0]):
             last = last.children[0]
-        return self.graph.between(self.site.mixes, [last])
+        return self.site.steps(self.site.mixes, [last])
 
     def _only_rearranged(self, index: int, given: dict[Node, Tensor]) -> dict[Node, Tensor]:
         """Q, K or V, if nothing but its constant factor changed the numbers that its linear map gives."""
@@ -79,9 +79,10 @@ class Experiments:
             x = graph.sequence(right)
             if x.shape != graph.sequence(feed.source).shape:
                 return np.inf
-            values = graph.replay({feed.source: graph.native(feed.source, x)}, rows.nodes)
+            values = site.replay({feed.source: graph.native(feed.source, x)}, rows.nodes)
             operands |= dict(zip(rows.nodes, values, strict=True))
-        return _distance(self.replays.output({}), self.replays.output(operands))
+        recorded = {source: source.value for source in site.sources}
+        return _distance(self.replays.output(recorded), self.replays.output(recorded | operands))
 
     def _by_order(self) -> float:
         """Shuffle the first sample and replace the others. The paper's outputs for it would just be shuffled too."""

@@ -13,7 +13,7 @@ from attnspec.subject import Place
 from attnspec.trace.errors import describe, is_obstacle
 from attnspec.trace.frames import raised_at
 from attnspec.trace.remedies import Portable
-from attnspec.trace.stand_ins import STAND_INS
+from attnspec.trace.stand_ins import stand_ins
 from attnspec.trace.tape import tensors_in
 
 
@@ -66,21 +66,21 @@ def _errors(
     recipe: Recipe, steps: tuple[PlainCall, ...]
 ) -> Iterator[tuple[Portable | None, PlainCall | None, Exception]]:
     """Those of plain torch; then, if there were any, those that are left with the remedies."""
-    plain = list(_run(recipe, steps, nullcontext(), stand_ins=False))
+    plain = list(_run(recipe, steps, nullcontext(), stands_in=False))
     yield from ((None, step, error) for step, error in plain)
     if plain:
         remedies = Portable(recipe.name).start(recipe.call)
-        remedied = list(_run(recipe, steps, remedies, stand_ins=True))
+        remedied = list(_run(recipe, steps, remedies, stands_in=True))
         yield from ((remedies, step, error) for step, error in remedied)
 
 
 def _run(
-    recipe: Recipe, steps: tuple[PlainCall, ...], mode: AbstractContextManager[object], stand_ins: bool
+    recipe: Recipe, steps: tuple[PlainCall, ...], mode: AbstractContextManager[object], stands_in: bool
 ) -> Iterator[tuple[PlainCall | None, Exception]]:
     """Each error with its step, which is None for the constructor. That gets the sizes of the first step."""
 
     def conditions(sizes: Sizes) -> AbstractContextManager[None]:
-        return overridden([*(STAND_INS if stand_ins else ()), *recipe.settings(sizes)])
+        return overridden([*(stand_ins() if stands_in else ()), *recipe.settings(sizes)])
 
     try:
         with conditions(steps[0].sizes), mode:

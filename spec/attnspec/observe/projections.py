@@ -58,7 +58,7 @@ class _ProjectionPath:
         self.site, self.index = site, index
         self.feed, self.operand = site.feeds[index], site.rows[index]
         self.starts = map_results(self.feed)
-        self.steps = site.graph.between(self.starts, self.operand.nodes)
+        self.steps = site.steps(self.starts, self.operand.nodes)
         self.consumer = site.mixes[0] if index == 2 else site.products[0]
         self.map = self.feed.denses[0] if self.feed.denses else self.consumer
         self.width = sum(node.value.numel() for node in self.starts)

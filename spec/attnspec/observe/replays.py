@@ -53,7 +53,7 @@ class Replays:
         site, graph = self.site, self.graph
         if not graph.axes(site.out) and not site.w_o:
             return merge(site.read(given, site.heads)[0])
-        (value,) = graph.replay(given | site.left_out, [site.out])
+        (value,) = site.replay(given, [site.out])
         output = graph.sequence(site.out, value) if graph.axes(site.out) else array(value)
         return output.reshape(site.B, site.L, -1)
 

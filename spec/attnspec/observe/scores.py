@@ -19,7 +19,7 @@ HIDDEN = -50.0  # a score this far below the others has a weight under 1e-21
 class Scores:
     def __init__(self, site: Site) -> None:
         self.site = site
-        self.softmaxes = [node for node in site.path if node.op in SOFTMAXES]
+        self.softmaxes = [node for node in site.path if node.op in SOFTMAXES and node not in site.left_out]
         self.first_step = (self.softmaxes or site.mixes)[0]  # that takes the finished scores
         steps = self.softmaxes + [node for node in site.path if self._is_quotient(node)]
         firsts = [n for n in self.softmaxes if not any(n.follows(m) and n is not m for m in self.softmaxes)]

@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass
 
+from attnspec.observe.bypasses import norms_among
 from attnspec.subject import Place
 from attnspec.trace.errors import Unreadable
+from attnspec.trace.frames import Call
 from attnspec.trace.graph import Graph, dominator, is_dense, is_product, settled, upstream
 from attnspec.trace.tape import Node
-from attnspec.trace.vocabulary import ACTIVATIONS, MOVES
+from attnspec.trace.vocabulary import ACTIVATIONS, MOVES, SCALINGS
 
 
 @dataclass
@@ -18,9 +20,12 @@ class Feed:
     gain: float = 1.0  # a constant factor between the sequence and the maps
 
 
-def find_feeds(graph: Graph, operands: list[list[Node]], taken: set[Node], place: Place) -> list[Feed]:
+def find_feeds(graph: Graph, operands: list[list[Node]], taken: set[Node], mix: Node) -> list[Feed]:
     """For Q, K and V. `taken` are the maps that belong to earlier attentions."""
-    feeds = [_feed(graph, nodes, taken, place) for nodes in operands]
+    feeds = [_feed(graph, nodes, taken, mix.place) for nodes in operands]
+    if len({feed.source for feed in feeds}) > 1 and all(feed.denses for feed in feeds):
+        for feed in feeds:
+            feed.source = _before_a_latent(graph, feed.source, mix.call.owner())
     sources = {feed.source for feed in feeds}
     if len(sources) > 1:
         inside = set(graph.between(sources, [node for nodes in operands for node in nodes]))
@@ -31,6 +36,22 @@ def find_feeds(graph: Graph, operands: list[list[Node]], taken: set[Node], place
                 feed.source = _before_an_earlier_map(graph, feed.source, taken, weights)
                 _take_in_a_factor(graph, feed, sources)
     return feeds
+
+
+def _before_a_latent(graph: Graph, source: Node, owner: Call) -> Node:
+    """The sequence of which the attention's own module makes this one, by a linear map and a norm."""
+    down, *others = upstream([source], is_dense)
+    if others or not is_dense(down) or owner not in down.call.chain():
+        return source
+    own = [node for node in graph.live if owner in node.call.chain()]
+    if not all(node.live_parents for node in own) or sum(node.op == "softmax" for node in own) > 1:
+        return source  # the module is a model or a layer
+    steps = graph.between([settled(down)], [source])
+    in_a_norm = {node for norm in norms_among(graph, steps) for node in norm.inside}
+    rest = (node for node in steps if node not in in_a_norm)
+    if in_a_norm and all(node.op in MOVES | SCALINGS and len(node.live_parents) == 1 for node in rest):
+        return graph.origin(down.live_parents[0]) or source
+    return source
 
 
 def _take_in_a_factor(graph: Graph, feed: Feed, sources: set[Node]) -> None:

@@ -4,7 +4,7 @@ Which sample and position a row belongs to is measured, by putting NaN at positi
 arrives.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from attnspec.observe.additions import find_added_steps, idle_shifts
+from attnspec.observe.bypasses import bypasses_before_w_o, norms_among
 from attnspec.observe.site_ends import find_feeds, find_output
 from attnspec.observe.stems import find_stems
 from attnspec.paper.oracle import Array
@@ -117,6 +118,10 @@ class Site:
         self.left_out = idle_shifts(graph, graph.between(self.sources, self.vectors[1].nodes), self.out)
         for step in self.added_steps:
             self.left_out |= step.without
+        to_operands = graph.between(self.sources, [node for vectors in self.vectors for node in vectors.nodes])
+        before_w_o = bypasses_before_w_o(graph, self.mixes, self.products, self.w_o)
+        self.bypasses = [*norms_among(graph, to_operands), *before_w_o]
+        self._bypassed = {bypass.end: bypass.start for bypass in self.bypasses}
 
         labels = self._vector_labels()
         order = self._order(labels[0][operands[0].picks], square=mixes[0].form.in_left.shape[1] == self.L)
@@ -134,7 +139,7 @@ class Site:
 
     def _find_sources(self, taken: set[Node]) -> None:
         graph = self.graph
-        self.feeds = find_feeds(graph, [vectors.nodes for vectors in self.vectors], taken, self.mixes[0].place)
+        self.feeds = find_feeds(graph, [vectors.nodes for vectors in self.vectors], taken, self.mixes[0])
         self.sources = list(dict.fromkeys(feed.source for feed in self.feeds))
         self.stems = find_stems(graph, [feed.source for feed in self.feeds], self.out)
         self.B, self.L, self.d_model = graph.sequence(self.feeds[0].source).shape
@@ -195,9 +200,19 @@ class Site:
         graph = self.graph
         return {node: graph.native(node, make(zeros)) for node, zeros in self._zeros.items()}
 
+    def steps(self, starts: Iterable[Node], ends: Iterable[Node]) -> list[Node]:
+        """Those between these values that replays do not go around."""
+        bypassed = {node for bypass in self.bypasses for node in bypass.inside}
+        return [node for node in self.graph.between(starts, ends) if node not in bypassed]
+
+    def replay(self, given: dict[Node, Tensor], wanted: list[Node], through: Node | None = None) -> list[Tensor]:
+        """Without what a design adds to Eq. 1, but for the bypass that ends in `through`."""
+        bypassed = {end: start for end, start in self._bypassed.items() if end is not through}
+        return self.graph.replay(given | self.left_out, wanted, bypassed)
+
     def read(self, given: dict[Node, Tensor], *gathers: Gather) -> list[Array]:
         wanted = [node for gather in gathers for node in gather.nodes]
-        values = iter(self.graph.replay(given | self._unshifted | self.left_out, wanted))
+        values = iter(self.replay(given | self._unshifted, wanted))
         return [gather([next(values) for _ in gather.nodes]) for gather in gathers]
 
     def cells(self, nodes: list[Node]) -> Gather:

@@ -26,7 +26,7 @@ from attnspec.trace.errors import Unreadable, as_seen
 from attnspec.trace.graph import Graph
 from attnspec.trace.lines import Lines
 from attnspec.trace.remedies import HALVES, Lenient
-from attnspec.trace.stand_ins import STAND_INS
+from attnspec.trace.stand_ins import stand_ins
 from attnspec.trace.tape import Node, Tape, tensors_in
 
 Setting = tuple[Any, str, object]  # an object or dict, a name in it, and the value that it is to have
@@ -157,7 +157,7 @@ class Specimen:
             return self.recipe.build(self.sizes)
 
     def conditions(self, seed: int = 0) -> AbstractContextManager[None]:
-        return overridden([*STAND_INS, *self.recipe.settings(self.sizes)], seed)
+        return overridden([*stand_ins(), *self.recipe.settings(self.sizes)], seed)
 
     def train(self, mode: bool) -> None:
         self._modes.set(mode)

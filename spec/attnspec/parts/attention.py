@@ -23,7 +23,9 @@ from attnspec.subject import Place
 Role = Literal["alone", "encoder", "decoder", "cross", "stack"]
 # What an experiment can put right. With "order", it shuffles the positions instead.
 Step = Literal["inputs", "Q", "K", "V", "scores", "bias", "softmax", "weights", "order"]
-AdditionKind = Literal["top-k", "talking heads", "positions", "own maps"]
+AdditionKind = Literal[
+    "top-k", "talking heads", "sink", "positions", "own maps", "latent", "qk-norm", "v-norm", "gate", "output norm"
+]
 
 
 @dataclass
@@ -33,6 +35,8 @@ class Addition:
     kind: AdditionKind
     place: Place
     tells_positions_apart: bool = False
+    mixes_positions: bool = False  # of a norm or a gate
+    keeps_variance: bool = False  # a norm's numbers have a variance of 1, and not its vectors a length of 1
 
 
 @dataclass
@@ -167,7 +171,7 @@ class Attention:
     @property
     def has_papers_scores(self) -> bool:
         """No variant is at work between Q and K and the softmax."""
-        if self.scoring.factor_is_learned or self.scoring.has_tanh or self.projections[0].is_normalised:
+        if self.scoring.factor_is_learned or self.scoring.has_tanh:
             return False
         return self.is_unbiased
 

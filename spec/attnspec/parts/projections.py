@@ -64,16 +64,6 @@ class Projection:
         return not close(sizes, sizes.max())  # a rearrangement, right or wrong, would keep every number
 
     @cached_property
-    def is_normalised(self) -> bool:
-        """The vectors keep their direction and forget their size."""
-        numbers = np.random.default_rng(0).normal(scale=50, size=self.width)
-        usual = self.after_map(numbers)
-        is_saturated = len(np.unique(usual.round(2))) <= 8  # as tanh is, which forgets the size too
-        if is_saturated or not close(usual, self.after_map(3 * numbers), 1e-2):
-            return False
-        return not close(self.after_map(numbers + 25 * (numbers > 0)), usual, 1e-2)
-
-    @cached_property
     def is_clipped(self) -> bool:
         """Small numbers pass as they are, and large ones of either sign are cut to the same bound."""
         if self.is_linear or self.has_activation:

@@ -6,6 +6,8 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import CheckpointFunction
 
+from attnspec.trace.flex import flex_stand_ins
+
 _TYPES = ("Bool", "Byte", "Int", "Long", "Float", "Double")
 _load, _load_state_dict = torch.load, nn.Module.load_state_dict
 
@@ -36,7 +38,7 @@ def _uncompiled(model: Any = None, **_: object) -> Any:
 
 
 # Each is a holder, a name in it, and the stand-in. They name a GPU, save memory or time, or load weights.
-STAND_INS = [
+_ALWAYS: list[tuple[Any, str, object]] = [
     *((torch.cuda, f"{kind}Tensor", getattr(torch, f"{kind}Tensor")) for kind in _TYPES),
     (torch.cuda, "current_device", lambda: 0),
     (CheckpointFunction, "apply", lambda function, _, *arguments: function(*arguments)),
@@ -48,3 +50,7 @@ STAND_INS = [
     (torch, "load", _load_if_named),
     (nn.Module, "load_state_dict", _load_if_any),
 ]
+
+
+def stand_ins() -> list[tuple[Any, str, object]]:
+    return [*_ALWAYS, *flex_stand_ins()]

@@ -362,8 +362,10 @@ class Tape(Lenient):
         ]
         return repr(([node.shape for node in starts], described, [name(node) for node in ends]))
 
-    def replay(self, given: Mapping[Node, Tensor], wanted: list[Node]) -> list[Tensor]:
-        """What `wanted` would have been had `given` held those values.
+    def replay(
+        self, given: Mapping[Node, Tensor], wanted: list[Node], bypassed: Mapping[Node, Node] | None = None
+    ) -> list[Tensor]:
+        """What `wanted` would have been had `given` held those values, and each `bypassed` one an earlier one's.
 
         A mask or ids may be given too. What Python decided, as in `if mask.any()`, stays as it was. So do choices that
         were made from live values, such as an `argmax`, but for thresholds such as `x > 0`.
@@ -374,5 +376,5 @@ class Tape(Lenient):
             return values.get(node, node.value)
 
         for node in self._plan(list(given), wanted, replaying=True):
-            values[node] = node.again(read)
+            values[node] = read(bypassed[node]) if bypassed and node in bypassed else node.again(read)
         return [read(node) for node in wanted]
