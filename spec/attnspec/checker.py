@@ -11,7 +11,9 @@ import numpy as np
 
 from attnspec.account.inventory import Inventory
 from attnspec.loader import cite, opened
-from attnspec.result import Component, Options, Result, ShapeTable
+from attnspec.loader.errors import NothingToLoad, Unparsable
+from attnspec.parts.required import Requirement, Sighting
+from attnspec.result import Component, Options, Presence, Result, ShapeTable
 from attnspec.rules import catalogue
 from attnspec.subject import TORCH_KINDS, Subject, joined
 from attnspec.verify.findings import findings
@@ -51,13 +53,26 @@ def inventory_of(target: str) -> Iterator[Inventory]:
 @contextmanager
 def subject_of(target: str, options: Options) -> Iterator[Subject]:
     with inventory_of(target) as inventory:
-        yield joined(reading.subject for reading in best_readings(inventory.offers(), options))
+        subject = joined(reading.subject for reading in best_readings(inventory.offers(), options))
+        yield joined([subject, _requirements(options, subject.components, _sightings(subject))])
 
 
 def check_target(target: str, options: Options, on_progress: Callable[[Result], None] | None = None) -> Result:
     """`on_progress` gets what there is so far after each component, for a run that may be stopped."""
     with inventory_of(target) as inventory:
         return check_inventory(target, inventory, options, on_progress)
+
+
+def check_or_explain(target: str, options: Options, on_progress: Callable[[Result], None] | None = None) -> Result:
+    """As `check_target`, with a result too for a target that does not parse or holds nothing."""
+    try:
+        return check_target(target, options, on_progress)
+    except Unparsable as error:
+        return replace(Result.unchecked(target, options, str(error)), obstacle="unparsable")
+    except NothingToLoad as error:
+        verdict = Verdict(target, options)
+        verdict.judge_requirements()
+        return replace(verdict.result(), reason=str(error), obstacle="empty")
 
 
 def check_inventory(
@@ -75,8 +90,10 @@ def check_inventory(
         offers.append(reading.offer)
     for loss in inventory.own_losses(offers):
         verdict.add(loss, judge_all(loss, options.select))
+    verdict.judge_requirements()
     result = verdict.result()
     result.notes += inventory.notes()
+    result.obstacle = inventory.obstacle() if result.components else inventory.obstacle() or "empty"
     result.not_run, result.not_covered = inventory.not_run(), inventory.not_covered()
     return result
 
@@ -95,12 +112,21 @@ class Verdict:
         self.judgements = {id_: Judgement(clause) for id_, clause in catalogue().items()}
         self.seen = Subject()  # without its parts, which hold their tapes
         self.kinds: set[str] = set()
+        self.sightings: list[Sighting] = []
+        self.required: dict[str, Presence] = dict.fromkeys(options.require, "not checked")
 
     def add(self, subject: Subject, judgements: list[Judgement]) -> None:
         for judgement in judgements:
             self.judgements[judgement.clause.id].add(judgement)
         self.kinds |= {kind for kind, _ in subject.parts}
+        self.sightings += _sightings(subject)
         self.seen = joined([self.seen, replace(subject, parts=[], flagged=[], shapes=cited(subject.shapes))])
+
+    def judge_requirements(self) -> None:
+        """Once all the components are in. What is required holds whichever clauses are selected."""
+        subject = _requirements(self.options, self.seen.components, self.sightings)
+        self.required = {part.kind: part.presence for _, part in subject.parts if isinstance(part, Requirement)}
+        self.add(subject, judge_all(subject, ()))
 
     def result(self) -> Result:
         seen, judgements = self.seen, self.judgements.values()
@@ -110,6 +136,7 @@ class Verdict:
         result.shapes = list({table.component: table for table in reversed(seen.shapes)}.values())[::-1]
         result.notes = list(dict.fromkeys([*seen.notes, *(note for j in judgements for note in j.notes)]))
         result.pictures = list({picture.title: picture for picture in reversed(seen.pictures)}.values())[::-1]
+        result.required = self.required
         self._say_what_type_ran(result)
         return result
 
@@ -121,6 +148,18 @@ class Verdict:
                 result.notes.append(f"The kernel clauses ran in {asked}; the others in float32 on the CPU.")
             elif "kernel" not in self.kinds:
                 result.reason = f"It has no plain attention to run in {asked}. Offer a kernel: see docs/porting.md."
+
+
+def _sightings(subject: Subject) -> list[Sighting]:
+    return [part for part in subject.of("sighting") if isinstance(part, Sighting)]
+
+
+def _requirements(options: Options, components: list[Component], sightings: list[Sighting]) -> Subject:
+    unseen = [component.name for component in _merged(components) if component.kind == "unknown"]
+    asked = [Requirement(kind, options.by_hand, sightings, unseen) for kind in options.require]
+    loans = (loan for requirement in asked if requirement.presence == "present" for loan in requirement.loans)
+    notes = [f"{loan.place.cited} uses `{loan.lender}`, beside code that is written by hand." for loan in loans]
+    return Subject(parts=[("requirement", requirement) for requirement in asked], notes=notes)
 
 
 def cited(tables: list[ShapeTable]) -> list[ShapeTable]:

@@ -14,12 +14,12 @@ import numpy as np
 import torch
 
 from attnspec.account.inventory import Inventory
-from attnspec.checker import check_inventory, quietly
+from attnspec.checker import check_inventory, check_or_explain, quietly
 from attnspec.confinement import ConfinedThread, is_confined
-from attnspec.loader import Program
+from attnspec.loader import LoadError, Program
 from attnspec.report.text import verdict
 from attnspec.result import Finding, Options, Result, Stage, Stretch
-from attnspec.settings import selection
+from attnspec.settings import required_kinds, selection
 
 
 class Report(Result):
@@ -34,19 +34,32 @@ class Report(Result):
         return fragment(self)
 
 
-def check(subject: object, *, strict: bool = False, select: Iterable[str] = ()) -> Report:
-    """Check a class, an attention function, or a copy of an instance.
+def check(
+    subject: object,
+    *,
+    strict: bool = False,
+    select: Iterable[str] = (),
+    require: Iterable[str] = (),
+    by_hand: bool = False,
+) -> Report:
+    """Check a class, an attention function, a copy of an instance, or any target of `attnspec check` by its path.
 
     Its weights and mode, the seeds and your files stay as they are.
     """
-    if not isinstance(subject, type | FunctionType | torch.nn.Module):
-        raise TypeError(f"check takes a class, a function or a torch module, not {type(subject).__name__}")
-    definition = subject if isinstance(subject, type | FunctionType) else type(subject)
-    source = Path(getattr(_home(definition), "__file__", None) or os.curdir)
-    options = Options(strict, selection([select] if isinstance(select, str) else list(select)))
+    required = required_kinds(_words(require), by_hand)
+    options = Options(strict, selection(_words(select)), require=required, by_hand=by_hand)
+    if isinstance(subject, str | os.PathLike):
+        source, work = Path(subject), partial(_checked_target, os.fspath(subject), options)
+    elif isinstance(subject, type | FunctionType | torch.nn.Module):
+        definition = subject if isinstance(subject, type | FunctionType) else type(subject)
+        source = Path(getattr(_home(definition), "__file__", None) or os.curdir)
+        work = partial(_checked, subject, definition, options)
+    else:
+        raise TypeError(f"check takes a class, a function, a torch module or a path, not {type(subject).__name__}")
     with _undisturbed(), _uncompiled(), ConfinedThread(Path.cwd(), source) as thread:
         try:
-            report = thread.run(partial(_checked, subject, definition, options))
+            thread.run(partial(torch.set_num_threads, 1))  # tiny models are slower on several
+            report = Report(**vars(thread.run(work)))
         except Exception as error:  # the checker reports the errors of the user's code, and raises none of them
             error.add_note("This is an internal error in attnspec. Please report it.")
             raise
@@ -54,13 +67,22 @@ def check(subject: object, *, strict: bool = False, select: Iterable[str] = ()) 
     return report
 
 
-def _checked(subject: object, definition: type | FunctionType, options: Options) -> Report:
+def _words(given: Iterable[str]) -> list[str]:
+    return [given] if isinstance(given, str) else list(given)
+
+
+def _checked(subject: object, definition: type | FunctionType, options: Options) -> Result:
     """On a new thread, torch's modes are the default ones, whichever the caller is in."""
     home = _home(definition)
-    torch.set_num_threads(1)  # tiny models are slower on several
     with quietly():
-        inventory = Inventory([Program([home], [home])], instance=subject)
-        return Report(**vars(check_inventory(definition.__name__, inventory, options)))
+        return check_inventory(definition.__name__, Inventory([Program([home], [home])], instance=subject), options)
+
+
+def _checked_target(target: str, options: Options) -> Result:
+    try:
+        return check_or_explain(target, options)
+    except LoadError as error:
+        return Result.unchecked(target, options, str(error))
 
 
 @contextmanager
@@ -71,7 +93,7 @@ def monitor(*, strict: bool = False, select: Iterable[str] = ()) -> Iterator[Rep
     """
     from attnspec.running import Monitor
 
-    watch = Monitor(Options(strict, selection([select] if isinstance(select, str) else list(select))))
+    watch = Monitor(Options(strict, selection(_words(select))))
     report = Report("the monitored block", strict, reason="The block has not ended yet.")
     try:
         with watch.watching():

@@ -19,6 +19,7 @@ import attnspec_fixtures
 from attnspec.checker import subject_of
 from attnspec.confinement import ConfinedThread
 from attnspec.loader import LoadError, find
+from attnspec.parts.required import REQUIRABLE
 from attnspec.result import Options, Result
 from attnspec.rules import Clause, catalogue
 from attnspec.subject import Subject
@@ -107,7 +108,8 @@ def _confined(config: pytest.Config, work: Callable[[], T]) -> T:
 
 def _load(config: pytest.Config, target: str, loading: ExitStack) -> Subject:
     torch.set_num_threads(1)
-    loaded = config.stash[SUBJECT] = loading.enter_context(subject_of(target, Options()))
+    options = Options(require=tuple(REQUIRABLE)) if target == REFERENCE else Options()
+    loaded = config.stash[SUBJECT] = loading.enter_context(subject_of(target, options))
     loading.callback(loaded.parts.clear)  # pytest keeps the fixture's value for longer
     gaps = [f"{c.name}: {c.reason}" for c in loaded.components if not c.checked]
     config.stash[GAPS] = gaps if gaps or loaded.parts else ["nothing to check"]

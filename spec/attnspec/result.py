@@ -7,6 +7,8 @@ from typing import Literal
 Level = Literal["fault", "variant", "hazard"]
 Verdict = Literal["pass", "fail", "incomplete"]
 Status = Literal["passed", "broken", "unchecked"]
+Presence = Literal["present", "missing", "borrowed", "not checked"]
+Obstacle = Literal["unparsable", "unfinished", "empty"]
 Grid = list[list[float]]
 
 
@@ -16,6 +18,8 @@ class Options:
     select: tuple[str, ...] = ()  # clause ids or topics; empty means all
     dtype: str | None = None
     device: str = "cpu"
+    require: tuple[str, ...] = ()  # kinds of part
+    by_hand: bool = False
     drafts: tuple[tuple[str, bytes], ...] = ()  # a worker reads these bytes in place of the files at these paths
 
 
@@ -132,7 +136,13 @@ class Result:
     reason: str | None = None  # why the target as a whole could not be checked
     not_run: list[Stretch] = field(default_factory=list)
     not_covered: list[Uncovered] = field(default_factory=list)
+    required: dict[str, Presence] = field(default_factory=dict)  # by kind of part
+    obstacle: Obstacle | None = None  # what is in the way, if it is one of these
     mended: list[Finding] = field(default_factory=list)  # by --fix; all else is about the code as it is after that
+
+    @classmethod
+    def unchecked(cls, target: str, options: Options, reason: str) -> "Result":
+        return cls(target, options.strict, reason=reason, required=dict.fromkeys(options.require, "not checked"))
 
     def fails(self, finding: Finding) -> bool:
         return finding.waived is None and (finding.level == "fault" or self.strict)

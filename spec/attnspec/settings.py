@@ -1,4 +1,4 @@
-"""A project's `[tool.attnspec]` table: its targets and its waivers."""
+"""A project's `[tool.attnspec]` table: its targets, its waivers and what it requires."""
 
 import os
 import tomllib
@@ -10,6 +10,7 @@ from typing import Any
 
 from attnspec.causes import causes
 from attnspec.loader.targets import matches, split
+from attnspec.parts.required import REQUIRABLE
 from attnspec.result import Options, Result
 from attnspec.rules import catalogue
 
@@ -35,6 +36,8 @@ class Settings:
     targets: tuple[str, ...] = ()
     waivers: tuple[Waiver, ...] = ()
     strict: bool = False
+    require: tuple[str, ...] = ()
+    by_hand: bool = False
 
     def waive(self, result: Result) -> Result:
         reasons = {(waiver.cause, waiver.component): waiver.reason for waiver in self.waivers}
@@ -89,16 +92,22 @@ def _settings(root: Path, table: Any) -> Settings:
     if not isinstance(table, dict):
         raise UsageError("write [tool.attnspec] as a table, in single brackets")
     for key in table:
-        require_known(key, ("targets", "waivers", "strict"), "setting of [tool.attnspec]")
+        require_known(
+            key, ("targets", "waivers", "strict", "require", "by-hand", "by_hand"), "setting of [tool.attnspec]"
+        )
     targets, waivers, strict = table.get("targets", []), table.get("waivers", []), table.get("strict", False)
     if not isinstance(targets, list) or not all(isinstance(target, str) and target for target in targets):
         raise UsageError('targets must be a list of strings, such as ["model.py"]')
     if not isinstance(waivers, list):
         raise UsageError("waivers must be a list: head each with [[tool.attnspec.waivers]], in double brackets")
-    if not isinstance(strict, bool):
-        raise UsageError("strict must be true or false")
+    require, by_hand = table.get("require", []), table.get("by-hand", table.get("by_hand", False))
+    for key, value in (("strict", strict), ("by-hand", by_hand)):
+        if not isinstance(value, bool):
+            raise UsageError(f"{key} must be true or false")
+    if not isinstance(require, list) or not all(isinstance(kind, str) for kind in require):
+        raise UsageError('require must be a list of strings, such as ["model", "cross-attention"]')
     found = dict.fromkeys(each for target in targets for each in locate(target, [root]))
-    return Settings(root, tuple(found), tuple(map(_waiver, waivers)), strict)
+    return Settings(root, tuple(found), tuple(map(_waiver, waivers)), strict, required_kinds(require), bool(by_hand))
 
 
 def _waiver(table: Any) -> Waiver:
@@ -134,10 +143,20 @@ def selection(names: Iterable[str]) -> tuple[str, ...]:
     return chosen
 
 
+def required_kinds(names: Iterable[str], by_hand: bool = False) -> tuple[str, ...]:
+    """Kinds of part, from words that may hold several with commas between."""
+    kinds = tuple(dict.fromkeys(name.strip() for word in names for name in word.split(",")))
+    for kind in kinds:
+        require_known(kind, REQUIRABLE, "kind of part")
+    if by_hand and not kinds:
+        raise UsageError("by-hand applies to the required parts: name them, as in `--require model`")
+    return kinds
+
+
 def require_known(name: str, known: Collection[str], what: str) -> None:
     if name not in known:
         near = get_close_matches(name, known)
-        listed = ", ".join(known) if len(known) < 10 else "`attnspec explain` lists them"
+        listed = ", ".join(known) if len(known) < 15 else "`attnspec explain` lists them"
         raise UsageError(
             f"{name!r} is no {what}" + (f"; did you mean {' or '.join(near)}?" if near else f" ({listed})")
         )

@@ -23,6 +23,7 @@ WATCHED_KINDS = ("batch", "labels", "updates", "sentence", "script")
 KINDS = (
     *TORCH_KINDS,
     *WATCHED_KINDS,
+    "requirement",  # see attnspec.parts.required
     # Plain functions on arrays; see attnspec.porting.
     *("function", "kernel"),
     # See attnspec.loops and attnspec.gateway.

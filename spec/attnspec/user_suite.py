@@ -16,7 +16,7 @@ from attnspec.report.outcomes import COMPLETE, outcome
 from attnspec.report.words import printable
 from attnspec.result import Options, Result
 from attnspec.rules import catalogue
-from attnspec.settings import UsageError, find_settings, locate, selection
+from attnspec.settings import UsageError, find_settings, locate, required_kinds, selection
 from attnspec.workers import Limits, check_all
 
 
@@ -45,7 +45,8 @@ def suite(
     if not found:
         raise UsageError("give suite() a target, or list `targets` under [tool.attnspec] in pyproject.toml")
     chosen = selection([select] if isinstance(select, str) else select)
-    options = Options(settings.strict if strict is None else strict, chosen, dtype, device)
+    required = required_kinds(settings.require, settings.by_hand)
+    options = Options(settings.strict if strict is None else strict, chosen, dtype, device, required, settings.by_hand)
     bounds, start = Limits(**limits), Path.cwd()
     results: dict[str, Result] = {}
 
@@ -61,7 +62,8 @@ def suite(
                 warnings.warn(printable(waiver.stale_note), StaleWaiver, stacklevel=1)
         _conclude(results[attnspec_target], attnspec_clause)
 
-    names = [c.id for c in catalogue().values() if c.selected(chosen) and not c.needs_pytest] + [COMPLETE]
+    wanted = (*chosen, "required") if chosen and required else chosen
+    names = [c.id for c in catalogue().values() if c.selected(wanted) and not c.needs_pytest] + [COMPLETE]
     cases = [
         pytest.param(target, name, id=f"{target}-{name}" if len(found) > 1 else name, marks=_together(target))
         for target in found

@@ -169,6 +169,7 @@ ELSEWHERE = {
     "test_training_faults.py": {"schedule", "loss", "cache", "search"},
     "test_watched_faults.py": {"batch", "labels", "updates", "sentence", "script"},
     "test_gateway_faults.py": {"client", "config"},
+    "test_required_parts.py": {"requirement"},
 }
 # These do not: their faults are written out one by one, for these clauses.
 ONE_BY_ONE = {

@@ -152,8 +152,54 @@ def test_an_internal_error_says_that_it_is_ours(cell, monkeypatch):
 
 def test_what_is_no_part_of_a_transformer_does_not_pass():
     assert attnspec.check(torch.nn.Flatten()).verdict == "incomplete"
-    with pytest.raises(TypeError, match="not str"):
-        attnspec.check("model.py")
+    with pytest.raises(TypeError, match="not int"):
+        attnspec.check(3)
+
+
+def test_a_path_is_read_afresh_and_leaves_no_module_behind(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    path = tmp_path / "lesson.py"
+    path.write_text(BAD + "open('ran.txt', 'w')\n")
+    assert str(attnspec.check("lesson.py")).startswith("lesson.py:15  fault  scale-d-model")
+    path.write_text(GOOD)
+    assert attnspec.check(path).verdict == "pass"
+    assert reported(attnspec.check("lesson.py:Attention", require="norm"), "fault") == ["part-missing"]
+    path.write_text("def (")
+    assert attnspec.check(path).obstacle == "unparsable"
+    assert "there is no file" in attnspec.check("gone.py").reason
+    assert list(tmp_path.iterdir()) == [path] and not [name for name in sys.modules if name.startswith("lesson")]
+
+
+MASKED_MODEL = """
+class Model(nn.Module):
+    def __init__(self, vocab, d_model, n_heads):
+        super().__init__()
+        self.words, self.places = nn.Embedding(vocab, d_model), nn.Embedding(64, d_model)
+        self.attention, self.norm = Attention(d_model, n_heads), nn.LayerNorm(d_model)
+
+    def forward(self, tokens, mask):
+        x = self.words(tokens) + self.places.weight[: tokens.size(1)]
+        return self.norm(x + self.attention(x, mask))
+"""
+BUILDER = "import torch\ndef causal_mask(length):\n    return torch.ones(length, length).bool().{}\n"
+
+
+@pytest.mark.parametrize(
+    ("triangle", "later", "faults"),
+    [
+        ("tril()", "", []),
+        ("tril(1)", "", ["causal-sees-future"]),
+        ("triu(1)", "", ["mask-inverted"]),
+        ("triu(1)", "mask = ~causal_mask(5)", []),
+        ("triu(1)", "class Baseline(nn.TransformerEncoderLayer): pass", []),
+    ],
+)
+def test_the_mask_builders_beside_a_model_are_checked_with_it(cell, triangle, later, faults):
+    masked = GOOD.replace("scores.softmax", "scores.masked_fill(mask == 0, -1e9).softmax")
+    cell(masked.replace("(self, x)", "(self, x, mask)") + MASKED_MODEL)
+    cell(BUILDER.format(triangle))
+    report = attnspec.check(cell(later).Model, select="mask.builder")
+    assert reported(report, "fault") == faults and "causal_mask" in [each.name for each in report.components]
 
 
 def test_a_frozen_models_positions_are_still_learned():

@@ -59,11 +59,8 @@ def test_the_compact_verdict():
         "    # # #       # # #",
         "  help: divide by √6.",
         "",
-        "model.py  hazard  empty-row-nan  [demo.rule]",
-        "  It divides by √24.",
-        "  help: divide by √6.",
-        "",
         "assumed: Attention(24, 4), batch first",
+        "hazards: empty-row-nan (Attention)",
         "variants: pre-norm (EncoderLayer, DecoderLayer)",
         "waived: norm-shared (Block): as in ALBERT",
         "note: training code was skipped",
@@ -72,7 +69,9 @@ def test_the_compact_verdict():
     ]
 
 
-def test_a_variant_that_fails_the_run_is_given_in_full():
+def test_a_variant_or_a_hazard_that_fails_the_run_is_given_in_full():
+    hazard = text.verdict(result(finding("empty-row-nan", file=None, line=None), strict=True))
+    assert hazard.startswith("model.py  hazard  empty-row-nan  [demo.rule]\n  It divides") and "hazards:" not in hazard
     assert "model.py:23  variant  pre-norm" in text.verdict(result(finding("pre-norm"), strict=True))
 
 
@@ -168,11 +167,11 @@ def test_github_annotations(tmp_path, monkeypatch):
 
 def test_csv_has_a_row_for_each_target_and_a_column_for_each_cause():
     assert render(CLASS, "csv").splitlines() == [
-        "\ufefftarget,verdict,faults,variants,hazards,not_checked,waived,scale-d-model,mask-ignored,pre-norm,reason",
-        "ann/model.py,fail,1,1,0,0,0,1,0,1,",
-        "李明/model.py,pass,0,0,0,0,0,0,0,0,",
-        "cy/model.py,fail,2,0,0,0,0,1,1,0,",
-        "di/model.py,incomplete,0,0,0,1,0,0,0,0,di/model.py: it ran out of time",
+        "\ufefftarget,verdict,faults,variants,hazards,not_checked,waived,scale-d-model,mask-ignored,pre-norm,obstacle,reason",
+        "ann/model.py,fail,1,1,0,0,0,1,0,1,,",
+        "李明/model.py,pass,0,0,0,0,0,0,0,0,,",
+        "cy/model.py,fail,2,0,0,0,0,1,1,0,,",
+        "di/model.py,incomplete,0,0,0,1,0,0,0,0,,di/model.py: it ran out of time",
     ]
 
 

@@ -13,9 +13,10 @@ from attnspec.account import candidates, uncovered, unrun, unwritten
 from attnspec.account.examiner import Examiner
 from attnspec.account.huggingface import bind_librarys, building
 from attnspec.account.ledger import Ledger, Outcome
-from attnspec.account.mask_builders import bind_mask_builders
+from attnspec.account.mask_builders import bind_builders_beside, bind_mask_builders
 from attnspec.account.rivals import rivals
 from attnspec.account.unexercised import unexercised
+from attnspec.account.unfinished import is_unfinished
 from attnspec.adapter import TorchComponent
 from attnspec.bind.binding import Binding, Unbound, adapter_file
 from attnspec.bind.catalogue import Catalogue, Definition
@@ -66,6 +67,9 @@ class Binder:
         left = (d for d in (*self.waiting, *self.ledger.failed) if d not in self.ledger.covered)
         return [d for d in left if d.is_module or candidates.may_take_sequences(d)]
 
+    def has_unfinished_code(self) -> bool:
+        return is_unfinished(self.asked, self.ledger)
+
     def not_run(self, adapted: list[Offer]) -> list[Stretch]:
         """In the parts that were asked for, and in all that was entered. `adapted` are an adapter's offers."""
         lines = self.ledger.lines
@@ -107,6 +111,8 @@ class Binder:
         ledger = self.ledger
         if not self.is_named:
             bind_mask_builders([d for d in self.asked if not unwritten.stub(d)], ledger, self.scope)
+        elif self.scope["instance"] is not None and self.asked:
+            bind_builders_beside(self.asked[0], ledger, self.scope)
         for definition in self.catalogue.definitions.values():
             has_run = definition in ledger.covered or definition in ledger.other_networks
             if gap := (has_run and unwritten.misspelling(definition)) or unexercised(definition, ledger.lines):

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from attnspec.loader import Program
 from attnspec.loader.sources import shown
-from attnspec.result import Stretch, Uncovered
+from attnspec.result import Obstacle, Stretch, Uncovered
 from attnspec.subject import Offer, Subject
 
 if TYPE_CHECKING:
@@ -44,6 +44,12 @@ class Inventory:
         if len(self.program.entries) > 1 and files:
             return f"These files were not reached, or not finished: {', '.join(files)}."
         return "What is listed was checked before that."
+
+    def obstacle(self) -> Obstacle | None:
+        """Once all has been run."""
+        if self.program.has_unparsable_code and self.program.broken:
+            return "unparsable"
+        return "unfinished" if not self.adapted and self.binder.has_unfinished_code() else None
 
     def notes(self) -> list[str]:
         return [*self.program.notes, *([] if self.adapted else self.binder.ledger.notes)]

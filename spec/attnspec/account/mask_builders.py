@@ -1,6 +1,7 @@
 """Bind the functions and methods that make masks for a caller to pass in."""
 
 import ast
+import linecache
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from types import FunctionType
@@ -13,12 +14,15 @@ from attnspec.account.arguments import argument_lists
 from attnspec.account.ledger import Ledger
 from attnspec.account.mentions import MASKED_FILLS, called, named, nodes_of
 from attnspec.account.passed_masks import as_the_project_calls
+from attnspec.account.unwritten import stub
 from attnspec.bind.binding import Binding, Unbound
 from attnspec.bind.catalogue import Catalogue, Definition
 from attnspec.bind.crashes import uses_an_unknown_name
 from attnspec.bind.failures import ADAPTER, as_crash, stopped_by
 from attnspec.bind.global_values import global_values
+from attnspec.bind.traits import holds_attention
 from attnspec.bind.trials import Bench, Guess, Trial
+from attnspec.loader.modules import in_site_packages
 from attnspec.observe.builders import read_builder
 from attnspec.observe.scores import Scores
 from attnspec.paper.cases import Sizes
@@ -42,10 +46,24 @@ _ARGUMENTS = {
 _OTHERWISE = ["tokens", "tokens.size(1)", "tokens.T", "x", "lengths"]
 
 
-def bind_mask_builders(asked: list[Definition], ledger: Ledger, scope: dict[str, Any]) -> None:
+def bind_builders_beside(model: Definition, ledger: Ledger, scope: dict[str, Any]) -> None:
+    """For a model that a running Python hands over, if its caller passes it masks: those of its notebook or module."""
+    calls = [each for each in ledger.reported if isinstance(each, Binding) and not each.options.get("partial")]
+    takes_masks = any(call.keeps and "tokens" in call.guess.inputs for call in calls)
+    if not takes_masks or any(in_site_packages(function.__code__.co_filename) for function in model.functions):
+        return
+    every = ledger.catalogue.definitions.values()
+    functions = [each for each in every if not each.is_class and not stub(each)]
+    has_rival = any(each.is_module and holds_attention(each) and each not in ledger.covered for each in every)
+    bind_mask_builders([model, *functions], ledger, scope, may_be_for_another=has_rival)
+
+
+def bind_mask_builders(
+    asked: list[Definition], ledger: Ledger, scope: dict[str, Any], may_be_for_another: bool = False
+) -> None:
     """Those that a model calls are left out, since it was checked with the masks that they make."""
     models = [each for each in ledger.reported if isinstance(each, Binding) and not each.options.get("partial")]
-    polarities = {keeps for model in models for keeps in model.keeps}
+    polarities = {keeps for model in models for keeps in model.keeps if not may_be_for_another}
     builders = [each for each in _builders(asked, models, scope) if each.function.__code__ not in ledger.fully_checked]
     for builder in builders:
         is_handed_on = len(polarities) == 1 and not _may_be_inverted(builder.function.__name__, ledger.catalogue)
@@ -185,6 +203,8 @@ def _may_be_inverted(builder: str, catalogue: Catalogue) -> bool:
         return True
     files = {function.__code__.co_filename for d in catalogue.definitions.values() for function in d.functions}
     files |= {getattr(module, "__file__", None) or "" for module in catalogue.modules}
+    if not catalogue.program.neighbours:  # in a running notebook, any cell may be the caller
+        files |= {name for name, entry in linecache.cache.items() if len(entry) > 1 and entry[1] is None}
     return any(_inverts_result_of(builder, parsed(file)) for file in files)
 
 

@@ -10,6 +10,14 @@ class LoadError(Exception):
     """The target cannot be read. The text names the cause and what to do."""
 
 
+class Unparsable(LoadError):
+    """Python rejects the text, or it is no text or notebook at all."""
+
+
+class NothingToLoad(LoadError):
+    """A folder has no file that may hold a part."""
+
+
 class Refused(BaseException):
     """Stops code that does work. Not an Exception, or a handler might take it for a failed download and try again."""
 

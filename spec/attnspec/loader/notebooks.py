@@ -9,12 +9,13 @@ from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 
 from attnspec.loader import syntax
-from attnspec.loader.errors import LoadError
+from attnspec.loader.errors import Unparsable
 from attnspec.loader.ipython import as_python, parse, rejected, words
 
 _CELL_MAGIC = re.compile(r"((?:[ \t]*(?:#.*)?\n)*)[ \t]*%%(\w+)(.*)")  # Colab lets comments come first
 _IS_CODE = {"code": True, "markdown": False, "raw": False}  # a cell of any other type might be either
 _RUN_THEIR_BODY = ("time", "capture", "prun")
+_SYNTAX_ERROR = "a syntax error"
 _WRITE_THEIR_BODY = ("writefile", "file")
 _DEFINITION = re.compile(r"^(?:class|def)\s+(\w+).*(?:\n(?:[ \t)].*)?$)*", re.MULTILINE)
 _PART_OR_PATCH = re.compile(rf"{syntax.PART.pattern}|\bdef forward\(|\.forward\s*=|^class (?s:.*)\bnn\.", re.MULTILINE)
@@ -42,7 +43,7 @@ class Script:
             text = as_python(textwrap.dedent(code), is_cell=True)[0]
         except SyntaxError as error:
             line = f" line {error.lineno}" if error.lineno else ""
-            self.drop(number, code, "a syntax error", f"{notebook} cell {number}{line} {rejected(error)}")
+            self.drop(number, code, _SYNTAX_ERROR, f"{notebook} cell {number}{line} {rejected(error)}")
         else:
             self.starts.append((len(self.lines) + 1, number))
             self.lines += [*text.split("\n"), ""]
@@ -79,7 +80,7 @@ def _code_cells(notebook: str, data: bytes) -> list[tuple[int, str]]:
             if _IS_CODE[cell["cell_type"]]
         ]
     except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise LoadError(
+        raise Unparsable(
             f"{notebook} is not a notebook in format 4 ({type(error).__name__}: {error}). "
             "Open it in Jupyter and save it again."
         ) from error
@@ -112,6 +113,7 @@ class Losses:
     names: dict[str, str] = field(default_factory=dict)  # what they would have set, each with the reason
     parts: dict[str, str] = field(default_factory=dict)  # the definitions or whole cells that may be parts
     notes: list[str] = field(default_factory=list)
+    has_unparsable_part: bool = False
 
 
 def losses(notebook: str, dropped: list[Dropped], tree: ast.Module) -> Losses:
@@ -125,6 +127,7 @@ def losses(notebook: str, dropped: list[Dropped], tree: ast.Module) -> Losses:
             parts = [f"{notebook} cell {cell.number}"]
         lost.names |= dict.fromkeys([*standing, *(_assigned(cell.code) - last_set.keys())], cell.reason)
         lost.parts |= dict.fromkeys(parts, cell.reason)
+        lost.has_unparsable_part |= bool(parts) and cell.label == _SYNTAX_ERROR
         if not parts:
             harmless.append(f"{cell.number} ({cell.label})")
     if harmless:

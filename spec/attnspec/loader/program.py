@@ -14,7 +14,7 @@ from types import ModuleType
 from attnspec.loader import syntax
 from attnspec.loader.absent import Absent, AbsentError
 from attnspec.loader.bad_imports import bad_imports
-from attnspec.loader.errors import LoadError, one_line
+from attnspec.loader.errors import LoadError, NothingToLoad, Unparsable, one_line
 from attnspec.loader.folders import Listing
 from attnspec.loader.import_statements import what_is_missing
 from attnspec.loader.modules import file_at, is_installed
@@ -39,6 +39,7 @@ class Program:
     broken: dict[str, str] = field(default_factory=dict)  # classes and files that could not be defined, and why
     neighbours: Neighbours | None = None
     notes: list[str] = field(default_factory=list)  # what was passed over, and cannot have held a part
+    has_unparsable_code: bool = False
     saved: Path | None = None  # the config.json, if the target is a saved Hugging Face model
 
 
@@ -132,6 +133,7 @@ def _program(project: Project, place: Path, wanted: list[str]) -> Program:
             else:
                 program.notes.append(f"{where} {bad.message}")
     program.notes = list(dict.fromkeys(program.notes))
+    program.has_unparsable_code = project.has_unparsable_code()
     return program
 
 
@@ -145,7 +147,10 @@ def _folder(project: Project, folder: Path, wanted: list[str]) -> tuple[list[Mod
                 entries += project.entries(path, wanted)
     if not entries:
         nothing = f"no file in {shown(folder)} defines a torch module or attention function."
-        raise LoadError(" ".join([*(project.broken().values() or [nothing]), *listing.notes]))
+        if not (broken := project.broken()):
+            raise NothingToLoad(" ".join([nothing, *listing.notes]))
+        error = Unparsable if project.has_unparsable_code() else LoadError
+        raise error(" ".join([*broken.values(), *listing.notes]))
     return list(dict.fromkeys(entries)), listing.notes
 
 

@@ -14,7 +14,7 @@ from typing import Any
 
 from attnspec.loader import syntax
 from attnspec.loader.absent import Absent
-from attnspec.loader.errors import LoadError, one_line, our_code
+from attnspec.loader.errors import LoadError, Unparsable, one_line, our_code
 from attnspec.loader.import_paths import Layout, layout_of
 from attnspec.loader.project_folder import project_folder
 from attnspec.loader.runner import Runner, with_late_values
@@ -36,6 +36,7 @@ class Project:
         self._wanted: set[str] = set()
         self._lines_before: dict[str, Any] = {}
         self._unreadable: dict[Path, str] = {}
+        self._unparsable: set[Path] = set()
         self.folder_of = cache(project_folder)
 
     def close(self) -> None:
@@ -110,6 +111,11 @@ class Project:
         files = {shown(path): why for path, why in self._unreadable.items() if may_hold_parts(path)}
         return files | {name: why for runner in self._runners.values() for name, why in runner.broken.items()}
 
+    def has_unparsable_code(self) -> bool:
+        """A file that it tried to load, or a notebook's cell that may hold a part."""
+        sources = (scope_of(module).source for module in self._modules.values())
+        return bool(self._unparsable) or any(source.lost.has_unparsable_part for source in sources)
+
     def why_unreadable(self, path: Path) -> str | None:
         return self._unreadable.get(path.resolve())
 
@@ -122,6 +128,8 @@ class Project:
             return read(path)
         except LoadError as error:
             self._unreadable[path] = str(error)
+            if isinstance(error, Unparsable):
+                self._unparsable.add(path)
             raise
 
     def _load(self, path: Path, layout: Layout) -> None:

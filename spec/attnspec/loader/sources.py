@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from importlib.util import decode_source
 from pathlib import Path
 
-from attnspec.loader.errors import LoadError
+from attnspec.loader.errors import LoadError, Unparsable
 from attnspec.loader.ipython import as_python, parse, rejected, with_runs_as_imports
 from attnspec.loader.notebooks import Losses, Script, losses, scripts_in
 
@@ -101,20 +101,20 @@ def read(path: Path) -> Source:
         raise LoadError(f"{name} cannot be read: {error.strerror}.") from error
     except SyntaxError as error:
         where = f"{name}:{error.lineno}" if error.lineno else name
-        raise LoadError(f"{where} {rejected(error)}.") from error
+        raise Unparsable(f"{where} {rejected(error)}.") from error
     except RecursionError as error:
-        raise LoadError(f"{name} is nested too deeply for Python to parse.") from error
+        raise Unparsable(f"{name} is nested too deeply for Python to parse.") from error
     except ValueError as error:
-        raise LoadError(f"{name} is not Python source in UTF-8: {error}.") from error
+        raise Unparsable(f"{name} is not Python source in UTF-8: {error}.") from error
 
 
 def _decoded(name: str, data: bytes) -> str:
     if b"\0" in data:
-        raise LoadError(f"{name} is not text in UTF-8: it has null bytes, as a file in UTF-16 does. Save it as UTF-8.")
+        raise Unparsable(f"{name} is not text in UTF-8: it has null bytes, as a file in UTF-16 does. Save it as UTF-8.")
     try:
         return decode_source(data)
     except (SyntaxError, UnicodeError, LookupError) as error:
-        raise LoadError(
+        raise Unparsable(
             f"{name} is not in UTF-8, or not in the encoding that it declares, so Python cannot read it. "
             "Save it as UTF-8, or name its encoding on the first line, as in `# coding: gbk`."
         ) from error

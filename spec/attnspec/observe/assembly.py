@@ -13,6 +13,7 @@ from attnspec.observe.logits import observe_logits
 from attnspec.observe.model import observe_model, observe_run
 from attnspec.observe.norms import observe_norm
 from attnspec.observe.observation import Observation
+from attnspec.observe.sightings import observe_sightings
 from attnspec.observe.sizes import observe_resizable
 from attnspec.observe.specimen import Recipe
 from attnspec.observe.stacks import observe_stack
@@ -46,6 +47,8 @@ def observe(recipe: Recipe, assumed: str | None, options: Options) -> Subject:
     attentions = [part for part in subject.of("attention") if isinstance(part, Attention)]
     with suppress(Unchecked):  # masks that cannot be read, which the clauses report
         subject.notes += _notes(observation, attentions)
+    if options.require and not recipe.flag:
+        subject.parts += [("sighting", sighting) for sighting in observe_sightings(observation, subject)]
     illustrate(subject)
     return subject
 

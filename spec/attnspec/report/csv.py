@@ -1,4 +1,4 @@
-"""A row for each target and a column for each cause that occurs, safe to open in a spreadsheet."""
+"""A row for each target and a column for each cause and required part, safe to open in a spreadsheet."""
 
 import csv
 import io
@@ -18,14 +18,16 @@ COUNTS = {
 
 def render(run: Run) -> str:
     causes = [cause for cause, _, _ in census(run.results)]
+    kinds = list(dict.fromkeys(kind for result in run.results for kind in result.required))
     sheet = io.StringIO()
     writer = csv.writer(sheet)
-    writer.writerow(["target", "verdict", *COUNTS, *causes, "reason"])
+    writer.writerow(["target", "verdict", *COUNTS, *causes, *kinds, "obstacle", "reason"])
     for result in run.results:
         numbers, found = tally(result), Counter(finding.cause for finding in standing(result))
         counts = [*(numbers[key] for key in COUNTS.values()), *(found[cause] for cause in causes)]
         reason = " | ".join(f"{name}: {' '.join(why.split())}" for name, why in obstacles(result))
-        writer.writerow([_inert(result.target), result.verdict, *counts, _inert(reason)])
+        parts = [result.required.get(kind) for kind in kinds]
+        writer.writerow([_inert(result.target), result.verdict, *counts, *parts, result.obstacle, _inert(reason)])
     text = sheet.getvalue()
     return text if text.isascii() else "\ufeff" + text  # without the mark, Excel reads the local code page
 

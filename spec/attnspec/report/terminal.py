@@ -17,7 +17,7 @@ STYLES = {
     r"^(?:target|cause) +(?:verdict|level) .*": "bold underline",
     r"(?<=  )fault  [a-z-]+(?=  \[)|(?<=  )(?:fault|fail)(?=  |$)|(?<=: )fail$|^fail:|^  wrong:$": "bold red",
     r"(?<=  )hazard  [a-z-]+(?=  \[)|(?<=  )(?:hazard|incomplete)(?=  |$)|(?<=: )incomplete$": "bold yellow",
-    r"^(?:not checked|stale|incomplete):": "bold yellow",
+    r"^(?:not checked|stale|incomplete|hazards):": "bold yellow",
     r"(?<=  )variant  [a-z-]+(?=  \[)|(?<=  )variant(?=  )|^variants:|^ *(?:help|edit):": "cyan",
     r"(?<=  )pass$|(?<=: )pass$|^pass:|^  right:$|(?<=  )mended  [a-z-]+(?=  \[)": "bold green",
     r"^    - .*": "red",

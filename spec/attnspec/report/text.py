@@ -38,7 +38,7 @@ def render(run: Run) -> str:
 
 def verdict(result: Result) -> str:
     """Everything about one target."""
-    in_full = [f for f in standing(result) if f.level != "variant" or result.strict]
+    in_full = [f for f in standing(result) if result.fails(f)]
     lines = []
     for finding in result.mended:
         lines += [f"{where(result, finding)}  mended  {finding.cause}  [{citation(finding.clause)}]"]
@@ -55,10 +55,11 @@ def verdict(result: Result) -> str:
 
 
 def _remarks(result: Result) -> list[str]:
-    """A line for the variants, and one for each waived finding and each note."""
+    """A line for the hazards, one for the variants, and one for each waived finding and each note."""
     lines = []
-    if not result.strict and (variants := standing(result, "variant")):
-        lines.append("variants: " + ", ".join(_with_components(cause, variants) for cause in cause_names(variants)))
+    for level in () if result.strict else ("hazard", "variant"):
+        if found := standing(result, level):
+            lines.append(f"{level}s: " + ", ".join(_with_components(cause, found) for cause in cause_names(found)))
     for finding in result.findings:
         if finding.waived is not None:
             lines += _hanging(f"waived: {finding.cause} ({finding.component}): ", finding.waived)
@@ -154,7 +155,7 @@ def _class_table(results: Sequence[Result]) -> list[str]:
     for result in results:
         names = cause_names(filter(result.fails, result.findings))
         if obstacles(result):
-            names.append("(not all checked)")
+            names.append(f"({result.obstacle or 'not all checked'})")
         rows.append((result.target, result.verdict, ", ".join(names)))
     lines = [*columns(rows), ""]
     if causes := [(cause, level, str(number)) for cause, level, number in census(results)]:

@@ -12,10 +12,10 @@ from torch._ops import HigherOrderOperator
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
-from attnspec.subject import Place
+from attnspec.subject import Place, Span
 from attnspec.trace.composites import steps_of
 from attnspec.trace.errors import Opaque
-from attnspec.trace.frames import Stack
+from attnspec.trace.frames import Call, Stack
 from attnspec.trace.vocabulary import CASTS, op_name, spelling
 
 HALVES = (torch.float16, torch.bfloat16)
@@ -95,6 +95,7 @@ class Lenient(Portable):
     def __init__(self, name: str) -> None:
         super().__init__(name)
         self.dropouts: list[Dropout] = []
+        self.composites: dict[tuple[Call, Place, Span | None], str] = {}  # by the expression that called each
 
     def _dispatch(self, op: str, func: Any, args: Any, kwargs: Any) -> Any:
         if isinstance(func, HigherOrderOperator):
@@ -118,6 +119,8 @@ class Lenient(Portable):
         return self.run("dropout", torch.clone, (given["input"],), {})
 
     def _in_steps(self, op: str, func: Any, steps: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        call, place = self.stack.here()
+        self.composites[call, place, place.span] = op
         if op != "scaled_dot_product_attention":
             with self:
                 return steps(*args, **kwargs)

@@ -62,8 +62,9 @@ def _finding(clause: Clause, diagnosis: Diagnosis) -> Finding:
         found.file, found.cell, found.line = cite(place.file, place.line)
         found.traced = place.file, place.line, place.span
         line = linecache.getline(place.file, place.line)
-        found.source, found.waived = line.strip() or None, waivers.reason_on(line, cause.name)
-        if found.waived is None:
+        found.source = line.strip() or None
+        found.waived = waivers.reason_on(line, cause.name) if cause.waivable_in_code else None
+        if found.waived is None and cause.waivable_in_code:
             found.help += waivers.advice_on(line, cause.name) or _published(diagnosis)
     return found
 

@@ -52,7 +52,7 @@ def check_all(targets: Sequence[str], options: Options, limits: Limits) -> Itera
             find(target)
             present.append(index)
         except LoadError as error:
-            yield index, Result(target, options.strict, reason=str(error))
+            yield index, Result.unchecked(target, options, str(error))
     for position, outcome in isolated(partial(_check, options), [targets[index] for index in present], limits):
         index = present[position]
         yield index, _cut_short(targets[index], options, outcome) if isinstance(outcome, Stopped) else outcome
@@ -81,16 +81,16 @@ def _run(command: Command, options: Options, _: str) -> Result:
 
 def _cut_short(target: str, options: Options, stopped: Stopped) -> Result:
     """The results that the worker had when it was stopped, with the reason for the stop before their own."""
-    result: Result = stopped.progress or Result(target, options.strict)
+    result: Result = stopped.progress or Result.unchecked(target, options, "")
     result.reason = f"{stopped.reason} {result.reason}" if result.reason else stopped.reason
     return result
 
 
 def _check(options: Options, target: str) -> Result:
-    from attnspec.checker import check_target
+    from attnspec.checker import check_or_explain
 
     lay_drafts(options.drafts)
-    return check_target(target, options, save_progress)
+    return check_or_explain(target, options, save_progress)
 
 
 def _start_method() -> str:
