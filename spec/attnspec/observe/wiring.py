@@ -144,7 +144,8 @@ def _repeats(step: TracedSublayer, earlier: TracedSublayer) -> bool:
     )
     if not step.is_attention and [line.span for line in lines] != [line.span for line in earlier_lines]:
         return False  # two networks that are called on one line
-    return bool(lines[0].file) and lines == earlier_lines and (step.memory is None) == (earlier.memory is None)
+    has_same_role = step.is_attention == earlier.is_attention and (step.memory is None) == (earlier.memory is None)
+    return bool(lines[0].file) and lines == earlier_lines and has_same_role
 
 
 def _stacks(layers: list[LayerSteps]) -> list[StackSteps]:
