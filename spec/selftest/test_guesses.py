@@ -31,7 +31,7 @@ def test_a_crash_behind_a_view_is_reported_with_it(tmp_path):
 
 def test_masks_go_to_the_sequences_that_they_are_named_for(tmp_path):
     swap = ["layer(y, memory, src_mask, tgt_mask)", "layer(y, memory, tgt_mask, src_mask)"]
-    assert "cross-attention-mask" in reported(checked(tmp_path, *TAKES_MASKS, swap), "fault")
+    assert reported(checked(tmp_path, *TAKES_MASKS, swap), "fault") == ["masks-swapped"]
 
 
 @pytest.mark.parametrize(("axes", "faults"), [("[:, None, None]", []), ("[:, None]", ["crash"])])

@@ -22,6 +22,26 @@ from attnspec.subject import Place
 if TYPE_CHECKING:
     from attnspec.porting.kernel import Kernel
 
+masks_swapped = Cause(
+    "masks-swapped",
+    "fault",
+    summary="A call passes two masks in each other's places.",
+    help="pass the masks in the order of the parameters, or by keyword.",
+    wrong="y = layer(y, memory, tgt_mask, src_mask)  # forward(y, memory, src_mask, tgt_mask)",
+    right="y = layer(y, memory, src_mask, tgt_mask)",
+    defect=True,
+    explains=("causal-missing", "cross-attention-mask", "mask-wrong-sample"),
+)
+
+
+@masks_swapped.recogniser("mask.causal", "mask.given", before=("causal-only-in-training",))
+def _is_given_the_other_mask(attention: Attention) -> Iterator[Sign]:
+    masking = attention.masking("masked")
+    if attention.role == "decoder" and (place := masking.places.swapped()):
+        says = "passes two masks under each other's names, so that the decoder sees its future."
+        yield mask_sign(masking, oracle.causal(attention.sizes.S), place, says)
+
+
 mask_wrong_sample = Cause(
     "mask-wrong-sample",
     "fault",

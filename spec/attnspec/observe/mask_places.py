@@ -1,6 +1,7 @@
 """The lines that make, apply or lose one attention's mask."""
 
 from functools import cached_property
+from itertools import permutations
 
 import torch
 
@@ -9,7 +10,7 @@ from attnspec.observe.scores import Scores
 from attnspec.observe.specimen import Pass
 from attnspec.parts.masks import MaskKind, MaskLostAt, MaskPlaces
 from attnspec.subject import Place
-from attnspec.trace.frames import common
+from attnspec.trace.frames import Call, common
 from attnspec.trace.graph import on_source_side
 from attnspec.trace.origins import origin, triangle_behind
 from attnspec.trace.source import is_optional
@@ -37,6 +38,7 @@ class MaskTrail:
             built=self._built,
             fill_set=self._fill_set,
             lost=self._lost,
+            swapped=self._swapped,
         )
 
     @property
@@ -110,6 +112,11 @@ class MaskTrail:
             return None
         return next((node.place for node in columns if node.place.file), None)
 
+    def _swapped(self) -> Place | None:
+        made_of = {id(node.tensor) for node in self.making}
+        calls = (call for call in self.site.call.chain() if call.site.file)
+        return next((call.site for call in calls if not made_of.isdisjoint(map(id, _swapped_in(call)))), None)
+
     def _is_mask(self, node: Node, kind: MaskKind) -> bool:
         if node.roots or node.learned or node.ids or not node.shape:
             return False
@@ -164,3 +171,11 @@ class MaskTrail:
         owner = self.site.call.owner()
         takes_a_mask = owner.site.file and any("mask" in name for name in owner.arguments)
         return owner.site if takes_a_mask and (not self.making or kind == "causal") else self.scores.first_step.place
+
+
+def _swapped_in(call: Call) -> list[object]:
+    """Its arguments `a` and `b`, if its caller has variables of those names and passes its `b` for `a`."""
+    ours = {name: value for name, value in call.arguments.items() if isinstance(value, torch.Tensor)}
+    theirs = call.caller.frame.f_locals if call.caller else {}
+    pairs = ((a, b) for a, b in permutations(ours, 2) if ours[a] is not ours[b])
+    return [ours[a] for a, b in pairs if theirs.get(b) is ours[a] and theirs.get(a) is ours[b]]

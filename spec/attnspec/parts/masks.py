@@ -31,6 +31,7 @@ class MaskPlaces:
     built: Callable[[], Place]
     fill_set: Callable[[], Place]  # where the number that stands for −∞ is written
     lost: Callable[[MaskKind], MaskLostAt]
+    swapped: Callable[[], Place | None]  # the call that passes it and another tensor under each other's names
 
 
 @dataclass
