@@ -18,6 +18,7 @@ _HOMES = {
     "unchecked": "attnspec.adapter",
     "copied": "attnspec.adapter",
     "small": "attnspec.huggingface.models",
+    "pretrained": "attnspec.huggingface.models",
     "matrix": "attnspec.adapter",
     "Vocabulary": "attnspec.adapter",
     "Sizes": "attnspec.paper.cases",

@@ -33,6 +33,7 @@ class TorchComponent(Offer):
     assumed: str | None = None  # how it is built and called, if that was worked out and not given
     padding: int | None = None  # the padding id of a mask builder; None for anything else
     read_at: str | None = None  # where an attention applies what a mask builder makes
+    trained: Callable[[], nn.Module] | None = None  # gives the model at its full size, with its own weights
 
     def lines(self) -> Lines:
         """Those that building and calling it runs."""
@@ -138,6 +139,7 @@ def component(
     trains: bool = True,
     longest: int | None = None,
     flag: str | None = None,
+    trained: Callable[[], nn.Module] | None = None,
 ) -> Callable[[Call], TorchComponent]:
     """Decorate a function that takes what `build` returns, then the inputs that it names, and calls the model."""
 
@@ -145,7 +147,7 @@ def component(
         if unknown := [input_ for input_ in wanted_by(call) if input_ not in INPUTS]:
             raise TypeError(f"{call.__name__} asks for `{unknown[0]}`; the inputs are {', '.join(INPUTS)}")
         options = (settings, causal, masks, positions, certain, partial, trains, longest, flag)  # in Recipe's order
-        return TorchComponent(Recipe(name or call.__name__, build, call, sizes or Sizes(), *options))
+        return TorchComponent(Recipe(name or call.__name__, build, call, sizes or Sizes(), *options), trained=trained)
 
     return offer
 

@@ -11,7 +11,7 @@ import torch
 import attnspec
 from attnspec.account import candidates, uncovered, unrun, unwritten
 from attnspec.account.examiner import Examiner
-from attnspec.account.huggingface import bind_librarys, building
+from attnspec.account.huggingface import bind_librarys, source_in, source_of
 from attnspec.account.ledger import Ledger, Outcome
 from attnspec.account.mask_builders import bind_builders_beside, bind_mask_builders
 from attnspec.account.rivals import rivals
@@ -21,9 +21,8 @@ from attnspec.adapter import TorchComponent
 from attnspec.bind.binding import Binding, Unbound, adapter_file
 from attnspec.bind.catalogue import Catalogue, Definition
 from attnspec.bind.traits import is_named_a_part
-from attnspec.huggingface.models import class_of, is_model, is_the_librarys, saved
+from attnspec.huggingface.models import class_of, is_model, is_the_librarys
 from attnspec.loader import Program, path_of
-from attnspec.loader.sources import shown
 from attnspec.result import Stretch, Uncovered
 from attnspec.subject import Offer
 from attnspec.trace.frames import GENERATED
@@ -121,21 +120,21 @@ class Binder:
     def _bind_named(self) -> Iterator[None]:
         """The class, function or instance that the user has named."""
         if config := self.program.saved:
-            bind_librarys(saved(config)[0], building(config, repr(shown(config.parent))), self.ledger, self.scope)
+            bind_librarys(source_in(config.parent), self.ledger, self.scope)
             yield
             return
         aliases = (self.catalogue.alias_of(vars(entry)) for entry in self.program.entries)
         for text in [f"{alias}.{self.program.name}" for alias in aliases] if self.program.name else ["instance"]:
             value = eval(text, self.scope)
             if is_model(value) and is_the_librarys(class_of(value)):
-                bind_librarys(class_of(value), building(value, text, self.program.arguments), self.ledger, self.scope)
+                bind_librarys(source_of(value, text, self.program.arguments), self.ledger, self.scope)
                 yield
                 continue
             if isinstance(value, type | FunctionType):
                 definition, instance = self.catalogue.add(self.program.name or value.__name__, value, text), None
             else:
                 definition = self.catalogue.add(type(value).__name__, type(value), f"type({text})")
-                instance = f"attnspec.copied({text})"
+                instance = text
             self.asked.append(definition)
             self.examiner.examine(definition, named=True, instance=instance)
             yield

@@ -11,6 +11,7 @@ from torch import nn
 from attnspec.account import candidates, recognition
 from attnspec.account.caches import exercise_cache
 from attnspec.account.flags import Flags
+from attnspec.account.huggingface import conventional_run, users_source
 from attnspec.account.ledger import Ledger, Outcome
 from attnspec.account.other_networks import run_as_another_network
 from attnspec.account.position_tables import bind_table, unbound_table
@@ -80,7 +81,7 @@ class Examiner:
     def _search(self, definition: Definition, instance: str | None = None, arguments: str | None = None) -> Search:
         values, bench = global_values(definition), Bench(self.scope, definition.has_attention)
         if instance:
-            return Search(definition.name, instance, replace(values, helpful=[]), bench)
+            return Search(definition.name, f"attnspec.copied({instance})", replace(values, helpful=[]), bench)
         if not (definition.is_class or candidates.is_factory(definition) or arguments is not None):
             return Search(definition.name, definition.text, values, bench)
         template = constructor(definition)
@@ -94,6 +95,9 @@ class Examiner:
     def _failure(self, definition: Definition, named: bool, is_part: bool, instance: str | None) -> Outcome | None:
         """None if it was bound, or was shown to be another kind of network."""
         arguments = self.ledger.catalogue.program.arguments if named else None
+        source = users_source(definition, instance, arguments, self.scope)
+        if source and self._accept(*conventional_run(source, self.scope), definition):
+            return None
         search, found = self._search(definition, instance, arguments), None
         if traits.takes_parts(definition, search.slots):
             self.ledger.assembled.add(definition)

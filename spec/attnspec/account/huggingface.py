@@ -2,7 +2,8 @@
 
 import ast
 import inspect
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -10,6 +11,7 @@ from attnspec.account.caches import exercise_cache
 from attnspec.account.ledger import Ledger
 from attnspec.bind.binding import Binding, Unbound
 from attnspec.bind.calls import USUAL_LAYOUT, Plan
+from attnspec.bind.catalogue import Definition
 from attnspec.bind.components import binding_for
 from attnspec.bind.failures import ADAPTER, stopped_by
 from attnspec.bind.global_values import GlobalValues
@@ -17,11 +19,13 @@ from attnspec.bind.masks import Masks
 from attnspec.bind.search import Found, Search
 from attnspec.bind.signatures import Argument
 from attnspec.bind.slots import is_named
-from attnspec.bind.trials import Bench, Guess, Trial
+from attnspec.bind.trials import Bench, Trial
 from attnspec.huggingface.configs import SMALL
-from attnspec.huggingface.models import class_of, generates, is_as_built, is_the_librarys
+from attnspec.huggingface.models import class_of, generates, is_as_built, is_model, is_the_librarys, saved
 from attnspec.loader import LoadError
-from attnspec.paper.cases import INPUTS
+from attnspec.loader.saved_models import has_weights
+from attnspec.loader.sources import shown
+from attnspec.paper.cases import INPUTS, Sizes
 from attnspec.trace.errors import Unreadable
 
 _MOST_TO_COPY = 2_000_000  # parameters
@@ -34,14 +38,47 @@ _TWO_SEQUENCES = {
 }
 
 
-def building(model: object, text: str, arguments: str | None = None) -> Guess:
-    """How to build it, and the sizes that it then has. `text` is an expression for the class, instance or config."""
-    name = class_of(model).__name__
-    if not _are_fields(arguments):
-        return Guess(name, f"{text}({arguments})")
-    if isinstance(model, nn.Module) and (_count(model) <= _MOST_TO_COPY or not is_as_built(model)):
-        return Guess(name, f"attnspec.copied({text})")
-    return Guess(name, f"attnspec.small({', '.join(filter(None, [text, arguments]))})", sizes=SMALL)
+class Source(NamedTuple):
+    """A model's class, and expressions that build it."""
+
+    cls: Any
+    build: str
+    sizes: Sizes = Sizes()  # that `build` gives it
+    trained: str | None = None  # with its own weights, if it has any
+
+
+def source_of(model: object, text: str, arguments: str | None = None) -> Source:
+    """For a class or an instance. `text` is an expression for it, and `arguments` are those in the target."""
+    cls, small = class_of(model), f"attnspec.small({', '.join(filter(None, [text, arguments]))})"
+    if not isinstance(model, nn.Module):
+        return Source(cls, small, SMALL) if _are_fields(arguments) else Source(cls, f"{text}({arguments})")
+    copy = f"attnspec.copied({text})"
+    if _count(model) <= _MOST_TO_COPY or not is_as_built(model):
+        return Source(cls, copy, trained=copy)
+    return Source(cls, small, SMALL, copy)
+
+
+def users_source(
+    definition: Definition, instance: str | None, arguments: str | None, scope: dict[str, Any]
+) -> Source | None:
+    """For a model of the user's that is called as the library's are.
+
+    A class with a config of its own and one sequence is left to the search, which also turns that config's flags.
+    """
+    cls = definition.value
+    if not is_model(cls) or cls.main_input_name not in (takes := inspect.signature(cls.forward).parameters):
+        return None
+    if instance:
+        return source_of(eval(instance, scope), instance) if "attention_mask" in takes else None
+    if cls.config_class and (is_the_librarys(cls.config_class) or "decoder_input_ids" in takes):
+        return source_of(cls, definition.text, arguments)
+    return None
+
+
+def source_in(folder: Path) -> Source:
+    text = repr(shown(folder))
+    trained = f"attnspec.pretrained({text})" if has_weights(folder) else None
+    return Source(saved(folder)[0], f"attnspec.small({text})", SMALL, trained)
 
 
 def _are_fields(arguments: str | None) -> bool:
@@ -57,20 +94,21 @@ def _count(model: nn.Module) -> int:
     return sum(weight.numel() for weight in model.parameters())
 
 
-def bind_librarys(cls: Any, built: Guess, ledger: Ledger, scope: dict[str, Any]) -> None:
+def bind_librarys(source: Source, ledger: Ledger, scope: dict[str, Any]) -> None:
     """A class of the library itself. Its lines that do not run are no concern of the user's."""
     ledger.catalogue.definitions = {
         key: each for key, each in ledger.catalogue.definitions.items() if not is_the_librarys(each.value)
     }
-    search, found = conventional_run(cls, built, scope)
-    trial, name = found.trial, cls.__name__
+    search, found = conventional_run(source, scope)
+    trial, name = found.trial, source.cls.__name__
     if not found.plan or not trial.run or not trial.sites:
         ledger.reported.append(_unbound(name, trial))
         return
     binding = binding_for(search, found, Masks(found.plan))
     binding.options["causal"] = generates(trial.run.module)
+    binding.trained = source.trained
     ledger.reported.append(binding)
-    if built.sizes == SMALL:
+    if source.sizes == SMALL:
         ledger.notes.append(f"{name} was built again at small sizes, with random weights.")
     exercise_cache(search, binding, ledger)
 
@@ -85,10 +123,10 @@ def _unbound(name: str, trial: Trial) -> Unbound:
     return Unbound(name, f"Built as {tried}, it {stopped_by(trial.error, remedy)}")
 
 
-def conventional_run(cls: Any, built: Guess, scope: dict[str, Any]) -> tuple[Search, Found]:
+def conventional_run(source: Source, scope: dict[str, Any]) -> tuple[Search, Found]:
     """A search that holds only the conventional call, and how that call went."""
-    search = Search(cls.__name__, built.build, GlobalValues(), Bench(scope, needs_attention=True))
-    search.sizes, plan = built.sizes, _plan(cls)
+    search = Search(source.cls.__name__, source.build, GlobalValues(), Bench(scope, needs_attention=True))
+    search.sizes, plan = source.sizes, _plan(source.cls)
     return search, Found(plan, search.attempt(search.guess({}), plan), {})
 
 

@@ -30,6 +30,7 @@ class Binding:
     remarks: list[str] = field(default_factory=list)  # what was assumed, in words
     keeps: set[bool] = field(default_factory=set)  # for each of its masks, whether True keeps a key
     stops_at: object = None  # for a crash, the line and the kind of error
+    trained: str | None = None  # an expression for the model with its own weights, if the target has any
     # How it was made, for a binding that can be varied: see `choices`.
     plan: Plan | None = None
     picks: Picks = field(default_factory=dict)
@@ -53,6 +54,8 @@ class Binding:
             arguments.append(f"sizes=attnspec.Sizes({', '.join(sizes)})")
         if guess.settings:
             arguments.append(f"settings=lambda s: [{', '.join(guess.settings)}]")
+        if self.trained:
+            arguments.append(f"trained=lambda: {self.trained}")
         arguments += [
             f"{key}={value!r}" for key, value in self.options.items() if bool(value) != (key in _ON_BY_DEFAULT)
         ]

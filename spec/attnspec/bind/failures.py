@@ -36,7 +36,7 @@ def failure(search: Search, found: Found | None, definition: Definition, may_cra
             return crash
     tried = Binding(found.trial.guess).assumed.removesuffix(", called as ")
     if isinstance(error, Opaque):
-        return Unbound(name, f"It ran, but {error}. Offer the attention as a kernel: see docs/porting.md.")
+        return Unbound(name, f"It ran, but {error}. Offer the attention as a kernel: see docs/functions.md.")
     if isinstance(error, Unreadable):
         return Unbound(name, f"It ran as {tried}, but {error}.")
     remedy = "Check the file that builds it from its parts, or give" if search.has_role("part") else "Give"

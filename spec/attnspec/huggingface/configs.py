@@ -64,6 +64,8 @@ class _Scale:
     def field(self, name: str, value: object) -> object:
         if type(value) is int and value > 0:
             return self._number(_role(name), value)
+        if value is None and _role(name) == "shared heads":  # some classes need a number here, and have no default
+            return self.sizes.h
         if isinstance(value, list) and _role(name) == "id":
             return [self.field(name, each) for each in value]
         if isinstance(value, list) and len(value) in depths(self.config):  # an entry for each layer

@@ -41,7 +41,12 @@ def generates(model: Any) -> bool:
     """Whether it is a model that continues its own sequence of tokens, so that it must be causal."""
     if not is_model(model) or model.config.is_encoder_decoder:
         return False
-    return bool(model.can_generate() and getattr(model.config, "is_decoder", True))
+    if not model.can_generate() or not getattr(model.config, "is_decoder", True):
+        return False
+    # A model that prepares its steps itself may fill in a blank at the end, and look both ways.
+    usual = import_module("transformers.generation").GenerationMixin.prepare_inputs_for_generation
+    says_causal = any(getattr(module, "is_causal", False) for module in model.modules())
+    return says_causal or type(model).prepare_inputs_for_generation is usual
 
 
 def small(model: Any, sizes: Sizes = SMALL, /, **fields: Any) -> nn.Module:
@@ -62,6 +67,16 @@ def small(model: Any, sizes: Sizes = SMALL, /, **fields: Any) -> nn.Module:
             _depths[key] = _depth(cls, shrunk(config, sizes, None), arguments)
         built: nn.Module = cls(shrunk(config, sizes, _depths[key]), **arguments)
     return built
+
+
+def pretrained(path: str | os.PathLike[str]) -> nn.Module:
+    """The model that is saved in this folder, at its full size and with its weights, in float32."""
+    with _offline():
+        cls, fields = saved(path)
+        config = cls.config_class.from_dict(fields)
+        _use_plain_torch(config)
+        model: nn.Module = cls.from_pretrained(home() / path, config=config, dtype=torch.float32, weights_only=True)
+    return model
 
 
 def saved(path: str | os.PathLike[str]) -> tuple[Any, dict[str, Any]]:

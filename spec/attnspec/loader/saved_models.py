@@ -20,8 +20,12 @@ def saved_config(place: Path) -> Path | None:
     fields = _fields(file)
     if "model_type" not in fields:
         return None
-    came_with_it = file is place or "auto_map" in fields or any(any(place.glob(pattern)) for pattern in _WEIGHTS)
+    came_with_it = file is place or "auto_map" in fields or has_weights(place)
     return file if came_with_it or not code_beside(place) else None
+
+
+def has_weights(folder: Path) -> bool:
+    return any(any(folder.glob(pattern)) for pattern in _WEIGHTS)
 
 
 def code_beside(place: Path) -> dict[str, str]:

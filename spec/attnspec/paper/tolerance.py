@@ -6,7 +6,7 @@ from numpy.typing import ArrayLike
 from attnspec.paper.oracle import Array, Map
 
 BITS = {"float64": 53, "float32": 24, "float16": 11, "bfloat16": 8}  # of the significand
-# For the worst row, in units of the type's epsilon. docs/porting.md has the errors that these stand between.
+# For the worst row, in units of the type's epsilon. docs/functions.md has the errors that these stand between.
 EPSILONS = {"float32": 128, "float16": 8, "bfloat16": 8}
 # Parts run in their own float32, one stage at a time; rounding stays under 1e-5 and the least fault is over 1e-3.
 ROUNDING = 1e-5

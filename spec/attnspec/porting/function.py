@@ -51,7 +51,7 @@ class Function:
     def require_answers(self) -> None:
         for case, failure in self.failures.items():
             call = f"{self.name}({', '.join(case.inputs)})"
-            raise Unchecked(f"on {case.id} it {failure}. It is called as {call}: see docs/porting.md.")
+            raise Unchecked(f"on {case.id} it {failure}. It is called as {call}: see docs/functions.md.")
 
     def is_finite_on(self, case_id: str) -> bool:
         """This says nothing of a function that answers no ordinary case."""

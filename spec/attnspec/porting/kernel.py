@@ -67,7 +67,7 @@ class Kernel:
 
     def require_answers(self) -> None:
         for trial, failure in self.failures.items():
-            advice = "If it is not meant for such input, say what it supports: see docs/porting.md."
+            advice = "If it is not meant for such input, say what it supports: see docs/functions.md."
             raise Unchecked(self.arrays.obstacle() or f"with {self.arrays}, at {trial}, it {failure}. {advice}")
 
     def qkv(self, trial: Trial) -> tuple[Array, Array, Array]:
