@@ -16,6 +16,14 @@ _TRANSPOSED = {
     "time-first": "{}.transpose(0, 1).contiguous()",
     "with its last two axes swapped": "{}.transpose(1, 2).contiguous()",
 }
+IMAGE_LAYOUT = "images"
+VECTOR_LAYOUT = "one vector for each sample"
+FRAME_LAYOUTS = {
+    "frames": "{}",
+    "frames with the features first": "{}.transpose(1, 2).contiguous()",
+    "time-first frames": _TRANSPOSED["time-first"],
+}
+_SIGNAL_LAYOUTS = {IMAGE_LAYOUT: "{}", **FRAME_LAYOUTS, VECTOR_LAYOUT: "{}[:, 0]"}
 # The inputs to try, by the number of parameters that take a sequence.
 _TOKENS: dict[int, list[tuple[str, ...]]] = {
     1: [("tokens",)],
@@ -29,10 +37,10 @@ _VECTORS: dict[int, list[tuple[str, ...]]] = {
 }
 # For each input, the sides that its parameter may be named for. `encoded` is what `encode` returned.
 _SIDES = {
-    **dict.fromkeys(("x", "q", "tokens"), ("query", "target")),
+    **dict.fromkeys(("x", "q", "tokens", "images", "frames"), ("query", "target")),
     **dict.fromkeys(("memory", "k"), ("key", "source")),
     **dict.fromkeys(("values", "v"), ("value",)),
-    **dict.fromkeys(("source", "encoded", "encoded[0]"), ("source",)),
+    **dict.fromkeys(("source", "source_images", "source_frames", "encoded", "encoded[0]"), ("source",)),
 }
 
 
@@ -132,8 +140,11 @@ def _weights(built: object) -> list[Tensor]:
 
 def plans(built: object, sizes: Sizes, layout: str) -> Iterator[Plan]:
     """The likeliest first, and those with more inputs before those with fewer."""
-    signatures, form = entry_points(built, sizes), layouts(built, sizes)[layout]
+    signatures = entry_points(built, sizes)
     embeds = any(isinstance(m, nn.Embedding) or names.says_embedding(type(m).__name__) for m in _modules(built))
+    if layout in _SIGNAL_LAYOUTS:
+        return _with_signals(signatures, embeds, layout)
+    form = layouts(built, sizes)[layout]
     if len(signatures) == 1:
         has_matrices = any(is_lazy(weight) or weight.dim() > 1 for weight in _weights(built))
         assignments = _for_one_method(signatures[0], embeds, per_head=not has_matrices and layout != "unbatched")
@@ -141,6 +152,24 @@ def plans(built: object, sizes: Sizes, layout: str) -> Iterator[Plan]:
         assignments = _for_two_halves(*signatures, embeds=embeds)
     widths = _narrow_widths(built, sizes) if layout == USUAL_LAYOUT else []
     return (_with_widths(_plan(signatures, sequences, layout, form), widths) for sequences in assignments)
+
+
+def _with_signals(signatures: list[Signature], embeds: bool, layout: str) -> Iterator[Plan]:
+    """Beside tokens, images or frames are the source. Otherwise they are the main sequence."""
+    signal, first = "images" if layout == IMAGE_LAYOUT else "frames", signatures[0].sequences
+    assignments: list[dict[Argument, str]] = []
+    if len(signatures) == 2:
+        as_tokens = _for_two_halves(*signatures, embeds=True) if embeds else ()
+        assignments += [each | {first[0]: f"source_{signal}"} for each in as_tokens if len(each) == 3]
+    else:
+        if len(first) > 1 and embeds:
+            assignments += _orders(first[:2], (f"source_{signal}", "tokens"))
+        if first and layout != VECTOR_LAYOUT:
+            assignments.append({first[0]: signal})
+    for sequences in assignments:
+        plan = _plan(signatures, sequences, layout, _TRANSPOSED["time-first"] if "time-first" in layout else "{}")
+        taker = next(argument for argument, name in sequences.items() if name.endswith(signal))
+        yield plan.given(taker, _SIGNAL_LAYOUTS[layout].format(sequences[taker]))
 
 
 def _with_widths(plan: Plan, widths: list[int]) -> Plan:
@@ -208,5 +237,5 @@ def _plan(signatures: list[Signature], sequences: dict[Argument, str], layout: s
 def _filled_in(argument: Argument, options: list[str | None], sequences: dict[Argument, str]) -> list[str | None]:
     """With the input that the argument goes with in the place of SEQUENCE."""
     own = ["source"] if names.side(argument.name) == "source" else []
-    sequence = next((name for name in (*own, "tokens", "x", "q") if name in sequences.values()), "tokens")
+    sequence = next((name for name in (*own, "tokens", "x", "q", "frames") if name in sequences.values()), "tokens")
     return [option and option.replace("SEQUENCE", sequence) for option in options]

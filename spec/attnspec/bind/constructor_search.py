@@ -13,8 +13,9 @@ from torch.nn.parameter import is_lazy
 from attnspec.bind.call_search import search_quickly, search_thoroughly
 from attnspec.bind.lengths import at_its_limit
 from attnspec.bind.search import Found, Search
+from attnspec.bind.signals import search_signals, suggests_signals
 from attnspec.bind.signatures import entry_points
-from attnspec.bind.slot_options import WIDTHS, Known, reconciled, slot_for, spare_sizes, unknown_sizes
+from attnspec.bind.slot_options import OF_IMAGES, WIDTHS, Known, reconciled, slot_for, spare_sizes, unknown_sizes
 from attnspec.bind.slots import Picks, Template, combined_picks
 from attnspec.bind.trials import GOOD, Exhausted, Guess, Trial
 from attnspec.loader import as_absent_error
@@ -44,6 +45,21 @@ def run_search(search: Search, thorough: bool) -> Found | None:
 
 
 def _try_calls(search: Search, picks: Picks, guess: Guess, built: object, thorough: bool) -> None:
+    """Images and frames come first if something suggests them. Otherwise only the first constructor gets them, last."""
+    is_first, is_suggested = not search.best, thorough and suggests_signals(search, guess, built)
+    found = search_signals(search, picks, guess, built) if is_suggested else None
+    if not found or not found.trial.rank.complete:
+        _try_sequences(search, picks, guess, built, thorough)
+    if thorough and is_first and not is_suggested and not (search.best and search.best.trial.rank.ran):
+        found = search_signals(search, picks, guess, built)
+        found = found if found and found.trial.rank.ran else None
+    if found:
+        search.note(found)
+        if found.trial.rank.ran and search.best is found and not search.has_role("unknown"):
+            raise Exhausted  # if it cannot be read, other sizes would only take long
+
+
+def _try_sequences(search: Search, picks: Picks, guess: Guess, built: object, thorough: bool) -> None:
     before = search.best
     for promising in _if_promising(search, guess):
         if search.best is before:
@@ -140,7 +156,8 @@ def _other_arguments(search: Search) -> Iterator[Picks]:
     optionals = {slot: slot.options[1] for slot in slots if slot.role == "optional"}
     own_widths = {s: s.options[1] for s in slots if s.shrunk and s.role in (*WIDTHS, "hidden", "kv_heads")}
     groups: list[Picks] = [*islice(_dealt_sizes(search), _MOST_CONSTRUCTORS // 2), for_all_heads, vocabularies]
-    return chain(groups, [optionals], _single_changes(search), [own_widths])
+    own_images = {slot: slot.options[1] for slot in slots if slot.shrunk and slot.role in OF_IMAGES}
+    return chain(groups, [optionals], _single_changes(search), [own_widths, own_images])
 
 
 def _dealt_sizes(search: Search) -> Iterator[Picks]:

@@ -4,7 +4,7 @@ import ast
 import linecache
 import re
 from collections.abc import Container
-from dataclasses import astuple, replace
+from dataclasses import replace
 from difflib import get_close_matches
 from types import BuiltinFunctionType, MethodType, ModuleType
 
@@ -277,7 +277,7 @@ def _may_be_of_sizes(search: Search, found: Found, error: BaseException) -> bool
     sizes = found.trial.guess.sizes
     if not sizes.d_k == sizes.d_v == sizes.d_model // sizes.h:  # the code's own, perhaps left from a scratch cell
         return True
-    if search.slots and _shows_any(error, {*search.globals.literals} - {*astuple(sizes)}):
+    if search.slots and _shows_any(error, {*search.globals.literals} - sizes.of_sequences):
         return True
     widths = [slot for slot in search.slots if slot.role in ("d_model", "hidden")]
     if len(widths) < 2 or isinstance(error, TypeError | UnboundLocalError):
@@ -297,7 +297,7 @@ def _may_be_of_masks(search: Search, trial: Trial, plan: Plan, run: Pass, error:
 
 def _took_the_input(run: Pass, sizes: Sizes, error: BaseException) -> bool:
     """It passed a linear map; or the tokens were embedded, and then sizes that we chose clashed with each other."""
-    ours = {*astuple(replace(sizes, max_len=0)), 1, 2}
+    ours = {*replace(sizes, max_len=0).of_sequences, 1, 2}
     embedded = bool(run.tape.lookups) and is_shape_clash(error) and {*numbers_in(error)} <= ours
     return embedded or any(map(is_dense, run.graph.live))
 

@@ -17,9 +17,15 @@ _SETTINGS: Table = {
     "betas": [r"^betas$"],
     "loss": [r"criterion|^loss(_f\w*)?$"],
     "smoothing": [r"smooth"],
-    "activation": [rf"(activ|(^|_)act(_|$))(?!.*{_WIDTH}$)"],
+    "activation": [rf"(activ|(^|_)act(_|$))(?!.*({_WIDTH}|experts)$)"],
     "marker": [r"^(sos|bos|eos|unk|cls|sep|start|end)_(token_)?(id|idx|index)$"],  # the id of a special token
     "dtype": [r"dtype"],
+    "image": [r"^(img|image|im)_?(size|shape|res\w*|side|height|width|h|w)$|^(chw|resolution)$"],
+    "patch": [r"^patch_?(size|side|height|width|h|w)?$"],
+    "patches": [rf"^{_COUNT}patches$"],
+    "grid": [r"^(grid|fmap)_(size|shape)$"],  # of a feature map
+    "top_k": [r"^top_?k$|experts_per_tok|(activ\w+|selected)_experts$"],  # how many experts a token gets
+    "experts": [rf"^{_COUNT}(\w+_)?experts$"],
     "batch": [r"batch_?size|^(bs|bsz)$"],
     "dropout": [r"drop|^(p|dp|rate|prob)$"],
     "epsilon": [r"eps"],
@@ -126,6 +132,7 @@ def _like(pattern: str, unless: str | None = None) -> Callable[[str], bool]:
 # Settings
 is_config = _like(r"config|^(cfg|conf|args?|opts?|options|hps?|h?param?s|hyper\w*|settings)$|_(cfg|args|params)$")
 is_surely_d_model = _like(r"model|emb|^(d|dim|size|width|d_in|features|channels|units)$")
+may_be_colours = _like(r"^((in|input|img|image|num|n)_?(chan\w*|ch|c)|channels)$")
 is_a_dimension = _like(r"dim")
 is_a_size = _like(r"^(n|d|num|dim)_|_(size|dim|num|count|heads?|len|rate|p|voc\w*)$")
 is_a_count = _like(r"^n$|^(n|num)_")
@@ -147,6 +154,7 @@ switches_causality = _like(r"causal|mask|decoder|autoregress|future")
 is_a_number = _like(r"size|len|ratio|max|steps|^(n|bs|bsz)$")  # here `seq` and `context` are sequences, not lengths
 is_a_width = _like(r"^d_|dim|size|depth")
 is_the_batch = _like(r"^(batch(_?size)?|bs|bsz|b)$")
+is_a_signal = _like(r"img|image|pixel|(^|_)mels?(_|$)|audio|spectro")
 is_labels = _like(r"label")
 is_about_a_cache = _like(r"cache|past|^prev|(^|_)kvs?($|_)|^mems$|(incremental|layer)_state|history")
 says_cache = _like(r"cache")

@@ -37,6 +37,12 @@ OPTIONS: dict[str, list[Option]] = {
     "ratio": ["2"],
     "base": ["10000"],
     "classes": ["11"],
+    "image": ["s.H", "(s.H, s.W)", "(s.C, s.H, s.W)", "224", "(3, 224, 224)"],
+    "patch": ["s.P", "(s.P, s.P)"],
+    "patches": ["(s.H // s.P) ** 2", "s.H // s.P"],
+    "grid": ["5", "(5, 5)"],
+    "experts": ["4"],
+    "top_k": ["2"],
     "smoothing": ["0.0"],
     "activation": ['"relu"', "torch.nn.ReLU()", "torch.nn.ReLU", '"ReLU"', '"gelu"'],
     "initialiser": ["lambda _: None"],  # the weights are overwritten in any case
@@ -49,6 +55,7 @@ OPTIONS: dict[str, list[Option]] = {
 }
 _COUNTS = (*WIDTHS, "hidden", "kv_heads", "N", "max_len", "batch")
 SIZES = (*_COUNTS, "vocab", "dropout", "device", "padding")
+OF_IMAGES = ("image", "patch", "patches")
 
 
 @dataclass
@@ -171,8 +178,23 @@ def unknown_sizes(slots: list[Slot]) -> list[Slot]:
     return [slot for slot in slots if slot.role == "unknown" and "s.h" in slot.options]
 
 
+def _fit_to_small_images(slots: list[Slot]) -> None:
+    """The image and its patches shrink together or not at all. Beside them and a width, `channels` are colours."""
+    sizes = {slot: role for slot in slots if (role := names.setting(slot.name)) in OF_IMAGES}
+    if {"image", "patch"} <= set(sizes.values()) and all(slot.usual or slot.role for slot in sizes):
+        for slot in (slot for slot in sizes if not slot.role):
+            slot.role, slot.shrunk = sizes[slot], True
+            slot.options = [OPTIONS[str(slot.role)][0], *slot.options]
+    colours = [slot for slot in slots if names.may_be_colours(slot.name) and slot.role in ("d_model", "unknown")]
+    if sizes and any(slot.role in ("d_model", "hidden") for slot in slots if slot not in colours):
+        for slot in (slot for slot in colours if (slot.usual or 1) <= Sizes.P):
+            slot.options = slot.options[1:2] if slot.shrunk else ["s.C", "1"]
+            slot.role, slot.shrunk, slot.sure, slot.evidence = "colours", False, True, Evidence.NAME
+
+
 def reconciled(slots: list[Slot]) -> list[Slot]:
     """Beside a d_model, `hidden` is d_ff. The names that say nothing get the spare sizes."""
+    _fit_to_small_images(slots)
     has_width = any(slot.role == "d_model" and names.is_surely_d_model(slot.name) for slot in slots)
     for slot in slots:
         if slot.role == "hidden" and has_width and all(other.role != "d_ff" for other in slots):

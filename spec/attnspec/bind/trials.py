@@ -18,7 +18,7 @@ from attnspec.observe.miscalls import MissingReturn
 from attnspec.observe.sites import Site
 from attnspec.observe.specimen import MOST_PARAMETERS, CoverageRun, Pass, Recipe, Specimen
 from attnspec.observe.wiring import Wiring
-from attnspec.paper.cases import INPUTS, Scenario, Sizes
+from attnspec.paper.cases import INPUTS, SIGNAL_SIZES, SOURCES, Scenario, Sizes
 from attnspec.trace.errors import Opaque, Unreadable
 from attnspec.trace.frames import GENERATED, users_frames
 from attnspec.trace.graph import on_source_side
@@ -153,7 +153,7 @@ class Trial:
         complete, directed = bool(sites) or not self.needs_attention, True
         if inputs & {"values", "v"}:
             complete, directed = self._use_of_three_sequences(sites)
-        elif inputs & {"memory", "source"}:
+        elif inputs & SOURCES:
             complete, directed = self._use_of_two_sequences(sites, self.run)
         whole = all(site.labels[1].shape[3] == site.S and site.rows[0].index.shape[-1] > 1 for site in sites)
         along_time = all(map(_is_along_time, sites))
@@ -227,8 +227,8 @@ class Bench:
 
     def build(self, guess: Guess) -> Specimen | Exception:
         """The instance, or what its constructor raised."""
-        batch = guess.sizes.B if "s.B" in guess.build else 0
-        key = (guess.build, guess.settings, replace(guess.sizes, B=batch, L=0, S=0))
+        unread = {name: 0 for name in ("B", *SIGNAL_SIZES) if f"s.{name}" not in guess.build}
+        key = (guess.build, guess.settings, replace(guess.sizes, L=0, S=0, **unread))
         if self._built is None or key != self._key:
             most = MOST_PARAMETERS // (2 if self._key else 1)  # only the first guess is worth a long wait
             self._key, self._built = key, None

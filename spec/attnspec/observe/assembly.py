@@ -13,6 +13,7 @@ from attnspec.observe.logits import observe_logits
 from attnspec.observe.model import observe_model, observe_run
 from attnspec.observe.norms import observe_norm
 from attnspec.observe.observation import Observation
+from attnspec.observe.patches import observe_patches
 from attnspec.observe.sightings import observe_sightings
 from attnspec.observe.sizes import observe_resizable
 from attnspec.observe.specimen import Recipe
@@ -57,7 +58,7 @@ def _readers(recipe: Recipe, options: Options) -> list[Reader]:
     """A part that is taken out of a model is run only for what the model cannot show of it."""
     readers: list[Reader] = [_attentions, _ends, _whole]
     if not recipe.partial:
-        readers += [_blocks, _stacks, _dependence]
+        readers += [_blocks, _patches, _stacks, _dependence]
     if options.dtype or options.device != "cpu":
         readers.append(partial(_kernels, options))
     return readers
@@ -99,6 +100,10 @@ def _blocks(observation: Observation, _: Resizable) -> Parts:
     yield from (("norm", observe_norm(wiring.run, block)) for block in wiring.norms)
     networks = (block for block in wiring.networks if block.kind != "mixture")
     yield from (("feed_forward", observe_feed_forward(wiring.run, block)) for block in networks)
+
+
+def _patches(observation: Observation, _: Resizable) -> Parts:
+    yield from (("patches", patches) for patches in observe_patches(observation.wiring, observation.attentions))
 
 
 def _stacks(observation: Observation, _: Resizable) -> Parts:

@@ -41,6 +41,7 @@ def _parts(wiring: Wiring) -> Iterator[tuple[Call, str]]:
     for block in (*wiring.norms, *wiring.networks):
         yield block.call, "feed-forward" if block.kind == "mixture" else block.kind
     yield from ((lookup.call, "embedding") for lookup in run.tape.lookups)
+    yield from ((start.call, "embedding") for start in run.graph.signal_starts.values() if start.op != "input")
     if wiring.stacks or not any(map(is_dense, run.graph.live)):
         yield from ((node.call, "positions") for node in run.graph.live if _adds_positions(node, wiring))
 

@@ -6,7 +6,7 @@ from functools import cache, cached_property
 import numpy as np
 import torch
 
-from attnspec.observe.given_masks import is_padded
+from attnspec.observe.given_masks import asked, is_padded
 from attnspec.observe.observation import Observation, lookups_of_made_ids
 from attnspec.observe.specimen import Pass
 from attnspec.observe.wiring import Wiring
@@ -16,7 +16,7 @@ from attnspec.parts.attention import Attention
 from attnspec.parts.model import NOTHING, Dependence, Mode, Side
 from attnspec.subject import Place
 from attnspec.trace.errors import Unreadable
-from attnspec.trace.graph import is_product, on_source_side
+from attnspec.trace.graph import is_of_vectors, is_product, on_source_side
 from attnspec.trace.tape import Node
 from attnspec.trace.vocabulary import PICKS, POOLS
 
@@ -151,6 +151,12 @@ def observe_dependence(observation: Observation) -> Dependence | None:
     if not unmasked or not masked:
         return None
     keep = {"target": masked.run.inputs["keep"], "source": masked.run.inputs["source_keep"]}
+    for start in masked.graph.signal_starts.values():  # their positions are those that the attentions have
+        site = next((site for site in masked.run.sites if site.feeds[1].source.roots == start.roots), None)
+        if site:
+            keep[_side(start)] = asked(site, masked.run.inputs, observation.names - {"causal"})[0][:, 0, -1]
+        if not site or masked.graph.sequence(start).shape[1] != site.S:
+            padded.discard(_side(start))
     real = keep["target"][:, : masked.usual.shape[1]] | ("target" not in padded)
     if real.shape != masked.usual.shape[:2]:
         return None
@@ -166,15 +172,14 @@ def observe_dependence(observation: Observation) -> Dependence | None:
         return (in_training() or masked) if mode == "training" else masked
 
     def pads(side: Side, sample: Array, position: Array) -> Array:
-        chosen: Array = ~keep[side][sample, position] & (side in padded)
-        return chosen
+        return ~keep[side][sample, position] if side in padded else np.zeros(sample.shape, bool)
 
     def real_outputs(scenario: Scenario) -> Array:
         return unmasked.usual if scenario == "open" else masked.usual[real]
 
     return Dependence(
         place=observation.open.place(),
-        from_tokens=observation.recipe.positions and all(node.op != "input" for node in unmasked.starts),
+        from_tokens=observation.recipe.positions and not any(map(is_of_vectors, unmasked.starts)),
         causal_modes=causal_modes,
         reach=cache(lambda side, mode: probe(mode).reach(side)),
         looks_ahead_in_training_at=lambda: probe("training").looks_ahead_at(),

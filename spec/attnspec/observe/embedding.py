@@ -19,7 +19,7 @@ from attnspec.parts.embeddings import Embedding
 from attnspec.subject import Place
 from attnspec.trace.configured import setting_of_factor
 from attnspec.trace.errors import Unreadable
-from attnspec.trace.graph import Graph, is_dense
+from attnspec.trace.graph import Graph, is_dense, is_of_vectors
 from attnspec.trace.origins import Formula
 from attnspec.trace.source import assignment
 from attnspec.trace.tape import Node
@@ -38,7 +38,7 @@ class EmbeddingStage:
 
     @property
     def has_lookup(self) -> bool:
-        return self.tokens.op != "input"
+        return not is_of_vectors(self.tokens)
 
     @property
     def starts_at_lookup(self) -> bool:
@@ -97,7 +97,7 @@ def _find_bottom(wiring: Wiring, entry: Node) -> EmbeddingStage | None:
     way = graph.between([tokens], [entry])
     free = [node for node in way if node not in wiring.taken]
     sums = [node for node in free if node.op in ("add", "sub", "cat") and any(c.real for c in node.constants)]
-    if tokens.op == "input" and not sums:
+    if is_of_vectors(tokens) and not sums:
         return None
 
     norms, maps = [norm for norm in wiring.norms if entry.follows(norm.end)], list(filter(is_dense, way))
@@ -184,7 +184,7 @@ def _embedding(
     (table, learned), (shift, shifting) = _measure_table(bottom), _measure_shift(bottom)
     scaling = next(iter(bottom.other_steps), bottom.tokens if bottom.has_lookup else bottom.last_sum)
     has_fixed_gain = bottom.starts_at_lookup and not any(map(has_learned_factor, bottom.other_steps))
-    table_place = _added_at(wiring, bottom.last_sum) if bottom.sums else _missing_at(wiring, bottom.tokens)
+    table_place = _added_at(wiring, bottom.last_sum) if bottom.sums else missing_at(wiring, bottom.tokens)
     norms = (norm for norm in wiring.norms if entry.follows(norm.end) and norm.start.follows(bottom.tokens))
     return Embedding(
         place=(shifting or scaling).place,
@@ -225,7 +225,7 @@ def _added_at(wiring: Wiring, total: Node) -> Place:
     return next(places, None) or wiring.run.place()
 
 
-def _missing_at(wiring: Wiring, tokens: Node) -> Place:
+def missing_at(wiring: Wiring, tokens: Node) -> Place:
     """A sum whose result is dropped; or else the embedding's line in the module that runs the stack."""
     for node in wiring.graph.live:
         if node.op == "add" and node.follows(tokens) and not wiring.run.output.follows(node):

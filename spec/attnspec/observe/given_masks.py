@@ -4,11 +4,16 @@ from collections.abc import Collection
 
 import numpy as np
 
+from attnspec.observe.scores import Scores
+from attnspec.observe.site_ends import Feed
 from attnspec.observe.sites import Site
 from attnspec.observe.specimen import Pass
+from attnspec.paper.cases import FRAMES
 from attnspec.paper.oracle import Array
 from attnspec.trace.errors import Unreadable
 from attnspec.trace.graph import on_source_side
+
+_STRADDLING = 2  # positions
 
 
 def padding_inputs(of_source: bool) -> set[str]:
@@ -31,19 +36,34 @@ def asked(site: Site, inputs: dict[str, Array], names: set[str]) -> tuple[Array,
     """What these inputs allow each query to see, (B, 1, L, S), and which queries are real, (B, L)."""
     queries_of_source, keys_of_source = (on_source_side(feed.source) for feed in site.feeds[:2])
 
-    def real(of_source: bool, length: int) -> Array:
+    def real(feed: Feed, length: int) -> Array:
+        of_source = on_source_side(feed.source)
         if not names & padding_inputs(of_source):
             return np.ones((site.B, length), bool)
         keep = inputs["source_keep" if of_source else "keep"]
+        if feed.source.roots <= set(FRAMES) and length < keep.shape[1]:
+            return _merged(keep, length, site)
         if length > keep.shape[1]:  # a class token, in front
             keep = np.pad(keep, ((0, 0), (1, 0)), constant_values=True)
         return _cropped(keep, (length,))
 
-    allowed = np.repeat(real(keys_of_source, site.S)[:, None], site.L, axis=1)
+    allowed = np.repeat(real(site.feeds[1], site.S)[:, None], site.L, axis=1)
     if not queries_of_source:
         for name in names & ({"memory_mask"} if keys_of_source else {"mask", "causal"}):
             allowed = allowed & _cropped(inputs[name], (site.L, site.S))
-    return allowed[:, None], real(queries_of_source, site.L)
+    return allowed[:, None], real(site.feeds[0], site.L)
+
+
+def _merged(keep: Array, length: int, site: Site) -> Array:
+    """Which positions are real once the frames have been merged into fewer.
+
+    Codes differ on the positions that straddle the end, so the attention's own count holds if it is near.
+    """
+    share = length * keep.mean(1)
+    own = Scores(site).sees.any((1, 2)).sum(1)
+    counts = own if (np.abs(own - share) <= _STRADDLING).all() and not keep.all() else np.ceil(share)
+    real: Array = np.arange(length) < counts[:, None]
+    return real
 
 
 def _cropped(mask: Array, lengths: tuple[int, ...]) -> Array:

@@ -13,7 +13,7 @@ from attnspec.observe.sites import Site
 from attnspec.observe.specimen import Pass, Recipe, Specimen, UnrecordedCall
 from attnspec.observe.state import refuse_leftovers
 from attnspec.observe.wiring import Wiring
-from attnspec.paper.cases import VECTORS, Scenario, Sizes
+from attnspec.paper.cases import SOURCES, VECTORS, Scenario, Sizes
 from attnspec.paper.oracle import causal
 from attnspec.paper.tolerance import same
 from attnspec.parts.attention import Attention, Role
@@ -121,7 +121,7 @@ class Observation:
             return "alone"
         if any(from_source):
             return "encoder" if all(from_source) else "cross"
-        return "decoder" if {"source", "memory"} & set(self.open.tensors) else "stack"
+        return "decoder" if SOURCES & set(self.open.tensors) else "stack"
 
     def _masking(self, number: int, scenario: Scenario) -> Masking:
         try:
@@ -147,7 +147,7 @@ class Observation:
         """
         tape, sites = self.open.tape, self.open.sites
         mask = tape.inputs.get("keep") or tape.inputs.get("mask")
-        if not mask or not sites or {"source", "memory"} & set(tape.inputs):
+        if not mask or not sites or SOURCES & set(tape.inputs):
             return False
         made_of_it = [node for node in tape.nodes if node.follows(mask) and not node.roots]
         from_first_attention = (node for node in self.open.graph.live if node.number >= sites[0].products[0].number)

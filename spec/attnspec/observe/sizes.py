@@ -45,6 +45,8 @@ class Resized:
         return error
 
     def is_refused(self, sizes: Sizes) -> bool:
+        if "images" in self.usual.open.tensors and sizes.L != self.usual.sizes.L:
+            return True  # the image decides the length
         error = self.error(sizes)
         return error is not None and not isinstance(error, Unreadable) and (is_refusal(error) or is_obstacle(error))
 

@@ -18,6 +18,7 @@ from attnspec.observe.members import members
 from attnspec.observe.miscalls import missing_return
 from attnspec.observe.noise import QUICK_DRAWS, normal_
 from attnspec.observe.padding import padding_of
+from attnspec.observe.signals import refuse_convolutions, refuse_pyramids
 from attnspec.observe.sites import Site
 from attnspec.paper.cases import VECTORS, Scenario, Sizes, case
 from attnspec.paper.oracle import Array
@@ -268,7 +269,10 @@ class Pass:
         for node in (n for n in self.tape.nodes if n.op == "softmax" and not n.roots and len(n.shape) > 2):
             if any(map(node.follows, tables)):
                 raise Unreadable(f"the attention at {node.place.cited} runs on embeddings not made from its input")
-        return find_sites(self.graph, self.results)
+        refuse_convolutions(self.graph)
+        sites = find_sites(self.graph, self.results)
+        refuse_pyramids(sites)
+        return sites
 
     def padding(self) -> dict[str, int]:
         held = [member for *_, member in members(self.module)]

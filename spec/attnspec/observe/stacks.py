@@ -9,6 +9,7 @@ from attnspec.observe.replacing import replaceable, replaceable_input
 from attnspec.observe.stale import lost_at, stale_value
 from attnspec.observe.steps import LayerSteps, StackSteps, TracedSublayer
 from attnspec.observe.wiring import Wiring, scope_of
+from attnspec.paper.cases import SOURCES
 from attnspec.parts.layers import LayerOutput, Memory, Stack, Sublayer
 from attnspec.result import Witness
 from attnspec.subject import Place
@@ -27,7 +28,7 @@ def observe_stack(wiring: Wiring, stack: StackSteps) -> Stack:
     ]
     last = stack[-1][-1]
     norm = norm_between(wiring, last.result, wiring.run.output)
-    has_source = bool({"source", "memory"} & set(wiring.run.tensors))
+    has_source = bool(SOURCES & set(wiring.run.tensors))
     owners = [scope_of(steps).owner() for other in wiring.stacks for steps in other]
     sublayers = [sublayer for layer in layers for sublayer in layer.sublayers]
     step_of = dict(zip(map(id, sublayers), (step for steps in stack for step in steps), strict=True))

@@ -8,6 +8,8 @@ import numpy as np
 
 from attnspec.paper.oracle import Array, causal
 
+SIGNAL_SIZES = ("C", "H", "W", "P", "F")
+
 
 @dataclass(frozen=True)
 class Sizes:
@@ -25,6 +27,16 @@ class Sizes:
     vocab: int = 37
     max_len: int = 64
     dropout: float = 0.125
+    C: int = 3  # an image's channels, height and width, and the side of a patch
+    H: int = 20
+    W: int = 20
+    P: int = 4
+    F: int = 80  # the features of a frame
+
+    @property
+    def of_sequences(self) -> set[float]:
+        """The numbers that a model of tokens or vectors is given."""
+        return {value for name, value in vars(self).items() if name not in SIGNAL_SIZES}
 
     def other_length(self) -> "Sizes":
         step = -1 if self.L > Sizes.L else 1
@@ -43,11 +55,16 @@ class Sizes:
 # pattern: any mask at all. empty: one query sees nothing.
 Scenario = Literal["open", "masked", "left", "pattern", "empty"]
 
-VECTORS = ("x", "memory", "values", "q", "k", "v")
+IMAGES = ("images", "source_images")
+FRAMES = ("frames", "source_frames")  # of a spectrogram, or any other features that have a width of their own
+SIGNALS = (*IMAGES, *FRAMES)
+VECTORS = ("x", "memory", "values", "q", "k", "v", *SIGNALS)
 TOKENS = ("tokens", "source")
 MASKS = ("mask", "causal", "keep", "lengths", "memory_mask", "source_keep", "source_lengths")
 INPUTS = (*VECTORS, *TOKENS, *MASKS)
-SOURCE_SIDE = frozenset({"memory", "values", "k", "v", "source"})
+SOURCES = frozenset({"memory", "source", "source_images", "source_frames"})  # what a decoder attends to
+SOURCE_SIDE = SOURCES | {"values", "k", "v"}
+_LONG = 32  # from this length on, padding comes in eighths, so that it is still there when frames are merged
 
 
 def case(sizes: Sizes, scenario: Scenario, padding: dict[str, int]) -> dict[str, Array]:
@@ -83,7 +100,11 @@ def _case(s: Sizes, scenario: Scenario, padding_ids: tuple[tuple[str, int], ...]
     mask, memory_mask = order & keep[:, None], np.repeat(source_keep[:, None], s.L, axis=1)
     if scenario in ("pattern", "empty"):
         mask, memory_mask = (_pattern(m.shape, scenario) for m in (mask, memory_mask))
+    images = random.standard_normal((s.B, s.C, s.H, s.W), np.float32)
     return inputs | {
+        **dict.fromkeys(IMAGES, images),
+        "frames": random.standard_normal((s.B, s.L, s.F), np.float32),
+        "source_frames": random.standard_normal((s.B, s.S, s.F), np.float32),
         "mask": mask,
         "causal": order,
         "keep": keep,
@@ -95,6 +116,7 @@ def _case(s: Sizes, scenario: Scenario, padding_ids: tuple[tuple[str, int], ...]
 
 
 def _keep(length: int, pads: Array, scenario: Scenario) -> Array:
+    pads = pads * (length // 8 if length >= _LONG else 1)
     keep: Array = np.arange(length) < np.maximum(length - pads * (scenario in ("masked", "left")), 1)[:, None]
     return keep[:, ::-1].copy() if scenario == "left" else keep
 

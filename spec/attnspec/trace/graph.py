@@ -4,20 +4,23 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import takewhile
+from math import prod
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from attnspec.paper.cases import SOURCE_SIDE, Sizes
+from attnspec.paper.cases import SIGNALS, SOURCE_SIDE, VECTORS, Sizes
 from attnspec.paper.oracle import Array
 from attnspec.paper.tolerance import same
 from attnspec.trace.errors import Mismatch, Unreadable
 from attnspec.trace.frames import Call
 from attnspec.trace.tape import Node, Tape
-from attnspec.trace.vocabulary import MOVES, PRODUCTS, REARRANGEMENTS
+from attnspec.trace.vocabulary import ACTIVATIONS, CONVOLUTIONS, MOVES, PRODUCTS, REARRANGEMENTS, RESAMPLINGS
 
 TOTALS = ("sum", "mean")
+# The steps after a front's last map that still belong to the front.
+_FINISHING = (MOVES - {"cat", "pad", "setitem", "getitem", "split"}) | ACTIVATIONS | {"batch_norm"}
 
 
 def array(tensor: Tensor) -> Array:
@@ -44,7 +47,18 @@ def is_choice(node: Node) -> bool:
 def is_dense(node: Node) -> bool:
     """A live value times a matrix of weights."""
     weights = (c.learned or (c.op == "leaf" and len(c.shape) == 2) for c in node.constants)
-    return node.op in PRODUCTS and len(node.live_parents) == 1 and any(weights)
+    is_a_product = node.op in PRODUCTS or (node.op == "conv2d" and not is_spatial(node))
+    return is_a_product and len(node.live_parents) == 1 and any(weights)
+
+
+def is_spatial(node: Node) -> bool:
+    """A convolution or pooling that is more than one linear map of each cell."""
+    if node.op not in CONVOLUTIONS:
+        return node.op in RESAMPLINGS
+    given, weight = node.parents[:2]
+    axes = len(weight.shape) - 2
+    is_grouped, is_strided = weight.shape[1] != given.shape[-axes - 1], node.shape[-axes:] != given.shape[-axes:]
+    return prod(weight.shape[2:]) > 1 or is_grouped or is_strided
 
 
 def settled(dense: Node) -> Node:
@@ -84,8 +98,22 @@ def dominator(nodes: Iterable[Node]) -> Node | None:
     return frontier.pop() if frontier else None
 
 
+def _dominators(nodes: Iterable[Node]) -> list[Node]:
+    """All the live values that every path to these nodes passes through, in order."""
+    found = []
+    while node := dominator(nodes):
+        found.append(node)
+        nodes = node.live_parents
+    return found[::-1]
+
+
 def on_source_side(node: Node) -> bool:
     return node.roots <= SOURCE_SIDE
+
+
+def is_of_vectors(node: Node) -> bool:
+    """Whether it is made of vectors, images or frames that were passed in, and of no tokens."""
+    return node.roots <= set(VECTORS)
 
 
 def _holds_several(module: nn.Module) -> bool:
@@ -107,8 +135,63 @@ class Graph:
 
     @cached_property
     def starts(self) -> list[Node]:
-        """The input vectors and the tokens' embeddings, as sequences."""
-        return [start for node in self.live if not node.live_parents and (start := self.as_sequence(node))]
+        """The input vectors, and the embeddings of the tokens, patches and frames, as sequences."""
+        firsts = (self.signal_starts.get(node, node) for node in self.live if not node.live_parents)
+        return [start for node in firsts if (start := self.as_sequence(node))]
+
+    @cached_property
+    def _signals(self) -> list[Node]:
+        return [node for name, node in self.tape.inputs.items() if name in SIGNALS]
+
+    @cached_property
+    def signal_starts(self) -> dict[Node, Node]:
+        """For each input of images or frames that is attended to, the sequence that its front makes of it."""
+        return {signal: start for signal in self._signals if (start := self._end_of_front(signal))}
+
+    @cached_property
+    def fronts(self) -> set[Node]:
+        """All that leads from images or frames to their starts. None of it counts as a sequence."""
+        steps = {
+            node for signal, start in self.signal_starts.items() for node in (signal, *self.between([signal], [start]))
+        }
+        return steps - set(self.signal_starts.values())
+
+    def _end_of_front(self, signal: Node) -> Node | None:
+        """The sequence after the last convolution or linear map that all ways to the first attention go through."""
+        scores = next((node for node in self.live if is_product(node) and signal.roots <= node.roots), None)
+        maps = [
+            node for node in upstream(scores.live_parents if scores else (), is_dense) if node.roots == signal.roots
+        ]
+        way = _dominators(parent for node in maps for parent in node.live_parents or [node])
+        steps = self.between([signal], way[-1:])
+        done = [*filter(is_spatial, steps), *(settled(node) for node in way if is_dense(node))]
+        if not done and self._layout(signal):
+            return signal
+        start = None
+        for node in (node for node in way if all(map(node.follows, done))):
+            start = node if self._layout(node) else start
+            if start and (len(node.children) != 1 or node.children[0].op not in _FINISHING):
+                break
+        return start
+
+    @cached_property
+    def lengths(self) -> set[int]:
+        """Those that a sequence may have. For images and frames, the run decides them."""
+        lengths = {self.sizes.L, self.sizes.S}
+        for node in self.live if self._signals else ():
+            if node.op == "softmax" and len(node.shape) > 2:
+                lengths.update(node.shape[-2:])
+            elif node.op in CONVOLUTIONS | RESAMPLINGS:
+                lengths.add(prod(node.shape[2:]))
+        return lengths
+
+    @cached_property
+    def _grid(self) -> tuple[int, ...] | None:
+        """The rows and columns of the feature maps whose cells are an attention's positions."""
+        steps = self.live if self._signals else []
+        keys = {node.shape[-1] for node in steps if node.op == "softmax"}
+        maps = (node for node in steps if len(node.shape) == 4 and (node.op == "conv2d" or node in self._signals))
+        return next((n.shape[2:] for n in maps if prod(n.shape[2:]) in keys and not is_spatial(n)), None)
 
     @cached_property
     def routers(self) -> list[Call]:
@@ -141,8 +224,18 @@ class Graph:
 
     def axes(self, node: Node) -> tuple[int, ...] | None:
         """The order of axes that makes a value (B, length, width), if it is a batch of sequences."""
+        return None if node in self.fronts else self._layout(node)
+
+    def _is_a_feature_map(self, node: Node) -> bool:
+        return (
+            len(node.shape) == 4 and node.shape[0] == self.sizes.B and self._grid in (node.shape[2:], node.shape[1:3])
+        )
+
+    def _layout(self, node: Node) -> tuple[int, ...] | None:
         shape, s = node.shape, self.sizes
-        if node.op == "input":
+        if self._is_a_feature_map(node):
+            return (0, 2, 3, 1) if shape[2:] == self._grid else (0, 1, 2, 3)
+        if node.op == "input" and node not in self._signals:
             return (0, 2, 1, 3) if len(shape) == 4 else (0, 1, 2)
         if len(shape) == 2 and s.B == 1:
             shape = (1, *shape)
@@ -150,9 +243,10 @@ class Graph:
             return None
         batch = shape.index(s.B)
         first, second = (axis for axis in range(3) if axis != batch)
-        if shape[second] in (s.L, s.S) and shape[first] not in (s.L, s.S):
+        if shape[second] in self.lengths and shape[first] not in self.lengths and node.op != "input":
             first, second = second, first
-        return (batch, first, second) if shape[first] > 1 else None
+        is_one_vector = s.S == 1 and node.roots == {"source_frames"}
+        return (batch, first, second) if shape[first] > 1 or is_one_vector else None
 
     def sequence(self, node: Node, value: Tensor | None = None) -> Array:
         """A value as (B, length, width)."""
@@ -161,6 +255,8 @@ class Graph:
             raise Unreadable(f"the value at {node.place.cited} is not laid out as a batch of sequences")
         data = array(node.value if value is None else value)
         data = (data[None] if data.ndim == 2 else data).transpose(axes)
+        if self._is_a_feature_map(node):
+            return data.reshape(len(data), -1, data.shape[-1])
         return data.reshape(*data.shape[:2], -1)
 
     def equal(self, a: Node, b: Node) -> bool:

@@ -41,7 +41,8 @@ _USUAL = {other: usual for usual, others in _OTHER_SPELLINGS.items() for other i
 RESHAPES = frozenset({"view", "reshape"})
 REARRANGEMENTS = RESHAPES | {
     *("transpose", "squeeze", "unsqueeze", "expand", "repeat", "repeat_interleave", "split", "cat", "stack"),
-    *("getitem", "setitem", "index_select", "copy", "overwrite", "pad", "flip", "roll"),
+    *("getitem", "setitem", "index_select", "copy", "overwrite", "pad", "flip", "roll", "unfold"),
+    "pixel_unshuffle",
 }
 CASTS = frozenset({"to", "type"})
 _COPIES = frozenset({"contiguous", "clone", "cpu", "detach", "requires_grad", "tensor", "as_tensor", "dropout"})
@@ -52,6 +53,11 @@ SUMS = frozenset({"add", "sub"})
 SCALINGS = frozenset({"mul", "div"})
 PRODUCTS = frozenset({"matmul", "einsum", "baddbmm", "addmm", "linear", "conv1d", "tensordot"})
 POOLS = frozenset({"sum", "mean", "max"})
+CONVOLUTIONS = frozenset({"conv1d", "conv2d", "conv3d"})
+RESAMPLINGS = frozenset(
+    {f"{how}{kind}_pool{axes}d" for how in ("", "adaptive_") for kind in ("max", "avg") for axes in (1, 2, 3)}
+    | {"interpolate", "conv_transpose1d", "conv_transpose2d", "grid_sample"}
+)
 REDUCTIONS = frozenset({"sum", "mean", "var", "std", "var_mean", "std_mean", "norm"})  # those that norms are made of
 NORMS = frozenset({"layer_norm", "rms_norm", "batch_norm", "group_norm", "instance_norm", "normalize"})
 SOFTMAXES = frozenset({"softmax", "log_softmax", "exp"})
