@@ -1,6 +1,7 @@
 """The plain callables that an adapter offers: where one is defined, and what to make of an error that it raises."""
 
 import dis
+import sys
 import sysconfig
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -64,7 +65,7 @@ def failure_of(error: BaseException, place: Place) -> Failure:
     code = entry.tb_frame.f_code
     is_raise_statement = dis.opname[code.co_code[entry.tb_lasti]] == "RAISE_VARARGS"
     is_deliberate = is_raise_statement or isinstance(error, AssertionError | NotImplementedError)
-    is_the_machines = isinstance(error, ImportError | MemoryError | OSError | SystemExit) or "out of memory" in text
+    is_the_machines = isinstance(error, ImportError | MemoryError | OSError | SystemExit) or _is_out_of_memory(error)
     return Failure(text, replace(place, file=code.co_filename, line=entry.tb_lineno), is_deliberate or is_the_machines)
 
 
@@ -88,3 +89,8 @@ def _is_installed(file: str) -> bool:
     if file.startswith("<frozen") or {"site-packages", "dist-packages"} & set(path.parts):
         return True
     return path.is_relative_to(Path(__file__).parent) or path.is_relative_to(sysconfig.get_path("stdlib"))
+
+
+def _is_out_of_memory(error: BaseException) -> bool:
+    """On a GPU. Callables that do not use torch are checked without it."""
+    return "torch" in sys.modules and isinstance(error, sys.modules["torch"].OutOfMemoryError)

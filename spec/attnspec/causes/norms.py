@@ -7,7 +7,7 @@ import numpy as np
 
 from attnspec.causes.cause import ANY_FAULT, Cause, Sign
 from attnspec.causes.general import unexplained
-from attnspec.causes.layers import chosen_by
+from attnspec.causes.layer_signs import chosen_by
 from attnspec.paper import oracle
 from attnspec.paper.oracle import Array
 from attnspec.paper.tolerance import close

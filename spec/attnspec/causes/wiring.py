@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from attnspec.causes.cause import Cause, Sign
-from attnspec.causes.layers import is_given_a_wrong_sum, wrong_input
+from attnspec.causes.layer_signs import is_given_a_wrong_sum, wrong_input
 from attnspec.causes.projections import misread
 from attnspec.paper import oracle
 from attnspec.paper.oracle import Array, Weights

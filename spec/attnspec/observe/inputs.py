@@ -33,7 +33,7 @@ def observe_inputs(site: Site, role: Role) -> Inputs:
     names = _Names(site)
     reads = [names.of(stem) for stem in site.stems.nodes]
     arguments = [names.of(node) for node in _passed_sequences(site)]
-    if len(arguments) < 3 or not _is_only_attention(site):  # then they need not be its q, k and v
+    if len(arguments) < 3 or not _has_no_other_softmax(site):  # then they need not be its q, k and v
         arguments = []
     memories = [name for name in (*reads[1:], *arguments) if name.startswith("memory")]
     recalled = reads[1] if role == "stack" and site.keys_are_stack_input else reads[0]
@@ -89,6 +89,6 @@ def _passed_sequences(site: Site) -> list[Node]:
     return [node for node in _passed(site) if site.graph.axes(node)]
 
 
-def _is_only_attention(site: Site) -> bool:
+def _has_no_other_softmax(site: Site) -> bool:
     softmaxes = [node for node in site.graph.live if node.op == "softmax" and site.call.owner() in node.call.chain()]
     return len(softmaxes) <= len(site.mixes)

@@ -14,9 +14,9 @@ from torch import nn
 from attnspec.parts.model import Miscall
 from attnspec.subject import Place
 from attnspec.trace.errors import Mismatch
+from attnspec.trace.flow import statement_at
 from attnspec.trace.frames import Stack, is_users, users_frames
 from attnspec.trace.source import functions_of, syntax_of
-from attnspec.trace.syntax import parsed
 
 _TAKE_NO_MASK = {kind.forward.__code__ for kind in (nn.Linear, nn.Embedding, nn.LayerNorm)}
 # Names of variables.
@@ -33,7 +33,7 @@ def missing_return(stack: Stack, error: BaseException | None) -> MissingReturn |
         is_forward = call.code.co_name == "forward" and is_users(call.code.co_filename)
         tree = syntax_of(call.code) if is_forward else None
         if tree and not any(map(_hands_something_on, ast.walk(tree))):
-            is_called_for_effect = isinstance(_statement_at(call.site.file, call.site.line), ast.Expr)
+            is_called_for_effect = isinstance(statement_at(call.site), ast.Expr)
             if not is_called_for_effect:
                 place = Place(call.name, call.code.co_filename, tree.body[-1].lineno)
                 return MissingReturn(place, "its `forward` returns nothing")
@@ -46,21 +46,12 @@ def _hands_something_on(node: ast.AST) -> bool:
     return stores or isinstance(node, ast.Return | ast.Yield) or getattr(node, "attr", None) in ("append", "update")
 
 
-def _statement_at(file: str | None, line: int | None) -> ast.stmt | None:
-    """The innermost one that covers the line."""
-    if not file or not line:
-        return None
-    statements = (node for node in ast.walk(parsed(file)) if isinstance(node, ast.stmt))
-    around = [node for node in statements if node.lineno <= line <= (node.end_lineno or 0)]
-    return around[-1] if around else None
-
-
 def is_miscounted_result(stack: Stack, error: BaseException) -> bool:
     """Whether a line unpacks the result of a function that always returns another number of values."""
     if type(error) is not ValueError or not (frames := users_frames(error)):
         return False
     file, line = frames[-1][0].f_code.co_filename, frames[-1][1]
-    match _statement_at(file, line):
+    match statement_at(Place("", file, line)):
         case ast.Assign([ast.Tuple(targets)], ast.Call()) if not any(isinstance(t, ast.Starred) for t in targets):
             called = [call for call in stack.ended(error) if (call.site.file, call.site.line) == (file, line)]
             count = _count_returned(called[0].code) if len(called) == 1 else None

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from attnspec.observe.specimen import Pass
 from attnspec.subject import Place
-from attnspec.trace.flow import statements_in
+from attnspec.trace.flow import statement_at
 from attnspec.trace.frames import Call
 from attnspec.trace.syntax import names_in
 from attnspec.trace.tape import Node
@@ -27,19 +27,15 @@ def lost_at(run: Pass, lost: Node, stale: Node, maker: Call) -> Place | None:
             return next((inner.site for inner in reader.call.chain() if inner.caller is call), reader.place)
         if _returns(call, stale):
             return replace(call.place(), span=None)
-        if isinstance(_statement_at(call.site), ast.Expr):
+        if isinstance(statement_at(call.site), ast.Expr):
             return call.site
     return None
 
 
 def _returns(call: Call, node: Node) -> bool:
     """Whether a call that has ended did so by returning a variable that holds this value."""
-    statement = _statement_at(call.place()) if call.caller else None
+    statement = statement_at(call.place()) if call.caller else None
     if not isinstance(statement, ast.Return):
         return False
     values = (call.frame.f_locals.get(name) for name in names_in(statement))
     return any(isinstance(value, Tensor) and value is node.tensor for value in values)
-
-
-def _statement_at(place: Place) -> ast.AST | None:
-    return next((each.written.node for each in statements_in(place.file or "") if place.line in each.lines), None)

@@ -24,16 +24,25 @@ def setting_behind(use: Written) -> str | None:
     match last := steps[-1].node:
         case ast.Call(args=[value]) if _is_cast(last):
             return setting_behind(steps[-1].at(value))
-        case ast.Call(ast.Name("getattr"), [_, ast.Constant(str(name)), *_]):
-            return name
-        case ast.Call(ast.Attribute(attr="get"), [ast.Constant(str(name)), *_]) | ast.Subscript(
-            _, ast.Constant(str(name))
-        ):
-            return name
-        case ast.Attribute(holder, name) if names_in(holder):  # of something else than `self` or a library
-            return name
+        case ast.Attribute(holder) if not names_in(holder):  # of `self` or of a library
+            return None
+        case _ if field := field_read(last):
+            return field[1]
         case ast.Name() | ast.Constant():
             return next((ast.unparse(step.node) for step in steps if _is_constructors_parameter(step)), None)
+    return None
+
+
+def field_read(node: ast.AST) -> tuple[ast.expr, str] | None:
+    """The holder and the name, in `c.name`, `c["name"]`, `c.get("name")` and `getattr(c, "name")`."""
+    match node:
+        case (
+            ast.Attribute(holder, name)
+            | ast.Subscript(holder, ast.Constant(str(name)))
+            | ast.Call(ast.Attribute(holder, "get"), [ast.Constant(str(name)), *_])
+            | ast.Call(ast.Name("getattr"), [holder, ast.Constant(str(name)), *_])
+        ):
+            return holder, name
     return None
 
 

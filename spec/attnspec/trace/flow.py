@@ -54,6 +54,11 @@ def statements_in(file: str) -> list[Statement]:
     return _statements(parsed(file), file)
 
 
+def statement_at(place: Place) -> ast.AST | None:
+    """The simple statement that covers this line."""
+    return next((each.written.node for each in statements_in(place.file or "") if place.line in each.lines), None)
+
+
 @lru_cache(maxsize=64)
 def _statements(_: ast.Module, file: str) -> list[Statement]:
     """The tree is part of the cache's key, so that an edited file is read again."""

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from attnspec.trace.configured import field_read
 from attnspec.trace.flow import definition, passed_for
 from attnspec.trace.frames import Call
 from attnspec.trace.source import syntax_of
@@ -40,7 +41,7 @@ def settings_behind(expression: Written, calls: list[Call]) -> Iterator[Setting]
                     pending.append(passed)
                 else:
                     yield Setting(use.node.id, call.arguments[use.node.id])
-        elif field := _field(use.node):
+        elif field := field_read(use.node):
             holder, name = field
             if ast.unparse(holder) != "self":
                 yield from (Setting(name, _value(use.node, call.frame.f_globals | call.arguments)) for call in runs)
@@ -52,24 +53,11 @@ def _is_data(value: object) -> bool:
     return isinstance(value, Tensor) and value.numel() > 1
 
 
-def _field(node: ast.AST) -> tuple[ast.expr, str] | None:
-    """The holder and the name, in `c.name`, `c["name"]`, `c.get("name")` and `getattr(c, "name")`."""
-    match node:
-        case (
-            ast.Attribute(holder, name)
-            | ast.Subscript(holder, ast.Constant(str(name)))
-            | ast.Call(ast.Attribute(holder, "get"), [ast.Constant(str(name)), *_])
-            | ast.Call(ast.Name("getattr"), [holder, ast.Constant(str(name)), *_])
-        ):
-            return holder, name
-    return None
-
-
 def _value(node: ast.AST, variables: Mapping[str, object]) -> object:
     """Of a variable or a field, and None for anything else. None of the user's code is run."""
     if isinstance(node, ast.Name):
         return variables.get(node.id)
-    if not (field := _field(node)):
+    if not (field := field_read(node)):
         return None
     holder, name = _value(field[0], variables), field[1]
     if isinstance(holder, dict):
