@@ -47,6 +47,12 @@ def _component(code: CodeType, module: nn.Module | None) -> str:
     return type(module).__name__ if module is not None else code.co_qualname.partition(".")[0]
 
 
+class Interpreter(nn.Module):
+    """A module that runs a program which is not Python, and itself says where in that it is."""
+
+    place: Place
+
+
 class Call:
     """One run of a user's function, or of the `forward` of one of torch's modules."""
 
@@ -61,7 +67,7 @@ class Call:
     def place(self) -> Place:
         """The user's expression that is being evaluated now."""
         if not self._is_users:
-            return self.site
+            return self.module.place if isinstance(self.module, Interpreter) else self.site
         return _place(self.name, self.code.co_filename, self.frame.f_lineno, self.code, self.frame.f_lasti)
 
     def chain(self) -> Iterator["Call"]:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from attnspec.causes.cause import Diagnosis
 from attnspec.paper.tolerance import ROUNDING
+from attnspec.parts.graphs import NodePlace
 from attnspec.result import Witness
 from attnspec.rules import Clause
 
@@ -27,6 +28,8 @@ def weighed(diagnoses: list[Diagnosis], clause: Clause, measured: str) -> Iterat
 def _why_meant(diagnosis: Diagnosis) -> str | None:
     if not diagnosis.cause.published or diagnosis.sign.is_never_meant:
         return None
-    if {"site-packages", "dist-packages"} & set(Path(diagnosis.sign.place.file or "").parts):
+    place = diagnosis.sign.place
+    file = place.source[0] if isinstance(place, NodePlace) and place.source else place.file
+    if {"site-packages", "dist-packages"} & set(Path(file or "").parts):
         return "it is in an installed library"
     return diagnosis.sign.meant() if diagnosis.sign.meant else None

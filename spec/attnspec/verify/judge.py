@@ -7,6 +7,7 @@ from typing import Any
 
 from attnspec.causes.cause import Diagnosis
 from attnspec.causes.engine import diagnose
+from attnspec.parts.graphs import NOT_SHOWN, NodePlace
 from attnspec.result import Status
 from attnspec.rules import Clause, NotApplicable, Unchecked, catalogue
 from attnspec.subject import Part, Subject
@@ -37,6 +38,8 @@ def judge(clause: Clause, test: Callable[..., Any], parts: Iterable[Part], **fix
         raise RuntimeError("the clauses are assert statements, which -O and PYTHONOPTIMIZE remove: run without them")
     judgement = Judgement(clause)
     for part in parts:
+        if clause.id in NOT_SHOWN and isinstance(part.place, NodePlace):
+            continue
         try:
             try:
                 test(**{**fixtures, str(clause.kind): part})

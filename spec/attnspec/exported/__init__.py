@@ -1,0 +1,5 @@
+"""ONNX graphs as torch modules, which the tape records like any other. Only an .onnx target imports this.
+
+`files` reads a file, `steps` turns its nodes into calls of `operators` and `fused`, and `model` runs them. `inputs`
+and `binding` work out how to call it, and `weights` which of its constants were learned.
+"""

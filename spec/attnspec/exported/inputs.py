@@ -1,0 +1,208 @@
+"""What each input of a graph is for, and the calls that its declared shapes allow."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import permutations
+from typing import Literal
+
+import torch
+
+from attnspec.bind import names
+from attnspec.bind.calls import USUAL_LAYOUT, Plan
+from attnspec.bind.signatures import Argument
+from attnspec.exported.files import BadGraph
+from attnspec.exported.model import Input, OnnxModel
+from attnspec.exported.steps import Step
+from attnspec.paper.cases import SOURCE_SIDE, TOKENS, Sizes, case
+
+Role = Literal["ids", "vectors", "heads", "mask", "positions", "segments", "cache", "zeros"]
+_LAYOUTS = {USUAL_LAYOUT: "{}", "time-first": "{}.transpose(0, 1)", "unbatched": "{}[0]"}
+_KEEP_IDS = {"Cast", "Clip", "Expand", "Flatten", "Identity", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze", "Where"}
+_TAKE_IDS_AT = {"Gather": 1, "GatherND": 1, "OneHot": 0, "EmbedLayerNormalization": 0}
+_OF_THE_TARGET = ("keep", "causal", "lengths", "keep[:, None]", "mask", "causal[None]")
+_OF_THE_TARGET += ("keep[:, None, None]", "mask[:, None]", "causal[None, None]", "keep[0]", "mask[0]")
+_OF_THE_SOURCE = ("source_keep", "source_lengths", "source_keep[:, None]", "memory_mask", "source_keep[:, None, None]")
+_OF_THE_SOURCE += ("memory_mask[:, None]", "source_keep[0]", "memory_mask[0]")
+IN_AN_ADAPTER = "Say how to call it in an adapter: see docs/onnx.md."
+
+
+@dataclass(frozen=True)
+class Call:
+    plan: Plan
+    sizes: Sizes
+    has_cache: bool
+
+
+def calls(model: OnnxModel) -> Iterator[Call]:
+    """The likeliest first. Raises BadGraph if there is none."""
+    roles = _roles(model)
+    found = (_call(roles, given, layout) for given in _assignments(roles) for layout in _LAYOUTS)
+    if not (first := next(filter(None, found), None)):
+        listed = ", ".join(map(str, model.inputs)) or "nothing"
+        raise BadGraph(
+            f"takes {listed}, in which attnspec finds no sequence of two or more tokens or vectors. {IN_AN_ADAPTER}"
+        )
+    yield first
+    yield from filter(None, found)
+
+
+def _roles(model: OnnxModel) -> dict[Input, Role]:
+    steps = model.body.every_step()
+    roles = {each: role for each in model.inputs if (role := _evident_role(each, steps))}
+    real = [each for each in model.inputs if each not in roles and each.dtype.is_floating_point]
+    ranks = [len(each.dims) for each in real]
+    if "ids" not in roles.values() and 3 not in ranks:
+        rank = 4 if ranks.count(4) >= 3 else 2
+    else:
+        rank = 3
+    for each in [each for each in real if len(each.dims) == rank][:3]:
+        roles[each] = "heads" if rank == 4 else "vectors"
+    return {each: roles.get(each, "mask") for each in model.inputs}
+
+
+def _evident_role(declared: Input, steps: list[Step]) -> Role | None:
+    named = names.argument(declared.name)
+    if not declared.dims or (declared.dims == (1,) and not names.says_lengths(declared.name)):
+        return "zeros"
+    if declared.dtype.is_floating_point and len(declared.dims) > 3 and names.is_about_a_cache(declared.name):
+        return "cache"
+    if named in ("positions", "segments") and not declared.dtype.is_floating_point:
+        return "positions" if named == "positions" else "segments"
+    if len(declared.dims) < 3 and not names.says_mask(declared.name) and _is_looked_up(declared.name, steps):
+        return "ids"
+    return "mask" if names.is_a_mask(declared.name) else None
+
+
+def _is_looked_up(name: str, steps: list[Step]) -> bool:
+    holders = {name}
+    for step in steps:
+        if step.op in _TAKE_IDS_AT and not holders.isdisjoint(step.inputs[_TAKE_IDS_AT[step.op] :][:1]):
+            return True
+        kept = step.inputs[1:] if step.op == "Where" else step.inputs[:1]
+        if step.op in _KEEP_IDS and not holders.isdisjoint(kept):
+            holders.update(step.outputs)
+    return False
+
+
+def _assignments(roles: dict[Input, Role]) -> Iterator[dict[Input, str]]:
+    """Which of the fixed cases' sequences each input gets. Ids that get none are taken for segments."""
+    ids, vectors, heads = ([each for each in roles if roles[each] == role] for role in ("ids", "vectors", "heads"))
+    if heads:
+        yield from _orders(heads, ("q", "k", "v"))
+    elif ids and vectors:
+        yield {ids[0]: "tokens", vectors[0]: "memory"}
+    elif ids:
+        yield from _orders(ids[:2], ("source", "tokens")) if len(ids) > 1 else ()
+        yield {ids[0]: "tokens"}
+    elif vectors:
+        yield from _orders(vectors, ("x", "memory", "values")[: len(vectors)])
+
+
+def _orders(takers: list[Input], sequences: tuple[str, ...]) -> Iterator[dict[Input, str]]:
+    """Those that agree with the names come first."""
+
+    def agreement(order: tuple[str, ...]) -> int:
+        sides = (names.side(each.name) for each in takers)
+        pairs = zip(sides, order, strict=True)
+        return sum((side in ("source", "key", "value")) == (name in SOURCE_SIDE) for side, name in pairs if side)
+
+    orders = sorted(permutations(sequences), key=agreement, reverse=True)
+    return (dict(zip(takers, order, strict=True)) for order in orders)
+
+
+def _call(roles: dict[Input, Role], given: dict[Input, str], layout: str) -> Call | None:
+    if not (sizes := _sizes(given, layout)):
+        return None
+    arguments = {each: Argument("module", each.name, required=True, positional=True) for each in roles}
+    texts = {each: _text(each, role, given, layout, sizes) for each, role in roles.items()}
+    masks = tuple(arguments[each] for each, role in roles.items() if role == "mask" and not _is_conventional(each, given))
+    values = {arguments[each]: text for each, text in texts.items()}
+    plan = Plan(("module",), layout, values, {arguments[each]: name for each, name in given.items()}, masks, (), {})
+    return Call(plan, sizes, "cache" in roles.values()) if all(texts.values()) else None
+
+
+def _is_conventional(mask: Input, given: dict[Input, str]) -> bool:
+    """In Hugging Face's `attention_mask`, 1 keeps a key. No other reading of it may excuse a fault."""
+    is_of_integers = mask.dtype in (torch.int32, torch.int64)
+    return mask.name == "attention_mask" and is_of_integers and len(mask.dims) == 2 and len(given) == 1
+
+
+def _axes(sequence: str, layout: str) -> list[str]:
+    """The size that each of its axes has, in this layout."""
+    length = "S" if sequence in SOURCE_SIDE else "L"
+    if sequence in ("q", "k", "v"):
+        return ["B", "h", length, "d_v" if sequence == "v" else "d_k"] if layout == USUAL_LAYOUT else []
+    leading = {USUAL_LAYOUT: ["B", length], "time-first": [length, "B"], "unbatched": [length]}[layout]
+    return leading if sequence in TOKENS else [*leading, "d_model"]
+
+
+def _sizes(given: dict[Input, str], layout: str) -> Sizes | None:
+    """None if the declared shapes rule this layout out."""
+    fixed, symbols = {"B": 1} if layout == "unbatched" else {}, {}
+    for declared, sequence in given.items():
+        if len(axes := _axes(sequence, layout)) != len(declared.dims):
+            return None
+        for axis, dim in zip(axes, declared.dims, strict=True):
+            if isinstance(dim, int):
+                fixed[axis] = max(dim, fixed.get(axis, 0))  # a narrower sequence is cut from the widest
+            elif axis in ("L", "S") and "batch" in dim.lower():
+                return None
+            elif dim:
+                symbols[axis] = dim
+    sizes = replace(Sizes(), **fixed)
+    if "L" in symbols and symbols["L"] == symbols.get("S"):
+        sizes = replace(sizes, S=sizes.L)
+    if "B" not in fixed:
+        sizes = replace(sizes, B=next(batch for batch in (3, 2, 4) if batch not in (sizes.L, sizes.S)))
+    return sizes if min(sizes.L, sizes.S) > 1 and all(fixed.values()) else None
+
+
+def _text(declared: Input, role: Role, given: dict[Input, str], layout: str, sizes: Sizes) -> str | None:
+    """The expression that is passed for an input."""
+    form = _LAYOUTS[layout]
+    main = next(name for name in given.values() if name not in SOURCE_SIDE)
+    if declared in given:
+        width = declared.dims[-1]
+        is_narrow = role == "vectors" and isinstance(width, int) and width < sizes.d_model
+        return form.format(f"{given[declared]}[..., :{width}]" if is_narrow else given[declared])
+    if role == "mask":
+        return _mask(declared, given, sizes)
+    if role == "cache":
+        return _empty_cache(declared, main)
+    if role == "zeros":
+        return f"torch.zeros({[dim if isinstance(dim, int) else 1 for dim in declared.dims]})"
+    own = "source" if "source" in given.values() and names.side(declared.name) == "source" else main
+    if role != "positions":
+        return form.format(f"torch.zeros({own}.shape[:2], dtype=torch.long)")
+    positions = f"torch.arange({own}.size(1))"
+    if len(declared.dims) == 1:
+        return positions
+    return f"{positions}[None]" if declared.dims[0] == 1 else form.format(f"{positions}.expand({own}.shape[:2])")
+
+
+def _empty_cache(declared: Input, main: str) -> str:
+    """Its last axis that is not fixed is its length, and any other is the batch."""
+    free = [axis for axis, dim in enumerate(declared.dims) if isinstance(dim, str) or not dim]
+    if not free or free[-1] == 0:
+        raise BadGraph(f"takes the cache {declared}, which cannot be empty. Export it without, or at any length.")
+    sides = [f"{main}.size(0)" if isinstance(dim, str) else str(dim) for dim in declared.dims]
+    sides[free[-1]] = "0"
+    return f"torch.zeros({', '.join(sides)})"
+
+
+def _mask(declared: Input, given: dict[Input, str], sizes: Sizes) -> str | None:
+    """A mask that fits the declared shape and hides nothing, if true keeps a key. `binding` finds its real form."""
+    last = declared.dims[-1]
+    lengths = {name in SOURCE_SIDE for each, name in given.items() if last in each.dims[:3]}
+    is_for_source = lengths == {True} or (lengths != {False} and names.side(declared.name) == "source")
+    texts = _OF_THE_TARGET
+    if SOURCE_SIDE & set(given.values()):
+        texts = (*_OF_THE_SOURCE, *texts) if is_for_source or "values" in given.values() else (*texts, *_OF_THE_SOURCE)
+    scope = {name: torch.tensor(value) for name, value in case(sizes, "open", {}).items()}
+    shapes = {text: tuple(eval(text, scope).shape) for text in texts if sizes.B == 1 or not text.endswith("[0]")}
+    fitting = [text for text, shape in shapes.items() if declared.takes(shape)]
+    if len(declared.dims) == 2 and declared.dims[0] == last != "" and "causal" in fitting:
+        return "causal"
+    # An axis that may have any size is seldom meant to be broadcast.
+    free = [axis for axis, dim in enumerate(declared.dims) if isinstance(dim, str)]
+    return min(fitting, key=lambda text: sum(shapes[text][axis] == 1 for axis in free), default=None)

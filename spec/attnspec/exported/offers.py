@@ -1,0 +1,123 @@
+"""An ONNX file as a component to check, and what a graph cannot show of the code that it was made from."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
+from math import isclose
+from pathlib import Path
+from typing import Any
+
+from attnspec.adapter import Call, TorchComponent, component
+from attnspec.exported.binding import bench_for, bind
+from attnspec.exported.citations import COMPONENT
+from attnspec.exported.files import BadGraph, read_model
+from attnspec.exported.model import OnnxModel
+from attnspec.exported.weights import sort_constants
+from attnspec.loader import LoadError
+from attnspec.loader.sources import shown
+from attnspec.observe.observation import Observation
+from attnspec.observe.specimen import Specimen
+from attnspec.parts.attention import Attention
+from attnspec.parts.model import Run
+from attnspec.result import Component, Options
+from attnspec.subject import Subject
+
+_KINDS_NOT_SHOWN = ("model", "resizable")  # they are about the module and its constructor
+NOTE = (
+    "A graph does not show dropout, gradients, training mode, state, shared weights or other sizes, "
+    "so the rules on those do not apply. Nor does it show what its exporter dropped as unused."
+)
+
+
+@dataclass
+class GraphComponent(TorchComponent):
+    model: OnnxModel = field(kw_only=True)  # with the weights of the file
+
+    def subject(self, options: Options) -> Subject:
+        subject = super().subject(options)
+        attentions = [part for part in subject.of("attention") if isinstance(part, Attention)]
+        if doubt := next(filter(None, map(_equal_weights, attentions)), None):
+            return Subject([Component(self.recipe.name, "unknown", False, doubt, self.assumed)])
+        as_stored = cache(self._attentions_as_stored)
+        for number, attention in enumerate(attentions):
+            attention.why_scaled_so = partial(_why_unscaled, lambda number=number: as_stored()[number])
+        subject.parts = [(kind, part) for kind, part in subject.parts if kind not in _KINDS_NOT_SHOWN]
+        for run in (part for part in subject.of("run") if isinstance(part, Run)):
+            run.gpus = None
+        subject.notes.append(NOTE)
+        return subject
+
+    def _attentions_as_stored(self) -> list[Attention]:
+        return Observation(replace(self.recipe, build=lambda _: self.model.frozen()), self.recipe.sizes).attentions
+
+
+def _equal_weights(attention: Attention) -> str | None:
+    """Copies of one module have equal weights until they are trained, and an exporter keeps just one of those."""
+    q, k, v = projections = attention.projections
+    if not all(projection.projected for projection in projections):
+        return None
+    if q.shares_weights_with(k) and k.shares_weights_with(v):
+        what = "Q, K and V"
+    elif attention.sizes.h > 1 and all(p.is_split and p.distinct_heads == 1 for p in projections):
+        what = "all the heads"
+    else:
+        return None
+    return (
+        f"In the attention at {attention.place.cited}, {what} have the same weights. In a trained model that is a "
+        "fault. If they are untrained copies, give each its own random weights, and export again."
+    )
+
+
+def _why_unscaled(as_stored: Callable[[], Attention]) -> str | None:
+    """An optimiser may fold 1/√d_k, or one of its two roots, into W^Q or W^K. They then differ from W^V in size."""
+    a = as_stored()
+    excess = a.scoring.factor**2 * a.sizes.d_k  # the scores' variance, over the paper's
+    q, k, v = (float(x.var()) for x in (a.q, a.k, a.v))
+    may_be_folded = any(isclose(excess, a.sizes.d_k**power, rel_tol=1e-3) for power in (1, 0.5))
+    if may_be_folded and not (max(q, k, v) < 1.8 * min(q, k, v)):
+        return "its stored W^Q, W^K and W^V differ in size, so the scale may be folded into them"
+    return None
+
+
+@contextmanager
+def _naming(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except BadGraph as error:
+        raise LoadError(f"{shown(path)} {error}") from error
+
+
+def _component(model: OnnxModel, call: Call, **options: Any) -> GraphComponent:
+    offer = component(lambda _: model.with_own_weights(), trains=False, **options)(call)
+    return GraphComponent(offer.recipe, model=model)
+
+
+def offer_of(path: Path) -> GraphComponent:
+    """With the call worked out. Raises LoadError."""
+    with _naming(path):
+        model = OnnxModel(read_model(path), path)
+        binding = bind(model)
+    guess, sizes = binding.guess, binding.guess.sizes
+    offer = _component(model, bench_for(model).call(guess), name=COMPONENT, sizes=sizes, **binding.options)
+    assert binding.plan
+    passed = ", ".join(f"{argument.name}={text}" for argument, text in binding.plan.values.items())
+    lengths = f"L={sizes.L}, S={sizes.S}" if binding.plan.inputs & {"source", "memory", "k"} else f"L={sizes.L}"
+    offer.assumed = "; ".join([f"{COMPONENT}({passed}), at B={sizes.B}, {lengths}", *binding.remarks])
+    return offer
+
+
+def onnx_component(path: str | os.PathLike[str], **options: Any) -> Callable[[Call], GraphComponent]:
+    """As `attnspec.component`, for a function that takes the graph as a module and calls it."""
+
+    def offer(call: Call) -> GraphComponent:
+        file = Path(call.__code__.co_filename).parent / path
+        with _naming(file):
+            model = OnnxModel(read_model(file), file)
+        found = _component(model, call, **options)
+        run = Specimen(replace(found.recipe, build=lambda _: model), found.recipe.sizes).record(call, "open", {})
+        sort_constants(model, run.tape)
+        return found
+
+    return offer
