@@ -6,12 +6,14 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 
 import numpy as np
 
 from attnspec.account.inventory import Inventory
-from attnspec.loader import cite, opened
+from attnspec.loader import LoadError, Program, cite, find, opened
 from attnspec.loader.errors import NothingToLoad, Unparsable
+from attnspec.loader.frameworks import is_graph
 from attnspec.parts.required import Requirement, Sighting
 from attnspec.result import Component, Options, Presence, Result, ShapeTable
 from attnspec.rules import catalogue
@@ -47,7 +49,19 @@ def quietly() -> Iterator[None]:
 def inventory_of(target: str) -> Iterator[Inventory]:
     """Load a target. Raises loader.LoadError."""
     with ExitStack() as stack, quietly():
-        yield Inventory([stack.enter_context(opened(str(path))) for path in SHIPPED.get(target, [target])])
+        if target not in SHIPPED and is_graph(find(target)[0]):
+            yield Inventory([_graph_as_adapter(target)])
+        else:
+            yield Inventory([stack.enter_context(opened(str(path))) for path in SHIPPED.get(target, [target])])
+
+
+def _graph_as_adapter(target: str) -> Program:
+    path, name, _ = find(target)
+    if name:
+        raise LoadError(f"an ONNX file is checked whole, so leave out `:{name}`.")
+    adapter = ModuleType("adapter")
+    vars(adapter).update(model=import_module("attnspec.exported.offers").offer_of(Path(path)))
+    return Program([adapter], [adapter])
 
 
 @contextmanager

@@ -77,6 +77,7 @@ class Finding:
     waived: str | None = None  # the waiver's reason
     witness: Witness | None = None  # of a fault
     edit: list[Change] = field(default_factory=list)  # under --diff or --fix, if one was proven
+    node: str | None = None  # in an ONNX file; `file` and `line` are then the source's, if the exporter kept them
     # Its file, line and span as Python knows them, for making that edit. No report shows it.
     traced: tuple[str, int, tuple[int, int, int, int] | None] | None = field(default=None, compare=False, repr=False)
 

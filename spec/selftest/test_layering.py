@@ -18,7 +18,7 @@ LAYERS = [
     {"workers", "report"},
     {"running"},
     {"checker", "settings"},
-    {"account"},
+    {"account", "exported"},
     {"clauses", "bind", "verify"},
     {"watch"},
     {"adapter"},

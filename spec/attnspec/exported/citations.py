@@ -6,6 +6,7 @@ from pathlib import Path
 
 from onnx import NodeProto
 
+from attnspec.loader.sources import shown
 from attnspec.parts.graphs import NodePlace
 
 COMPONENT = "OnnxModel"
@@ -18,7 +19,7 @@ _FRAMEWORKS = re.compile(r"-packages[/\\](torch|einops|jax|jax2onnx|flax|equinox
 def place_of(node: NodeProto, number: int, path: Path) -> NodePlace:
     """`number` counts the nodes from 1. A node without a name is known by that."""
     name = node.name if node.name and isinstance(node.name, str) else f"{node.op_type} #{number}"
-    place = NodePlace(COMPONENT, f"<{path.name}>", number, node=name)
+    place = NodePlace(COMPONENT, f"<{shown(path)}>", number, node=name)
     notes = {entry.key: entry.value for entry in node.metadata_props}
     traceback = next((notes[key] for key in _TRACEBACK_KEYS if key in notes), node.doc_string)
     if not isinstance(traceback, str):  # protobuf gives bytes for text that is not UTF-8

@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 from attnspec.loader.errors import LoadError
+from attnspec.loader.frameworks import advice_for_file, is_graph
 from attnspec.loader.modules import file_at, file_of, is_library, places_of
 from attnspec.loader.saved_models import CONFIG
 from attnspec.loader.sources import home
@@ -43,7 +44,7 @@ def find(target: str) -> tuple[Path | str, str | None, str | None]:
         raise LoadError(f"{place} matches {len(paths)} paths, such as {paths[0]} and {paths[1]}. Name one of them.")
     if paths:
         return _checkable(paths[0]), name, arguments
-    if re.fullmatch(_DOTTED, place) and not place.endswith((".py", ".ipynb")):
+    if re.fullmatch(_DOTTED, place) and not place.endswith((".py", ".ipynb", ".onnx")):
         return _module(place), name, arguments
     if re.search(r"\.(py|ipynb):", place):
         raise LoadError(f"{target} is not of the form FILE:Name or FILE:Name(arguments).")
@@ -54,8 +55,12 @@ def find(target: str) -> tuple[Path | str, str | None, str | None]:
 
 def _checkable(place: str) -> Path:
     path = home() / place
+    if is_graph(path):
+        return path.parent.resolve() / path.name  # a link may lead to a file without the suffix
+    if path.is_file() and (advice := advice_for_file(path)):
+        raise LoadError(f"{place} cannot be checked as it is. {advice}")
     if not path.is_dir() and not (path.is_file() and (path.suffix.lower() in _CODE or path.name == CONFIG)):
-        raise LoadError(f"{place} is not a .py file, a notebook or a folder.")
+        raise LoadError(f"{place} is not a .py file, a notebook, an .onnx file or a folder.")
     return path.resolve()
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from attnspec.causes.cause import ANY_FAULT, Diagnosis
 from attnspec.causes.general import unexplained
 from attnspec.loader import cite
+from attnspec.parts.graphs import NodePlace
 from attnspec.result import Finding
 from attnspec.rules import Clause
 from attnspec.verify import waivers
@@ -58,7 +59,9 @@ def _finding(clause: Clause, diagnosis: Diagnosis) -> Finding:
         diagnosis.level, cause.name, clause.id, place.component, None, None, _message(diagnosis), cause.help
     )
     found.picture, found.witness = diagnosis.sign.picture, diagnosis.witness
-    if place.file and place.line:
+    if isinstance(place, NodePlace):
+        _cite_node(found, place, diagnosis)
+    elif place.file and place.line:
         found.file, found.cell, found.line = cite(place.file, place.line)
         found.traced = place.file, place.line, place.span
         line = linecache.getline(place.file, place.line)
@@ -69,9 +72,18 @@ def _finding(clause: Clause, diagnosis: Diagnosis) -> Finding:
     return found
 
 
+def _cite_node(found: Finding, place: NodePlace, diagnosis: Diagnosis) -> None:
+    cause, found.node = diagnosis.cause, place.node
+    found.file, found.line, found.source = place.located
+    found.waived = waivers.reason_on(found.source or "", cause.name) if cause.waivable_in_code else None
+    if found.waived is None and _published(diagnosis):
+        found.help += f" If you mean it, as in {cause.published}, waive it under [tool.attnspec]."
+
+
 def _message(diagnosis: Diagnosis) -> str:
     sign, witness = diagnosis.sign, diagnosis.witness
-    sentences = [f"{sign.place.component} {sign.says}"]
+    at_node = f", at {sign.place.cited}," if isinstance(sign.place, NodePlace) else ""
+    sentences = [f"{sign.place.component}{at_node} {sign.says}"]
     if diagnosis.flag:
         sentences.insert(0, f"With {diagnosis.flag},")
     if diagnosis.meant:
