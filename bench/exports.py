@@ -53,7 +53,7 @@ def exportable(recipe, module, tensors):
     seen = []
     with contextlib.suppress(AttributeError, TypeError):
         recipe.call(lambda *args, **kwargs: seen.append((args, kwargs)), **tensors)
-    if len(seen) != 1:
+    if len(seen) != 1 or not any(isinstance(value, torch.Tensor) for value in seen[0][0]):
         return Exportable(module, lambda *given: recipe.call(module, *given)), tensors
     args, kwargs = seen[0]
     bound = inspect.signature(getattr(module, "forward", module)).bind(*args, **kwargs)
@@ -73,11 +73,15 @@ def export(recipe, path, how):
         tensors = as_tensors(inputs_for(sizes, "masked", padding), wanted_by(recipe.call))
         model, inputs = exportable(recipe, recipe.build(sizes), {name: t.detach() for name, t in tensors.items()})
         symbols = {sizes.B: "batch", sizes.L: "length", sizes.S: "source_length"} if how.dynamic else {}
-        free = {name: {at: symbols[n] for at, n in enumerate(t.shape) if n > 1 and n in symbols} for name, t in inputs.items()}
+        free = {
+            name: {at: symbols[n] for at, n in enumerate(t.shape) if n > 1 and n in symbols}
+            for name, t in inputs.items()
+        }
         if how.exporter == "dynamo":
             shapes = tuple(dict.fromkeys(axes, torch.export.Dim.AUTO) for axes in free.values())
             options = {"dynamo": True, "dynamic_shapes": (shapes,), "verbose": False}
         else:
+            torch._C._jit_set_onnx_log_output_stream("stderr")  # where it prints a graph that it cannot export
             options = {"dynamo": False, "dynamic_axes": free}
         examples = tuple(tensor.clone() for tensor in inputs.values())
         torch.onnx.export(model.eval(), examples, path, input_names=list(inputs), opset_version=how.opset, **options)
@@ -135,7 +139,9 @@ def main():
     for case in (case for case in sample if not how.words or any(word in str(case) for word in how.words)):
         kind = f"{how.exporter}-{how.opset}-{'dynamic' if how.dynamic else 'fixed'}"
         results = [checked(path) for path in graphs_of(case, how.folder / kind / str(case).replace(":", "-"), how)]
-        outcome = {"programs that were exported": bool(results)} | (marks(case, results, how.exporter) if results else {})
+        outcome = {"programs that were exported": bool(results)} | (
+            marks(case, results, how.exporter) if results else {}
+        )
         right.update(mark for mark in outcome if outcome[mark])
         total.update(list(outcome))
         if not all(outcome.values()):

@@ -15,6 +15,7 @@ _HOMES = {
     "load": "attnspec.loader",
     "component": "attnspec.adapter",
     "mask_builder": "attnspec.adapter",
+    "onnx_component": "attnspec.exported.offers",
     "unchecked": "attnspec.adapter",
     "copied": "attnspec.adapter",
     "small": "attnspec.huggingface.models",

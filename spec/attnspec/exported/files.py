@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import torch
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx import GraphProto, ModelProto, TensorProto, inliner, numpy_helper
 from onnx.checker import ValidationError
 from onnx.external_data_helper import load_external_data_for_tensor, uses_external_data
@@ -19,7 +19,7 @@ from attnspec.observe.specimen import MOST_PARAMETERS
 MOST_BYTES = 1_000_000_000
 MOST_NODES = 20_000
 _SMALLER = "Export the same code with fewer layers or a smaller vocabulary."
-_KEPT_TYPES = {TensorProto.BOOL: torch.bool, TensorProto.UINT8: torch.uint8, TensorProto.INT32: torch.int32}
+_KEPT_TYPES = {"BOOL": torch.bool, "UINT8": torch.uint8, "INT32": torch.int32}
 
 
 class BadGraph(Exception):
@@ -32,7 +32,7 @@ def torch_type(code: int) -> torch.dtype:
     if "FLOAT" in name or name == "DOUBLE":
         return torch.float32
     if "INT" in name or name == "BOOL":
-        return _KEPT_TYPES.get(code, torch.int64)
+        return _KEPT_TYPES.get(name, torch.int64)
     raise BadGraph(f"has a value of type {name}, which attnspec cannot compute with.")
 
 

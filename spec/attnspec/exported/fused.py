@@ -57,7 +57,7 @@ def _multi_head_attention(
     mask_filter_value: float = -10000.0,
     scale: float = 0.0,
     unidirectional: int = 0,
-) -> Results:
+) -> tuple[Tensor, Tensor, Tensor]:
     if bias is not None and k.dim() == 3:
         b_q, b_k, b_v = bias.split([q.shape[-1], k.shape[-1], v.shape[-1]])
         q, k, v = q + b_q, k + b_k, v + b_v
@@ -172,7 +172,13 @@ def _rms_norm(x: Tensor, gain: Tensor, *, axis: int = -1, epsilon: float = 1e-5,
 
 
 def _skip_layer_norm(
-    x: Tensor, skip: Tensor, gain: Tensor, shift: Tensor | None = None, bias: Tensor | None = None, *, epsilon: float = 1e-12
+    x: Tensor,
+    skip: Tensor,
+    gain: Tensor,
+    shift: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    epsilon: float = 1e-12,
 ) -> Results:
     total = _plus(x, bias) + skip
     return functional.layer_norm(total, gain.shape, gain, shift, epsilon), None, None, total
@@ -207,7 +213,14 @@ def _embed_layer_norm(
 
 
 def _fused_matmul(
-    a: Tensor, b: Tensor, *, alpha: float = 1, transA: int = 0, transB: int = 0, transBatchA: int = 0, transBatchB: int = 0
+    a: Tensor,
+    b: Tensor,
+    *,
+    alpha: float = 1,
+    transA: int = 0,
+    transB: int = 0,
+    transBatchA: int = 0,
+    transBatchB: int = 0,
 ) -> Tensor:
     a, b = a.movedim(0, -2) if transBatchA else a, b.movedim(0, -2) if transBatchB else b
     product = (a.mT if transA else a) @ (b.mT if transB else b)

@@ -17,12 +17,29 @@ from attnspec.paper.cases import SOURCE_SIDE, TOKENS, Sizes, case
 
 Role = Literal["ids", "vectors", "heads", "mask", "positions", "segments", "cache", "zeros"]
 _LAYOUTS = {USUAL_LAYOUT: "{}", "time-first": "{}.transpose(0, 1)", "unbatched": "{}[0]"}
-_KEEP_IDS = {"Cast", "Clip", "Expand", "Flatten", "Identity", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze", "Where"}
+_KEEP_IDS = {
+    "Cast",
+    "Clip",
+    "Expand",
+    "Flatten",
+    "Identity",
+    "Reshape",
+    "Slice",
+    "Squeeze",
+    "Transpose",
+    "Unsqueeze",
+    "Where",
+}
 _TAKE_IDS_AT = {"Gather": 1, "GatherND": 1, "OneHot": 0, "EmbedLayerNormalization": 0}
-_OF_THE_TARGET = ("keep", "causal", "lengths", "keep[:, None]", "mask", "causal[None]")
-_OF_THE_TARGET += ("keep[:, None, None]", "mask[:, None]", "causal[None, None]", "keep[0]", "mask[0]")
-_OF_THE_SOURCE = ("source_keep", "source_lengths", "source_keep[:, None]", "memory_mask", "source_keep[:, None, None]")
-_OF_THE_SOURCE += ("memory_mask[:, None]", "source_keep[0]", "memory_mask[0]")
+# By their number of axes, and then the likeliest first. The last are for a graph that takes one sample.
+_OF_THE_TARGET = [
+    *("lengths", "keep", "causal", "keep[:, None]", "mask", "causal[None]"),
+    *("keep[:, None, None]", "mask[:, None]", "causal[None, None]", "keep[0]", "mask[0]"),
+]
+_OF_THE_SOURCE = [
+    *("source_lengths", "source_keep", "source_keep[:, None]", "memory_mask"),
+    *("source_keep[:, None, None]", "memory_mask[:, None]", "source_keep[0]", "memory_mask[0]"),
+]
 IN_AN_ADAPTER = "Say how to call it in an adapter: see docs/onnx.md."
 
 
@@ -50,14 +67,17 @@ def _roles(model: OnnxModel) -> dict[Input, Role]:
     steps = model.body.every_step()
     roles = {each: role for each in model.inputs if (role := _evident_role(each, steps))}
     real = [each for each in model.inputs if each not in roles and each.dtype.is_floating_point]
-    ranks = [len(each.dims) for each in real]
-    if "ids" not in roles.values() and 3 not in ranks:
-        rank = 4 if ranks.count(4) >= 3 else 2
-    else:
-        rank = 3
+    rank = _rank_of_vectors([len(each.dims) for each in real], has_ids="ids" in roles.values())
     for each in [each for each in real if len(each.dims) == rank][:3]:
         roles[each] = "heads" if rank == 4 else "vectors"
     return {each: roles.get(each, "mask") for each in model.inputs}
+
+
+def _rank_of_vectors(ranks: list[int], has_ids: bool) -> int:
+    """A batch of sequences has 3 axes, one sequence 2, and Q, K and V that are split into heads have 4."""
+    if has_ids or 3 in ranks:
+        return 3
+    return 4 if ranks.count(4) >= 3 else 2
 
 
 def _evident_role(declared: Input, steps: list[Step]) -> Role | None:
@@ -115,7 +135,9 @@ def _call(roles: dict[Input, Role], given: dict[Input, str], layout: str) -> Cal
         return None
     arguments = {each: Argument("module", each.name, required=True, positional=True) for each in roles}
     texts = {each: _text(each, role, given, layout, sizes) for each, role in roles.items()}
-    masks = tuple(arguments[each] for each, role in roles.items() if role == "mask" and not _is_conventional(each, given))
+    masks = tuple(
+        arguments[each] for each, role in roles.items() if role == "mask" and not _is_conventional(each, given)
+    )
     values = {arguments[each]: text for each, text in texts.items()}
     plan = Plan(("module",), layout, values, {arguments[each]: name for each, name in given.items()}, masks, (), {})
     return Call(plan, sizes, "cache" in roles.values()) if all(texts.values()) else None
@@ -197,7 +219,7 @@ def _mask(declared: Input, given: dict[Input, str], sizes: Sizes) -> str | None:
     is_for_source = lengths == {True} or (lengths != {False} and names.side(declared.name) == "source")
     texts = _OF_THE_TARGET
     if SOURCE_SIDE & set(given.values()):
-        texts = (*_OF_THE_SOURCE, *texts) if is_for_source or "values" in given.values() else (*texts, *_OF_THE_SOURCE)
+        texts = _OF_THE_SOURCE + texts if is_for_source or "values" in given.values() else texts + _OF_THE_SOURCE
     scope = {name: torch.tensor(value) for name, value in case(sizes, "open", {}).items()}
     shapes = {text: tuple(eval(text, scope).shape) for text in texts if sizes.B == 1 or not text.endswith("[0]")}
     fitting = [text for text, shape in shapes.items() if declared.takes(shape)]

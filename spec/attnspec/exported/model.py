@@ -34,7 +34,10 @@ class Input:
         kind = declared.type.tensor_type
         if not kind.HasField("shape"):
             raise BadGraph(f"does not say what shape its input `{declared.name}` has.")
-        dims = (dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param for dim in kind.shape.dim)
+        dims = (
+            dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param
+            for dim in kind.shape.dim
+        )
         return Input(str(declared.name), torch_type(kind.elem_type), tuple(dims))
 
     def takes(self, shape: tuple[int, ...]) -> bool:
@@ -63,16 +66,22 @@ class OnnxModel(Interpreter):
         self.precision = next((name for code, name in _PRECISIONS.items() if code in types), "float32")
 
     def forward(self, *inputs: Tensor) -> tuple[Any, ...]:
+        """A tape takes this frame's variables for the call's arguments, so the graph's values are kept out of it."""
         self.place = Place(self.place.component)
-        values: dict[str, Any] = {**self._buffers, **self._parameters}
-        for declared, tensor in zip(self.inputs, inputs, strict=True):
-            if not declared.takes(tensor.shape):
-                raise NodeFailed(f"the input {declared} cannot have the shape {tuple(tensor.shape)}")
-            values[declared.name] = tensor if tensor.dtype == declared.dtype else tensor.to(declared.dtype)
         try:
-            return tuple(self.body.run(values, self._stand_at))
+            return tuple(self.body.run(self._given(inputs), self._stand_at))
         except _SLIPS as error:
             raise NodeFailed(f"{self.place.cited} cannot run: {error}") from error
+
+    def _given(self, inputs: tuple[Tensor, ...]) -> dict[str, Any]:
+        if len(inputs) != len(self.inputs):
+            raise NodeFailed(f"it takes {', '.join(map(str, self.inputs))}, in that order")
+        values: dict[str, Any] = {**self._buffers, **self._parameters}
+        for declared, tensor in zip(self.inputs, inputs, strict=True):
+            if not (isinstance(tensor, Tensor) and declared.takes(tensor.shape)):
+                raise NodeFailed(f"the input {declared} cannot have the shape {tuple(getattr(tensor, 'shape', ()))}")
+            values[declared.name] = tensor if tensor.dtype == declared.dtype else tensor.to(declared.dtype)
+        return values
 
     def _stand_at(self, step: Step) -> None:
         vars(self)["place"] = step.place  # past the slow `__setattr__` of a module

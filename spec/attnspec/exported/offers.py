@@ -42,7 +42,7 @@ class GraphComponent(TorchComponent):
             return Subject([Component(self.recipe.name, "unknown", False, doubt, self.assumed)])
         as_stored = cache(self._attentions_as_stored)
         for number, attention in enumerate(attentions):
-            attention.why_scaled_so = partial(_why_unscaled, lambda number=number: as_stored()[number])
+            attention.why_scaled_so = partial(_why_unscaled, as_stored, number)
         subject.parts = [(kind, part) for kind, part in subject.parts if kind not in _KINDS_NOT_SHOWN]
         for run in (part for part in subject.of("run") if isinstance(part, Run)):
             run.gpus = None
@@ -72,9 +72,9 @@ def _equal_weights(attention: Attention) -> str | None:
     )
 
 
-def _why_unscaled(as_stored: Callable[[], Attention]) -> str | None:
+def _why_unscaled(as_stored: Callable[[], list[Attention]], number: int) -> str | None:
     """An optimiser may fold 1/√d_k, or one of its two roots, into W^Q or W^K. They then differ from W^V in size."""
-    a = as_stored()
+    a = as_stored()[number]
     excess = a.scoring.factor**2 * a.sizes.d_k  # the scores' variance, over the paper's
     q, k, v = (float(x.var()) for x in (a.q, a.k, a.v))
     may_be_folded = any(isclose(excess, a.sizes.d_k**power, rel_tol=1e-3) for power in (1, 0.5))
@@ -93,7 +93,7 @@ def _naming(path: Path) -> Iterator[None]:
 
 def _component(model: OnnxModel, call: Call, **options: Any) -> GraphComponent:
     offer = component(lambda _: model.with_own_weights(), trains=False, **options)(call)
-    return GraphComponent(offer.recipe, model=model)
+    return GraphComponent(offer.recipe, trained=lambda: model, model=model)
 
 
 def offer_of(path: Path) -> GraphComponent:

@@ -49,7 +49,12 @@ def _cast_like(x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = 
 
 
 def _constant(
-    *, value: Any = None, value_float: Any = None, value_floats: Any = None, value_int: Any = None, value_ints: Any = None
+    *,
+    value: Any = None,
+    value_float: Any = None,
+    value_floats: Any = None,
+    value_int: Any = None,
+    value_ints: Any = None,
 ) -> Tensor:
     given = (value, value_float, value_floats, value_int, value_ints)
     return torch.as_tensor(next(each for each in given if each is not None))
@@ -209,7 +214,14 @@ def _is_infinite(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 
 
 
 def _gemm(
-    a: Tensor, b: Tensor, c: Tensor | None = None, *, alpha: float = 1, beta: float = 1, transA: int = 0, transB: int = 0
+    a: Tensor,
+    b: Tensor,
+    c: Tensor | None = None,
+    *,
+    alpha: float = 1,
+    beta: float = 1,
+    transA: int = 0,
+    transB: int = 0,
 ) -> Tensor:
     result = (a.T if transA else a) @ (b.T if transB else b)
     result = result if alpha == 1 else result * alpha
@@ -259,8 +271,9 @@ def _batch_norm(
     momentum: float = 0.9,
     training_mode: int = 0,
 ) -> Tensor:
-    statistics = (None, None) if training_mode else (mean.detach(), variance.detach().abs())
-    return functional.batch_norm(x, *statistics, gain, bias, bool(training_mode), eps=epsilon)
+    if training_mode:
+        return functional.batch_norm(x, None, None, gain, bias, training=True, eps=epsilon)
+    return functional.batch_norm(x, mean.detach(), variance.detach().abs(), gain, bias, eps=epsilon)
 
 
 def _dropout(x: Tensor, ratio: Any = None, training_mode: Any = None, *, seed: int = 0) -> Sequence[Tensor]:
@@ -288,7 +301,7 @@ ARITHMETIC: dict[str, Operator] = {
     "Pow": _binary(operator.pow),
 }
 _UNARY = "Abs Ceil Cos Erf Exp Floor IsNaN Log Neg Reciprocal Relu Round Sigmoid Sign Sin Sqrt Tanh".split()
-_BINARY = {
+_BINARY: dict[str, Operator] = {
     "And": operator.and_,
     "BitwiseAnd": operator.and_,
     "BitwiseOr": operator.or_,

@@ -143,7 +143,9 @@ class Expansion:
     def __init__(self, outer: Translator, node: NodeProto, given: list[AttributeProto], place: Place) -> None:
         self.path, self.opset, self.place = outer.path, outer.opset, place
         is_standard = node.domain in ("", "ai.onnx") and isinstance(node.op_type, str)
-        schema = defs.get_schema(node.op_type, self.opset) if is_standard and defs.has(node.op_type, self.opset) else None
+        schema = (
+            defs.get_schema(node.op_type, self.opset) if is_standard and defs.has(node.op_type, self.opset) else None
+        )
         if not (schema and (schema.has_function or schema.has_context_dependent_function)):  # type: ignore[attr-defined]
             raise BadGraph(_unknown(node, place))
         self.node = helper.make_node(node.op_type, node.input, node.output)
@@ -179,7 +181,8 @@ class Expansion:
 def _type_of(value: Tensor | None) -> bytes:
     if value is None:
         return b""
-    return helper.make_tensor_type_proto(_ONNX_TYPES.get(value.dtype, TensorProto.INT64), value.shape).SerializeToString()
+    described = helper.make_tensor_type_proto(_ONNX_TYPES.get(value.dtype, TensorProto.INT64), value.shape)
+    return bytes(described.SerializeToString())
 
 
 def _resolved(node: NodeProto, given: Mapping[str, AttributeProto]) -> Iterable[AttributeProto]:
@@ -197,5 +200,7 @@ def _resolved(node: NodeProto, given: Mapping[str, AttributeProto]) -> Iterable[
 def _unknown(node: NodeProto, place: Place) -> str:
     name = f"{node.domain}.{node.op_type}".lstrip(".")
     is_quantised = any(word in name for word in ("Quant", "quantize", "QLinear", "Integer", "NBits"))
-    advice = "Check the model as it was before it was quantised." if is_quantised else "docs/onnx.md lists those it has."
+    advice = (
+        "Check the model as it was before it was quantised." if is_quantised else "docs/onnx.md lists those it has."
+    )
     return f"uses the operator {name} at {place.cited}, which attnspec does not have. {advice}"

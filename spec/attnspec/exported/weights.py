@@ -22,13 +22,18 @@ _ROWS = 16  # of a table, that are enough to see a formula in it
 def sort_constants(model: OnnxModel, tape: Tape) -> None:
     """Make parameters of the weights. `tape` is of a call of this very model."""
     names = {id(tensor): name for name, tensor in model._buffers.items()}
-    for node in tape.nodes:
-        for constant in node.constants if node.roots and (use := _use(node, tape)) else ():
-            for leaf in _stored_behind(constant):
-                name = names.get(id(leaf.tensor))
-                if name in model._buffers and (kind := _kind(leaf.tensor, constant.value, use)):
-                    model._parameters[name] = nn.Parameter(leaf.tensor, requires_grad=kind == "drawn")
-                    del model._buffers[name]
+    uses = (
+        (constant, use)
+        for node in tape.nodes
+        if node.roots and (use := _use(node, tape))
+        for constant in node.constants
+    )
+    for constant, use in uses:
+        for leaf in _stored_behind(constant):
+            name = names.get(id(leaf.tensor), "")
+            if name in model._buffers and (kind := _kind(leaf.tensor, constant.value, use)):
+                model._parameters[name] = nn.Parameter(leaf.tensor, requires_grad=kind == "drawn")
+                del model._buffers[name]
 
 
 def _use(step: Node, tape: Tape) -> Use | None:
@@ -88,7 +93,7 @@ def _is_a_fixed_table(stored: Tensor) -> bool:
 
 
 def _follows_a_formula(rows: Tensor) -> bool:
-    """Whether a third of the columns are waves or lines, in which x[t−1] + x[t+1] is one multiple of x[t] throughout."""
+    """Whether a third of the columns are waves or lines, where x[t−1] + x[t+1] is always one multiple of x[t]."""
     if len(rows) < 5:
         return False
     middle, around = rows[2:-1].double(), (rows[1:-2] + rows[3:]).double()  # some code leaves row 0 at zero
