@@ -11,7 +11,7 @@ import torch
 import attnspec
 from attnspec.account import candidates, uncovered, unrun, unwritten
 from attnspec.account.examiner import Examiner
-from attnspec.account.huggingface import bind_librarys, source_in, source_of
+from attnspec.account.huggingface import bind_librarys
 from attnspec.account.ledger import Ledger, Outcome
 from attnspec.account.mask_builders import bind_builders_beside, bind_mask_builders
 from attnspec.account.rivals import rivals
@@ -20,6 +20,7 @@ from attnspec.account.unfinished import is_unfinished
 from attnspec.adapter import TorchComponent
 from attnspec.bind.binding import Binding, Unbound, adapter_file
 from attnspec.bind.catalogue import Catalogue, Definition
+from attnspec.bind.huggingface import source_in, source_of
 from attnspec.bind.traits import is_named_a_part
 from attnspec.huggingface.models import class_of, is_model, is_the_librarys
 from attnspec.loader import Program, path_of

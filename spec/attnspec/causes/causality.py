@@ -82,6 +82,16 @@ def _is_not_handed_the_causal_mask(attention: Attention) -> Iterator[Sign]:
         yield breach.sign(breach.loss.place, WHOLE_FUTURE)
 
 
+@causal_missing.recogniser("mask.given")
+def _is_causal_only_with_padding(attention: Attention) -> Iterator[Sign]:
+    """Hugging Face's models pass no mask when nothing is padded, and leave it to the attention to be causal."""
+    padded = attention.masking("masked")
+    hides_future = padded.given[0].all() and np.array_equal(padded.sees[0, 0], oracle.causal(attention.sizes.L))
+    if attention.must_be_causal and attention.own_mask.all() and hides_future:
+        unpadded, says = attention.masking("open"), "sees the whole future whenever no sample is padded."
+        yield mask_sign(unpadded, oracle.causal(attention.sizes.L), padded.places.applied, says)
+
+
 @causal_missing.recogniser("mask.training")
 def _sees_the_future_in_training(attention: Attention) -> Iterator[Sign]:
     usual, training = attention.masking("masked"), attention.masking_in_training()

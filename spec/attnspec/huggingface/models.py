@@ -162,7 +162,10 @@ def is_as_built(model: nn.Module) -> bool:
     with _offline(), torch.device("meta"):
         config = _changed(model.config, {})
         _use_plain_torch(config)
-        fresh = dict(class_of(model)(config).named_modules())
+        try:
+            fresh = dict(class_of(model)(config).named_modules())
+        except Exception:  # the user's constructor, which may need more than a config
+            return False
     return all(
         name in fresh and type(module) is type(fresh[name]) and _additions(module) == _additions(fresh[name])
         for name, module in model.named_modules()
