@@ -39,6 +39,7 @@ live: .venv/live.stamp
 bench: .venv/libraries.stamp
 	$(BIN)/python bench/commands.py
 	$(BIN)/python bench/reference.py
+	$(BIN)/python bench/architectures.py
 
 survey: .venv/libraries.stamp
 	$(if $(CHECKOUTS),,$(error Give the folder of checkouts: make survey CHECKOUTS=FOLDER))
