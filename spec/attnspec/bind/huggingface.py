@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,23 +13,18 @@ from attnspec.bind.catalogue import Definition
 from attnspec.bind.global_values import GlobalValues
 from attnspec.bind.search import Found, Search
 from attnspec.bind.signatures import Argument
-from attnspec.bind.slots import is_named
-from attnspec.bind.trials import Bench
-from attnspec.huggingface.configs import SMALL
+from attnspec.bind.slots import is_named, parameters
+from attnspec.bind.trials import Bench, Trial
+from attnspec.huggingface.configs import SMALL, configs_in
 from attnspec.huggingface.models import class_of, is_as_built, is_model, is_the_librarys, saved
 from attnspec.loader import LoadError
 from attnspec.loader.saved_models import has_weights
 from attnspec.loader.sources import shown
-from attnspec.paper.cases import INPUTS, Sizes
+from attnspec.paper.cases import TOKENS, VECTORS, Sizes
 
 _MOST_TO_COPY = 2_000_000  # parameters
-_ONE_SEQUENCE = {"input_ids": "tokens", "attention_mask": "keep.long()"}
-_TWO_SEQUENCES = {
-    "input_ids": "source",
-    "attention_mask": "source_keep.long()",
-    "decoder_input_ids": "tokens",
-    "decoder_attention_mask": "keep.long()",
-}
+_FRAMES = 32  # enough for several positions after a strided front
+_SAMPLES = 80  # of a waveform, for each of those frames
 
 
 class Source(NamedTuple):
@@ -94,14 +90,56 @@ def _count(model: nn.Module) -> int:
 def conventional_run(source: Source, scope: dict[str, Any]) -> tuple[Search, Found]:
     """A search that holds only the conventional call, and how that call went."""
     search = Search(source.cls.__name__, source.build, GlobalValues(), Bench(scope, needs_attention=True))
-    search.sizes, plan = source.sizes, _plan(source.cls)
-    return search, Found(plan, search.attempt(search.guess({}), plan), {})
+    search.sizes = source.sizes
+    guess = search.guess({})
+    if isinstance(specimen := search.bench.build(guess), Exception):
+        return search, Found(None, Trial(guess, specimen), {})
+    tried = []
+    for plan, sizes in _calls(specimen.module):
+        tried.append(Found(plan, search.attempt(guess.resized(**sizes), plan), {}))
+        if tried[-1].trial.rank.ran:
+            break
+    return search, max(tried, key=lambda found: found.trial.rank)
 
 
-def _plan(cls: Any) -> Plan:
-    taken = [each for each in inspect.signature(cls.forward).parameters.values() if is_named(each)][1:]
-    given = _TWO_SEQUENCES if any(each.name == "decoder_input_ids" for each in taken) else _ONE_SEQUENCE
-    given = given | {"use_cache": "False"}
-    values = {Argument("module", each.name, required=False, positional=False): given.get(each.name) for each in taken}
-    sequences = {argument: value for argument, value in values.items() if value and value in INPUTS}
+def _calls(model: Any) -> Iterator[tuple[Plan, dict[str, int]]]:
+    """One, or for audio one in each layout and at each length that it may need. Each comes with its input's sizes."""
+    names = [each.name for each in parameters(model.forward) if is_named(each)]
+    has_decoder, main = "decoder_input_ids" in names, model.main_input_name
+    given = {"decoder_input_ids": "tokens", "decoder_attention_mask": "keep.long()", "use_cache": "False"}
+    side, length = ("source_", "S") if has_decoder else ("", "L")
+    if main == "pixel_values":
+        yield _plan(names, given | {main: f"{side}images"}), _image_sizes(model.config)
+    elif main in ("input_features", "input_values"):
+        for form, width, count in _audio_forms(model.config):
+            yield _plan(names, given | {main: f"{side}frames{form}"}), {"F": width, length: count}
+    else:
+        ids = "source" if has_decoder else "tokens"
+        yield _plan(names, given | {"input_ids": ids, "attention_mask": f"{side}keep.long()"}), {}
+
+
+def _image_sizes(config: Any) -> dict[str, int]:
+    side = _stated(config, "image_size") or Sizes.H
+    sides = side if isinstance(side, list | tuple) else (side, side)
+    return {"C": _stated(config, "num_channels") or Sizes.C, "H": sides[0], "W": sides[-1]}
+
+
+def _audio_forms(config: Any) -> list[tuple[str, int, int]]:
+    """How the frames are laid out, how wide each is, and how many there are."""
+    width = _stated(config, "num_mel_bins", "input_feat_per_channel", "feature_size")
+    if not width:
+        return [(".flatten(1)", _SAMPLES, _FRAMES)]
+    counts = dict.fromkeys([_FRAMES, 2 * (_stated(config, "max_source_positions") or _FRAMES)])
+    return [(form, width, count) for count in counts for form in (".transpose(1, 2)", "")]
+
+
+def _stated(config: Any, *fields: str) -> Any:
+    """The first of these that the config has, or that of one of its parts."""
+    return next(filter(None, (getattr(part, field, None) for part in configs_in(config) for field in fields)), None)
+
+
+def _plan(names: list[str], given: dict[str, str]) -> Plan:
+    values = {Argument("module", name, required=False, positional=False): given.get(name) for name in names}
+    inputs = {argument: value.partition(".")[0] for argument, value in values.items() if value}
+    sequences = {argument: name for argument, name in inputs.items() if name in (*TOKENS, *VECTORS)}
     return Plan(("module",), USUAL_LAYOUT, values, sequences, masks=(), spare=(), options={})

@@ -11,6 +11,7 @@ from attnspec.paper.cases import Sizes
 SMALL = Sizes(d_model=96, d_k=24, d_v=24, d_ff=140)
 _NARROW = 56  # any other width below d_model, such as a latent's
 _EXPERTS, _CHOSEN = 6, 2
+_SOURCE_POSITIONS = 16  # an encoder of audio may insist on filling them all
 _WINDOW = 4  # shorter than the inputs, so that it hides something
 
 _ROLES = {  # the first that matches decides
@@ -22,7 +23,10 @@ _ROLES = {  # the first that matches decides
     "chosen": r"per_tok|top_?k|^n_groups?$",
     "experts": r"experts$",
     "window": r"window(_size)?$|^local_attention$",
+    "source positions": r"^max_source_positions$",
     "positions": r"^(max|n)_\w*(positions?|position_embeddings|seq_len|ctx)$",
+    "image": r"^image_size$",
+    "patch": r"^patch_size$",
     "of a head": r"head_(dim|size)$|^d_(kv|head)$|rotary_dim$|^kv_channels$|attn_scalar$",
     "feed-forward": r"intermediate|ffn|d_ff$|inner(_dim)?$",
     "width": r"(hidden|embedding|embed|proj|output)_size$|(^|_)(dim|rank)$|^(d_model|d_embed|n_embd)$",
@@ -81,6 +85,7 @@ class _Scale:
             "chosen": _CHOSEN,
             "experts": _EXPERTS,
             "window": _WINDOW,
+            "source positions": _SOURCE_POSITIONS,
             "positions": None if has_rotations else self.sizes.max_len,
         }
         if role in limits:
@@ -101,6 +106,10 @@ class _Scale:
                 head = self._stated("head_dim") or width // heads
                 small_head = sizes.d_k if head * heads == width else sizes.d_k + 16
                 return round(value * small_head / head)
+            case "image" if self._stated("patch_size"):
+                return sizes.H
+            case "patch" if self._stated("image_size"):
+                return sizes.P
             case "feed-forward":
                 return sizes.d_ff
             case "width" if value == width:
