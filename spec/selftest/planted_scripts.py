@@ -18,6 +18,7 @@ SHIFT, CRITERION, FUTURE = "tgt[:, :-1], tgt[:, 1:]", "return criterion(", ".tri
 CALL, DECODE, READ = "logits = model(", "model.core.decoder(", "hidden[:, -1]"
 ENTROPY, SAMPLE = "F.cross_entropy(logits.transpose(1, 2), labels)", "model(ids[:, -CONTEXT:])[:, -1]"
 MASKED = "F.cross_entropy(model(ids.masked_fill(hidden, MASK))[hidden], ids[hidden])"
+BACKWARD = "        scaler.scale(loss).backward()\n"
 STEP = "        optimizer.step()\n"
 
 # For each script and name: the one fault that is reported, some text of the line that it cites, and the edits.
@@ -101,6 +102,11 @@ FAULTS = {
             {"cross_entropy(logits": "nll_loss(logits.log_softmax(1)"},
         ),
         "never cleared": ("gradients-not-cleared", "backward()", {"    model.zero_grad()\n": ""}),
+        "cleared while accumulating": (
+            "gradients-discarded",
+            "backward()",
+            {BACKWARD: f"        model.zero_grad()\n{BACKWARD}"},
+        ),
         "head replaced": (
             "parameters-not-optimised",
             "SGD(",

@@ -60,3 +60,11 @@ def test_an_optional_memory_that_nothing_reads_is_left_out_at_once(tmp_path, mon
     result = checked(tmp_path, takes_memory, only="EncoderLayer")
     assert result.verdict == "pass"
     assert "memory" not in result.components[0].assumed
+
+
+@pytest.mark.parametrize(
+    ("fill", "warns"), [("-1e9", True), ("-1e4 if scores.dtype == torch.float16 else -1e9", False)]
+)
+def test_a_fill_that_goes_by_the_type_is_no_hazard(fill, warns, tmp_path):
+    result = checked(tmp_path, ["mask == 0, -1e9", f"mask == 0, {fill}"])
+    assert ("fill-overflows-half" in reported(result, "hazard")) == warns

@@ -29,6 +29,7 @@ BREAKS = {
     ("translation", "end ignored"): "labels.end",
     ("translation", "no backward"): "update.gradients",
     ("translation", "never cleared"): "update.cleared",
+    ("language_model", "cleared while accumulating"): "update.every-batch",
     ("translation", "core alone"): "update.every-weight",
     ("translation", "eval from epoch 2"): "update.mode",
     ("translation", "never scheduled"): "update.schedule",

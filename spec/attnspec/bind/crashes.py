@@ -125,16 +125,18 @@ def _lacks_an_attribute(search: Search, trial: Trial, error: AttributeError, cat
     owner, place, guessed = error.obj, raised_at(error, ""), _has_guessed_objects(search)
     if isinstance(owner, ModuleType):
         return True
-    if (
-        isinstance(owner, Tensor)
-        and _is_ours(owner, trial)
-        and not get_close_matches(error.name or "", dir(Tensor), 1, 0.8)
-    ):
-        return False  # it is no slip of the pen, so the code may want a record where it was given a tensor
+    if isinstance(owner, Tensor) and _is_ours(owner, trial) and not _is_misspelt(error.name or ""):
+        return False  # the code may want a record, a dict or a list where it was given a tensor
     if isinstance(owner, Tensor | tuple | list):
         return trial.progress > 0 and not guessed
     is_the_codes = type(owner).__name__ == place.component or (isinstance(owner, nn.Module) and not guessed)
     return is_the_codes and not _may_be_set(type(owner), error.name or "", place, catalogue)
+
+
+def _is_misspelt(attribute: str) -> bool:
+    """Whether it is nearly the name of a tensor's method, and not that of a container's."""
+    is_a_containers = any(hasattr(kind, attribute) for kind in (dict, list, str))
+    return not is_a_containers and bool(get_close_matches(attribute, dir(Tensor), 1, 0.8))
 
 
 def _is_ours(tensor: Tensor, trial: Trial) -> bool:

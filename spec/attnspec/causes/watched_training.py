@@ -99,6 +99,22 @@ def _adds_to_old_gradients(updates: Updates) -> Sign:
     return Sign(updates.backward_at, says)
 
 
+gradients_discarded = Cause(
+    "gradients-discarded",
+    "fault",
+    summary="Gradients are cleared between the batches of one update, so only the last batch counts.",
+    help="call zero_grad once for each step, outside the loop over the batches that are accumulated.",
+    wrong="for batch in batches:\n    optimizer.zero_grad()\n    loss_of(batch).backward()\noptimizer.step()\n",
+    right="optimizer.zero_grad()\nfor batch in batches:\n    loss_of(batch).backward()\noptimizer.step()\n",
+)
+
+
+@gradients_discarded.recogniser("update.every-batch")
+def _clears_while_it_accumulates(updates: Updates) -> Sign:
+    says = f"clears a batch's gradients before any step has used them, in each of {updates.count} updates."
+    return Sign(updates.backward_at, says)
+
+
 parameters_not_optimised = Cause(
     "parameters-not-optimised",
     "fault",

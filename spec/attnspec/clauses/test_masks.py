@@ -143,8 +143,9 @@ def test_a_query_that_sees_nothing_stays_finite(attention):
 def test_the_fill_fits_in_float16(attention):
     """The number that stands for −∞ can be written in float16."""
     require_a_grid(attention)
-    fill = attention.masking("masked").fill
-    if not fill:
+    masking = attention.masking("masked")
+    fill = masking.fill
+    if not fill or masking.places.fill_goes_by_type():
         raise NotApplicable
     follows_the_type = fill <= np.finfo(np.float32).min  # it is −∞, or the lowest number of whatever type is used
     assert follows_the_type or fill >= float(np.finfo(np.float16).min)

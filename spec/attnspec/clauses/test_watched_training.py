@@ -105,6 +105,14 @@ def test_gradients_are_cleared_between_updates(updates):
     assert any(updates.cleared), f"They were kept after each of {len(updates.cleared)} updates."
 
 
+@clause("update.every-batch", paper="5.3")
+def test_an_update_uses_every_batch_since_the_last(updates):
+    """Where several batches make one update, their gradients add up: none is cleared before the step."""
+    if updates.count < 2:
+        raise NotApplicable
+    assert not all(updates.discarded), f"A batch's were cleared unused, before each of {updates.count} updates."
+
+
 @clause("update.every-weight", paper="5.3")
 def test_the_optimiser_holds_every_weight_that_gets_a_gradient(updates):
     """Every weight of the model that gets a gradient is in an optimiser. A frozen weight gets none."""

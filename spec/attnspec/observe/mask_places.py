@@ -1,5 +1,6 @@
 """The lines that make, apply or lose one attention's mask."""
 
+import ast
 from functools import cached_property
 from itertools import permutations
 
@@ -14,6 +15,7 @@ from attnspec.trace.frames import Call, common
 from attnspec.trace.graph import on_source_side
 from attnspec.trace.origins import origin, triangle_behind
 from attnspec.trace.source import is_optional
+from attnspec.trace.syntax import written_at
 from attnspec.trace.tape import Node, tensors_in
 from attnspec.trace.vocabulary import MOVES
 
@@ -37,6 +39,7 @@ class MaskTrail:
             made_for_it_alone=self._made_for_it_alone(),
             built=self._built,
             fill_set=self._fill_set,
+            fill_goes_by_type=lambda: _tests_a_dtype(self._fill_set()),
             lost=self._lost,
             swapped=self._swapped,
         )
@@ -171,6 +174,13 @@ class MaskTrail:
         owner = self.site.call.owner()
         takes_a_mask = owner.site.file and any("mask" in name for name in owner.arguments)
         return owner.site if takes_a_mask and (not self.making or kind == "causal") else self.scores.first_step.place
+
+
+def _tests_a_dtype(place: Place) -> bool:
+    """Whether the function around this place chooses a branch by one. In float32 the other branch never runs."""
+    function = (written := written_at(place)) and written.function
+    tests = (node.test for node in ast.walk(function or ast.Pass()) if isinstance(node, ast.If | ast.IfExp))
+    return any(getattr(node, "attr", "") in ("float16", "half", "float32") for test in tests for node in ast.walk(test))
 
 
 def _swapped_in(call: Call) -> list[object]:

@@ -71,6 +71,8 @@ class Resized:
 
     def shortens(self) -> bool:
         """Whether the code drops or pools positions, and so needs more than one."""
+        if _squeezes_its_input(self.usual.open):
+            return True
         shortest = self._specimen(replace(self.usual.sizes, L=1, S=1))
         run = shortest.record(self.recipe.call, "open", self.usual.padding)
         return min(self._added_positions()) < 0 or (_has_empty_value(run) and not _has_empty_value(self.usual.open))
@@ -89,6 +91,12 @@ class Resized:
             return Observation(self.recipe, sizes).attentions
         except (Stopped, Unreadable):
             return []
+
+
+def _squeezes_its_input(run: Pass) -> bool:
+    """`x.squeeze(1)` is for an input with an axis of channels, for which it would take a single position."""
+    squeezes = (child for node in run.tape.inputs.values() for child in node.children if child.op == "squeeze")
+    return any(len(node.args) > 1 or node.kwargs for node in squeezes)
 
 
 def _has_empty_value(run: Pass) -> bool:

@@ -30,6 +30,7 @@ class MaskPlaces:
     made_for_it_alone: Place | None  # where a cross-attention's caller makes a mask that no other attention uses
     built: Callable[[], Place]
     fill_set: Callable[[], Place]  # where the number that stands for −∞ is written
+    fill_goes_by_type: Callable[[], bool]  # the function that writes that number tests a dtype
     lost: Callable[[MaskKind], MaskLostAt]
     swapped: Callable[[], Place | None]  # the call that passes it and another tensor under each other's names
 

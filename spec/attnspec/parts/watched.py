@@ -107,6 +107,7 @@ class Updates:
     count: int
     with_gradients: int
     cleared: list[bool]  # for each update after the first, whether the last one's gradients were gone before it
+    discarded: list[bool]  # for each update, whether an earlier batch's gradients were cleared before it used them
     left_out: list[str]  # the weights that get a gradient, are in no optimiser, and never change
     evaluating_at: Place | None  # a call of the model, in evaluation mode and with idle dropout, that was trained on
     rates: list[Rate]

@@ -51,6 +51,7 @@ class _History:
     count: int = 0
     with_gradients: int = 0
     cleared: list[bool] = field(default_factory=list)
+    discarded: list[bool] = field(default_factory=list)
     used: list[Tensor] = field(default_factory=list)  # some weights whose gradients the last update used
     was_cleared: bool | None = None  # since then; None before the next backward pass
 
@@ -65,6 +66,8 @@ class Updating:
         self._models: list[nn.Module] = []
         self._files: set[str] = set()
         self._backward_at: Place | None = None
+        self._discarded_at: Place | None = None  # a backward pass since the last update, whose gradients are gone
+        self._is_for_weights_alone = True  # the last one gave no input a gradient, as an adversarial step does
         self._evaluating_at: Place | None = None
         self._had_gradients = False
 
@@ -76,6 +79,8 @@ class Updating:
         if 2 * len(changed) > len(self._latest):  # no optimiser has stepped, so this is an update by hand
             self._update(None, [], had_gradients=True)
             self._histories[None].cleared.append(not any(map(_has_gradient, changed)))
+        elif self._latest and self._is_for_weights_alone and not any(_has_gradient(w) for w, _ in self._latest):
+            self._discarded_at = self._backward_at
         for history in self._histories.values():
             history.was_cleared = history.was_cleared or not any(map(_has_gradient, history.used))
 
@@ -89,6 +94,7 @@ class Updating:
             if id(weight) not in self._trained:
                 self._trained[id(weight)] = weight, _sample(weight)
         self._latest = [(weight, _sample(weight)) for weight in weights[-4:] if isinstance(weight, nn.Parameter)]
+        self._is_for_weights_alone = all(isinstance(weight, nn.Parameter) for weight in weights)
         self._models += [call.module for call in calls if call.module not in self._models]
         dropouts = [dropout_of(value) for value in values]
         is_idle = any(rate for rate, _ in dropouts) and not any(drops for _, drops in dropouts)
@@ -119,7 +125,8 @@ class Updating:
         if history.used and history.was_cleared is not None:
             history.cleared.append(history.was_cleared)
         history.used, history.was_cleared = [weight for weight in weights[-8:] if _has_gradient(weight)], None
-        self._latest = []
+        history.discarded.append(self._discarded_at is not None and self._discarded_at == self._backward_at)
+        self._latest, self._discarded_at = [], None
         self.count += 1
 
     def drop_state(self) -> None:
@@ -139,7 +146,7 @@ class Updating:
             own = [each for each in schedulers if getattr(each, "optimizer", None) is optimizer and optimizer]
             rates = [self._rate(own, history, built_at)] if own else []
             backward_at = self._backward_at or history.place
-            counts = (history.count, history.with_gradients, history.cleared)
+            counts = (history.count, history.with_gradients, history.cleared, history.discarded)
             found.append(Updates(history.place, backward_at, built_at, *counts, left_out, self._evaluating_at, rates))
             left_out = []
         return found
