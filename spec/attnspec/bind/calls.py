@@ -28,7 +28,12 @@ _SIGNAL_LAYOUTS = {IMAGE_LAYOUT: "{}", **FRAME_LAYOUTS, VECTOR_LAYOUT: "{}[:, 0]
 _TOKENS: dict[int, list[tuple[str, ...]]] = {
     1: [("tokens",)],
     2: [("source", "tokens"), ("tokens", "memory"), ("tokens", "tokens")],
-    3: [("tokens", "source", "memory"), ("source", "tokens", "tokens"), ("source", "source", "tokens")],
+    3: [
+        ("tokens", "source", "memory"),
+        ("source", "tokens", "tokens"),
+        ("source", "source", "tokens"),
+        ("tokens",) * 3,
+    ],
 }
 _VECTORS: dict[int, list[tuple[str, ...]]] = {
     1: [("x",)],

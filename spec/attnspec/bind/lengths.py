@@ -74,6 +74,9 @@ def _at_lengths_in_error(search: Search, guess: Guess) -> Iterator[Guess]:
     shown = [n for n in numbers_in(best.error) if n in search.globals.literals and Sizes.S < n <= _LONGEST_LITERAL]
     for length in shown[:2]:
         roomy = known.resized(max_len=max(length, guess.sizes.max_len))
+        if length == roomy.sizes.d_model and "s.d_model" in guess.build:  # or the two axes could not be told apart
+            d_k = roomy.sizes.d_k + 4
+            roomy = roomy.resized(d_model=roomy.sizes.h * d_k, d_k=d_k, d_v=d_k)
         yield from (roomy.resized(L=length, S=length), roomy.resized(L=length), roomy.resized(S=length))
 
 

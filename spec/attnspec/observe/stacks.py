@@ -9,7 +9,7 @@ from attnspec.observe.replacing import replaceable, replaceable_input
 from attnspec.observe.stale import lost_at, stale_value
 from attnspec.observe.steps import LayerSteps, StackSteps, TracedSublayer
 from attnspec.observe.wiring import Wiring, scope_of
-from attnspec.paper.cases import SOURCE_SIDE, SOURCES
+from attnspec.paper.cases import SOURCES
 from attnspec.parts.layers import LayerOutput, Memory, Stack, Sublayer
 from attnspec.result import Witness
 from attnspec.subject import Place
@@ -41,7 +41,7 @@ def observe_stack(wiring: Wiring, stack: StackSteps) -> Stack:
         layers=layers,
         outputs=[*outputs, _last_output(wiring, stack[-1], layers[-1].place)],
         final_norm=called_at(norm.call, common(norm.call, last.block.call), norm.key.place) if norm else None,
-        is_decoder=has_source and not on_source_side(last.result) and not wiring.alone and not _is_joint(stack),
+        is_decoder=has_source and not on_source_side(last.result) and not wiring.alone,
         is_written_out=owners.count(scope_of(stack[0]).owner()) > 1,
         memories=[
             Memory(_passed_at(step.memory, step.block.call, scope_of(steps)), _is_encoded(wiring, step.memory))
@@ -51,12 +51,6 @@ def observe_stack(wiring: Wiring, stack: StackSteps) -> Stack:
         ],
         why_shared=why_shared,
     )
-
-
-def _is_joint(stack: StackSteps) -> bool:
-    """Whether the two inputs are joined before its first layer, so that it has no encoder to attend to."""
-    roots = stack[0][0].entry.roots
-    return bool(roots & SOURCE_SIDE and roots - SOURCE_SIDE) and not any(s.memory for steps in stack for s in steps)
 
 
 def _output(wiring: Wiring, result: Node, following: LayerSteps, next_call: Place) -> LayerOutput:
