@@ -19,7 +19,7 @@ from attnspec.bind.constructor_search import run_search
 from attnspec.bind.crashes import raises_on_any_arguments
 from attnspec.bind.search import Search
 from attnspec.bind.signatures import Argument
-from attnspec.bind.slot_options import FEWER_HEADS
+from attnspec.bind.slot_options import FEWER_HEADS, NARROW_WINDOW
 from attnspec.bind.trials import BUDGET, GOOD, Bench, Exhausted, Guess, Trial
 from attnspec.observe.scores import Scores
 from attnspec.observe.specimen import CoverageRun, UnrecordedCall
@@ -67,7 +67,9 @@ class Flags:
     def turn_each(self) -> None:
         turns = [turn for turn in self._turns() if turn.value == FEWER_HEADS or not names.is_about_a_cache(turn.name)]
         for turn in turns[:MOST_FLAGS]:
-            if turn.guess != self.usual.guess:
+            if turn.value == NARROW_WINDOW:
+                self._try_window(turn)
+            elif turn.guess != self.usual.guess:
                 self._try(turn)
 
     def _bench(self) -> Bench:
@@ -106,6 +108,15 @@ class Flags:
             self._report(replace(self.usual, guess=turn.guess), turn)
         else:
             self._search_again(turn, trial, tour.lines)
+
+    def _try_window(self, turn: Turn) -> None:
+        """The name may stand for something else, such as the sequence's length. It counts if it changes the masks."""
+        narrow = self._bench().attempt(turn.guess)
+        if narrow.rank == GOOD:
+            pairs = zip(_visible_keys(narrow), _visible_keys(self._bench().attempt(self.usual.guess)), strict=False)
+            if any(now.shape == before.shape and (before & ~now).any() for now, before in pairs):
+                self.ledger.lines.add(self._bench().tour(turn.guess).lines)
+                self._report(replace(self.usual, guess=turn.guess), turn)
 
     def _matters_only_for_new_lines(self, turn: Turn, built: object) -> bool:
         """Its values tell nothing new if it was checked in a model, sets a mask, or adds weights as `bias` does."""

@@ -184,6 +184,7 @@ asks_for_positions = _like(r"pos|seg|pe")
 is_about_attention = _like(r"att")
 is_a_small_part = _like(r"(layer|rms)_?norm|feed_?forward|ffn|position")
 is_a_wrapper = _like(r"residual|wrapper")
+may_be_a_window = _like(r"window|^win_|sliding|^local_(att|size)")
 works_on_heads = _like(r"rot|rope|rel")  # rotary and relative positions
 says_loss = _like(r"loss|entropy|criterion")
 may_be_the_projection = _like(r"proj|logit|head|out|linear|generator")

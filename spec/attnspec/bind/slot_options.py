@@ -13,6 +13,7 @@ WIDTHS = ("d_model", "h", "d_k", "d_v", "d_ff")
 # For a name that says nothing, these are tried, the most needed first.
 _SPARE = ("d_model", "h", "d_ff", "N", "vocab", "max_len", "dropout")
 VOCABULARY = "attnspec.Vocabulary(s.vocab)"
+NARROW_WINDOW = "3"  # one that is wider than the sequence hides nothing
 FEWER_HEADS = "s.h // 2"
 # For each role in `names`, the expressions to try. `s` is the small sizes.
 OPTIONS: dict[str, list[Option]] = {
@@ -96,6 +97,9 @@ def slot_for(name: str, known: Known, hint: str = "") -> Slot:
         slot.turned = FEWER_HEADS
     elif type(known.value) is int:
         slot.usual = known.value
+    is_wide = known.value is None or (type(known.value) is int and known.value > int(NARROW_WINDOW))
+    if names.may_be_a_window(name) and (is_wide or (not known.exists and slot.role == "max_len")):
+        slot.turned = NARROW_WINDOW
     return slot
 
 

@@ -7,7 +7,7 @@ from attnspec.causes.general import unexplained
 from attnspec.causes.norms import norm_axis
 from attnspec.parts.attention import AdditionKind, Attention
 
-SCRAMBLES = ("heads-split", "heads-merge")
+SCRAMBLES = ("heads-split", "heads-merge", "groups-mix-positions")
 
 
 def signs_of(attention: Attention, kind: AdditionKind, says: str) -> Iterator[Sign]:

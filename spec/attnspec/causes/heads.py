@@ -56,6 +56,26 @@ def _attends_along_the_batch(batch: Batch) -> Sign | None:
     return Sign(sight.attention_at, says, experiment=changing("the other samples", sight.moved))
 
 
+groups_mix_positions = Cause(
+    "groups-mix-positions",
+    "fault",
+    summary="The repeat that gives each query head its group's K or V mixes positions with heads.",
+    help="repeat along the axis of the heads, or along a new axis right after it.",
+    wrong="k = k[:, :, :, None].expand(B, groups, L, n, d_k).reshape(B, groups * n, L, d_k)",
+    right="k = k[:, :, None].expand(B, groups, n, L, d_k).reshape(B, groups * n, L, d_k)",
+    defect=True,
+)
+
+
+@groups_mix_positions.recogniser("heads.split")
+def _repeats_along_the_positions(attention: Attention) -> Iterator[Sign]:
+    wrong, rows = _wrongly_split(attention)
+    if wrong.places.repeat and attention.projections[0].is_split and wrong.is_split_before_repeat():
+        measured = f"the first head's rows of {wrong.name} come from positions {rows[:8, 1].tolist()}"
+        says = f"mixes positions with heads when it repeats a group: {measured}."
+        yield Sign(wrong.places.repeat, says, experiment=in_another_order(attention))
+
+
 heads_split = Cause(
     "heads-split",
     "fault",
@@ -140,6 +160,26 @@ def _shares_keys_and_values(attention: Attention) -> Iterator[Sign]:
         yield Sign(k.places.map, f"shares {k.distinct_heads} keys and values among {attention.sizes.h} query heads.")
 
 
+groups_differ = Cause(
+    "groups-differ",
+    "fault",
+    summary="K and V are repeated in different orders, so a query head weighs one group's values by another's keys.",
+    help="repeat the keys and the values in the same way.",
+    wrong="k, v = k.repeat_interleave(n, dim=1), v.repeat(1, n, 1, 1)",
+    right="k, v = k.repeat_interleave(n, dim=1), v.repeat_interleave(n, dim=1)",
+    defect=True,
+)
+
+
+@groups_differ.recogniser("heads.groups")
+def _repeats_k_and_v_differently(attention: Attention) -> Sign:
+    """Either order will do. Neighbours usually share a group, so the other is the one to change."""
+    _, k, v = attention.projections
+    odd = v if list(k.groups) == sorted(k.groups) else k
+    says = f"gives its query heads the keys of groups {list(k.groups)}, and the values of groups {list(v.groups)}."
+    return Sign(odd.places.repeat or odd.places.split, says)
+
+
 heads_merge = Cause(
     "heads-merge",
     "fault",
@@ -194,7 +234,8 @@ def _mixes_positions_in_a_row(attention: Attention) -> Iterator[Sign]:
 def _groups_k_and_v_unequally(attention: Attention) -> Iterator[Sign]:
     h, keys, values = attention.sizes.h, *(p.distinct_heads for p in attention.projections[1:])
     place = attention.places.mix if values < h else attention.places.product
-    yield Sign(place, f"first differs at the heads: {h} of them have {keys} keys and {values} values.")
+    says = f"first differs at the heads: {h} of them have {keys} keys and {values} values."
+    yield Sign(place, says, unless=("rope-axis", "groups-mix-positions", "heads-split"))
 
 
 @unexplained.recogniser("heads.output")

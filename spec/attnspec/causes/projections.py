@@ -27,10 +27,7 @@ def _unprojected(attention: Attention) -> Iterator[Sign]:
 
 def _changed(attention: Attention) -> list[Projection]:
     """Those of Q, K and V that are changed after their map, by something else than a clip or a rotation."""
-    q, k, v = attention.projections
-    is_rotary = q.is_rotated and k.is_rotated
-    changed = (p for p in (q, k, v) if not (p.is_plain or p.is_clipped))
-    return [p for p in changed if p is v or not (is_rotary and p.is_linear)]
+    return [p for p in attention.projections if not (p.is_plain or p.is_clipped or p.turn)]
 
 
 def misread(attention: Attention) -> Iterator[Sign]:
@@ -233,15 +230,6 @@ def _bends_its_output(attention: Attention) -> Iterator[Sign]:
 projection_nonlinear.deviation("heads", "applies ReLU to Q, K and V", project=lambda x, w, b: relu(x @ w + b))
 projection_nonlinear.deviation("heads", "applies tanh to Q, K and V", project=lambda x, w, b: np.tanh(x @ w + b))
 projection_nonlinear.deviation("heads", "applies ReLU after W^O", output=lambda x, w, b: relu(x @ w + b))
-
-
-@unexplained.recogniser("heads.projections")
-def _rotates_the_wrong_ones(attention: Attention) -> Iterator[Sign]:
-    rotated = " and ".join(p.name for p in attention.projections if p.is_rotated)
-    for p in _changed(attention)[:1]:
-        if p.is_rotated:
-            says = f"first differs at the projections: it turns {rotated} by position; rotary positions turn Q and K."
-            yield Sign(p.places.change_asked, says, experiment=with_papers_step(attention, p.name))
 
 
 @unexplained.recogniser("heads.projections")

@@ -19,7 +19,7 @@ def require_a_factor(attention):
     # A model may set its attention's scale, or make up for it. So a part of one is judged only at widths that differ.
     if attention.partial and attention.sizes.d_k == attention.sizes.d_v:
         raise NotApplicable
-    if any(p.is_linear and not p.is_plain and not p.is_rotated for p in attention.projections[:2]):
+    if any(p.is_linear and not p.is_plain and not p.turn for p in attention.projections[:2]):
         raise NotApplicable
 
 

@@ -61,6 +61,15 @@ def test_each_head_projects_the_whole_input(attention):
             assert p.distinct_heads == h, f"{h} heads have {p.distinct_heads} different W^{p.name}."
 
 
+@clause("heads.groups", source="Ainslie et al. 2023")
+def test_a_query_head_reads_one_group(attention):
+    """Query heads that share their keys share their values too."""
+    _, k, v = attention.projections
+    if not (k.is_split and v.is_split) or not k.distinct_heads == v.distinct_heads < attention.sizes.h:
+        raise NotApplicable
+    assert k.groups == v.groups, f"The heads read the keys {list(k.groups)} and the values {list(v.groups)}."
+
+
 @clause("heads.concat", paper="3.2.2")
 def test_the_heads_are_joined_position_by_position(attention):
     """Output i is made of row i of every head, in the same way at every position."""

@@ -14,6 +14,7 @@ from attnspec.loader.syntax import Import, bound_name
 
 # Nearly every model uses these, so nothing is gained by putting them off.
 _EAGER = {"torch", "torch.nn", "torch.nn.functional", "numpy", "dataclasses", "typing", "math"}
+_EAGER.add("torch.nn.attention.flex_attention")  # it gets its stand-ins only if it is there before a call begins
 
 
 def run_import(scope: Scope, node: Import, in_try: bool = False, protected: Collection[str] = ()) -> None:

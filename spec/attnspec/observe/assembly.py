@@ -139,6 +139,9 @@ def _notes(observation: Observation, attentions: list[Attention]) -> Iterator[st
         biases = attention.bias[attention.visible]
         if biases.size and biases.max() - biases.min() > 1e-5:
             yield f"{attention.place.component} adds a bias to its scores. Its values were not checked."
+    two_sided = (a for a in attentions if a.role == "stack" and a.predicts_tokens and not a.must_be_causal)
+    if any(a.from_tokens and a.has_window and a.looks_both_ways for a in two_sided if not a.visible.all()):
+        yield f"{name} has a window on both sides of each position. Whether it should be causal was not checked."
     unmasked = [a for a in attentions if a.role == "stack" and a.from_tokens and not a.meant_causal and a.visible.all()]
     if unmasked and observation.recipe.masks and all(a.masking("masked").sees[0].all() for a in unmasked):
         yield f"{name} lets every position see every other. Whether it should be causal was not checked."

@@ -14,6 +14,7 @@ from attnspec.observe.inputs import observe_inputs, takes_three
 from attnspec.observe.intent import Intent
 from attnspec.observe.projections import is_scaling, observe_projections
 from attnspec.observe.replays import Replays
+from attnspec.observe.rotary import TableOf
 from attnspec.observe.scores import Scores
 from attnspec.observe.shapes import stages
 from attnspec.observe.sites import Site
@@ -35,9 +36,10 @@ def observe_attention(
     masking: Callable[[Scenario], Masking],
     scenarios: tuple[Scenario, ...],
     construction: Callable[[], Construction],
+    table_of: TableOf,
 ) -> Attention:
     graph, scores, inputs = site.graph, Scores(site), observe_inputs(site, role)
-    projections = observe_projections(site, inputs)
+    projections = observe_projections(site, inputs, table_of)
     replays = Replays(site, scores, gains=[projection.gain or 1 for projection in projections])
 
     given = site.fed(lambda zeros: graph.random.standard_normal(zeros.shape))
@@ -55,7 +57,7 @@ def observe_attention(
         ),
         role=role,
         projections=projections,
-        scoring=_scoring(site, scores, replays),
+        scoring=_scoring(site, scores, replays, is_rotary=bool(projections[0].turn)),
         joining=_joining(site, replays),
         run=replays.whole,
         recover=replays.weights,
@@ -153,9 +155,11 @@ def _steps_to_logits(site: Site, scores: Scores) -> list[Node]:
     return [*ways[0], *ways[1], *scores.before]
 
 
-def _scoring(site: Site, scores: Scores, replays: Replays) -> Scoring:
+def _scoring(site: Site, scores: Scores, replays: Replays, is_rotary: bool) -> Scoring:
     factors = scores.factor[scores.sees] * replays.gains[0] * replays.gains[1]
     scalings = [node for node in _steps_to_logits(site, scores) if node.op in ("mul", "div")]
+    if is_rotary:  # its table may be a parameter, and is no factor
+        scalings = [node for node in scalings if is_scaling(node) or node in scores.before]
     adds_live_terms = any(node.op == "add" and len(node.live_parents) > 1 for node in scores.before)
     softmaxes_in_a_row = len(scores.softmaxes) // len(scores.logits.nodes)
     return Scoring(

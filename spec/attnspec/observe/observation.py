@@ -8,6 +8,7 @@ from attnspec.observe.attention import observe_attention
 from attnspec.observe.construction import Construction
 from attnspec.observe.given_masks import asked, is_padded, offered
 from attnspec.observe.masking import observe_masking
+from attnspec.observe.rotary_tables import Tables
 from attnspec.observe.scores import Scores
 from attnspec.observe.sites import Site
 from attnspec.observe.specimen import Pass, Recipe, Specimen, UnrecordedCall
@@ -75,6 +76,7 @@ class Observation:
         self.names = offered(self.open, self.padding)  # its inputs, less any tokens that have no padding id
         self.record = cache(self._record)
         self.construction = cache(partial(Construction, self.specimen))
+        self.tables = Tables(self.specimen, self.open)
 
     def _record(self, scenario: Scenario) -> Pass:
         if scenario == "open" or self.names <= set(VECTORS):  # vectors alone hide nothing
@@ -103,7 +105,7 @@ class Observation:
 
     def _attention(self, number: int, site: Site, scenarios: tuple[Scenario, ...]) -> Attention:
         attention = observe_attention(
-            site, self._role(site), partial(self._masking, number), scenarios, self.construction
+            site, self._role(site), partial(self._masking, number), scenarios, self.construction, self.tables.table_of
         )
         attention.padded = is_padded(site, self.names)
         attention.from_tokens = bool(self.open.tape.lookups)

@@ -1,6 +1,7 @@
 """Measure the way from a sequence to an attention's Q, K or V."""
 
 import re
+from functools import cached_property
 from math import prod
 
 import numpy as np
@@ -8,6 +9,7 @@ from torch import nn
 
 from attnspec.observe.inputs import Inputs
 from attnspec.observe.members import made_twice
+from attnspec.observe.rotary import Rotation, TableOf
 from attnspec.observe.site_ends import Feed
 from attnspec.observe.sites import Site
 from attnspec.paper.oracle import Array, Map
@@ -34,11 +36,11 @@ def map_results(feed: Feed) -> list[Node]:
     return [settled(dense) for dense in feed.denses] or [feed.source]
 
 
-def observe_projections(site: Site, inputs: Inputs) -> tuple[Projection, Projection, Projection]:
+def observe_projections(site: Site, inputs: Inputs, table_of: TableOf) -> tuple[Projection, Projection, Projection]:
     uniform = _under_a_uniform_input(site)
     first_feature_spoiled = site.fed(lambda zeros: np.where(np.arange(zeros.shape[2]), zeros, np.nan))
     spoiled = site.read(first_feature_spoiled, *site.rows)
-    q, k, v = (_ProjectionPath(site, i).projection(inputs, uniform[i], spoiled[i]) for i in range(3))
+    q, k, v = (_ProjectionPath(site, i).projection(inputs, uniform[i], spoiled[i], table_of) for i in range(3))
     return q, k, v
 
 
@@ -63,14 +65,15 @@ class _ProjectionPath:
         self.map = self.feed.denses[0] if self.feed.denses else self.consumer
         self.width = sum(node.value.numel() for node in self.starts)
 
-    def projection(self, inputs: Inputs, uniform: Array, spoiled: Array) -> Projection:
+    def projection(self, inputs: Inputs, uniform: Array, spoiled: Array, table_of: TableOf) -> Projection:
         site, index, projected = self.site, self.index, bool(self.feed.denses)
         after_map = self._after_map()
-        gain = self.feed.gain * self._gain(after_map) * (_weight_gain(self.map) if projected else 1)
+        measured_gain = self._gain(after_map)
+        gain = self.feed.gain * measured_gain * (_weight_gain(self.map) if projected else 1)
         picks = site.picks[index]
         rows = picks if index == 0 else picks[:, :, 0]
         feeds_another = projected and self.starts[0] in site.sources  # so the spoiled input was put in its place
-        return Projection(
+        projection = Projection(
             name=("Q", "K", "V")[index],
             places=self._places(),
             reads=inputs.reads[index],
@@ -86,7 +89,27 @@ class _ProjectionPath:
             uniform=uniform[rows] / (gain or 1),
             uniform_norms=np.linalg.norm(uniform, axis=-1)[picks],
             reads_whole_width=bool(np.isnan(spoiled).any(-1).all()) or feeds_another,
+            is_split_before_repeat=self._is_split_before_repeat,
         )
+        factor = measured_gain / (constant_gain(self.steps) or 1)
+        projection.turn = Rotation(site, index, self.starts, self.steps).turn(projection, factor, table_of)
+        if projection.turn and 0.8 < factor < 2:  # as YaRN's is. A smaller one is the scale, folded into the table
+            projection.gain /= factor
+        return projection
+
+    @cached_property
+    def _repeat(self) -> Node | None:
+        copies = (node for node in self.steps if node.op in ("expand", "repeat", "repeat_interleave", "cat", "stack"))
+        sized = ((node, sum(parent.value.numel() for parent in set(node.live_parents))) for node in copies)
+        return next((node for node, size in sized if node.value.numel() > size and len(set(node.parents)) == 1), None)
+
+    def _is_split_before_repeat(self) -> bool:
+        if not self._repeat:
+            return False
+        given = self.site.fed(lambda zeros: np.where(np.arange(zeros.shape[1])[:, None] == 1, np.nan, zeros))
+        spoiled = self.site.replay(given, self._repeat.live_parents[:1])[0].isnan().numpy()
+        by_axis = (np.moveaxis(spoiled, axis, 0) for axis, size in enumerate(spoiled.shape) if size > 1)
+        return any(rows[1].all() and rows.sum() == rows[1].sum() for rows in by_axis)
 
     def _after_map(self) -> Map:
         results = Gather(self.starts, np.arange(self.width))
@@ -113,6 +136,7 @@ class _ProjectionPath:
             change=change.place,
             change_asked=next((call.site for call in helpers), change.place),
             split=next(reshapes, self.operand.nodes[0]).place,
+            repeat=self._repeat.place if self._repeat else None,
             dropped_map=None if self.feed.denses else self._dropped_map(),
             built=lambda: made_twice(self.map.call, self.map.place),
         )

@@ -30,6 +30,23 @@ def other_triangle(sees: Array) -> Triangle | None:
     return None
 
 
+class Window(NamedTuple):
+    """How many keys a query sees on each side of its own position."""
+
+    behind: int
+    ahead: int
+
+
+def window_of(sees: Array) -> Window | None:
+    """If the grid is a band around the diagonal that leaves out some of the past."""
+    queries, keys = sees.shape[-2:]
+    back = np.subtract.outer(np.arange(queries), np.arange(keys))
+    seen = back[sees[0, 0]]
+    behind, ahead = int(seen.max(initial=0)), -int(seen.min(initial=0))
+    is_a_band = queries == keys and (sees == ((-ahead <= back) & (back <= behind))).all()
+    return Window(behind, ahead) if is_a_band and behind < queries - 1 else None
+
+
 def is_window(sees: Array) -> bool:
     """Whether each query sees the keys within some distance, on both sides or in the past alone, and not all keys."""
     queries, keys = sees.shape[-2:]

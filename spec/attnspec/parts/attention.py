@@ -11,11 +11,12 @@ import numpy as np
 
 from attnspec.paper import oracle
 from attnspec.paper.cases import Scenario, Sizes
-from attnspec.paper.masks import is_sparse, is_window, other_triangle
+from attnspec.paper.masks import Window, is_sparse, is_window, other_triangle, window_of
 from attnspec.paper.oracle import Array, Map, Steps, Weights
 from attnspec.paper.tolerance import close
 from attnspec.parts.masks import Masking
 from attnspec.parts.projections import Projection
+from attnspec.parts.rotary import TABLE_ROUNDING, Turn
 from attnspec.result import Stage
 from attnspec.subject import Place
 
@@ -166,7 +167,38 @@ class Attention:
     @property
     def has_positions(self) -> bool:
         is_handed_positions = any(addition.tells_positions_apart for addition in self.additions)
-        return any(p.is_rotated for p in self.projections) or not self.is_unbiased or is_handed_positions
+        return any(p.turn for p in self.projections) or not self.is_unbiased or is_handed_positions
+
+    @property
+    def rotary(self) -> Turn | None:
+        """What positions do to its queries."""
+        return self.projections[0].turn
+
+    @cached_property
+    def scores_by_position(self) -> Array:
+        """Of one query and one key, put at every position, as (count, B, h, queries, keys)."""
+        q, k = (p.turn.vectors if p.turn else p.uniform[None] for p in self.projections[:2])
+        scores: Array = q @ k.swapaxes(-1, -2)
+        return scores
+
+    @property
+    def scores_depend_on_distance(self) -> bool:
+        scores = self.scores_by_position
+        return close(scores[..., 1:, 1:], scores[..., :-1, :-1], TABLE_ROUNDING)
+
+    @property
+    def turns_q_and_k_alike(self) -> bool:
+        """By the same rotation at each position."""
+        q, k, _ = (projection.turn for projection in self.projections)
+        if not (q and k and q.keeps_lengths and k.keeps_lengths):
+            return False
+        length = min(len(q.matrices), len(k.matrices))
+        return close(q.matrices[:length], k.matrices[:length], TABLE_ROUNDING)
+
+    @property
+    def grouping(self) -> tuple[int, ...]:
+        """For each query head, the number of the head of keys that it reads."""
+        return self.projections[1].groups
 
     @property
     def has_papers_scores(self) -> bool:
@@ -230,6 +262,11 @@ class Attention:
     @property
     def reads_source(self) -> bool:
         return self.role in ("encoder", "cross")
+
+    @property
+    def window(self) -> Window | None:
+        """None too if it is no shorter than the sequence that was run."""
+        return window_of(self.own_mask)
 
     @property
     def has_window(self) -> bool:

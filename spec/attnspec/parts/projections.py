@@ -9,6 +9,7 @@ import numpy as np
 
 from attnspec.paper.oracle import Array, Map
 from attnspec.paper.tolerance import close, is_affine
+from attnspec.parts.rotary import Turn
 from attnspec.subject import Place
 
 
@@ -19,6 +20,7 @@ class ProjectionPlaces:
     change: Place  # the first step after the map that is neither a rearrangement nor a constant factor
     change_asked: Place  # the attention's own line that leads to that step, which may lie in a helper
     split: Place
+    repeat: Place | None  # copies its heads, for the query heads that share them
     dropped_map: Place | None  # a map of its input, in the same module, whose result is left unused
     built: Callable[[], Place]  # where the map's module is put in a second place
 
@@ -40,28 +42,22 @@ class Projection:
     uniform: Array  # (B, h, length, ·): the vectors, less the bias, when every position holds the same input
     uniform_norms: Array  # of those vectors, for each query or for each of its keys
     reads_whole_width: bool  # every head depends on every feature of the input
+    is_split_before_repeat: Callable[[], bool]  # until its heads are copied, one axis holds the positions
+    turn: Turn | None = None  # what rotary positions do to it, rightly or wrongly
 
     @cached_property
     def is_linear(self) -> bool:
         return is_affine(self.after_map, self.width)
 
     @cached_property
-    def _image_of_ones(self) -> Array:
+    def image_of_ones(self) -> Array:
         image: Array = self.after_map(np.ones(self.width)) - self.after_map(np.zeros(self.width))
         return image
 
     @cached_property
     def is_plain(self) -> bool:
         """Between the linear map and the product there are only rearrangements and a constant factor."""
-        return self.is_linear and close(self._image_of_ones, float(self._image_of_ones.mean()))
-
-    @cached_property
-    def is_rotated(self) -> bool:
-        """Each position's vector is turned by its own angle and keeps its length."""
-        if _is_constant(self.uniform, axis=2) or not _is_constant(np.linalg.norm(self.uniform, axis=-1), axis=2):
-            return False
-        sizes = np.abs(self._image_of_ones)
-        return not close(sizes, sizes.max())  # a rearrangement, right or wrong, would keep every number
+        return self.is_linear and close(self.image_of_ones, float(self.image_of_ones.mean()))
 
     @cached_property
     def is_clipped(self) -> bool:
@@ -95,10 +91,18 @@ class Projection:
     def is_split(self) -> bool:
         return self.rows_are_in_place and self.heads_keep_their_weights
 
+    @cached_property
+    def groups(self) -> tuple[int, ...]:
+        """For each head, the number of its matrix, in the order in which they first appear."""
+        vectors = self.uniform[0, :, 0]
+        firsts = [
+            next(i for i, other in enumerate(vectors) if close(vector, other, equal_nan=True)) for vector in vectors
+        ]
+        return tuple(np.unique(firsts, return_inverse=True)[1].tolist())
+
     @property
     def distinct_heads(self) -> int:
-        vectors = self.uniform[0, :, 0]
-        return sum(not any(close(vector, earlier) for earlier in vectors[:i]) for i, vector in enumerate(vectors))
+        return len(set(self.groups))
 
     def shares_weights_with(self, other: "Projection") -> bool:
         """Whether one of its heads makes the same of an input as the other's first head does."""
@@ -106,7 +110,3 @@ class Projection:
         if not (self.projected and other.projected and mine.shape[1] == len(theirs) > 1 and np.ptp(theirs) > 0):
             return False
         return close(mine[np.abs(mine - theirs).max(-1).argmin()], theirs)
-
-
-def _is_constant(values: Array, axis: int) -> bool:
-    return close(values, np.broadcast_to(values.take([0], axis), values.shape))

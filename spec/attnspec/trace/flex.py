@@ -12,31 +12,6 @@ from attnspec.trace.errors import Opaque
 MODULE = "torch.nn.attention.flex_attention"
 
 
-def flex_stand_ins() -> list[tuple[Any, str, object]]:
-    """Code imports these functions by name, so it is their bodies that are replaced."""
-    if not (flex := sys.modules.get(MODULE)):
-        return []
-    return [
-        (flex.flex_attention, "__code__", _to_attention.__code__),
-        (flex.create_block_mask, "__code__", _to_block_mask.__code__),
-    ]
-
-
-# These two run with torch's globals in place of this module's.
-
-
-def _to_attention(*args: Any, **kwargs: Any) -> Any:
-    from attnspec.trace.flex import attention
-
-    return attention(*args, **kwargs)
-
-
-def _to_block_mask(*args: Any, **kwargs: Any) -> Any:
-    from attnspec.trace.flex import block_mask
-
-    return block_mask(*args, **kwargs)
-
-
 def block_mask(
     mask_mod: Callable[..., Tensor],
     B: int | None,

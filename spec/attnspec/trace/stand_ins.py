@@ -1,12 +1,13 @@
 """What takes the place of some of torch's functions while the user's code is built and called."""
 
+import sys
 from typing import Any
 
 import torch
 from torch import nn
 from torch.utils.checkpoint import CheckpointFunction
 
-from attnspec.trace.flex import flex_stand_ins
+from attnspec.trace.flex import MODULE as FLEX
 
 _TYPES = ("Bool", "Byte", "Int", "Long", "Float", "Double")
 _load, _load_state_dict = torch.load, nn.Module.load_state_dict
@@ -37,6 +38,21 @@ def _uncompiled(model: Any = None, **_: object) -> Any:
     return _uncompiled if model is None else model
 
 
+# Code imports torch's two functions by name, so these take the place of their bodies, and run with torch's globals.
+
+
+def _to_attention(*args: Any, **kwargs: Any) -> Any:
+    from attnspec.trace.flex import attention
+
+    return attention(*args, **kwargs)
+
+
+def _to_block_mask(*args: Any, **kwargs: Any) -> Any:
+    from attnspec.trace.flex import block_mask
+
+    return block_mask(*args, **kwargs)
+
+
 # Each is a holder, a name in it, and the stand-in. They name a GPU, save memory or time, or load weights.
 _ALWAYS: list[tuple[Any, str, object]] = [
     *((torch.cuda, f"{kind}Tensor", getattr(torch, f"{kind}Tensor")) for kind in _TYPES),
@@ -53,4 +69,7 @@ _ALWAYS: list[tuple[Any, str, object]] = [
 
 
 def stand_ins() -> list[tuple[Any, str, object]]:
-    return [*_ALWAYS, *flex_stand_ins()]
+    if not (flex := sys.modules.get(FLEX)):
+        return _ALWAYS
+    bodies = {flex.flex_attention: _to_attention, flex.create_block_mask: _to_block_mask}
+    return [*_ALWAYS, *((real, "__code__", other.__code__) for real, other in bodies.items())]
