@@ -1,18 +1,26 @@
 """`attnspec check`: the verdict on each target."""
 
+import os
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from collections.abc import Sequence
+from collections.abc import Generator, Iterable, Sequence
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from attnspec.cli.common import add_limits, add_report_flags, deliver, limits
+from attnspec.cli.feedback import Feedback
 from attnspec.cli.output import require_replaceable
 from attnspec.loader import expand
 from attnspec.parts.required import REQUIRABLE
 from attnspec.report import Run
-from attnspec.report.terminal import progress
+from attnspec.report.terminal import progress, remark
+from attnspec.report.words import printable
 from attnspec.result import Options, Result, exit_status
-from attnspec.settings import UsageError, find_settings, required_kinds, selection
+from attnspec.settings import Settings, UsageError, find_settings, required_kinds, selection
+from attnspec.submissions import Submission, staged
 from attnspec.workers import check_all
+from attnspec.workers.reads import Stamps
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -24,6 +32,11 @@ def configure(parser: ArgumentParser) -> None:
         help="file.py, file.py:Class, notebook.ipynb, a folder, a pattern, a module or an adapter file"
         " (default: the targets of [tool.attnspec] in pyproject.toml)",
     )
+    parser.add_argument("--watch", action="store_true", help="check again whenever a file that was read is saved")
+    parser.add_argument(
+        "--each", type=Path, metavar="FOLDER|ZIP", help="check each submission in a folder or an export"
+    )
+    parser.add_argument("--feedback", type=Path, metavar="DIR", help="also write a page for each target there")
     add_report_flags(parser)
     parser.add_argument(
         "--require",
@@ -46,24 +59,75 @@ def _jobs(text: str) -> int:
 
 
 def run(arguments: Namespace) -> int:
-    settings, select = find_settings(Path.cwd()), selection(arguments.select)
+    if arguments.each and (arguments.targets or arguments.watch):
+        raise UsageError("--each gives the targets itself, once: leave out TARGET and --watch")
+    if arguments.watch:
+        from attnspec.cli.saves import keep_checking
+
+        keep_checking(partial(_check_once, arguments), arguments.targets, arguments.output)
+    return _check_once(arguments)
+
+
+def _check_once(arguments: Namespace, reads: Stamps | None = None) -> int:
+    settings = find_settings(Path.cwd())
+    options = _options(arguments, settings)
     if arguments.output:
         require_replaceable(arguments.output)
-    targets = [each for target in arguments.targets for each in expand(target)] or settings.targets
-    if not targets:
-        raise UsageError("give a TARGET, or list `targets` under [tool.attnspec] in pyproject.toml")
-    by_hand = arguments.by_hand or settings.by_hand
-    required = required_kinds(arguments.require or settings.require, by_hand)
-    options = Options(arguments.strict or settings.strict, select, arguments.dtype, arguments.device, required, by_hand)
-    results = [settings.waive(result) for result in _check(targets, options, arguments)]
+    if arguments.each:
+        results = _check_class(arguments, settings, options)
+    else:
+        results = _check_targets(arguments, settings, options, reads)
     deliver(Run(results, settings.stale(results, options)), arguments)
     return exit_status(results)
 
 
-def _check(targets: Sequence[str], options: Options, arguments: Namespace) -> list[Result]:
+def _options(arguments: Namespace, settings: Settings) -> Options:
+    by_hand = arguments.by_hand or settings.by_hand
+    required = required_kinds(arguments.require or settings.require, by_hand)
+    strict, select = arguments.strict or settings.strict, selection(arguments.select)
+    return Options(strict, select, arguments.dtype, arguments.device, required, by_hand)
+
+
+def _check_targets(arguments: Namespace, settings: Settings, options: Options, reads: Stamps | None) -> list[Result]:
+    targets = [each for target in arguments.targets for each in expand(target)] or settings.targets
+    if not targets:
+        raise UsageError("give a TARGET, or list `targets` under [tool.attnspec] in pyproject.toml")
+    check = check_all if reads is None else partial(check_all, reads=reads)
+    return _collected(check(targets, options, limits(arguments)), targets, settings, arguments)
+
+
+def _check_class(arguments: Namespace, settings: Settings, options: Options) -> list[Result]:
+    ours = {os.path.realpath(path) for path in (arguments.output, arguments.feedback) if path}
+    with staged(arguments.each, ours) as (submissions, strays):
+        if strays:
+            remark(printable(f"note: these files hold no code, and have no row: {', '.join(strays)}"))
+        names = [submission.name for submission in submissions]
+        with closing(_each_result(submissions, options, arguments)) as results:  # workers end before their files go
+            return _collected(results, names, settings, arguments)
+
+
+def _each_result(
+    submissions: list[Submission], options: Options, arguments: Namespace
+) -> Generator[tuple[int, Result], None, None]:
+    for index, submission in enumerate(submissions):
+        if submission.refusal:
+            yield index, Result.unchecked(submission.name, options, submission.refusal)
+    ready = [index for index, submission in enumerate(submissions) if not submission.refusal]
+    targets, homes = [submissions[index].target for index in ready], [submissions[index].home for index in ready]
+    for position, result in check_all(targets, options, limits(arguments), homes):
+        yield ready[position], replace(result, target=submissions[ready[position]].name)
+
+
+def _collected(
+    results: Iterable[tuple[int, Result]], names: Sequence[str], settings: Settings, arguments: Namespace
+) -> list[Result]:
+    """In the order of the names, and with the waivers applied."""
+    feedback = Feedback(arguments.feedback, names) if arguments.feedback else None
     done: dict[int, Result] = {}
-    for index, result in progress(check_all(targets, options, limits(arguments)), len(targets)):
+    for index, result in progress(results, len(names)):
+        done[index] = settings.waive(result)
+        if feedback:
+            feedback.write(index, result)
         if arguments.format != "html":  # no other format draws them, and a class has many
             result.pictures = []
-        done[index] = result
-    return [done[index] for index in range(len(targets))]
+    return [done[index] for index in range(len(names))]

@@ -68,6 +68,12 @@ def _stdout() -> TextIO:
     return sys.stdout
 
 
+def remark(message: str) -> None:
+    """A line for the person at the terminal, which is no part of the report."""
+    if sys.stderr:
+        print(message, file=sys.stderr, flush=True)
+
+
 def last_words(message: str) -> None:
     """Say on standard error why a command ends. Text that a stream cannot take is dropped, or Python would complain."""
     if sys.stderr:

@@ -16,11 +16,13 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, NoReturn
 
+from attnspec.causes import causes
 from attnspec.confinement import confine_process
 from attnspec.loader import Absent, AbsentError, LoadError, find
 from attnspec.loader.project_folder import project_folder
 from attnspec.loader.sources import home, leave_home
 from attnspec.workers.outcome import Mailbox, Stopped, reason_for
+from attnspec.workers.reads import log_reads
 
 _NETWORK = {"socket.getaddrinfo", "socket.gethostbyname", "socket.gethostbyaddr", "socket.getnameinfo"}
 _ADDRESSED = {"socket.connect", "socket.bind", "socket.sendto", "socket.sendmsg"}
@@ -68,6 +70,16 @@ def preload(on_one_thread: bool = True) -> None:
         gc.enable()
 
 
+@cache
+def preload_for_many() -> None:
+    """Also what most checks import on the way. Torch's own attention imports SymPy as soon as it is given a mask."""
+    preload()
+    causes()
+    for module in ("numpy.random", "numpy.ma", "torch.fx.experimental.symbolic_shapes", "psutil"):
+        import_module(module)
+    gc.freeze()
+
+
 def main(
     work: Callable[[str], object], target: str, mailbox: Mailbox, timeout: float, script: Script | None
 ) -> NoReturn:
@@ -104,6 +116,8 @@ def _attempt(
             if not (script and script.has_network):
                 os.environ["HF_HUB_OFFLINE"] = "1"
                 sys.addaudithook(_no_network)
+            if mailbox.reads.exists():
+                log_reads(mailbox.reads)
             faulthandler.dump_traceback_later(min(timeout, 1e6), file=at_timeout)
             return pickle.dumps(work(target))
         except BaseException as error:

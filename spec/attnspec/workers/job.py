@@ -19,9 +19,11 @@ from attnspec.loader import LoadError
 from attnspec.loader.sources import read
 from attnspec.workers import child
 from attnspec.workers.outcome import NARROW, Mailbox, Stopped
+from attnspec.workers.reads import Stamps, logged_reads
 
 T = TypeVar("T")
 _START_UP = 120  # seconds allowed for importing torch. The child times its own work; this is for one that cannot.
+_CENSUS = 1  # seconds between searches for a worker's descendants, each of which reads all the machine's processes
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
 _NOT_USERS = ("<", sysconfig.get_path("stdlib"), str(Path(__file__).parents[1]))
 
@@ -35,13 +37,22 @@ class Limits:
 
 class Job(Generic[T]):
     def __init__(
-        self, context: Any, work: Callable[[str], T], target: str, limits: Limits, script: child.Script | None = None
+        self,
+        context: Any,
+        work: Callable[[str], T],
+        target: str,
+        limits: Limits,
+        script: child.Script | None = None,
+        logs_reads: bool = False,
     ) -> None:
         self._limits = limits
         self._otherwise = "give the script smaller sizes" if script else NARROW
         self._heard = 0  # bytes of a script's output
         self._mailbox = Mailbox(Path(tempfile.mkdtemp(prefix="attnspec-")))
-        self._started = time.monotonic()
+        if logs_reads:
+            self._mailbox.reads.touch()
+        self._started = self._counted = time.monotonic()
+        self._in_descendants = 0  # resident bytes, when they were last counted
         self._overran: str | None = None
         arguments = (work, target, self._mailbox, limits.timeout, script)
         self.process = context.Process(target=child.main, args=arguments, daemon=True)
@@ -71,6 +82,9 @@ class Job(Generic[T]):
             printed = file.read()
         self._heard += len(printed)
         return self._mailbox.get(self._mailbox.status) or "", printed
+
+    def reads(self) -> Stamps:
+        return logged_reads(self._mailbox.reads)
 
     def outcome(self) -> T | Stopped:
         mailbox = self._mailbox
@@ -116,7 +130,10 @@ class Job(Generic[T]):
 
         with suppress(psutil.Error):
             worker = psutil.Process(self.process.pid)
-            return sum(process.memory_info().rss for process in (worker, *worker.children(recursive=True)))
+            if time.monotonic() - self._counted > _CENSUS:
+                self._counted = time.monotonic()
+                self._in_descendants = sum(process.memory_info().rss for process in worker.children(recursive=True))
+            return int(worker.memory_info().rss) + self._in_descendants
         return 0
 
 

@@ -29,6 +29,7 @@ class Mailbox:
         self.folder = folder
         self.outcome, self.progress = folder / "outcome.pickle", folder / "progress.pickle"
         self.status, self.output = folder / "status.pickle", folder / "output.txt"  # of a script
+        self.reads = folder / "reads.jsonl"  # its parent makes this, if it wants to be told
         self.stack_at_crash, self.stack_at_timeout = folder / "crash.txt", folder / "timeout.txt"
         self._reader, self._writer = Pipe(duplex=False)  # for saying that files cannot be written
 

@@ -5,26 +5,40 @@ import os
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
+from contextlib import AbstractContextManager, chdir, closing, nullcontext
 from functools import partial
 from multiprocessing.connection import wait
+from pathlib import Path
 from typing import TypeVar
 
 from attnspec.loader import LoadError, find
 from attnspec.loader.sources import lay_drafts
 from attnspec.result import Command, Options, Result
-from attnspec.workers.child import Script, preload, save_progress, say
+from attnspec.workers.child import Script, preload, preload_for_many, save_progress, say
 from attnspec.workers.job import Job, Limits
 from attnspec.workers.outcome import Stopped
+from attnspec.workers.reads import Stamps
 
 T = TypeVar("T")
+_FEW = 4  # targets. For more, it pays to import beforehand what only some checks need.
 _TICK = 0.1  # seconds between looks at time and memory
 
 
-def isolated(work: Callable[[str], T], targets: Sequence[str], limits: Limits) -> Iterator[tuple[int, T | Stopped]]:
-    """Each target's index and `work(target)`, in order of completion. `work` and its result must be picklable."""
+def isolated(
+    work: Callable[[str], T],
+    targets: Sequence[str],
+    limits: Limits,
+    homes: Sequence[Path] = (),
+    reads: Stamps | None = None,
+) -> Iterator[tuple[int, T | Stopped]]:
+    """Each target's index and `work(target)`, in order of completion. `work` and its result must be picklable.
+
+    `homes` gives each target a working directory of its own. `reads` is filled with the user's files that were read.
+    """
     method = _start_method()
-    if method == "fork" and len(targets) > 1:
+    if method == "fork" and len(targets) > _FEW:
+        preload_for_many()
+    elif method == "fork" and len(targets) > 1:
         preload()  # a lone child imports torch itself, which spares this process a slow exit
     context = multiprocessing.get_context(method)
     waiting = deque(enumerate(targets))
@@ -33,29 +47,46 @@ def isolated(work: Callable[[str], T], targets: Sequence[str], limits: Limits) -
         while waiting or running:
             while waiting and len(running) < (limits.jobs or _cores()):
                 index, target = waiting.popleft()
-                running[index] = Job(context, work, target, limits)
+                with _at_home(homes, index):
+                    running[index] = Job(context, work, target, limits, logs_reads=reads is not None)
             wait([job.process.sentinel for job in running.values()], _TICK)
             for index in [index for index, job in running.items() if job.is_over()]:
                 with closing(running.pop(index)) as job:
                     outcome = job.outcome()
+                    if reads is not None:
+                        reads.update(job.reads() | reads)  # of two readings of one file, the earlier is kept
                 yield index, outcome
     finally:
         for job in running.values():
             job.close()
 
 
-def check_all(targets: Sequence[str], options: Options, limits: Limits) -> Iterator[tuple[int, Result]]:
+def keep_loaded() -> None:
+    """For a process that will check again and again. Where workers are not forked, each imports torch itself."""
+    if _start_method() == "fork":
+        preload_for_many()
+
+
+def check_all(
+    targets: Sequence[str], options: Options, limits: Limits, homes: Sequence[Path] = (), reads: Stamps | None = None
+) -> Iterator[tuple[int, Result]]:
     """Each target's index and result, in order of completion."""
     present = []
     for index, target in enumerate(targets):
         try:
-            find(target)
+            with _at_home(homes, index):
+                find(target)
             present.append(index)
         except LoadError as error:
             yield index, Result.unchecked(target, options, str(error))
-    for position, outcome in isolated(partial(_check, options), [targets[index] for index in present], limits):
+    work, their_homes = partial(_check, options), [homes[index] for index in present if homes]
+    for position, outcome in isolated(work, [targets[index] for index in present], limits, their_homes, reads):
         index = present[position]
         yield index, _cut_short(targets[index], options, outcome) if isinstance(outcome, Stopped) else outcome
+
+
+def _at_home(homes: Sequence[Path], index: int) -> AbstractContextManager[None]:
+    return chdir(homes[index]) if homes else nullcontext()
 
 
 def run_script(
