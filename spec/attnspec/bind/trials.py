@@ -18,7 +18,7 @@ from attnspec.observe.miscalls import MissingReturn
 from attnspec.observe.sites import Site
 from attnspec.observe.specimen import MOST_PARAMETERS, CoverageRun, Pass, Recipe, Specimen
 from attnspec.observe.wiring import Wiring
-from attnspec.paper.cases import INPUTS, SIGNAL_SIZES, SOURCES, Scenario, Sizes
+from attnspec.paper.cases import INPUTS, SOURCES, Scenario, Sizes
 from attnspec.trace.errors import Opaque, Unreadable
 from attnspec.trace.frames import GENERATED, users_frames
 from attnspec.trace.graph import on_source_side
@@ -45,6 +45,12 @@ class Guess:
     def inputs(self) -> list[str]:
         variables = set(re.findall(r"(?<![\w.])\w+\b(?!=)", " ".join(self.body)))
         return [name for name in INPUTS if name in variables]
+
+    @property
+    def sizes_for_building(self) -> dict[str, object]:
+        """Those that its constructor and its settings read."""
+        read = re.findall(r"(?<![\w.])s\.(\w+)", " ".join([self.build, *self.settings]))
+        return {name: getattr(self.sizes, name, None) for name in read if name not in ("L", "S")}
 
     def resized(self, **sizes: int) -> "Guess":
         return replace(self, sizes=replace(self.sizes, **sizes))
@@ -227,8 +233,7 @@ class Bench:
 
     def build(self, guess: Guess) -> Specimen | Exception:
         """The instance, or what its constructor raised."""
-        unread = {name: 0 for name in ("B", *SIGNAL_SIZES) if f"s.{name}" not in guess.build}
-        key = (guess.build, guess.settings, replace(guess.sizes, L=0, S=0, **unread))
+        key = (guess.build, guess.settings, guess.sizes_for_building)
         if self._built is None or key != self._key:
             most = MOST_PARAMETERS // (2 if self._key else 1)  # only the first guess is worth a long wait
             self._key, self._built = key, None
