@@ -75,6 +75,11 @@ def copied(module: nn.Module) -> nn.Module:
             return nn.Parameter(data, tensor.requires_grad)
         return data.requires_grad_(tensor.is_leaf and tensor.requires_grad)
 
+    return copied_with(fresh, module)
+
+
+def copied_with(fresh: Callable[[Tensor], Tensor], module: nn.Module) -> nn.Module:
+    """A copy that has `fresh(tensor)` in the place of each tensor."""
     copies: dict[int, Any] = {id(held): fresh(held) for *_, held in members(module) if isinstance(held, Tensor)}
     copy = deepcopy(module, copies)
     for owner in copy.modules():

@@ -1,5 +1,6 @@
 """Check a subject in this process: run every clause that applies and fill the result record."""
 
+import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -62,6 +63,17 @@ def _graph_as_adapter(target: str) -> Program:
     adapter = ModuleType("adapter")
     vars(adapter).update(model=import_module("attnspec.exported.offers").offer_of(Path(path)))
     return Program([adapter], [adapter])
+
+
+def home_of(subject: object) -> ModuleType:
+    """The module that defines a class or a function, or an instance's class."""
+    return sys.modules.get(subject.__module__) or ModuleType(subject.__module__)
+
+
+def inventory_around(subject: object) -> Inventory:
+    """Of a class, a function or an instance that is loaded already."""
+    home = home_of(subject)
+    return Inventory([Program([home], [home])], instance=subject)
 
 
 @contextmanager

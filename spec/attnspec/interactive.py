@@ -1,24 +1,23 @@
-"""`attnspec.check` and `attnspec.monitor`: verdicts in the running Python or notebook."""
+"""`attnspec.check`, `attnspec.compare` and `attnspec.monitor`: verdicts in the running Python or notebook."""
 
 import os
 import random
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext, redirect_stdout
 from functools import partial
 from pathlib import Path
-from types import FunctionType, ModuleType
+from types import FunctionType
 from typing import Any, TextIO
 
 import numpy as np
 import torch
 
-from attnspec.account.inventory import Inventory
-from attnspec.checker import check_inventory, check_or_explain, quietly
+from attnspec.checker import check_inventory, check_or_explain, home_of, inventory_around, quietly
 from attnspec.confinement import ConfinedThread, is_confined
-from attnspec.loader import LoadError, Program
+from attnspec.loader import LoadError
 from attnspec.report.text import verdict
-from attnspec.result import Finding, Options, Result, Stage, Stretch
+from attnspec.result import Counterpart, Finding, Options, Result, Stage, Stretch
 from attnspec.settings import required_kinds, selection
 
 
@@ -52,10 +51,34 @@ def check(
         source, work = Path(subject), partial(_checked_target, os.fspath(subject), options)
     elif isinstance(subject, type | FunctionType | torch.nn.Module):
         definition = subject if isinstance(subject, type | FunctionType) else type(subject)
-        source = Path(getattr(_home(definition), "__file__", None) or os.curdir)
+        source = Path(getattr(home_of(definition), "__file__", None) or os.curdir)
         work = partial(_checked, subject, definition, options)
     else:
         raise TypeError(f"check takes a class, a function, a torch module or a path, not {type(subject).__name__}")
+    return _confined(work, source)
+
+
+def compare(a: object, b: object) -> Report:
+    """Whether B computes what A does, and where they part. Each is an instance, a class, a function or a target.
+
+    Instances are compared with the weights that they hold. They, the seeds and your files stay as they are.
+    """
+    from attnspec.comparison.targets import compare_targets
+
+    first, second = _comparable(a), _comparable(b)
+    source = second if isinstance(second, str) else getattr(home_of(second), "__file__", None)
+    return _confined(partial(compare_targets, first, second), Path(source or os.curdir))
+
+
+def _comparable(subject: object) -> str | type | FunctionType | torch.nn.Module:
+    if isinstance(subject, str | os.PathLike):
+        return str(os.fspath(subject))
+    if not isinstance(subject, type | FunctionType | torch.nn.Module):
+        raise TypeError(f"compare takes classes, functions, torch modules or paths, not {type(subject).__name__}")
+    return subject
+
+
+def _confined(work: Callable[[], Result], source: Path) -> Report:
     with _undisturbed(), _uncompiled(), ConfinedThread(Path.cwd(), source) as thread:
         try:
             thread.run(partial(torch.set_num_threads, 1))  # tiny models are slower on several
@@ -73,9 +96,8 @@ def _words(given: Iterable[str]) -> list[str]:
 
 def _checked(subject: object, definition: type | FunctionType, options: Options) -> Result:
     """On a new thread, torch's modes are the default ones, whichever the caller is in."""
-    home = _home(definition)
     with quietly():
-        return check_inventory(definition.__name__, Inventory([Program([home], [home])], instance=subject), options)
+        return check_inventory(definition.__name__, inventory_around(subject), options)
 
 
 def _checked_target(target: str, options: Options) -> Result:
@@ -110,14 +132,11 @@ def _cite_cells(report: Report) -> None:
     if not shell:
         return
     stages = (stage for table in report.shapes for stage in table.stages)
-    places: list[Finding | Stage | Stretch] = [*report.findings, *stages, *report.not_run, *report.not_covered]
+    places: list[Finding | Stage | Stretch | Counterpart] = [*report.findings, *stages, *report.not_run]
+    places += [*report.not_covered, *(finding.counterpart for finding in report.findings if finding.counterpart)]
     for place in places:
         if place.file and (label := shell.compile.format_code_name(os.path.abspath(place.file))):
             place.file = label[1]
-
-
-def _home(definition: type | FunctionType) -> ModuleType:
-    return sys.modules.get(definition.__module__) or ModuleType(definition.__module__)
 
 
 @contextmanager

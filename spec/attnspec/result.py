@@ -62,6 +62,29 @@ class Change:
 
 
 @dataclass
+class Counterpart:
+    """For a difference that `compare` has found in B, the place in A."""
+
+    component: str
+    file: str | None = None
+    line: int | None = None
+    cell: int | None = None
+    source: str | None = None
+    node: str | None = None
+
+
+@dataclass
+class StageError:
+    """How far one stage of B is from A's, when it is given A's input."""
+
+    component: str
+    layer: str
+    stage: str
+    error: float  # of the worst row, relative to its size
+    differs: bool
+
+
+@dataclass
 class Finding:
     level: Level
     cause: str
@@ -76,6 +99,7 @@ class Finding:
     picture: Picture | None = None
     waived: str | None = None  # the waiver's reason
     witness: Witness | None = None  # of a fault
+    counterpart: Counterpart | None = None
     edit: list[Change] = field(default_factory=list)  # under --diff or --fix, if one was proven
     node: str | None = None  # in an ONNX file; `file` and `line` are then the source's, if the exporter kept them
     # Its file, line and span as Python knows them, for making that edit. No report shows it.
@@ -140,6 +164,8 @@ class Result:
     required: dict[str, Presence] = field(default_factory=dict)  # by kind of part
     obstacle: Obstacle | None = None  # what is in the way, if it is one of these
     mended: list[Finding] = field(default_factory=list)  # by --fix; all else is about the code as it is after that
+    against: str | None = None  # the A of a comparison, whose B is the target
+    errors: list[StageError] = field(default_factory=list)  # of a comparison
 
     @classmethod
     def unchecked(cls, target: str, options: Options, reason: str) -> "Result":

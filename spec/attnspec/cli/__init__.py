@@ -12,6 +12,7 @@ from attnspec.cli.quotes import unquoted
 
 COMMANDS = {
     "check": "say which rules an implementation breaks, and where",
+    "compare": "say whether two implementations compute the same, and where they part",
     "run": "run a script for a few steps, and check its training and decoding",
     "bind": "print how a target is built and called, as an adapter file",
     "shapes": "print the shape table, observed from a forward pass",

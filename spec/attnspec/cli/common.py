@@ -24,9 +24,13 @@ def _positive(text: str) -> float:
     raise ArgumentTypeError(f"{text!r} is not a positive number")
 
 
-def add_report_flags(parser: ArgumentParser) -> None:
+def add_format(parser: ArgumentParser) -> None:
     parser.add_argument("--format", choices=FORMATS, default="text", help="of the report (default: text)")
     parser.add_argument("--output", type=Path, metavar="FILE", help="write the report there, and print the text")
+
+
+def add_report_flags(parser: ArgumentParser) -> None:
+    add_format(parser)
     parser.add_argument("--strict", action="store_true", help="fail on variants and hazards too")
     parser.add_argument(
         "--select",
@@ -57,7 +61,7 @@ def in_a_worker(work: Callable[[str], T], target: str, arguments: Namespace) -> 
 
 
 def deliver(report: Run, arguments: Namespace) -> None:
-    """As the flags of `add_report_flags` say."""
+    """As the flags of `add_format` say."""
     if arguments.output:
         try:
             save(arguments.output, render(report, arguments.format).encode())

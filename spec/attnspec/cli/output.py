@@ -17,7 +17,7 @@ _BEGINNING = re.compile(
     r"|target,verdict,faults,"
 )
 # Text and GitHub's commands end in a summary, which only stale waivers may follow.
-_SUMMARY = re.compile(r"\d+ faults?, .*\d+ not checked|\d+ targets?: \d+ pass, \d+ fail")
+_SUMMARY = re.compile(r"\d+ (fault|difference)s?, .*\d+ not checked|\d+ targets?: \d+ pass, \d+ fail")
 
 
 def require_replaceable(path: Path) -> None:

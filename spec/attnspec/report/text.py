@@ -12,6 +12,7 @@ from attnspec.report.words import (
     changed_lines,
     citation,
     class_summary,
+    counterpart_at,
     obstacles,
     place,
     printable,
@@ -111,6 +112,10 @@ def _finding(result: Result, finding: Finding) -> list[str]:
     lines += _hanging("  ", finding.message)
     if finding.source:
         lines.append(f"    {finding.line} | {finding.source}")
+    if other := finding.counterpart:
+        lines.append(f"  in A: {counterpart_at(other)}")
+        if other.source:
+            lines.append(f"    {other.line} | {other.source}")
     if finding.picture and finding.picture.kind == "mask":
         lines += [f"    {line}" for line in _side_by_side(finding.picture)]
     return [*lines, f"  help: {finding.help}", *_edit(finding)]

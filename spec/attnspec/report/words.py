@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import get_args
 
 from attnspec.causes.cause import Cause
-from attnspec.result import Change, Finding, Level, Result, Stretch
+from attnspec.result import Change, Counterpart, Finding, Level, Result, Stretch
 from attnspec.rules import catalogue
 
 LEVELS: tuple[Level, ...] = get_args(Level)
@@ -99,8 +99,18 @@ def tally(result: Result) -> dict[str, int]:
     }
 
 
+def counterpart_at(other: Counterpart) -> str:
+    """Where A does what a finding in B is about."""
+    parts = (place(other.file, other.cell, other.line), other.node and f"node {other.node}")
+    return ", ".join(filter(None, parts)) or other.component
+
+
 def summary(result: Result) -> str:
     numbers = tally(result)
+    if result.against is not None:
+        outcome = {"pass": "is the same as", "fail": "differs from", "incomplete": "was not wholly compared with"}
+        counts = [count(numbers["fault"], "difference"), f"{numbers['not checked']} not checked"]
+        return f"{result.target} {outcome[result.verdict]} {result.against}: {', '.join(counts)}"
     counts = [*(count(numbers[level], level) for level in LEVELS), f"{numbers['not checked']} not checked"]
     if result.mended:
         counts.append(f"{len(result.mended)} mended")

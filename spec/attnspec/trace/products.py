@@ -27,7 +27,7 @@ class Contraction:
 
 def contraction(node: Node) -> Contraction:
     left, right = (node.live_parents[0] if node.op in TOTALS else node).live_parents[-2:]
-    *factors, result = _subscripts(node, len(left.shape), len(right.shape))
+    *factors, result = subscripts(node, len(left.shape), len(right.shape))
     a, b = _long_axes(factors[0], left), _long_axes(factors[1], right)
     size = a | b
     out = [axis for axis in result if axis in size]
@@ -63,7 +63,7 @@ def _not_plain(node: Node) -> Unreadable:
     return Unreadable(f"the product at {node.place.cited} is no plain matrix product")
 
 
-def _subscripts(node: Node, left: int, right: int) -> list[str]:
+def subscripts(node: Node, left: int, right: int) -> list[str]:
     """The two factors and the result in einsum's notation, with no ellipsis. `left` and `right` count their axes."""
     if node.op in TOTALS:
         labels = "abcdefgh"[: max(left, right)]

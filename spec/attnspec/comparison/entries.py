@@ -1,0 +1,134 @@
+"""What a target holds that can be compared."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
+from itertools import takewhile
+from types import FunctionType, ModuleType, SimpleNamespace
+from typing import Any
+
+from torch import nn
+
+from attnspec.account.inventory import Inventory
+from attnspec.adapter import TorchComponent, unchecked
+from attnspec.checker import SHIPPED, inventory_around, inventory_of
+from attnspec.comparison.lending import borrowed, unwritten
+from attnspec.observe.specimen import Recipe, wanted_by
+from attnspec.paper.cases import MASKS
+from attnspec.subject import Offer
+
+Source = str | type | FunctionType | nn.Module
+
+
+@dataclass
+class Entry:
+    """One component, in one way to build and call it."""
+
+    recipe: Recipe
+    assumed: str | None = None
+    trained: Callable[[], nn.Module] | None = None  # gives it with weights of its own
+    is_guessed: bool = False  # nobody has said how to call it
+    makes_masks: bool = False
+
+    @property
+    def sequences(self) -> set[str]:
+        return set(wanted_by(self.recipe.call)) - set(MASKS)
+
+    @property
+    def is_main(self) -> bool:
+        return not self.recipe.partial and not self.recipe.flag
+
+
+@dataclass
+class Target:
+    entries: list[Entry] = field(default_factory=list)
+    obstacles: list[tuple[str, str]] = field(default_factory=list)  # what cannot be run, and why
+    is_library: bool = False  # it offers parts to choose from
+    modules: dict[str, ModuleType] = field(default_factory=dict)  # by the names that its guessed adapter has for them
+    has_arguments: bool = False
+
+    def as_built_in(self, entry: Entry, other: "Target") -> Entry | None:
+        """The entry's own words, with the other target's files in the place of this one's."""
+        if not self.modules or not other.modules or other.has_arguments:
+            return None
+        files = dict(zip(self.modules, other.modules.values(), strict=False))
+        files |= {name: other.modules[name] for name in list(self.modules)[1:] if name in other.modules}
+        build, call, settings = (
+            _with(files, f) for f in (entry.recipe.build, entry.recipe.call, entry.recipe.settings)
+        )
+        return replace(entry, recipe=replace(entry.recipe, build=build, call=call, settings=settings))
+
+
+def _with(files: dict[str, ModuleType], function: Any) -> Any:
+    return FunctionType(function.__code__, function.__globals__ | files, closure=function.__closure__)
+
+
+def name_of(source: Source) -> str:
+    if isinstance(source, str):
+        return source
+    return type(source).__name__ if isinstance(source, nn.Module) else source.__name__
+
+
+@contextmanager
+def opened(source: Source) -> Iterator[Target]:
+    """Raises loader.LoadError."""
+    if isinstance(source, str):
+        with inventory_of(source) as inventory:
+            yield _of_files(inventory, is_library=len(SHIPPED.get(source, ())) > 1)
+    else:
+        yield _of_object(source)
+
+
+def _of_files(inventory: Inventory, is_library: bool) -> Target:
+    program = inventory.program
+    target = _target(list(inventory.offers()), None, is_library)
+    if not inventory.adapted:
+        modules = inventory.binder.catalogue.aliases.items()
+        target.modules = {name: module for name, module in modules if not program.saved}
+        target.has_arguments = program.arguments is not None
+    return target
+
+
+def _of_object(source: type | FunctionType | nn.Module) -> Target:
+    inventory = inventory_around(source)
+    if not isinstance(source, nn.Module):
+        return _target(list(takewhile(_is_whole, inventory.offers())), None)
+    # An adapter's text asks for a copy of the instance at every guess, and that must not copy its weights.
+    inventory.binder.scope["attnspec"] = _Attnspec(copied=borrowed)
+    with unwritten([source]):
+        return _target(list(takewhile(_is_whole, inventory.offers())), partial(_itself, source))
+
+
+class _Attnspec(SimpleNamespace):
+    """The package, but for the names that it is given."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(sys.modules["attnspec"], name)
+
+
+def _itself(module: nn.Module) -> nn.Module:
+    return module
+
+
+def _is_whole(offer: Offer) -> bool:
+    """The parts of a class are bound after it, and are compared inside it."""
+    return not isinstance(offer, TorchComponent) or (not offer.recipe.partial and offer.padding is None)
+
+
+def _target(offers: list[Offer], trained: Callable[[], nn.Module] | None, is_library: bool = False) -> Target:
+    target = Target(is_library=is_library)
+    for offer in offers:
+        if isinstance(offer, TorchComponent):
+            own = offer.trained and cache(offer.trained)
+            is_guessed = offer.assumed is not None and (trained is not None or not own)
+            target.entries.append(
+                Entry(offer.recipe, offer.assumed, trained or own, is_guessed, offer.padding is not None)
+            )
+        elif isinstance(offer, unchecked):
+            target.obstacles.append((offer.name, offer.reason))
+        elif not is_library:
+            why = "It is no torch module or function, and so has no steps to compare. `attnspec check` judges it."
+            target.obstacles.append((type(offer).__name__, why))
+    return target

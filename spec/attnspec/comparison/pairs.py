@@ -1,0 +1,212 @@
+"""Compare one component of A with one of B."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from attnspec.comparison import loaded
+from attnspec.comparison.alignment import Alignment, Link, Parting
+from attnspec.comparison.building import Pair
+from attnspec.comparison.difference import Difference
+from attnspec.comparison.layouts import laid_out
+from attnspec.comparison.matching import Matching
+from attnspec.comparison.norms import epsilons
+from attnspec.comparison.places import Constants
+from attnspec.comparison.stages import stage_errors
+from attnspec.comparison.trials import LARGE, Trial, outputs
+from attnspec.comparison.words import Account
+from attnspec.observe.specimen import Pass
+from attnspec.paper.tolerance import bound
+from attnspec.result import StageError, Witness
+from attnspec.trace.errors import Unreadable, describe, is_obstacle, is_refusal
+from attnspec.trace.frames import raised_at
+
+_PILED_UP = 64  # how many times a stage's tolerance rounding may reach in the output
+
+
+@dataclass
+class Outcome:
+    differences: list[Difference] = field(default_factory=list)
+    obstacle: str | None = None  # what was not compared, and why
+    notes: list[str] = field(default_factory=list)
+    errors: list[StageError] = field(default_factory=list)
+    ran: set[str] = field(default_factory=set)  # the classes and functions of either side
+
+
+class Comparison:
+    def __init__(self, pair: Pair) -> None:
+        self.pair, self.a, self.b = pair, pair.a, pair.b
+        self.tolerance = max(bound(side.precision) for side in (self.a, self.b))
+        self.outcome = Outcome()
+        self._used: set[int] = set()  # the tensors that some run has read
+
+    def run(self) -> Outcome:
+        pair, outcome = self.pair, self.outcome
+        try:
+            with torch.no_grad():
+                self._run()
+        except Unreadable as error:
+            outcome.obstacle = f"{str(error)[:1].upper()}{str(error)[1:]}."
+        outcome.notes += pair.notes
+        return outcome
+
+    def _run(self) -> None:
+        pair, outcome = self.pair, self.outcome
+        if self._has_raised(self.a.first, self.b.first, None):
+            return
+        outcome.differences += pair.share_weights(self._agree)
+        if any(difference.kind == "weight-shape" for difference in outcome.differences):
+            return
+        outcome.notes += pair.trials.notes()
+        for number, trial in enumerate(pair.trials):
+            if not (outcome.differences and trial.is_optional and pair.count > LARGE):
+                self._try(trial, is_first=not number)
+        if self.a.is_trained and self.b.is_trained:
+            self._compare_what_was_not_read()
+        if any(each.kind != "weight-shared" for each in outcome.differences):
+            self._try_reordering()
+
+    def _record(self, trial: Trial) -> tuple[Pass, Pass]:
+        a, b = self.a, self.b
+        return a.record(trial.inputs_for(a, b), trial.sizes), b.record(trial.inputs_for(b, a), trial.sizes)
+
+    def _agree(self) -> bool:
+        """On every trial that both take, with the weights as they are now."""
+        for trial in self.pair.trials:
+            runs = self._record(trial)
+            if not any(run.error for run in runs):
+                links, _ = outputs(*runs, self.pair.is_drop_in)
+                if max(map(trial.error, links)) > self.tolerance:
+                    return False
+            elif not trial.is_optional:
+                return False
+        return True
+
+    def _has_raised(self, a: Pass, b: Pass, trial: Trial | None) -> bool:
+        """Only code that is called just as A is can be blamed for an error."""
+        side, error = (self.a, a.error) if a.error else (self.b, b.error)
+        if not error:
+            return False
+        place, when = raised_at(error, side.name), f" {trial.words}" if trial and trial.words else ""
+        raised = f"{side.letter}'s {side.name} raised {describe(error).rstrip('.')}{when}"
+        is_optional = trial is not None and trial.is_optional
+        if self.pair.is_drop_in and not a.error and not is_obstacle(error) and not (is_optional and is_refusal(error)):
+            self._add(Difference("raises", f"{raised}, and A's did not.", a.place(), place))
+        elif is_optional:
+            self.outcome.notes.append(f"They were not compared{when}, which {side.letter}'s {side.name} does not take.")
+        else:
+            raise Unreadable(str(error) if isinstance(error, Unreadable) else f"{raised}, at {place.cited}")
+        return True
+
+    def _try(self, trial: Trial, is_first: bool) -> None:
+        a, b = self._record(trial)
+        if self._has_raised(a, b, trial):
+            return
+        self._used |= {id(node.tensor) for run in (a, b) for node in run.tape.nodes if node.learned}
+        self.outcome.ran |= {call.name for run in (a, b) for call in run.tape.stack.calls}
+        try:
+            links, notes = outputs(a, b, self.pair.is_drop_in)
+        except Unreadable as mismatch:
+            if not self.pair.is_drop_in:
+                raise
+            self._add(Difference("other-output", f"{mismatch}.", a.place(), b.place()))
+            return
+        if trial.is_optional and any(link.b.value.isnan().any() or link.a.value.isnan().any() for link in links):
+            return  # a query that sees no key has no agreed result
+        error = max(map(trial.error, links))
+        if is_first:
+            self.outcome.notes += notes
+            self._compare_dropout(a, b)
+        if is_first or error > self.tolerance:
+            self._align(trial, a, b, links, error)
+
+    def _compare_dropout(self, a: Pass, b: Pass) -> None:
+        """A tape drops nothing, but knows where the code would."""
+        in_a, in_b = ([each for each in run.tape.dropouts if each.active and each.rate] for run in (a, b))
+        if bool(in_a) != bool(in_b):
+            says = "In evaluation mode {} drops numbers at random, and {} does not.".format(*("AB" if in_a else "BA"))
+            at_a, at_b = (own[0].place if own else run.place() for own, run in ((in_a, a), (in_b, b)))
+            self._add(Difference("other-dropout", says, at_a, at_b))
+
+    def _align(self, trial: Trial, a: Pass, b: Pass, links: list[Link], error: float) -> None:
+        matching = Matching(a.tape, b.tape, self.tolerance)
+        alignment = Alignment(matching, links)
+        partings = alignment.partings if error > self.tolerance else []
+        if not self.outcome.errors or (partings and not any(each.differs for each in self.outcome.errors)):
+            self.outcome.errors = stage_errors(alignment, self.b)
+        for difference, explained in () if trial.words else epsilons(a.graph, b.graph, matching, partings):
+            self._add(difference)
+            partings = [parting for parting in partings if not any(parting is each for each in explained)]
+        if trial.words:
+            partings = [p for p in partings if p.error > self.tolerance and not self._is_explained(p)]
+        found = list(self._told(partings, trial, a, b, matching, links))
+        moving = [each for each in found if each.witness and (each.witness.moved or 0) > self.tolerance / 8]
+        for difference in moving or ([] if self.outcome.differences else found[:1]):
+            self._add(difference)
+        if alignment.stopped and self.outcome.differences:
+            self.outcome.notes.append(f"There may be more differences: {alignment.stopped}.")
+        elif error > _PILED_UP * self.tolerance and not self.outcome.differences:
+            raise Unreadable(f"the outputs are {error:.2g} of their size apart, but no step was found to differ")
+
+    def _is_explained(self, parting: Parting) -> bool:
+        """By an epsilon, which only the first trial measures."""
+        return parting.error < 0.05 and any(each.kind == "other-epsilon" for each in self.outcome.differences)
+
+    def _told(
+        self, partings: list[Parting], trial: Trial, a: Pass, b: Pass, matching: Matching, links: list[Link]
+    ) -> Iterator[Difference]:
+        """Each in words, with how far it alone moves A's output. The same line in a later layer is not told again."""
+        constants, told = (
+            (Constants(self.a, a.tape), Constants(self.b, b.tape)),
+            {each.identity for each in self.outcome.differences},
+        )
+        for parting in partings:
+            difference = Account(parting, matching, *constants).difference()
+            if difference.identity in told:
+                continue
+            moved = _moved(parting, trial, a, links)
+            if moved > self.tolerance / 8:
+                told.add(difference.identity)
+            experiment = f"With B's value in its place, A's output moves by {moved:.2g} of its size."
+            says = f"{trial.words.capitalize()}: {difference.says}" if trial.words else difference.says
+            yield replace(difference, says=f"{says} {experiment}", witness=Witness(experiment, moved))
+
+    def _add(self, difference: Difference) -> None:
+        if difference.identity not in (each.identity for each in self.outcome.differences):
+            self.outcome.differences.append(difference)
+
+    def _compare_what_was_not_read(self) -> None:
+        a, b = self.a, self.b
+        if not any(each.kind.startswith("weight") for each in self.outcome.differences):
+            self.outcome.differences += loaded.unseen_rows(a, b, (a.first.tape, b.first.tape), self.tolerance)
+        theirs, ours = loaded.unused(a, self._used), loaded.unused(b, self._used)
+        lone = [name for name, weight in ours.items() if not loaded.has_twin(weight, theirs, a, b)]
+        if theirs and lone:
+            raise Unreadable(f"no run read B's `{lone[0]}`, and A has no such weight among those that it left unread")
+
+    def _try_reordering(self) -> None:
+        """Say so if the weights, moved to where their roles put them, make the two agree."""
+        if self.pair.is_by_role or self.pair.count > LARGE:
+            return
+        differences = self.outcome.differences
+        if any(
+            each.kind.startswith("weight") or each.kind in ("other-epsilon", "other-dropout") for each in differences
+        ):
+            return
+        with suppress(Unreadable):
+            conversion = self.pair.conversion(self.a, self.b)
+            changes = conversion.changes(self.a, self.b)
+            if changes and not conversion.apply() and self._agree():
+                says = f"They are the same if, in every layer, {'; '.join(changes)}."
+                differences[:] = [replace(differences[0], kind="weight-order", says=f"{differences[0].says}\n{says}")]
+
+
+def _moved(parting: Parting, trial: Trial, a: Pass, links: list[Link]) -> float:
+    node, layout = parting.link.a, parting.link.layout
+    changed = node.value.flatten().clone()
+    changed[layout] = parting.observed.to(changed.dtype)
+    results = a.tape.replay({node: changed.view(node.shape)}, [link.a for link in links])
+    pairs = zip(links, results, strict=True)
+    return max(trial.error(link, laid_out(result, link.layout).to(link.b.value.dtype)) for link, result in pairs)

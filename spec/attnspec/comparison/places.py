@@ -1,0 +1,195 @@
+"""The line of each side at which a parting can be mended."""
+
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from attnspec.comparison.alignment import Parting
+from attnspec.comparison.matching import Matching
+from attnspec.comparison.sides import Side
+from attnspec.comparison.steps import behind, core, is_move
+from attnspec.observe.constructor_lines import factor_set_at
+from attnspec.observe.members import members
+from attnspec.subject import Place
+from attnspec.trace.frames import Call, common
+from attnspec.trace.origins import Formula, origin
+from attnspec.trace.source import assignment
+from attnspec.trace.tape import Node, Tape
+from attnspec.trace.vocabulary import FILLS, SCALINGS
+
+
+class Constants:
+    """What one side computes without its input, in a run or when it is built."""
+
+    def __init__(self, side: Side, tape: Tape) -> None:
+        self.side, self.tape = side, tape
+
+    @cached_property
+    def _nodes(self) -> list[Node]:
+        return [n for n in (*self.tape.nodes, *self.side.construction.nodes) if not n.roots and not n.learned]
+
+    def has(self, node: Node) -> bool:
+        return any(_is_equal(node.value, own.value) for own in self._nodes)
+
+    def made_at(self, constant: Node, others: "Constants") -> Place | None:
+        """The first step towards a constant whose result the other side does not have."""
+        steps = behind([constant], lambda node: not node.roots and not others.has(node), constants=True)
+        if not steps:
+            return None
+        first = next((step for step in steps if step.op == "leaf" and step.value.numel() > 1), None)
+        return self.stored_at(first, others) if first else _first_computed(steps).place
+
+    def stored_at(self, leaf: Node, others: "Constants") -> Place:
+        """The same for a tensor that the constructor made."""
+        made = next((n for n in reversed(self.side.construction.nodes) if _is_equal(n.value, leaf.value)), None)
+        if made is None:
+            holders = ((owner, name) for owner, name, held in members(self.side.module) if held is leaf.tensor)
+            return next((assignment(*holder, leaf.place) for holder in holders), leaf.place)
+        first = _first_computed(behind([made], lambda node: not others.has(node), constants=True) or [made])
+        if first.value.numel() > 1 and first.real and all(parent.op == "leaf" for parent in first.parents):
+            is_from_outside = first.op in ("leaf", "tensor", "as_tensor") or bool(first.parents)  # as from NumPy
+            return Formula(first.place, None, []).exponent if is_from_outside else first.place
+        return first.place
+
+
+def _first_computed(steps: list[Node]) -> Node:
+    return next((step for step in steps if step.parents), steps[0])
+
+
+def _is_equal(a: Tensor, b: Tensor) -> bool:
+    if a.shape != b.shape or a.dtype != b.dtype:
+        return False
+    return torch.allclose(a, b, rtol=1e-6, atol=1e-7) if a.is_floating_point() else torch.equal(a, b)
+
+
+def tables_of(step: Node) -> list[Node]:
+    """The masks and tables that a step takes."""
+    return [c for c in step.constants if not c.learned and c.value.numel() > 1 and not _is_chosen(c)]
+
+
+def _is_chosen(constant: Node) -> bool:
+    """Whether it is made from live values, as the choice of experts is."""
+    return any(parent.roots for node in _sources(constant) for parent in node.parents)
+
+
+def first_step(steps: list[Node], otherwise: Node) -> Node:
+    return next((step for step in steps if not is_move(step)), otherwise)
+
+
+def places(parting: Parting, matching: Matching, a: Constants, b: Constants) -> tuple[Place, Place]:
+    """In A and in B."""
+    if parting.kind == "rearranged":
+        return _odd_move(parting.steps_a, parting.steps_b, parting.link.a), _rearranged_at(parting)
+    if parting.kind == "taken":
+        return first_step(parting.steps_a, _reader(parting, 0)).place, _taken_at(parting, matching)
+    step_a, step_b = first_step(parting.steps_a, _reader(parting, 0)), first_step(parting.steps_b, parting.link.b)
+    return _computed_at(step_a, step_b, a, b), _computed_at(step_b, step_a, b, a)
+
+
+def _reader(parting: Parting, side: int) -> Node:
+    return (parting.readers or parting.link[:2])[side]
+
+
+def _computed_at(step: Node, other: Node, own: Constants, others: Constants) -> Place:
+    if step.op != other.op:
+        return step.place
+    theirs = tables_of(other)
+    for table in (t for t in tables_of(step) if not any(_is_equal(t.value, their.value) for their in theirs)):
+        if place := own.made_at(table, others):
+            return place
+        if table.op == "leaf" or (table.parents and table.parents[0].op == "leaf"):
+            return own.stored_at(table if table.op == "leaf" else table.parents[0], others)
+        return _passed_at(step, _sources(table), other, [node for their in theirs for node in _sources(their)])
+    if step.op in SCALINGS and len(step.live_parents) == 1:
+        return factor_set_at(step)
+    return origin(step) if step.op in FILLS else step.place
+
+
+def _sources(constant: Node) -> list[Node]:
+    return behind([constant], lambda node: not node.roots, constants=True)
+
+
+def _odd_move(moves: list[Node], others: list[Node], otherwise: Node) -> Place:
+    """The first that the other side does not make."""
+    known = set(map(_form, others))
+    return next((move for move in moves if _form(move) not in known), otherwise).place
+
+
+def _form(move: Node) -> str:
+    settings = [each for each in (*move.args, *move.kwargs.values()) if isinstance(each, int | slice)]
+    return repr((move.op, move.shape, move.item, settings))
+
+
+def _rearranged_at(parting: Parting) -> Place:
+    return _odd_move(parting.steps_b, parting.steps_a, _reader(parting, 1))
+
+
+def _taken_at(parting: Parting, matching: Matching) -> Place:
+    link, reader_a, reader_b = parting.link, _reader(parting, 0), _reader(parting, 1)
+    unread = (node for node, match in matching.matches.items() if match.node is core(link.a) and not node.children)
+    if dropped := next(unread, None):
+        return dropped.place
+    if parting.taken and parting.taken.follows(link.a):  # B has gone further, by steps that A takes later
+        return core(link.b).place
+    if parting.taken and parting.steps_a:
+        step = first_step(parting.steps_a[::-1], link.a)
+        return _switched_off_at(step, reader_b) or _missing_at(
+            step, (reader_a, reader_b), (parting.taken, core(link.b))
+        )
+    return _passed_at(reader_b, _with_sources(link.b), reader_a, _with_sources(link.a))
+
+
+def _with_sources(node: Node) -> list[Node]:
+    return [core(node), *behind([node], is_move)]
+
+
+def _passed_at(step: Node, values: list[Node], other: Node, its_values: list[Node]) -> Place:
+    """The outermost call that hands a step the wrong value, in the parameter in which the other side has the right."""
+    place = step.place
+    for call, its_call in zip(step.call.chain(), other.call.chain(), strict=False):
+        names, its_names = _holding(call, values), _holding(its_call, its_values)
+        had_the_right_one = any(isinstance(call.arguments.get(name), Tensor) for name in its_names - names)
+        if not names or not its_names or had_the_right_one or not call.site.file:
+            break
+        place = call.site
+    return place
+
+
+def _holding(call: Call, nodes: Iterable[Node]) -> set[str]:
+    tensors = {id(node.tensor) for node in nodes}
+    return {name for name, value in call.arguments.items() if id(value) in tensors}
+
+
+def _switched_off_at(missing: Node, reader: Node) -> Place | None:
+    """The outermost call that leaves out an argument, such as a mask, which A passes on the way to its step."""
+    place = None
+    for call, its_call in zip(reader.call.chain(), missing.call.chain(), strict=False):
+        given = [name for name, value in its_call.arguments.items() if isinstance(value, Tensor) or value is True]
+        if any(call.arguments.get(name, True) is None or call.arguments.get(name) is False for name in given):
+            place = call.site if call.site.file else place
+    return place
+
+
+def _missing_at(step: Node, readers: tuple[Node, Node], makers: tuple[Node, Node]) -> Place:
+    """Where B would have A's step: beside the step that reads its result, or the one that makes its operand."""
+    candidates = []
+    for in_a, in_b in (readers, makers):
+        frame = common(step.call, in_a.call)
+        level, own_level = (list(node.call.chain()).index(frame) for node in (in_a, step))
+        shares_a_line = _line(in_a, level) == _line(step, own_level)
+        candidates.append(((len(list(frame.chain())), shares_a_line), _line(in_b, level)))
+    place = max(candidates, key=lambda candidate: candidate[0])[1]
+    return place if place.file else readers[1].place
+
+
+def _line(node: Node, level: int) -> Place:
+    """The line that is running, this many calls out from a step."""
+    lines = list(_lines(node))
+    return lines[min(level, len(lines) - 1)]
+
+
+def _lines(node: Node) -> Iterator[Place]:
+    yield node.place
+    yield from (call.site for call in node.call.chain())

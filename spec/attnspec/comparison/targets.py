@@ -1,0 +1,191 @@
+"""Compare two targets: find the components that correspond, compare each two, and fill the result record."""
+
+import linecache
+from collections.abc import Iterator
+from contextlib import ExitStack
+
+from attnspec.checker import quietly
+from attnspec.comparison.building import Pair, at_the_same_sizes, drop_in
+from attnspec.comparison.difference import HELP, Difference
+from attnspec.comparison.entries import Entry, Source, Target, name_of, opened
+from attnspec.comparison.pairs import Comparison, Outcome
+from attnspec.comparison.sides import Side
+from attnspec.loader import LoadError, cite
+from attnspec.observe.observation import Stopped
+from attnspec.parts.graphs import NodePlace
+from attnspec.result import Component, Counterpart, Finding, Result
+from attnspec.subject import Place
+from attnspec.trace.errors import Unreadable
+from attnspec.trace.graph import is_dense, is_product
+
+CLAUSE = "compare.same"
+_NAME_THEM = "Name the two to compare, as in `attnspec compare a.py:Model b.py:Model`."
+
+
+def compare_targets(a: Source, b: Source) -> Result:
+    result = Result(name_of(b), against=name_of(a))
+    with ExitStack() as stack, quietly():
+        targets = []
+        for letter, source in (("A", a), ("B", b)):
+            try:
+                targets.append(stack.enter_context(opened(source)))
+            except LoadError as error:
+                result.reason = f"{letter} could not be loaded: {error}"
+                return result
+        _Targets(targets[0], targets[1], result).compare()
+    return result
+
+
+class _Targets:
+    def __init__(self, a: Target, b: Target, result: Result) -> None:
+        self.a, self.b, self.result = a, b, result
+        self.ran: set[str] = set()  # the classes and functions that ran in a comparison
+        self.taken: tuple[set[str], set[str]] = set(), set()  # the components of each that were paired
+        self.told: set[object] = set()  # a part is compared inside its model, and again by itself
+        self.stood_in: set[str] = set()  # what ran as part of a B that only A's adapter could call
+
+    def compare(self) -> None:
+        for entry in self.a.entries:
+            self._as_drop_in(entry)
+        for name in dict.fromkeys(entry.recipe.name for entry in self.b.entries if entry.is_main):
+            if name not in self.taken[1] | self.ran:
+                self._with_counterpart(name)
+        self._account_for_the_rest()
+        result = self.result
+        result.notes = list(dict.fromkeys(result.notes))
+        if any(component.checked for component in result.components) or result.findings:
+            result.clauses[CLAUSE] = "broken" if result.findings else "passed"
+        elif not result.components:
+            result.reason = "No part of a Transformer was found in either. " + _NAME_THEM
+
+    def _as_drop_in(self, entry: Entry) -> None:
+        """B may be built by A's own words. Otherwise only its main components are candidates."""
+        name = entry.recipe.name
+        if not entry.is_guessed or (not entry.is_main and entry.trained):
+            return
+        own = [each for each in self.b.entries if each.is_main and each.sequences == entry.sequences]
+        own = [each for each in own if entry.is_main and (each.recipe.name == name or _has_one(self.a, self.b))]
+        candidates = list(filter(None, [self.a.as_built_in(entry, self.b), *own[:1]]))
+        try:
+            a = Side("A", entry, entry.recipe.sizes) if candidates else None
+        except Stopped:  # it is accounted for at the end
+            return
+        for candidate in candidates:
+            if a and (pair := drop_in(a, candidate)) and (candidate not in own or _has_same_sizes(pair)):
+                outcome = self._enter(pair)
+                if not any(each.recipe.name == name and not each.recipe.certain for each in self.b.entries):
+                    self.stood_in |= outcome.ran | {name}
+                return
+
+    def _with_counterpart(self, name: str) -> None:
+        """For each set of sequences that B's component takes, A's component that is most like it."""
+        seen: list[set[str]] = []
+        for entry in (each for each in self.b.entries if each.is_main and each.recipe.name == name):
+            if entry.sequences in seen:
+                continue
+            seen.append(entry.sequences)
+            try:
+                if a := self._counterpart(entry):
+                    self._enter(at_the_same_sizes(a, entry))
+            except (Stopped, Unreadable) as error:
+                self.taken[1].add(name)
+                self._not_compared(name, f"{str(error)[:1].upper()}{str(error)[1:]}.")
+
+    def _counterpart(self, entry: Entry) -> Side | None:
+        alike = (e for e in self.a.entries if e.sequences == entry.sequences and e.makes_masks == entry.makes_masks)
+        options = sorted((each for each in alike if not each.recipe.flag), key=lambda each: not each.is_main)
+        sides = (Side("A", each, each.recipe.sizes) for each in options)
+        if _has_one(self.a, self.b) and options and options[0].is_main:
+            return next(sides)
+        outline = _outline(Side("B", entry, entry.recipe.sizes))
+        return next((side for side in sides if _outline(side) == outline), None)
+
+    def _enter(self, pair: Pair) -> Outcome:
+        outcome, result, flag = Comparison(pair).run(), self.result, pair.a.entry.recipe.flag
+        self.ran |= outcome.ran
+        for taken, side in zip(self.taken, (pair.a, pair.b), strict=True):
+            taken.add(side.name)
+        result.findings += [_finding(each, flag) for each in outcome.differences if each.identity not in self.told]
+        self.told |= {each.identity for each in outcome.differences}
+        if pair.a.entry.is_main or pair.b.entry.is_main:
+            result.notes += outcome.notes
+            if all(each.component != pair.b.name for each in result.errors):
+                result.errors += outcome.errors
+        if outcome.obstacle:
+            self._not_compared(pair.b.name, outcome.obstacle)
+        elif all(component.name != pair.b.name for component in result.components):
+            result.components.append(
+                Component(pair.b.name, "compared", True, assumed=_assumed(pair) if pair.a.entry.is_main else None)
+            )
+        return outcome
+
+    def _not_compared(self, name: str, reason: str) -> None:
+        self.result.components.append(Component(name, "unknown", False, reason))
+
+    def _account_for_the_rest(self) -> None:
+        failed = any(not component.checked for component in self.result.components)
+        for letter, other, target, taken in (("B", "A", self.b, self.taken[1]), ("A", "B", self.a, self.taken[0])):
+            for name, reason in target.obstacles:
+                if letter == "A" or name not in self.stood_in:
+                    self._not_compared(name, f"In {letter}: {reason}")
+            for name in () if target.is_library or failed else _left(target, taken | self.ran):
+                self._not_compared(name, f"{other} has nothing that takes the same inputs as {letter}'s. {_NAME_THEM}")
+        flags = {(e.recipe.name, e.recipe.flag) for e in self.a.entries}
+        for recipe in (
+            e.recipe for e in self.b.entries if e.recipe.flag and (e.recipe.name, e.recipe.flag) not in flags
+        ):
+            self.result.notes.append(f"B's {recipe.name} was not compared with {recipe.flag}.")
+
+
+def _left(target: Target, done: set[str]) -> Iterator[str]:
+    names = dict.fromkeys(entry.recipe.name for entry in target.entries if entry.is_main)
+    return (name for name in names if name not in done)
+
+
+def _has_one(*targets: Target) -> bool:
+    mains = ({e.recipe.name for e in target.entries if e.is_main and not e.makes_masks} for target in targets)
+    return all(len(names) == 1 for names in mains)
+
+
+def _has_same_sizes(pair: Pair) -> bool:
+    return pair.a.sizes == pair.b.sizes or (pair.a.is_trained and pair.b.is_trained)
+
+
+def _outline(side: Side) -> tuple[bool, ...]:
+    """Tells an attention from a layer, a network, a norm and a table of positions."""
+    live = side.first.graph.live
+    products, maps = [node for node in live if is_product(node)], [node for node in live if is_dense(node)]
+    has_two_maps_in_a_row = any(
+        last.follows(m) and last is not m for last in maps[-1:] for m in maps if all(map(m.follows, products))
+    )
+    return bool(products), has_two_maps_in_a_row, any(node.op in ("layer_norm", "rms_norm", "mean") for node in live)
+
+
+def _assumed(pair: Pair) -> str | None:
+    ways = {side.letter: side.entry.assumed for side in (pair.a, pair.b) if side.entry.assumed and not side.is_trained}
+    if len(ways) == 2 and ways["A"] == ways["B"]:
+        return ways["A"]
+    return ". ".join(f"In {letter}, {way}" for letter, way in ways.items()) or None
+
+
+def _finding(difference: Difference, flag: str | None) -> Finding:
+    ours, says = _cited(difference.b), f"With {flag}: {difference.says}" if flag else difference.says
+    return Finding(
+        *("fault", difference.kind, CLAUSE, ours.component, ours.file, ours.line, says, HELP[difference.kind]),
+        cell=ours.cell,
+        source=ours.source,
+        picture=difference.picture,
+        witness=difference.witness,
+        node=ours.node,
+        counterpart=_cited(difference.a),
+    )
+
+
+def _cited(place: Place) -> Counterpart:
+    if isinstance(place, NodePlace):
+        file, line, source = place.located
+        return Counterpart(place.component, file, line, source=source, node=place.node)
+    if not (place.file and place.line):
+        return Counterpart(place.component)
+    file, cell, line = cite(place.file, place.line)
+    return Counterpart(place.component, file, line, cell, linecache.getline(place.file, place.line).strip() or None)
