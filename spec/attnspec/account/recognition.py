@@ -23,9 +23,12 @@ def is_recurrent(run: Pass) -> bool:
 def is_small_part(trial: Trial, definition: Definition) -> bool:
     """For a run with no attention: whether it is one feed-forward, one norm or the embeddings, and nothing more."""
     wiring, name, build = trial.wiring, definition.name, trial.guess.build
-    has_other_maps = any(is_dense(node) and node not in wiring.taken for node in wiring.graph.live)
+    unrouted = (node for node in wiring.graph.live if not wiring.graph.is_routed(node))
+    has_other_maps = any(is_dense(node) and node not in wiring.taken for node in unrouted)
     if wiring.run.tape.exits or has_other_maps or len(wiring.networks) > 1:
         return False
+    if wiring.networks and wiring.networks[0].kind == "mixture":
+        return True
     if wiring.networks:  # any perceptron has this form if its input and its output are given the same width
         takes_one_width = build.count("s.d_model") == 1 and ("s.d_ff" in build or name == "MLP")
         return takes_one_width or bool(re.search(r"(?i)feed|ffn?\b|^ff|position", name))

@@ -19,8 +19,9 @@ from attnspec.paper.cases import Sizes
 
 _SIDE = Sizes.H // Sizes.P  # patches along each side of a small image
 _COMMON_SIDES = (32, 28, 64, 224)
+_COMMON_BANDS = (Sizes.F, 40, 64, 128)  # of a spectrogram
 _MOST_PATCHES = 400
-_FRAMES = 40  # enough to be shortened to a quarter, and padded after that
+_FRAMES = 52  # enough to be shortened to a quarter, and padded after that
 _MOST_FRAMES = 3000
 _MOST_SHAPES = 12  # of images, and of frames
 _POOLS = (nn.MaxPool2d, nn.AvgPool2d)
@@ -159,13 +160,11 @@ def _as_pair(value: object) -> tuple[int, int] | None:
 
 def _frame_widths(guess: Guess, built: nn.Module) -> list[int]:
     """What its first maps take. A spectrogram that is convolved as an image shows its width in no weight."""
-    if "s.F" in guess.build:
-        return [guess.sizes.F]
     kinds = (nn.Linear, nn.Conv1d)
     maps = [layer.weight for layer in built.modules() if isinstance(layer, kinds) and type(layer) in kinds]
     widths = list(dict.fromkeys(weight.shape[1] for weight in maps))
     foreign = [width for width in widths if all(len(weight) != width for weight in maps)]  # no map gives them
-    unseen = [guess.sizes.d_model, guess.sizes.F] if _convolutions(built) else []
+    unseen = [guess.sizes.d_model, *_COMMON_BANDS] if _convolutions(built) else []
     return list(dict.fromkeys([*unseen, *foreign[:2], *widths[:1]]))
 
 

@@ -92,8 +92,7 @@ def _is_gated_or_elementwise(network: FeedForward) -> Sign | None:
 ffn_mixture = Cause(
     "ffn-mixture",
     "variant",
-    summary="A router sends each position to a few of several feed-forward networks. The experts' insides are not"
-    " checked.",
+    summary="A router sends each position to a few of several feed-forward networks.",
     help="keep it if it is deliberate; the paper has one feed-forward network in each layer.",
     wrong="weights, chosen = router(x).softmax(-1).topk(2)",
     right="x = norm(x + feed_forward(x))",
@@ -102,7 +101,7 @@ ffn_mixture = Cause(
 
 @ffn_mixture.recogniser("ffn.one-network")
 def _has_router(layer: Layer) -> list[Sign]:
-    says = "routes each position to some of several experts, whose insides are not checked."
+    says = "routes each position to some of several experts."
     return [Sign(sublayer.places.in_layer, says) for sublayer in layer.sublayers if sublayer.is_mixture]
 
 

@@ -9,31 +9,26 @@ from attnspec.causes.cause import ANY_FAULT, Cause, Sign
 from attnspec.causes.general import unexplained
 from attnspec.causes.layer_signs import chosen_by
 from attnspec.paper import oracle
-from attnspec.paper.oracle import Array
+from attnspec.paper.oracle import Array, Map
 from attnspec.paper.tolerance import close
-from attnspec.parts.norms import Norm, fit_gain_and_bias, standardised
+from attnspec.parts.norms import Norm, root_mean_square, standardised
 from attnspec.result import Witness
 from attnspec.subject import Part
 
 
-def _factors(norm: Norm, normalised: Array, output: Array) -> list[float]:
-    """Each c for which the output is c · gain · normalised + bias, with a gain that the norm's parameters allow."""
-    gain, bias = fit_gain_and_bias(normalised, output)
-    if not close(output, gain * normalised + bias):
-        return []
-    ratios = (gain / own for own in norm.possible_gains)
-    return [factor for ratio in ratios if close(ratio, factor := float(np.median(ratio)))]
-
-
 def _with_layer_norm(norm: Norm) -> Witness | None:
+    return _with(norm, "LayerNorm", standardised(norm.recorded_input))
+
+
+def _with(norm: Norm, name: str, normalised: Array) -> Witness | None:
     """Of the gains that its parameters allow, and of all biases, those are taken that come closest to its output."""
     output = norm.recorded_output.value
     if norm.recorded_input.shape != output.shape:
         return None
-    scaled = [gain * standardised(norm.recorded_input) for gain in norm.possible_gains]
+    scaled = [gain * normalised for gain in norm.possible_gains]
     candidates = [each + (output - each).mean((0, 1)) for each in scaled]
     closest = min(candidates, key=lambda candidate: float(np.linalg.norm(candidate - output)))
-    return norm.recorded_output.tried_as(closest, "LayerNorm in its place")
+    return norm.recorded_output.tried_as(closest, f"{name} in its place")
 
 
 def _unbiased_factor(norm: Norm) -> float:
@@ -85,14 +80,18 @@ for name, axis in OTHER_AXES.items():
     norm_axis.deviation("norm", says, norm=partial(_norm_over, axis))
 
 
-@norm_axis.recogniser("norm.value")
+@norm_axis.recogniser("norm.value", "norm.rms")
 def _mixes_positions(norm: Norm) -> Sign | None:
     x, expected = norm.input.copy(), norm.run(norm.input).copy()
     x[0, 1], expected[0, 1] = x[-1, 0], expected[-1, 0]
     # In evaluation mode these two use stored statistics, so no run shows that they mix positions.
     if norm.op in ("batch_norm", "instance_norm") or not close(norm.run(x), expected):
         says = "normalises across positions or samples, not over each position's features."
-        experiment, meant = partial(_with_layer_norm, norm), partial(chosen_by, norm.setting)
+        experiment = partial(_with_layer_norm, norm)
+        if norm.is_of_a_feature_map:
+            why = "it is given a feature map, which convolutional networks normalise so"
+            return Sign(norm.statistics_at, says, experiment=experiment, meant=lambda: why)
+        meant = partial(chosen_by, norm.setting)
         return Sign(
             norm.statistics_at, says, experiment=experiment, meant=meant, is_never_meant=norm.op != "batch_norm"
         )
@@ -116,11 +115,47 @@ norm_unbiased_std.deviation(
 
 @norm_unbiased_std.recogniser("norm.value")
 def _has_other_deviation(norm: Norm) -> Sign | None:
-    factors = _factors(norm, standardised(norm.large_input), norm.large_output)
+    factors = norm.factors(standardised(norm.large_input), norm.large_output)
     if any(close(factor, _unbiased_factor(norm)) for factor in factors):
         return Sign(norm.statistics_at, "divides by the unbiased standard deviation.")
     if any(close(factor, 1) for factor in factors):
         return Sign(norm.place, "adds its epsilon outside the square root.")
+    return None
+
+
+rms_wrong = Cause(
+    "rms-wrong",
+    "fault",
+    summary="An RMSNorm divides by something else than the root mean square, or multiplies by it.",
+    help="multiply by rsqrt(mean(x²) + ε).",
+    wrong="y = x * torch.sqrt(x.pow(2).mean(-1, keepdim=True) + eps) * gain",
+    right="y = x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + eps) * gain",
+    explains=("rms-norm",),
+)
+# What each multiplies x by, and whether the mistake is in the statistic and not in its root.
+WRONG_FACTORS: dict[str, tuple[Map, bool]] = {
+    "multiplies by the root mean square, where it should divide": (root_mean_square, False),
+    "divides by the mean square, and not by its root": (lambda x: root_mean_square(x) ** -2, False),
+    "takes the mean before the square": (lambda x: 1 / np.abs(x.mean(-1, keepdims=True)), True),
+    "divides by the mean size, and not by the root mean square": (
+        lambda x: 1 / np.abs(x).mean(-1, keepdims=True),
+        True,
+    ),
+    "divides by the standard deviation, and takes no mean off": (lambda x: 1 / x.std(-1, keepdims=True), True),
+}
+
+
+@rms_wrong.recogniser("norm.value", "norm.rms")
+def _has_another_factor(norm: Norm) -> Sign | None:
+    if norm.centres:
+        return None
+    experiment = partial(_with, norm, "RMSNorm", _over_rms(norm.recorded_input))
+    if norm.divides_by_length:
+        return Sign(norm.statistics_at, "takes the sum of the squares, and not their mean.", experiment=experiment)
+    x = norm.large_input + 30  # no position's mean is near 0
+    for says, (factor, is_the_statistic) in WRONG_FACTORS.items():
+        if norm.factors(x * factor(x), norm.run(x)):
+            return Sign(norm.statistics_at if is_the_statistic else norm.root_at, f"{says}.", experiment=experiment)
     return None
 
 
@@ -145,7 +180,7 @@ rms_norm.deviation("norm", "does not subtract the mean", norm=lambda x, gain, bi
 
 @rms_norm.recogniser("norm.value")
 def _divides_by_rms(norm: Norm) -> Sign | None:
-    if _factors(norm, _over_rms(norm.large_input), norm.large_output):
+    if norm.factors(_over_rms(norm.large_input), norm.large_output):
         return Sign(norm.place, "divides by the root mean square and does not subtract the mean.")
     return None
 
@@ -163,7 +198,7 @@ norm_epsilon_large = Cause(
 @norm_epsilon_large.recogniser("norm.value")
 def _normalises_only_vast_inputs(norm: Norm) -> Sign | None:
     unit, vast = standardised(norm.input), 1e8
-    measured = _factors(norm, unit, norm.run(vast * unit))
+    measured = norm.factors(unit, norm.run(vast * unit))
     factor = next((f for f in (1, _unbiased_factor(norm)) if any(close(each, f) for each in measured)), None)
     if factor is None:
         return None

@@ -3,7 +3,7 @@
 import numpy as np
 
 from attnspec.paper.tolerance import assert_close, is_affine
-from attnspec.rules import clause
+from attnspec.rules import NotApplicable, clause
 
 
 @clause("ffn.relu", paper="3.3 Eq. 2")
@@ -16,6 +16,16 @@ def test_there_is_a_relu_between_two_linear_maps(feed_forward):
     assert is_affine(after.run, after.width), "What follows the second map is not linear."
 
 
+@clause("ffn.gate", source="Shazeer 2020, §2")
+def test_a_gate_multiplies_two_branches(feed_forward):
+    """A gated network's hidden units are activation(xW) ⊙ xV: a product of two branches, and linear in one."""
+    if not (gate := feed_forward.gate()):
+        raise NotApplicable
+    units = f"For branches of −1, ½ and 2, a unit is {gate.table.round(2).tolist()}."
+    assert gate.has_two_branches, "Both branches of a unit hold the same number."
+    assert gate.linear_branches and not gate.is_a_sum, units
+
+
 @clause("ffn.one-network", paper="3.3")
 def test_all_positions_share_one_network(layer):
     """A layer has one feed-forward network for all positions."""
@@ -25,6 +35,8 @@ def test_all_positions_share_one_network(layer):
 @clause("ffn.position-wise", paper="3.3", overall=True)
 def test_it_is_the_same_at_each_position(feed_forward):
     """The network is applied to each position separately and identically."""
+    if not feed_forward.run:
+        raise NotApplicable
     x, expected = feed_forward.input.copy(), feed_forward.run(feed_forward.input).copy()
     # Copying one position's input to another copies its output there, and changes no other.
     x[0, 1], expected[0, 1] = x[-1, 0], expected[-1, 0]

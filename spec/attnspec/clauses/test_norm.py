@@ -3,7 +3,7 @@
 import numpy as np
 
 from attnspec.paper.tolerance import assert_close, close
-from attnspec.parts.norms import fit_gain_and_bias
+from attnspec.parts.norms import fit_gain_and_bias, root_mean_square
 from attnspec.rules import NotApplicable, clause
 
 
@@ -18,6 +18,18 @@ def test_each_position_is_normalised_over_its_features(norm):
         f"Its gain, about {np.median(gain):.3g}, is none of its parameters."
     )
     assert not norm.has_epsilon_outside_root, "It divides by √variance + ε."
+
+
+@clause("norm.rms", source="Zhang and Sennrich 2019, Eq. 4", overall=True)
+def test_a_norm_without_a_mean_is_rms_norm(norm):
+    """A norm that takes no mean off is RMSNorm(x) = gain · x / √(mean(x²) + ε), over the features of one position."""
+    if norm.centres or norm.op == "tanh":
+        raise NotApplicable
+    x, y = norm.large_input, norm.large_output
+    normalised = x / root_mean_square(x)
+    gain, bias = fit_gain_and_bias(normalised, y)
+    assert_close(y, gain * normalised + bias, "RMSNorm(x)")
+    assert not norm.divides_by_length, f"Its output is {x.shape[-1] ** -0.5:.3g} times that."
 
 
 @clause("norm.epsilon", source="the authors' code")

@@ -18,7 +18,6 @@ from attnspec.observe.specimen import Pass, wanted_by
 from attnspec.paper.cases import Sizes
 from attnspec.paper.oracle import Array
 from attnspec.trace.errors import Unreadable
-from attnspec.trace.graph import is_choice
 from attnspec.trace.tape import Tape
 
 
@@ -72,7 +71,7 @@ class Side:
 
     @cached_property
     def has_experts(self) -> bool:
-        return any(map(is_choice, self.first.tape.nodes))
+        return bool(self.first.graph.choices)
 
     @cached_property
     def tensors(self) -> dict[str, Tensor]:

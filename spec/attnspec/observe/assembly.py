@@ -10,6 +10,7 @@ from attnspec.observe.embedding import observe_embeddings
 from attnspec.observe.feed_forwards import observe_feed_forward
 from attnspec.observe.illustrations import illustrate
 from attnspec.observe.logits import observe_logits
+from attnspec.observe.mixtures import Experts
 from attnspec.observe.model import observe_model, observe_run
 from attnspec.observe.norms import observe_norm
 from attnspec.observe.observation import Observation
@@ -58,7 +59,7 @@ def _readers(recipe: Recipe, options: Options) -> list[Reader]:
     """A part that is taken out of a model is run only for what the model cannot show of it."""
     readers: list[Reader] = [_attentions, _ends, _whole]
     if not recipe.partial:
-        readers += [_blocks, _patches, _stacks, _dependence]
+        readers += [_blocks, _mixtures, _patches, _stacks, _dependence]
     if options.dtype or options.device != "cpu":
         readers.append(partial(_kernels, options))
     return readers
@@ -100,6 +101,12 @@ def _blocks(observation: Observation, _: Resizable) -> Parts:
     yield from (("norm", observe_norm(wiring.run, block)) for block in wiring.norms)
     networks = (block for block in wiring.networks if block.kind != "mixture")
     yield from (("feed_forward", observe_feed_forward(wiring.run, block)) for block in networks)
+
+
+def _mixtures(observation: Observation, _: Resizable) -> Parts:
+    for experts in (Experts(block) for block in observation.wiring.networks if block.kind == "mixture"):
+        yield "mixture", experts.mixture()
+        yield from (("feed_forward", network) for network in experts.networks(observation.open))
 
 
 def _patches(observation: Observation, _: Resizable) -> Parts:

@@ -1,8 +1,10 @@
 """Find the feed-forward networks in a recorded pass, however they are written, and measure them."""
 
 from collections.abc import Iterator
+from functools import cache
 
 import numpy as np
+import torch
 from torch import nn
 
 from attnspec.observe.blocks import Block, end_of_run
@@ -10,10 +12,10 @@ from attnspec.observe.constructor_lines import network_built_at
 from attnspec.observe.norms import norm_input
 from attnspec.observe.replacing import output_moves
 from attnspec.observe.specimen import Pass
-from attnspec.parts.feed_forwards import FeedForward, Stage
+from attnspec.parts.feed_forwards import GATE_INPUTS, FeedForward, Gate, Stage
 from attnspec.subject import Place
 from attnspec.trace.frames import common
-from attnspec.trace.graph import Gather, Graph, array, dominator, is_choice, is_dense, settled, upstream
+from attnspec.trace.graph import Gather, Graph, array, dominator, is_dense, settled, upstream
 from attnspec.trace.tape import Node
 from attnspec.trace.vocabulary import ACTIVATIONS, MOVES, PRODUCTS
 
@@ -25,8 +27,10 @@ def find_mixtures(graph: Graph) -> Iterator[Block]:
         given = dominator(parent for node in nodes for parent in node.live_parents if parent not in nodes)
         if not given or not (start := graph.origin(given)):
             continue
+        # Its caller may be the first to see the result as a sequence.
+        nodes += [child for node in nodes for child in node.children if child.op in MOVES and child not in nodes]
         if ends := [node for node in nodes if graph.axes(node) and node.shape[-1] == given.shape[-1]]:
-            choice = next(node for node in graph.tape.nodes if is_choice(node) and call in node.call.chain())
+            choice = next(node for node in graph.choices if call in node.call.chain())
             yield Block(graph, "mixture", start, graph.origin(ends[-1]) or ends[-1], choice.parents[0], call)
 
 
@@ -115,15 +119,44 @@ def observe_feed_forward(run: Pass, block: Block) -> FeedForward:
     first_maps = [settled(node) for node in upstream(key.live_parents, is_dense)]
     hidden = key.live_parents[0] if is_dense(key) else key
     activation = _stage(block, first_maps, hidden)
+    is_gated = activation.width > hidden.value.numel()
     return FeedForward(
         input=graph.random.standard_normal(graph.sequence(block.start).shape),
         run=graph.function(block.start, block.end),
         between_maps=activation,
         after_maps=_stage(block, [settled(key)], block.end),
-        is_gated=activation.width > hidden.value.numel(),
+        is_gated=is_gated,
+        gate=cache(lambda: _gate(block, first_maps, hidden) if is_gated else None),
         has_norm=any(norm_input(graph, node) for node in graph.between(first_maps, [hidden])),
         moved_by_a_relu=lambda: output_moves(run, {node: node.value.relu() for node in first_maps}),
         moved_by_a_plain_end=lambda: _moved_without(run, graph.between([settled(key)], [block.end])),
+    )
+
+
+def _gate(block: Block, first_maps: list[Node], hidden: Node) -> Gate | None:
+    """The first hidden unit, as a function of the two numbers that it is made of. None if it is made of more."""
+    graph, steps = block.graph, block.graph.between(first_maps, [hidden])
+    joins = [node for node in steps if len(node.live_parents) > 1 and node.op not in MOVES]
+    if not joins or sum(node.value.numel() for node in first_maps) != 2 * hidden.value.numel():
+        return None
+    with torch.enable_grad():
+        ones = {node: torch.ones_like(node.value, requires_grad=True) for node in first_maps}
+        unit = graph.replay(ones, [hidden])[0].flatten()[0]
+        slopes = torch.autograd.grad(unit, list(ones.values()), materialize_grads=True)
+    read = Gather(first_maps, torch.cat([slope.flatten() for slope in slopes]).nonzero().flatten().numpy())
+    if len(read.index) not in (1, 2):
+        return None
+
+    def unit_at(a: float, b: float) -> float:
+        return float(graph.replay(read.scatter(np.array([a, b])[: len(read.index)]), [hidden])[0].flatten()[0])
+
+    activation = next((node for node in reversed(steps) if node.op in ACTIVATIONS), joins[-1])
+    return Gate(
+        place=_line_in_network(joins[-1], block),
+        activation_at=_line_in_network(activation, block),
+        second_branch_at=_line_in_network(first_maps[1] if len(first_maps) > 1 else joins[-1], block),
+        has_two_branches=len(set(read(node.value for node in first_maps))) == 2,
+        table=np.array([[unit_at(a, b) for b in GATE_INPUTS] for a in GATE_INPUTS]),
     )
 
 

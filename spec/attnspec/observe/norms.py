@@ -95,15 +95,29 @@ def observe_norm(run: Pass, block: Block) -> Norm:
     return Norm(
         place=block.key.place,
         op=block.key.op,
+        centres=block.key.op in NORMS - {"rms_norm", "normalize"} or any(map(is_shift, block.inside)),
+        is_of_a_feature_map=_is_given_a_feature_map(block),
         input=graph.random.standard_normal(graph.sequence(block.start).shape),
         run=graph.function(block.start, block.end),
         parameters=[array(parameter.value).ravel() for parameter in block.weights],
         statistics_at=_built_at(block) if is_built_for_several_axes else statistic.place,
+        root_at=next((node for node in block.inside if node.op in ("sqrt", "rsqrt", "reciprocal")), block.key).place,
         built_at=partial(_built_at, block),
         setting=lambda: setting_that_runs(_built_at(block)),
         recorded_input=graph.sequence(block.start),
         recorded_output=replaceable(run, block.end),
     )
+
+
+def _is_given_a_feature_map(norm: Block) -> bool:
+    """Whether the component's own input has its channels first, and still has them so here."""
+    graph = norm.graph
+    if graph.tape.lookups or norm.key.op not in ("group_norm", "instance_norm", "batch_norm"):
+        return False
+    handed = (
+        parent for node in graph.live if node.call.caller for parent in node.live_parents if not parent.call.caller
+    )
+    return any(len(node.shape) == 4 or graph.axes(node) == (0, 2, 1) for node in handed)
 
 
 def _built_at(norm: Block) -> Place:

@@ -106,10 +106,10 @@ def _is_a_map(node: Node) -> bool:
 
 def _made_at(wiring: Wiring, total: Node, table: Node) -> Place:
     """The line that picks the table's rows, or else the one that makes the stored tensor."""
-    while table.op in MOVES | {"embedding"} and table.parents and table.op not in ("cat", "stack"):
-        if table.op in PICKS | {"embedding"} and table.value.numel() != table.parents[0].value.numel():
+    while table.op in MOVES | {"embedding", "add"} and table.parents and table.op not in ("cat", "stack"):
+        if table.op in PICKS | {"embedding"} and table.value.numel() != max(p.value.numel() for p in table.parents):
             return table.place
-        table = table.parents[0]
+        table = max(table.parents, key=lambda node: len(node.shape) if node.real else -1)
     holders = ((owner, name) for owner, name, member in members(wiring.root) if member is table.tensor)
     made = (assignment(owner, name, total.place) for owner, name in holders)
     return next(made, table.place if table.parents else total.place)

@@ -80,7 +80,7 @@ class Resized:
     def longest(self) -> Sizes | None:
         """The sizes at which the attentions get the longest sequence that the code states."""
         sizes, stated = self.usual.sizes, self.recipe.longest
-        if not stated:
+        if not stated or self.usual.open.graph.signal_starts:  # a limit may count frames, or what is made of them
             return None
         length = stated - max(*self._added_positions(), 0)  # a class token takes a position too
         batch = sizes.B if length <= Sizes.max_len else min(sizes.B, 2)  # long sequences are slow

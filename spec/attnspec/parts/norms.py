@@ -8,6 +8,7 @@ from math import isclose
 import numpy as np
 
 from attnspec.paper.oracle import Array, Map
+from attnspec.paper.tolerance import close
 from attnspec.parts.replaceable import Replaceable
 from attnspec.subject import Place
 
@@ -15,6 +16,11 @@ from attnspec.subject import Place
 def standardised(x: Array) -> Array:
     """(x − mean) / σ, over the features of each position."""
     result: Array = (x - x.mean(-1, keepdims=True)) / x.std(-1, keepdims=True)
+    return result
+
+
+def root_mean_square(x: Array) -> Array:
+    result: Array = np.sqrt(np.square(x).mean(-1, keepdims=True))
     return result
 
 
@@ -31,10 +37,13 @@ def fit_gain_and_bias(x: Array, y: Array) -> tuple[Array, Array]:
 class Norm:
     place: Place
     op: str  # its key operation, such as "layer_norm" or "div"
+    centres: bool  # it takes a mean off
+    is_of_a_feature_map: bool  # its input has the channels first, as in a convolutional network
     input: Array  # random, and of the shape that `run` takes: (B, L, d_model)
     run: Map
     parameters: list[Array]
     statistics_at: Place  # the line that chooses the axes of its mean and variance
+    root_at: Place  # the line that takes the square root, or should
     built_at: Callable[[], Place]
     setting: Callable[[], str | None]  # the argument that chooses to build this kind of norm
     recorded_input: Array
@@ -55,6 +64,23 @@ class Norm:
         """What its parameters allow the gain to be: one of them, 1 plus one of them, or 1."""
         vectors = [parameter for parameter in self.parameters if parameter.size in (1, self.input.shape[-1])]
         return [gain for gain in (*vectors, *(1 + vector for vector in vectors), np.ones(1)) if gain.all()]
+
+    def factors(self, normalised: Array, output: Array) -> list[float]:
+        """Each c for which the output is c · gain · normalised + bias, with a gain that its parameters allow."""
+        gain, bias = fit_gain_and_bias(normalised, output)
+        if not close(output, gain * normalised + bias):
+            return []
+        ratios = (gain / own for own in self.possible_gains)
+        return [factor for ratio in ratios if close(ratio, factor := float(np.median(ratio)))]
+
+    @cached_property
+    def divides_by_length(self) -> bool:
+        """Whether it has a gain for each feature, and divides by √Σx², which is √d_model times the RMS."""
+        x, width = self.large_input, self.input.shape[-1]
+        has_gains = any(parameter.size == width for parameter in self.parameters)
+        return has_gains and any(
+            close(c, width**-0.5) for c in self.factors(x / root_mean_square(x), self.large_output)
+        )
 
     def output_size(self, sigma: float) -> float:
         """The length of its output without the bias, for an input of this standard deviation."""

@@ -19,6 +19,7 @@ from attnspec.trace.tape import Node, Tape
 from attnspec.trace.vocabulary import ACTIVATIONS, CONVOLUTIONS, MOVES, PRODUCTS, REARRANGEMENTS, RESAMPLINGS
 
 TOTALS = ("sum", "mean")
+_RANKINGS = ("topk", "argmax", "max", "sort", "argsort")
 # The steps after a front's last map that still belong to the front.
 _FINISHING = (MOVES - {"cat", "pad", "setitem", "getitem", "split"}) | ACTIVATIONS | {"batch_norm"}
 
@@ -38,10 +39,6 @@ def is_product(node: Node) -> bool:
 def is_shift(node: Node) -> bool:
     """One live value less another, as when a mean or a maximum is taken off."""
     return node.op == "sub" and len(node.live_parents) == 2
-
-
-def is_choice(node: Node) -> bool:
-    return node.op in ("topk", "argmax") and any(parent.roots for parent in node.parents)
 
 
 def is_dense(node: Node) -> bool:
@@ -194,10 +191,16 @@ class Graph:
         return next((n.shape[2:] for n in maps if prod(n.shape[2:]) in keys and not is_spatial(n)), None)
 
     @cached_property
+    def choices(self) -> list[Node]:
+        """The indices of the greatest numbers in a live value, where the code goes on to use them."""
+        indices = (node for node in self.tape.nodes if node.op in _RANKINGS and not node.real and node.parents[0].roots)
+        return [node for node in indices if any(node in other.parents for other in self.tape.nodes[node.number :])]
+
+    @cached_property
     def routers(self) -> list[Call]:
         """The calls of modules that pick experts for each position."""
         found = []
-        for node in filter(is_choice, self.tape.nodes):
+        for node in self.choices:
             holders = takewhile(self._is_one_sublayer, node.call.chain())
             found += [call for call in holders if call.module is not None and _holds_several(call.module)][-1:]
         return list(dict.fromkeys(found))

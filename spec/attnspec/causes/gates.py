@@ -1,0 +1,72 @@
+"""Causes in the gate of a feed-forward network."""
+
+import numpy as np
+
+from attnspec.causes.cause import Cause, Sign
+from attnspec.causes.feed_forward import ffn_other_activation
+from attnspec.paper.tolerance import close
+from attnspec.parts.feed_forwards import FeedForward
+
+_BEFORE_THE_VARIANT = (ffn_other_activation.name,)
+
+gate_one_branch = Cause(
+    "gate-one-branch",
+    "fault",
+    summary="Both factors of the gate come from the same linear map.",
+    help="give the activation one map's result, and multiply by the other's.",
+    wrong="hidden = F.silu(self.gate(x)) * self.gate(x)",
+    right="hidden = F.silu(self.gate(x)) * self.up(x)",
+    defect=True,
+    explains=("parameters-unused",),
+)
+
+
+@gate_one_branch.recogniser("ffn.gate", before=_BEFORE_THE_VARIANT)
+def _gates_a_branch_by_itself(network: FeedForward) -> Sign | None:
+    if (gate := network.gate()) and not gate.has_two_branches:
+        return Sign(gate.second_branch_at, "takes both factors of its gate from one linear map.")
+    return None
+
+
+gate_added = Cause(
+    "gate-added",
+    "fault",
+    summary="The two branches are added, so nothing is gated.",
+    help="multiply the activated branch by the other.",
+    wrong="hidden = F.silu(self.gate(x)) + self.up(x)",
+    right="hidden = F.silu(self.gate(x)) * self.up(x)",
+)
+
+
+@gate_added.recogniser("ffn.gate", before=_BEFORE_THE_VARIANT)
+def _adds_its_branches(network: FeedForward) -> Sign | None:
+    if (gate := network.gate()) and gate.is_a_sum and gate.linear_branches == 1:
+        return Sign(gate.place, "adds the two branches of its gate, where it should multiply them.")
+    return None
+
+
+gate_activation_misplaced = Cause(
+    "gate-activation-misplaced",
+    "fault",
+    summary="The gate's activation is applied to the product, or to both branches.",
+    help="apply the activation to one branch, and multiply after that.",
+    wrong="hidden = F.silu(self.gate(x) * self.up(x))",
+    right="hidden = F.silu(self.gate(x)) * self.up(x)",
+)
+
+
+@gate_activation_misplaced.recogniser("ffn.gate", before=_BEFORE_THE_VARIANT)
+def _activates_more_than_a_branch(network: FeedForward) -> Sign | None:
+    gate = network.gate()
+    if not gate or not close(gate.table, gate.table.T):  # two different activations are a design, as in WaveNet
+        return None
+    if close(gate.table[0, 0], gate.table[1, 2]):  # −1 · −1 = ½ · 2
+        return Sign(gate.activation_at, "applies its activation to the product of the two branches, and not to one.")
+    if close(gate.table * gate.table[2, 2], np.outer(gate.table[2], gate.table[2])):
+        return Sign(gate.activation_at, "applies its activation to both branches of its gate, and not to one.")
+    return None
+
+
+@ffn_other_activation.recogniser("ffn.gate")
+def _joins_its_branches_otherwise(network: FeedForward) -> Sign:
+    return Sign(network.place, "has another activation than ReLU.")
