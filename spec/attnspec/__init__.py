@@ -16,6 +16,8 @@ _HOMES = {
     "component": "attnspec.adapter",
     "mask_builder": "attnspec.adapter",
     "onnx_component": "attnspec.exported.offers",
+    "decoder": "attnspec.decoder_offer",
+    "uncached": "attnspec.decoder_offer",
     "unchecked": "attnspec.adapter",
     "copied": "attnspec.adapter",
     "small": "attnspec.huggingface.models",

@@ -96,10 +96,9 @@ def test_a_cache_is_exercised(more, tmp_path):
     assert (result.verdict, result.not_run) == ("pass", [])
 
 
-def test_a_cache_whose_step_differs_from_the_whole_pass_is_no_pass(tmp_path):
+def test_a_cache_whose_step_differs_from_the_whole_pass_fails(tmp_path):
     result, _ = program("attention/cached", tmp_path, [("torch.arange(start, start + ", "torch.arange(")], LAYER)
-    assert result.verdict == "incomplete"
-    assert "`caches`, a prompt and then single steps are off by" in unchecked(result)["Model"]
+    assert reported(result, "fault") == ["cache-position-offset"]
 
 
 def test_a_cache_that_no_call_fills_is_no_pass(tmp_path):
@@ -125,7 +124,7 @@ def test_a_cache_that_the_constructor_switches_on_is_exercised(tmp_path):
     result, _ = program("attention/cached", tmp_path, KEPT)
     assert (result.verdict, result.not_run) == ("pass", [])
     result, _ = program("attention/cached", tmp_path, [*KEPT, ("self.kept = k, v", "self.kept = v, k")])
-    assert "With `use_cache`, " in unchecked(result)["CachedAttention"]
+    assert reported(result, "fault") == ["cache-corrupted"]
 
 
 def test_a_cache_in_an_attribute_that_no_call_fills_is_no_pass(tmp_path):

@@ -21,7 +21,7 @@ LAYERS = [
     {"account", "exported"},
     {"clauses", "bind", "verify"},
     {"watch"},
-    {"adapter"},
+    {"decoder_offer", "adapter"},
     {"observe", "loops", "gateway", "huggingface"},
     {"porting"},
     {"causes", "trace", "callables"},

@@ -1,200 +1,215 @@
-"""Exercise a component's cache: a prompt and then two steps must give what the whole sequence gives."""
+"""Find how a component's cache is called, by trying each way until a prompt and then steps give the whole pass."""
 
+import ast
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import product
-from typing import Any
+from itertools import islice
 
-import numpy as np
-from torch import Tensor
+import torch
 
-from attnspec.account.ledger import Ledger
-from attnspec.bind import names
-from attnspec.bind.binding import Binding, Unbound
-from attnspec.bind.calls import Plan
+from attnspec.bind.cache_uses import Controls, Role, Step, empty_caches, steps
 from attnspec.bind.catalogue import Catalogue
-from attnspec.bind.constructors import constructor
-from attnspec.bind.search import Search
 from attnspec.bind.signatures import Argument
-from attnspec.bind.trials import Bench, Guess
-from attnspec.observe.specimen import Specimen, as_tensors
-from attnspec.paper.cases import case
-from attnspec.paper.oracle import Array, causal
-from attnspec.paper.tolerance import close
-from attnspec.trace.graph import array
+from attnspec.bind.trials import Bench
+from attnspec.observe.decoders import STEP_INPUTS, Decoder, Failed, Instance, items_of, output_in
+from attnspec.observe.snapshots import tensors_held
+from attnspec.observe.steppings import Steps, first_error
+from attnspec.paper.cases import INPUTS
+from attnspec.parts.steppings import SAME, Departure
 from attnspec.trace.lines import Lines
-from attnspec.trace.remedies import Lenient
-from attnspec.trace.tape import tensors_in
 
-_EMPTY_CACHES = ("None", "{}", "[]", "[None] * s.N", "[{} for _ in range(s.N)]", "[[] for _ in range(s.N)]")
-_START = r"start|offset|^(step|pos|cur\w*_pos|time_?step)$|(past|cache)\w*_(len|length|pos|index|idx)$"
-_TOLERANCE = 1e-3  # relative to the output
-
-
-@dataclass
-class _Use:
-    """One guess at how the cache is meant to be used."""
-
-    prompt: Plan
-    step: Plan
-    empty: str = "None"  # an expression for the cache before the prompt
-    returned_at: int | None = None  # where a call's result has the new cache; None if the call fills the one it got
+_MOST_USES = 24
+_MOST_READINGS = 8
+# What a prompt can show by itself. If it shows anything else, an argument may have been given in a wrong form.
+_OF_A_PROMPT = ("future", "shared", "empty")
 
 
-def exercise_cache(search: Search, binding: Binding, ledger: Ledger) -> None:
-    """Enters the lines of the first use that is right. If some uses remember the prompt and none is, reports that."""
-    guess, plan = binding.guess, binding.plan
-    assert plan
-    unused = [a for a, value in plan.values.items() if value in (None, "None", "False", "0") or "arange" in value]
-    values = {argument: value for argument in unused if (value := _value_for(argument))}
-    switches = {slot: "True" for slot in search.slots if slot.turned == "True" and names.is_about_a_cache(slot.name)}
-    controls = [a.name for a, value in values.items() if value in ("cache", "True", "start")]
-    controls += [slot.name for slot in switches]
-    if not controls or not {"x", "tokens"} & set(guess.inputs) or "values" in guess.inputs:
-        return
-    if switches:
-        guess = replace(guess, build=search.guess({**binding.picks, **switches}, guess.sizes).build)
-    decoder, errors = _Decoder(guess, plan, search.bench.scope), []
-    for use in _uses(plan, values, ledger.catalogue) if decoder.expected else ():
-        with Lines().noting() as lines:
-            steps = decoder.steps(use)
-        error = decoder.error(steps)
-        if error is not None and error < _TOLERANCE:
-            ledger.lines.add(lines)
-            return
-        if error is not None and decoder.depends_on_the_prompt(use, steps):
-            errors.append(error)
-    if errors:
-        reason = (
-            f"With `{controls[0]}`, a prompt and then single steps are off by {min(errors):.0%} from the whole pass. "
-            "The cache is wrong, or is meant to be called in another way. Offer it in an adapter: see docs/training.md."
-        )
-        ledger.reported.append(Unbound(guess.name, reason))
-
-
-def _value_for(argument: Argument) -> str | None:
-    """What a call with a cache passes for this parameter, in terms of `cache`, `start` and `count`."""
-    name = names.words(argument.name)
-    if argument.flag is not None or names.argument(name) == "flag":
-        return "True" if names.is_about_a_cache(name) else None
-    if re.search(_START, name):
-        return "start"
-    if names.argument(name) == "positions":
-        return "torch.arange(start, start + count)" + ("[None]" if name.endswith("ids") else "")
-    return "cache" if names.is_about_a_cache(name) and names.argument(name) != "mask" else None
-
-
-def _uses(plan: Plan, values: dict[Argument, str], catalogue: Catalogue) -> Iterator[_Use]:
-    """With each empty cache, with and without masks in the steps, and with each place where the cache may return."""
-    masked = plan.pinned(values)
-    steps = [masked, masked.pinned(dict.fromkeys(plan.masks, "None"))] if plan.masks else [masked]
-    if "cache" not in values.values():
-        return (_Use(masked, step) for step in steps)
-    empties = list(_EMPTY_CACHES)
-    for definition in catalogue.definitions.values():
-        if definition.is_class and "cache" in definition.name.lower() and not definition.has_attention:
-            one = constructor(definition).text({})
-            empties += [one, f"[{one} for _ in range(s.N)]"]
-    return (_Use(masked, step, empty, at) for empty, step, at in product(empties, steps, (None, 1, 2, 3)))
+def function_text(body: str, first: str = "module") -> str:
+    """A lambda that asks for the inputs which its body names."""
+    asked = [name for name in (*STEP_INPUTS, *INPUTS) if re.search(rf"(?<![\w.]){name}\b(?!=)", body)]
+    return f"lambda {', '.join([first, *asked])}: {body}"
 
 
 @dataclass
-class _Decoder:
-    """Runs the last two positions of a sequence, each time on a new instance. A run that fails gives no outputs."""
+class Use:
+    """One way to call the cache, and how it went."""
 
-    guess: Guess
-    plan: Plan  # of the call without a cache
-    scope: dict[str, Any]
+    step: Step
+    empty: str
+    cache_at: int | str | None = None
+    is_singly: bool = False  # it takes a prompt token by token
+    errors: tuple[float, ...] = ()  # of each call
+    lines: Lines | None = None
+
+    @property
+    def takes(self) -> str:
+        if self.is_singly:
+            return "tokens"
+        return "chunks" if self.step.takes_chunks else "prompt"
+
+    @property
+    def is_right(self) -> bool:
+        return not first_error(list(self.errors))
+
+
+@dataclass
+class CacheSearch:
+    bench: Bench
+    instance: Instance
+    whole: Decoder
+    controls: Controls
+    set_ups: list[str]
+    catalogue: Catalogue
+    is_switched_on: bool  # by its constructor
 
     @cached_property
-    def expected(self) -> list[Array]:
-        """The outputs for the whole sequence up to each of the two."""
-        use, length = _Use(self.plan, self.plan), self.guess.sizes.L
-        outputs = [*self._run(use, [range(length - 1)]), *self._run(use, [range(length)])]
-        return outputs if len(outputs) == 2 else []
+    def _steps(self) -> Steps:
+        return Steps(self.instance, self.whole)
 
-    def steps(self, use: _Use, other_prompt: bool = False) -> list[Array]:
-        end = self.guess.sizes.L
-        return self._run(use, [range(end - 2), range(end - 2, end - 1), range(end - 1, end)], other_prompt)[1:]
+    @cached_property
+    def uses(self) -> list[Use]:
+        """Those that run, up to the first that is right."""
+        found = []
+        for use in islice(self._candidates(), _MOST_USES):
+            with suppress(Failed):
+                tried = self._tried(use)
+                if not self._ignores_its_cache(tried):
+                    found.append(tried)
+                    if tried.is_right:
+                        break
+        return found
 
-    def error(self, steps: list[Array]) -> float | None:
-        """The larger of the two. None if the steps failed, or have another shape."""
-        errors = []
-        for whole, step in zip(self.expected, steps, strict=False):
-            if (last := _last_position(whole, step)) is None:
-                return None
-            errors.append(float(np.abs(step - last).max() / np.abs(last).max()))
-        return float(np.max(errors)) if errors else None
+    def _tried(self, use: Use) -> Use:
+        decoder = self._decoder(use)
+        feed = decoder.feed(self._steps.length)
+        with Lines().noting() as lines:
+            outputs = self._steps.outputs(decoder, feed)
+        return replace(use, errors=tuple(self._steps.errors(outputs, feed)), lines=lines)
 
-    def depends_on_the_prompt(self, use: _Use, steps: list[Array]) -> bool:
-        others = self.steps(use, other_prompt=True)
-        return not all(close(other, step, _TOLERANCE) for other, step in zip(others, steps, strict=False))
+    def _ignores_its_cache(self, use: Use) -> bool:
+        """Given all the tokens so far, a model needs no cache to be right. Then another prompt changes no step."""
+        if "so_far" not in use.step.text:
+            return False
+        text = use.step.text.replace("so_far", "(so_far if start else so_far + 1)")
+        return not use.is_right or self._tried(replace(use, step=Step(text, False))).errors[-1] < SAME
 
-    def _run(self, use: _Use, stretches: list[range], other_prompt: bool = False) -> list[Array]:
-        """The output for each stretch of positions. The first is the prompt."""
-        try:  # the user's constructors, called on a guess
-            specimen = Bench(self.scope).specimen(self.guess)
-            cache = eval(use.empty, self.scope | {"s": self.guess.sizes})
-        except Exception:
-            return []
-        specimen.train(False)
-        outputs = []
-        for positions in stretches:
-            inputs = _cut(case(self.guess.sizes, "open", {}), positions)
-            if other_prompt and not positions.start:
-                inputs |= {"x": -inputs["x"], "tokens": inputs["tokens"] % 3 + 1}
-            result = self._call(specimen, use.step if positions.start else use.prompt, inputs, positions, cache)
-            output, items = next(tensors_in(result), None), _items(result)
-            if output is None or (use.returned_at is not None and use.returned_at >= len(items)):
-                return []
-            outputs.append(array(output))
-            cache = cache if use.returned_at is None else items[use.returned_at]
-        return outputs
+    def _decoder(self, use: Use) -> Decoder:
+        step, empty = map(self.bench.evaluate, (function_text(use.step.text), f"lambda module, s: {use.empty}"))
+        return replace(self.whole, step=step, empty=empty, cache_at=use.cache_at, takes=use.takes)
 
-    def _call(
-        self, specimen: Specimen, plan: Plan, inputs: dict[str, Array], positions: range, cache: object
-    ) -> object:
-        """None if it raises."""
-        guess = replace(self.guess, body=plan.body())
-        call = Bench(self.scope | {"cache": cache, "start": positions.start, "count": len(positions)}).call(guess)
-        with specimen.conditions():
-            tensors = {name: tensor.detach() for name, tensor in as_tensors(inputs, guess.inputs).items()}
-            with Lenient(guess.name).start(call):
+    def _candidates(self) -> Iterator[Use]:
+        for roles in islice(self.controls.readings(), _MOST_READINGS):
+            if set(roles.values()) <= {"positions"} and not self.set_ups and not self.is_switched_on:
+                continue
+            guesses = list(steps(self.controls.plan, roles))
+            for empty in self._empties(roles):
+                yield from self._uses_of(guesses, empty)
+
+    def _empties(self, roles: dict[Argument, Role]) -> list[str]:
+        count = list(roles.values()).count("cache")
+        return [*self.set_ups, *(empty_caches(self.instance.module, self.catalogue, count) if count else ["None"])]
+
+    def _uses_of(self, guesses: list[Step], empty: str) -> Iterator[Use]:
+        """One call shows whether anything is kept, and where."""
+        for is_singly in (False, True):
+            for step in guesses:
                 try:
-                    return call(specimen.module, **tensors)
-                except Exception:  # the user's code, called on a guess
-                    return None
+                    holders = self._holders(Use(step, empty), 1 if is_singly else self._steps.length - 2)
+                except Failed:
+                    continue
+                yield from (
+                    Use(each, empty, at, is_singly) for at in holders for each in guesses[guesses.index(step) :]
+                )
+                return
+
+    def _holders(self, use: Use, count: int) -> list[int | str | None]:
+        """Where the first call leaves numbers: in items of its result, or (None) in what it was given or its module."""
+        decoder, given, results = self._decoder(use), list[object](), list[object]()
+
+        def empty(module: object, sizes: object) -> object:
+            given.append(decoder.empty(module, self.instance.sizes))
+            before.extend(tensor.clone() for tensor in tensors_held([module, given]))
+            return given[0]
+
+        def step(module: object, **inputs: object) -> object:
+            assert decoder.step
+            results.append(decoder.step(module, **inputs))
+            return results[0]
+
+        before: list[torch.Tensor] = []
+        step.__wrapped__ = decoder.step  # type: ignore[attr-defined]
+        self._steps.outputs(replace(decoder, step=step, empty=empty), (count,))
+        after, output = tensors_held([self.instance.module, given]), output_in(results[0])
+        is_kept = len(after) != len(before) or not all(map(torch.equal, before, after))
+        items = items_of(results[0]) if re.search(r"\bcache\b(?!=)", use.step.text) else []
+        returned = [at for at, item in items if any(tensor is not output for tensor in tensors_held(item))]
+        return [*returned[::-1], None] if is_kept else returned[::-1]
+
+    def remembers(self, use: Use) -> bool:
+        """Whether its last output moves with the prompt."""
+        decoder, inputs = self._decoder(use), self._steps.inputs
+        feed = decoder.feed(self._steps.length)
+        other = {name: torch.cat([inputs[name][:, 1:2], inputs[name][:, 1:]], 1) for name in ("x", "tokens")}
+        try:
+            usual, moved = (self._steps.outputs(decoder, feed, each)[-1] for each in (inputs, inputs | other))
+        except Failed:
+            return False
+        return bool((usual - moved).abs().max() > SAME * usual.abs().max())
+
+    def convicting(self) -> Use | None:
+        """Of the wrong uses the one that gets furthest, if no other way to call the code could mend what it shows."""
+        fair = [use for use in self.uses if use.step.can_convict]
+        remembering = [use for use in self.uses if self.remembers(use)]
+        best = max([use for use in fair if use in remembering] if remembering else fair, key=_right_calls, default=None)
+        if not best or any(_right_calls(use) > _right_calls(best) for use in remembering):
+            return None
+        decoder = self._decoder(best)
+        departure = self._steps.stepping(decoder, "steps", decoder.feed(self._steps.length)).departure()
+        return best if departure and not self._may_be_our_doing(best, departure) else None
+
+    def _may_be_our_doing(self, use: Use, departure: Departure) -> bool:
+        if not _right_calls(use):
+            return departure.symptom not in _OF_A_PROMPT
+        if departure.symptom == "dropped":  # a model may return the new keys alone, for its caller to join
+            return use.cache_at is not None
+        if departure.symptom in ("position", "cut"):  # its caller may be meant to supply the positions, or to count
+            return self._has_other_inputs(use) or self._has_a_counter(use)
+        return False
+
+    def _has_other_inputs(self, use: Use) -> bool:
+        """Whether it takes a table of positions, or anything else that was not understood."""
+        plan, controls = self.controls.plan, self.controls
+        known = {*plan.sequences, *plan.masks, *controls.roles}
+        given = (value for argument, value in plan.values.items() if argument not in known and value)
+        is_left_out = any(
+            argument.flag is None and plan.values[argument] in (None, "None") for argument in controls.unknown
+        )
+        return is_left_out or any("(" in value for value in given)
+
+    def _has_a_counter(self, use: Use) -> bool:
+        """Whether a method that has not run adds to an attribute, as a cache's `advance` does."""
+        assert use.lines
+        for definition in self.catalogue.definitions.values():
+            trees = {function.__code__: tree for function, tree in definition.trees_by_function.items()}
+            if definition.is_class and not use.lines.entered.isdisjoint(trees):
+                idle = (tree for code, tree in trees.items() if code not in use.lines.entered)
+                if any(map(_moves_a_counter, idle)):
+                    return True
+        return False
 
 
-def _cut(inputs: dict[str, Array], positions: range) -> dict[str, Array]:
-    """The inputs for these positions as queries, and for all up to their last as keys."""
-    queries, end = slice(positions.start, positions.stop), positions.stop
-    order = causal(end)[queries]
-    return inputs | {
-        **{name: inputs[name][:, queries].copy() for name in ("x", "tokens", "memory_mask")},
-        "causal": order,
-        "mask": inputs["mask"][:, queries, :end] & order,
-        "keep": inputs["keep"][:, :end].copy(),
-        "lengths": np.minimum(inputs["lengths"], end),
-    }
+def _right_calls(use: Use) -> int:
+    return next((number for number, error in enumerate(use.errors) if error >= SAME), len(use.errors))
 
 
-def _items(result: object) -> list[object]:
-    """Of a tuple, a dict or an object with fields."""
-    if isinstance(result, tuple | list):
-        return list(result)
-    if isinstance(result, Mapping):
-        return list(result.values())
-    return [] if isinstance(result, Tensor) else list(getattr(result, "__dict__", {}).values())
-
-
-def _last_position(whole: Array, step: Array) -> Array | None:
-    """Of the whole pass, in the step's shape."""
-    if whole.ndim != step.ndim or not step.size:
-        return None
-    if whole.ndim == 2 and len(whole) % len(step) == 0:  # the samples' positions are flattened
-        return whole.reshape(len(step), -1, whole.shape[1])[:, -1] if whole.shape[1] == step.shape[1] else None
-    last: Array = whole[tuple(slice(-size, None) for size in step.shape)]
-    return last if last.shape == step.shape else None
+def _moves_a_counter(method: ast.FunctionDef) -> bool:
+    if method.name == "__init__":
+        return False
+    for node in ast.walk(method):
+        match node:
+            case ast.AugAssign(ast.Attribute()) | ast.Assign([ast.Attribute()], ast.Name() | ast.BinOp()):
+                return True
+    return False

@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from attnspec.account import candidates, recognition
-from attnspec.account.caches import exercise_cache
+from attnspec.account.decoders import bind_decoder
 from attnspec.account.flags import Flags
 from attnspec.account.huggingface import conventional_run, users_source
 from attnspec.account.ledger import Ledger, Outcome
@@ -174,7 +174,7 @@ class Examiner:
             if binding.plan:
                 variable.append((binding, tour))
         if variable:
-            exercise_cache(search, variable[-1][0], self.ledger)
+            bind_decoder(search, variable[-1][0], self.ledger)
             Flags(search, *variable[0], definition, self.ledger).turn_each()
 
     def _note_inner_parts(self, run: Pass, classes: list[Definition], kinds: dict[str, str]) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from attnspec.account.caches import exercise_cache
+from attnspec.account.decoders import bind_decoder
 from attnspec.account.ledger import Ledger
 from attnspec.bind.binding import Binding, Unbound
 from attnspec.bind.components import binding_for
@@ -38,7 +38,7 @@ def _bind(source: Source, ledger: Ledger, scope: dict[str, Any]) -> None:
         binding = binding_for(search, found, Masks(found.plan))
         binding.options["causal"], binding.trained = generates(run.module), source.trained
         ledger.reported.append(binding)
-        exercise_cache(search, binding, ledger)
+        bind_decoder(search, binding, ledger)
     else:
         ledger.reported.append(_unbound(search.name, found.trial))
     for path, tower in _towers_left_out(run) if run else ():

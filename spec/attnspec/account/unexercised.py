@@ -18,7 +18,7 @@ from attnspec.trace.lines import Lines
 
 _ADVICE = {
     "mask": "Pass it in an adapter: see docs/adapters.md.",
-    "cache": "Offer it in an adapter: see docs/training.md.",
+    "cache": "Say how it is called in an adapter: see docs/modern.md.",
 }
 _JOINS = {"cat", "concat", "concatenate"}
 

@@ -49,7 +49,7 @@ def _find_mixes(graph: Graph, results: list[Node]) -> list[Mix]:
     for node in products:
         if not all(factor.value.numel() for factor in node.live_parents):
             raise Unreadable(f"a factor of the product at {node.place.cited} is empty")
-        if mix := _as_mix(node, earlier={mix.node for mix in mixes}):
+        if mix := as_mix(node, earlier={mix.node for mix in mixes}):
             mixes.append(mix)
     used = {node for mix in mixes for node in (mix.node, *mix.products)}
     for node in products:
@@ -58,7 +58,7 @@ def _find_mixes(graph: Graph, results: list[Node]) -> list[Mix]:
     return mixes
 
 
-def _as_mix(node: Node, earlier: set[Node]) -> Mix | None:
+def as_mix(node: Node, earlier: set[Node]) -> Mix | None:
     """If one of its factors comes from scores, with no linear map on the way but one that may mix their heads."""
     form = contraction(node)
     for oriented in (form, form.swapped()):

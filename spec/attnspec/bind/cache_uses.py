@@ -1,0 +1,144 @@
+"""The ways in which a model's cache may be meant to be called. Names give the first guesses, and running decides."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import product
+from typing import Literal
+
+from torch import nn
+
+from attnspec.bind import names
+from attnspec.bind.calls import Plan
+from attnspec.bind.catalogue import Catalogue, Definition
+from attnspec.bind.fillers import argument_lists
+from attnspec.bind.signatures import Argument
+
+Role = Literal["cache", "switch", "start", "positions"]
+
+_START = r"start|offset|^(step|pos|t0?|cur\w*_pos|time_?step|n_past)$|(past|cache)\w*_(len|length|pos|index|idx)$"
+_POSITIONS = r"cache_position|input_pos"
+_NOT_FOR_A_CACHE = r"label|target|embed|^(return|need|output)_(?!.*(cache|kv|state|past))|verbose|train|causal|debug"
+_GUESSED: tuple[Role, ...] = ("cache", "switch", "start")
+_ROWS = "positions.expand(len(SEQUENCE), -1)"
+_VALUES: dict[Role, list[str]] = {
+    "switch": ["True"],
+    "start": ["start", "positions"],
+    "positions": ["positions", _ROWS, "start"],
+}
+
+
+@dataclass
+class Controls:
+    """The parameters of a bound call that it leaves idle."""
+
+    plan: Plan
+    roles: dict[Argument, Role] = field(default_factory=dict)  # of those whose names tell
+    unknown: list[Argument] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        for argument, value in self.plan.values.items():
+            is_idle = value in (None, "None", "False", "0") or "arange" in str(value)
+            if role := _role(argument) if is_idle or value == "True" else None:
+                self.roles[argument] = role
+            elif is_idle and _may_be_a_control(argument):
+                self.unknown.append(argument)
+
+    def having(self, role: Role) -> list[Argument]:
+        return [argument for argument, its_role in self.roles.items() if its_role == role]
+
+    def readings(self) -> Iterator[dict[Argument, Role]]:
+        """As the names say; then with one, and with two, of the other parameters in each role that is still free."""
+        yield self.roles
+        free = [role for role in _GUESSED if not self.having(role)]
+        guesses = [(a, role) for a in self.unknown for role in free if (role == "switch") == (a.flag is not None)]
+        yield from (self.roles | {argument: role} for argument, role in guesses)
+        for (one, first), (other, second) in product(guesses, repeat=2):
+            if one is not other and first < second:
+                yield self.roles | {one: first, other: second}
+
+
+def _role(argument: Argument) -> Role | None:
+    name = names.words(argument.name)
+    if argument.flag is not None or names.argument(name) == "flag":
+        return "switch" if names.is_about_a_cache(name) else None
+    if re.search(_POSITIONS, name):
+        return "positions"
+    if re.search(_START, name):
+        return "start"
+    if names.argument(name) == "positions":
+        return "positions"
+    return "cache" if names.is_about_a_cache(name) and names.argument(name) != "mask" else None
+
+
+def _may_be_a_control(argument: Argument) -> bool:
+    name = names.words(argument.name)
+    is_known = names.argument(name) in ("mask", "segments", "padding") or names.side(name) or name == "y"
+    return not is_known and not argument.within and not re.search(_NOT_FOR_A_CACHE, name)
+
+
+@dataclass(frozen=True)
+class Step:
+    """One guess at the call of a step."""
+
+    text: str
+    can_convict: bool  # it leaves out nothing that the code may need
+    takes_chunks: bool = True
+
+
+def steps(plan: Plan, roles: dict[Argument, Role]) -> Iterator[Step]:
+    """With each form of the positions; then without the masks, without the positions, and with all tokens so far."""
+    caches = [argument for argument, role in roles.items() if role == "cache"]
+    held = {argument: f"cache[{number}]" if len(caches) > 1 else "cache" for number, argument in enumerate(caches)}
+    others = {argument: _forms(argument, role) for argument, role in roles.items() if role != "cache"}
+    given = [plan.pinned(held | dict(zip(others, values, strict=True))) for values in product(*others.values())][:6]
+    can_convict = len(caches) < 2  # which of two goes where is a guess
+    yield from (Step(call_text(each), can_convict) for each in given)
+
+    masks = [
+        argument for argument in plan.masks if argument not in roles and plan.values[argument] not in (None, "None")
+    ]
+    has_triangle = any(re.search(r"\b(mask|causal)\b", str(plan.values[argument])) for argument in masks)
+    for each in given if masks else ():
+        bare = call_text(each.pinned(dict.fromkeys(masks, "None")))
+        yield Step(
+            bare if not has_triangle else f"{bare} if start else {call_text(each)}",
+            can_convict and not has_triangle,
+            False,
+        )
+    optional = [argument for argument, role in roles.items() if role == "positions" and not argument.required]
+    if optional:
+        yield Step(call_text(given[0].pinned(dict.fromkeys(optional, "None"))), False)
+    if "tokens" in plan.inputs:
+        yield Step(re.sub(r"(?<![\w.])tokens\b(?!=)", "so_far", call_text(given[0])), False, False)
+
+
+def _forms(argument: Argument, role: Role) -> list[str]:
+    forms = _VALUES[role]
+    return [_ROWS, "positions"] if role == "positions" and argument.name.endswith("ids") else forms
+
+
+def call_text(plan: Plan) -> str:
+    """The plan's calls as one expression."""
+    *earlier, last = plan.body()
+    text = last.removeprefix("return ").replace("SEQUENCE", "tokens" if "tokens" in plan.inputs else "x")
+    for line in earlier:
+        text = re.sub(r"(?<![\w.])encoded\b(?!=)", line.removeprefix("encoded = "), text)
+    return text
+
+
+def empty_caches(module: object, catalogue: Catalogue, count: int) -> list[str]:
+    """Expressions for what to pass at first, for `count` parameters that take a cache."""
+    if count > 1:
+        return [f"[None] * {count}"]
+    inside = module.modules() if isinstance(module, nn.Module) else []
+    layers = next((len(inner) for inner in inside if isinstance(inner, nn.ModuleList)), 2)
+    classes = filter(_may_be_a_cache, catalogue.definitions.values())
+    own = [f"{each.text}({given})" for each in classes for given in argument_lists(each.value, module)]
+    single = ["None", *own, "{}", "[]"]
+    return [*single, *(f"[{one} for _ in range({layers})]" for one in single)]
+
+
+def _may_be_a_cache(definition: Definition) -> bool:
+    is_named_so = re.search(r"cache|(^|_)kv|inference", names.words(definition.name))
+    return bool(definition.is_class and is_named_so) and not any(part.has_attention for part in definition.reach)

@@ -1,0 +1,174 @@
+"""Causes that make a cached call, or a decoding loop, depart from the whole pass."""
+
+from attnspec.causes.causality import causal_missing
+from attnspec.causes.cause import Cause, Sign
+from attnspec.causes.decoding import cache_causal_top_left, cache_position_offset
+from attnspec.causes.fills import empty_row_nan
+from attnspec.causes.general import unexplained
+from attnspec.causes.padding import padding_leaks
+from attnspec.causes.watched_decoding import context_lost
+from attnspec.parts.steppings import Stepping, Symptom, Way
+from attnspec.result import Witness
+from attnspec.subject import Place
+
+CACHED = ("cache.steps", "decoding.whole-pass")
+PADDED = ("decoding.left-padding",)
+SEES = "position {position} sees {sees}, and should see {should_see}"
+
+
+def _sign(stepping: Stepping, place: Place, says: str) -> Sign:
+    moved = stepping.error if stepping.error < float("inf") else None
+    return Sign(place, says, experiment=lambda: Witness(stepping.measured, moved))
+
+
+def _shows(cause: Cause, clauses: tuple[str, ...], symptom: Symptom, says: str, way: Way | None = None) -> None:
+    """Declare that this symptom is a sign of the cause. `says` may name the fields of a Departure."""
+
+    def recognise(stepping: Stepping) -> Sign | None:
+        departure = stepping.departure()
+        if not departure or departure.symptom != symptom or way not in (None, stepping.way):
+            return None
+        return _sign(stepping, departure.place, says.format(**vars(departure)))
+
+    cause.recogniser(*clauses)(recognise)
+
+
+_shows(cache_causal_top_left, CACHED, "top-left", f"aligns its causal mask to the first key: with a cache, {SEES}.")
+_shows(cache_position_offset, CACHED, "position", "gives the token at position {position} another position.")
+_shows(causal_missing, CACHED, "unmasked", f"passes no causal mask when it decodes: {SEES}.")
+_shows(context_lost, CACHED, "not kept", f"gives the model neither the earlier tokens nor their cache: {SEES}.")
+_shows(padding_leaks, PADDED, "padding", "lets real positions see the padding when it decodes.")
+_shows(empty_row_nan, PADDED, "nan", "gives NaN after padding on the left, whose queries see no key.")
+
+cache_sees_future = Cause(
+    "cache-sees-future",
+    "fault",
+    summary="The causal mask is left out when there is a cache, so the tokens of a prompt see later ones.",
+    help="mask whenever a call has more than one token. Only a single new token may go without.",
+    wrong="is_causal = cache is None",
+    right="is_causal = q.size(2) > 1",
+    defect=True,
+)
+_shows(cache_sees_future, CACHED, "future", f"lets a prompt see its future when it fills a cache: {SEES}.")
+
+cache_mask_wrong = Cause(
+    "cache-mask-wrong",
+    "fault",
+    summary="With a cache, a token sees other keys than in the whole pass: too few, too many, or slots that are empty.",
+    help="take the mask's rows at the new tokens' positions, and hide the slots that have not been written.",
+    wrong="k, v = self.keys, self.values",
+    right="k, v = self.keys[:, :, :end], self.values[:, :, :end]",
+    defect=True,
+)
+_shows(cache_mask_wrong, CACHED, "empty", "lets position {position} see slots of the cache that hold no token yet.")
+_shows(cache_mask_wrong, CACHED, "mask", f"has another mask with a cache: {SEES}.")
+
+cache_overwritten = Cause(
+    "cache-overwritten",
+    "fault",
+    summary="New keys and values take the place of the earlier ones, and are not added to them.",
+    help="join the new keys and values to the cached ones and store the result, or write them at their own positions.",
+    wrong="self.keys[:, :, :length] = k",
+    right="self.keys[:, :, start : start + length] = k",
+    defect=True,
+)
+_shows(cache_overwritten, CACHED, "dropped", f"does not keep every token in its cache: {SEES}.")
+_shows(cache_overwritten, CACHED, "cut", f"loses tokens from its cache here: {SEES}.")
+
+cache_corrupted = Cause(
+    "cache-corrupted",
+    "fault",
+    summary="Keys or values come out of the cache changed: swapped, doubled, in another order or rotated again.",
+    help="store each key and value once, as the attention is to use it, and change nothing that is read back.",
+    wrong="k = rotate(torch.cat([past_k, k], 2))\npast_k = k",
+    right="k = torch.cat([past_k, rotate(k, start)], 2)\npast_k = k",
+    defect=True,
+)
+_shows(
+    cache_corrupted, CACHED, "changed", "reads other keys or values from its cache than it computed for those tokens."
+)
+
+cache_shared = Cause(
+    "cache-shared",
+    "fault",
+    summary="Several layers use one cache, so each attends to the keys and values of another.",
+    help="give each layer a cache of its own. `[cache] * n` repeats one object.",
+    wrong="caches = [{}] * len(self.layers)",
+    right="caches = [{} for _ in self.layers]",
+    defect=True,
+)
+_shows(cache_shared, CACHED, "shared", "gives two layers one cache: the values that one stores, the other reads.")
+
+cache_not_reset = Cause(
+    "cache-not-reset",
+    "fault",
+    summary="A new sequence finds the keys, the values or the position that the last one left behind.",
+    help="empty every layer's cache, and set the position to 0, before each new sequence.",
+    wrong="def generate(self, tokens):\n    logits = self(tokens, use_cache=True)",
+    right="def generate(self, tokens):\n    self.reset_cache()\n    logits = self(tokens, use_cache=True)",
+    defect=True,
+)
+_shows(cache_not_reset, CACHED, "stale", "starts a sequence with keys and values that an earlier one has left.")
+
+
+@cache_not_reset.recogniser("cache.reset")
+def _remembers_the_last_sequence(stepping: Stepping) -> Sign:
+    return _sign(stepping, stepping.place, "starts a sequence with what the one before has left in its cache.")
+
+
+tokens_fed_twice = Cause(
+    "tokens-fed-twice",
+    "fault",
+    summary="A decoding loop feeds tokens again that are already in the cache.",
+    help="once the prompt is in the cache, feed only the newest token.",
+    wrong="logits = self(tokens, cache)",
+    right="logits = self(tokens[:, -1:], cache)",
+    defect=True,
+)
+_shows(tokens_fed_twice, CACHED, "fed twice", "feeds the model tokens that its cache already holds.")
+
+positions_count_padding = Cause(
+    "positions-count-padding",
+    "fault",
+    summary="A decoding loop takes prompts that are padded on the left, and their positions count the padding.",
+    help="count only real tokens, in the prompt and in every step.",
+    wrong="positions = torch.arange(length)",
+    right="positions = (mask.cumsum(-1) - 1).clamp(min=0)",
+    defect=True,
+)
+COUNTS_PADDING = "counts padding on the left among the positions."
+_shows(positions_count_padding, PADDED, "position", COUNTS_PADDING, way="generate padded")
+
+right_padding_only = Cause(
+    "right-padding-only",
+    "hazard",
+    summary="A decoder with a cache counts padding among its positions, so prompts that are padded on the left, as a "
+    "batch of them is, give other outputs than alone.",
+    help="take the positions from the padding mask, or as an argument.",
+    wrong="positions = torch.arange(length)",
+    right="positions = (mask.cumsum(-1) - 1).clamp(min=0)",
+)
+_shows(right_padding_only, PADDED, "position", COUNTS_PADDING, way="padded")
+
+cache_single_steps_only = Cause(
+    "cache-single-steps-only",
+    "hazard",
+    summary="Single tokens after a prompt are right, and several at once are silently wrong. That breaks a second "
+    "turn of a chat, a prompt in chunks, and speculative decoding.",
+    help="align the causal mask to the last key, or refuse several tokens once the cache holds some.",
+    wrong="y = F.scaled_dot_product_attention(q, k, v, is_causal=l_q > 1)",
+    right="y = F.scaled_dot_product_attention(q, k, v, torch.ones(l_q, l_k, dtype=torch.bool).tril(l_k - l_q))",
+)
+
+
+@cache_single_steps_only.recogniser("cache.chunks")
+def _is_wrong_in_chunks(stepping: Stepping) -> Sign:
+    departure = stepping.departure()
+    says = "is right for one token after a prompt, and wrong for several."
+    return Sign(departure.place if departure else stepping.place, f"{says} {stepping.measured}")
+
+
+@unexplained.recogniser(*CACHED, *PADDED)
+def _departs_otherwise(stepping: Stepping) -> Sign | None:
+    departure = stepping.departure()
+    return _sign(stepping, departure.place, "computes something else here than its whole pass.") if departure else None

@@ -1,0 +1,203 @@
+"""Find the first attention that computes something else in a cached call than in the whole pass, and say how.
+
+Rows are told apart by their numbers: a slot of the cache holds position j if its value equals the whole pass's j-th.
+So no layout, and no form of cache, needs a case of its own.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from attnspec.observe import departure_places as places
+from attnspec.observe.looks import NONE, Look, are_among, looks_on, matches
+from attnspec.paper.oracle import Array
+from attnspec.parts.steppings import SAME, Departure, Symptom
+from attnspec.subject import Place
+from attnspec.trace.errors import Unreadable
+from attnspec.trace.lines import Lines
+from attnspec.trace.tape import Node, Tape
+
+
+@dataclass
+class Turn:
+    """One call of the model, after which it has been given the positions before `end`."""
+
+    start: int  # the first position that no earlier call was given
+    end: int
+    count: int  # of the tokens that it is given, padding among them
+    line: Place | None = None  # where the code's own loop makes it
+
+
+@dataclass
+class Recording:
+    tape: Tape
+    lines: Lines
+    turns: list[Turn]
+    wholes: list[Tape]  # for each turn. They are made first, so that the module stays as the cached run leaves it
+    is_padded: bool = False
+    blames_loop: bool = False  # the model's cache has been seen to be right when it is called in another way
+
+
+def first_departure(run: Recording) -> Departure | None:
+    """None if no attention differs, if the first that does shows no known symptom, or if they cannot be read."""
+    try:
+        looks = looks_on(run.tape)
+        wholes = [looks_on(whole) for whole in run.wholes]
+    except Unreadable:
+        return None
+    count = len(wholes[0])
+    if not count or len(looks) % count or any(len(whole) != count for whole in wholes):
+        return None
+    for number, look in enumerate(looks[: count * len(run.turns)]):
+        call, layer = divmod(number, count)
+        right = wholes[call][layer]
+        rows = slice(-1, None) if run.is_padded else slice(None)  # the results at padding are of no account
+        if are_among(look.results[rows], right.results, SAME) and are_among(
+            look.results[-1:], right.results[-1:], SAME
+        ):
+            continue
+        if call and not _can_be_cached(wholes[call - 1][layer], right):
+            return None
+        others = [other for at, other in enumerate(looks[:number]) if at % count != layer]
+        before = looks[number - count] if call else None
+        return _Comparison(run, run.turns[call], look, right, rows, others, before, layer).departure()
+    return None
+
+
+def _can_be_cached(shorter: Look, longer: Look) -> bool:
+    """Whether the whole pass leaves the keys and values of a prefix as they were, when tokens are added to it."""
+    filled = shorter.is_filled
+    return are_among(shorter.values[filled], longer.values, SAME) and are_among(shorter.keys[filled], longer.keys, SAME)
+
+
+@dataclass
+class _Comparison:
+    run: Recording
+    turn: Turn
+    look: Look
+    right: Look  # the same attention in the whole pass
+    rows: slice  # the queries to compare
+    others: list[Look]  # all that other attentions have computed so far
+    before: Look | None  # the same attention in the call before
+    layer: int
+
+    def departure(self) -> Departure | None:
+        if np.isnan(self.look.results).any():
+            return self._found("nan", self.look.mix.node.place)
+        return self._in_the_slots() or self._in_the_new_tokens() or self._in_the_old_keys() or self._in_the_weights()
+
+    @cached_property
+    def held(self) -> Array:
+        """The position that each slot holds, or NONE."""
+        return matches(self.look.values, self.right.values)
+
+    @cached_property
+    def is_strange(self) -> Array:
+        """The slots that a query sees, and that hold something else than a value of the whole pass."""
+        strange: Array = (self.held == NONE) & self.look.is_filled & self.look.sees[self.rows].any(axis=0)
+        return strange
+
+    @cached_property
+    def twins(self) -> Array:
+        """For each query, its row in the whole pass."""
+        return matches(self.look.queries[self.rows], self.right.queries)
+
+    @property
+    def missing(self) -> list[int]:
+        """The positions that the newest token should see, and that no slot holds."""
+        return [int(position) for position in np.flatnonzero(self.right.sees[-1]) if position not in self.held]
+
+    def _found(self, symptom: Symptom, place: Place | None, row: int = -1) -> Departure | None:
+        should_see = np.flatnonzero(self.right.sees[self.twins[row]]).tolist()
+        sees = [int(position) for position in self.held[self.look.sees[self.rows][row]] if position != NONE]
+        position = self.turn.end - 1 if row == -1 else max(should_see)
+        return Departure(symptom, place, position, sees, should_see) if place and place.file else None
+
+    def _in_the_slots(self) -> Departure | None:
+        """Whether the earlier tokens are all there, once each, and nothing else is."""
+        look, turn, strange = self.look, self.turn, self.look.values[self.is_strange]
+        for other in reversed(self.others) if len(strange) else ():
+            if (matches(strange, other.values) != NONE).any():
+                return self._found("shared", places.shared_at(look, other, self.run.lines))
+        filled = int(look.is_filled.sum())
+        if not self.before:
+            is_stale = len(strange) > 0 and filled > max(turn.count, len(self.right.values))
+            return self._found("stale", turn.line or places.stored_at(look, self.run.lines)) if is_stale else None
+        if turn.count > turn.end - turn.start and filled > turn.end and not self.run.is_padded:
+            return self._found("fed twice", turn.line)
+        known = self.held[self.held != NONE]
+        if (len(strange) > turn.count and not self.run.is_padded) or len(set(known)) < len(known):
+            return self._found("changed", places.changed_at(look, look.value_node, self.run.lines))
+        if old := [position for position in self.missing if position < turn.start]:
+            return self._lost(old[0])
+        return None
+
+    def _lost(self, position: int) -> Departure | None:
+        line = self.turn.line
+        if cut := places.cut_at(self.look.value_node, self.right.values[position]):
+            is_misplaced = NONE in self.twins or self.run.blames_loop  # one wrong offset does both
+            place = line if self.run.blames_loop else places.offset_at(cut)
+            return self._found("position" if is_misplaced else "cut", place)
+        assert self.before
+        stored = None if self.run.blames_loop else places.stored_at(self.before, self.run.lines)
+        return self._found("dropped", stored) if stored else self._found("not kept", line)
+
+    def _in_the_new_tokens(self) -> Departure | None:
+        look, is_new = self.look, self.held >= self.turn.start
+        if NONE in self.twins:
+            has_right_input = self.layer == 0 or bool(is_new.any())
+            return self._misplaced(look.query_node) if has_right_input else None
+        if self._differs(is_new):
+            return self._misplaced(look.key_node) or self._changed_keys()
+        return self._lost(self.missing[0]) if self.missing and self.before else None
+
+    def _misplaced(self, node: Node) -> Departure | None:
+        if self.turn.count > self.turn.end and not self.run.is_padded:
+            return None  # the loop fills the sequence up, and the whole pass has no rows for that
+        if not (chooser := places.positions_chosen(self.look, node, self.turn.count, self.turn.end)):
+            return None
+        place = chooser.place if self.run.is_padded else places.offset_at(chooser)
+        return self._found("position", self.turn.line if self.run.blames_loop and not self.run.is_padded else place)
+
+    def _differs(self, slots: Array) -> bool:
+        """Whether the key in one of these slots is not that of the position whose value it holds."""
+        return bool((matches(self.look.keys[slots], self.right.keys) != self.held[slots]).any())
+
+    def _in_the_old_keys(self) -> Departure | None:
+        is_old = (self.held != NONE) & (self.held < self.turn.start)
+        return self._changed_keys() if NONE not in self.twins and self._differs(is_old) else None
+
+    def _changed_keys(self) -> Departure | None:
+        if not self.before:
+            return None
+        return self._found("changed", places.changed_at(self.look, self.look.key_node, self.run.lines))
+
+    def _in_the_weights(self) -> Departure | None:
+        """Each query and key is right, so it is the mask or a bias."""
+        if NONE in self.twins or self.missing:
+            return None
+        sees = self.look.sees[self.rows]
+        should_see = self.right.sees[self.twins][:, self.held] & (self.held != NONE)
+        if np.array_equal(sees, should_see):
+            bias = places.bias_chosen(self.look, self.turn.count, self.turn.end)
+            return self._found("position", places.offset_at(bias)) if bias else None
+        row = int(np.flatnonzero((sees != should_see).any(axis=1))[0])
+        symptom = self._mask_symptom(sees[row], should_see[row])
+        if symptom == "padding":
+            return self._found(symptom, self.turn.line, row)
+        if symptom == "future" and not places.mask_made(self.right):
+            found = self._found(symptom, self.turn.line, row)
+            return found and replace(found, symptom="unmasked")
+        return self._found(symptom, places.mask_at(self.look, self.right, self.run.lines), row)
+
+    def _mask_symptom(self, sees: Array, should_see: Array) -> Symptom:
+        extra, position = sees & ~should_see, self.held[should_see].max(initial=0)
+        if (self.held[extra] > position).any():
+            return "future"
+        if (extra & ~self.look.is_filled).any():
+            return "empty"
+        if (extra & self.is_strange).any() and self.run.is_padded:
+            return "padding"
+        first_slots = np.arange(len(sees)) <= position - self.turn.start
+        return "top-left" if np.array_equal(sees, first_slots) else "mask"

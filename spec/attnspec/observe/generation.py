@@ -1,0 +1,267 @@
+"""Hold each token of the code's own decoding loop against the whole pass on its prefix."""
+
+import ast
+import inspect
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache, cached_property, partial
+from itertools import islice, pairwise, takewhile
+
+from torch import Tensor
+
+from attnspec.observe.decoders import FIRST_WORD, Call, Decoder, Failed, Instance, asks_for, last_rows_error
+from attnspec.observe.departures import Recording, Turn, first_departure
+from attnspec.observe.steering import MOST_CALLS, EndFinder, Endless, Ends, ModelCall, RecordedSteering, Steering
+from attnspec.observe.steppings import PADS, first_error, reset_at, whole_tape
+from attnspec.parts.steppings import SAME, Departure, Stepping, Way
+from attnspec.parts.watched import Reading, Sentence
+from attnspec.subject import Part, Place
+from attnspec.trace.lines import Lines
+from attnspec.trace.source import syntax_of
+from attnspec.trace.syntax import last_name
+from attnspec.trace.vocabulary import PICKS
+
+PROMPT, OTHER_PROMPT = [FIRST_WORD + 1, FIRST_WORD + 3, FIRST_WORD], [FIRST_WORD + 2, FIRST_WORD + 5, FIRST_WORD + 4]
+MOST_CHOICES = 3
+_FEWEST_WORDS = 20  # that leave a token for each row
+
+
+@dataclass
+class Choice:
+    """One token that the loop has chosen."""
+
+    number: int  # of the call whose logits it read
+    row: int
+    prefix: list[int]  # the tokens that it follows
+
+
+class LanguageModel:
+    """An instance, with the logits that its whole pass gives. Raises Failed if it has none."""
+
+    def __init__(self, instance: Instance, decoder: Decoder) -> None:
+        self.instance, self.decoder = instance, decoder
+        finder = EndFinder(instance.name, PROMPT)
+        with instance.running(finder) as module:
+            decoder.whole(module, instance.inputs_for(PROMPT), len(PROMPT))
+        if not finder.ends or finder.ends.words < _FEWEST_WORDS:
+            raise Failed("its whole pass does not score the words of its table of tokens")
+        self.ends: Ends = finder.ends
+        self.scores_every_position = finder.rows == len(PROMPT)
+        self.own_dropouts = {dropout.place for dropout in finder.dropouts if dropout.active}
+        self.logits_after = cache(self._logits_after)
+
+    def _logits_after(self, prefix: tuple[int, ...]) -> Tensor:
+        steering, inputs = Steering(self.instance.name, self.ends, []), self.instance.inputs_for(list(prefix))
+        with self.instance.running(steering) as module:
+            self.decoder.whole(module, inputs, len(prefix))
+        logits = steering.calls[-1].logits
+        if logits is None:
+            raise Failed("its whole pass gives no logits")
+        return logits[-1:]
+
+
+class Generation:
+    """One run of a loop on one prompt. Raises Failed if it raises."""
+
+    def __init__(
+        self,
+        model: LanguageModel,
+        generate: Call,
+        prompt: list[int] = PROMPT,
+        pads: int = 0,
+        again: bool = False,
+        mode: type[Steering] = Steering,
+    ) -> None:
+        self.model, self.generate, self.prompt, self.pads = model, generate, prompt, pads
+        self.steering = mode(model.instance.name, model.ends, prompt)
+        self.has_ended = False
+        inputs = model.instance.inputs_for(prompt, pads)
+        given = {name: inputs[name] for name in ("tokens", "keep") if asks_for(generate, name)}
+        with suppress(Endless), model.instance.running(self.steering.start(generate), again) as module:
+            result = generate(module, **given)
+            if inspect.isgenerator(result):
+                list(islice(result, MOST_CALLS))
+            self.has_ended = True
+        self.calls = self.steering.calls
+        if not self.calls or not any(call.named for call in self.calls):
+            raise Failed("it does not call the model")
+
+    @cached_property
+    def choices(self) -> list[Choice]:
+        """The first few, as far as the loop is a plain one: one sequence, which grows by one chosen token a call."""
+        choices: list[Choice] = []
+        prefix: list[int] = []
+        seen = {0, *self.prompt}
+        for number, (call, following) in enumerate(pairwise(self.calls)):
+            seen |= set(call.fed)
+            fresh = [token for token in following.fed if token not in seen]
+            if not fresh and not choices:
+                continue  # the prompt is fed in several calls
+            if len(fresh) != 1 or call.named.count(fresh[0]) != 1 or len(choices) == MOST_CHOICES:
+                break
+            row = call.named.index(fresh[0])
+            prefix = prefix or self._first_prefix(number, row)
+            if not prefix or self._is_cropped(call, prefix):
+                break
+            choices.append(Choice(number, row, prefix))
+            prefix = [*prefix, fresh[0]]
+        return choices
+
+    def _first_prefix(self, number: int, row: int) -> list[int]:
+        """The prompt, with any marks that the loop has put around it. Empty if it is not fed in one piece."""
+        call = self.calls[number]
+        fed = [token for each in self.calls[:number] for token in each.fed] + call.fed
+        if self.prompt[-1] not in fed or call.fed.count(self.prompt[-1]) > 1:
+            return []
+        unread = len(call.named) - 1 - row
+        marks = fed[len(fed) - fed[::-1].index(self.prompt[-1]) : len(fed) - unread]
+        front = list(takewhile(lambda token: token not in self.prompt, fed))[self.pads :]
+        return front + self.prompt + marks if len(front) < 2 and len(marks) < 2 else []
+
+    @staticmethod
+    def _is_cropped(call: ModelCall, prefix: list[int]) -> bool:
+        """Whether the loop gives just the latest tokens, as it may."""
+        return 1 < len(call.fed) < len(prefix) and call.fed == prefix[-len(call.fed) :]
+
+    @property
+    def repeats_itself(self) -> bool:
+        """Whether it feeds the prompt over and over, and none of the tokens that it is told to choose."""
+        return len(self.calls) > 2 and all(call.fed == self.prompt and call.named for call in self.calls)
+
+    @property
+    def is_understood(self) -> bool:
+        return len(self.choices) > 1
+
+    @property
+    def is_cached(self) -> bool:
+        return any(len(self.calls[choice.number].fed) < len(choice.prefix) for choice in self.choices)
+
+    @property
+    def place(self) -> Place:
+        return self.steering.loop_line(self.calls[self.choices[-1].number if self.choices else 0])
+
+    def _error(self, choice: Choice, position: int) -> float:
+        """How far the row that it read lies from the whole pass's logits at this position."""
+        logits = self.calls[choice.number].logits
+        assert logits is not None
+        expected = self.model.logits_after(tuple(choice.prefix[: position + 1]))
+        return last_rows_error(expected, logits[choice.row][None], 1)
+
+    def position_read(self, choice: Choice) -> int:
+        """By the row's place among the others; or by its numbers, if the logits are for one position alone."""
+        call, newest = self.calls[choice.number], len(choice.prefix) - 1
+        if len(call.named) == len(call.fed) and (token := call.fed[choice.row]) in choice.prefix:
+            return choice.prefix.index(token)
+        equal = (position for position in range(newest, -1, -1) if self._error(choice, position) < SAME)
+        return next(equal, newest)
+
+    @cached_property
+    def error(self) -> float:
+        return first_error([self._error(choice, self.position_read(choice)) for choice in self.choices])
+
+    def _recorded(self) -> "Generation":
+        return Generation(self.model, self.generate, self.prompt, self.pads, mode=RecordedSteering)
+
+    def departure(self, blames_loop: bool) -> Departure | None:
+        """From the whole pass; or from that of training, for a model that leaves its mask out in evaluation."""
+        if found := self._departure(blames_loop, training=False):
+            return found
+        found = self._departure(blames_loop, training=True)
+        return found if found and found.symptom == "future" else None
+
+    def _departure(self, blames_loop: bool, training: bool) -> Departure | None:
+        last, turns = self.choices[-1], list[Turn]()
+        for call in self.calls[: last.number + 1]:
+            end = 1 + max((last.prefix.index(token) for token in call.fed if token in last.prefix), default=0)
+            turns.append(Turn(turns[-1].end if turns else 0, end, len(call.fed), self.steering.loop_line(call)))
+        instance, inputs = self.model.instance, self.model.instance.inputs_for(last.prefix)
+        try:
+            wholes = [whole_tape(instance, self.model.decoder, inputs, turn.end, training) for turn in turns]
+            with Lines().noting() as lines:
+                tape = self._recorded().steering
+        except Failed:
+            return None
+        assert isinstance(tape, RecordedSteering)
+        return first_departure(Recording(tape, lines, turns, wholes, bool(self.pads), blames_loop))
+
+    def stepping(self, way: Way, how: str, blames_loop: bool) -> Stepping:
+        return Stepping(self.place, way, how, self.error, cache(partial(self.departure, blames_loop)))
+
+    def readings(self) -> list[Reading]:
+        found = [(choice, self.position_read(choice)) for choice in self.choices]
+        wrong = [choice for choice, position in found if position != len(choice.prefix) - 1]
+        place = self._recorded().row_picked_at(wrong[0].number) if wrong else self.place
+        return [Reading(place, len(choice.prefix) - 1, [position]) for choice, position in found]
+
+    def row_picked_at(self, number: int) -> Place:
+        """Where one position is taken: from a call's logits, or else from what they are computed from."""
+        tape, call = self.steering, self.calls[number]
+        assert isinstance(tape, RecordedSteering)
+        picks = [
+            n for n in tape.nodes if n.op in PICKS and n.parents[0].value.numel() == n.value.numel() * len(call.fed)
+        ]
+        logits = tape.known(tape.steered[sum(bool(earlier.named) for earlier in self.calls[:number])])
+        if len(call.named) > 1:
+            return next((node.place for node in picks if any(map(node.follows, logits))), self.place)
+        earlier = [node for node in picks if node.roots and logits and node.number < logits[0].number]
+        return earlier[-1].place if earlier else self.place
+
+    @property
+    def defined_at(self) -> Place:
+        """The `def` line of the loop's function."""
+        call = self.calls[0].calls[0]
+        tree = syntax_of(call.code)
+        return Place(call.name, call.code.co_filename, tree.lineno if tree else call.code.co_firstlineno)
+
+
+def observe_generation(model: LanguageModel, generate: Call, blames_loop: bool) -> Iterator[tuple[str, Part]]:
+    """`blames_loop` says that the model's cache is right when it is called in another way. Raises Failed."""
+    run = Generation(model, generate)
+    if run.repeats_itself:
+        yield "sentence", Sentence(run.place, [], False, loses="newest")
+        return
+    if not run.is_understood:
+        raise Failed("it does not feed the model the tokens that it chooses, one by one")
+    with Lines().noting() as lines:
+        second = _second_run(run)
+    readings = run.readings()
+    if any(reading.newest not in reading.read for reading in readings):  # one miss is no proof
+        readings += Generation(model, generate, OTHER_PROMPT).readings()
+    dropping = (each for each in run.steering.dropouts if each.active and each.rate)
+    dropouts = [(each.place, each.rate) for each in dropping if each.place not in model.own_dropouts]
+    yield "sentence", Sentence(_mode_set_at(run) if dropouts else run.place, dropouts, bool(dropouts), readings)
+
+    name = run.calls[0].calls[0].code.co_name
+    yield "stepping", run.stepping("generate", f"In `{name}`", blames_loop)
+    if run.error:
+        return
+    if second:
+        place = reset_at(model.instance.module, lines) or run.defined_at
+        yield "stepping", Stepping(place, "again", f"In a second call of `{name}`", second.error)
+    if asks_for(generate, "keep"):
+        with suppress(Failed):  # it does not take padding on the left
+            padded = Generation(model, generate, pads=PADS)
+            if padded.is_understood:
+                how = f"In `{name}`, with {PADS} tokens of padding on the left"
+                yield "stepping", padded.stepping("generate padded", how, blames_loop)
+
+
+def _second_run(first: Generation) -> Generation | None:
+    """On the instance as the first run has left it. Only a cache can carry anything over."""
+    if not first.has_ended or not first.is_cached:
+        return None
+    try:
+        second = Generation(first.model, first.generate, OTHER_PROMPT, again=True)
+    except Failed:
+        return None
+    return second if second.is_understood else None
+
+
+def _mode_set_at(run: Generation) -> Place:
+    """The loop's call of `train`, if it has one."""
+    function = run.defined_at
+    tree = syntax_of(run.calls[0].calls[0].code)
+    calls = (node for node in ast.walk(tree or ast.Pass()) if isinstance(node, ast.Call))
+    lines = [node.lineno for node in calls if last_name(node.func) == "train"]
+    return Place(function.component, function.file, min(lines)) if lines else run.place

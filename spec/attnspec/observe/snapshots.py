@@ -1,0 +1,54 @@
+"""All that a call can leave behind in a module, saved so that each run can start from the same state."""
+
+from collections.abc import Iterator
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_HOOKS = {name for name in vars(nn.Module()) if "hook" in name} | {"_parameters"}
+
+
+def reachable(root: object) -> Iterator[Any]:
+    """Every tensor, list and dict in it, at any depth. An object's attributes count as a dict."""
+    pending, seen = [root], set()
+    while pending:
+        value = pending.pop()
+        if id(value) in seen or isinstance(value, type | ModuleType | nn.Parameter):
+            continue
+        seen.add(id(value))
+        if isinstance(value, Tensor | list | dict):
+            yield value
+        if isinstance(value, dict):
+            pending += [item for key, item in value.items() if key not in _HOOKS]
+        elif isinstance(value, list | tuple):
+            pending += value
+        elif not isinstance(value, Tensor) and (isinstance(value, nn.Module) or not callable(value)):
+            pending.append(getattr(value, "__dict__", None))
+
+
+def tensors_held(root: object) -> list[Tensor]:
+    """Without parameters."""
+    return [value for value in reachable(root) if isinstance(value, Tensor)]
+
+
+class Snapshot:
+    """Parameters are left out, since no call changes them."""
+
+    def __init__(self, module: object) -> None:
+        held = list(reachable(module))
+        self._containers = [(value, value.copy()) for value in held if not isinstance(value, Tensor)]
+        tensors = (value for value in held if isinstance(value, Tensor) and not nn.parameter.is_lazy(value))
+        self._tensors = [(tensor, tensor.detach().clone()) for tensor in tensors if tensor.layout == torch.strided]
+
+    def restore(self) -> None:
+        for container, saved in self._containers:
+            if isinstance(container, list):
+                container[:] = saved
+            elif container.keys() != saved.keys() or any(container[key] is not saved[key] for key in saved):
+                container.clear()
+                container.update(saved)
+        for tensor, numbers in self._tensors:
+            if not torch.equal(tensor, numbers):
+                tensor.data = numbers.clone()

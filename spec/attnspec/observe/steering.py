@@ -1,0 +1,130 @@
+"""Watch the code's own decoding loop, and tell it which tokens to choose.
+
+Each row of logits is replaced by one that names a token of its own. Any way of sampling takes that token, so what the
+loop feeds next shows which row it read. The true logits are kept, to be compared with the whole pass's.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnspec.observe.decoders import FIRST_WORD
+from attnspec.subject import Place
+from attnspec.trace.frames import Call
+from attnspec.trace.remedies import Lenient
+from attnspec.trace.tape import Tape
+from attnspec.trace.vocabulary import PRODUCTS
+from attnspec.trace.writes import memory_of
+
+MOST_CALLS = 12
+_MOST_WORDS = 37
+_CHOSEN, _OTHERS = 10.0, -1e4
+
+
+class Endless(BaseException):
+    """Not an Exception, so that no handler in a user's loop swallows it."""
+
+
+@dataclass
+class Ends:
+    """A language model's table of tokens and its projection to the vocabulary, each known by its memory."""
+
+    table: int
+    projection: int
+    words: int
+
+
+class EndFinder(Lenient):
+    """Finds them in a whole pass on these tokens."""
+
+    def __init__(self, name: str, tokens: list[int]) -> None:
+        super().__init__(name)
+        self._tokens = tokens
+        self._table: Tensor | None = None
+        self.ends: Ends | None = None
+        self.rows = 0  # of the logits
+
+    def run(self, op: str, func: Any, args: Any, kwargs: Any) -> Any:
+        result = super().run(op, func, args, kwargs)
+        if op == "embedding" and self._table is None and args[0].flatten().tolist() == self._tokens:
+            self._table = args[1]
+        elif op in PRODUCTS and self._table is not None and result.size(-1) == len(self._table):
+            matrices = [arg for arg in args if isinstance(arg, Tensor) and arg.dim() == 2]
+            if matrices:
+                self.ends = Ends(memory_of(self._table), memory_of(matrices[-1]), len(self._table))
+                self.rows = result.numel() // result.size(-1)
+        return result
+
+
+@dataclass
+class ModelCall:
+    """One call of the model."""
+
+    fed: list[int]
+    calls: list[Call]  # those that lead to it, from the outermost
+    logits: Tensor | None = None  # (rows, words)
+    named: list[int] = field(default_factory=list)  # the token that each row was made to name
+
+
+class Steering(Lenient):
+    def __init__(self, name: str, ends: Ends, prompt: list[int]) -> None:
+        super().__init__(name)
+        self.ends, self.prompt = ends, prompt
+        self.calls: list[ModelCall] = []
+        self.steered: list[Tensor] = []
+
+    def run(self, op: str, func: Any, args: Any, kwargs: Any) -> Any:
+        if op == "embedding" and memory_of(args[1]) == self.ends.table:
+            self.note_tokens(args[0])
+        elif op == "topk":
+            args, kwargs = _within_the_vocabulary(args, kwargs)
+        result = super().run(op, func, args, kwargs)
+        if op in PRODUCTS and self.calls and result.size(-1) == self.ends.words:
+            memories = (memory_of(arg) for arg in args if isinstance(arg, Tensor))
+            if self.ends.projection in memories:
+                return self._steered(result)
+        return result
+
+    def note_tokens(self, ids: Tensor) -> None:
+        if len(self.calls) == MOST_CALLS:
+            raise Endless
+        chain = list(self.stack.here()[0].chain())
+        self.calls.append(ModelCall(ids.flatten().tolist(), chain[-2::-1]))
+
+    def _steered(self, logits: Tensor) -> Tensor:
+        call = self.calls[-1]
+        call.logits = logits.reshape(-1, self.ends.words).clone()
+        unused = list(self._unused_words()) or [FIRST_WORD]
+        call.named = [unused[row % len(unused)] for row in range(len(call.logits))]
+        steered = torch.full_like(call.logits, _OTHERS)
+        steered[range(len(steered)), call.named] = _CHOSEN
+        self.steered.append(steered.reshape(logits.shape))
+        return self.steered[-1]
+
+    def _unused_words(self) -> Iterator[int]:
+        """Neighbouring rows do not get neighbouring ids, so a loop that shifts ids is not taken to read another row."""
+        used = {*self.prompt, *(token for call in self.calls for token in call.fed)}
+        words = range(FIRST_WORD, min(self.ends.words, _MOST_WORDS))
+        return (word for word in sorted(words, key=lambda word: -word * 11 % _MOST_WORDS) if word not in used)
+
+    def loop_line(self, call: ModelCall) -> Place:
+        """Where the loop calls the model: the last line on the way that is in no `forward`."""
+        entry = next((each for each in call.calls if each.code.co_name in ("forward", "__call__")), call.calls[-1])
+        return entry.site
+
+
+class RecordedSteering(Steering, Tape):
+    def note_tokens(self, ids: Tensor) -> None:
+        super().note_tokens(ids)
+        self.node(ids).ids = "tokens"  # a tape does not know chosen ids for tokens
+
+
+def _within_the_vocabulary(args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """A loop may keep the 50 likeliest words, and the model was built with fewer."""
+    most = max(args[0].shape, default=1)
+    if "k" in kwargs:
+        return args, kwargs | {"k": min(kwargs["k"], most)}
+    return (args[0], min(args[1], most), *args[2:]), kwargs
