@@ -15,7 +15,7 @@ from attnspec.result import Component, Options, Picture, ShapeTable
 
 # Observed in torch code; see attnspec.parts.
 TORCH_KINDS = (
-    *("attention", "feed_forward", "norm", "layer", "stack", "embedding", "logits"),
+    *("attention", "rotary", "feed_forward", "norm", "layer", "stack", "embedding", "logits"),
     *("dependence", "model", "run", "mask_builder", "resizable", "patches", "mixture", "stepping"),
 )
 # Measured in a real run; see attnspec.watch.

@@ -20,6 +20,7 @@ FILES = (
     "designs",
     "reach",
     "inside",
+    "rotations",
 )
 REWRITES = [tomllib.loads((KINDS / f"{name}.toml").read_text("utf-8")) for name in FILES]
 PARTS = {  # what must be checked in each program, however it is rewritten
@@ -28,6 +29,7 @@ PARTS = {  # what must be checked in each program, however it is rewritten
     "functions": {"scaled_attention", "sized_attention", "projected_attention", "masked_attention"},
     "halves": {"Encoder", "Decoder"},
     "series": {"SeriesTransformer", "Block"},
+    "turning": {"Turning"},
     "translator": {"Translator", "EncoderLayer", "DecoderLayer", "Attention", "Positions"},
 }
 

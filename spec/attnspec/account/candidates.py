@@ -184,6 +184,12 @@ def is_position_function(definition: Definition) -> bool:
     return not definition.is_class and bool(is_named) and not _is_busy(definition.trees)
 
 
+def is_a_plain_helper(definition: Definition) -> bool:
+    """A function or a module that has no attention, and is safe to call."""
+    can_be_called = definition.is_module or not definition.is_class
+    return can_be_called and not holds_attention(definition) and not _is_busy(definition.trees)
+
+
 def must_be_checked(function: FunctionType) -> bool:
     """Of the functions that suggest masks or positions, those that make them from an argument and do not use them."""
     is_aside = re.search(rf"{_PLOTS_AND_METRICS}|masked|apply|token", function.__name__)

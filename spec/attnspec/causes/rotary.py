@@ -12,7 +12,7 @@ from attnspec.causes.positions import TABLE_CLAUSES, pictured
 from attnspec.paper.tolerance import close, rounded
 from attnspec.parts.attention import Attention
 from attnspec.parts.embeddings import Embedding
-from attnspec.parts.rotary import TABLE_ROUNDING, HalfPrecision, Turn
+from attnspec.parts.rotary import HalfPrecision, Turn
 from attnspec.result import Witness
 
 ROTATION_CLAUSES = ("rotary.distance", "rotary.lengths")
@@ -155,8 +155,7 @@ rope_sign = Cause(
 @rope_sign.recogniser(*ROTATION_CLAUSES)
 def _has_lost_a_sign(attention: Attention) -> Iterator[Sign]:
     for turn in _turns(attention):
-        is_symmetric = close(turn.matrices, turn.matrices.swapaxes(1, 2), TABLE_ROUNDING)
-        if turn.pairs and is_symmetric and turn.gives_each_feature_an_angle and not turn.keeps_lengths:
+        if turn.has_lost_a_sign:
             says = "gives both sines of its rotation the same sign."
             yield Sign(turn.places.swap or turn.places.sum, says, experiment=_moving_both(attention))
 

@@ -10,7 +10,17 @@ Function = ast.FunctionDef | ast.AsyncFunctionDef
 Definition = Function | ast.ClassDef
 Import = ast.Import | ast.ImportFrom
 
-OFFERS = {"component", "mask_builder", "unchecked", "functions", "library", "training", "decoding", "client"}
+OFFERS = {
+    "component",
+    "mask_builder",
+    "rotation",
+    "unchecked",
+    "functions",
+    "library",
+    "training",
+    "decoding",
+    "client",
+}
 # Source that may hold something to check: a torch module, or a function for attention, masks or positions.
 PART = re.compile(
     r"^\s*class\s+\w+\s*\([^)]*(Module|nn\.|PreTrainedModel)|^\s+def\s+forward\s*\("

@@ -67,6 +67,7 @@ def _readers(recipe: Recipe, options: Options) -> list[Reader]:
 
 def _attentions(observation: Observation, resizable: Resizable) -> Parts:
     yield from (("attention", attention) for attention in observation.attentions)
+    yield from (("rotary", a) for a in observation.attentions if any(projection.turn for projection in a.projections))
     if not resizable.takes_widths:
         return
     # Once more with d_k ≠ d_v, if the code allows that and takes them for the widths of one head.

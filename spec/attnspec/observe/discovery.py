@@ -25,6 +25,7 @@ def find_sites(graph: Graph, results: list[Node]) -> list[Site]:
         mixes = [mix for mix in mixes if all(mix is not head for head in heads)]
         if not mixes and _is_a_pointer(heads[0], sites):
             break
+        _refuse_scores_in_two_parts(graph, heads[0])
         site = Site(graph, heads, joining, taken={dense for earlier in sites for dense in earlier.w_o})
         _refuse_additions(site, sites)
         _tell_sides_apart(site, sites)
@@ -99,6 +100,14 @@ def _is_a_pointer(mix: Mix, earlier: list[Site]) -> bool:
     return bool(values) and values is crosses[-1].feeds[2].source and elsewhere
 
 
+def _refuse_scores_in_two_parts(graph: Graph, mix: Mix) -> None:
+    """Latent attention may add the product of its rotary features to that of its others."""
+    for total in (node for node in graph.between(mix.products, [mix.node]) if node.op == "add"):
+        terms = [product for product in mix.products if total.follows(product)]
+        if len(terms) > 1 and len({contraction(term).in_left.shape[2] for term in terms}) > 1:
+            raise Unreadable(f"the scores at {total.place.cited} are a sum of products of different widths")
+
+
 def _refuse_additions(site: Site, earlier: list[Site]) -> None:
     """Designs that add to Eq. 1, whose stages would be misread as mistakes."""
     attention = f"the attention at {site.mixes[0].place.cited}"
@@ -110,6 +119,8 @@ def _refuse_additions(site: Site, earlier: list[Site]) -> None:
         raise Unreadable(f"{attention} changes its scores by another softmax of them")
     if _is_an_alignment(site):
         raise Unreadable(f"{attention} weighs its own keys and has no W^V or W^O, so it is not multi-head attention")
+    if _attends_to_its_latent(site):
+        raise Unreadable(f"{attention} takes the latent of its values for its keys, so W^K lies elsewhere")
     if _has_further_maps(site):
         raise Unreadable(f"{attention} takes Q, K or V through further maps of its own")
 
@@ -146,6 +157,15 @@ def _is_an_alignment(site: Site) -> bool:
     has_other_matrices = any(weight.dim() > 1 and weight.data_ptr() not in used for weight in module.parameters())
     k, v = (rows(node.value for node in rows.nodes) for rows in site.rows[1:])
     return not has_other_matrices and same(k, v)
+
+
+def _attends_to_its_latent(site: Site) -> bool:
+    """Whether all heads share one projected sequence as their keys, of which the values are made too."""
+    keys = site.vectors[1].nodes[0]
+    while keys.op in MOVES and [parent.value.numel() for parent in keys.live_parents] == [keys.value.numel()]:
+        keys = keys.live_parents[0]
+    is_one_for_all = site.h > 1 and keys.value.numel() == site.B * site.S * site.rows[1].index.shape[-1]
+    return is_one_for_all and bool(site.feeds[1].denses) and all(v.follows(keys) for v in site.vectors[2].nodes)
 
 
 def _has_further_maps(site: Site) -> bool:

@@ -90,6 +90,11 @@ class Turn:
         """Whether each new feature is a cosine times one old feature, plus a sine times another."""
         return close(np.square(self.matrices).sum(1), 1, TABLE_ROUNDING)
 
+    @property
+    def has_lost_a_sign(self) -> bool:
+        is_symmetric = close(self.matrices, self.matrices.swapaxes(1, 2), TABLE_ROUNDING)
+        return bool(self.pairs) and is_symmetric and self.gives_each_feature_an_angle and not self.keeps_lengths
+
     @cached_property
     def partners(self) -> dict[int, int]:
         """For each feature that is turned, the one that is mixed into it."""
