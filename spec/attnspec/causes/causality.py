@@ -1,13 +1,17 @@
 """Causes in what a decoder sees of the future."""
 
+from __future__ import annotations
+
+import ast
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from attnspec.causes.cause import ANY_FAULT, Cause, Sign
-from attnspec.causes.grids import TRIANGLE_CLAUSES, Breach, builder_sign, mask_sign, wrong_triangle
+from attnspec.causes.grids import TRIANGLE_CLAUSES, Breach, builder_sign, mask_sign, pass_an_unused_mask, wrong_triangle
 from attnspec.causes.kernels import ON_OUTPUTS, kernel_leak
 from attnspec.causes.watched_signs import sees_later, unmended
 from attnspec.paper import oracle
@@ -18,12 +22,59 @@ from attnspec.parts.model import NOTHING, Dependence
 from attnspec.parts.watched import Batch, Sentence
 
 if TYPE_CHECKING:
+    from attnspec.mending.code import Code, Edit
     from attnspec.porting.kernel import Kernel
 
 
 def _open_future(attention: Attention, says: str, unless: tuple[str, ...] = ()) -> Sign:
     masking = attention.masking("masked")
     return mask_sign(masking, oracle.causal(attention.sizes.S), masking.places.lost("causal").place, says, unless)
+
+
+_TRIANGLES = ("tril", "triu", "tril_", "triu_", "tril_indices", "triu_indices")
+
+
+def is_triangle(code: Code) -> bool:
+    return code.is_call(*_TRIANGLES)
+
+
+def _diagonal_of(triangle: Code) -> Code | None:
+    return triangle.argument(2 if triangle.name.endswith("indices") else 1, "diagonal", "offset", "k")
+
+
+def _with_diagonal(triangle: Code, value: str) -> Edit:
+    if diagonal := _diagonal_of(triangle):
+        return triangle.without(diagonal) if value == "0" and "tril" in triangle.name else diagonal.becomes(value)
+    keyword = "offset" if triangle.name.endswith("indices") else "diagonal"
+    is_numpys = str(triangle.callee) == triangle.spelt(f"numpy.{triangle.name}")
+    return triangle.with_argument(None, "k" if is_numpys else keyword, value) if value != "0" else ()
+
+
+def _other_half(triangle: Code) -> Edit:
+    old, new = ("tril", "triu") if "tril" in triangle.name else ("triu", "tril")
+    return triangle.renamed(triangle.name.replace(old, new))
+
+
+def complement_of(triangle: Code) -> Edit:
+    diagonal, step = _diagonal_of(triangle), 1 if "tril" in triangle.name else -1
+    if diagonal and diagonal.plus(step) == "0":
+        return _other_half(triangle) + triangle.without(diagonal)
+    return _other_half(triangle) + _with_diagonal(triangle, diagonal.plus(step) if diagonal else str(step))
+
+
+def _move_the_diagonal(code: Code, step: int) -> Iterator[Edit]:
+    """A step of 1 shows more, unless the triangle is transposed before it is used."""
+    if is_triangle(code):
+        diagonal = _diagonal_of(code)
+        if diagonal and diagonal.number is None:
+            yield from (diagonal.becomes(diagonal.plus(each)) for each in (step, -step))
+        else:
+            yield from (_with_diagonal(code, value) for value in (("0", "-1") if "tril" in code.name else ("1", "0")))
+    elif sign := code.comparison:
+        for side in code.sides:
+            if side.is_operation(ast.Add, ast.Sub) and side.sides[1].number is not None:
+                yield side.only_left_side()
+        yield code.with_operator(sign, sign[0] if sign.endswith("=") else f"{sign}=")
 
 
 causal_only_in_training = Cause(
@@ -116,6 +167,25 @@ def _sees_to_the_end(part: Batch | Sentence) -> Sign | None:
     return sees_later(part, sight) if sight and sight.mask in ("none", "no triangle") else None
 
 
+causal_missing.mend(pass_an_unused_mask)
+
+
+@causal_missing.mend
+def _use_the_triangle(code: Code) -> Iterator[Edit]:
+    if code.is_operation(ast.BitAnd, ast.BitOr):
+        yield code.with_operator("&", "|") if code.is_operation(ast.BitAnd) else code.with_operator("|", "&")
+    elif code.is_call("scaled_dot_product_attention") and not code.argument(3, "attn_mask"):
+        yield code.with_argument(5, "is_causal", True)
+    elif isinstance(code.statement.node, ast.Assign) and not code.uses_of(name := code.statement.parts()[1].name):
+        later = (part for part in code.in_function() if part.is_variable and code.precedes(part))
+        masks = [part for part in later if part.definition and _shared_names(part.definition, code)]
+        yield from (mask.becomes(f"{mask} {sign} {name}") for mask in masks for sign in "&|")
+
+
+def _shared_names(first: Code, second: Code) -> set[str]:
+    return {str(part) for part in first.parts() if part.is_variable} & set(map(str, second.parts()))
+
+
 causal_sees_future = Cause(
     "causal-sees-future",
     "fault",
@@ -156,7 +226,7 @@ def _looks_ahead_in_training(dependence: Dependence) -> Sign | None:
 
 
 @causal_sees_future.recogniser(*ON_OUTPUTS)
-def _kernel_sees_a_later_key(kernel: "Kernel") -> Sign | None:
+def _kernel_sees_a_later_key(kernel: Kernel) -> Sign | None:
     return kernel_leak(kernel, "causal")
 
 
@@ -164,6 +234,9 @@ def _kernel_sees_a_later_key(kernel: "Kernel") -> Sign | None:
 def _sees_past_its_triangle(part: Batch | Sentence) -> Sign | None:
     sight = unmended(part)
     return sees_later(part, sight) if sight and sight.mask == "high triangle" else None
+
+
+causal_sees_future.mend(partial(_move_the_diagonal, step=-1))
 
 
 causal_hides_self = Cause(
@@ -185,6 +258,9 @@ def _has_too_narrow_a_triangle(part: Attention | MaskBuilder) -> Iterator[Sign]:
 causal_hides_self.deviation("causal", "hides each position from itself", causal=lambda n: np.tri(n, k=-1, dtype=bool))
 
 
+causal_hides_self.mend(partial(_move_the_diagonal, step=1))
+
+
 causal_flipped = Cause(
     "causal-flipped",
     "fault",
@@ -202,3 +278,12 @@ def _has_the_upper_triangle(part: Attention | MaskBuilder) -> Iterator[Sign]:
 
 
 causal_flipped.deviation("causal", "shows a position the future and not the past", causal=lambda n: oracle.causal(n).T)
+
+
+@causal_flipped.mend
+def _transpose_the_triangle(code: Code) -> Iterator[Edit]:
+    if is_triangle(code):
+        diagonal = _diagonal_of(code)
+        yield _other_half(code) + (diagonal.becomes(-diagonal.number) if diagonal and diagonal.number else ())
+    elif sign := code.comparison:
+        yield code.with_operator(sign, sign.translate(str.maketrans("<>", "><")))

@@ -7,10 +7,13 @@ says what the paper's formula becomes with the mistake in it, and a *fitter* fin
 import sys
 from collections.abc import Callable, Iterable
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from attnspec.result import Level, Picture, Witness
 from attnspec.subject import Place
+
+if TYPE_CHECKING:
+    from attnspec.mending.code import Code, Edit
 
 ANY_FAULT = ("*",)
 
@@ -31,6 +34,7 @@ class Sign:
 
 Recognise = Callable[[Any], Sign | Iterable[Sign] | None]
 R = TypeVar("R", bound=Recognise)
+Mend = Callable[["Code"], Iterable["Edit"]]
 
 
 @dataclass(frozen=True)
@@ -75,6 +79,7 @@ class Cause:
     waivable_in_code: bool = True  # by a comment, which anyone who edits the code can write
     recognisers: list[Recogniser] = field(default_factory=list, repr=False)
     deviations: list[tuple[str, Deviation | Family]] = field(default_factory=list, repr=False)
+    mends: list[Mend] = field(default_factory=list, repr=False)
 
     def __post_init__(self) -> None:
         writer = sys._getframe(2)
@@ -92,6 +97,14 @@ class Cause:
             return recognise
 
         return declare
+
+    def mend(self, propose: Mend) -> Mend:
+        """Declare a function that gets the code at a fault, and proposes edits, the likeliest to be meant first.
+
+        It runs none of the code and may guess, since an edit is offered only once the edited code has been checked.
+        """
+        self.mends.append(propose)
+        return propose
 
     def deviation(self, formula: str, says: str, **steps: Any) -> None:
         """Declare which of the oracle's steps this mistake replaces, in the formula that has those steps."""

@@ -1,5 +1,8 @@
 """Causes of a run that raises, now or at another size."""
 
+from __future__ import annotations
+
+import ast
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -11,6 +14,7 @@ from attnspec.parts.model import Failure, Model, Resizable, Run
 from attnspec.result import Witness
 
 if TYPE_CHECKING:
+    from attnspec.mending.code import Code, Edit
     from attnspec.porting.function import Function
 
 
@@ -38,6 +42,12 @@ def _views_what_is_not_contiguous(run: Run) -> Iterator[Sign]:
     return (Sign(place, says) for place, is_allowed in run.views.items() if not is_allowed)
 
 
+@view_after_transpose.mend
+def _reshape_instead(code: Code) -> Iterator[Edit]:
+    if code.is_call("view", "view_as"):
+        yield code.renamed(code.name.replace("view", "reshape"))
+
+
 return_missing = Cause(
     "return-missing",
     "fault",
@@ -54,6 +64,15 @@ def _returns_nothing(run: Run) -> Sign | None:
     if run.returns_nothing_at:
         return Sign(run.returns_nothing_at, "ends its `forward` here, and returns nothing.")
     return None
+
+
+@return_missing.mend
+def _return_the_last_result(code: Code) -> Iterator[Edit]:
+    match code.statement.node:
+        case ast.Assign([ast.Name(name)]) | ast.AugAssign(ast.Name(name)):
+            yield code.with_line_after(f"return {name}")
+        case ast.Expr():
+            yield code.statement.becomes(f"return {code.statement}")
 
 
 dk_dv_confused = Cause(
@@ -74,7 +93,7 @@ def _fails_at_unequal_widths(resizable: Resizable) -> Sign | None:
 
 
 @dk_dv_confused.recogniser("function.attention")
-def _is_wrong_only_with_wide_values(function: "Function") -> Sign | None:
+def _is_wrong_only_with_wide_values(function: Function) -> Sign | None:
     wrong = {case.id: comparison for case, comparison in wrong_cases(function).items()}
     if list(wrong) != ["attention/wide-values"]:
         return None

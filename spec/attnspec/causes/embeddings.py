@@ -1,13 +1,22 @@
 """Causes in the embeddings and the logits."""
 
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from math import isclose, sqrt
+from typing import TYPE_CHECKING
 
 from attnspec.causes.cause import Cause, Sign
 from attnspec.causes.positions import TABLE_CLAUSES, pictured
+from attnspec.causes.scores import root_of, roots_at
 from attnspec.parts.embeddings import Embedding, Logits
 from attnspec.result import Witness
+
+if TYPE_CHECKING:
+    from attnspec.mending.code import Code, Edit
 
 embedding_unscaled = Cause(
     "embedding-unscaled",
@@ -76,6 +85,16 @@ def _scales_the_positions_too(embedding: Embedding) -> Sign | None:
         says = "multiplies the positions by √d_model along with the embeddings."
         return replace(pictured(embedding, embedding.place, says), is_never_meant=True)
     return None
+
+
+@embedding_scale_wrong.mend
+def _multiply_by_the_root(code: Code) -> Iterator[Edit]:
+    if code.is_operation(ast.Div) and roots_at(code):
+        yield code.with_operator("/", "*")
+    elif code.is_variable:
+        yield code.becomes(root_of(code, str(code)))
+    elif code.is_operation(ast.Mult) and not roots_at(code):
+        yield code.sides[1].becomes(root_of(code, str(code.sides[1])))
 
 
 embedding_norm = Cause(

@@ -1,6 +1,10 @@
 """Causes in a feed-forward network."""
 
+from __future__ import annotations
+
+from collections.abc import Iterator
 from math import erf, pi, sqrt
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -12,6 +16,23 @@ from attnspec.parts.feed_forwards import FeedForward
 from attnspec.parts.layers import Layer
 from attnspec.parts.replaceable import witness
 
+if TYPE_CHECKING:
+    from attnspec.mending.code import Code, Edit
+
+
+def is_activation(code: Code) -> bool:
+    names = ("relu", "gelu", "silu", "elu", "leaky_relu", "tanh", "sigmoid")
+    return code.is_call() and (code.built_as or code.name).lower() in names
+
+
+def _is_map(code: Code) -> bool:
+    return code.is_call() and (code.built_as or code.name) in ("Linear", "Conv1d")
+
+
+def _first_map(second: Code) -> Code | None:
+    return next((part for part in second.upstream() if part != second and _is_map(part)), None)
+
+
 ffn_activation_last = Cause(
     "ffn-activation-last",
     "fault",
@@ -19,6 +40,7 @@ ffn_activation_last = Cause(
     help="apply the activation between the two linear maps only.",
     wrong="out = F.relu(self.w_2(self.w_1(x)))",
     right="out = self.w_2(F.relu(self.w_1(x)))",
+    explains=("ffn-other-activation",),
 )
 ffn_activation_last.deviation("feed_forward", "applies ReLU after both maps", finish=relu)
 ffn_activation_last.deviation(
@@ -35,6 +57,20 @@ def _ends_in_activation(network: FeedForward) -> Sign | None:
             experiment=lambda: witness("no activation there", network.moved_by_a_plain_end()),
         )
     return None
+
+
+@ffn_activation_last.mend
+def _activate_between_the_maps(code: Code) -> Iterator[Edit]:
+    if code.is_call("Sequential"):
+        maps, activations = (list(filter(test, code.arguments)) for test in (_is_map, is_activation))
+        if maps and activations:
+            moved = maps[0].followed_by(f", {activations[0]}") if len(activations) == 1 else ()
+            yield moved + code.without(activations[-1])
+    elif is_activation(code) and (second := code.arguments[0]).is_call() and (first := _first_map(second)):
+        if any(map(is_activation, second.upstream())):
+            yield code.becomes(second)
+        elif first in code.parts() and code.callee.precedes(second):
+            yield code.becomes(str(second).replace(str(first), f"{code.callee}({first})", 1))
 
 
 ffn_no_activation = Cause(
@@ -57,6 +93,18 @@ def _is_linear(network: FeedForward) -> Sign | None:
             experiment=lambda: witness("a ReLU between them", network.moved_by_a_relu()),
         )
     return None
+
+
+@ffn_no_activation.mend
+def _activate_the_hidden_units(code: Code) -> Iterator[Edit]:
+    """With the activation that the class has and does not use, or else with the paper's."""
+    yield from code.results_kept()
+    if code.is_call("Sequential") and (first := next(filter(_is_map, code.arguments), None)):
+        yield first.followed_by(f", {code.spelt('torch.nn.ReLU')}()")
+    elif first := _first_map(code):
+        spares = [name for name, place in code.attributes.items() if name in code.unused and place.assigned]
+        own = [name for name in spares if is_activation(code.attributes[name].assigned or code)]
+        yield first.becomes(f"{own[0] if own else code.spelt('torch.relu')}({first})")
 
 
 ffn_other_activation = Cause(

@@ -1,5 +1,8 @@
 """Causes in how a key is hidden."""
 
+from __future__ import annotations
+
+import ast
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
@@ -8,7 +11,7 @@ import numpy as np
 from attnspec.causes.attention_witnesses import changing_keys
 from attnspec.causes.cause import ANY_FAULT, Cause, Sign
 from attnspec.causes.general import unexplained
-from attnspec.causes.grids import pictured
+from attnspec.causes.grids import is_named_as_a_mask, pictured
 from attnspec.causes.kernels import kernel_sign
 from attnspec.paper.oracle import Array
 from attnspec.parts.attention import Attention
@@ -16,6 +19,7 @@ from attnspec.parts.masks import NO_WEIGHT, Masking
 from attnspec.subject import Place
 
 if TYPE_CHECKING:
+    from attnspec.mending.code import Code, Edit
     from attnspec.porting.kernel import Kernel
 
 
@@ -30,6 +34,37 @@ def _hidden_score(masking: Masking) -> float:
 def _leak(masking: Masking, place: Place, says: str, unless: tuple[str, ...] = ()) -> Sign:
     weighted = masking.sees | (np.abs(masking.weights) > NO_WEIGHT)
     return Sign(place, says, pictured(masking.sees, weighted), unless, changing_keys(masking, masking.sees))
+
+
+def _lowest(scores: Code) -> str:
+    """It fits every type, and gives no NaN where a row is wholly hidden."""
+    name = next((str(part) for part in scores.parts() if str(part) in scores.variables), None)
+    return f"{scores.spelt('torch.finfo')}({name}.dtype).min" if name else 'float("-inf")'
+
+
+def _hidden_where_zero(scores: Code, mask: Code) -> str:
+    is_test = isinstance(mask.node, ast.Compare) and isinstance(mask.node.ops[0], ast.NotEq)
+    hidden = " == ".join(map(str, mask.sides)) if is_test else f"{mask.term} == 0"
+    return f"{scores.operand}.masked_fill({hidden}, {_lowest(scores)})"
+
+
+def _fill_far_below_zero(code: Code) -> Iterator[Edit]:
+    """Only a number that is written out is changed. Without one, the mask may just have been given in another form."""
+    statement = code.statement.node
+    if code.is_call("masked_fill", "masked_fill_"):
+        scores, fills = code.arguments[0], [code.argument(2, "value")]
+    elif isinstance(statement, ast.Assign) and isinstance(statement.targets[0], ast.Subscript):
+        scores, fills = code.at(statement.targets[0].value), [code.at(statement.value)]
+    else:
+        scores, fills = None, [code, *code.sides, *code.arguments]
+    for fill in (fill for fill in fills if fill and fill.number is not None):
+        size = abs(fill.number or 0)
+        if size >= 1e4:
+            yield fill.becomes(f"-{fill}")
+        elif size == 1e-4 or (0 < size < 1e-4 and not scores):
+            yield fill.becomes(f"-1e{round(-np.log10(size))}")
+        elif scores:
+            yield fill.becomes(_lowest(scores))
 
 
 mask_after_softmax = Cause(
@@ -58,6 +93,26 @@ mask_after_softmax.deviation(
 )
 
 
+@mask_after_softmax.mend
+def _mask_before_the_softmax(code: Code) -> Iterator[Edit]:
+    is_product = code.is_operation(ast.Mult)
+    if not (is_product or code.is_call("masked_fill")):
+        return
+    weights, mask = (code.sides or code.arguments)[:2]
+    softmax = weights.definition or weights
+    if not softmax.is_call("softmax"):
+        return
+    scores = softmax.arguments[0]
+    filled = f"{scores.operand}.masked_fill({mask}, {_lowest(scores)})"
+    masked = _hidden_where_zero(scores, mask) if is_product else filled
+    if softmax == weights:
+        yield code.becomes(str(softmax).replace(str(scores), masked, 1))
+    elif scores.is_variable and softmax.parent == softmax.statement:
+        beside = next((each for each in (code.statement, *code.ancestors()) if each in softmax.block), None)
+        if beside:
+            yield code.statement.becomes(f"{scores} = {masked}") + softmax.moved_after(beside)
+
+
 mask_multiplied = Cause(
     "mask-multiplied",
     "fault",
@@ -78,6 +133,15 @@ def _multiplies_by_the_mask(attention: Attention) -> Iterator[Sign]:
 
 
 mask_multiplied.deviation("attention", "gives hidden keys a score of 0, which still gets weight", hide=np.multiply)
+
+
+@mask_multiplied.mend
+def _fill_instead(code: Code) -> Iterator[Edit]:
+    if code.is_operation(ast.Mult):
+        yield code.becomes(_hidden_where_zero(*sorted(code.sides, key=is_named_as_a_mask)))
+    elif isinstance(code.node, ast.AugAssign):
+        scores, mask = code.at(code.node.target), code.at(code.node.value)
+        yield code.becomes(f"{scores} = {_hidden_where_zero(scores, mask)}")
 
 
 mask_fill_near_zero = Cause(
@@ -109,6 +173,9 @@ for fill in (-1e-9, 1e-9, -1e-6):
 mask_fill_near_zero.deviation("attention", "adds the mask's zeros and ones to the scores", hide=np.add)
 
 
+mask_fill_near_zero.mend(_fill_far_below_zero)
+
+
 mask_fill_positive = Cause(
     "mask-fill-positive",
     "fault",
@@ -126,6 +193,9 @@ def _fills_with_a_large_number(attention: Attention) -> Iterator[Sign]:
     if (score := _hidden_score(masking)) > 0:
         says = f"sets hidden scores to {score:+.3g}, not −∞, so the hidden keys take all the weight."
         yield _leak(masking, masking.places.fill_set(), says)
+
+
+mask_fill_positive.mend(_fill_far_below_zero)
 
 
 mask_fill_nan = Cause(
@@ -171,7 +241,7 @@ def _fills_beyond_float16(attention: Attention) -> Iterator[Sign]:
 
 
 @fill_overflows_half.recogniser("kernel.half-fill")
-def _kernel_overflows(kernel: "Kernel") -> Sign | None:
+def _kernel_overflows(kernel: Kernel) -> Sign | None:
     failure = kernel.overflow
     return kernel_sign(kernel, failure.text, failure.place) if failure else None
 

@@ -1,15 +1,23 @@
 """Causes in how heads are split and joined."""
 
+from __future__ import annotations
+
+import ast
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from attnspec.causes.attention_witnesses import in_another_order
 from attnspec.causes.cause import Cause, Sign
 from attnspec.causes.general import unexplained
+from attnspec.causes.scores import head_counts
 from attnspec.causes.watched_signs import changing
 from attnspec.paper.oracle import Array, Steps
 from attnspec.parts.attention import Attention
 from attnspec.parts.projections import Projection
 from attnspec.parts.watched import Batch
+
+if TYPE_CHECKING:
+    from attnspec.mending.code import Code, Edit
 
 
 def _wrongly_split(attention: Attention) -> tuple[Projection, Array]:
@@ -17,6 +25,16 @@ def _wrongly_split(attention: Attention) -> tuple[Projection, Array]:
     q, k, v = attention.projections
     wrong = next(p for p in (k, v, q) if not p.is_split)
     return wrong, wrong.positions[0, 0] if wrong is q else wrong.positions[0, 0, 0]
+
+
+def _reshaped(code: Code) -> list[Code]:
+    """The tensor and the sizes, for a `view` or a `reshape`."""
+    return code.arguments if code.is_call("view", "reshape") else []
+
+
+def _transposition_after(code: Code) -> Code | None:
+    call = code.parent.parent
+    return call if call.is_call("transpose", "permute") and call.arguments[0] == code else None
 
 
 attention_batch_axis = Cause(
@@ -106,6 +124,47 @@ heads_split.deviation(
     "reshapes straight to (B, h, L, d_k), which mixes positions with heads",
     split=lambda x, h: x.reshape(len(x), h, x.shape[1], -1),
 )
+
+
+@heads_split.mend
+def _split_and_then_transpose(code: Code) -> Iterator[Edit]:
+    """Q, K and V are often split alike, each on a line of its own."""
+    view = next((part for part in code.upstream() if len(_reshaped(part)) > 3), None)
+    if not view:
+        return
+    alike = [part for part in view.in_function() if _head_sizes(part) == _head_sizes(view)]
+    for views in (alike, [view]):
+        for split in (_with_heads_after_positions, _with_heads_unfolded, _with_heads_transposed):
+            yield view.together(map(split, views))
+
+
+def _head_sizes(code: Code) -> list[str | None]:
+    """Its sizes, with all but the number of heads left out."""
+    counts = head_counts(code) if _reshaped(code) else []
+    return [next((str(p) for p in size.parts() if str(p) in counts), None) for size in _reshaped(code)[1:]]
+
+
+def _with_heads_after_positions(view: Code) -> Edit:
+    _, *sizes = _reshaped(view)
+    if _head_sizes(view)[-2] or _transposition_after(view):
+        return ()
+    return sizes[-3].swapped_with(sizes[-2]) + view.followed_by(f".transpose({len(sizes) - 3}, {len(sizes) - 2})")
+
+
+def _with_heads_unfolded(view: Code) -> Edit:
+    """For `view(B * h, -1, d_k)`."""
+    _, folded, *rest = _reshaped(view)
+    if len(rest) != 2 or not folded.is_operation(ast.Mult):
+        return ()
+    batch, heads = sorted(folded.sides, key=lambda side: str(side) in head_counts(view))
+    unfolded = folded.becomes(batch) + rest[0].followed_by(f", {heads}")
+    return unfolded + view.followed_by(".transpose(1, 2).flatten(0, 1)")
+
+
+def _with_heads_transposed(view: Code) -> Edit:
+    if wrong := _transposition_after(view):
+        return wrong.called_as("transpose(1, 2)")
+    return view.followed_by(".transpose(1, 2)")
 
 
 heads_share_projection = Cause(
@@ -203,6 +262,26 @@ heads_merge.deviation(
     "reshapes (B, h, L, d_v) straight to (B, L, h·d_v), which mixes positions with heads",
     merge=lambda heads: heads.reshape(len(heads), heads.shape[2], -1),
 )
+
+
+@heads_merge.mend
+def _transpose_and_then_join(code: Code) -> Iterator[Edit]:
+    if not _reshaped(code):
+        return
+    heads = _reshaped(code)[0]
+    copied = () if heads.is_call("contiguous") else code.renamed("reshape")
+    heads = heads.arguments[0] if heads.is_call("contiguous") else heads
+    if heads.is_call("stack"):
+        yield code.becomes(f"{code.spelt('torch.cat')}({heads.arguments[0]}, dim=-1)")
+    elif heads.is_call("transpose", "permute"):
+        yield heads.called_as("transpose(1, 2)")
+    else:
+        yield from code.results_kept()
+        unfolded = [f"unflatten(0, (-1, {count})).transpose(1, 2)" for count in head_counts(code)[:1]]
+        steps = ["transpose(1, 2)", "transpose(0, 1)"]
+        is_folded = any(part.is_call("bmm") for part in heads.upstream())
+        for step in unfolded + steps if is_folded else steps + unfolded:
+            yield heads.becomes(f"{heads.operand}.{step}") + copied
 
 
 output_projection_missing = Cause(

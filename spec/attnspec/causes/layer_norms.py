@@ -3,15 +3,20 @@
 Each sub-layer may have a mistake of its own, so most of these recognisers work alongside each other.
 """
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from attnspec.causes.cause import Cause, Sign
 from attnspec.causes.layer_signs import (
     SUBLAYERS,
+    calls_a_norm,
     is_adapter,
+    is_sum,
     normed_branches,
     with_papers_norm,
 )
@@ -20,6 +25,9 @@ from attnspec.parts.feed_forwards import FeedForward
 from attnspec.parts.layers import Layer, Stack, Sublayer
 from attnspec.parts.norms import standardised
 from attnspec.result import Witness
+
+if TYPE_CHECKING:
+    from attnspec.mending.code import Code, Edit
 
 norm_on_branch = Cause(
     "norm-on-branch",
@@ -55,6 +63,13 @@ def _why_on_the_branch(layer: Layer) -> str | None:
     if is_throughout and any(sublayer.normalises_q_and_k() for sublayer in layer.sublayers):
         return "every sub-layer does so, and a norm on Q and K makes up for it"
     return None
+
+
+@norm_on_branch.mend
+def _normalise_the_sum(code: Code) -> Iterator[Edit]:
+    for norm in (part for part in code.parts() if is_sum(code) and calls_a_norm(part)):
+        unnormed = str(code).replace(str(norm), str(norm.arguments[0]), 1)
+        yield code.becomes(f"{norm.callee}({unnormed})")
 
 
 norm_missing = Cause(
@@ -102,6 +117,15 @@ def _why_no_norm(sublayer: Sublayer, layer: Layer) -> str | None:
     if all(not s.has_norm and s.residual and s.residual.has_learned_factor for s in layer.sublayers):
         return "a learned gate on each branch makes up for it"
     return None
+
+
+@norm_missing.mend
+def _use_the_norm(code: Code) -> Iterator[Edit]:
+    """One whose result is dropped; or one that is never called, where the other sums of the layer have theirs."""
+    yield from code.results_kept()
+    if is_sum(code) and any(calls_a_norm(part) and is_sum(part.arguments[0]) for part in code.in_function()):
+        spares = (name for name in code.unused if name in code.attributes and "Norm" in code.attributes[name].built_as)
+        yield from (code.becomes(f"{spare}({code})") for spare in spares)
 
 
 pre_norm = Cause(

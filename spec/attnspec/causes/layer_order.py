@@ -3,12 +3,17 @@
 Each sub-layer may have a mistake of its own, so most of these recognisers work alongside each other.
 """
 
+from __future__ import annotations
+
+import ast
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from attnspec.causes.cause import ANY_FAULT, Cause, Sign
 from attnspec.causes.general import unexplained
+from attnspec.causes.grids import given_masks
 from attnspec.causes.layer_signs import (
     is_adapter,
     is_given_a_wrong_sum,
@@ -18,6 +23,9 @@ from attnspec.causes.layer_signs import (
 )
 from attnspec.parts.embeddings import Embedding
 from attnspec.parts.layers import Layer, Stack
+
+if TYPE_CHECKING:
+    from attnspec.mending.code import Code, Edit
 
 parallel_sublayers = Cause(
     "parallel-sublayers",
@@ -90,6 +98,21 @@ def _skips_a_layer(stack: Stack) -> Iterator[Sign]:
     for output in stack.outputs_that_are("used elsewhere"):  # as in a decoder that is given its inputs swapped
         says = "gives a layer another tensor than the previous layer's output."
         yield Sign(output.place, says, unless=("cross-attention-wiring",), experiment=output.passed_on)
+
+
+@layers_not_chained.mend
+def _pass_on_each_output(code: Code) -> Iterator[Edit]:
+    if not (code.is_call() and code.inside(ast.For)):
+        return
+    if not isinstance(code.statement.node, ast.Assign):
+        yield from code.results_kept()
+        return
+    output = next(part for part in code.statement.parts() if isinstance(part.node, ast.Name))
+    inputs = [each for each in code.arguments if each not in given_masks(code)]
+    if code.value_of(str(output)):
+        yield from (each.becomes(output) for each in inputs)
+    later = [output, *(read for read in code.uses_of(str(output)) if code.precedes(read))]
+    yield from (code.together(part.becomes(each) for part in later) for each in inputs if each.is_variable)
 
 
 dropout_placement = Cause(

@@ -3,17 +3,23 @@
 Each sub-layer may have a mistake of its own, so most of these recognisers work alongside each other.
 """
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from functools import partial
+from typing import TYPE_CHECKING
 
 from attnspec.causes.cause import Cause, Sign
 from attnspec.causes.general import unexplained
 from attnspec.causes.layer_signs import (
     SUBLAYERS,
+    calls_a_norm,
     chosen_by,
     is_given_a_wrong_sum,
     lacks_only_a_callers_sum,
     other_sums,
+    skip_and_branch,
+    streams_of,
     weighting,
     with_own_sum,
     with_papers_sum,
@@ -22,6 +28,9 @@ from attnspec.causes.layer_signs import (
 )
 from attnspec.paper.oracle import Array
 from attnspec.parts.layers import Layer, Residual, Stack, Sublayer
+
+if TYPE_CHECKING:
+    from attnspec.mending.code import Code, Edit
 
 residual_missing = Cause(
     "residual-missing",
@@ -48,6 +57,17 @@ def _has_no_sum(layer: Layer) -> Iterator[Sign]:
             kind = "sub-layers" if sublayer.outputs_beside else sublayer.kind
             says = f"does not add the input of its {kind} to the output."
             yield Sign(sublayer.places.sum, says, experiment=partial(with_papers_sum, sublayer))
+
+
+@residual_missing.mend
+def _add_the_input(code: Code) -> Iterator[Edit]:
+    """Only in a function that has a norm, which shows that it is meant as a layer."""
+    if not any(map(calls_a_norm, code.in_function())):
+        return
+    branch = code.arguments[0] if calls_a_norm(code) else code
+    while branch.parent.is_call() and not calls_a_norm(branch.parent):
+        branch = branch.parent
+    yield from (branch.becomes(f"{skip} + {branch}") for skip in streams_of(branch)[:2])
 
 
 residual_wrong_input = Cause(
@@ -111,6 +131,22 @@ def _adds_around_a_layer(stack: Stack) -> list[Sign]:
     return [
         Sign(o.place, says, experiment=o.passed_on, is_never_meant=True) for o in stack.outputs_that_are("added to")
     ]
+
+
+@residual_wrong_input.mend
+def _add_what_entered(code: Code) -> Iterator[Edit]:
+    if not (sides := skip_and_branch(code)):
+        return
+    skip, branch = sides
+    was = skip.definition
+    if was and calls_a_norm(was) and str(was.arguments[0]) == str(skip):  # `x = norm(x)` has overwritten it
+        name = "residual" if code.variables.count("residual") else code.fresh("residual")
+        yield was.with_line_before(f"{name} = {skip}") + skip.becomes(name)
+        return
+    if was and was.is_variable:  # `residual = x` was done for an earlier sub-layer only
+        starts = (p for p in branch.upstream() if str(p) == str(was) and p.statement in code.block and was.precedes(p))
+        yield from (start.with_line_before(str(was.statement)) for start in starts if start.statement != code.statement)
+    yield from (skip.becomes(name) for name in streams_of(branch) if name != str(skip))
 
 
 residual_scaled = Cause(

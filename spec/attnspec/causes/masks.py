@@ -1,14 +1,28 @@
 """Causes in which mask an attention has, and in whether it obeys it."""
 
+from __future__ import annotations
+
+import ast
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import combinations
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from attnspec.causes.causality import complement_of, is_triangle
 from attnspec.causes.cause import Cause, Sign
 from attnspec.causes.general import unexplained
-from attnspec.causes.grids import Breach, builder_sign, mask_sign, own_mask_sign, wrong_triangle
+from attnspec.causes.grids import (
+    Breach,
+    builder_sign,
+    given_masks,
+    mask_sign,
+    own_mask_sign,
+    pass_an_unused_mask,
+    unused_masks,
+    wrong_triangle,
+)
 from attnspec.causes.kernels import ON_OUTPUTS, kernel_leak
 from attnspec.causes.watched_signs import ON_REAL_MASKS, mended
 from attnspec.paper import oracle
@@ -20,6 +34,7 @@ from attnspec.parts.watched import Batch, Sentence
 from attnspec.subject import Place
 
 if TYPE_CHECKING:
+    from attnspec.mending.code import Code, Edit
     from attnspec.porting.kernel import Kernel
 
 masks_swapped = Cause(
@@ -40,6 +55,11 @@ def _is_given_the_other_mask(attention: Attention) -> Iterator[Sign]:
     if attention.role == "decoder" and (place := masking.places.swapped()):
         says = "passes two masks under each other's names, so that the decoder sees its future."
         yield mask_sign(masking, oracle.causal(attention.sizes.S), place, says)
+
+
+@masks_swapped.mend
+def _swap_them_back(code: Code) -> Iterator[Edit]:
+    return (first.swapped_with(second) for first, second in combinations(given_masks(code), 2))
 
 
 mask_wrong_sample = Cause(
@@ -76,6 +96,17 @@ mask_wrong_sample.deviation(
 )
 
 
+@mask_wrong_sample.mend
+def _repeat_the_other_way(code: Code) -> Iterator[Edit]:
+    for call in (part for part in code.upstream() if len(part.arguments) > 1):
+        count = call.arguments[1]
+        if call.is_call("repeat"):
+            yield call.called_as(f"repeat_interleave({count}, dim=0)")
+        elif call.is_call("repeat_interleave"):
+            mask = call.arguments[0].operand
+            yield from (call.becomes(f"{mask}.repeat({count}{ones})") for ones in (", 1, 1", ", 1", ", 1, 1, 1", ""))
+
+
 mask_ignored = Cause(
     "mask-ignored",
     "fault",
@@ -106,8 +137,16 @@ mask_ignored.deviation("attention", "attends to the keys that the mask hides", h
 
 
 @mask_ignored.recogniser(*ON_OUTPUTS)
-def _kernel_sees_a_hidden_key(kernel: "Kernel") -> Sign | None:
+def _kernel_sees_a_hidden_key(kernel: Kernel) -> Sign | None:
     return kernel_leak(kernel, "any")
+
+
+@mask_ignored.mend
+def _keep_the_masked_scores(code: Code) -> Iterator[Edit]:
+    return code.results_kept()
+
+
+mask_ignored.mend(pass_an_unused_mask)
 
 
 mask_inverted = Cause(
@@ -176,6 +215,32 @@ def _works_when_inverted(part: Batch | Sentence) -> Iterator[Sign]:
     return mended(part, "inverted", "makes a mask that the attention reads the other way round", "the mask inverted")
 
 
+_OPPOSITES = {"==": "!=", "!=": "==", "<": ">=", ">=": "<", ">": "<=", "<=": ">"}
+
+
+def _is_made_additive(code: Code) -> bool:
+    return code.is_operation(ast.Mult) and (code.sides[1].number or 0) <= -1e4
+
+
+@mask_inverted.mend
+def _invert_the_mask(code: Code) -> Iterator[Edit]:
+    """One step that turns it is undone, the nearest first. It may be built anywhere in the file."""
+    paddings = (part for part in code.in_file() if part.comparison and any("pad" in s.name.lower() for s in part.sides))
+    for part in [*code.upstream(), *paddings, *filter(_is_made_additive, code.in_file())]:
+        if isinstance(part.node, ast.UnaryOp) and isinstance(part.node.op, ast.Invert):
+            yield part.becomes(part.parts()[1])
+        elif part.comparison == "==" and part.sides[1].number == 1:
+            yield part.sides[1].becomes(0)
+        elif part.comparison and not part.is_in_a_test:
+            yield part.with_operator(part.comparison, _OPPOSITES[part.comparison])
+        elif part.is_call("where") and len(part.arguments) == 3:
+            yield part.arguments[1].swapped_with(part.arguments[2])
+        elif _is_made_additive(part):
+            yield part.sides[0].becomes(f"1.0 - {part.sides[0].term}")
+        elif is_triangle(part):
+            yield complement_of(part)
+
+
 cross_attention_mask = Cause(
     "cross-attention-mask",
     "fault",
@@ -220,6 +285,11 @@ cross_attention_mask.deviation(
     "cross_attention", "gives cross-attention the causal mask", cross_mask=lambda mask: oracle.causal(mask.shape[-2])
 )
 cross_attention_mask.deviation("cross_attention", "makes cross-attention causal as well", cross_mask=np.tril)
+
+
+@cross_attention_mask.mend
+def _pass_the_sources_mask(code: Code) -> Iterator[Edit]:
+    yield from (given.becomes(mask) for given in given_masks(code) for mask in unused_masks(code))
 
 
 attention_window = Cause(

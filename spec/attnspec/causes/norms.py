@@ -1,19 +1,27 @@
 """Causes within a norm."""
 
+from __future__ import annotations
+
+from collections.abc import Iterator
 from functools import partial
 from math import isclose, sqrt
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from attnspec.causes.cause import ANY_FAULT, Cause, Sign
 from attnspec.causes.general import unexplained
 from attnspec.causes.layer_signs import chosen_by
+from attnspec.causes.scores import reduced_over_the_last_axis
 from attnspec.paper import oracle
 from attnspec.paper.oracle import Array, Map
 from attnspec.paper.tolerance import close
 from attnspec.parts.norms import Norm, root_mean_square, standardised
 from attnspec.result import Witness
 from attnspec.subject import Part
+
+if TYPE_CHECKING:
+    from attnspec.mending.code import Code, Edit
 
 
 def _with_layer_norm(norm: Norm) -> Witness | None:
@@ -96,6 +104,12 @@ def _mixes_positions(norm: Norm) -> Sign | None:
             norm.statistics_at, says, experiment=experiment, meant=meant, is_never_meant=norm.op != "batch_norm"
         )
     return None
+
+
+@norm_axis.mend
+def _take_statistics_over_the_features(code: Code) -> Iterator[Edit]:
+    if code.is_call("mean", "var", "std"):
+        yield reduced_over_the_last_axis(code, "mean", "var", "std")
 
 
 norm_unbiased_std = Cause(

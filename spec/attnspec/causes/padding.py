@@ -1,5 +1,8 @@
 """Causes in how padding is hidden."""
 
+from __future__ import annotations
+
+import ast
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -7,7 +10,7 @@ import numpy as np
 
 from attnspec.causes.cause import ANY_FAULT, Cause, Sign
 from attnspec.causes.general import unexplained
-from attnspec.causes.grids import Breach, builder_sign, mask_sign
+from attnspec.causes.grids import Breach, builder_sign, mask_sign, pass_an_unused_mask
 from attnspec.causes.kernels import ON_OUTPUTS, kernel_leak
 from attnspec.causes.watched_signs import sees_padding
 from attnspec.parts.attention import Attention
@@ -16,6 +19,7 @@ from attnspec.parts.model import Dependence
 from attnspec.parts.watched import Batch
 
 if TYPE_CHECKING:
+    from attnspec.mending.code import Code, Edit
     from attnspec.porting.kernel import Kernel
 
 padding_leaks = Cause(
@@ -80,7 +84,7 @@ def _has_nan_only_with_padding(dependence: Dependence) -> Sign | None:
 
 
 @padding_leaks.recogniser(*ON_OUTPUTS)
-def _kernel_sees_padding(kernel: "Kernel") -> Sign | None:
+def _kernel_sees_padding(kernel: Kernel) -> Sign | None:
     return kernel_leak(kernel, "padding")
 
 
@@ -88,6 +92,17 @@ def _kernel_sees_padding(kernel: "Kernel") -> Sign | None:
 def _leaks_past_its_mask(batch: Batch) -> Iterator[Sign]:
     leaking = (each for each in batch.padding if each.seen and each.is_masked and not each.mend)
     return (sees_padding(each, "has an attention that the padding mask does not reach") for each in leaking)
+
+
+padding_leaks.mend(pass_an_unused_mask)
+
+
+@padding_leaks.mend
+def _hide_padded_keys(code: Code) -> Iterator[Edit]:
+    """For a mask that is laid along the queries, as `mask[:, None, :, None]`."""
+    match code.node:
+        case ast.Subscript(_, ast.Tuple([_, _, ast.Slice(), ast.Constant(None)])):
+            yield code.becomes(f"{code.parts()[1].operand}[:, None, None, :]")
 
 
 no_padding_mask = Cause(

@@ -1,6 +1,12 @@
 """Causes in how a stack gets its positions. Those within a table of sinusoids are in `sinusoids`."""
 
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Iterator
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -11,6 +17,9 @@ from attnspec.parts.layers import Stack
 from attnspec.parts.model import Resizable
 from attnspec.result import Picture
 from attnspec.subject import Part, Place
+
+if TYPE_CHECKING:
+    from attnspec.mending.code import Code, Edit
 
 TABLE_CLAUSES = ("positions.sinusoids", "positions.linear")
 
@@ -38,6 +47,19 @@ pe_not_added.deviation("positions", "returns its input with no positions added",
 def _has_no_positions(embedding: Embedding) -> Sign:
     says = "gives a stack no positions, so it cannot tell the order of its tokens."
     return Sign(embedding.table_place, says, experiment=embedding.with_papers_table)
+
+
+@pe_not_added.mend
+def _keep_the_positions(code: Code) -> Iterator[Edit]:
+    """Only where the class has a module for them, since the model may take its positions in another way."""
+    yield from code.results_kept()
+    embedded = code.parent if code.parent.is_operation(ast.Mult) else code
+    for name in (name for name in code.attributes if re.search(r"\.(\w*pos\w*|w?pe)$", name)):
+        if code.attributes[name].built_as == "Embedding":
+            places = (each for each in code.unused if each in code.variables)
+            yield from (embedded.becomes(f"{embedded} + {name}({each})") for each in places if name in code.unused)
+        elif code.attributes[name].built_as:
+            yield embedded.becomes(f"{name}({embedded})")
 
 
 pe_added_twice = Cause(

@@ -1,21 +1,29 @@
 """Causes on the way from the inputs to Q, K and V."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from math import isclose
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from attnspec.causes.additions import signs_of
 from attnspec.causes.attention_witnesses import with_papers_step
 from attnspec.causes.cause import Cause, Sign
+from attnspec.causes.feed_forward import is_activation
 from attnspec.causes.general import unexplained
+from attnspec.causes.stacks import build_each_anew
 from attnspec.paper import oracle
 from attnspec.paper.oracle import Array, Weights, relu
 from attnspec.paper.tolerance import close, is_affine
 from attnspec.parts.attention import Attention
 from attnspec.parts.projections import Projection
+
+if TYPE_CHECKING:
+    from attnspec.mending.code import Code, Edit
 
 
 def _unprojected(attention: Attention) -> Iterator[Sign]:
@@ -191,6 +199,15 @@ for order in ("qkk", "qvv", "qqv", "qkq", "kkv", "qqq", "qvk", "kqv"):
     qkv_mixed_up.deviation("inputs", f"makes Q, K and V from the inputs {inputs}", wire=partial(_with_inputs, order))
     qkv_mixed_up.deviation("heads", f"makes Q, K and V with the weights {weights}", wire=partial(_with_weights, order))
 
+
+@qkv_mixed_up.mend
+def _use_what_is_left_over(code: Code) -> Iterator[Edit]:
+    return code.with_unused_names()
+
+
+qkv_mixed_up.mend(build_each_anew)
+
+
 projection_nonlinear = Cause(
     "projection-nonlinear",
     "fault",
@@ -230,6 +247,12 @@ def _bends_its_output(attention: Attention) -> Iterator[Sign]:
 projection_nonlinear.deviation("heads", "applies ReLU to Q, K and V", project=lambda x, w, b: relu(x @ w + b))
 projection_nonlinear.deviation("heads", "applies tanh to Q, K and V", project=lambda x, w, b: np.tanh(x @ w + b))
 projection_nonlinear.deviation("heads", "applies ReLU after W^O", output=lambda x, w, b: relu(x @ w + b))
+
+
+@projection_nonlinear.mend
+def _drop_the_activation(code: Code) -> Iterator[Edit]:
+    if is_activation(code):
+        yield code.becomes(code.arguments[0])
 
 
 @unexplained.recogniser("heads.projections")

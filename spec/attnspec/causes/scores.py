@@ -1,8 +1,13 @@
 """Causes in the scale and the softmax."""
 
+from __future__ import annotations
+
+import ast
+import re
 from collections.abc import Callable, Iterator
 from functools import partial
 from math import isclose, sqrt
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -16,6 +21,9 @@ from attnspec.paper.tolerance import close
 from attnspec.parts.attention import Attention
 from attnspec.parts.watched import Labels
 from attnspec.subject import Part, Place
+
+if TYPE_CHECKING:
+    from attnspec.mending.code import Code, Edit
 
 PAPERS = "the paper divides the scores by √d_k"
 
@@ -34,6 +42,72 @@ def _misscaled(attention: Attention, place: Place, says: str, unless: tuple[str,
         experiment=with_papers_step(attention, "scores"),
         meant=attention.why_scaled_so,
     )
+
+
+_HEAD_WIDTH = re.compile(
+    r"(self\.)?_?((d|dim)_?(k|qk|kq|h|head|keys?)|(head|key|qk|k)s?_?(dim|size|width)|\w*per_head)", re.I
+)
+_HEAD_COUNT = re.compile(r"(self\.)?(h|\w*heads?(_?(count|num))?)", re.I)
+
+
+def head_counts(code: Code) -> list[str]:
+    names = [*code.variables, *code.attributes, *(str(part) for part in code.in_function() if part.is_variable)]
+    return [name for name in dict.fromkeys(names) if _HEAD_COUNT.fullmatch(name)]
+
+
+def _head_widths(code: Code) -> Iterator[str]:
+    """The ways to write d_k here. A global counts only if the class uses it, since a notebook has many stale ones."""
+    used = [part for part in code.in_class() if isinstance(part.node, ast.Name) and part.name not in part.variables]
+    names = [*code.variables, *code.attributes, *(part.name for part in used if part.is_variable)]
+    yield from (name for name in dict.fromkeys(names) if _HEAD_WIDTH.fullmatch(name))
+    quotients = [part for part in code.in_class() if part.is_operation(ast.FloorDiv)]
+    yield from (name for name, place in code.attributes.items() if place.assigned in quotients)
+    writes_size = sum(part.is_call("size") - (part.name == "shape") for part in code.in_function()) > 0
+    for name in sorted(name for name in code.variables if re.fullmatch("k|keys?|q|query|queries", name, re.I))[:2]:
+        yield f"{name}.size(-1)" if writes_size else f"{name}.shape[-1]"
+    if code.number is None and not isinstance(code.node, ast.BinOp):
+        yield from (f"{code} // {count}" for count in head_counts(code))
+
+
+def root_of(code: Code, number: str) -> str:
+    if code.imports("math"):
+        return f"{code.spelt('math.sqrt')}({number})"
+    return f"({number}) ** 0.5" if " " in number else f"{number} ** 0.5"
+
+
+def _radicand(code: Code) -> Code | None:
+    """The x in `sqrt(x)`, `x ** -0.5` or `sqrt(torch.tensor([x]))`."""
+    if not code.is_call("sqrt", "rsqrt", "pow") and not code.is_operation(ast.Pow):
+        return None
+    inner = (code.arguments or code.sides)[0]
+    while inner.is_call("tensor", "Tensor", "FloatTensor", "float") or isinstance(inner.node, ast.List):
+        inner = inner.arguments[0] if inner.is_call() else inner.parts()[1]
+    return inner
+
+
+def roots_at(code: Code) -> list[Code]:
+    """Those in it, and those of the variables that it multiplies or divides by."""
+    factors = (part for part in code.parts() if part.is_variable and part.parent.is_operation(ast.Mult, ast.Div))
+    definitions = (factor.definition for factor in factors if factor.definition)
+    numbers = [each for each in definitions if not any(map(_is_product, each.upstream()))]
+    return [part for each in (code, *numbers) for part in each.parts() if _radicand(part)]
+
+
+def _is_product(code: Code) -> bool:
+    return code.is_operation(ast.MatMult) or code.is_call("matmul", "bmm", "mm", "einsum")
+
+
+def _leave_the_scale_to_the_kernel(code: Code) -> Iterator[Edit]:
+    if code.is_call("scaled_dot_product_attention") and (scale := code.keywords.get("scale")):
+        yield code.without(scale)
+
+
+def _take_the_root_of_d_k(code: Code) -> Iterator[Edit]:
+    """A variable that is named for d_k and has no other use is given the right value; any other is replaced."""
+    for radicand in filter(None, map(_radicand, roots_at(code))):
+        is_misdefined = _HEAD_WIDTH.fullmatch(str(radicand)) and len(radicand.uses_of(str(radicand))) == 1
+        wrong = radicand.definition or radicand if is_misdefined else radicand
+        yield from (wrong.becomes(width) for width in _head_widths(wrong) if width != str(radicand))
 
 
 scale_learned = Cause(
@@ -93,6 +167,19 @@ def dividing_by(divisor: Callable[[int, int, int], float]) -> Callable[[Array, A
 scale_missing.deviation("attention", f"does not scale its scores; {PAPERS}", scores=dividing_by(lambda h, n, d: 1))
 
 
+scale_missing.mend(_leave_the_scale_to_the_kernel)
+
+
+@scale_missing.mend
+def _divide_by_the_root(code: Code) -> Iterator[Edit]:
+    yield from code.results_kept()
+    for name, place in code.attributes.items():
+        if name in code.unused and place.assigned and roots_at(place.assigned):
+            yield from (code.becomes(f"{code.term} {sign} {name}") for sign in "*/")
+    if _is_product(code):
+        yield from (code.becomes(f"{code.term} / {root_of(code, width)}") for width in _head_widths(code.statement))
+
+
 scale_d_model = Cause(
     "scale-d-model",
     "fault",
@@ -115,6 +202,10 @@ def _divides_by_root_d_model(attention: Attention) -> Iterator[Sign]:
 scale_d_model.deviation(
     "attention", f"divides its scores by √d_model; {PAPERS}", scores=dividing_by(lambda h, n, d: sqrt(h * d))
 )
+
+
+scale_d_model.mend(_leave_the_scale_to_the_kernel)
+scale_d_model.mend(_take_the_root_of_d_k)
 
 
 scale_wrong = Cause(
@@ -167,6 +258,40 @@ scale_wrong.family(
     low=1 / 16,
     high=1024,
 )
+
+
+scale_wrong.mend(_leave_the_scale_to_the_kernel)
+
+
+@scale_wrong.mend
+def _replace_another_width(code: Code) -> Iterator[Edit]:
+    """Where the width is right, its power is more likely wrong, so that is tried first."""
+    radicands = [_radicand(root) or root for root in roots_at(code)]
+    seems_right = all(_HEAD_WIDTH.fullmatch(str(each)) or "-1" in str(each) or "//" in str(each) for each in radicands)
+    steps = (_take_the_root_of_d_k, _put_the_power_right, _scale_once)
+    for step in (*steps[1:], steps[0]) if seems_right else steps:
+        yield from step(code)
+
+
+def _put_the_power_right(code: Code) -> Iterator[Edit]:
+    for root in roots_at(code):
+        if root.is_operation(ast.Pow) and (exponent := root.sides[1]).number not in (None, -0.5):
+            if exponent.number == 1 and code.is_operation(ast.Div) and code.sides[1].number == 2:
+                yield exponent.becomes("1 / 2") + code.only_left_side()
+            is_divisor = root.parent.is_operation(ast.Div) and root.parent.sides[1] == root
+            yield exponent.becomes(0.5 if is_divisor else -0.5)
+        elif root.parent.is_operation(ast.Mult) and root.parent.sides[1] == root:
+            yield root.parent.with_operator("*", "/")
+
+
+def _scale_once(code: Code) -> Iterator[Edit]:
+    for scaled in (part for part in code.parts() if part.is_operation(ast.Mult, ast.Div)):
+        if set(roots_at(scaled)) - set(roots_at(scaled.sides[0])):
+            yield scaled.only_left_side()
+    if code.is_operation(ast.Div) and not roots_at(code):
+        divisor = code.sides[1]
+        widths = [str(divisor)] if divisor.number is None else []
+        yield from (divisor.becomes(root_of(code, width)) for width in [*widths, *_head_widths(code.statement)])
 
 
 softmax_missing = Cause(
@@ -225,6 +350,28 @@ def _normalises_another_axis(labels: Labels) -> Sign | None:
     return None
 
 
+def _axis_of(call: Code) -> Code | None:
+    return call.argument(0 if call.name[0].isupper() else 1, "dim", "axis")
+
+
+def reduced_over_the_last_axis(code: Code, *reductions: str) -> Edit:
+    """Every such reduction in its function."""
+    axes = (_axis_of(part) for part in code.in_function() if part.is_call(*reductions))
+    return code.together(axis.becomes(-1) for axis in axes if axis and axis.number is not None)
+
+
+@softmax_axis.mend
+def _normalise_over_the_keys(code: Code) -> Iterator[Edit]:
+    """They are on the last axis, unless the scores are laid out in another way."""
+    names = ("softmax", "log_softmax", "Softmax", "LogSoftmax")
+    made = code.callee.definition or code.callee
+    if call := next((each for each in (made, code) if each.is_call(*names)), None):
+        axis = _axis_of(call)
+        yield from (axis.becomes(n) if axis else call.with_argument(None, "dim", n) for n in (-1, 2, 1))
+    else:
+        yield reduced_over_the_last_axis(code, "sum", "max", "amax")
+
+
 scale_after_softmax = Cause(
     "scale-after-softmax",
     "fault",
@@ -256,6 +403,16 @@ scale_after_softmax.deviation(
     "divides by √d_k after the softmax, not before it",
     attend=lambda q, k, v, mask, steps: steps.softmax(steps.hide(q @ k.swapaxes(-1, -2), mask)) @ v / sqrt(q.shape[-1]),
 )
+
+
+@scale_after_softmax.mend
+def _scale_inside_the_softmax(code: Code) -> Iterator[Edit]:
+    if code.is_operation(ast.Mult, ast.Div) and (softmax := code.sides[0]).is_call("softmax"):
+        scores, factor, sign = softmax.arguments[0], code.sides[1], "/" if code.is_operation(ast.Div) else "*"
+        yield (
+            scores.becomes(f"{scores.term} {sign} {factor if factor.is_operation(ast.Pow) else factor.operand}")
+            + code.only_left_side()
+        )
 
 
 softmax_unstable = Cause(

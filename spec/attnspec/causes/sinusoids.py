@@ -1,8 +1,13 @@
 """Causes within a table of sinusoids. They are told apart by the frequencies that the table shows."""
 
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from math import isclose, log
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -14,6 +19,9 @@ from attnspec.paper import oracle
 from attnspec.paper.oracle import Array, Map
 from attnspec.paper.tolerance import close
 from attnspec.parts.embeddings import Embedding
+
+if TYPE_CHECKING:
+    from attnspec.mending.code import Code, Edit
 
 
 @dataclass
@@ -202,6 +210,60 @@ def _has_other_frequencies(embedding: Embedding) -> Sign | None:
     return pictured(embedding, place, f"gives its first columns the frequencies {found}; the paper's are {wanted}.")
 
 
+@pe_exponent.mend
+def _count_pairs_of_columns(code: Code) -> Iterator[Edit]:
+    """The sines and the cosines may each have a power of their own, and these are mended together."""
+    powers = (part for part in code.in_function() if part.is_operation(ast.Pow) or part.is_call("pow", "power", "exp"))
+    exponents = ((power.sides or power.arguments)[-1] for power in powers)
+    parts = [p for each in exponents for p in _exponent_parts(each)]
+    ranges = [part for part in code.in_function() if part.is_call("range", "arange") and len(part.arguments) == 3]
+    if not ranges:
+        yield code.together(_by_pairs(part) for part in parts if _is_doubled(part))
+    yield _undoubled(parts)
+    for divisor in (part.sides[1] for part in parts if part.is_operation(ast.Div)):
+        yield from (divisor.becomes(columns.arguments[1]) for columns in ranges)
+
+
+def _exponent_parts(exponent: Code) -> list[Code]:
+    """With those of the variables in it that are themselves computed."""
+    values = (part.definition for part in exponent.parts() if part.is_variable)
+    computed = (value for value in values if value and value.sides and value in exponent.in_function())
+    return [part for each in (exponent, *computed) for part in each.parts()]
+
+
+def _is_doubled(code: Code) -> bool:
+    return code.is_operation(ast.Mult) and any(side.number in (2, -2) for side in code.sides)
+
+
+def _two_and_index(doubled: Code) -> list[Code]:
+    return sorted(doubled.sides, key=lambda side: side.number is None)
+
+
+def _by_pairs(doubled: Code) -> Edit:
+    """For an index that counts every column. It stays in parentheses, so that it is rounded first."""
+    index = _two_and_index(doubled)[1]
+    return index.becomes(f"{index.term} // 2")
+
+
+def _undoubled(parts: list[Code]) -> Edit:
+    """For an index that counts every second column: it is neither doubled, nor moved on by 1 for the cosines."""
+    edit: Edit = ()
+    for part in parts:
+        if any(_is_doubled(outer) for outer in part.ancestors() if outer in parts):
+            continue
+        if _is_doubled(part):
+            two, index = _two_and_index(part)
+            index = _without_one(index)
+            edit += part.becomes(index if two.number == 2 else f"-{index.operand}")
+        elif _without_one(part) != part:
+            edit += part.becomes(_without_one(part))
+    return edit
+
+
+def _without_one(index: Code) -> Code:
+    return index.sides[0] if index.is_operation(ast.Add) and index.sides[1].number == 1 else index
+
+
 pe_base = Cause(
     "pe-base",
     "fault",
@@ -226,6 +288,13 @@ def _has_other_base(embedding: Embedding) -> Sign | None:
     if (frequencies := _read_frequencies(embedding)) and (base := _other_base(frequencies)):
         return pictured(embedding, embedding.formula.base, f"has sinusoids of base {base:.0f}, not 10000.")
     return None
+
+
+@pe_base.mend
+def _raise_ten_thousand(code: Code) -> Iterator[Edit]:
+    """A variable that has no other use is a setting for the base, and stays."""
+    if code.number not in (None, 10000) or (code.is_variable and len(code.uses_of(str(code))) > 1):
+        yield code.becomes("10000.0" if isinstance(code.number, float) else "10000")
 
 
 @unexplained.recogniser(*TABLE_CLAUSES)

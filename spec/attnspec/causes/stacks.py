@@ -1,12 +1,19 @@
 """Causes in a whole stack: shared parameters, a final norm, and a decoder that misses the encoder's output."""
 
+from __future__ import annotations
+
+import ast
 from collections.abc import Iterator
 from functools import partial
 from itertools import combinations, combinations_with_replacement, product
+from typing import TYPE_CHECKING
 
 from attnspec.causes.cause import Cause, Sign
 from attnspec.parts.layers import Layer, Stack, Sublayer
 from attnspec.result import Witness
+
+if TYPE_CHECKING:
+    from attnspec.mending.code import Code, Edit
 
 
 def _twins(first: Layer, second: Layer) -> list[tuple[Sublayer, Sublayer]]:
@@ -25,6 +32,38 @@ def _pairs(first: Layer, second: Layer) -> Iterator[tuple[Sublayer, Sublayer]]:
 def _same_memory(twin: Sublayer) -> Witness:
     count = f"{twin.parameter_count:,}"
     return Witness(f"Both read the same {count} weights from the same memory, so training cannot make them differ.")
+
+
+def build_each_anew(code: Code) -> Iterator[Edit]:
+    """For `[layer] * n`, and for `[layer for _ in range(n)]`."""
+    for part in code.statement.upstream() if code.is_call() else code.parts():
+        match part.node:
+            case ast.BinOp(ast.List([item]), ast.Mult(), count) | ast.BinOp(count, ast.Mult(), ast.List([item])):
+                yield part.becomes(f"[{_another(code.at(item))} for _ in range({code.at(count)})]")
+            case ast.ListComp(item) | ast.GeneratorExp(item) if code.at(item).is_variable:
+                yield code.at(item).becomes(_another(code.at(item)))
+
+
+def _another(module: Code) -> str:
+    return str(module) if module.is_call() else f"{module.spelt('copy.deepcopy')}({module})"
+
+
+def _give_it_its_own(code: Code) -> Iterator[Edit]:
+    """One of the same class that the constructor makes and nothing uses, or else a new one."""
+    shared = code.callee.definition
+    if not (code.is_call() and shared and shared.is_call() and code.callee.is_variable):
+        return
+    spares = [name for name in code.unused if name in code.attributes and code.attributes[name].built_as == shared.name]
+    first = code.uses_of(str(code.callee))[0]
+    for spare in spares:
+        yield (first if code.attributes[spare].precedes(shared) else code.callee).becomes(spare)
+    if not spares:
+        name = f"self.{code.fresh(code.name)}"
+        yield code.callee.becomes(name) + _last_like(shared).with_line_after(f"{name} = {shared}")
+
+
+def _last_like(built: Code) -> Code:
+    return [part for statement in built.block for part in statement.parts() if str(part) == str(built)][-1]
 
 
 attention_shared = Cause(
@@ -47,6 +86,15 @@ def _repeats_within_a_layer(stack: Stack) -> Iterator[Sign]:
         for a, b in _twins(layer, layer):
             says = f"uses one module for its {a.kind} and its {b.kind}."
             yield Sign(b.places.shared(b.places.call), says, experiment=partial(_same_memory, b))
+
+
+attention_shared.mend(_give_it_its_own)
+
+
+@attention_shared.mend
+def _build_a_second_one(code: Code) -> Iterator[Edit]:
+    if isinstance(code.node, ast.Assign) and (built := code.at(code.node.value).definition) and built.is_call():
+        yield code.at(code.node.value).becomes(built)
 
 
 layers_shared = Cause(
@@ -76,6 +124,9 @@ def _repeats_across_layers(stack: Stack) -> Iterator[Sign]:
             )
 
 
+layers_shared.mend(build_each_anew)
+
+
 norm_shared = Cause(
     "norm-shared",
     "fault",
@@ -100,6 +151,10 @@ def _repeats_a_norm(stack: Stack) -> Sign | None:
             if is_shared and (place := b.places.norm_shared()) not in reported:
                 return Sign(place, "uses one norm, with one gain and bias, for several sub-layers.")
     return None
+
+
+norm_shared.mend(_give_it_its_own)
+norm_shared.mend(build_each_anew)
 
 
 final_norm = Cause(

@@ -1,7 +1,12 @@
 """Causes in a model's parameters, gradients, state and two modes."""
 
+from __future__ import annotations
+
+import ast
+import re
 from collections.abc import Iterator
 from functools import partial
+from typing import TYPE_CHECKING
 
 from attnspec.causes.cause import Cause, Sign
 from attnspec.paper.tolerance import ROUNDING
@@ -9,6 +14,9 @@ from attnspec.parts.model import GRADIENT_TOLERANCE, OTHER_SEED, SAME_SEED, Mode
 from attnspec.parts.replaceable import witness
 from attnspec.parts.watched import Sentence
 from attnspec.result import Witness
+
+if TYPE_CHECKING:
+    from attnspec.mending.code import Code, Edit
 
 parameters_unregistered = Cause(
     "parameters-unregistered",
@@ -36,6 +44,33 @@ def _if_trained(weights: list[Weight]) -> Witness | None:
     moved = next((moved for weight in weights if not (moved := weight.moves_output()) <= ROUNDING), 0.0)
     count = sum(weight.count for weight in weights)
     return witness(f"a small change to some of the {count:,} weights that `parameters()` leaves out", moved)
+
+
+@parameters_unregistered.mend
+def _register_them(code: Code) -> Iterator[Edit]:
+    if not isinstance(code.node, ast.Assign):
+        return
+    value = code.at(code.node.value)
+    kinds = ["ModuleList", "ParameterList"]
+    if isinstance(value.node, ast.Dict | ast.DictComp):
+        kinds = ["ModuleDict", "ParameterDict"]
+    elif not isinstance(value.node, ast.List | ast.ListComp):
+        kinds = ["Parameter"]
+    contents = "" if str(value) in ("[]", "{}") else value
+    yield from (value.becomes(f"{code.spelt(f'torch.nn.{kind}')}({contents})") for kind in kinds)
+
+
+@parameters_unregistered.mend
+def _build_it_once(code: Code) -> Iterator[Edit]:
+    """It moves to `__init__`, if its sizes are known there. From then on it follows the model's device."""
+    attributes = list(code.attributes.values())
+    if not (code.is_call() and attributes) or any(str(part) in code.variables for part in code.parts()):
+        return
+    moved = code.parent.parent if code.parent.name in ("to", "cuda") else code
+    name = "self." + code.fresh(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", code.name).lower())
+    last = next(each for each in attributes[-1].ancestors() if isinstance(each.parent.node, ast.FunctionDef)).block[-1]
+    if moved.is_called:
+        yield moved.becomes(name) + last.with_line_after(f"{name} = {code}")
 
 
 parameters_unused = Cause(
@@ -103,6 +138,15 @@ def _leaves_the_graph(model: Model) -> Iterator[Sign]:
             yield Sign(place, f"leaves the autograd graph here; the gradient is off by {error:.0%}.")
 
 
+@gradient_cut.mend
+def _stay_in_the_graph(code: Code) -> Iterator[Edit]:
+    """A tensor that is stored, or is also used as it is, was cut off on purpose."""
+    if code.name in ("detach", "data") and code.parent != code.statement:
+        tensor = code.arguments[0] if code.is_call() else code.parts()[1]
+        if [str(part) for part in code.statement.parts()].count(str(tensor)) == 1:
+            yield code.becomes(tensor)
+
+
 dropout_in_eval = Cause(
     "dropout-in-eval",
     "fault",
@@ -129,6 +173,23 @@ def _drops_in_evaluation_mode(sentence: Sentence) -> Sign | None:
     return None if sentence.is_training_mode else Sign(place, f"drops at a rate of {rate:g} in evaluation mode.")
 
 
+def _only_in_training(rate: Code) -> Edit:
+    return rate.becomes(f"{rate} if self.training else 0.0")
+
+
+@dropout_in_eval.mend
+def _follow_the_mode(code: Code) -> Iterator[Edit]:
+    """Code that passes `training` itself has chosen to."""
+    if not code.has_self:
+        return
+    if code.is_call("dropout") and not code.argument(2, "training", "train"):
+        yield code.with_argument(None, "training", "self.training")
+    elif code.is_call("scaled_dot_product_attention") and (rate := code.argument(4, "dropout_p")):
+        yield _only_in_training(rate)
+    elif code.callee.is_call("Dropout") and code.callee != code and (rate := code.callee.argument(0, "p")):
+        yield code.becomes(f"{code.spelt('torch.nn.functional.dropout')}({code.arguments[0]}, {rate}, self.training)")
+
+
 dropout_stuck_off = Cause(
     "dropout-stuck-off",
     "fault",
@@ -147,6 +208,15 @@ def _does_not_drop_in_training(model: Model) -> Iterator[Sign]:
         elif not model.dropout_in_later_training().get(place):
             says = "does not drop out in training mode after one call in evaluation mode."
             yield Sign(model.state_changed_at() or place, says)
+
+
+@dropout_stuck_off.mend
+def _leave_the_stored_rate_alone(code: Code) -> Iterator[Edit]:
+    if isinstance(code.node, ast.Assign):
+        is_alone_in_a_branch = isinstance(code.parent.node, ast.If) and len(code.block) == 1
+        reads = [read for read in code.uses_of(str(code.parts()[1])) if code.precedes(read) and not read.is_called]
+        rates = (read for read in reads if read in code.in_function())
+        yield (code.parent if is_alone_in_a_branch else code).removed() + code.together(map(_only_in_training, rates))
 
 
 state_mutated = Cause(
@@ -178,3 +248,11 @@ def _leaves_a_change_behind(model: Model) -> Iterator[Sign]:
 def _why_remembered(model: Model) -> str | None:
     method = model.resets_state()
     return f"it remembers earlier calls until `{method}` resets that" if method else None
+
+
+@state_mutated.mend
+def _make_a_new_tensor(code: Code) -> Iterator[Edit]:
+    if isinstance(code.node, ast.AugAssign):
+        yield code.spelt_out()
+    elif code.is_call() and code.name.endswith("_") and not isinstance(code.parent.node, ast.Expr):
+        yield code.renamed(code.name.removesuffix("_"))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import combinations, product
@@ -14,6 +15,7 @@ from attnspec.causes.caching import cached_per_part
 from attnspec.causes.cause import Cause, Deviation, Diagnosis, Sign, fitter
 from attnspec.causes.deviations import deviations
 from attnspec.causes.fitting import Theory, is_coherent, named, one_for_each_set_of_causes
+from attnspec.causes.watched_signs import padding_ids
 from attnspec.paper.oracle import Array, softmax
 from attnspec.paper.training import (
     SPREADS,
@@ -33,6 +35,7 @@ from attnspec.parts.watched import Labels, Updates
 if TYPE_CHECKING:
     from attnspec.loops.losses import Loss
     from attnspec.loops.schedules import Schedule
+    from attnspec.mending.code import Code, Edit
 
 ON_LOSS = ("loss.shift", "loss.padding", "loss.smoothed-cross-entropy")
 # No mistake, if the user's model ends in log_softmax. It must not hide the mistakes beside it.
@@ -88,6 +91,21 @@ def _scores_probabilities(labels: Labels) -> Sign | None:
     return Sign(labels.softmax_at, says)
 
 
+@softmax_before_loss.mend
+def _give_the_loss_its_logits(code: Code) -> Iterator[Edit]:
+    """Other code may need the probabilities, to sample from or to take their logarithm."""
+    if any(part.is_call("multinomial", "Categorical") and not _has_a_softmax(part) for part in code.in_file()):
+        return
+    if code.is_call("softmax") or code.built_as == "Softmax":
+        yield code.becomes(code.arguments[0])
+    if code.is_call("softmax"):
+        yield code.renamed("log_softmax")
+
+
+def _has_a_softmax(code: Code) -> bool:
+    return any(part.is_call("softmax") for part in code.upstream() if part in code.in_function())
+
+
 target_shift = Cause(
     "target-shift",
     "fault",
@@ -120,6 +138,51 @@ def _scores_another_token(labels: Labels) -> Sign:
     return Sign(labels.place, f"{says}. That holds for all {labels.scored} labels of the first batch.")
 
 
+@target_shift.mend
+def _shift_once(code: Code) -> Iterator[Edit]:
+    """The model reads all tokens but the last, and the labels are all but the first."""
+    if len(code.arguments) < 2:
+        return
+    scored = [list(argument.upstream()) for argument in code.arguments]
+    logits, labels = scored[0], [part for parts in scored[1:] for part in parts]
+    shifts = [next((part for part in each.parts() if _slice_of(part)), None) for each in code.arguments[:2]]
+    if all(shifts):  # the data may be shifted already
+        yield code.together(shift.becomes(shift.parts()[1]) for shift in shifts if shift)
+    for name in dict.fromkeys(str(part) for part in labels if part.is_variable):
+        inputs = [part for part in logits if _is_read_whole(part, name) and part in code.in_function()]
+        wanted = [part for part in labels if _is_read_whole(part, name) and part not in inputs]
+        for batch in (":, ", "") if inputs and wanted else ():
+            early = (_with_slice(part, batch, ":-1") for part in inputs)
+            yield code.together([*early, *(_with_slice(part, batch, "1:") for part in wanted)])
+
+
+@target_shift.mend
+def _shift_the_second_window(code: Code) -> Iterator[Edit]:
+    """For a function that cuts the inputs and the labels from a text with the same slice."""
+    windows = [part for part in code.in_file() if _slice_of(part)]
+    for first, second in combinations(windows, 2):
+        if str(first) == str(second) and second in first.in_function() and (cut := _slice_of(second)) and cut.upper:
+            start = second.at(cut.lower).plus(1) if cut.lower else "1"
+            yield second.at(cut).becomes(f"{start} : {second.at(cut.upper).plus(1)}")
+
+
+def _slice_of(code: Code) -> ast.Slice | None:
+    """The `a:b` of `x[a:b]`, `x[:, a:b]` or `x[..., a:b, :]`."""
+    index = code.node.slice if isinstance(code.node, ast.Subscript) else None
+    items = index.elts if isinstance(index, ast.Tuple) else [index]
+    return next((item for item in items if isinstance(item, ast.Slice) and (item.lower or item.upper)), None)
+
+
+def _is_read_whole(code: Code, name: str) -> bool:
+    return code.is_variable and str(code) == name and code in code.uses_of(name)
+
+
+def _with_slice(tokens: Code, batch: str, cut: str) -> Edit:
+    if old := _slice_of(tokens.parent):
+        return tokens.at(old).becomes(cut)
+    return tokens.followed_by(f"[{batch}{cut}]")
+
+
 padding_in_loss = Cause(
     "padding-in-loss",
     "fault",
@@ -149,6 +212,13 @@ def _moves_with_padding(loss: Loss) -> Sign | None:
 def _scores_padding(labels: Labels) -> Sign:
     says = f"scores the padding: {labels.scored_padding} of {labels.scored} labels pad, with id {labels.padding_id}."
     return Sign(labels.place, says)
+
+
+@padding_in_loss.mend
+def _ignore_the_padding(code: Code) -> Iterator[Edit]:
+    loss = code.callee.definition or code
+    if loss.is_call("cross_entropy", "nll_loss", "CrossEntropyLoss", "NLLLoss"):
+        yield from (loss.with_argument(None, "ignore_index", name) for name in padding_ids(loss))
 
 
 smoothing_mass = Cause(

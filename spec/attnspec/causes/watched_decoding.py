@@ -1,7 +1,17 @@
 """Causes in the decoding of a real run."""
 
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
 from attnspec.causes.cause import ANY_FAULT, Cause, Sign
+from attnspec.causes.watched_training import models_at
 from attnspec.parts.watched import Sentence
+
+if TYPE_CHECKING:
+    from attnspec.mending.code import Code, Edit
 
 decodes_in_training_mode = Cause(
     "decodes-in-training-mode",
@@ -19,6 +29,21 @@ def _drops_in_training_mode(sentence: Sentence) -> Sign:
     return Sign(sentence.place, f"decodes with the model in training mode: {rates}.")
 
 
+@decodes_in_training_mode.mend
+def _evaluate_before_the_loop(code: Code) -> Iterator[Edit]:
+    """Not where training goes on afterwards and nothing switches back: a watched run may end before that shows."""
+    function, loop = code.inside(ast.FunctionDef), code.inside(ast.For, ast.While)
+    name = getattr(function and function.node, "name", "")
+    starts = [loop or code, *(part for part in code.in_file() if part.is_call(name) and name)]
+    around = [outer for start in starts for outer in start.ancestors() if isinstance(outer.node, ast.For | ast.While)]
+    inner = {part.name for outer in around for part in outer.parts() if part.is_call()}
+    if loop and ("train" in inner or not inner & {"backward", "step"}):
+        is_a_method = code.has_self and "forward" in (getattr(part.node, "name", "") for part in code.in_class())
+        yield from (
+            loop.with_line_before(f"{model}.eval()") for model in (["self"] if is_a_method else models_at(code))
+        )
+
+
 reads_wrong_position = Cause(
     "reads-wrong-position",
     "fault",
@@ -33,6 +58,12 @@ reads_wrong_position = Cause(
 def _reads_an_old_position(sentence: Sentence) -> Sign:
     last = [reading for reading in sentence.readings if reading.newest not in reading.read][-1]
     return Sign(last.place, f"chooses from position {last.read[-1]} when the newest is position {last.newest}.")
+
+
+@reads_wrong_position.mend
+def _read_the_last_position(code: Code) -> Iterator[Edit]:
+    if isinstance(code.node, ast.Subscript):
+        yield from (index.becomes(-1) for index in code.at(code.node.slice).parts() if index.number == 0)
 
 
 start_token_differs = Cause(

@@ -1,11 +1,18 @@
 """Causes in the masks and the layout of a real batch."""
 
-from collections.abc import Iterator
+from __future__ import annotations
 
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from attnspec.causes.causality import complement_of, is_triangle
 from attnspec.causes.cause import ANY_FAULT, Cause, Sign
 from attnspec.causes.general import unexplained
-from attnspec.causes.watched_signs import ON_REAL_MASKS, changing, mended, unmended
+from attnspec.causes.watched_signs import ON_REAL_MASKS, changing, mended, padding_ids, unmended
 from attnspec.parts.watched import Batch, Sentence
+
+if TYPE_CHECKING:
+    from attnspec.mending.code import Code, Edit
 
 mask_added = Cause(
     "mask-added",
@@ -23,6 +30,13 @@ def _works_with_minus_infinity(part: Batch | Sentence) -> Iterator[Sign]:
     return mended(part, "added", "makes a mask of 0 and 1 that is added to the scores", "0 and −1e9 in their place")
 
 
+@mask_added.mend
+def _make_it_boolean(code: Code) -> Iterator[Edit]:
+    if is_triangle(code):
+        yield code.followed_by(".bool()")
+        yield complement_of(code) + code.followed_by(".bool()")
+
+
 padding_id_wrong = Cause(
     "padding-id-wrong",
     "fault",
@@ -36,6 +50,12 @@ padding_id_wrong = Cause(
 @padding_id_wrong.recogniser("batch.padding", alongside=True)
 def _works_with_the_true_id(batch: Batch) -> Iterator[Sign]:
     return mended(batch, "other id", "masks another id than the padding's", "that id in the comparison")
+
+
+@padding_id_wrong.mend
+def _compare_with_the_padding(code: Code) -> Iterator[Edit]:
+    if code.comparison:
+        yield from (code.sides[1].becomes(name) for name in padding_ids(code))
 
 
 @unexplained.recogniser("batch.future", "decoding.causal")

@@ -1,10 +1,18 @@
 """Causes in the loss and the updates of a real run."""
 
+from __future__ import annotations
+
+import ast
+import re
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from attnspec.causes.cause import Cause, Sign
 from attnspec.causes.general import crash
 from attnspec.parts.watched import Labels, Script, Updates
+
+if TYPE_CHECKING:
+    from attnspec.mending.code import Code, Edit
 
 
 @crash.recogniser("script.runs")
@@ -26,6 +34,16 @@ log_softmax_missing = Cause(
 def _scores_raw_logits(labels: Labels) -> Sign | None:
     says = "takes raw scores for log-probabilities: its gradient is the same for any logits, and lowers no wrong class."
     return Sign(labels.place, says) if labels.is_linear else None
+
+
+@log_softmax_missing.mend
+def _take_log_probabilities(code: Code) -> Iterator[Edit]:
+    loss = code.callee.definition or code
+    if loss.is_call("NLLLoss", "nll_loss"):
+        yield loss.renamed("CrossEntropyLoss" if loss.is_call("NLLLoss") else "cross_entropy")
+    for picked in (part for part in code.upstream() if part.is_call("gather")):
+        logits = picked.arguments[0].definition or picked.arguments[0]
+        yield logits.becomes(f"{logits.operand}.log_softmax(-1)")
 
 
 labels_misaligned = Cause(
@@ -83,6 +101,19 @@ def _steps_on_nothing(updates: Updates) -> Sign:
     return Sign(updates.place, says, unless=("parameters-not-optimised",))
 
 
+def _call_what_is_only_named(code: Code, method: str) -> Iterator[Edit]:
+    named = (part for part in code.in_file() if part.name == method and isinstance(part.node, ast.Attribute))
+    return (part.followed_by("()") for part in named if isinstance(part.parent.node, ast.Expr))
+
+
+@gradients_missing.mend
+def _step_on_the_gradients(code: Code) -> Iterator[Edit]:
+    yield from _call_what_is_only_named(code, "backward")
+    clearings = [part for statement in code.block for part in statement.parts() if part.is_call("zero_grad")]
+    for late in [clearing for clearing in clearings if clearing.precedes(code)][-1:]:
+        yield late.removed() if len(clearings) > 1 else late.moved_after(code)
+
+
 gradients_not_cleared = Cause(
     "gradients-not-cleared",
     "fault",
@@ -97,6 +128,15 @@ gradients_not_cleared = Cause(
 def _adds_to_old_gradients(updates: Updates) -> Sign:
     says = f"adds to the gradients that the last update has used, after each of {len(updates.cleared)} updates."
     return Sign(updates.backward_at, says)
+
+
+@gradients_not_cleared.mend
+def _clear_them(code: Code) -> Iterator[Edit]:
+    """After the step, unless that is beside `backward`: gradients may be summed over several batches on purpose."""
+    yield from _call_what_is_only_named(code, "zero_grad")
+    for step in (part for part in code.in_function() if part.is_call("step") and code.precedes(part)):
+        line = f"{step.arguments[-1]}.zero_grad()" if step.arguments else f"{step.callee.parts()[1]}.zero_grad()"
+        yield code.with_line_before(line) if step.statement in code.block else step.with_line_after(line)
 
 
 gradients_discarded = Cause(
@@ -146,6 +186,23 @@ trains_in_eval_mode = Cause(
 def _trains_without_dropout(updates: Updates) -> Sign:
     says = "trains on a call of the model in evaluation mode: none of its dropouts was at work."
     return Sign(updates.evaluating_at or updates.place, says)
+
+
+def models_at(code: Code) -> list[str]:
+    """What the script switches between the modes, or else what is called here."""
+    switched = [str(part.arguments[0]) for part in code.in_file() if part.is_call("eval", "train") and part.arguments]
+    called = re.match(r"(self\.)?\w+", str(code.callee)) if code.is_call() else None
+    return [name for name in dict.fromkeys([*([called[0]] if called else []), *switched]) if "(" not in name]
+
+
+@trains_in_eval_mode.mend
+def _train_before_the_loop(code: Code) -> Iterator[Edit]:
+    """Or at its top, if the loop itself validates."""
+    for backward in (part for part in code.in_file() if part.is_call("backward")):
+        if loop := backward.inside(ast.For, ast.While):
+            top = next(each for each in (backward, *backward.ancestors()) if each.parent == loop).block[0]
+            for place in (top,) if any(part.is_call("eval") for part in loop.parts()) else (loop, top):
+                yield from (place.with_line_before(f"{model}.train()") for model in models_at(code)[:2])
 
 
 schedule_not_stepped = Cause(

@@ -1,14 +1,21 @@
 """A cross-attention that reads the wrong sequences."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
 
 from attnspec.causes.cause import Cause, Sign
-from attnspec.causes.layer_signs import is_given_a_wrong_sum, wrong_input
+from attnspec.causes.grids import given_masks, unused_masks
+from attnspec.causes.layer_signs import is_given_a_wrong_sum, sums_before, wrong_input
 from attnspec.causes.projections import misread
 from attnspec.paper import oracle
 from attnspec.paper.oracle import Array, Weights
 from attnspec.parts.attention import Attention
 from attnspec.parts.layers import Layer, Stack
+
+if TYPE_CHECKING:
+    from attnspec.mending.code import Code, Edit
 
 cross_attention_wiring = Cause(
     "cross-attention-wiring",
@@ -58,3 +65,19 @@ def _has_no_cross_attention(stack: Stack) -> Sign:
     suspect = attentions[-1] if len(attentions) > 1 else layer.sublayers[-1]
     says = "never attends to the encoder's output."
     return Sign(suspect.places.call, says, unless=("qkv-mixed-up", "cross-attention-wiring"))
+
+
+@cross_attention_wiring.mend
+def _ask_the_memory(code: Code) -> Iterator[Edit]:
+    """The memory may be a parameter that nothing uses, the arguments may be swapped, or the queries may be stale."""
+    given = [each for each in (*code.arguments, *code.keywords.values()) if each not in given_masks(code)][:3]
+    if len(given) < 3 or not all(each.is_variable for each in given[1:]):
+        return
+    forgotten = [name for name in code.unused if name in code.parameters and name not in unused_masks(code)]
+    for memory in forgotten:
+        yield given[1].becomes(memory) + given[2].becomes(memory)
+    for odd in (each for each in given[1:] if [str(other) for other in given].count(str(given[0])) == 2):
+        if str(odd) != str(given[0]):
+            yield given[0].swapped_with(odd)
+    if given[0].is_variable and str(given[1]) == str(given[2]):
+        yield from (given[0].becomes(name) for name in sums_before(code)[-1:])

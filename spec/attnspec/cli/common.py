@@ -41,6 +41,12 @@ def add_report_flags(parser: ArgumentParser) -> None:
     )
 
 
+def add_mend_flags(parser: ArgumentParser) -> None:
+    either = parser.add_mutually_exclusive_group()
+    either.add_argument("--fix", action="store_true", help="mend each fault for which an edit is proven")
+    either.add_argument("--diff", action="store_true", help="print those edits as a patch, and write nothing")
+
+
 def add_limits(parser: ArgumentParser) -> None:
     flags = (("--timeout", "timeout", "SECONDS", "longer"), ("--memory", "memory_gb", "GB", "more memory"))
     for flag, field, unit, excess in flags:

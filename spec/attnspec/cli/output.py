@@ -43,7 +43,7 @@ def save(path: Path, report: bytes) -> None:
         if _is_stream(path):
             path.write_bytes(report)
         else:
-            _replace(Path(os.path.realpath(path)), report)
+            replace_file(Path(os.path.realpath(path)), report)
     except OSError as error:
         raise UsageError(f"cannot write {path}: {error.strerror}") from error
 
@@ -62,11 +62,12 @@ def _is_report_or_empty(path: Path) -> bool:
     return not head or bool(_BEGINNING.match(head)) or any(map(_SUMMARY.search, lines[-1:]))
 
 
-def _replace(path: Path, report: bytes) -> None:
+def replace_file(path: Path, data: bytes) -> None:
+    """Whole or not at all, and with the permissions that it had."""
     draft = path.with_name(f".attnspec-{os.urandom(6).hex()}")
     try:
         with draft.open("xb") as file:
-            file.write(report)
+            file.write(data)
             file.flush()
             os.fsync(file.fileno())  # some file systems tell only here that they are full
         if path.exists():

@@ -4,12 +4,13 @@ import sys
 from argparse import REMAINDER, ArgumentParser, Namespace
 from pathlib import Path
 
-from attnspec.cli.common import add_limits, add_report_flags, deliver, limits
+from attnspec.cli.common import add_limits, add_mend_flags, add_report_flags, deliver, limits
 from attnspec.cli.output import require_replaceable
 from attnspec.report import Run
-from attnspec.result import Command, Options, exit_status
+from attnspec.result import Command, Options, Result, exit_status
 from attnspec.settings import UsageError, find_settings, selection
 from attnspec.workers import Script, run_script
+from attnspec.workers.child import preload
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -18,6 +19,7 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument("words", nargs=REMAINDER, metavar="SCRIPT", help="a .py file or a notebook, and its arguments")
     parser.add_argument("-m", dest="module", nargs=REMAINDER, help="a module to run, and its arguments")
     add_report_flags(parser)
+    add_mend_flags(parser)
     parser.add_argument("--network", action="store_true", help="let the script use the network")
     parser.add_argument("--show-output", action="store_true", help="print the script's output on standard error")
     add_limits(parser)
@@ -32,13 +34,24 @@ def run(arguments: Namespace) -> int:
         raise UsageError("give a SCRIPT, a notebook, or -m MODULE")
     command = Command(words[0], tuple(words[1:]), is_module=arguments.module is not None)
     options = Options(arguments.strict or settings.strict, select)
-    screen = _Screen(arguments.show_output)
-    try:
-        result = run_script(command, options, limits(arguments), Script(arguments.network), screen.show)
-    finally:
-        screen.show("", b"")
+    if arguments.fix or arguments.diff:
+        from attnspec.cli.mend import check_and_mend
+
+        preload(on_one_thread=False)
+        return check_and_mend(
+            [command.target], options, settings, arguments, lambda _, asked: [_watch(command, asked, arguments)]
+        )
+    result = _watch(command, options, arguments)
     deliver(Run([settings.waive(result)], []), arguments)
     return exit_status([result])
+
+
+def _watch(command: Command, options: Options, arguments: Namespace) -> Result:
+    screen = _Screen(arguments.show_output)
+    try:
+        return run_script(command, options, limits(arguments), Script(arguments.network), screen.show)
+    finally:
+        screen.show("", b"")
 
 
 class _Screen:

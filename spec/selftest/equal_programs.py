@@ -1,0 +1,90 @@
+"""Whether two programs compute the same, found by running both in plain torch. No clause has a part in it."""
+
+from contextlib import chdir
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+from torch import nn
+
+from attnspec.adapter import TorchComponent
+from attnspec.checker import inventory_of
+from attnspec.cli.bind import _adapter
+from attnspec.observe.specimen import as_tensors, overridden, wanted_by
+from attnspec.paper.cases import case
+from attnspec.trace.tape import tensors_in
+
+# Each call's scenario, padding id, and whether it is in training mode. They are made in turn on one instance.
+CALLS = [("open", 0, False), *(("masked", pad, False) for pad in (0, 1, 2)), ("open", 0, True), ("open", 0, False)]
+
+
+def compute_the_same(original, others):
+    """For each of the other sources. All are built and called as the original is."""
+    with TemporaryDirectory() as folder, chdir(folder):
+        Path("model.py").write_text(original, "utf-8")
+        Path("adapter.py").write_text(_adapter("model.py")[0], "utf-8")
+        weights = {}
+        expected = behaviour(original, weights)
+        assert expected, "the original computes nothing"
+        return [agrees(source, weights, expected) for source in others]
+
+
+def agrees(source, weights, expected):
+    try:
+        found = behaviour(source, weights)
+    except Exception:  # the program may raise anything, and its original did not
+        return False
+    return len(found) == len(expected) and all(map(is_close, found, expected))
+
+
+def is_close(found, expected):
+    if found.shape != expected.shape:
+        return False
+    size = expected.float().nan_to_num(0, 0, 0).abs().max() if expected.numel() else 0
+    return torch.allclose(found.float(), expected.float(), rtol=1e-4, atol=1e-4 * float(size) + 1e-4, equal_nan=True)
+
+
+def behaviour(source, weights):
+    """Each call's outputs, its inputs as it left them, and the gradients of the weights and the inputs."""
+    Path("model.py").write_text(source, "utf-8")
+    seen = []
+    with inventory_of("adapter.py") as inventory:
+        for number, offer in enumerate(each for each in inventory.offers() if isinstance(each, TorchComponent)):
+            recipe = offer.recipe
+            with overridden(recipe.settings(recipe.sizes)):
+                built = recipe.build(recipe.sizes)
+                parameters = given_weights(built, weights.setdefault(number, {}))
+                for scenario, pad, is_training in CALLS:
+                    if isinstance(built, nn.Module):
+                        built.train(is_training and recipe.trains)
+                    inputs = as_tensors(
+                        case(recipe.sizes, scenario, {"tokens": pad, "source": pad}), wanted_by(recipe.call)
+                    )
+                    leaves = [each for each in (*parameters, *inputs.values()) if each.requires_grad]
+                    torch.manual_seed(0)
+                    outputs = list(tensors_in(recipe.call(built, **inputs)))
+                    seen += [each.detach() for each in (*outputs, *inputs.values(), *gradients(outputs, leaves))]
+    return seen
+
+
+def given_weights(built, weights):
+    """The first program's are drawn and kept. A later one gets them by name, and the rest in their order."""
+    named = built.named_parameters() if isinstance(built, nn.Module) else ()
+    own = {name: each for name, each in named if each.requires_grad}
+    if not weights:
+        weights |= {name: torch.randn_like(each) * each.shape[-1] ** -0.5 for name, each in own.items()}
+    renamed = [each for name, each in own.items() if name not in weights]
+    parameters = [own[name] if name in own else renamed.pop(0) for name in weights]
+    assert not renamed
+    for parameter, value in zip(parameters, weights.values(), strict=True):
+        assert parameter.shape == value.shape
+        parameter.data = value.clone()
+    return parameters
+
+
+def gradients(outputs, leaves):
+    sums = [
+        (each * torch.linspace(-1, 1, each.numel()).view(each.shape)).sum() for each in outputs if each.requires_grad
+    ]
+    found = torch.autograd.grad(sum(sums), leaves, allow_unused=True, materialize_grads=True) if sums and leaves else ()
+    return list(found)
