@@ -21,7 +21,10 @@ from attnspec.rules import catalogue
 from attnspec.subject import TORCH_KINDS, Subject, joined
 from attnspec.verify.findings import findings
 from attnspec.verify.judge import Judgement, judge_all
-from attnspec.verify.readings import best_readings
+from attnspec.verify.readings import Reading, best_readings
+
+OnProgress = Callable[[Result], None] | None
+Readings = Callable[[Inventory, Options, Callable[[], None]], Iterator[Reading]]
 
 ADAPTERS = Path(__file__).parent / "adapters"
 SHIPPED = {
@@ -83,16 +86,22 @@ def subject_of(target: str, options: Options) -> Iterator[Subject]:
         yield joined([subject, _requirements(options, subject.components, _sightings(subject))])
 
 
-def check_target(target: str, options: Options, on_progress: Callable[[Result], None] | None = None) -> Result:
+def readings_in_turn(inventory: Inventory, options: Options, before_each: Callable[[], None]) -> Iterator[Reading]:
+    return best_readings(inventory.offers(before_each), options)
+
+
+def check_target(
+    target: str, options: Options, on_progress: OnProgress = None, readings: Readings = readings_in_turn
+) -> Result:
     """`on_progress` gets what there is so far after each component, for a run that may be stopped."""
     with inventory_of(target) as inventory:
-        return check_inventory(target, inventory, options, on_progress)
+        return check_inventory(target, inventory, options, on_progress, readings)
 
 
-def check_or_explain(target: str, options: Options, on_progress: Callable[[Result], None] | None = None) -> Result:
+def check_or_explain(target: str, options: Options, on_progress: OnProgress = None, **how: Readings) -> Result:
     """As `check_target`, with a result too for a target that does not parse or holds nothing."""
     try:
-        return check_target(target, options, on_progress)
+        return check_target(target, options, on_progress, **how)
     except Unparsable as error:
         return replace(Result.unchecked(target, options, str(error)), obstacle="unparsable")
     except NothingToLoad as error:
@@ -102,7 +111,11 @@ def check_or_explain(target: str, options: Options, on_progress: Callable[[Resul
 
 
 def check_inventory(
-    target: str, inventory: Inventory, options: Options, on_progress: Callable[[Result], None] | None = None
+    target: str,
+    inventory: Inventory,
+    options: Options,
+    on_progress: OnProgress = None,
+    readings: Readings = readings_in_turn,
 ) -> Result:
     verdict = Verdict(target, options)
 
@@ -111,7 +124,7 @@ def check_inventory(
             on_progress(replace(verdict.result(), reason=inventory.unreached()))
 
     offers = []
-    for reading in best_readings(inventory.offers(before_each=report_progress), options):
+    for reading in readings(inventory, options, report_progress):
         verdict.add(reading.subject, reading.judgements)
         offers.append(reading.offer)
     for loss in inventory.own_losses(offers):
@@ -173,7 +186,7 @@ class Verdict:
             if "passed" in (status for id_, status in result.clauses.items() if id_.startswith("kernel.")):
                 result.notes.append(f"The kernel clauses ran in {asked}; the others in float32 on the CPU.")
             elif "kernel" not in self.kinds:
-                result.reason = f"It has no plain attention to run in {asked}. Offer a kernel: see docs/porting.md."
+                result.reason = f"It has no plain attention to run in {asked}. Offer a kernel: see docs/functions.md."
 
 
 def _sightings(subject: Subject) -> list[Sighting]:

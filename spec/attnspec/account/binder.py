@@ -15,6 +15,7 @@ from attnspec.account.huggingface import bind_librarys
 from attnspec.account.ledger import Ledger, Outcome
 from attnspec.account.mask_builders import bind_builders_beside, bind_mask_builders
 from attnspec.account.rivals import rivals
+from attnspec.account.turns import Turns
 from attnspec.account.unexercised import unexercised
 from attnspec.account.unfinished import is_unfinished
 from attnspec.adapter import TorchComponent
@@ -37,6 +38,7 @@ class Binder:
         self.scope: dict[str, Any] = {**imports, "instance": instance, **self.catalogue.aliases}  # an adapter's globals
         self.ledger = Ledger(self.catalogue)
         self.examiner = Examiner(self.ledger, self.scope)
+        self.turns = Turns()
         self.asked: list[Definition] = []  # all that has to be accounted for
         self.waiting: list[Definition] = []  # those of them that have not had their turn
 
@@ -50,9 +52,9 @@ class Binder:
         done = 0
         for _ in self._steps():
             fresh, done = self.ledger.reported[done:], len(self.ledger.reported)
-            yield from map(self._offer, fresh)
+            yield from map(self.offer_for, fresh)
             before_each()
-        yield from map(self._offer, self.bindings[done:])
+        yield from map(self.offer_for, self.bindings[done:])
 
     def bind_all(self) -> "Binder":
         for _ in self._steps():
@@ -94,13 +96,13 @@ class Binder:
             scopes = [scope for entry in self.program.entries for scope in uncovered.scopes(str(entry.__file__))]
         return uncovered.not_covered(scopes, self.ledger.losses, self.ledger.lines)
 
-    def _offer(self, outcome: Outcome) -> Offer:
+    def offer_for(self, outcome: Outcome) -> Offer:
         """What its text gives in an adapter."""
         defined: dict[str, Any] = {}
         exec(compile(outcome.text("check"), GENERATED, "exec"), self.scope, defined)
         defined["check"].assumed = outcome.assumed
         if isinstance(outcome, Binding):
-            defined["check"].rivals = partial(rivals, outcome, self._offer)
+            defined["check"].rivals = partial(rivals, outcome, self.offer_for)
         offer: Offer = defined["check"]
         return offer
 
@@ -145,24 +147,29 @@ class Binder:
         self.waiting = self.asked[:]
         yield
         while self.waiting:
-            definition = self.waiting[0]
-            if not definition.is_module:
-                self._account_for_function(definition)
-            elif definition not in self.ledger.covered:
-                self._account_for_module(definition)
-            if definition.is_module or candidates.may_take_sequences(definition):  # a pause looks at all that wait
-                yield
-            self.waiting.pop(0)
+            for definition in self.turns.take(self._account_for, self.turns.next_of(self.waiting), self._is_owed):
+                if definition.is_module and definition not in self.ledger.covered:  # it is still checked in its parts
+                    parts = [part for part in definition.refers_to if part.is_module and part not in self.asked]
+                    self.asked += parts
+                    self.waiting += parts
+                if definition.is_module or candidates.may_take_sequences(definition):  # a pause looks at all that wait
+                    yield
+                self.waiting.remove(definition)
 
-    def _account_for_function(self, definition: Definition) -> None:
-        """Or for a class that is no module."""
-        if candidates.is_named_for_a_part(definition) and (stub := unwritten.stub(definition)):
+    def _is_owed(self, definition: Definition) -> bool:
+        """Whether it may be a part, and has not been accounted for."""
+        if definition.is_module:
+            return definition not in self.ledger.covered
+        kinds = (candidates.may_take_sequences, candidates.is_position_function, candidates.is_factory)
+        is_unrun_part = definition not in self.ledger.covered and any(is_kind(definition) for is_kind in kinds)
+        return is_unrun_part or bool(_unwritten_part(definition))
+
+    def _account_for(self, definition: Definition) -> None:
+        if definition.is_module:
+            self._account_for_module(definition)
+        elif stub := _unwritten_part(definition):
             self.ledger.reported.append(stub)
-        elif definition not in self.ledger.covered and (
-            candidates.may_take_sequences(definition)
-            or candidates.is_position_function(definition)
-            or candidates.is_factory(definition)
-        ):
+        else:
             self.examiner.examine(definition)
 
     def _account_for_module(self, module: Definition) -> None:
@@ -172,10 +179,6 @@ class Binder:
             self.ledger.losses.append(module)
         elif not is_another_network and not candidates.is_never_called(module):
             self.examiner.examine(module)
-        if module not in self.ledger.covered:  # then it is still checked in its parts
-            parts = [part for part in module.refers_to if part.is_module and part not in self.asked]
-            self.asked += parts
-            self.waiting += parts
 
     def _bind_inner(self) -> Iterator[None]:
         """A model uses its attention in one way only: with k the same as v, and perhaps never with a mask.
@@ -185,10 +188,19 @@ class Binder:
         ledger, first = self.ledger, list(self.examiner.inner_parts)
         bound = {outcome.guess.name for outcome in ledger.reported if isinstance(outcome, Binding)}
         inside = [d for d in self.catalogue.definitions.values() if d.is_module and d in ledger.covered]
-        for definition in (*first, *(d for d in inside if d not in first and d.name not in bound)):
-            if definition in first or unrun.has_unrun_lines([definition], ledger.lines):
-                self.examiner.examine_inner(definition)
+
+        def is_owed(definition: Definition) -> bool:
+            return definition in first or unrun.has_unrun_lines([definition], ledger.lines)
+
+        inner, done = [*first, *(d for d in inside if d not in first and d.name not in bound)], len(ledger.reported)
+        for _ in self.turns.take(self.examiner.examine_inner, inner, is_owed):
+            if len(ledger.reported) > done:
+                done = len(ledger.reported)
                 yield
+
+
+def _unwritten_part(function: Definition) -> Unbound | None:
+    return unwritten.stub(function) if candidates.is_named_for_a_part(function) else None
 
 
 def _scopes_of(definitions: Iterable[Definition]) -> list[uncovered.Scope]:

@@ -11,6 +11,7 @@ from pathlib import Path
 from attnspec.cli.common import add_limits, add_report_flags, deliver, limits
 from attnspec.cli.feedback import Feedback
 from attnspec.cli.output import require_replaceable
+from attnspec.cli.so_far import SoFar
 from attnspec.loader import expand
 from attnspec.parts.required import REQUIRABLE
 from attnspec.report import Run
@@ -19,7 +20,7 @@ from attnspec.report.words import printable
 from attnspec.result import Options, Result, exit_status
 from attnspec.settings import Settings, UsageError, find_settings, required_kinds, selection
 from attnspec.submissions import Submission, staged
-from attnspec.workers import check_all
+from attnspec.workers import check_all, may_be_large
 from attnspec.workers.reads import Stamps
 
 
@@ -93,6 +94,8 @@ def _check_targets(arguments: Namespace, settings: Settings, options: Options, r
     if not targets:
         raise UsageError("give a TARGET, or list `targets` under [tool.attnspec] in pyproject.toml")
     check = check_all if reads is None else partial(check_all, reads=reads)
+    if len(targets) == 1 and may_be_large(targets[0]):
+        check = partial(check, tell=SoFar(settings, is_text=arguments.format == "text" or bool(arguments.output)).tell)
     return _collected(check(targets, options, limits(arguments)), targets, settings, arguments)
 
 

@@ -30,10 +30,10 @@ def render(run: Run) -> str:
     if len(run.results) == 1:
         blocks = [verdict(run.results[0])]
     else:
-        blocks = [f"{_joined([f'== {result.target}: {result.verdict}'])}\n{verdict(result)}" for result in run.results]
-        blocks.append(_joined(_class_table(run.results)))
+        blocks = [f"{inert([f'== {result.target}: {result.verdict}'])}\n{verdict(result)}" for result in run.results]
+        blocks.append(inert(_class_table(run.results)))
     if run.stale:
-        blocks.append(_joined(f"stale: {waiver.stale_note}" for waiver in run.stale))
+        blocks.append(inert(f"stale: {waiver.stale_note}" for waiver in run.stale))
     return "\n\n".join(blocks) + "\n"
 
 
@@ -52,7 +52,7 @@ def verdict(result: Result) -> str:
         lines.append(f"not covered: {uncovered(result)}")
     for name, reason in obstacles(result):
         lines += _hanging(f"not checked: {name}: ", reason)
-    return _joined([*lines, f"{result.verdict}: {summary(result)}"])
+    return inert([*lines, f"{result.verdict}: {summary(result)}"])
 
 
 def _remarks(result: Result) -> list[str]:
@@ -71,7 +71,7 @@ def _remarks(result: Result) -> list[str]:
 
 def describe(result: Result, finding: Finding) -> str:
     """One finding in full."""
-    return _joined(_finding(result, finding))
+    return inert(_finding(result, finding))
 
 
 def grid(rows: Iterable[Iterable[float]]) -> str:
@@ -82,7 +82,7 @@ def grid(rows: Iterable[Iterable[float]]) -> str:
 def shape_table(table: ShapeTable) -> str:
     rows = [(s.name, s.symbols, str(tuple(s.shape)), place(s.file, s.cell, s.line)) for s in table.stages]
     notes = [line for note in table.notes for line in _hanging("  note: ", note)]
-    return _joined([table.component, *(f"  {line}" for line in columns(rows)), *notes])
+    return inert([table.component, *(f"  {line}" for line in columns(rows)), *notes])
 
 
 def columns(rows: Iterable[Sequence[str]]) -> list[str]:
@@ -97,7 +97,7 @@ def _width(text: str) -> int:
     return len(text) + sum(unicodedata.east_asian_width(character) in "WF" for character in text)
 
 
-def _joined(lines: Iterable[str]) -> str:
+def inert(lines: Iterable[str]) -> str:
     """A CI log reads `::` at the start of a line, and `##[` anywhere, as a command. Users' text must not give one."""
     return re.sub(r"(?m)^( *:)(?=:)|(##)(?=\[)", r"\1\2\\", "\n".join(map(printable, lines)))
 

@@ -8,16 +8,16 @@ import pickle
 import signal
 import sys
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any, NoReturn
 
 from attnspec.causes import causes
-from attnspec.confinement import confine_process
+from attnspec.confinement import confine_process, is_confined
 from attnspec.loader import Absent, AbsentError, LoadError, find
 from attnspec.loader.project_folder import project_folder
 from attnspec.loader.sources import home, leave_home
@@ -28,6 +28,7 @@ _NETWORK = {"socket.getaddrinfo", "socket.gethostbyname", "socket.gethostbyaddr"
 _ADDRESSED = {"socket.connect", "socket.bind", "socket.sendto", "socket.sendmsg"}
 
 _mailboxes: dict[int, Mailbox] = {}  # by process id, since a fork by the user's code returns through our functions too
+_timers: dict[int, Callable[[], None]] = {}  # likewise; each starts a worker's time
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,17 @@ class Script:
     """For a worker that runs the user's whole script, in their working directory and on all the cores."""
 
     has_network: bool = False
+
+
+@contextmanager
+def delegating() -> Iterator[None]:
+    """Called by the work, around workers of its own. Its own time starts afresh after them."""
+    _mailboxes[os.getpid()].delegates.touch()
+    faulthandler.cancel_dump_traceback_later()  # a fork would inherit the timer's lock, and not its thread
+    try:
+        yield
+    finally:
+        _timers[os.getpid()]()
 
 
 def say(status: str) -> None:
@@ -105,25 +117,32 @@ def _attempt(
     with open(mailbox.stack_at_crash, "w") as at_crash, open(mailbox.stack_at_timeout, "w") as at_timeout:
         faulthandler.enable(at_crash)
         try:
-            if script:
-                preload(on_one_thread=False)
-                os.chdir(home())  # C code finds its data only in the real folder
-                confine_process(mailbox.folder, _project_of(target), home())
-            else:
-                preload()
-                os.chdir(confine_process(mailbox.folder, _project_of(target), home()))
-                sys.modules["torch"].set_num_threads(1)
-            if not (script and script.has_network):
-                os.environ["HF_HUB_OFFLINE"] = "1"
-                sys.addaudithook(_no_network)
-            if mailbox.reads.exists():
-                log_reads(mailbox.reads)
-            faulthandler.dump_traceback_later(min(timeout, 1e6), file=at_timeout)
+            if not is_confined():  # as the worker of a worker is already
+                _shut_in(target, mailbox, script)
+            _timers[os.getpid()] = partial(faulthandler.dump_traceback_later, min(timeout, 1e6), file=at_timeout)
+            _timers[os.getpid()]()
             return pickle.dumps(work(target))
         except BaseException as error:
             return pickle.dumps(Stopped(reason_for(error)))
         finally:
             faulthandler.cancel_dump_traceback_later()
+
+
+def _shut_in(target: str, mailbox: Mailbox, script: Script | None) -> None:
+    leave_home(str(mailbox.folder))
+    if script:
+        preload(on_one_thread=False)
+        os.chdir(home())  # C code finds its data only in the real folder
+        confine_process(mailbox.folder, _project_of(target), home())
+    else:
+        preload()
+        os.chdir(confine_process(mailbox.folder, _project_of(target), home()))
+        sys.modules["torch"].set_num_threads(1)
+    if not (script and script.has_network):
+        os.environ["HF_HUB_OFFLINE"] = "1"
+        sys.addaudithook(_no_network)
+    if mailbox.reads.exists():
+        log_reads(mailbox.reads)
 
 
 def _project_of(target: str) -> Path:
@@ -171,7 +190,6 @@ def _cut_off(mailbox: Mailbox, script: Script | None) -> None:
         import resource
 
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    leave_home(str(mailbox.folder))
     os.environ.update(MPLBACKEND="agg", PYTHONBREAKPOINT="0")
 
 

@@ -19,7 +19,7 @@ from attnspec.loader import LoadError
 from attnspec.loader.sources import read
 from attnspec.workers import child
 from attnspec.workers.outcome import NARROW, Mailbox, Stopped
-from attnspec.workers.reads import Stamps, logged_reads
+from attnspec.workers.reads import Stamp, Stamps, logged_reads, stamp
 
 T = TypeVar("T")
 _START_UP = 120  # seconds allowed for importing torch. The child times its own work; this is for one that cannot.
@@ -53,6 +53,7 @@ class Job(Generic[T]):
             self._mailbox.reads.touch()
         self._started = self._counted = time.monotonic()
         self._in_descendants = 0  # resident bytes, when they were last counted
+        self._told: Stamp = None
         self._overran: str | None = None
         arguments = (work, target, self._mailbox, limits.timeout, script)
         self.process = context.Process(target=child.main, args=arguments, daemon=True)
@@ -62,7 +63,8 @@ class Job(Generic[T]):
         if self._has_ended(0.5 if self._mailbox.outcome.exists() else 0):
             return True
         age = time.monotonic() - self._started
-        if _text_of(self._mailbox.stack_at_timeout) or age > self._limits.timeout + _START_UP:
+        is_stuck = age > self._limits.timeout + _START_UP and not self._mailbox.delegates.exists()
+        if _text_of(self._mailbox.stack_at_timeout) or is_stuck:
             self._has_ended(0.05)  # for the rest of the stack to be written
             at = _users_line(self._mailbox.stack_at_timeout)
             self._overran = (
@@ -82,6 +84,12 @@ class Job(Generic[T]):
             printed = file.read()
         self._heard += len(printed)
         return self._mailbox.get(self._mailbox.status) or "", printed
+
+    def fresh_progress(self) -> T | None:
+        """Of a worker that delegates, if it has saved any since this was last asked."""
+        saved = stamp(self._mailbox.progress) if self._mailbox.delegates.exists() else None
+        is_fresh, self._told = saved != self._told, saved
+        return self._mailbox.get(self._mailbox.progress) if is_fresh else None
 
     def reads(self) -> Stamps:
         return logged_reads(self._mailbox.reads)
@@ -130,7 +138,7 @@ class Job(Generic[T]):
 
         with suppress(psutil.Error):
             worker = psutil.Process(self.process.pid)
-            if time.monotonic() - self._counted > _CENSUS:
+            if time.monotonic() - self._counted > _CENSUS and not self._mailbox.delegates.exists():
                 self._counted = time.monotonic()
                 self._in_descendants = sum(process.memory_info().rss for process in worker.children(recursive=True))
             return int(worker.memory_info().rss) + self._in_descendants

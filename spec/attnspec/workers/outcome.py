@@ -30,6 +30,7 @@ class Mailbox:
         self.outcome, self.progress = folder / "outcome.pickle", folder / "progress.pickle"
         self.status, self.output = folder / "status.pickle", folder / "output.txt"  # of a script
         self.reads = folder / "reads.jsonl"  # its parent makes this, if it wants to be told
+        self.delegates = folder / "delegates"  # it is there once the worker has workers, each with limits of its own
         self.stack_at_crash, self.stack_at_timeout = folder / "crash.txt", folder / "timeout.txt"
         self._reader, self._writer = Pipe(duplex=False)  # for saying that files cannot be written
 

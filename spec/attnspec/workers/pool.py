@@ -6,7 +6,9 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, chdir, closing, nullcontext
+from dataclasses import replace
 from functools import partial
+from importlib import import_module
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import TypeVar
@@ -30,14 +32,16 @@ def isolated(
     limits: Limits,
     homes: Sequence[Path] = (),
     reads: Stamps | None = None,
+    tell: Callable[[T], None] | None = None,
 ) -> Iterator[tuple[int, T | Stopped]]:
     """Each target's index and `work(target)`, in order of completion. `work` and its result must be picklable.
 
     `homes` gives each target a working directory of its own. `reads` is filled with the user's files that were read.
+    `tell` gets the progress of a large target.
     """
     method = _start_method()
-    if method == "fork" and len(targets) > _FEW:
-        preload_for_many()
+    if len(targets) > _FEW:
+        keep_loaded()
     elif method == "fork" and len(targets) > 1:
         preload()  # a lone child imports torch itself, which spares this process a slow exit
     context = multiprocessing.get_context(method)
@@ -50,6 +54,9 @@ def isolated(
                 with _at_home(homes, index):
                     running[index] = Job(context, work, target, limits, logs_reads=reads is not None)
             wait([job.process.sentinel for job in running.values()], _TICK)
+            for job in running.values():
+                if tell and (progress := job.fresh_progress()):
+                    tell(progress)
             for index in [index for index, job in running.items() if job.is_over()]:
                 with closing(running.pop(index)) as job:
                     outcome = job.outcome()
@@ -65,10 +72,16 @@ def keep_loaded() -> None:
     """For a process that will check again and again. Where workers are not forked, each imports torch itself."""
     if _start_method() == "fork":
         preload_for_many()
+        import_module("attnspec.workers.large_targets")
 
 
 def check_all(
-    targets: Sequence[str], options: Options, limits: Limits, homes: Sequence[Path] = (), reads: Stamps | None = None
+    targets: Sequence[str],
+    options: Options,
+    limits: Limits,
+    homes: Sequence[Path] = (),
+    reads: Stamps | None = None,
+    tell: Callable[[Result], None] | None = None,
 ) -> Iterator[tuple[int, Result]]:
     """Each target's index and result, in order of completion."""
     present = []
@@ -79,10 +92,20 @@ def check_all(
             present.append(index)
         except LoadError as error:
             yield index, Result.unchecked(target, options, str(error))
-    work, their_homes = partial(_check, options), [homes[index] for index in present if homes]
-    for position, outcome in isolated(work, [targets[index] for index in present], limits, their_homes, reads):
+    within = replace(limits, jobs=max((limits.jobs or _cores()) // max(len(present), 1), 1))  # for a large target
+    work, their_homes = partial(_check, options, within), [homes[index] for index in present if homes]
+    for position, outcome in isolated(work, [targets[index] for index in present], limits, their_homes, reads, tell):
         index = present[position]
         yield index, _cut_short(targets[index], options, outcome) if isinstance(outcome, Stopped) else outcome
+
+
+def may_be_large(target: str) -> bool:
+    """A folder or a package."""
+    try:
+        place, name, _ = find(target)
+    except LoadError:
+        return False
+    return not name and (not isinstance(place, Path) or place.is_dir() or place.stem == "__init__")
 
 
 def _at_home(homes: Sequence[Path], index: int) -> AbstractContextManager[None]:
@@ -117,11 +140,17 @@ def _cut_short(target: str, options: Options, stopped: Stopped) -> Result:
     return result
 
 
-def _check(options: Options, target: str) -> Result:
+def _check(options: Options, limits: Limits, target: str) -> Result:
     from attnspec.checker import check_or_explain
 
     lay_drafts(options.drafts)
-    return check_or_explain(target, options, save_progress)
+    if _start_method() != "fork" or not may_be_large(target):
+        return check_or_explain(target, options, save_progress)
+    from attnspec.workers.large_targets import readings
+
+    return check_or_explain(
+        target, options, save_progress, readings=partial(readings, partial(isolated, limits=limits))
+    )
 
 
 def _start_method() -> str:
