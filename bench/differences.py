@@ -43,7 +43,7 @@ def outputs(recipe, weights, padding):
         inputs = inputs_of(recipe.sizes, scenario, padding)
         with specimen.conditions(), Portable(recipe.name).start(recipe.call):
             result = recipe.call(specimen.module, **as_tensors(inputs, wanted_by(recipe.call)))
-        output, keep = next(tensors_in(result)).detach(), torch.tensor(inputs["keep"])
+        output, keep = next(tensors_in(result)).detach().float(), torch.tensor(inputs["keep"])
         if output.shape[:2] == keep.T.shape:
             keep = keep.T
         found.append((output[keep] if output.shape[:2] == keep.shape else output).numpy())

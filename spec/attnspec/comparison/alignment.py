@@ -15,7 +15,7 @@ from torch import Tensor
 
 from attnspec.comparison.layouts import Layout, distance, laid_out, ranked
 from attnspec.comparison.matching import Matching
-from attnspec.comparison.steps import behind, core, depths, dominators, is_move, weights_of
+from attnspec.comparison.steps import behind, core, depths, dominators, is_idle, is_move, weights_of
 from attnspec.trace.errors import Unreadable
 from attnspec.trace.graph import is_dense
 from attnspec.trace.tape import Node
@@ -51,6 +51,11 @@ class Parting:
     given: dict[Node, Tensor] = field(default_factory=dict)  # the values of A that B's steps were given
     trail: list[tuple[Link, Tensor]] = field(default_factory=list)  # the links after it, each with B's value
     inputs: list[Tensor] = field(default_factory=list)  # B's values that all of it is computed from, the nearest first
+
+    @property
+    def is_repeated(self) -> bool:
+        """Whether B has done already what the step that reads the value does."""
+        return bool(self.taken and self.readers and core(self.taken) is self.readers[0])
 
     @property
     def error(self) -> float:
@@ -105,11 +110,12 @@ class Alignment:
         if (a, b) in self._followed or matching.agree(matching.value(b), link.expected):
             return
         self._followed.add((a, b))
-        if b not in self._lost:
+        if b in self._lost:
+            self._fixes[b] = link.expected
+            operands = self._same_step(link) or self._same_stretch(link)
+        elif not (operands := self._same_step(link) if is_idle(core(b)) else []):
             self._add(self._misread(link, readers), trail)
             return
-        self._fixes[b] = link.expected
-        operands = self._same_step(link) or self._same_stretch(link)
         if not operands:
             parting, operands = self._miscomputed(link, readers)
             self._add(parting, trail)
@@ -200,7 +206,7 @@ class Alignment:
         moves_a, moves_b = behind([link.a], is_move), behind([link.b], is_move)
         if taken and any(core(taken) is core(node) for node in (link.a, *moves_a, *_sources(moves_a))):
             return Parting("rearranged", link, observed, moves_a, moves_b, readers)
-        skipped = matching.a.between([taken], [link.a]) if taken else []
+        skipped = [step for step in matching.a.between([taken], [link.a]) if not is_idle(step)] if taken else []
         return Parting("taken", link, observed, skipped, [], readers, taken)
 
 

@@ -38,7 +38,7 @@ class Pair:
 
     @property
     def count(self) -> int:
-        return max(sum(weight.numel() for weight in side.weights.values()) for side in (self.a, self.b))
+        return max(self.a.count, self.b.count)
 
     def conversion(self, source: Side, goal: Side) -> Conversion:
         return Conversion(self._roles(source), self._roles(goal))

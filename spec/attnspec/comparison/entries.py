@@ -47,21 +47,30 @@ class Target:
     obstacles: list[tuple[str, str]] = field(default_factory=list)  # what cannot be run, and why
     is_library: bool = False  # it offers parts to choose from
     modules: dict[str, ModuleType] = field(default_factory=dict)  # by the names that its guessed adapter has for them
+    only_file: str | None = None  # the one of those that it names, unless it is a folder
+    is_named: bool = False  # as `model.py:Class` is
     has_arguments: bool = False
+
+    @property
+    def names(self) -> set[str]:
+        return {entry.recipe.name for entry in self.entries} | {name for name, _ in self.obstacles}
 
     def as_built_in(self, entry: Entry, other: "Target") -> Entry | None:
         """The entry's own words, with the other target's files in the place of this one's."""
-        if not self.modules or not other.modules or other.has_arguments:
+        if not self.modules or not other.modules or other.has_arguments or entry.trained:
             return None
-        files = dict(zip(self.modules, other.modules.values(), strict=False))
-        files |= {name: other.modules[name] for name in list(self.modules)[1:] if name in other.modules}
+        if other.is_named and entry.is_main and entry.recipe.name not in other.names:
+            return None
+        files = {name: other.modules.get(name) for name in self.modules}
+        if self.only_file and other.only_file:
+            files[self.only_file] = other.modules[other.only_file]
         build, call, settings = (
             _with(files, f) for f in (entry.recipe.build, entry.recipe.call, entry.recipe.settings)
         )
         return replace(entry, recipe=replace(entry.recipe, build=build, call=call, settings=settings))
 
 
-def _with(files: dict[str, ModuleType], function: Any) -> Any:
+def _with(files: dict[str, ModuleType | None], function: Any) -> Any:
     return FunctionType(function.__code__, function.__globals__ | files, closure=function.__closure__)
 
 
@@ -84,10 +93,11 @@ def opened(source: Source) -> Iterator[Target]:
 def _of_files(inventory: Inventory, is_library: bool) -> Target:
     program = inventory.program
     target = _target(list(inventory.offers()), None, is_library)
-    if not inventory.adapted:
-        modules = inventory.binder.catalogue.aliases.items()
-        target.modules = {name: module for name, module in modules if not program.saved}
-        target.has_arguments = program.arguments is not None
+    if not inventory.adapted and not program.saved:
+        catalogue = inventory.binder.catalogue
+        target.modules = catalogue.aliases
+        target.only_file = catalogue.alias_of(vars(program.entries[0])) if len(program.entries) == 1 else None
+        target.is_named, target.has_arguments = program.name is not None, program.arguments is not None
     return target
 
 

@@ -9,6 +9,7 @@ import torch
 from attnspec.comparison import loaded
 from attnspec.comparison.alignment import Alignment, Link, Parting
 from attnspec.comparison.building import Pair
+from attnspec.comparison.choices import other_choice
 from attnspec.comparison.difference import Difference
 from attnspec.comparison.layouts import laid_out
 from attnspec.comparison.matching import Matching
@@ -23,6 +24,7 @@ from attnspec.result import StageError, Witness
 from attnspec.trace.errors import Unreadable, describe, is_obstacle, is_refusal
 from attnspec.trace.frames import raised_at
 
+_MEASURED = ("other-factor", "other-activation", "weight-transposed", "weight-misplaced", "weight-differs")
 _PILED_UP = 64  # how many times a stage's tolerance rounding may reach in the output
 
 
@@ -32,7 +34,7 @@ class Outcome:
     obstacle: str | None = None  # what was not compared, and why
     notes: list[str] = field(default_factory=list)
     errors: list[StageError] = field(default_factory=list)
-    ran: set[str] = field(default_factory=set)  # the classes and functions of either side
+    ran: dict[str, set[str]] = field(default_factory=dict)  # the classes and functions of A and of B
 
 
 class Comparison:
@@ -105,7 +107,8 @@ class Comparison:
         if self._has_raised(a, b, trial):
             return
         self._used |= {id(node.tensor) for run in (a, b) for node in run.tape.nodes if node.learned}
-        self.outcome.ran |= {call.name for run in (a, b) for call in run.tape.stack.calls}
+        for letter, run in (("A", a), ("B", b)):
+            self.outcome.ran.setdefault(letter, set()).update(call.name for call in run.tape.stack.calls)
         try:
             links, notes = outputs(a, b, self.pair.is_drop_in)
         except Unreadable as mismatch:
@@ -169,6 +172,8 @@ class Comparison:
             moved = _moved(parting, trial, a, links)
             if moved > self.tolerance / 8:
                 told.add(difference.identity)
+            if difference.kind not in _MEASURED and (choice := other_choice(parting, difference.kind, (self.a, a), (self.b, b))):
+                difference = replace(difference, kind="other-design", says=choice)
             experiment = f"With B's value in its place, A's output moves by {moved:.2g} of its size."
             says = f"{trial.words.capitalize()}: {difference.says}" if trial.words else difference.says
             yield replace(difference, says=f"{says} {experiment}", witness=Witness(experiment, moved))

@@ -17,7 +17,7 @@ from attnspec.trace.frames import Call, common
 from attnspec.trace.origins import Formula, origin
 from attnspec.trace.source import assignment
 from attnspec.trace.tape import Node, Tape
-from attnspec.trace.vocabulary import FILLS, SCALINGS
+from attnspec.trace.vocabulary import FILLS, REARRANGEMENTS, SCALINGS
 
 
 class Constants:
@@ -81,7 +81,8 @@ def first_step(steps: list[Node], otherwise: Node) -> Node:
 def places(parting: Parting, matching: Matching, a: Constants, b: Constants) -> tuple[Place, Place]:
     """In A and in B."""
     if parting.kind == "rearranged":
-        return _odd_move(parting.steps_a, parting.steps_b, parting.link.a), _rearranged_at(parting)
+        in_a = _moved_at(parting.steps_a, parting.steps_b, a, b) or _reader(parting, 0).place
+        return in_a, _moved_at(parting.steps_b, parting.steps_a, b, a) or _reader(parting, 1).place
     if parting.kind == "taken":
         return first_step(parting.steps_a, _reader(parting, 0)).place, _taken_at(parting, matching)
     step_a, step_b = first_step(parting.steps_a, _reader(parting, 0)), first_step(parting.steps_b, parting.link.b)
@@ -111,10 +112,12 @@ def _sources(constant: Node) -> list[Node]:
     return behind([constant], lambda node: not node.roots, constants=True)
 
 
-def _odd_move(moves: list[Node], others: list[Node], otherwise: Node) -> Place:
-    """The first that the other side does not make."""
-    known = set(map(_form, others))
-    return next((move for move in moves if _form(move) not in known), otherwise).place
+def _moved_at(moves: list[Node], their_moves: list[Node], own: Constants, others: Constants) -> Place | None:
+    """The first that the other side does not make, or makes with other indices. Or else the last."""
+    moves, known = [move for move in moves if move.op in REARRANGEMENTS], set(map(_form, their_moves))
+    odd = (move.place for move in moves if _form(move) not in known)
+    indices = (own.made_at(table, others) for move in moves for table in tables_of(move) if not table.real)
+    return next(odd, None) or next(filter(None, indices), moves[-1].place if moves else None)
 
 
 def _form(move: Node) -> str:
@@ -122,16 +125,12 @@ def _form(move: Node) -> str:
     return repr((move.op, move.shape, move.item, settings))
 
 
-def _rearranged_at(parting: Parting) -> Place:
-    return _odd_move(parting.steps_b, parting.steps_a, _reader(parting, 1))
-
-
 def _taken_at(parting: Parting, matching: Matching) -> Place:
     link, reader_a, reader_b = parting.link, _reader(parting, 0), _reader(parting, 1)
     unread = (node for node, match in matching.matches.items() if match.node is core(link.a) and not node.children)
     if dropped := next(unread, None):
         return dropped.place
-    if parting.taken and parting.taken.follows(link.a):  # B has gone further, by steps that A takes later
+    if parting.is_repeated:
         return core(link.b).place
     if parting.taken and parting.steps_a:
         step = first_step(parting.steps_a[::-1], link.a)

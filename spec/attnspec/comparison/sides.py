@@ -12,11 +12,12 @@ from attnspec.comparison.entries import Entry
 from attnspec.comparison.lending import borrowed, precision_of, unwritten
 from attnspec.comparison.roles import Roles
 from attnspec.observe.members import members
-from attnspec.observe.observation import built
+from attnspec.observe.observation import Observation, Stopped, built
 from attnspec.observe.scores import Scores
-from attnspec.observe.specimen import Pass, wanted_by
+from attnspec.observe.specimen import MOST_PARAMETERS, Pass, wanted_by
 from attnspec.paper.cases import Sizes
 from attnspec.paper.oracle import Array
+from attnspec.parts.attention import Attention
 from attnspec.trace.errors import Unreadable
 from attnspec.trace.tape import Tape
 
@@ -70,6 +71,17 @@ class Side:
         return any(grid.shape[-1] == grid.shape[-2] > 1 and not grid[..., 0, 1:].any() for grid in grids)
 
     @cached_property
+    def attentions(self) -> list[Attention]:
+        """As a check measures them. Raises Unreadable."""
+        if self.count > MOST_PARAMETERS:
+            return []
+        try:
+            with unwritten(self._originals):
+                return Observation(self.specimen.recipe, self.sizes).attentions
+        except Stopped as stopped:
+            raise Unreadable(str(stopped)) from stopped
+
+    @cached_property
     def has_experts(self) -> bool:
         return bool(self.first.graph.choices)
 
@@ -81,6 +93,11 @@ class Side:
     def weights(self) -> dict[str, Tensor]:
         """By name, registered or not. One that is shared has several."""
         return {name: t for name, t in self.tensors.items() if isinstance(t, nn.Parameter) or _is_learned(t)}
+
+    @cached_property
+    def count(self) -> int:
+        """Of its weights' numbers."""
+        return sum({id(weight): weight.numel() for weight in self.weights.values()}.values())
 
     def name_of(self, weight: Tensor) -> str | None:
         return next((name for name, tensor in self.tensors.items() if tensor is weight), None)

@@ -18,6 +18,11 @@ def core(node: Node) -> Node:
     return node
 
 
+def is_idle(node: Node) -> bool:
+    """Whether a step happened to change nothing, as a mask does that hides no key."""
+    return len(node.live_parents) == 1 and node.value.equal(node.live_parents[0].value.to(node.value.dtype))
+
+
 def weights_of(node: Node) -> list[Node]:
     return [constant for constant in node.constants if constant.learned]
 

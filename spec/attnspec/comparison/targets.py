@@ -39,8 +39,8 @@ def compare_targets(a: Source, b: Source) -> Result:
 class _Targets:
     def __init__(self, a: Target, b: Target, result: Result) -> None:
         self.a, self.b, self.result = a, b, result
-        self.ran: set[str] = set()  # the classes and functions that ran in a comparison
-        self.taken: tuple[set[str], set[str]] = set(), set()  # the components of each that were paired
+        self.done: dict[str, set[str]] = {"A": set(), "B": set()}  # what was paired, or ran inside something that was
+        self.flags: set[tuple[str, str | None]] = set()  # B's components that were compared, each with its flag
         self.told: set[object] = set()  # a part is compared inside its model, and again by itself
         self.stood_in: set[str] = set()  # what ran as part of a B that only A's adapter could call
 
@@ -48,7 +48,7 @@ class _Targets:
         for entry in self.a.entries:
             self._as_drop_in(entry)
         for name in dict.fromkeys(entry.recipe.name for entry in self.b.entries if entry.is_main):
-            if name not in self.taken[1] | self.ran:
+            if name not in self.done["B"]:
                 self._with_counterpart(name)
         self._account_for_the_rest()
         result = self.result
@@ -74,7 +74,7 @@ class _Targets:
             if a and (pair := drop_in(a, candidate)) and (candidate not in own or _has_same_sizes(pair)):
                 outcome = self._enter(pair)
                 if not any(each.recipe.name == name and not each.recipe.certain for each in self.b.entries):
-                    self.stood_in |= outcome.ran | {name}
+                    self.stood_in |= outcome.ran.get("B", set()) | {name}
                 return
 
     def _with_counterpart(self, name: str) -> None:
@@ -88,7 +88,7 @@ class _Targets:
                 if a := self._counterpart(entry):
                     self._enter(at_the_same_sizes(a, entry))
             except (Stopped, Unreadable) as error:
-                self.taken[1].add(name)
+                self.done["B"].add(name)
                 self._not_compared(name, f"{str(error)[:1].upper()}{str(error)[1:]}.")
 
     def _counterpart(self, entry: Entry) -> Side | None:
@@ -102,9 +102,9 @@ class _Targets:
 
     def _enter(self, pair: Pair) -> Outcome:
         outcome, result, flag = Comparison(pair).run(), self.result, pair.a.entry.recipe.flag
-        self.ran |= outcome.ran
-        for taken, side in zip(self.taken, (pair.a, pair.b), strict=True):
-            taken.add(side.name)
+        for side in (pair.a, pair.b):
+            self.done[side.letter] |= {side.name, *outcome.ran.get(side.letter, ())}
+        self.flags.add((pair.b.name, flag))
         result.findings += [_finding(each, flag) for each in outcome.differences if each.identity not in self.told]
         self.told |= {each.identity for each in outcome.differences}
         if pair.a.entry.is_main or pair.b.entry.is_main:
@@ -124,17 +124,15 @@ class _Targets:
 
     def _account_for_the_rest(self) -> None:
         failed = any(not component.checked for component in self.result.components)
-        for letter, other, target, taken in (("B", "A", self.b, self.taken[1]), ("A", "B", self.a, self.taken[0])):
+        for letter, other, target in (("B", "A", self.b), ("A", "B", self.a)):
             for name, reason in target.obstacles:
                 if letter == "A" or name not in self.stood_in:
                     self._not_compared(name, f"In {letter}: {reason}")
-            for name in () if target.is_library or failed else _left(target, taken | self.ran):
+            for name in () if target.is_library or failed else _left(target, self.done[letter]):
                 self._not_compared(name, f"{other} has nothing that takes the same inputs as {letter}'s. {_NAME_THEM}")
-        flags = {(e.recipe.name, e.recipe.flag) for e in self.a.entries}
-        for recipe in (
-            e.recipe for e in self.b.entries if e.recipe.flag and (e.recipe.name, e.recipe.flag) not in flags
-        ):
-            self.result.notes.append(f"B's {recipe.name} was not compared with {recipe.flag}.")
+        for recipe in (entry.recipe for entry in self.b.entries if entry.recipe.flag):
+            if (recipe.name, recipe.flag) not in self.flags:
+                self.result.notes.append(f"B's {recipe.name} was not compared with {recipe.flag}.")
 
 
 def _left(target: Target, done: set[str]) -> Iterator[str]:

@@ -77,8 +77,7 @@ class Trials:
     @property
     def long(self) -> Trial:
         """It shows windows, and gives every expert some work."""
-        count = max(sum(weight.numel() for weight in side.weights.values()) for side in self.sides)
-        length = 17 if count > LARGE else 41
+        length = 17 if max(side.count for side in self.sides) > LARGE else 41
         sizes = replace(self.sizes, L=length, S=length + 2)
         return replace(self._trial(f"on {length} positions", sizes, "open", self._orders()[-1]), is_optional=True)
 

@@ -16,7 +16,6 @@ from attnspec.comparison.loaded import misloaded
 from attnspec.comparison.matching import Matching
 from attnspec.comparison.places import Constants, first_step, places, tables_of
 from attnspec.comparison.steps import core, is_move, leaves, weights_of
-from attnspec.paper.tolerance import difference
 from attnspec.result import Picture
 from attnspec.trace.graph import is_dense, is_product
 from attnspec.trace.tape import Node
@@ -105,8 +104,8 @@ class Account:
         reader = f"before {self._named(parting.readers[1], self.b)}" if parting.readers else "in the output"
         if parting.kind == "rearranged":
             return "other-order", f"B has A's numbers in other places {reader}."
-        if parting.kind == "taken" and parting.taken and parting.taken.follows(parting.link.a):
-            return "step-added", f"B applies {self._named(b, self.b)} {reader}, and A does not."
+        if parting.is_repeated:
+            return "step-added", f"B applies {self._named(b, self.b)} twice, and A once."
         if parting.kind == "taken" and parting.steps_a:
             return "step-missing", f"A applies {self._listed(parting.steps_a, self.a)} {reader}, and B does not."
         if parting.kind == "taken":
@@ -136,8 +135,9 @@ class Account:
         return f"{what} with `{name}`" if name else what
 
     def _numbers(self) -> str:
-        observed, expected = (plain(value).numpy() for value in (self.parting.observed, self.parting.link.expected))
-        return f"From the same input, B's {difference(observed, expected, 'value')}."
+        observed, expected = self.parting.observed.flatten(), self.parting.link.expected.flatten()
+        worst = (plain(observed) - plain(expected)).abs().argmax()
+        return f"From the same input, one number is {expected[worst].item():.5g} in A and {observed[worst].item():.5g} in B."
 
 
 def _activation_of(x: Tensor, y: Tensor) -> str | None:
