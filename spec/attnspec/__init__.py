@@ -10,6 +10,7 @@ if TYPE_CHECKING:
 # Loaded on first use, so that `attnspec --help` imports neither torch nor NumPy.
 _HOMES = {
     "check": "attnspec.interactive",
+    "compare": "attnspec.interactive",
     "monitor": "attnspec.interactive",
     "suite": "attnspec.user_suite",
     "load": "attnspec.loader",

@@ -16,7 +16,7 @@ LAYERS = [
     {"__main__"},
     {"cli", "adapters", "plugin", "interactive", "user_suite", "pages"},
     {"workers", "report"},
-    {"running"},
+    {"running", "comparison"},
     {"checker", "settings"},
     {"account", "exported"},
     {"clauses", "bind", "verify"},

@@ -29,6 +29,7 @@ class Pair:
     def __init__(self, a: Side, b: Side, is_drop_in: bool) -> None:
         self.a, self.b, self.is_drop_in = a, b, is_drop_in
         self.is_by_role = False
+        self.unpaired: set[int] = set()  # the weights that have no counterpart, and so keep numbers of their own
         self.notes: list[str] = []
 
     @cached_property
@@ -77,6 +78,8 @@ class Pair:
 
     def _by_name(self, source: Side, goal: Side) -> list[Difference]:
         copy_by_name(source, goal)
+        lone = source.weights.keys() ^ goal.weights.keys()
+        self.unpaired = {id(weight) for side in (source, goal) for name, weight in side.weights.items() if name in lone}
         common = (name for name in goal.weights if name in source.weights)
         clash = next((name for name in common if not goal.weights[name].equal(source.weights[name])), None)
         if clash is None:
@@ -95,7 +98,7 @@ class Pair:
             theirs, ours = conversion.source.found[key], conversion.goal.found[key]
             shaped = f"{theirs.shape} at {theirs.node.place.cited}, and {ours.shape} at {ours.node.place.cited}"
             raise Unreadable(f"they could not be built at the same sizes: one weight is {shaped}. {_ADVICE}")
-        self.is_by_role = True
+        self.is_by_role, self.unpaired = True, conversion.unpaired()
         changes = conversion.changes(source, goal) if self.count <= LARGE else []
         self.notes = [
             f"{source.letter}'s weights were given to {goal.letter} by role" + "".join(f";\n{c}" for c in changes) + "."
@@ -143,11 +146,10 @@ def drop_in(a: Side, entry: Entry) -> Pair | None:
     return Pair(a, b, is_drop_in=True) if is_alike and (a.weights or a.name == b.name) else None
 
 
-def at_the_same_sizes(a: Side, entry: Entry) -> Pair:
+def at_the_same_sizes(a: Side, b: Side) -> Pair:
     """Code may fix a size or derive it, so each is also tried at the sizes that the other turns out to have."""
-    b = Side("B", entry, entry.recipe.sizes)
-    if a.first.error or b.first.error or (a.is_trained and b.is_trained) or (not a.weights and not b.weights):
-        return Pair(a, b if b.is_trained else Side("B", entry, a.sizes), is_drop_in=False)
+    if a.first.error or b.first.error or (a.is_trained and b.is_trained):
+        return Pair(a, b, is_drop_in=False)
     for one, other in _candidates(a, b):
         if not one.first.error and not other.first.error and _measured(one) == _measured(other, _measured(one)):
             return Pair(one, other, is_drop_in=False)

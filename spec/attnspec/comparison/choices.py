@@ -6,7 +6,6 @@ from attnspec.comparison.alignment import Parting
 from attnspec.comparison.sides import Side
 from attnspec.observe.specimen import Pass
 from attnspec.parts.attention import Attention
-from attnspec.parts.design import design_of
 from attnspec.parts.rotary import Turn
 from attnspec.rules import Unchecked
 from attnspec.trace.errors import Unreadable
@@ -35,16 +34,15 @@ def _attention(side: Side, run: Pass, node: Node) -> Attention | None:
 
 def _sentences(parting: Parting, kind: str, a: Attention, b: Attention) -> Iterator[str]:
     if kind == "other-mask":
-        if a.window and b.window and a.window.behind != b.window.behind:
-            yield f"A position sees itself and the {a.window.behind} before it in A, and the {b.window.behind} in B."
-        yield from _by_topic("window", a, b)
+        in_a, in_b = (f"{each.window.behind + 1} positions" if each.window else "none" for each in (a, b))
+        if in_a != in_b:
+            yield f"The window, with a position itself counted, is {in_a} in A and {in_b} in B."
     elif parting.kind == "rearranged" and a.grouping != b.grouping:
         in_a, in_b = (" ".join(map(str, each.grouping)) for each in (a, b))
         yield f"The query heads read the key heads {in_a} in A, and {in_b} in B."
     elif not any(node.op == "softmax" for node in upstream([parting.link.b], _is_softmax_or_map)):
         if a.rotary and b.rotary:
             yield from _of_rotations(a.rotary, b.rotary)
-        yield from _by_topic("rotary positions", a, b)
 
 
 def _is_softmax_or_map(node: Node) -> bool:
@@ -58,9 +56,3 @@ def _of_rotations(a: Turn, b: Turn) -> Iterator[str]:
         yield f"The rotary base is {a.base:.0f} in A and {b.base:.0f} in B."
     if a.pairing != b.pairing:
         yield f"A feature is rotated with {_PAIRS[a.pairing]} in A, and with {_PAIRS[b.pairing]} in B."
-
-
-def _by_topic(topic: str, a: Attention, b: Attention) -> Iterator[str]:
-    in_a, in_b = (design_of(each).get(topic, "none") for each in (a, b))
-    if in_a != in_b:
-        yield f"The {topic} in A: {in_a}. In B: {in_b}."

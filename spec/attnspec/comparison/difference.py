@@ -11,6 +11,7 @@ HELP = {
     "weight-misplaced": "load each weight into the place that has its job.",
     "weight-differs": "load it, and look at what `load_state_dict` reports as missing.",
     "weight-shared": "give each place a weight of its own.",
+    "weight-unpaired": "give both that weight, or neither.",
     "weight-shape": "give it A's shape.",
     "weight-order": "reorder the weights when you load them, or use A's order in the code.",
     "other-epsilon": "use A's epsilon.",

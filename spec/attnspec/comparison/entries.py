@@ -15,6 +15,8 @@ from attnspec.account.inventory import Inventory
 from attnspec.adapter import TorchComponent, unchecked
 from attnspec.checker import SHIPPED, inventory_around, inventory_of
 from attnspec.comparison.lending import borrowed, unwritten
+from attnspec.decoder_offer import DecoderOffer
+from attnspec.observe.decoders import Decoder
 from attnspec.observe.specimen import Recipe, wanted_by
 from attnspec.paper.cases import MASKS
 from attnspec.subject import Offer
@@ -31,6 +33,7 @@ class Entry:
     trained: Callable[[], nn.Module] | None = None  # gives it with weights of its own
     is_guessed: bool = False  # nobody has said how to call it
     makes_masks: bool = False
+    decoder: Decoder | None = None  # if it has a cache
 
     @property
     def sequences(self) -> set[str]:
@@ -64,14 +67,22 @@ class Target:
         files = {name: other.modules.get(name) for name in self.modules}
         if self.only_file and other.only_file:
             files[self.only_file] = other.modules[other.only_file]
-        build, call, settings = (
-            _with(files, f) for f in (entry.recipe.build, entry.recipe.call, entry.recipe.settings)
-        )
-        return replace(entry, recipe=replace(entry.recipe, build=build, call=call, settings=settings))
+        decoder = entry.decoder
+        if decoder:
+            step, empty = _with(files, decoder.step), _with(files, decoder.empty)
+            decoder = replace(decoder, recipe=_recipe_with(files, decoder.recipe), step=step, empty=empty)
+        return replace(entry, recipe=_recipe_with(files, entry.recipe), decoder=decoder)
+
+
+def _recipe_with(files: dict[str, ModuleType | None], recipe: Recipe) -> Recipe:
+    build, call, settings = (_with(files, function) for function in (recipe.build, recipe.call, recipe.settings))
+    return replace(recipe, build=build, call=call, settings=settings)
 
 
 def _with(files: dict[str, ModuleType | None], function: Any) -> Any:
-    return FunctionType(function.__code__, function.__globals__ | files, closure=function.__closure__)
+    return FunctionType(
+        function.__code__, function.__globals__ | files, None, function.__defaults__, function.__closure__
+    )
 
 
 def name_of(source: Source) -> str:
@@ -129,13 +140,18 @@ def _is_whole(offer: Offer) -> bool:
 
 def _target(offers: list[Offer], trained: Callable[[], nn.Module] | None, is_library: bool = False) -> Target:
     target = Target(is_library=is_library)
-    for offer in offers:
+    for offer in sorted(offers, key=lambda offer: isinstance(offer, DecoderOffer)):
         if isinstance(offer, TorchComponent):
             own = offer.trained and cache(offer.trained)
             is_guessed = offer.assumed is not None and (trained is not None or not own)
             target.entries.append(
                 Entry(offer.recipe, offer.assumed, trained or own, is_guessed, offer.padding is not None)
             )
+        elif isinstance(offer, DecoderOffer):
+            named = (entry for entry in target.entries if entry.recipe.name == offer.decoder.recipe.name)
+            for entry in (each for each in named if offer.decoder.step and not each.recipe.flag):
+                if entry.sequences == Entry(offer.decoder.recipe).sequences:
+                    entry.decoder = offer.decoder
         elif isinstance(offer, unchecked):
             target.obstacles.append((offer.name, offer.reason))
         elif not is_library:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from attnspec.comparison import loaded
+from attnspec.comparison import caches, loaded
 from attnspec.comparison.alignment import Alignment, Link, Parting
 from attnspec.comparison.building import Pair
 from attnspec.comparison.choices import other_choice
@@ -24,7 +24,14 @@ from attnspec.result import StageError, Witness
 from attnspec.trace.errors import Unreadable, describe, is_obstacle, is_refusal
 from attnspec.trace.frames import raised_at
 
-_MEASURED = ("other-factor", "other-activation", "weight-transposed", "weight-misplaced", "weight-differs")
+_MEASURED = (
+    "other-factor",
+    "other-activation",
+    "weight-transposed",
+    "weight-misplaced",
+    "weight-differs",
+    "weight-unpaired",
+)
 _PILED_UP = 64  # how many times a stage's tolerance rounding may reach in the output
 
 
@@ -50,7 +57,7 @@ class Comparison:
             with torch.no_grad():
                 self._run()
         except Unreadable as error:
-            outcome.obstacle = f"{str(error)[:1].upper()}{str(error)[1:]}."
+            outcome.obstacle = sentence(error)
         outcome.notes += pair.notes
         return outcome
 
@@ -64,7 +71,9 @@ class Comparison:
         outcome.notes += pair.trials.notes()
         for number, trial in enumerate(pair.trials):
             if not (outcome.differences and trial.is_optional and pair.count > LARGE):
-                self._try(trial, is_first=not number)
+                self._try(trial, *self._record(trial), is_first=not number)
+        if not outcome.differences:  # or they would be found again
+            self._try_caches()
         if self.a.is_trained and self.b.is_trained:
             self._compare_what_was_not_read()
         if any(each.kind != "weight-shared" for each in outcome.differences):
@@ -102,8 +111,15 @@ class Comparison:
             raise Unreadable(str(error) if isinstance(error, Unreadable) else f"{raised}, at {place.cited}")
         return True
 
-    def _try(self, trial: Trial, is_first: bool) -> None:
-        a, b = self._record(trial)
+    def _try_caches(self) -> None:
+        if sides := caches.stepping(self.a, self.b):
+            trial = self.pair.trials.for_decoding(caches.LENGTH)
+            self._try(trial, sides[0].record(trial.inputs, trial.sizes), sides[1].record(trial.inputs, trial.sizes))
+            return
+        for side in (side for side in (self.a, self.b) if side.entry.decoder):
+            self.outcome.notes.append(f"Only {side.letter}'s {side.name} has a cache, so that was not compared.")
+
+    def _try(self, trial: Trial, a: Pass, b: Pass, is_first: bool = False) -> None:
         if self._has_raised(a, b, trial):
             return
         self._used |= {id(node.tensor) for run in (a, b) for node in run.tape.nodes if node.learned}
@@ -165,15 +181,20 @@ class Comparison:
             (Constants(self.a, a.tape), Constants(self.b, b.tape)),
             {each.identity for each in self.outcome.differences},
         )
+        earlier = {(each.kind, each.a) for each in self.outcome.differences if not each.weight}  # in another trial
         for parting in partings:
-            difference = Account(parting, matching, *constants).difference()
-            if difference.identity in told:
+            difference = Account(parting, matching, *constants, self.pair.unpaired).difference()
+            if difference.identity in told or (difference.kind, difference.a) in earlier:
                 continue
             moved = _moved(parting, trial, a, links)
             if moved > self.tolerance / 8:
                 told.add(difference.identity)
-            if difference.kind not in _MEASURED and (choice := other_choice(parting, difference.kind, (self.a, a), (self.b, b))):
-                difference = replace(difference, kind="other-design", says=choice)
+            if difference.kind not in _MEASURED and (
+                choice := other_choice(parting, difference.kind, (self.a, a), (self.b, b))
+            ):
+                difference = replace(
+                    difference, says=choice, kind="other-mask" if difference.picture else "other-design"
+                )
             experiment = f"With B's value in its place, A's output moves by {moved:.2g} of its size."
             says = f"{trial.words.capitalize()}: {difference.says}" if trial.words else difference.says
             yield replace(difference, says=f"{says} {experiment}", witness=Witness(experiment, moved))
@@ -206,6 +227,10 @@ class Comparison:
             if changes and not conversion.apply() and self._agree():
                 says = f"They are the same if, in every layer, {'; '.join(changes)}."
                 differences[:] = [replace(differences[0], kind="weight-order", says=f"{differences[0].says}\n{says}")]
+
+
+def sentence(error: Exception) -> str:
+    return f"{str(error)[:1].upper()}{str(error)[1:].rstrip('.')}."
 
 
 def _moved(parting: Parting, trial: Trial, a: Pass, links: list[Link]) -> float:

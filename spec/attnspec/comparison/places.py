@@ -36,6 +36,8 @@ class Constants:
     def made_at(self, constant: Node, others: "Constants") -> Place | None:
         """The first step towards a constant whose result the other side does not have."""
         steps = behind([constant], lambda node: not node.roots and not others.has(node), constants=True)
+        # One mask may equal another by chance, though it is made in another way.
+        steps = steps or [node for node in _sources(constant) if not others.has(node)]
         if not steps:
             return None
         first = next((step for step in steps if step.op == "leaf" and step.value.numel() > 1), None)

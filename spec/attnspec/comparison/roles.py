@@ -1,9 +1,10 @@
 """What each weight is for, in terms that no naming, fusing, transposing or order of heads changes."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import count
 from typing import NamedTuple
 
 import torch
@@ -45,6 +46,7 @@ class Roles:
         self._counts: Counter[Key] = Counter()
         self._columns: dict[Key, list[int]] = {}
         self._of_column: dict[int, Key] = {}
+        self._by_column: dict[Key, tuple[Node, dict[int, int]]] = {}  # the address of a bias or gain for each column
         self._add_projections()
         for each in self.features.maps:
             self._add_other_maps(each)
@@ -53,6 +55,10 @@ class Roles:
             for number, weight in enumerate(weights_of(node)):
                 if (node, weight) not in matrices:
                     self._add_other_weight(node, weight, number, node in tape.lookups)
+        for key, (node, addresses) in self._by_column.items():
+            assert key.of
+            cells = torch.tensor([addresses[column] for column in self._columns[key.of] if column in addresses])
+            self.found[key] = Role(node, (len(cells),), cells.clone)
 
     def sizes(self, built: Sizes) -> Sizes:
         """The sizes that it turns out to have. Those that it has no use for stay as they were built."""
@@ -71,6 +77,11 @@ class Roles:
             if what in first:
                 sizes[size] = first[what][0]
         return replace(built, **sizes)
+
+    def weights_at(self, addresses: Tensor) -> list[Tensor]:
+        starts = torch.tensor(list(self.starts.values()))
+        numbers = (torch.bucketize(addresses.flatten(), starts, right=True) - 1).unique_consecutive()
+        return [self.weights[number] for number in dict.fromkeys(numbers.tolist())]
 
     def _numbered(self, key: Key) -> Key:
         self._counts[key] += 1
@@ -126,10 +137,13 @@ class Roles:
     def _add_other_weight(self, node: Node, weight: Node, number: int, is_lookup: bool) -> None:
         is_gain = node.op in SCALINGS or (node.op in NORMS and not number)
         what = "gain" if is_gain else "bias"
-        by_map = dict(self._by_map(node, weight, what))
-        for owner, cells in by_map.items():
-            self.found[self._numbered(Key(what, owner.where, of=owner))] = Role(node, (len(cells),), cells.clone)
-        for leaf in () if by_map else leaves(weight):
+        addresses = self._for_each_column(node, weight, what)
+        for column, address in addresses.items():
+            owner = self._of_column[column]
+            keys = (Key(what, owner.where, number, owner) for number in count())
+            free = next(key for key in keys if key not in self._by_column or column not in self._by_column[key][1])
+            self._by_column.setdefault(free, (node, {}))[1][column] = address
+        for leaf in () if addresses else leaves(weight):
             shape = tuple(size for size in leaf.shape if size > 1)
             if is_lookup:
                 what = "embedding"
@@ -141,19 +155,17 @@ class Roles:
     def _whole(self, leaf: Node, shape: tuple[int, ...]) -> Tensor:
         return self._addresses(leaf).reshape(shape)
 
-    def _by_map(self, node: Node, weight: Node, what: str) -> Iterator[tuple[Key, Tensor]]:
-        """A map's bias, or what is applied to queries, keys or values: one number for each of their columns."""
+    def _for_each_column(self, node: Node, weight: Node, what: str) -> dict[int, int]:
+        """A map's bias, or what is applied to queries, keys or values: its address for each of their columns."""
         labels = self.features.of(node)
         owners = [self._of_column.get(label) for label in labels.unique().tolist()]
         is_own_bias = what == "bias" and any(node is settled(each.node) for each in self.features.maps)
         if not all(owner and (is_own_bias or owner.what in _OF_HEADS) for owner in owners):
-            return
+            return {}
         addresses = self._addresses(weight)
         if node.op == "conv1d":
             addresses = addresses[:, None]
-        of_column = dict(zip(labels.flatten().tolist(), addresses.expand(node.shape).flatten().tolist(), strict=True))
-        for owner in dict.fromkeys(filter(None, owners)):
-            yield owner, torch.tensor([of_column[column] for column in self._columns[owner] if column in of_column])
+        return dict(zip(labels.flatten().tolist(), addresses.expand(node.shape).flatten().tolist(), strict=True))
 
     def _addresses(self, node: Node) -> Tensor:
         """Where each number of a learned constant is kept. A step such as `1 + gain` keeps them in their places."""

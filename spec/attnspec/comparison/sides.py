@@ -1,10 +1,10 @@
 """One of the two components, built."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
 
 from torch import Tensor, nn
 
@@ -20,6 +20,8 @@ from attnspec.paper.oracle import Array
 from attnspec.parts.attention import Attention
 from attnspec.trace.errors import Unreadable
 from attnspec.trace.tape import Tape
+
+_PAST_A_WINDOW = 11
 
 
 class Side:
@@ -52,10 +54,10 @@ class Side:
         with unwritten(self._originals):
             return self.specimen.record(self.call, "open", {})
 
-    def record(self, inputs: dict[str, Array], sizes: Sizes, call: Callable[..., Any] | None = None) -> Pass:
+    def record(self, inputs: dict[str, Array], sizes: Sizes) -> Pass:
         self.specimen.train(False)
         with unwritten(self._originals):
-            return Pass(self.specimen.resized(sizes), call or self.call, inputs, seed=0)
+            return Pass(self.specimen.resized(sizes), self.call, inputs, seed=0)
 
     @cached_property
     def padding(self) -> dict[str, int]:
@@ -75,11 +77,10 @@ class Side:
         """As a check measures them. Raises Unreadable."""
         if self.count > MOST_PARAMETERS:
             return []
-        try:
-            with unwritten(self._originals):
-                return Observation(self.specimen.recipe, self.sizes).attentions
-        except Stopped as stopped:
-            raise Unreadable(str(stopped)) from stopped
+        for sizes in (replace(self.sizes, L=_PAST_A_WINDOW, S=_PAST_A_WINDOW + 2), self.sizes):
+            with suppress(Stopped), unwritten(self._originals):
+                return Observation(self.specimen.recipe, sizes).attentions
+        return []
 
     @cached_property
     def has_experts(self) -> bool:

@@ -8,8 +8,9 @@ from attnspec.checker import quietly
 from attnspec.comparison.building import Pair, at_the_same_sizes, drop_in
 from attnspec.comparison.difference import HELP, Difference
 from attnspec.comparison.entries import Entry, Source, Target, name_of, opened
-from attnspec.comparison.pairs import Comparison, Outcome
+from attnspec.comparison.pairs import Comparison, Outcome, sentence
 from attnspec.comparison.sides import Side
+from attnspec.comparison.trials import ORDER
 from attnspec.loader import LoadError, cite
 from attnspec.observe.observation import Stopped
 from attnspec.parts.graphs import NodePlace
@@ -78,27 +79,27 @@ class _Targets:
                 return
 
     def _with_counterpart(self, name: str) -> None:
-        """For each set of sequences that B's component takes, A's component that is most like it."""
-        seen: list[set[str]] = []
-        for entry in (each for each in self.b.entries if each.is_main and each.recipe.name == name):
-            if entry.sequences in seen:
-                continue
-            seen.append(entry.sequences)
+        """Once for each set of sequences that B's component takes."""
+        entries = [entry for entry in self.b.entries if entry.is_main and entry.recipe.name == name]
+        for sequences in dict.fromkeys(frozenset(entry.sequences) for entry in entries):
             try:
-                if a := self._counterpart(entry):
-                    self._enter(at_the_same_sizes(a, entry))
+                if sides := self._counterparts([entry for entry in entries if entry.sequences == sequences]):
+                    self._enter(at_the_same_sizes(*sides))
             except (Stopped, Unreadable) as error:
                 self.done["B"].add(name)
-                self._not_compared(name, f"{str(error)[:1].upper()}{str(error)[1:]}.")
+                self._not_compared(name, sentence(error))
 
-    def _counterpart(self, entry: Entry) -> Side | None:
-        alike = (e for e in self.a.entries if e.sequences == entry.sequences and e.makes_masks == entry.makes_masks)
-        options = sorted((each for each in alike if not each.recipe.flag), key=lambda each: not each.is_main)
-        sides = (Side("A", each, each.recipe.sizes) for each in options)
-        if _has_one(self.a, self.b) and options and options[0].is_main:
-            return next(sides)
-        outline = _outline(Side("B", entry, entry.recipe.sizes))
-        return next((side for side in sides if _outline(side) == outline), None)
+    def _counterparts(self, entries: list[Entry]) -> tuple[Side, Side] | None:
+        """Of the ways to use A's components and one of B's, the first two that do the same kind of work."""
+        alike = (e for e in self.a.entries if e.sequences == entries[0].sequences and not e.recipe.flag)
+        options = sorted((e for e in alike if e.makes_masks == entries[0].makes_masks), key=lambda e: not e.is_main)
+        is_settled = _has_one(self.a, self.b) and any(entry.is_main for entry in options)
+        in_a = [Side("A", entry, entry.recipe.sizes) for entry in options if entry.is_main or not is_settled]
+        in_b = [Side("B", entry, entry.recipe.sizes) for entry in entries if in_a]
+        fitting = [(a, b) for a in in_a for b in in_b if is_settled or _outline(a) == _outline(b)]
+        if len(fitting) > 1:
+            fitting.sort(key=lambda sides: _only_one_is_causal(*sides))
+        return fitting[0] if fitting else None
 
     def _enter(self, pair: Pair) -> Outcome:
         outcome, result, flag = Comparison(pair).run(), self.result, pair.a.entry.recipe.flag
@@ -149,14 +150,17 @@ def _has_same_sizes(pair: Pair) -> bool:
     return pair.a.sizes == pair.b.sizes or (pair.a.is_trained and pair.b.is_trained)
 
 
-def _outline(side: Side) -> tuple[bool, ...]:
-    """Tells an attention from a layer, a network, a norm and a table of positions."""
+def _outline(side: Side) -> tuple[bool, bool]:
+    """Whether it has an attention, and whether it has a map of a map after that, as a feed-forward network does."""
     live = side.first.graph.live
-    products, maps = [node for node in live if is_product(node)], [node for node in live if is_dense(node)]
-    has_two_maps_in_a_row = any(
-        last.follows(m) and last is not m for last in maps[-1:] for m in maps if all(map(m.follows, products))
-    )
-    return bool(products), has_two_maps_in_a_row, any(node.op in ("layer_norm", "rms_norm", "mean") for node in live)
+    products = list(filter(is_product, live))
+    late = [node for node in live if is_dense(node) and all(map(node.follows, products))]
+    return bool(products), any(late[-1].follows(node) for node in late[:-1])
+
+
+def _only_one_is_causal(a: Side, b: Side) -> bool:
+    """And the other cannot be told to be."""
+    return any(one.is_causal and not other.is_causal and not other.told & ORDER for one, other in ((a, b), (b, a)))
 
 
 def _assumed(pair: Pair) -> str | None:

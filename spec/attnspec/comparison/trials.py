@@ -16,7 +16,7 @@ from attnspec.paper.oracle import Array, causal
 from attnspec.trace.errors import Unreadable
 from attnspec.trace.tape import Node
 
-_ORDER = {"mask", "causal"}
+ORDER = {"mask", "causal"}
 _PADDING = {"tokens": {"mask", "keep", "lengths"}, "source": {"memory_mask", "source_keep", "source_lengths"}}
 _KEEP = {"tokens": "keep", "source": "source_keep"}
 _SPECIAL = 4  # ids below this often mark something
@@ -81,6 +81,9 @@ class Trials:
         sizes = replace(self.sizes, L=length, S=length + 2)
         return replace(self._trial(f"on {length} positions", sizes, "open", self._orders()[-1]), is_optional=True)
 
+    def for_decoding(self, length: int) -> Trial:
+        return self._trial("through their caches", replace(self.sizes, L=length), "open", is_causal=True)
+
     def notes(self) -> Iterator[str]:
         a, b = self.sides
         for side, other in ((a, b), (b, a)):
@@ -99,11 +102,11 @@ class Trials:
 
     def _orders(self) -> list[bool]:
         """Whether the masks hide the future. They always do if one side does so by itself."""
-        if not any(side.told & _ORDER for side in self.sides):
+        if not any(side.told & ORDER for side in self.sides):
             return [False]
         if not self.is_drop_in and any(side.is_causal for side in self.sides):
             return [True]
-        return [False, True] if self._all_take(_ORDER) else [False]
+        return [False, True] if self._all_take(ORDER) else [False]
 
     def _trial(self, words: str, sizes: Sizes, scenario: Scenario, is_causal: bool) -> Trial:
         inputs = case(sizes, scenario, {})
@@ -138,8 +141,10 @@ def outputs(a: Pass, b: Pass, is_drop_in: bool) -> tuple[list[Link], list[str]]:
             links.append(min(fitting, key=lambda link: distance(link.b.value, link.expected) > 1e-3))
             own_a.remove(node)
             own_b.remove(links[-1].b)
-    if not links and len(mains) == 2 and (last := _last_position(a, *mains)):
-        return [last], ["B returns only the last position, so only that was compared."]
+    if not links and len(mains) == 2:
+        last_a, last_b = _last_position(a, mains[0]), _last_position(b, mains[1])
+        if bool(last_a) != bool(last_b) and (link := _link(last_a or mains[0], last_b or mains[1])):
+            return [link], [f"{'B' if last_a else 'A'} returns only the last position, so only that was compared."]
     if not any(link.a in mains or link.b in mains for link in links):
         shapes = [" and ".join(str(node.shape) for node in own) or "no tensor" for own in (own_a, own_b)]
         raise Unreadable("A returns {}, and B {}".format(*shapes))
@@ -151,6 +156,7 @@ def _outputs(run: Pass, everything: bool) -> list[Node]:
     """That with the most work behind it comes first. Attention weights and caches have no agreed form."""
     nodes = [node for node in dict.fromkeys(run.results) if node.value.numel()]
     usual = [node for node in nodes if node.roots and len(node.shape) in (2, 3)]
+    usual = [node for node in usual if len(node.shape) == 2 or run.graph.sizes.B in node.shape]
     return sorted(nodes if everything or not usual else usual, key=lambda node: -node.ancestry.bit_count())
 
 
@@ -158,9 +164,8 @@ def _link(a: Node, b: Node) -> Link | None:
     return next((Link(a, b, layout) for _, layout in ranked(a.value, b.value)), None)
 
 
-def _last_position(run: Pass, a: Node, b: Node) -> Link | None:
-    if not (axes := run.graph.axes(a)) or len(a.shape) != 3:
+def _last_position(run: Pass, node: Node) -> Node | None:
+    """One more step on the tape."""
+    if not (axes := run.graph.axes(node)) or len(node.shape) != 3:
         return None
-    cells = torch.arange(a.value.numel()).view(a.shape).permute(axes)[:, -1]
-    fits = cells.numel() == b.value.numel() and cells.shape[-1:] == b.shape[-1:]
-    return Link(a, b, cells.reshape(b.shape)) if fits else None
+    return run.tape.record(lambda: node.tensor.permute(axes)[:, -1]).results[0]

@@ -78,27 +78,31 @@ class Conversion:
             _put(weight, ours[self.goal.starts[id(weight)] :][: weight.numel()])
         return clashes
 
+    def unpaired(self) -> set[int]:
+        """The weights of either whose role the other does not have."""
+        sides = ((self.source, self.goal), (self.goal, self.source))
+        lone = ((own, role) for own, other in sides for key, role in own.found.items() if key not in other.found)
+        return {id(weight) for own, role in lone for weight in own.weights_at(role.cells())}
+
     def changes(self, source: Side, goal: Side) -> list[str]:
         """For each weight that is no plain copy of the one with its name, or of any one, how it is made."""
         origins = torch.full((sum(weight.numel() for weight in self.goal.weights),), -1)
         for key in reversed([key for key in self.keys if key not in self.misfits]):
             there, here = self._cells(key)
             origins[here] = there
-        found: dict[str, str] = {}
+        found: dict[tuple[str, ...], str] = {}
         for name, weight in goal.weights.items():
-            if (kind := re.sub(r"\d+", "", name)) not in found:  # one layer stands for all
+            if (kind := tuple(re.sub(r"\.\d+", "", name).split(".")[-2:])) not in found:  # one layer stands for all
                 cells = origins[self.goal.starts[id(weight)] :][: weight.numel()].view(weight.shape)
                 found[kind] = self._made(name, cells, source, goal.letter) if (cells >= 0).all() else ""
         return list(filter(None, found.values()))
 
     def _made(self, name: str, cells: Tensor, source: Side, letter: str) -> str:
-        starts = torch.tensor([self.source.starts[id(weight)] for weight in self.source.weights])
-        numbers = (torch.bucketize(cells.flatten(), starts, right=True) - 1).unique_consecutive().tolist()
-        parts = [self.source.weights[number] for number in dict.fromkeys(numbers)]
+        parts = self.source.weights_at(cells)
         names = ", ".join(f"`{source.name_of(part)}`" for part in parts)
         whose = f"{letter}'s `{name}` is {source.letter}'s {names}"
         if len(parts) > 1:
-            return f"{whose}, joined"
+            return f"{whose}, joined" if cells.dim() > 1 else ""
         if parts[0].numel() != cells.numel():
             return ""
         ways = list(_ways(cells - self.source.starts[id(parts[0])], parts[0]))

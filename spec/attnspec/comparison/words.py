@@ -44,6 +44,7 @@ class Account:
     matching: Matching
     a: Constants
     b: Constants
+    unpaired: set[int]  # the weights that the other side has nothing for
 
     def difference(self) -> Difference:
         in_a, in_b = places(self.parting, self.matching, self.a, self.b)
@@ -51,6 +52,8 @@ class Account:
             return found
         if said := self._activation() or self._factor():
             return Difference(*said, in_a, in_b)
+        if says := self._lone_weight():
+            return Difference("weight-unpaired", says, in_a, in_b)
         if picture := self._mask():
             return Difference("other-mask", _about_masks(picture), in_a, in_b, picture)
         kind, says = self._steps()
@@ -79,10 +82,18 @@ class Account:
         what = "scores are" if any(step.op == "softmax" for step, _, _ in list(self._stages())[1:]) else "value is"
         return "other-factor", f"From the same input, B's {what} {factor:.4g} times A's."
 
+    def _lone_weight(self) -> str | None:
+        for step, own, other in ((self._step_b, self.b, "A"), (self._step_a, self.a, "B")):
+            for leaf in (leaf for weight in weights_of(step) for leaf in leaves(weight)):
+                if id(leaf.tensor) in self.unpaired:
+                    name = own.side.name_of(leaf.tensor)
+                    return f"{own.side.letter} has the weight `{name}` here, and {other} has none for that job."
+        return None
+
     def _mask(self) -> Picture | None:
         """The first grid of weights that are 0 in other cells."""
         readers = self.parting.readers
-        stages = [(e, o) for step, e, o in self._stages() if step.op == "softmax" and e.dim() > 1]
+        stages = [(e, o) for step, e, o in self._stages() if step.op == "softmax" and _has_keys_last(e)]
         if not stages or not readers or self.parting.kind == "rearranged":
             return None
         in_a, in_b = ((weights > 0).reshape(-1, *weights.shape[-2:]) for weights in stages[0])
@@ -137,13 +148,18 @@ class Account:
     def _numbers(self) -> str:
         observed, expected = self.parting.observed.flatten(), self.parting.link.expected.flatten()
         worst = (plain(observed) - plain(expected)).abs().argmax()
-        return f"From the same input, one number is {expected[worst].item():.5g} in A and {observed[worst].item():.5g} in B."
+        in_a, in_b = expected[worst].item(), observed[worst].item()
+        return f"From the same input, one number is {in_a:.5g} in A and {in_b:.5g} in B."
 
 
 def _activation_of(x: Tensor, y: Tensor) -> str | None:
     if not x.is_floating_point() or x.dtype != y.dtype:
         return None
     return next((name for name, f in _ACTIVATIONS.items() if torch.allclose(f(x), y, rtol=1e-5, atol=2e-6)), None)
+
+
+def _has_keys_last(weights: Tensor) -> bool:
+    return weights.dim() > 1 and bool((weights.sum(-1) - 1).abs().nanmedian() < 1e-3)
 
 
 def _about_masks(picture: Picture) -> str:
