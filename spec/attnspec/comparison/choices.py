@@ -6,6 +6,7 @@ from attnspec.comparison.alignment import Parting
 from attnspec.comparison.sides import Side
 from attnspec.observe.specimen import Pass
 from attnspec.parts.attention import Attention
+from attnspec.parts.design import design_of
 from attnspec.parts.rotary import Turn
 from attnspec.rules import Unchecked
 from attnspec.trace.errors import Unreadable
@@ -43,6 +44,9 @@ def _sentences(parting: Parting, kind: str, a: Attention, b: Attention) -> Itera
     elif not any(node.op == "softmax" for node in upstream([parting.link.b], _is_softmax_or_map)):
         if a.rotary and b.rotary:
             yield from _of_rotations(a.rotary, b.rotary)
+        in_a, in_b = (design_of(each).get("rotary positions", "none") for each in (a, b))
+        if in_a != in_b:
+            yield f"The rotation in A: {in_a}. In B: {in_b}."
 
 
 def _is_softmax_or_map(node: Node) -> bool:
