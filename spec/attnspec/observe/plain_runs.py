@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import torch
 
 from attnspec.observe.specimen import Modes, Recipe, as_tensors, overridden, wanted_by
-from attnspec.paper.cases import Scenario, Sizes, case
+from attnspec.paper.cases import SIGNALS, Scenario, Sizes, case
 from attnspec.parts.model import Failure
 from attnspec.subject import Place
 from attnspec.trace.errors import describe, is_obstacle
@@ -90,6 +90,7 @@ def _run(
         return
     for step in steps:
         inputs = as_tensors(case(step.sizes, step.scenario, dict(step.padding)), wanted_by(recipe.call))
+        inputs |= {name: inputs[name].detach() for name in SIGNALS if name in inputs}  # real data has no gradient
         try:
             with conditions(step.sizes), mode:
                 Modes(module).set(step.training)
