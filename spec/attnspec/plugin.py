@@ -16,7 +16,7 @@ from syrupy.extensions.amber import AmberSnapshotExtension
 from syrupy.location import PyTestLocation
 
 import attnspec_fixtures
-from attnspec.checker import subject_of
+from attnspec.checker import ADAPTERS, subject_of
 from attnspec.confinement import ConfinedThread
 from attnspec.loader import LoadError, find
 from attnspec.parts.required import REQUIRABLE
@@ -24,10 +24,11 @@ from attnspec.result import Options, Result
 from attnspec.rules import Clause, catalogue
 from attnspec.subject import Subject
 from attnspec.verify.findings import findings
-from attnspec.verify.judge import judge_subject
+from attnspec.verify.judge import Judgement, judge_subject
 
 REFERENCE = "attnref"
-SUBJECT = pytest.StashKey[Subject]()
+LATER_REFERENCE = str(ADAPTERS / "reference_modern.py")  # it is judged beside that one, and its variants are meant
+SUBJECTS = pytest.StashKey[dict[str, Subject]]()  # by target
 THREAD = pytest.StashKey[ConfinedThread]()
 GAPS = pytest.StashKey[list[str]]()  # what of the subject the run leaves unchecked
 
@@ -108,12 +109,16 @@ def _confined(config: pytest.Config, work: Callable[[], T]) -> T:
 
 def _load(config: pytest.Config, target: str, loading: ExitStack) -> Subject:
     torch.set_num_threads(1)
-    options = Options(require=tuple(REQUIRABLE)) if target == REFERENCE else Options()
-    loaded = config.stash[SUBJECT] = loading.enter_context(subject_of(target, options))
-    loading.callback(loaded.parts.clear)  # pytest keeps the fixture's value for longer
-    gaps = [f"{c.name}: {c.reason}" for c in loaded.components if not c.checked]
-    config.stash[GAPS] = gaps if gaps or loaded.parts else ["nothing to check"]
-    return loaded
+    targets = {target: Options()}
+    if target == REFERENCE:
+        targets = {REFERENCE: Options(require=tuple(REQUIRABLE)), LATER_REFERENCE: Options()}
+    subjects = {name: loading.enter_context(subject_of(name, options)) for name, options in targets.items()}
+    for loaded in subjects.values():
+        loading.callback(loaded.parts.clear)  # pytest keeps the fixture's value for longer
+    gaps = [f"{c.name}: {c.reason}" for loaded in subjects.values() for c in loaded.components if not c.checked]
+    config.stash[SUBJECTS] = subjects
+    config.stash[GAPS] = gaps if gaps or subjects[target].parts else ["nothing to check"]
+    return subjects[target]
 
 
 def _clause(test: object) -> Clause:
@@ -154,15 +159,21 @@ def _apply(pyfuncitem: pytest.Function) -> None:
             examples.extend(getattr(error, "__notes__", ()))  # the sizes at which Hypothesis saw it fail
             raise
 
-    judgement = judge_subject(clause, test, config.stash[SUBJECT], **fixtures)
+    judgements = {name: judge_subject(clause, test, each, **fixtures) for name, each in config.stash[SUBJECTS].items()}
+    if lines := [line for target, judgement in judgements.items() for line in _failures(config, target, judgement)]:
+        pytest.fail("\n".join(lines + examples), pytrace=False)
+    if not any(judgement.applied for judgement in judgements.values()):
+        pytest.skip("the subject has no such part")
+
+
+def _failures(config: pytest.Config, target: str, judgement: Judgement) -> list[str]:
     strict = config.getoption("strict_paper") or config.getoption("subject") == REFERENCE
     result = Result("", strict, findings=findings([judgement]))
-    lines = [f"{f.file}:{f.line} {f.cause}: {f.message}\nhelp: {f.help}" for f in result.findings if result.fails(f)]
-    lines += [f"not checked: {part.place.component}: {reason}" for part, reason in judgement.unchecked]
-    if lines:
-        pytest.fail("\n".join(lines + examples), pytrace=False)
-    if not judgement.applied:
-        pytest.skip("the subject has no such part")
+    failing = list(filter(result.fails, result.findings))
+    if target == LATER_REFERENCE:
+        failing = [finding for finding in failing if finding.level != "variant"]
+    lines = [f"{f.file}:{f.line} {f.cause}: {f.message}\nhelp: {f.help}" for f in failing]
+    return lines + [f"not checked: {part.place.component}: {reason}" for part, reason in judgement.unchecked]
 
 
 def pytest_sessionfinish(session: pytest.Session) -> None:
