@@ -15,7 +15,7 @@ from attnspec.causes.functions import FORMULAS_IN
 from attnspec.checker import check_subject, check_target
 from attnspec.paper import oracle
 from attnspec.paper.tolerance import PORTABLE
-from attnspec.porting.cases import cases_of
+from attnspec.porting.cases import LATER, cases_of
 from attnspec.result import Options
 from attnspec.rules import catalogue
 from ports import EXAMPLES, check_edited, named
@@ -124,6 +124,44 @@ PLANTED = {
     ("odd-width", "positions"): [("pe-odd-width", ("table[:, :d_model]", "table"))],
 }
 
+TURNED_Q, TURNED_K = "rotary(q, positions[-q.shape[2] :], base)", "rotary(k, positions, base)"
+GATED = "silu(x @ w_gate) * (x @ w_up)"
+TILED = {name: (f"{name}.repeat(repeats, axis=1)", f"np.tile({name}, (1, repeats, 1, 1))") for name in "kv"}
+MIXED = [(f"{n}.repeat(repeats, axis=1)", f"{n}.repeat(repeats, axis=2).reshape(2, 6, -1, 4)") for n in "kv"]
+# The same, for the example with the parts of later models.
+LATER_PLANTED = {
+    ("rotary", "rotary"): [
+        ("rope-pairs", ("np.concatenate([angles, angles], axis=-1)", "angles.repeat(2, axis=-1)")),
+        ("rope-sign", ("-second", "second")),
+        ("rope-frequencies-equal", ("(-np.arange(0, d_k, 2) / d_k)", "-(np.arange(0, d_k, 2) // d_k)")),
+        ("rope-frequencies-grow", ("(-np.arange", "(np.arange")),
+        ("rope-other-base", ("float(base)", "5e5")),
+        ("unexplained", ("x * np.cos(angles)", "x")),
+    ],
+    ("rotary-attention", "rotary_attention"): [
+        ("rope-one-sided", (TURNED_K, "k")),
+        ("rope-on-values", (f"{TURNED_K}, v", f"{TURNED_K}, rotary(v, positions, base)")),
+        ("rope-axis", (TURNED_Q, "q"), (TURNED_K, "k")),
+        ("cache-position-offset", ("-q.shape[2] :", ": q.shape[2]")),
+        ("scale-wrong", (TURNED_Q, f"{TURNED_Q} / q.shape[-1] ** 0.5")),
+    ],
+    ("grouped-attention", "grouped_attention"): [("groups-differ", TILED["v"]), ("groups-mix-positions", *MIXED)],
+    ("rms-norm", "rms_norm"): [
+        ("rms-wrong", ("x / np.sqrt((x", "x * np.sqrt((x")),
+        ("rms-wrong", ("x).mean(", "x).sum(")),
+        ("norm-axis", ("x).mean(-1", "x).mean(1")),
+    ],
+    ("gated-feed-forward", "gated_feed_forward"): [
+        ("gate-added", (GATED, "silu(x @ w_gate) + x @ w_up")),
+        ("gate-one-branch", ("(x @ w_up)", "(x @ w_gate)")),
+        ("gate-activation-misplaced", (GATED, "silu((x @ w_gate) * (x @ w_up))")),
+        ("gate-swapped", (GATED, "(x @ w_gate) * silu(x @ w_up)")),
+        ("gate-other-activation", ("x / (1 + np.exp(-x))", "np.maximum(0, x)")),
+    ],
+    ("no-variance", "rms_norm"): [("norm-no-epsilon", (" + 1e-5", ""))],
+}
+BY_EXAMPLE = {"numpy_port.py": PLANTED, "numpy_modern.py": LATER_PLANTED}
+
 
 def check(folder, *edits, **options):
     return check_edited("numpy_port.py", folder, *edits, **options)
@@ -134,19 +172,25 @@ def check_functions(options=None, **functions):
     return check_subject("port", attnspec.functions(**functions).subject(options), options)
 
 
-def test_the_example_passes_every_function_clause_and_each_has_a_planted_fault():
-    result = check_target(str(EXAMPLES / "numpy_port.py"), Options(strict=True))
+def test_the_examples_pass_every_function_clause_and_each_has_a_planted_fault():
+    results = [check_target(str(EXAMPLES / example), Options(strict=True)) for example in BY_EXAMPLE]
     clauses = {clause.id for clause in catalogue().values() if clause.kind == "function"}
-    assert result.verdict == "pass"
-    assert set(result.clauses) == clauses == {f"function.{clause}" for clause, _ in PLANTED}
+    assert [result.verdict for result in results] == ["pass", "pass"]
+    assert {clause for result in results for clause in result.clauses} == clauses
+    assert clauses == {f"function.{clause}" for clause, _ in PLANTED | LATER_PLANTED}
 
 
 @pytest.mark.parametrize(
-    ("clause", "component", "cause", "edits"),
-    [pytest.param(*key, cause, edits, id=cause) for key, planted in PLANTED.items() for cause, *edits in planted],
+    ("example", "clause", "component", "cause", "edits"),
+    [
+        pytest.param(example, *key, cause, edits, id=cause)
+        for example, plants in BY_EXAMPLE.items()
+        for key, planted in plants.items()
+        for cause, *edits in planted
+    ],
 )
-def test_a_planted_mistake_is_named_once(tmp_path, clause, component, cause, edits):
-    result = check(tmp_path, *edits)
+def test_a_planted_mistake_is_named_once(tmp_path, example, clause, component, cause, edits):
+    result = check_edited(example, tmp_path, *edits)
     assert [(f.cause, f.component, f.clause) for f in result.findings] == [(cause, component, f"function.{clause}")]
     assert result.verdict == ("fail" if causes()[cause].level == "fault" else "pass")
 
@@ -169,8 +213,21 @@ def test_a_choice_that_the_paper_leaves_open_passes(tmp_path, edits):
     assert check(tmp_path, *edits, strict=True).verdict == "pass"
 
 
+@pytest.mark.parametrize(
+    "edits",
+    [
+        [("[-second, first]", "[second, -first]")],
+        [*TILED.values()],
+        [("1e-5", "1e-3")],
+        [("    positions = np", "    assert q.shape == k.shape\n    positions = np")],
+    ],
+)
+def test_a_choice_that_later_models_leave_open_passes(tmp_path, edits):
+    assert check_edited("numpy_modern.py", tmp_path, *edits, strict=True).verdict == "pass"
+
+
 def test_a_clause_lists_every_cause_that_it_names():
-    for (clause, _), planted in PLANTED.items():
+    for (clause, _), planted in (PLANTED | LATER_PLANTED).items():
         listed = {cause.name for cause in causes_of(f"function.{clause}")}
         assert {cause for cause, *_ in planted} - {"unexplained"} <= listed
     assert "heads-split" not in {cause.name for cause in causes_of("function.attention")}
@@ -250,11 +307,13 @@ def test_the_type_reaches_every_function_and_numpy_stays_on_the_cpu():
     assert check_functions(Options(device="cuda"), layer_norm=norm).verdict == "incomplete"
 
 
-@pytest.mark.parametrize("name", ["attention", "multi_head", "feed_forward", "layer_norm", "positions", "causal_mask"])
+@pytest.mark.parametrize(
+    "name", ["attention", "multi_head", "feed_forward", "layer_norm", "positions", "causal_mask", *LATER]
+)
 def test_the_cases_tell_every_cause_from_every_other(name):
     possible, cases = deviations.deviations(*FORMULAS_IN[name]), [case for case in cases_of(name) if case.clause]
     for deviation in possible:
-        if name == "multi_head" and "√d_v" in deviation.says:  # there d_v is d_k
+        if name != "attention" and "√d_v" in deviation.says:  # there d_v is d_k
             continue
         outputs = {case: predicted(case.predict, deviations.applied([deviation])) for case in cases}
         comparisons = [Comparison(case.id, case.predict, out) for case, out in outputs.items() if out is not None]

@@ -4,12 +4,15 @@ import hashlib
 import json
 import shutil
 import subprocess
+import zipfile
+from pathlib import Path
 
 import jsonschema
 import numpy as np
 import pytest
 
 from attnspec.cli import main
+from attnspec.porting.cases import LATER
 from attnspec.porting.vectors.export import DECIMALS, exported
 from ports import edited
 
@@ -54,10 +57,26 @@ def test_the_export_obeys_its_schemas(folder, results):
 
 
 def test_the_numbers_behind_each_id_never_change(folder):
-    """Stored results depend on them. When cases are added, hash only these first ones."""
-    vectors = strict(folder / "vectors.json")["vectors"]
-    numbers = json.dumps(sorted((vector["id"], vector["inputs"], vector["expected"]) for vector in vectors))
-    assert hashlib.sha256(numbers.encode()).hexdigest()[:16] == "b11616e69bfafc4f"
+    """Stored results depend on them. Cases that are added get a hash of their own."""
+
+    def digest(later):
+        vectors = (each for each in strict(folder / "vectors.json")["vectors"] if (each["function"] in LATER) == later)
+        numbers = json.dumps(sorted((vector["id"], vector["inputs"], vector["expected"]) for vector in vectors))
+        return hashlib.sha256(numbers.encode()).hexdigest()[:16]
+
+    assert digest(later=False) == "b11616e69bfafc4f"
+    assert digest(later=True) == "7f00f181bef6b3f0"
+
+
+def test_the_vectors_and_results_of_the_first_release_still_verify(verify, tmp_path):
+    """The archive has that release's export, and the results of its NumPy example. Never write it again."""
+    with zipfile.ZipFile(Path(__file__).parent / "stored" / "vectors-0.1.0.zip") as archive:
+        archive.extractall(tmp_path / "stored")
+    results = (tmp_path / "stored" / "results.json").read_bytes()
+    assert verify(results, "--strict", folder=tmp_path / "stored")[:2] == (0, [])
+    status, _, report = verify(results, "--strict")
+    assert status == 0 and "no results for these parts of later models: rotary, " in report
+    assert verify(results, "--only", "attention,rotary")[0] == 2
 
 
 def test_no_expected_number_could_round_otherwise_on_another_machine():

@@ -11,7 +11,6 @@ from torch import nn
 from attnspec.account import candidates, recognition
 from attnspec.account.decoders import bind_decoder
 from attnspec.account.flags import Flags
-from attnspec.account.huggingface import conventional_run, users_source
 from attnspec.account.ledger import Ledger, Outcome
 from attnspec.account.other_networks import run_as_another_network
 from attnspec.account.position_tables import bind_table, unbound_table
@@ -23,6 +22,7 @@ from attnspec.bind.constructor_search import run_search
 from attnspec.bind.constructors import constructor, with_arguments
 from attnspec.bind.failures import ADAPTER, failure, unseen
 from attnspec.bind.global_values import global_values
+from attnspec.bind.huggingface import conventional_run, users_source
 from attnspec.bind.mask_fit import grids
 from attnspec.bind.search import Found, Search
 from attnspec.bind.strategies import best_search

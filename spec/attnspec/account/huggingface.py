@@ -10,9 +10,7 @@ from attnspec.account.ledger import Ledger
 from attnspec.bind.binding import Binding, Unbound
 from attnspec.bind.components import binding_for
 from attnspec.bind.failures import ADAPTER, stopped_by
-from attnspec.bind.huggingface import Source
-from attnspec.bind.huggingface import conventional_run as conventional_run
-from attnspec.bind.huggingface import users_source as users_source
+from attnspec.bind.huggingface import Source, conventional_run
 from attnspec.bind.masks import Masks
 from attnspec.bind.trials import Trial
 from attnspec.huggingface.models import generates, is_model, is_the_librarys

@@ -30,6 +30,10 @@ CHOICES: list[tuple[str, Deviation | Family]] = [
             None, "scales the embeddings", {"add_positions": lambda x, pe: x * x.shape[2] ** 0.5 + pe(x.shape[1])}
         ),
     ),
+    ("rotary", Deviation(None, "pairs the halves", {"turn": oracle.turn_halves})),
+    ("rotary", Deviation(None, "turns neighbours backward", {"turn": lambda x, a: oracle.turn_neighbours(x, -a)})),
+    ("rotary", Deviation(None, "turns the halves backward", {"turn": lambda x, a: oracle.turn_halves(x, -a)})),
+    ("groups", Deviation(None, "tiles its groups", dict.fromkeys(("share_keys", "share_values"), oracle.tile_groups))),
 ]
 
 

@@ -29,6 +29,11 @@ FORMULAS_IN = {
     "positions": ("positions",),
     "encoder_layer": _LAYER,
     "decoder_layer": (*_LAYER, "causal", "cross_attention"),
+    "rotary": ("rotary",),
+    "rotary_attention": ("attention", "rotary", "rotary_attention"),
+    "grouped_attention": ("attention", "groups"),
+    "rms_norm": ("rms_norm",),
+    "gated_feed_forward": ("gate",),
 }
 _FUNCTION_JUDGED_BY = {
     "function.attention": "attention",
@@ -41,6 +46,11 @@ _FUNCTION_JUDGED_BY = {
     "function.positions": "positions",
     "function.encoder-layer": "encoder_layer",
     "function.decoder-layer": "decoder_layer",
+    "function.rotary": "rotary",
+    "function.rotary-attention": "rotary_attention",
+    "function.grouped-attention": "grouped_attention",
+    "function.rms-norm": "rms_norm",
+    "function.gated-feed-forward": "gated_feed_forward",
 }
 
 

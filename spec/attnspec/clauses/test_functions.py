@@ -1,6 +1,7 @@
-"""The paper's formulas as plain functions, judged by their outputs. `attnspec vectors` exports the same cases."""
+"""Formulas as plain functions, judged by their outputs. `attnspec vectors` exports the same cases."""
 
 from functools import partial
+from itertools import product
 from math import sqrt
 
 import numpy as np
@@ -158,6 +159,76 @@ def test_a_decoder_layer_has_three_sublayers(function):
     assert_computes(function, "function.decoder-layer", formula)
 
 
+def rotate(x, positions, base, halves, direction):
+    d_k = x.shape[-1]
+    i = np.arange(d_k // 2)
+    first, second = (i, i + d_k // 2) if halves else (2 * i, 2 * i + 1)
+    angle = direction * positions[:, None] / base ** (2 * i / d_k)
+    turned = np.empty_like(x)
+    turned[..., first] = x[..., first] * np.cos(angle) - x[..., second] * np.sin(angle)
+    turned[..., second] = x[..., first] * np.sin(angle) + x[..., second] * np.cos(angle)
+    return turned
+
+
+ROTATIONS = [partial(rotate, halves=halves, direction=way) for halves, way in product((False, True), (1, -1))]
+
+
+@clause("function.rotary", source="Su et al. 2021")
+def test_each_pair_turns_by_its_position(function):
+    """Pair i of a head turns by the angle position · base^(−2i/d_k).
+
+    A pair is two neighbouring columns, or two that are half a head apart. All turn one way, which may be either.
+    """
+    assert_computes(function, "function.rotary", *ROTATIONS)
+
+
+@clause("function.rotary-attention", source="Su et al. 2021")
+def test_queries_and_keys_turn_and_values_do_not(function):
+    """Queries and keys are turned alike, each by its own position, and the values are left as they are."""
+
+    def formula(turn, q, k, v, mask, base):
+        positions = np.arange(k.shape[2])
+        return attention(turn(q, positions[-q.shape[2] :], base), turn(k, positions, base), v, mask)
+
+    assert_computes(function, "function.rotary-attention", *(partial(formula, turn) for turn in ROTATIONS))
+
+
+@clause("function.grouped-attention", source="Ainslie et al. 2023")
+def test_a_head_takes_keys_and_values_from_one_group(function):
+    """Each query head attends to the keys and the values of one group.
+
+    A group serves h/g neighbouring heads, or every g-th head.
+    """
+
+    def formula(q, k, v, mask, neighbouring=True):
+        h, g = q.shape[1], k.shape[1]
+        group = np.arange(h) // (h // g) if neighbouring else np.arange(h) % g
+        return attention(q, k[:, group], v[:, group], mask)
+
+    assert_computes(function, "function.grouped-attention", formula, partial(formula, neighbouring=False))
+
+
+@clause("function.rms-norm", source="Zhang and Sennrich 2019")
+def test_rms_norm_divides_by_the_root_mean_square(function):
+    """RMSNorm divides each position's features by their root mean square, then applies a gain."""
+
+    def formula(x, gain):
+        return gain * x / np.sqrt((x**2).mean(-1, keepdims=True) + EPSILON)
+
+    assert_computes(function, "function.rms-norm", formula)
+
+
+@clause("function.gated-feed-forward", source="Shazeer 2020")
+def test_a_gate_multiplies_the_hidden_units(function):
+    """FFN(x) = (SiLU(xW_gate) ⊙ xW_up)W_down, at each position."""
+
+    def formula(x, w_gate, w_up, w_down):
+        gate = x @ w_gate
+        return (gate / (1 + np.exp(-gate)) * (x @ w_up)) @ w_down
+
+    assert_computes(function, "function.gated-feed-forward", formula)
+
+
 @clause("function.large-scores", source="PyTorch")
 def test_large_scores_do_not_overflow(function):
     """The softmax stays finite when the exponential of a score would overflow."""
@@ -167,7 +238,7 @@ def test_large_scores_do_not_overflow(function):
 @clause("function.no-variance", source="PyTorch")
 def test_a_constant_vector_can_be_normalised(function):
     """The norm stays finite on a vector with no variance."""
-    assert function.is_finite_on("layer_norm/zeros")
+    assert function.is_finite_on(f"{function.name}/zeros")
 
 
 @clause("function.odd-width", paper="3.5")

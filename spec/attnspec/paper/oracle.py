@@ -1,4 +1,4 @@
-"""The paper's formulas in float64 NumPy. It shares nothing with attnref, so each checks the other.
+"""The formulas in float64 NumPy. It shares nothing with attnref, so each checks the other.
 
 A mask is True where a query may see a key.
 """
@@ -113,6 +113,45 @@ def interleave(angles: Array) -> Array:
     return np.where(np.arange(angles.shape[-1]) % 2 == 0, np.sin(angles), np.cos(angles))
 
 
+def rotary_frequencies(d_k: int, base: float) -> Array:
+    """Su et al. 2021: pair i turns by base^(−2i/d_k) for each position."""
+    rates: Array = float(base) ** (-2 * np.arange(d_k // 2) / d_k)
+    return rates
+
+
+def turn_neighbours(x: Array, angles: Array) -> Array:
+    """Columns 2i and 2i+1 are a point in a plane, which turns by angle i."""
+    points = (x[..., 0::2] + 1j * x[..., 1::2]) * np.exp(1j * angles)
+    return np.stack([points.real, points.imag], axis=-1).reshape(x.shape)
+
+
+def turn_halves(x: Array, angles: Array) -> Array:
+    """The same, for the columns i and i + d_k/2."""
+    first, second = np.split(x, 2, axis=-1)
+    points = (first + 1j * second) * np.exp(1j * angles)
+    return np.concatenate([points.real, points.imag], axis=-1)
+
+
+def repeat_groups(groups: Array, h: int) -> Array:
+    """Ainslie et al. 2023: (B, g, L, d) → (B, h, L, d), where each group serves h/g neighbouring heads."""
+    return np.repeat(groups, h // groups.shape[1], axis=1)
+
+
+def tile_groups(groups: Array, h: int) -> Array:
+    """The same, where head i takes group i mod g."""
+    return np.tile(groups, (1, h // groups.shape[1], 1, 1))
+
+
+def over_rms(x: Array, epsilon: float = 1e-6) -> Array:
+    scaled: Array = x / np.sqrt(np.square(x).mean(-1, keepdims=True) + epsilon)
+    return scaled
+
+
+def silu(x: Array) -> Array:
+    gated: Array = x / (1 + np.exp(-x))
+    return gated
+
+
 def attend(q: Array, k: Array, v: Array, mask: Array, steps: "Steps") -> Array:
     """The order of Eq. 1's steps."""
     heads: Array = steps.softmax(steps.hide(steps.scores(q, k), mask)) @ v
@@ -156,6 +195,16 @@ class Steps(NamedTuple):
     frequencies: Callable[[int], Array] = frequencies
     waves: Map = interleave
     add_positions: Callable[[Array, Callable[[int], Array]], Array] = lambda x, table: x + table(x.shape[1])
+    # Later models
+    rotary_frequencies: Callable[[int, int], Array] = rotary_frequencies
+    turn: Callable[[Array, Array], Array] = turn_neighbours
+    query_positions: Callable[[Array, int], Array] = lambda of_keys, count: of_keys[-count:]
+    turned: str = "qk"  # which of q, k and v
+    share_keys: Callable[[Array, int], Array] = repeat_groups
+    share_values: Callable[[Array, int], Array] = repeat_groups
+    over_rms: Map = over_rms
+    gate_activation: Map = silu
+    gate: Callable[[Array, Array, Map], Array] = lambda gate, up, activation: activation(gate) * up
 
 
 PAPER = Steps()
@@ -223,3 +272,34 @@ def sinusoids(length: int, d_model: int, steps: Steps = PAPER) -> Array:
 def positions(x: Array, steps: Steps = PAPER) -> Array:
     """§3.5: the sinusoids, added to (B, L, d_model) embeddings."""
     return steps.add_positions(x, lambda length: sinusoids(length, x.shape[-1], steps))
+
+
+def rotary(x: Array, positions: Array, base: int, steps: Steps = PAPER) -> Array:
+    """Su et al. 2021, on a (B, h, L, d_k) array and its L positions."""
+    return steps.turn(x, positions[:, None] * steps.rotary_frequencies(x.shape[-1], base))
+
+
+def rotary_attention(q: Array, k: Array, v: Array, mask: Array, base: int, steps: Steps = PAPER) -> Array:
+    """Eq. 1 on turned queries and keys. The keys start at position 0, and the queries are the last of them."""
+    of_keys = np.arange(k.shape[2])
+    given = {"q": (q, steps.query_positions(of_keys, q.shape[2])), "k": (k, of_keys), "v": (v, of_keys)}
+    q, k, v = (rotary(x, at, base, steps) if name in steps.turned else x for name, (x, at) in given.items())
+    return attention(q, k, v, mask, steps)
+
+
+def grouped_attention(q: Array, k: Array, v: Array, mask: Array, steps: Steps = PAPER) -> Array:
+    """Ainslie et al. 2023: Eq. 1 with h heads of queries, and g heads of keys and values."""
+    h = q.shape[1]
+    return attention(q, steps.share_keys(k, h), steps.share_values(v, h), mask, steps)
+
+
+def rms_norm(x: Array, gain: Array, steps: Steps = PAPER) -> Array:
+    """Zhang and Sennrich 2019"""
+    normalised: Array = gain * steps.over_rms(x)
+    return normalised
+
+
+def gated_feed_forward(x: Array, w_gate: Array, w_up: Array, w_down: Array, steps: Steps = PAPER) -> Array:
+    """Shazeer 2020: SwiGLU."""
+    out: Array = steps.gate(x @ w_gate, x @ w_up, steps.gate_activation) @ w_down
+    return out

@@ -17,6 +17,7 @@ from attnspec.paper.oracle import PAPER, Array, FeedForward, Layer, Norm, Steps,
 
 B, H, L, S, D_K, D_FF = 2, 3, 5, 7, 4, 10
 D_MODEL = H * D_K
+BASE, TURNED_WIDTH = 10000, 8  # of rotations
 
 
 # Each takes a case's inputs, and then the oracle's steps.
@@ -30,11 +31,20 @@ FORMULAS: dict[str, Callable[..., Array]] = {
     "positions": oracle.positions,
     "encoder_layer": oracle.encoder_layer,
     "decoder_layer": oracle.decoder_layer,
+    "rotary": oracle.rotary,
+    "rotary_attention": oracle.rotary_attention,
+    "grouped_attention": oracle.grouped_attention,
+    "rms_norm": oracle.rms_norm,
+    "gated_feed_forward": oracle.gated_feed_forward,
 }
+# Those of later models, which a port of the paper's does not have.
+LATER = ("rotary", "rotary_attention", "grouped_attention", "rms_norm", "gated_feed_forward")
 BUILT_FROM = {
     "multi_head": ("attention",),
     "encoder_layer": ("attention", "multi_head", "feed_forward", "layer_norm"),
     "decoder_layer": ("attention", "multi_head", "feed_forward", "layer_norm", "causal_mask"),
+    "rotary_attention": ("attention", "rotary"),
+    "grouped_attention": ("attention",),
 }
 
 
@@ -172,9 +182,65 @@ def _layers() -> Iterator[Case]:
         yield Case(f"decoder_layer/{name}", "function.decoder-layer", comment, inputs)
 
 
+def _rotary() -> Iterator[Case]:
+    draw = Draw("rotary")
+    for name, comment, positions in (
+        ("plain", "Positions from 0.", np.arange(S)),
+        ("offset", "Positions that go on from a cache's.", np.arange(60, 60 + L)),
+        ("one-position", "One step of decoding.", np.array([9])),
+    ):
+        inputs = {"x": draw(B, H, len(positions), TURNED_WIDTH), "positions": positions, "base": BASE}
+        yield Case(f"rotary/{name}", "function.rotary", comment, inputs)
+
+    draw = Draw("rotary_attention")
+    for name, comment, mask in (
+        ("plain", "Nothing is hidden.", _open(S, S)),
+        ("causal", "A causal mask and padding at once.", padded(L, L, 5, 3) & oracle.causal(L)),
+        ("cached", "The queries are the last two of the keys.", _open(2, S) & oracle.causal(S)[-2:]),
+    ):
+        l_q, l_k = mask.shape[2:]
+        qkv = {"q": draw(B, H, l_q, TURNED_WIDTH), **{key: draw(B, H, l_k, TURNED_WIDTH) for key in "kv"}}
+        inputs = {**qkv, "mask": mask, "base": BASE}
+        yield Case(f"rotary_attention/{name}", "function.rotary-attention", comment, inputs, optional=l_q != l_k)
+
+
+def _grouped() -> Iterator[Case]:
+    draw = Draw("grouped_attention")
+    for name, groups, mask in (
+        ("plain", 2, _open(L, L)),
+        ("causal", 3, padded(L, L, 5, 3) & oracle.causal(L)),
+        ("one-group", 1, padded(L, S, 6, 3)),
+    ):
+        l_q, l_k = mask.shape[2:]
+        inputs = {"q": draw(B, 6, l_q, D_K), **{key: draw(B, groups, l_k, D_K) for key in "kv"}, "mask": mask}
+        yield Case(f"grouped_attention/{name}", "function.grouped-attention", f"h is 6 and g is {groups}.", inputs)
+
+
+def _later_position_wise() -> Iterator[Case]:
+    draw = Draw("rms_norm")
+    inputs = {"x": draw(B, L, D_MODEL, within=16), "gain": draw.norm().gain}
+    yield Case("rms_norm/plain", "function.rms-norm", "x is large, so any small epsilon gives this result.", inputs)
+    inputs = {**inputs, "x": np.where(np.arange(L)[:, None] == 2, 0.0, inputs["x"])}
+    yield Case("rms_norm/zeros", "function.rms-norm", "Position 2 is all zeros.", inputs, hazard="norm-no-epsilon")
+
+    draw = Draw("gated_feed_forward")
+    for name, shape in (("plain", (B, L)), ("one-position", (1, 1))):
+        inputs = {"x": draw(*shape, D_MODEL), **{key: draw(D_MODEL, D_FF, within=0.5) for key in ("w_gate", "w_up")}}
+        inputs["w_down"] = draw(D_FF, D_MODEL, within=0.5)
+        yield Case(f"gated_feed_forward/{name}", "function.gated-feed-forward", f"(B, L) is {shape}.", inputs)
+
+
 @cache
 def all_cases() -> tuple[Case, ...]:
-    return (*_attention(), *_multi_head(), *_position_wise(), *_layers())
+    return (
+        *_attention(),
+        *_multi_head(),
+        *_position_wise(),
+        *_layers(),
+        *_rotary(),
+        *_grouped(),
+        *_later_position_wise(),
+    )
 
 
 def cases_of(function: str) -> list[Case]:

@@ -89,8 +89,10 @@ def functions(*, arrays: Library | None = None, supports: Support | None = None,
     They are attention(q, k, v, mask), multi_head(q, k, v, mask, weights, h), causal_mask(length),
     feed_forward(x, w_1, b_1, w_2, b_2), layer_norm(x, gain, bias), embedding(tokens, table), positions(x),
     encoder_layer(x, mask, weights, h), decoder_layer(x, memory, memory_mask, weights, h) and kernel(q, k, v, mask).
+    Those of later models are rotary(x, positions, base), rotary_attention(q, k, v, mask, base),
+    grouped_attention(q, k, v, mask), rms_norm(x, gain) and gated_feed_forward(x, w_gate, w_up, w_down).
     The kernel gets torch tensors, within what it `supports`, and the rest NumPy arrays, unless `arrays` says otherwise.
-    docs/porting.md has the shapes.
+    docs/functions.md has the shapes.
     """
     names = [*FORMULAS, "kernel"]
     if not given or not given.keys() <= set(names):

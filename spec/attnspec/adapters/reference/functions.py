@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 import attnref
+from attnref import modern
 from attnspec.paper import oracle
 from attnspec.porting import Support, functions
 
@@ -72,6 +73,23 @@ def decoder_layer(x: Tensor, memory: Tensor, memory_mask: Tensor, weights: oracl
     return _layer(attnref.DecoderLayer, weights, h)(x, memory, memory_mask=memory_mask)
 
 
+def rotary_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, base: int) -> Tensor:
+    at = torch.arange(k.size(2))
+    return attention(modern.rotate(q, at[-q.size(2) :], base), modern.rotate(k, at, base), v, mask)
+
+
+def rms_norm(x: Tensor, gain: Tensor) -> object:
+    module = modern.RMSNorm(len(gain))
+    module.load_state_dict({"gain": gain}, assign=True)
+    return module(x)
+
+
+def gated_feed_forward(x: Tensor, w_gate: Tensor, w_up: Tensor, w_down: Tensor) -> object:
+    module = modern.GatedFeedForward(*w_up.shape)
+    module.load_state_dict({"w_gate.weight": w_gate.T, "w_up.weight": w_up.T, "w_down.weight": w_down.T}, assign=True)
+    return module(x)
+
+
 formulas = functions(
     attention=attention,
     multi_head=multi_head,
@@ -82,6 +100,11 @@ formulas = functions(
     positions=positions,
     encoder_layer=encoder_layer,
     decoder_layer=decoder_layer,
+    rotary=modern.rotate,
+    rotary_attention=rotary_attention,
+    grouped_attention=modern.grouped_attention,
+    rms_norm=rms_norm,
+    gated_feed_forward=gated_feed_forward,
     # Short, to keep the default run quick. With --dtype or --device, `attention` is tried at every length.
     kernel=attention,
     supports=Support(widths=[16], max_length=17, dtypes=["float64", "float32", "float16", "bfloat16"]),

@@ -11,7 +11,7 @@ import numpy as np
 
 from attnspec.callables import Failure
 from attnspec.porting.arrays import Answer
-from attnspec.porting.cases import Case, cases_of
+from attnspec.porting.cases import LATER, Case, cases_of
 from attnspec.porting.function import Function
 from attnspec.porting.vectors import VERSION, VectorError
 from attnspec.porting.vectors.export import exported, plain
@@ -80,13 +80,16 @@ class Results:
 
 
 def read_results(folder: Path, path: Path, only: Collection[str] = ()) -> Results:
-    """Every function in the folder must have all its results, unless `only` names the functions to verify."""
+    """Each of the paper's functions must have all its results, unless `only` names the functions to verify."""
     ids, results = _vector_ids(folder), _read(path, "results", dict)
     if strangers := sorted(results.keys() - ids):
         raise VectorError(f"{path} has a result for {strangers[0]!r}, which is not in {folder / 'vectors.json'}")
-    read, port = Results(Subject(), []), list[Function]()
+    read, port, left_out = Results(Subject(), []), list[Function](), []
     for name in dict.fromkeys(only or (case.function for case in exported() if case.id in ids)):
         cases, place = [case for case in cases_of(name) if case.clause], Place(name)
+        if name in LATER and not only and all(_is_declined(results, case) for case in cases):
+            left_out.append(name)
+            continue
         if not any(case.id in results for case in cases):
             reason = "there are no results for it: add them, or name the functions to verify with --only"
             read.subject.components.append(Component(name, "function", False, reason))
@@ -109,4 +112,10 @@ def read_results(folder: Path, path: Path, only: Collection[str] = ()) -> Result
         read.subject.components.append(Component(name, "function", not problems, "; ".join(problems) or None))
         port.append(Function(place, name, answers.copy, beside=port))
         read.subject.parts.append(("function", port[-1]))
+    if left_out:
+        read.subject.notes.append(f"There are no results for these parts of later models: {', '.join(left_out)}.")
     return read
+
+
+def _is_declined(results: dict[str, Any], case: Case) -> bool:
+    return case.id not in results or (isinstance(results[case.id], dict) and "error" in results[case.id])
