@@ -145,10 +145,11 @@ def test_the_fill_fits_in_float16(attention):
     require_a_grid(attention)
     masking = attention.masking("masked")
     fill = masking.fill
-    if not fill or masking.places.fill_goes_by_type():
-        raise NotApplicable
     follows_the_type = fill <= np.finfo(np.float32).min  # it is −∞, or the lowest number of whatever type is used
-    assert follows_the_type or fill >= float(np.finfo(np.float16).min)
+    fits = follows_the_type or fill >= float(np.finfo(np.float16).min)
+    if not fill or (not fits and masking.places.fill_goes_by_type()):
+        raise NotApplicable
+    assert fits
 
 
 @clause("mask.builder", paper="3.2.3")
