@@ -123,7 +123,7 @@ def write_inputs():
         "attention.py": attention,
         "faulty.py": attention.replace("sqrt(self.d_k)", "sqrt(self.d_model)"),
         "model.py": model,
-        "llama.py": program("models/rotary_gated"),
+        "llama.py": program("decoders/buffers"),
         "three_faults.py": with_three_faults(model),
         "script.py": model + "".join(chores),
         "small.ipynb": notebook(attention.split("\n\n\n")),

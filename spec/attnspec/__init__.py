@@ -16,6 +16,7 @@ _HOMES = {
     "load": "attnspec.loader",
     "component": "attnspec.adapter",
     "mask_builder": "attnspec.adapter",
+    "rotation": "attnspec.observe.rotations",
     "onnx_component": "attnspec.exported.offers",
     "decoder": "attnspec.decoder_offer",
     "uncached": "attnspec.decoder_offer",

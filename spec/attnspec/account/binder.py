@@ -15,6 +15,7 @@ from attnspec.account.huggingface import bind_librarys
 from attnspec.account.ledger import Ledger, Outcome
 from attnspec.account.mask_builders import bind_builders_beside, bind_mask_builders
 from attnspec.account.rivals import rivals
+from attnspec.account.rotations import bind_rotations
 from attnspec.account.turns import Turns
 from attnspec.account.unexercised import unexercised
 from attnspec.account.unfinished import is_unfinished
@@ -111,6 +112,7 @@ class Binder:
         yield from self._bind_named() if self.is_named else self._bind_asked()
         yield from self._bind_inner()
         ledger = self.ledger
+        bind_rotations([d for d in self.asked if not unwritten.stub(d)], ledger, self.scope)
         if not self.is_named:
             bind_mask_builders([d for d in self.asked if not unwritten.stub(d)], ledger, self.scope)
         elif self.scope["instance"] is not None and self.asked:
