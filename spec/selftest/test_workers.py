@@ -116,7 +116,7 @@ def test_a_worker_that_is_stopped_keeps_the_results_that_it_has(monkeypatch, end
 
 
 def test_a_worker_with_no_room_for_its_result_says_so(monkeypatch):
-    def check_target(target, options, on_progress):
+    def check_target(target, options, on_progress, readings=None):
         resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
         on_progress(Result(target))
         return Result(target)

@@ -16,16 +16,16 @@ from attnspec.loader.targets import matches, split
 from attnspec.report.terminal import remark
 from attnspec.report.words import count, printable_lines, short_path
 from attnspec.settings import UsageError, find_settings
-from attnspec.workers import keep_loaded
+from attnspec.workers import kept_loaded
 from attnspec.workers.reads import Stamps, stamp
 
 _QUIET = 20  # milliseconds without a change after which a save is taken to be over
 _LOOK = 500  # milliseconds between looks in any case, for the disks and the new folders that send no events
 
 
+@kept_loaded()
 def keep_checking(check: Callable[[Stamps], object], typed: Sequence[str], output: Path | None) -> NoReturn:
     """`check` delivers a report, and fills in the files that it read. Ctrl-C ends this."""
-    keep_loaded()
     watched = None
     while True:
         reads = {path: stamp(path) for path in _settings_files()}

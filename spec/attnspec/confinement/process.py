@@ -4,13 +4,26 @@ import os
 import stat
 import sys
 import tempfile
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from attnspec.confinement import backstop, file_calls, logs, state
 from attnspec.confinement.patches import Patches
 from attnspec.confinement.paths import is_within, named
 from attnspec.confinement.view import View
+
+_PATCHES = Patches(file_calls.HANDLERS | logs.HANDLERS | backstop.HANDLERS)
+
+
+@contextmanager
+def ready_to_confine() -> Iterator[None]:
+    """Spares each fork in the block a search of all the modules. This process is not confined, and acts as before."""
+    _PATCHES.hold()
+    try:
+        yield
+    finally:
+        _PATCHES.release()
 
 
 def confine_process(scratch: Path, project: Path, home: Path) -> str:
@@ -23,7 +36,7 @@ def confine_process(scratch: Path, project: Path, home: Path) -> str:
     os.environ.update(confinement.environment)
     tempfile.tempdir = confinement.view.temporary
     _disconnect_open_files(confinement.view.scratch)
-    Patches(file_calls.HANDLERS | logs.HANDLERS | backstop.HANDLERS).hold()
+    _PATCHES.hold()
     backstop.enforce(confinement, [project, home])
     state.bind_process(confinement)
     return twin

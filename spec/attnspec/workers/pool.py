@@ -5,7 +5,7 @@ import os
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, chdir, closing, nullcontext
+from contextlib import AbstractContextManager, chdir, closing, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
@@ -13,6 +13,7 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from typing import TypeVar
 
+from attnspec.confinement import ready_to_confine
 from attnspec.loader import LoadError, find
 from attnspec.loader.sources import lay_drafts
 from attnspec.result import Command, Options, Result
@@ -40,14 +41,12 @@ def isolated(
     `tell` gets the progress of a large target.
     """
     method = _start_method()
-    if len(targets) > _FEW:
-        keep_loaded()
-    elif method == "fork" and len(targets) > 1:
+    if method == "fork" and len(targets) > 1:
         preload()  # a lone child imports torch itself, which spares this process a slow exit
     context = multiprocessing.get_context(method)
     waiting = deque(enumerate(targets))
     running: dict[int, Job[T]] = {}
-    try:
+    with kept_loaded() if len(targets) > _FEW else nullcontext(), _closing_all(running):
         while waiting or running:
             while waiting and len(running) < (limits.jobs or _cores()):
                 index, target = waiting.popleft()
@@ -63,16 +62,27 @@ def isolated(
                     if reads is not None:
                         reads.update(job.reads() | reads)  # of two readings of one file, the earlier is kept
                 yield index, outcome
+
+
+@contextmanager
+def _closing_all(running: dict[int, Job[T]]) -> Iterator[None]:
+    try:
+        yield
     finally:
         for job in running.values():
             job.close()
 
 
-def keep_loaded() -> None:
+@contextmanager
+def kept_loaded() -> Iterator[None]:
     """For a process that will check again and again. Where workers are not forked, each imports torch itself."""
-    if _start_method() == "fork":
-        preload_for_many()
-        import_module("attnspec.workers.large_targets")
+    if _start_method() != "fork":
+        yield
+        return
+    preload_for_many()
+    import_module("attnspec.workers.large_targets")
+    with ready_to_confine():
+        yield
 
 
 def check_all(
