@@ -146,16 +146,30 @@ def write_inputs():
 
 
 def check_many(folder, sources, count):
-    names = [write(f"{folder}/{n}/model.py", sources[n % len(sources)]) for n in range(count)]
-    return f"attnspec check --jobs {CORES} {' '.join(names)}"
+    for number in range(count):
+        write(f"{folder}/{number}/model.py", sources[number % len(sources)])
+    return f"attnspec check --jobs {CORES} --each {folder}"
+
+
+def command(line):
+    name, *arguments = shlex.split(line)
+    return [shutil.which(name, path=Path(sys.executable).parent), *arguments]
+
+
+def started(line):
+    """With all that it prints in one pipe."""
+    return subprocess.Popen(command(line), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, encoding="utf-8")
+
+
+def read_to(process, beginning):
+    if not any(line.startswith(beginning) for line in process.stdout):
+        sys.exit(f"`{shlex.join(process.args)}` ended before it printed `{beginning}`")
 
 
 def seconds(line, status=0, watch=subprocess.Popen.wait):
-    name, *arguments = shlex.split(line)
     with TemporaryFile() as output:
-        command = [shutil.which(name, path=Path(sys.executable).parent), *arguments]
         start = time.perf_counter()
-        with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output) as process:
+        with subprocess.Popen(command(line), stdin=subprocess.DEVNULL, stdout=output, stderr=output) as process:
             watch(process)
         elapsed = time.perf_counter() - start
         if process.returncode != status:
@@ -198,6 +212,36 @@ def measure_large_run():
     report("peak memory of that, against theirs", f"{run_peak / 2**20:.0f} MiB", run_peak / own_peak, 1.5)
 
 
+def save_to_verdict(name, saves):
+    times = []
+    with started(f"attnspec check {name} --watch") as process:
+        try:
+            read_to(process, "Watching ")
+            for _ in range(saves):
+                time.sleep(0.3)
+                start = time.perf_counter()
+                write(name, Path(name).read_text("utf-8") + "\n")
+                read_to(process, "pass: ")
+                times.append(time.perf_counter() - start)
+        finally:
+            process.terminate()
+    return median(times)
+
+
+def measure_package(floor):
+    """The last ratio is of the time that the cores could have given to the time that they gave."""
+    start, before = time.perf_counter(), os.times()
+    with started("attnspec check x_transformers") as process:
+        read_to(process, "so far: ")
+        first = time.perf_counter() - start
+        process.communicate()
+    whole, after = time.perf_counter() - start, os.times()
+    busy = after.children_user + after.children_system - before.children_user - before.children_system
+    report("check, x_transformers, to its first result", f"{first:.1f} s", first / floor, None)
+    report("check, x_transformers, to its verdict", f"{whole:.1f} s", whole / floor, None)
+    report(f"that, against {CORES} cores that never wait", f"{busy / CORES:.1f} s", whole / (busy / CORES), None)
+
+
 def measure(quick):
     write_inputs()
     chosen, imports = [row for row in rows() if row.quick or not quick], []
@@ -213,19 +257,24 @@ def measure(quick):
     for row in chosen:
         report(row.work, f"{median(row.times):.2f} s", median(row.times) / median(imports), row.target)
 
+    for work, name in (("one attention class", "attention.py"), ("an encoder-decoder", "model.py")):
+        taken = save_to_verdict(name, 1 if quick else 7)
+        report(f"--watch, {work}", f"{taken:.2f} s", taken / median(imports), 0.4)
+
     count, many = (8, 50) if quick else (100, 1000)
     before = seconds(floor)
     each = seconds(check_many("class", [program(f"models/{name}") for name in WHOLE_MODELS], count)) / count
     ratio = each / median([median(imports), before, seconds(floor)])
-    report(f"check, each of {count} whole models", f"{each:.2f} s", ratio, None if quick else 0.3)
+    report(f"check, each of {count} whole models", f"{each:.2f} s", ratio, None if quick else 0.2)
 
-    few, lots = (check_many("cheap", [program("models/feed_forward")], n) for n in (10, many))
+    few, lots = (check_many(f"cheap_{n}", [program("models/feed_forward")], n) for n in (10, many))
     low = max(peak_bytes(few) for _ in range(2 if quick else 6))  # the samples of one short run miss its peak
     high = peak_bytes(lots)
     report("peak memory, 10 small targets", f"{low / 2**20:.0f} MiB", 1, None)
     report(f"peak memory, {many} against those 10", f"{high / 2**20:.0f} MiB", high / low, FLAT)
     if not quick:
         measure_large_run()
+        measure_package(median(imports))
 
 
 def main():
