@@ -73,6 +73,7 @@ def _feed(graph: Graph, operands: list[Node], taken: set[Node], place: Place) ->
     if denses:
         node = dominator(dense.live_parents[0] for dense in denses)
     else:
+        _refuse_a_blend(graph, reached, operands)
         node = reached[0] if [each.op for each in reached] == ["input"] else dominator(operands)
     while node and not graph.origin(node):
         node = dominator(node.live_parents)
@@ -80,6 +81,15 @@ def _feed(graph: Graph, operands: list[Node], taken: set[Node], place: Place) ->
     if not source:
         raise Unreadable(f"the input of the attention at {place.cited} is no batch of sequences")
     return Feed(source, _without_low_rank_terms(graph, source, denses, operands))
+
+
+def _refuse_a_blend(graph: Graph, reached: list[Node], operands: list[Node]) -> None:
+    """As of a layer's values with the first layer's. It would be taken for a missing projection."""
+    makers = {node.call.owner().caller for node in reached if is_dense(node)}
+    for node in (node for node in graph.between(reached, operands) if node.op == "add" and node.call in makers):
+        factors = (c for term in node.live_parents if term.op == "mul" for c in term.constants)
+        if len(node.live_parents) == 2 and any(c.learned and c.value.numel() == 1 for c in factors):
+            raise Unreadable(f"the sum at {node.place.cited} is a learned blend of a projection and something else")
 
 
 def _without_low_rank_terms(graph: Graph, source: Node, denses: list[Node], operands: list[Node]) -> list[Node]:
