@@ -10,6 +10,7 @@ from torch import nn
 from attnspec.adapter import TorchComponent
 from attnspec.checker import inventory_of
 from attnspec.cli.bind import _adapter
+from attnspec.decoder_offer import DecoderOffer
 from attnspec.observe.specimen import as_tensors, overridden, wanted_by
 from attnspec.paper.cases import case
 from attnspec.trace.tape import tensors_in
@@ -45,26 +46,44 @@ def is_close(found, expected):
 
 
 def behaviour(source, weights):
-    """Each call's outputs, its inputs as it left them, and the gradients of the weights and the inputs."""
     Path("model.py").write_text(source, "utf-8")
     seen = []
     with inventory_of("adapter.py") as inventory:
-        for number, offer in enumerate(each for each in inventory.offers() if isinstance(each, TorchComponent)):
-            recipe = offer.recipe
+        for number, offer in enumerate(inventory.offers()):
+            if not isinstance(offer, TorchComponent | DecoderOffer):
+                continue
+            recipe = offer.recipe if isinstance(offer, TorchComponent) else offer.decoder.recipe
             with overridden(recipe.settings(recipe.sizes)):
                 built = recipe.build(recipe.sizes)
                 parameters = given_weights(built, weights.setdefault(number, {}))
-                for scenario, pad, is_training in CALLS:
-                    if isinstance(built, nn.Module):
-                        built.train(is_training and recipe.trains)
-                    inputs = as_tensors(
-                        case(recipe.sizes, scenario, {"tokens": pad, "source": pad}), wanted_by(recipe.call)
-                    )
-                    leaves = [each for each in (*parameters, *inputs.values()) if each.requires_grad]
-                    torch.manual_seed(0)
-                    outputs = list(tensors_in(recipe.call(built, **inputs)))
-                    seen += [each.detach() for each in (*outputs, *inputs.values(), *gradients(outputs, leaves))]
+                is_whole = isinstance(offer, TorchComponent)
+                results = passes(recipe, built, parameters) if is_whole else decodings(offer.decoder, built)
+                seen += [each.detach().clone() for each in results]
     return seen
+
+
+def passes(recipe, built, parameters):
+    """Each call's outputs, its inputs as it left them, and the gradients of the weights and the inputs."""
+    for scenario, pad, is_training in CALLS:
+        if isinstance(built, nn.Module):
+            built.train(is_training and recipe.trains)
+        inputs = as_tensors(case(recipe.sizes, scenario, {"tokens": pad, "source": pad}), wanted_by(recipe.call))
+        leaves = [each for each in (*parameters, *inputs.values()) if each.requires_grad]
+        torch.manual_seed(0)
+        outputs = list(tensors_in(recipe.call(built, **inputs)))
+        yield from (*outputs, *inputs.values(), *gradients(outputs, leaves))
+
+
+@torch.no_grad()
+def decodings(decoder, built):
+    """The outputs through its cache, and then those of its own loops, each twice."""
+    inputs = decoder.inputs(decoder.recipe.sizes)
+    found = decoder.stepped(built.eval(), inputs, decoder.feed(decoder.recipe.sizes.L)) if decoder.step else []
+    for generate in [*decoder.generate] * 2:
+        torch.manual_seed(0)
+        made = generate(built, **{name: inputs[name][:1, :3] for name in wanted_by(generate)})
+        found += list(tensors_in(made)) or [torch.tensor(made)]
+    return found
 
 
 def given_weights(built, weights):

@@ -71,9 +71,11 @@ def _move_the_diagonal(code: Code, step: int) -> Iterator[Edit]:
         else:
             yield from (_with_diagonal(code, value) for value in (("0", "-1") if "tril" in code.name else ("1", "0")))
     elif sign := code.comparison:
-        for side in code.sides:
+        for side in (side for test in code.statement.parts() if test.comparison for side in test.sides):
             if side.is_operation(ast.Add, ast.Sub) and side.sides[1].number is not None:
                 yield side.only_left_side()
+            elif side.number in (1, -1):
+                yield side.becomes(0)
         yield code.with_operator(sign, sign[0] if sign.endswith("=") else f"{sign}=")
 
 

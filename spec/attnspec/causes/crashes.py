@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 from dataclasses import replace
+from difflib import get_close_matches
 from typing import TYPE_CHECKING
 
 from attnspec.causes.cause import Cause, Sign
@@ -100,6 +101,21 @@ def _is_wrong_only_with_wide_values(function: Function) -> Sign | None:
     return Sign(function.place, f"is right only while d_v is d_k: {wrong['attention/wide-values'].difference}.")
 
 
+_WIDTHS = {"d_k": "d_v", "dk": "dv", "dim_k": "dim_v", "key_dim": "value_dim", "k_dim": "v_dim"}
+
+
+@dk_dv_confused.mend
+def _size_each_by_its_own_width(code: Code) -> Iterator[Edit]:
+    """The name that a statement sets tells whether it is about V and W^O, or about Q and K."""
+    for_keys = {value: key for key, value in _WIDTHS.items()}
+    for width in (part for part in code.in_class() if part.is_variable and part.parent != part.statement):
+        words = set(width.statement.parts()[1].name.lower().split("_"))
+        others = for_keys if words & {"q", "k", "query", "key", "queries", "keys"} else {}
+        others = _WIDTHS if words & {"v", "value", "values", "o", "out"} else others
+        if width.name in others:
+            yield width.renamed(others[width.name])
+
+
 length_hard_coded = Cause(
     "length-hard-coded",
     "hazard",
@@ -185,3 +201,25 @@ def _raises_on_unequal_lengths(resizable: Resizable) -> Sign | None:
 @unexplained.recogniser("model.products")
 def _has_operands_that_do_not_fit(run: Run) -> Sign | None:
     return Sign(run.misfit.place, f"first differs here: {run.misfit.text}.") if run.misfit else None
+
+
+@crash.mend
+def _correct_a_slip_of_the_pen(code: Code) -> Iterator[Edit]:
+    """An attribute that the class never sets is taken for one with the same letters, or a like one that is unused."""
+    known = {part.name for part in code.in_class() if part.is_set}
+    known |= {part.node.name for part in code.in_class() if isinstance(part.node, ast.FunctionDef)}
+    for read in (part for part in code.parts() if part.is_variable and str(part).startswith("self.")):
+        if read.name not in known:
+            yield from (read.becomes(name) for name in code.attributes if sorted(name) == sorted(str(read)))
+            spares = [name.removeprefix("self.") for name in code.unused if name in code.attributes]
+            yield from (read.renamed(name) for name in get_close_matches(read.name, spares, n=1))
+
+
+@crash.mend
+def _set_up_the_module_first(code: Code) -> Iterator[Edit]:
+    function = code.inside(ast.FunctionDef)
+    if function and isinstance(function.node, ast.FunctionDef) and function.node.name == "__init__":
+        calls = [part for part in function.parts() if part.is_call("__init__")]
+        yield from (call.arguments[0].followed_by("()") for call in calls if str(call.callee) == "super.__init__")
+        if not calls:
+            yield function.first_statement.with_line_before("super().__init__()")

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ast
+import re
 from collections.abc import Iterator
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
@@ -9,7 +11,9 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from attnspec.causes.caching import cached_per_part
+from attnspec.causes.causality import is_triangle
 from attnspec.causes.cause import Cause, Sign
+from attnspec.causes.rotary import do_as_for_the_queries
 from attnspec.paper import decoding as paper
 from attnspec.paper.decoding import Score, Words, divided_by, papers_scores
 from attnspec.paper.oracle import Array, causal
@@ -19,6 +23,7 @@ from attnspec.result import Picture
 if TYPE_CHECKING:
     from attnspec.loops.caches import Cache
     from attnspec.loops.searches import Run, Search
+    from attnspec.mending.code import Code, Edit
 
 # The clauses that a beam search breaks by returning another ending than the best.
 ON_ENDINGS = ("search.beam", "search.not-too-early", "search.many-endings")
@@ -57,6 +62,13 @@ def _misses_the_cached_token(sentence: Sentence) -> Sign | None:
     return None if sentence.sees_previous else Sign(sentence.attention_at or sentence.place, says)
 
 
+@cache_causal_top_left.mend
+def _align_the_triangle_at_the_bottom(code: Code) -> Iterator[Edit]:
+    if is_triangle(code) and len(sizes := code.arguments[0].arguments) == 2:
+        cached = f"{sizes[1]} - {sizes[0].term}"
+        yield code.with_argument(1, "diagonal", cached if "tril" in code.name else f"{cached} + 1")
+
+
 cache_position_offset = Cause(
     "cache-position-offset",
     "fault",
@@ -88,6 +100,17 @@ def _puts_the_second_token_first(cache: Cache) -> Sign | None:
 def _repeats_a_position(sentence: Sentence) -> Sign | None:
     says = "gives 2 cached steps in a row the same position: the cached tokens are not counted."
     return Sign(sentence.same_position_at, says) if sentence.same_position_at else None
+
+
+cache_position_offset.mend(do_as_for_the_queries)
+
+
+@cache_position_offset.mend
+def _start_after_the_cached_tokens(code: Code) -> Iterator[Edit]:
+    starts = [name for name in code.parameters if re.search("start|offset", name)]
+    match code.node:
+        case ast.Subscript(_, ast.Slice(None, ast.expr() as length) as rows):
+            yield from (code.at(rows).becomes(f"{start} : {start} + {code.at(length)}") for start in starts)
 
 
 cache_not_reordered = Cause(

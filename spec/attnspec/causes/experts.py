@@ -1,9 +1,16 @@
 """Causes in a mixture of experts."""
 
+from __future__ import annotations
+
+import ast
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from attnspec.causes.cause import Cause, Sign
 from attnspec.parts.mixtures import Mixture
+
+if TYPE_CHECKING:
+    from attnspec.mending.code import Code, Edit
 
 experts_mix_tokens = Cause(
     "experts-mix-tokens",
@@ -23,6 +30,14 @@ def _mixes_tokens(mixture: Mixture) -> Sign:
     return Sign(place, f"mixes the tokens that it routes: others move a token's output by {moved:.2g} of its size.")
 
 
+@experts_mix_tokens.mend
+def _normalise_each_tokens_weights(code: Code) -> Iterator[Edit]:
+    if code.is_call("softmax"):
+        yield code.with_argument(1, "dim", -1)
+    elif code.is_call("sum"):
+        yield code.called_as("sum(-1, keepdim=True)")
+
+
 experts_unweighted = Cause(
     "experts-unweighted",
     "fault",
@@ -38,6 +53,11 @@ experts_unweighted = Cause(
 def _never_weighs(mixture: Mixture) -> Sign | None:
     says = "takes its experts' outputs without the router's weights, so the router's gradient is 0."
     return None if mixture.weighed_at else Sign(mixture.combined_at, says)
+
+
+@experts_unweighted.mend
+def _keep_the_weighted_outputs(code: Code) -> Iterator[Edit]:
+    return code.results_kept()
 
 
 router_weight_constant = Cause(
@@ -78,6 +98,15 @@ def _loses_outputs(mixture: Mixture) -> Iterator[Sign]:
         yield Sign(place, f"overwrites {count} of its experts' outputs with others, where it should add them.")
 
 
+@experts_overwritten.mend
+def _add_each_experts_output(code: Code) -> Iterator[Edit]:
+    match code.statement.node:
+        case ast.Assign([ast.Subscript() as rows], value):
+            yield code.statement.becomes(f"{code.at(rows)} += {code.at(value)}")
+        case ast.AugAssign(ast.Subscript(total, rows), ast.Add(), value):
+            yield code.statement.becomes(f"{code.at(total)}.index_add_(0, {code.at(rows)}, {code.at(value)})")
+
+
 experts_raw_scores = Cause(
     "experts-raw-scores",
     "fault",
@@ -113,3 +142,8 @@ def _takes_anothers_weight(mixture: Mixture) -> Sign:
         return Sign(mixture.weighed_at or mixture.place, says)
     says = "does not send each token to the expert whose weight it then applies."
     return Sign(mixture.strays[0].called_at, says)
+
+
+@experts_mismatched.mend
+def _index_by_the_loop(code: Code) -> Iterator[Edit]:
+    return code.with_other_indices()

@@ -1,11 +1,20 @@
 """Causes in the gate of a feed-forward network."""
 
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
 import numpy as np
 
 from attnspec.causes.cause import Cause, Sign
-from attnspec.causes.feed_forward import ffn_other_activation
+from attnspec.causes.feed_forward import ffn_other_activation, is_activation
 from attnspec.paper.tolerance import close
 from attnspec.parts.feed_forwards import FeedForward
+
+if TYPE_CHECKING:
+    from attnspec.mending.code import Code, Edit
 
 _BEFORE_THE_VARIANT = (ffn_other_activation.name,)
 
@@ -28,6 +37,11 @@ def _gates_a_branch_by_itself(network: FeedForward) -> Sign | None:
     return None
 
 
+@gate_one_branch.mend
+def _use_the_other_branch(code: Code) -> Iterator[Edit]:
+    return code.with_unused_names()
+
+
 gate_added = Cause(
     "gate-added",
     "fault",
@@ -43,6 +57,12 @@ def _adds_its_branches(network: FeedForward) -> Sign | None:
     if (gate := network.gate()) and gate.is_a_sum and gate.linear_branches == 1:
         return Sign(gate.place, "adds the two branches of its gate, where it should multiply them.")
     return None
+
+
+@gate_added.mend
+def _multiply_the_branches(code: Code) -> Iterator[Edit]:
+    if code.is_operation(ast.Add):
+        yield code.with_operator("+", "*")
 
 
 gate_activation_misplaced = Cause(
@@ -70,3 +90,11 @@ def _activates_more_than_a_branch(network: FeedForward) -> Sign | None:
 @ffn_other_activation.recogniser("ffn.gate")
 def _joins_its_branches_otherwise(network: FeedForward) -> Sign:
     return Sign(network.place, "has another activation than ReLU.")
+
+
+@gate_activation_misplaced.mend
+def _activate_the_gate_alone(code: Code) -> Iterator[Edit]:
+    if is_activation(code) and (inner := code.arguments[0]).is_operation(ast.Mult):
+        yield code.becomes(f"{code.callee}({inner.sides[0]}) * {inner.sides[1].operand}")
+    elif is_activation(code):
+        yield code.becomes(code.arguments[0])

@@ -94,6 +94,12 @@ def _repeats_along_the_positions(attention: Attention) -> Iterator[Sign]:
         yield Sign(wrong.places.repeat, says, experiment=in_another_order(attention))
 
 
+@groups_mix_positions.mend
+def _repeat_along_the_heads(code: Code) -> Iterator[Edit]:
+    if code.is_call("repeat_interleave") and (axis := code.argument(2, "dim")):
+        yield from (axis.becomes(other) for other in (1, 2))
+
+
 heads_split = Cause(
     "heads-split",
     "fault",
@@ -239,6 +245,13 @@ def _repeats_k_and_v_differently(attention: Attention) -> Sign:
     return Sign(odd.places.repeat or odd.places.split, says)
 
 
+@groups_differ.mend
+def _repeat_each_head_in_its_place(code: Code) -> Iterator[Edit]:
+    for axis, times in enumerate(code.arguments[1:] if code.is_call("repeat") else ()):
+        if times.number != 1:
+            yield code.called_as(f"repeat_interleave({times}, dim={axis})")
+
+
 heads_merge = Cause(
     "heads-merge",
     "fault",
@@ -301,6 +314,12 @@ def _has_no_w_o(attention: Attention) -> Iterator[Sign]:
 
 
 output_projection_missing.deviation("heads", "returns the concatenated heads without W^O", output=lambda x, w, b: x)
+
+
+@output_projection_missing.mend
+def _use_the_map_that_is_left_over(code: Code) -> Iterator[Edit]:
+    spares = (name for name, place in code.attributes.items() if name in code.unused and place.built_as == "Linear")
+    yield from (code.becomes(f"{name}({code})") for name in spares if _reshaped(code) or code.is_call("flatten", "cat"))
 
 
 @unexplained.recogniser("heads.split")

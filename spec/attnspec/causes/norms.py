@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 from collections.abc import Iterator
 from functools import partial
 from math import isclose, sqrt
@@ -171,6 +172,21 @@ def _has_another_factor(norm: Norm) -> Sign | None:
         if norm.factors(x * factor(x), norm.run(x)):
             return Sign(norm.statistics_at if is_the_statistic else norm.root_at, f"{says}.", experiment=experiment)
     return None
+
+
+@rms_wrong.mend
+def _divide_by_the_root_mean_square(code: Code) -> Iterator[Edit]:
+    if code.is_call("sum"):
+        yield code.renamed("mean")
+    elif code.is_call("mean") and (square := code.parent.parent).is_call("square", "pow"):
+        squared, averaged = str(square).removeprefix(str(code)), str(code).removeprefix(code.arguments[0].operand)
+        yield square.becomes(f"{code.arguments[0].operand}{squared}{averaged}")
+    elif code.is_operation(ast.Div):
+        yield code.sides[1].becomes(f"{code.spelt('torch.sqrt')}({code.sides[1]})")
+    elif code.is_call("sqrt", "rsqrt"):
+        uses = code.uses_of(code.statement.parts()[1].name)
+        yield from (use.parent.with_operator("*", "/") for use in uses if use.parent.is_operation(ast.Mult))
+        yield code.renamed("rsqrt" if code.is_call("sqrt") else "sqrt")
 
 
 rms_norm = Cause(

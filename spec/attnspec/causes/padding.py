@@ -105,6 +105,13 @@ def _hide_padded_keys(code: Code) -> Iterator[Edit]:
             yield code.becomes(f"{code.parts()[1].operand}[:, None, None, :]")
 
 
+@padding_leaks.mend
+def _hide_the_sources_padding_in_the_memory_too(code: Code) -> Iterator[Edit]:
+    if code.built_as.startswith("Transformer") and "memory_key_padding_mask" not in code.keywords:
+        masks = filter(None, (part.keywords.get("src_key_padding_mask") for part in code.in_function()))
+        yield from (code.with_argument(None, "memory_key_padding_mask", mask) for mask in masks)
+
+
 no_padding_mask = Cause(
     "no-padding-mask",
     "hazard",

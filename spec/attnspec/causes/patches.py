@@ -1,6 +1,10 @@
 """Causes in how images and frames become a sequence."""
 
+from __future__ import annotations
+
+import ast
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -10,6 +14,9 @@ from attnspec.paper.oracle import Array
 from attnspec.paper.tolerance import close, same
 from attnspec.parts.embeddings import Embedding
 from attnspec.parts.patches import Cut, Patches
+
+if TYPE_CHECKING:
+    from attnspec.mending.code import Code, Edit
 
 patches_scrambled = Cause(
     "patches-scrambled",
@@ -47,6 +54,14 @@ def _adds_no_positions(patches: Patches) -> Sign | None:
     return Sign(
         patches.positions.place, "gives its patches no positions, so it cannot tell where in the image each is."
     )
+
+
+@patches_scrambled.mend
+def _move_the_channels_by_transposing(code: Code) -> Iterator[Edit]:
+    """For a convolution's output, which is either a grid of patches or has the frames on its third axis."""
+    if code.is_call("view", "reshape"):
+        yield code.called_as("flatten(2).transpose(1, 2)")
+        yield code.arguments[0].becomes(f"{code.arguments[0].operand}.transpose(1, 2)") + code.renamed("reshape")
 
 
 pe_shared = Cause(
@@ -88,6 +103,12 @@ def _has_a_table_for_each_sample(patches: Patches) -> Sign | None:
         return None
     says = "gives each sample of a batch other positions, so an image's output depends on where it stands."
     return Sign(positions.made_at(), says, unless=(pe_batch_axis.name,))
+
+
+@pe_per_sample.mend
+def _have_one_table_for_all(code: Code) -> Iterator[Edit]:
+    tables = (part for part in code.parts() if part.is_call("zeros", "randn", "rand", "empty") and part.arguments)
+    yield from (table.arguments[0].becomes(1) for table in tables if len(table.arguments) > 2)
 
 
 pe_grid = Cause(
@@ -143,3 +164,13 @@ def _mixes_samples(patches: Patches) -> Sign | None:
             place, "takes the batch for the sequence: its output has a row for each position.", unless=ANY_FAULT
         )
     return Sign(place, f"lets the other samples move a sample's output by {moved:.2g} of its size.", unless=ANY_FAULT)
+
+
+@samples_mixed.mend
+def _pool_over_the_positions(code: Code) -> Iterator[Edit]:
+    """Only at the end of the model, where no other axis can have been meant."""
+    if isinstance(code.statement.node, ast.Return):
+        if isinstance(code.node, ast.Subscript) and (index := code.at(code.node.slice)).number is not None:
+            yield code.becomes(f"{code.parts()[1].operand}[:, {index}]")
+        elif code.is_call("mean") and (axis := code.argument(1, "dim")) and axis.number == 0:
+            yield axis.becomes(1)

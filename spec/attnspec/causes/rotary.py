@@ -1,7 +1,12 @@
 """Rotary positions (Su et al. 2021)."""
 
+from __future__ import annotations
+
+import ast
+import re
 from collections.abc import Iterator
 from itertools import permutations
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -15,8 +20,48 @@ from attnspec.parts.embeddings import Embedding
 from attnspec.parts.rotary import HalfPrecision, Turn
 from attnspec.result import Witness
 
+if TYPE_CHECKING:
+    from attnspec.mending.code import Code, Edit
+
 ROTATION_CLAUSES = ("rotary.distance", "rotary.lengths")
 _LONG = 4096  # positions
+
+
+_COUNTERPARTS = {
+    "q": "k",
+    "k": "q",
+    "xq": "xk",
+    "xk": "xq",
+    "query": "key",
+    "key": "query",
+    "queries": "keys",
+    "keys": "queries",
+}
+
+
+def _mirrored(text: str) -> str:
+    """With the names of Q for those of K, and the other way round: `k_rot` for `q_rot`."""
+
+    def other(word: re.Match[str]) -> str:
+        found = _COUNTERPARTS.get(word[0].lower(), word[0])
+        return found.upper() if word[0].isupper() else found
+
+    return re.sub("[A-Za-z]+", other, text)
+
+
+def do_as_for_the_queries(code: Code) -> Iterator[Edit]:
+    """The step that K takes is written as the one that Q takes just before it."""
+    if code.is_call():
+        earlier = [part for part in code.in_function() if part.is_call(code.name) and part.precedes(code)]
+    else:
+        value = code.value_of(_mirrored(code.statement.parts()[1].name))
+        earlier = [value] if value and code.parent == code.statement and _mirrored(str(value)) != str(value) else []
+    yield from (code.becomes(_mirrored(str(each))) for each in earlier[-1:])
+
+
+def _negated(code: Code) -> Edit:
+    return code.becomes(code.parts()[1] if code.is_negation else f"-{code.term}")
+
 
 pe_rotary = Cause(
     "pe-rotary",
@@ -71,6 +116,22 @@ def _turns_along_another_axis(attention: Attention) -> Sign:
     return Sign(turn.places.call, says)
 
 
+@rope_axis.mend
+def _turn_on_the_other_side_of_the_transposition(code: Code) -> Iterator[Edit]:
+    calls = [part for part in code.in_function() if part.is_call() and str(part.callee) == str(code.callee)]
+    yield code.together(map(_with_the_transposition_moved, calls))
+
+
+def _with_the_transposition_moved(call: Code) -> Edit:
+    inner, outer = next(iter(call.arguments), call), call.parent.parent
+    if outer.is_call("transpose", "permute") and outer.arguments[0] == call:
+        step = str(outer).removeprefix(str(call))
+        return outer.becomes(str(call).replace(f"({inner}", f"({inner}{step}", 1))
+    if inner != call and inner.is_call("transpose", "permute"):
+        return inner.becomes(inner.arguments[0]) + call.followed_by(str(inner).removeprefix(inner.arguments[0].operand))
+    return ()
+
+
 rope_one_sided = Cause(
     "rope-one-sided",
     "fault",
@@ -90,6 +151,15 @@ def _turns_only_one(attention: Attention) -> Iterator[Sign]:
             yield Sign(turned.turn.places.beside(), says, experiment=_moving_both(attention))
 
 
+@rope_one_sided.mend
+def _turn_the_other_too(code: Code) -> Iterator[Edit]:
+    if code.is_call() and code.arguments and code.parent != code.statement:
+        uses = code.uses_of(_mirrored(str(code.arguments[0])))
+        yield from [use.becomes(_mirrored(str(code))) for use in uses if code.statement.span <= use.span][:1]
+    if isinstance(code.statement.node, ast.Assign):
+        yield code.with_line_after(_mirrored(str(code.statement)))
+
+
 rope_on_values = Cause(
     "rope-on-values",
     "fault",
@@ -105,6 +175,13 @@ rope_on_values = Cause(
 def _turns_v(attention: Attention) -> Iterator[Sign]:
     if turn := attention.projections[2].turn:
         yield Sign(turn.places.call, "turns V by position.", experiment=with_papers_step(attention, "V"))
+
+
+@rope_on_values.mend
+def _leave_the_values_alone(code: Code) -> Iterator[Edit]:
+    if code.is_call() and code.arguments:
+        has_no_other_effect = str(code.statement) == f"{code.arguments[0]} = {code}"
+        yield code.removed() if has_no_other_effect else code.becomes(code.arguments[0])
 
 
 rope_pairs = Cause(
@@ -141,6 +218,19 @@ def _pairs_features_wrongly(attention: Attention) -> Iterator[Sign]:
             yield Sign(place, says, experiment=moving)
 
 
+@rope_pairs.mend
+def _double_the_table_the_other_way(code: Code) -> Iterator[Edit]:
+    halves = code.arguments[0].elements if code.is_call("cat", "concat") else []
+    if code.is_call("repeat_interleave"):
+        table = code.arguments[0]
+        in_halves = f"({table}, {table})" if table.is_variable else f"[{table}] * 2"
+        yield code.becomes(f"{code.spelt('torch.cat')}({in_halves}, dim=-1)")
+    elif code.is_call("repeat"):
+        yield code.called_as("repeat_interleave(2, dim=-1)")
+    elif len(halves) == 2 and str(halves[0]) == str(halves[1]):
+        yield code.becomes(f"{halves[0].operand}.repeat_interleave(2, dim=-1)")
+
+
 rope_sign = Cause(
     "rope-sign",
     "fault",
@@ -158,6 +248,14 @@ def _has_lost_a_sign(attention: Attention) -> Iterator[Sign]:
         if turn.has_lost_a_sign:
             says = "gives both sines of its rotation the same sign."
             yield Sign(turn.places.swap or turn.places.sum, says, experiment=_moving_both(attention))
+
+
+@rope_sign.mend
+def _subtract_one_partner(code: Code) -> Iterator[Edit]:
+    if code.is_operation(ast.Add, ast.Sub):
+        yield code.with_operator("+", "-") if code.is_operation(ast.Add) else code.with_operator("-", "+")
+    elif code.is_call("cat", "concat", "stack") and len(partners := code.arguments[0].elements) == 2:
+        yield _negated(partners[1] if partners[0].is_negation else partners[0])
 
 
 rope_formula = Cause(
@@ -180,6 +278,13 @@ def _changes_lengths(attention: Attention) -> Iterator[Sign]:
         yield Sign(turn.places.sum, says, experiment=_moving_both(attention))
 
 
+@rope_formula.mend
+def _take_sines_too(code: Code) -> Iterator[Edit]:
+    waves = [part for part in code.in_file() if part.is_call("sin", "cos")]
+    if len(waves) == 2 and waves[1].is_call(waves[0].name):
+        yield waves[1].renamed("sin") if waves[1].is_call("cos") else waves[0].renamed("cos")
+
+
 rope_qk_differ = Cause(
     "rope-qk-differ",
     "fault",
@@ -197,6 +302,9 @@ def _turns_them_differently(attention: Attention) -> Iterator[Sign]:
     if q and k and not attention.turns_q_and_k_alike:
         place = k.places.sum if k.places.call == q.places.call and k.places.sum != q.places.sum else k.places.call
         yield Sign(place, "turns K in another way than Q.", experiment=_moving_both(attention))
+
+
+rope_qk_differ.mend(do_as_for_the_queries)
 
 
 rope_frequencies_equal = Cause(
@@ -222,6 +330,12 @@ def _has_equal_frequencies(attention: Attention) -> Iterator[Sign]:
         yield Sign(table.floor or (None if are_all_equal else table.doubling) or table.power, says)
 
 
+@rope_frequencies_equal.mend
+def _divide_without_rounding(code: Code) -> Iterator[Edit]:
+    if code.is_operation(ast.FloorDiv):
+        yield code.with_operator("//", "/")
+
+
 rope_frequencies_grow = Cause(
     "rope-frequencies-grow",
     "fault",
@@ -240,6 +354,12 @@ def _has_growing_frequencies(attention: Attention) -> Iterator[Sign]:
     if turn.has_growing_frequencies and (attention.scores_depend_on_distance or close(turn.frequencies[0], 1)):
         says = f"has frequencies that grow. Less whole turns, they are {turn.listed_frequencies}."
         yield Sign(turn.table().places().power, says)
+
+
+@rope_frequencies_grow.mend
+def _negate_the_exponent(code: Code) -> Iterator[Edit]:
+    if code.is_operation(ast.Pow) or code.is_call("pow", "exp"):
+        yield _negated((code.sides or code.arguments)[-1])
 
 
 @unexplained.recogniser("rotary.distance")
@@ -271,6 +391,13 @@ def _rounds_its_angles(attention: Attention) -> Iterator[Sign]:
     turn = _turns(attention)[0]
     if half := turn.table().rounded:
         yield Sign(half.place, _held_in_half(turn, half))
+
+
+@rope_angles_half.mend
+def _keep_the_angles_in_float32(code: Code) -> Iterator[Edit]:
+    casts = (part.renamed("float") for part in code.statement.parts() if part.is_call("half", "bfloat16"))
+    types = (part for part in code.parts() if part.name in ("float16", "bfloat16") and part.parent.is_call())
+    yield code.together([*casts, *(each.renamed("float32") for each in types if not each.is_called)])
 
 
 rope_angles_follow_type = Cause(

@@ -6,6 +6,7 @@ import ast
 import re
 from collections.abc import Iterator
 from functools import partial
+from itertools import islice
 from typing import TYPE_CHECKING
 
 from attnspec.causes.cause import Cause, Sign
@@ -101,6 +102,13 @@ def _has_unused_members(model: Model) -> Iterator[Sign]:
         if member.fate in wordings:
             says = f"{wordings[member.fate]}, so those {member.count:,} parameters get no gradient."
             yield Sign(member.place, says, unless=_SKIP_A_MODULE)
+
+
+@parameters_unused.mend
+def _keep_what_it_computes(code: Code) -> Iterator[Edit]:
+    """Only a result that is dropped whole. What else the weights were meant for cannot be told."""
+    if isinstance(code.statement.node, ast.Expr) and code.parent != code.statement:
+        yield from islice(code.results_kept(), 1)
 
 
 prototype_kept = Cause(

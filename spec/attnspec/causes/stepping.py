@@ -1,15 +1,26 @@
 """Causes that make a cached call, or a decoding loop, depart from the whole pass."""
 
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
 from attnspec.causes.causality import causal_missing
 from attnspec.causes.cause import Cause, Sign
 from attnspec.causes.decoding import cache_causal_top_left, cache_position_offset
 from attnspec.causes.fills import empty_row_nan
 from attnspec.causes.general import unexplained
 from attnspec.causes.padding import padding_leaks
+from attnspec.causes.stacks import build_each_anew
 from attnspec.causes.watched_decoding import context_lost
 from attnspec.parts.steppings import Stepping, Symptom, Way
 from attnspec.result import Witness
 from attnspec.subject import Place
+
+if TYPE_CHECKING:
+    from attnspec.mending.code import Code, Edit
 
 CACHED = ("cache.steps", "decoding.whole-pass")
 PADDED = ("decoding.left-padding",)
@@ -50,6 +61,14 @@ cache_sees_future = Cause(
     defect=True,
 )
 _shows(cache_sees_future, CACHED, "future", f"lets a prompt see its future when it fills a cache: {SEES}.")
+
+
+@cache_sees_future.mend
+def _be_causal_for_several_queries(code: Code) -> Iterator[Edit]:
+    for kernel in (part for part in code.in_function() if part.is_call("scaled_dot_product_attention")):
+        if (flag := kernel.argument(5, "is_causal")) and code in (flag, flag.definition):
+            yield code.becomes(f"{kernel.arguments[0].operand}.size(-2) > 1")
+
 
 cache_mask_wrong = Cause(
     "cache-mask-wrong",
@@ -99,6 +118,13 @@ cache_shared = Cause(
 )
 _shows(cache_shared, CACHED, "shared", "gives two layers one cache: the values that one stores, the other reads.")
 
+
+@cache_shared.mend
+def _give_each_layer_its_own(code: Code) -> Iterator[Edit]:
+    yield from build_each_anew(code)
+    yield from code.with_other_indices()
+
+
 cache_not_reset = Cause(
     "cache-not-reset",
     "fault",
@@ -116,6 +142,15 @@ def _remembers_the_last_sequence(stepping: Stepping) -> Sign:
     return _sign(stepping, stepping.place, "starts a sequence with what the one before has left in its cache.")
 
 
+@cache_not_reset.mend
+def _reset_it_first(code: Code) -> Iterator[Edit]:
+    """With the class's own method for that."""
+    if isinstance(code.node, ast.FunctionDef):
+        methods = (part.node.name for part in code.in_class() if isinstance(part.node, ast.FunctionDef))
+        resets = (name for name in methods if re.match("_?(reset|clear).*cache", name) and name != code.node.name)
+        yield from (code.first_statement.with_line_before(f"self.{name}()") for name in resets)
+
+
 tokens_fed_twice = Cause(
     "tokens-fed-twice",
     "fault",
@@ -126,6 +161,13 @@ tokens_fed_twice = Cause(
     defect=True,
 )
 _shows(tokens_fed_twice, CACHED, "fed twice", "feeds the model tokens that its cache already holds.")
+
+
+@tokens_fed_twice.mend
+def _feed_the_newest_token_alone(code: Code) -> Iterator[Edit]:
+    if code.arguments and code.arguments[0].is_variable:
+        yield code.arguments[0].followed_by("[:, -1:]")
+
 
 positions_count_padding = Cause(
     "positions-count-padding",

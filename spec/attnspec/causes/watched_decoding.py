@@ -32,6 +32,7 @@ def _drops_in_training_mode(sentence: Sentence) -> Sign:
 @decodes_in_training_mode.mend
 def _evaluate_before_the_loop(code: Code) -> Iterator[Edit]:
     """Not where training goes on afterwards and nothing switches back: a watched run may end before that shows."""
+    yield from (part.renamed("eval") for part in code.parts() if part.is_call("train") and part.arguments[1:] == [])
     function, loop = code.inside(ast.FunctionDef), code.inside(ast.For, ast.While)
     name = getattr(function and function.node, "name", "")
     starts = [loop or code, *(part for part in code.in_file() if part.is_call(name) and name)]

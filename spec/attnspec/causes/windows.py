@@ -1,6 +1,9 @@
 """Causes in a window of keys around each query."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -8,6 +11,9 @@ from attnspec.causes.causality import causal_sees_future
 from attnspec.causes.cause import Cause, Sign
 from attnspec.causes.grids import mask_sign
 from attnspec.parts.attention import Attention
+
+if TYPE_CHECKING:
+    from attnspec.mending.code import Code, Edit
 
 
 def _looking_ahead(attention: Attention, says: str) -> Sign:
@@ -39,3 +45,10 @@ def _has_a_window_that_ends_late(attention: Attention) -> Iterator[Sign]:
     window = attention.window
     if window and 0 < window.ahead < window.behind:
         yield _looking_ahead(attention, f"has a window that lets position i see position i+{window.ahead}.")
+
+
+@window_two_sided.mend
+def _look_back_only(code: Code) -> Iterator[Edit]:
+    if code.comparison in ("<", "<=") and code.sides[0].is_call("abs"):
+        distance = code.sides[0].arguments[0].term
+        yield code.becomes(f"({distance} >= 0) & ({distance} {code.comparison} {code.sides[1]})")

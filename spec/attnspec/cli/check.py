@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from attnspec.cli.common import add_limits, add_report_flags, deliver, limits
+from attnspec.cli.common import add_limits, add_mend_flags, add_report_flags, deliver, limits
 from attnspec.cli.feedback import Feedback
 from attnspec.cli.output import require_replaceable
 from attnspec.cli.so_far import SoFar
@@ -39,6 +39,7 @@ def configure(parser: ArgumentParser) -> None:
     )
     parser.add_argument("--feedback", type=Path, metavar="DIR", help="also write a page for each target there")
     add_report_flags(parser)
+    add_mend_flags(parser)
     parser.add_argument(
         "--require",
         action="append",
@@ -62,6 +63,8 @@ def _jobs(text: str) -> int:
 def run(arguments: Namespace) -> int:
     if arguments.each and (arguments.targets or arguments.watch):
         raise UsageError("--each gives the targets itself, once: leave out TARGET and --watch")
+    if (arguments.fix or arguments.diff) and (arguments.each or arguments.feedback or arguments.watch):
+        raise UsageError("--fix and --diff do not go with --each, --feedback or --watch: name the files to mend")
     if arguments.watch:
         from attnspec.cli.saves import keep_checking
 
@@ -74,6 +77,10 @@ def _check_once(arguments: Namespace, reads: Stamps | None = None) -> int:
     options = _options(arguments, settings)
     if arguments.output:
         require_replaceable(arguments.output)
+    if arguments.fix or arguments.diff:
+        from attnspec.cli.mend import check_and_mend
+
+        return check_and_mend(_targets(arguments, settings), options, settings, arguments, partial(_quietly, arguments))
     if arguments.each:
         results = _check_class(arguments, settings, options)
     else:
@@ -89,10 +96,20 @@ def _options(arguments: Namespace, settings: Settings) -> Options:
     return Options(strict, select, arguments.dtype, arguments.device, required, by_hand)
 
 
-def _check_targets(arguments: Namespace, settings: Settings, options: Options, reads: Stamps | None) -> list[Result]:
+def _targets(arguments: Namespace, settings: Settings) -> Sequence[str]:
     targets = [each for target in arguments.targets for each in expand(target)] or settings.targets
     if not targets:
         raise UsageError("give a TARGET, or list `targets` under [tool.attnspec] in pyproject.toml")
+    return targets
+
+
+def _quietly(arguments: Namespace, targets: Sequence[str], options: Options) -> list[Result]:
+    done = dict(check_all(targets, options, limits(arguments)))
+    return [done[index] for index in range(len(targets))]
+
+
+def _check_targets(arguments: Namespace, settings: Settings, options: Options, reads: Stamps | None) -> list[Result]:
+    targets = _targets(arguments, settings)
     check = check_all if reads is None else partial(check_all, reads=reads)
     if len(targets) == 1 and may_be_large(targets[0]):
         check = partial(check, tell=SoFar(settings, is_text=arguments.format == "text" or bool(arguments.output)).tell)

@@ -2,6 +2,7 @@
 
 import ast
 import linecache
+import re
 import textwrap
 from collections.abc import Iterable, Iterator
 
@@ -87,7 +88,7 @@ class Code(Reading):
     # Calls and lists.
 
     def renamed(self, name: str) -> Edit:
-        """A call of another function or method of the same holder."""
+        """Another function, method or attribute of the same holder."""
         line, column = self.callee.span[2:]
         return _splice((line, column - len(self.name.encode())), (line, column), name)
 
@@ -189,6 +190,14 @@ class Code(Reading):
             choices.append([twice[other].becomes(name) for other in self.most_like(name, alike)])
         yield self.together(edits[0] for edits in choices if edits)
         yield from (edit for edits in choices for edit in edits)
+
+    def with_other_indices(self) -> Iterator[Edit]:
+        """The variable of each loop around it, or the index that its object was given, for a 0 or another loop's."""
+        loops = (outer.at(outer.node.target) for outer in self.ancestors() if isinstance(outer.node, ast.For))
+        counters = [(loop.elements or [loop])[0].name for loop in loops]
+        kept = [name for name in self.unused if re.search("index|idx|_id", name)]
+        for index in (part for part in self.parts() if part.number == 0 or str(part) in counters):
+            yield from (index.becomes(name) for name in (*counters, *kept))
 
     def results_kept(self) -> Iterator[Edit]:
         """For each statement of its function that computes something from a variable and drops it, nearest first."""

@@ -191,6 +191,22 @@ class Reading:
                 return [self.at(left), self.at(right)]
         return []
 
+    @property
+    def is_negation(self) -> bool:
+        return isinstance(self.node, ast.UnaryOp) and isinstance(self.node.op, ast.USub)
+
+    @property
+    def elements(self) -> list[Self]:
+        """Those of a list or a tuple; or none."""
+        return [self.at(each) for each in self.node.elts] if isinstance(self.node, ast.List | ast.Tuple) else []
+
+    @property
+    def first_statement(self) -> Self:
+        """Of a function, after its docstring."""
+        if not isinstance(self.node, ast.FunctionDef):
+            return self
+        return self.at(self.node.body[1 if ast.get_docstring(self.node) and self.node.body[1:] else 0])
+
     def is_call(self, *names: str) -> bool:
         """Of a function, method or class of one of these names; or with no names, of anything."""
         return isinstance(self.node, ast.Call) and (not names or self.name in names)
