@@ -100,7 +100,7 @@ def graphs_of(case, folder, how):
                         export(recipe, folder / f"{number}.onnx", how)
                 except Exception as error:  # an exporter may raise anything
                     (folder / f"{number}.error").write_text(str(error))
-    return [] if any(folder.glob("*.error")) else sorted(folder.glob("*.onnx"))
+    return sorted(folder.glob("*.onnx"))
 
 
 def checked(path):
