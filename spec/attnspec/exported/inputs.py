@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import permutations
+from itertools import permutations, product
 from typing import Literal
 
 import torch
@@ -15,21 +15,15 @@ from attnspec.exported.model import Input, OnnxModel
 from attnspec.exported.steps import Step
 from attnspec.paper.cases import SOURCE_SIDE, TOKENS, Sizes, case
 
-Role = Literal["ids", "vectors", "heads", "mask", "positions", "segments", "cache", "zeros"]
-_LAYOUTS = {USUAL_LAYOUT: "{}", "time-first": "{}.transpose(0, 1)", "unbatched": "{}[0]"}
-_KEEP_IDS = {
-    "Cast",
-    "Clip",
-    "Expand",
-    "Flatten",
-    "Identity",
-    "Reshape",
-    "Slice",
-    "Squeeze",
-    "Transpose",
-    "Unsqueeze",
-    "Where",
+Role = Literal["ids", "vectors", "heads", "images", "mask", "positions", "segments", "cache", "zeros"]
+_LAYOUTS = {
+    USUAL_LAYOUT: "{}",
+    "time-first": "{}.transpose(0, 1)",
+    "unbatched": "{}[0]",
+    "channels last": "{}.permute(0, 2, 3, 1)",
 }
+_USUAL_SIZES = Sizes(H=224, W=224)  # a graph for images of any size has a table of positions for just one
+_KEEP_IDS = "Cast Clip Expand Flatten Identity Reshape Slice Squeeze Transpose Unsqueeze Where".split()
 _TAKE_IDS_AT = {"Gather": 1, "GatherND": 1, "OneHot": 0, "EmbedLayerNormalization": 0}
 # By their number of axes, and then the likeliest first. The last are for a graph that takes one sample.
 _OF_THE_TARGET = [
@@ -50,34 +44,33 @@ class Call:
     has_cache: bool
 
 
-def calls(model: OnnxModel) -> Iterator[Call]:
+def calls(model: OnnxModel) -> list[Call]:
     """The likeliest first. Raises BadGraph if there is none."""
-    roles = _roles(model)
-    found = (_call(roles, given, layout) for given in _assignments(roles) for layout in _LAYOUTS)
-    if not (first := next(filter(None, found), None)):
+    roles, found = _roles(model), []
+    for given, layout in product(_assignments(roles), _LAYOUTS):
+        found += filter(None, (_call(roles, given, layout, sizes) for sizes in _sizes(given, layout)))
+    if not found:
         listed = ", ".join(map(str, model.inputs)) or "nothing"
-        raise BadGraph(
-            f"takes {listed}, in which attnspec finds no sequence of two or more tokens or vectors. {IN_AN_ADAPTER}"
-        )
-    yield first
-    yield from filter(None, found)
+        raise BadGraph(f"takes {listed}, and attnspec knows no call with those shapes. {IN_AN_ADAPTER}")
+    return found
 
 
 def _roles(model: OnnxModel) -> dict[Input, Role]:
     steps = model.body.every_step()
     roles = {each: role for each in model.inputs if (role := _evident_role(each, steps))}
     real = [each for each in model.inputs if each not in roles and each.dtype.is_floating_point]
-    rank = _rank_of_vectors([len(each.dims) for each in real], has_ids="ids" in roles.values())
-    for each in [each for each in real if len(each.dims) == rank][:3]:
-        roles[each] = "heads" if rank == 4 else "vectors"
+    rank, role = _form_of_vectors([len(each.dims) for each in real], has_ids="ids" in roles.values())
+    roles |= dict.fromkeys([each for each in real if len(each.dims) == rank][:3], role)
     return {each: roles.get(each, "mask") for each in model.inputs}
 
 
-def _rank_of_vectors(ranks: list[int], has_ids: bool) -> int:
-    """A batch of sequences has 3 axes, one sequence 2, and Q, K and V that are split into heads have 4."""
+def _form_of_vectors(ranks: list[int], has_ids: bool) -> tuple[int, Role]:
+    """From the numbers of axes of the floating-point inputs. With two, an input is one sequence without a batch."""
     if has_ids or 3 in ranks:
-        return 3
-    return 4 if ranks.count(4) >= 3 else 2
+        return 3, "vectors"
+    if 4 in ranks:
+        return 4, "heads" if ranks.count(4) > 1 else "images"
+    return 2, "vectors"
 
 
 def _evident_role(declared: Input, steps: list[Step]) -> Role | None:
@@ -106,16 +99,21 @@ def _is_looked_up(name: str, steps: list[Step]) -> bool:
 
 def _assignments(roles: dict[Input, Role]) -> Iterator[dict[Input, str]]:
     """Which of the fixed cases' sequences each input gets. Ids that get none are taken for segments."""
-    ids, vectors, heads = ([each for each in roles if roles[each] == role] for role in ("ids", "vectors", "heads"))
-    if heads:
-        yield from _orders(heads, ("q", "k", "v"))
-    elif ids and vectors:
-        yield {ids[0]: "tokens", vectors[0]: "memory"}
+    takers = [each for each in roles if roles[each] in ("vectors", "heads", "images")]
+    ids = [each for each in roles if roles[each] == "ids"]
+    if ids and takers:
+        yield {ids[0]: "tokens", takers[0]: "memory"}
     elif ids:
         yield from _orders(ids[:2], ("source", "tokens")) if len(ids) > 1 else ()
         yield {ids[0]: "tokens"}
-    elif vectors:
-        yield from _orders(vectors, ("x", "memory", "values")[: len(vectors)])
+    elif "images" in roles.values():
+        yield {takers[0]: "images"}
+    elif "heads" in roles.values():
+        yield from _orders(takers, ("q", "k", "v")[: len(takers)])
+    elif takers:
+        yield from _orders(takers, ("x", "memory", "values")[: len(takers)])
+        if len(takers) == 3:
+            yield dict.fromkeys(takers, "x")
 
 
 def _orders(takers: list[Input], sequences: tuple[str, ...]) -> Iterator[dict[Input, str]]:
@@ -130,9 +128,7 @@ def _orders(takers: list[Input], sequences: tuple[str, ...]) -> Iterator[dict[In
     return (dict(zip(takers, order, strict=True)) for order in orders)
 
 
-def _call(roles: dict[Input, Role], given: dict[Input, str], layout: str) -> Call | None:
-    if not (sizes := _sizes(given, layout)):
-        return None
+def _call(roles: dict[Input, Role], given: dict[Input, str], layout: str, sizes: Sizes) -> Call | None:
     arguments = {each: Argument("module", each.name, required=True, positional=True) for each in roles}
     texts = {each: _text(each, role, given, layout, sizes) for each, role in roles.items()}
     masks = tuple(
@@ -150,33 +146,38 @@ def _is_conventional(mask: Input, given: dict[Input, str]) -> bool:
 
 
 def _axes(sequence: str, layout: str) -> list[str]:
-    """The size that each of its axes has, in this layout."""
+    """The size that each of its axes has. None, if it cannot be in this layout."""
     length = "S" if sequence in SOURCE_SIDE else "L"
+    if sequence == "images":
+        return {USUAL_LAYOUT: ["B", "C", "H", "W"], "channels last": ["B", "H", "W", "C"]}.get(layout, [])
     if sequence in ("q", "k", "v"):
         return ["B", "h", length, "d_v" if sequence == "v" else "d_k"] if layout == USUAL_LAYOUT else []
-    leading = {USUAL_LAYOUT: ["B", length], "time-first": [length, "B"], "unbatched": [length]}[layout]
-    return leading if sequence in TOKENS else [*leading, "d_model"]
+    leading = {USUAL_LAYOUT: ["B", length], "time-first": [length, "B"], "unbatched": [length]}.get(layout, [])
+    return [*leading, "d_model"] if leading and sequence not in TOKENS else leading
 
 
-def _sizes(given: dict[Input, str], layout: str) -> Sizes | None:
-    """None if the declared shapes rule this layout out."""
+def _sizes(given: dict[Input, str], layout: str) -> Iterator[Sizes]:
+    """Those that the declared shapes allow. A graph may need equal lengths and not say so."""
     fixed, symbols = {"B": 1} if layout == "unbatched" else {}, {}
     for declared, sequence in given.items():
         if len(axes := _axes(sequence, layout)) != len(declared.dims):
-            return None
+            return
         for axis, dim in zip(axes, declared.dims, strict=True):
             if isinstance(dim, int):
                 fixed[axis] = max(dim, fixed.get(axis, 0))  # a narrower sequence is cut from the widest
             elif axis in ("L", "S") and "batch" in dim.lower():
-                return None
-            elif dim:
+                return
+            else:
                 symbols[axis] = dim
-    sizes = replace(Sizes(), **fixed)
-    if "L" in symbols and symbols["L"] == symbols.get("S"):
-        sizes = replace(sizes, S=sizes.L)
+    sizes = replace(_USUAL_SIZES, **fixed)
     if "B" not in fixed:
         sizes = replace(sizes, B=next(batch for batch in (3, 2, 4) if batch not in (sizes.L, sizes.S)))
-    return sizes if min(sizes.L, sizes.S) > 1 and all(fixed.values()) else None
+    if min(sizes.L, sizes.S) < 2 or not all(fixed.values()) or sizes.C > min(sizes.H, sizes.W):
+        return
+    if not symbols.get("S") or symbols["S"] != symbols.get("L"):
+        yield sizes
+    if "S" in symbols:
+        yield replace(sizes, S=sizes.L)
 
 
 def _text(declared: Input, role: Role, given: dict[Input, str], layout: str, sizes: Sizes) -> str | None:

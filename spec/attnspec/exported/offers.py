@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from attnspec.adapter import Call, TorchComponent, component
-from attnspec.exported.binding import bench_for, bind
+from attnspec.exported.binding import bench_for, bind, described
 from attnspec.exported.citations import COMPONENT
 from attnspec.exported.files import BadGraph, read_model
 from attnspec.exported.model import OnnxModel
@@ -104,9 +104,7 @@ def offer_of(path: Path) -> GraphComponent:
     guess, sizes = binding.guess, binding.guess.sizes
     offer = _component(model, bench_for(model).call(guess), name=COMPONENT, sizes=sizes, **binding.options)
     assert binding.plan
-    passed = ", ".join(f"{argument.name}={text}" for argument, text in binding.plan.values.items())
-    lengths = f"L={sizes.L}, S={sizes.S}" if binding.plan.inputs & {"source", "memory", "k"} else f"L={sizes.L}"
-    offer.assumed = "; ".join([f"{COMPONENT}({passed}), at B={sizes.B}, {lengths}", *binding.remarks])
+    offer.assumed = "; ".join([described(binding.plan, sizes), *binding.remarks])
     return offer
 
 

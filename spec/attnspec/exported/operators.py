@@ -355,6 +355,7 @@ OPERATORS: dict[str, Operator] = {
     "Max": lambda *values: reduce(torch.maximum, values),
     "Min": lambda *values: reduce(torch.minimum, values),
     "Mod": lambda a, b, *, fmod=0: a.fmod(b) if fmod else a % b,
+    "NonZero": lambda x: x.nonzero().T,
     "Not": _unary(torch.logical_not),
     "OneHot": _one_hot,
     "Pad": _pad,

@@ -19,7 +19,7 @@ class NodePlace(Place):
 
     @property
     def cited(self) -> str:
-        return f"node {self.node}"
+        return f"node `{self.node}`"
 
     @property
     def located(self) -> tuple[str, int | None, str | None]:
