@@ -14,7 +14,7 @@ import numpy as np
 from attnspec.account.inventory import Inventory
 from attnspec.loader import LoadError, Program, cite, find, opened
 from attnspec.loader.errors import NothingToLoad, Unparsable
-from attnspec.loader.frameworks import is_graph
+from attnspec.loader.frameworks import advice_for_code, is_graph
 from attnspec.parts.required import Requirement, Sighting
 from attnspec.result import Component, Options, Presence, Result, ShapeTable
 from attnspec.rules import catalogue
@@ -134,6 +134,8 @@ def check_inventory(
     result.notes += inventory.notes()
     result.obstacle = inventory.obstacle() if result.components else inventory.obstacle() or "empty"
     result.not_run, result.not_covered = inventory.not_run(), inventory.not_covered()
+    if not result.clauses and not inventory.adapted and (advice := advice_for_code(inventory.program.entries)):
+        return Result.unchecked(target, options, f"It is not torch code. {advice}")
     return result
 
 

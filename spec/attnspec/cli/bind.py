@@ -2,9 +2,12 @@
 
 import sys
 from argparse import ArgumentParser, Namespace
+from importlib import import_module
+from pathlib import Path
 
 from attnspec.cli.common import add_limits, in_a_worker
-from attnspec.loader import LoadError, opened
+from attnspec.loader import LoadError, find, opened
+from attnspec.loader.frameworks import is_graph
 from attnspec.report.terminal import emit
 from attnspec.result import Options
 from attnspec.subject import Offer
@@ -35,6 +38,8 @@ def _adapter(target: str) -> tuple[str, int]:
         if others:
             raise LoadError(f"{target} is checked through the adapter files in {first.parent}.")
         return first.read_text("utf-8"), 0
+    if is_graph(path := find(target)[0]):
+        return import_module("attnspec.exported.offers").adapter_text(Path(path)), 0
     with opened(target) as program, quietly():
         if any(isinstance(value, Offer) for entry in program.entries for value in vars(entry).values()):
             raise LoadError(f"{target} is already an adapter: run `attnspec check` on it.")

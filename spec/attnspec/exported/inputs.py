@@ -13,7 +13,7 @@ from attnspec.bind.signatures import Argument
 from attnspec.exported.files import BadGraph
 from attnspec.exported.model import Input, OnnxModel
 from attnspec.exported.steps import Step
-from attnspec.paper.cases import SOURCE_SIDE, TOKENS, Sizes, case
+from attnspec.paper.cases import MASKS, SOURCE_SIDE, TOKENS, Sizes, case
 
 Role = Literal["ids", "vectors", "heads", "images", "mask", "positions", "segments", "cache", "zeros"]
 _LAYOUTS = {
@@ -34,7 +34,7 @@ _OF_THE_SOURCE = [
     *("source_lengths", "source_keep", "source_keep[:, None]", "memory_mask"),
     *("source_keep[:, None, None]", "memory_mask[:, None]", "source_keep[0]", "memory_mask[0]"),
 ]
-IN_AN_ADAPTER = "Say how to call it in an adapter: see docs/onnx.md."
+IN_AN_ADAPTER = "Write the call in an adapter: see docs/onnx.md."
 
 
 @dataclass(frozen=True)
@@ -109,7 +109,7 @@ def _assignments(roles: dict[Input, Role]) -> Iterator[dict[Input, str]]:
     elif "images" in roles.values():
         yield {takers[0]: "images"}
     elif "heads" in roles.values():
-        yield from _orders(takers, ("q", "k", "v")[: len(takers)])
+        yield from _orders(takers, ("q", "k", "v")) if len(takers) == 3 else ()
     elif takers:
         yield from _orders(takers, ("x", "memory", "values")[: len(takers)])
         if len(takers) == 3:
@@ -189,7 +189,7 @@ def _text(declared: Input, role: Role, given: dict[Input, str], layout: str, siz
         is_narrow = role == "vectors" and isinstance(width, int) and width < sizes.d_model
         return form.format(f"{given[declared]}[..., :{width}]" if is_narrow else given[declared])
     if role == "mask":
-        return _mask(declared, given, sizes)
+        return _mask(declared, given, layout, sizes)
     if role == "cache":
         return _empty_cache(declared, main)
     if role == "zeros":
@@ -213,19 +213,20 @@ def _empty_cache(declared: Input, main: str) -> str:
     return f"torch.zeros({', '.join(sides)})"
 
 
-def _mask(declared: Input, given: dict[Input, str], sizes: Sizes) -> str | None:
+def _mask(declared: Input, given: dict[Input, str], layout: str, sizes: Sizes) -> str | None:
     """A mask that fits the declared shape and hides nothing, if true keeps a key. `binding` finds its real form."""
-    last = declared.dims[-1]
-    lengths = {name in SOURCE_SIDE for each, name in given.items() if last in each.dims[:3]}
-    is_for_source = lengths == {True} or (lengths != {False} and names.side(declared.name) == "source")
+    pairs = (pair for each, name in given.items() for pair in zip(each.dims, _axes(name, layout), strict=True))
+    named = {dim: getattr(sizes, axis) for dim, axis in pairs if dim}
     texts = _OF_THE_TARGET
     if SOURCE_SIDE & set(given.values()):
-        texts = _OF_THE_SOURCE + texts if is_for_source or "values" in given.values() else texts + _OF_THE_SOURCE
-    scope = {name: torch.tensor(value) for name, value in case(sizes, "open", {}).items()}
+        is_for_source = names.side(declared.name) == "source" or not {"values", "v"}.isdisjoint(given.values())
+        texts = _OF_THE_SOURCE + texts if is_for_source else texts + _OF_THE_SOURCE
+    scope = {name: torch.tensor(value) for name, value in case(sizes, "open", {}).items() if name in MASKS}
     shapes = {text: tuple(eval(text, scope).shape) for text in texts if sizes.B == 1 or not text.endswith("[0]")}
-    fitting = [text for text, shape in shapes.items() if declared.takes(shape)]
-    if len(declared.dims) == 2 and declared.dims[0] == last != "" and "causal" in fitting:
-        return "causal"
-    # An axis that may have any size is seldom meant to be broadcast.
-    free = [axis for axis, dim in enumerate(declared.dims) if isinstance(dim, str)]
-    return min(fitting, key=lambda text: sum(shapes[text][axis] == 1 for axis in free), default=None)
+
+    def doubts(text: str) -> int:
+        """An axis with the name of a sequence's has that size. Any other that is free is seldom meant to be 1."""
+        free = [(dim, side) for dim, side in zip(declared.dims, shapes[text], strict=True) if isinstance(dim, str)]
+        return sum(side != named[dim] if dim in named else side == 1 for dim, side in free)
+
+    return min((text for text in shapes if declared.takes(shapes[text])), key=doubts, default=None)

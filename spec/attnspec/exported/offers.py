@@ -3,13 +3,14 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cache, partial
 from math import isclose
 from pathlib import Path
 from typing import Any
 
 from attnspec.adapter import Call, TorchComponent, component
+from attnspec.bind.binding import Binding
 from attnspec.exported.binding import bench_for, bind, described
 from attnspec.exported.citations import COMPONENT
 from attnspec.exported.files import BadGraph, read_model
@@ -19,6 +20,7 @@ from attnspec.loader import LoadError
 from attnspec.loader.sources import shown
 from attnspec.observe.observation import Observation
 from attnspec.observe.specimen import Specimen
+from attnspec.paper.cases import Sizes
 from attnspec.parts.attention import Attention
 from attnspec.parts.model import Run
 from attnspec.result import Component, Options
@@ -96,11 +98,25 @@ def _component(model: OnnxModel, call: Call, **options: Any) -> GraphComponent:
     return GraphComponent(offer.recipe, trained=lambda: model, model=model)
 
 
-def offer_of(path: Path) -> GraphComponent:
-    """With the call worked out. Raises LoadError."""
+def _bound(path: Path) -> tuple[OnnxModel, Binding]:
     with _naming(path):
         model = OnnxModel(read_model(path), path)
-        binding = bind(model)
+        return model, bind(model)
+
+
+def adapter_text(path: Path) -> str:
+    """The call that `offer_of` works out, as an adapter file."""
+    binding = _bound(path)[1]
+    sizes = [f"{name}={size}" for name, size in asdict(binding.guess.sizes).items() if size != getattr(Sizes, name)]
+    arguments = [repr(Path(shown(path)).as_posix()), f"sizes=attnspec.Sizes({', '.join(sizes)})"]
+    arguments += [f"{name}={value}" for name, value in binding.options.items() if value]
+    decorator = f"@attnspec.onnx_component({', '.join(arguments)})"
+    return f"import torch\n\nimport attnspec\n\n\n{decorator}\n{binding.guess.function('check_model')}\n"
+
+
+def offer_of(path: Path) -> GraphComponent:
+    """With the call worked out. Raises LoadError."""
+    model, binding = _bound(path)
     guess, sizes = binding.guess, binding.guess.sizes
     offer = _component(model, bench_for(model).call(guess), name=COMPONENT, sizes=sizes, **binding.options)
     assert binding.plan
@@ -115,7 +131,7 @@ def onnx_component(path: str | os.PathLike[str], **options: Any) -> Callable[[Ca
         file = Path(call.__code__.co_filename).parent / path
         with _naming(file):
             model = OnnxModel(read_model(file), file)
-        found = _component(model, call, **options)
+        found = _component(model, call, **{"name": COMPONENT} | options)
         run = Specimen(replace(found.recipe, build=lambda _: model), found.recipe.sizes).record(call, "open", {})
         sort_constants(model, run.tape)
         return found

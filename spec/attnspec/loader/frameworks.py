@@ -3,6 +3,10 @@
 import ast
 from collections.abc import Iterable
 from pathlib import Path
+from types import ModuleType
+
+from attnspec.loader.scope import Scope
+from attnspec.loader.sources import read
 
 _JAX = '`jax2onnx.to_onnx(model, [example], return_mode="file", output_path="model.onnx")`'
 _EXPORTS = {  # by the package that the code imports, the most telling first
@@ -36,10 +40,11 @@ def advice_for_file(path: Path) -> str | None:
     return package and _advice(package)
 
 
-def advice_for_code(trees: Iterable[ast.Module]) -> str | None:
+def advice_for_code(modules: Iterable[ModuleType]) -> str | None:
     """For code that imports another framework, and not torch."""
     imported: set[str] = set()
-    for node in (node for tree in trees for node in ast.walk(tree)):
+    paths = (Path(str(module.__file__)) for module in modules if isinstance(vars(module).get("__builtins__"), Scope))
+    for node in (node for path in paths for node in ast.walk(read(path).tree)):
         if isinstance(node, ast.Import | ast.ImportFrom):
             dotted = [f"{getattr(node, 'module', None) or ''}.{alias.name}".lstrip(".") for alias in node.names]
             imported.update(name.partition(".")[0] for name in dotted)
