@@ -36,7 +36,9 @@ def test_minilm_passes_as_published_and_as_onnxruntime_fuses_it(minilm, tmp_path
 def test_minilm_is_the_same_as_its_original(minilm):
     from huggingface_hub import snapshot_download
 
-    original = snapshot_download("sentence-transformers/all-MiniLM-L6-v2", allow_patterns=["config.json", "model.safetensors"])
+    original = snapshot_download(
+        "sentence-transformers/all-MiniLM-L6-v2", allow_patterns=["config.json", "model.safetensors"]
+    )
     assert compare_targets(original, minilm).verdict == "pass"
 
 
@@ -49,7 +51,9 @@ def test_a_fault_is_found_on_its_line_after_torchs_own_export(tmp_path):
     assert (fault.cause, fault.source) == ("softmax-axis", "heads = scores.softmax(dim=-2) @ v")
 
 
-@pytest.mark.parametrize(("old", "new", "causes"), [("", "", []), ("sqrt(d_k)", "sqrt(x.shape[-1])", ["scale-d-model"])])
+@pytest.mark.parametrize(
+    ("old", "new", "causes"), [("", "", []), ("sqrt(d_k)", "sqrt(x.shape[-1])", ["scale-d-model"])]
+)
 def test_a_whole_flax_model(tmp_path, old, new, causes):
     source = (ROOT / "examples/flax_model.py").read_text("utf-8").replace(old, new)
     (tmp_path / "model.py").write_text(source, "utf-8")

@@ -43,7 +43,9 @@ WIDE, ANGLES, POSITIONS = real(2, 3, 32), real(9, 4), ints([0, 1, 2], [4, 5, 7])
 KEEP = ints([1, 1, 1], [1, 1, 0], dtype=np.int32)
 LAST_KEYS, TOTAL = ints(2, 2, dtype=np.int32), np.array(3, np.int32)
 ODD = np.array([np.inf, -np.inf, np.nan, 1], np.float32)
-UNARY = "Abs Ceil Cos Erf Exp Floor Identity Neg Relu Round Shape Sigmoid Sign Sin Size Softplus Tanh Softmax LogSoftmax"
+UNARY = (
+    "Abs Ceil Cos Erf Exp Floor Identity Neg Relu Round Shape Sigmoid Sign Sin Size Softplus Tanh Softmax LogSoftmax"
+)
 CASES = [
     *(case(op, X) for op in f"{UNARY} Flatten Transpose Trilu LeakyRelu Dropout".split()),
     *(case(op, POSITIVE) for op in ("Log", "Reciprocal", "Sqrt")),
@@ -113,7 +115,9 @@ CASES = [
     case("HardSwish", X),
     case("RMSNormalization", X, GAIN, opset=23),
     case("RotaryEmbedding", Q, np.cos(ANGLES), np.sin(ANGLES), POSITIONS, opset=23, interleaved=1),
-    case("RotaryEmbedding", WIDE, ANGLES[:, :2], ANGLES[:, 2:], POSITIONS, opset=23, num_heads=4, rotary_embedding_dim=4),
+    case(
+        "RotaryEmbedding", WIDE, ANGLES[:, :2], ANGLES[:, 2:], POSITIONS, opset=23, num_heads=4, rotary_embedding_dim=4
+    ),
     case("Attention", Q, K, V, np.tri(3, 5, 1, dtype=bool), opset=23, scale=0.3),
     case("Attention", WIDE, real(2, 3, 32), real(2, 3, 32), opset=23, q_num_heads=4, kv_num_heads=4, is_causal=1),
     # Those of onnxruntime.
@@ -130,16 +134,25 @@ CASES = [
     microsoft("MultiHeadAttention", X, Y, POSITIVE, real(24), KEEP, real(2, 2, 3, 3), num_heads=2, scale=0.3),
     microsoft("MultiHeadAttention", *(real(2, 3, 16) for _ in "qkv"), *[None] * 3, K, V, num_heads=2, outputs=3),
     microsoft("RotaryEmbedding", WIDE, POSITIONS, np.cos(ANGLES), np.sin(ANGLES)),
-    microsoft("RotaryEmbedding", Q, ints(2), ANGLES[:, :2], ANGLES[:, 2:], interleaved=1, num_heads=4, rotary_embedding_dim=4),
+    microsoft(
+        "RotaryEmbedding", Q, ints(2), ANGLES[:, :2], ANGLES[:, 2:], interleaved=1, num_heads=4, rotary_embedding_dim=4
+    ),
     microsoft(
         *("GroupQueryAttention", WIDE, real(2, 3, 16), real(2, 3, 16), None, None, LAST_KEYS, TOTAL),
-        **{"outputs": 3, "num_heads": 4, "kv_num_heads": 2, "local_window_size": 2, "softcap": 2.0},
+        outputs=3,
+        num_heads=4,
+        kv_num_heads=2,
+        local_window_size=2,
+        softcap=2.0,
     ),
     microsoft(
         *("GroupQueryAttention", real(2, 3, 64), None, None, None, None, LAST_KEYS, TOTAL, real(9, 8), real(9, 8)),
-        **{"outputs": 3, "num_heads": 2, "kv_num_heads": 1, "do_rotary": 1},
+        outputs=3,
+        num_heads=2,
+        kv_num_heads=1,
+        do_rotary=1,
     ),
-]  # fmt: skip
+]
 
 
 def assert_as_in_onnxruntime(nodes, constants, outputs, opset):
@@ -167,7 +180,10 @@ def test_an_operator(op, inputs, opset, count, attributes):
 
 def test_a_sequence_and_a_branch():
     def branch(number):
-        nodes = [helper.make_node("Constant", [], ["c"], value_float=number), helper.make_node("Mul", ["y", "c"], ["z"])]
+        nodes = [
+            helper.make_node("Constant", [], ["c"], value_float=number),
+            helper.make_node("Mul", ["y", "c"], ["z"]),
+        ]
         return helper.make_graph(nodes, "branch", [], [helper.make_empty_tensor_value_info("z")])
 
     nodes = [
@@ -180,6 +196,9 @@ def test_a_sequence_and_a_branch():
 
 
 def test_every_operator_has_a_case():
-    tried = {(attributes.get("domain", ""), op) for op, *_, attributes in CASES} | {("", "SequenceAt"), ("", "SplitToSequence")}
+    tried = {(attributes.get("domain", ""), op) for op, *_, attributes in CASES} | {
+        ("", "SequenceAt"),
+        ("", "SplitToSequence"),
+    }
     standard = {("", op) for op in (*operators.OPERATORS, *fused.IN_THE_STANDARD_DOMAIN)}
     assert (standard | {(fused.DOMAIN, op) for op in fused.OPERATORS}) - tried == set()

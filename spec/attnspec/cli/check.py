@@ -30,7 +30,7 @@ def configure(parser: ArgumentParser) -> None:
         "targets",
         nargs="*",
         metavar="TARGET",
-        help="file.py, file.py:Class, notebook.ipynb, a folder, a pattern, a module or an adapter file"
+        help="file.py, file.py:Class, notebook.ipynb, model.onnx, a folder, a pattern, a module or an adapter file"
         " (default: the targets of [tool.attnspec] in pyproject.toml)",
     )
     parser.add_argument("--watch", action="store_true", help="check again whenever a file that was read is saved")

@@ -46,7 +46,8 @@ class Call:
 
 def calls(model: OnnxModel) -> list[Call]:
     """The likeliest first. Raises BadGraph if there is none."""
-    roles, found = _roles(model), []
+    roles = _roles(model)
+    found: list[Call] = []
     for given, layout in product(_assignments(roles), _LAYOUTS):
         found += filter(None, (_call(roles, given, layout, sizes) for sizes in _sizes(given, layout)))
     if not found:
@@ -172,7 +173,7 @@ def _sizes(given: dict[Input, str], layout: str) -> Iterator[Sizes]:
     sizes = replace(_USUAL_SIZES, **fixed)
     if "B" not in fixed:
         sizes = replace(sizes, B=next(batch for batch in (3, 2, 4) if batch not in (sizes.L, sizes.S)))
-    if min(sizes.L, sizes.S) < 2 or not all(fixed.values()) or sizes.C > min(sizes.H, sizes.W):
+    if min(sizes.L, sizes.S) < 2 or not all(fixed.values()) or min(sizes.H, sizes.W) < sizes.C:
         return
     if not symbols.get("S") or symbols["S"] != symbols.get("L"):
         yield sizes
