@@ -120,3 +120,24 @@ def test_a_project_with_a_config_is_still_checked_by_its_code(tmp_path):
 def test_a_config_cannot_ask_for_a_kernel_from_the_hub(tmp_path):
     model = attnspec.small(saved(tmp_path, attn_implementation="someone/kernel"))
     assert model.config._attn_implementation == "sdpa"
+
+
+def test_a_feed_forward_on_flattened_rows_is_checked():
+    assert reported(check("transformers:OPTForCausalLM(activation_function='linear')"), "fault") == [
+        "ffn-no-activation"
+    ]
+
+
+def test_layers_inside_decorators_and_groups_are_one_stack():
+    variants = reported(check("transformers:AlbertForMaskedLM"), "variant")
+    assert "layers-shared" in variants and "logits-scaled" not in variants
+
+
+def test_a_tower_that_the_call_leaves_out_is_offered_too():
+    names = [offer.recipe.name for offer in offers("transformers:LlavaModel") if hasattr(offer, "recipe")]
+    assert names == ["LlavaModel", "CLIPVisionModel"]
+
+
+@pytest.mark.parametrize("name", ["ViTModel", "WhisperModel"])
+def test_images_and_audio_are_passed(name):
+    assert check(f"transformers:{name}").verdict == "pass"

@@ -19,9 +19,9 @@ def observe_logits(wiring: Wiring) -> Logits | None:
         weight for weight in weights if len(weight.shape) == 2 and any(c.follows(weight) for c in head.constants)
     ]
     way = run.graph.between([last_step.result], [run.output])
-    scalings = (
-        node for node in way if node.op in SCALINGS and node not in wiring.taken and len(node.live_parents) == 1
-    )
+    normalised = [norm.end for norm in wiring.norms if head.follows(norm.end)]  # a norm undoes any factor before it
+    free = (node for node in way if node not in wiring.taken and all(map(node.follows, normalised)))
+    scalings = (node for node in free if node.op in SCALINGS and len(node.live_parents) == 1)
     return Logits(
         place=head.place,
         matrices=len({weight.tensor.data_ptr() for weight in embeddings + matrices}),

@@ -1,5 +1,7 @@
 """Sort the blocks of a recorded pass into sub-layers, layers and stacks, by where the values flow."""
 
+from itertools import pairwise
+
 from attnspec.observe.blocks import Block, attention_block
 from attnspec.observe.feed_forwards import find_feed_forwards, find_mixtures
 from attnspec.observe.norms import find_norms
@@ -155,4 +157,16 @@ def _stacks(layers: list[LayerSteps]) -> list[StackSteps]:
     for layer, owner in zip(layers, owners, strict=True):
         stack = owner.caller.owner() if owner.caller and owners.count(owner) == 1 else owner
         stacks.setdefault(stack, []).append(layer)
-    return list(stacks.values())
+    return _joined_in_loops(stacks)
+
+
+def _joined_in_loops(stacks: dict[Call, StackSteps]) -> list[StackSteps]:
+    """A loop may call a wrapper around each layer. Such layers are one stack, if each reads the one before."""
+    joined = list(stacks.values())[:1]
+    for (earlier, before), (call, stack) in pairwise(stacks.items()):
+        is_in_a_loop = call.caller and (earlier.caller, earlier.site) == (call.caller, call.site)
+        if is_in_a_loop and len(before) == len(stack) == 1 and stack[0][0].block.start.follows(before[0][-1].result):
+            joined[-1] = joined[-1] + stack
+        else:
+            joined.append(stack)
+    return joined

@@ -80,8 +80,11 @@ class Call:
     def owner(self) -> "Call":
         """The outermost of the calls around this one that are methods of the same module."""
         call = next((call for call in self.chain() if call.module is not None), self)
-        while call.caller and call.caller.module is call.module and call.module is not None:
-            call = call.caller
+        for outer in call.chain() if call.module is not None else ():
+            if outer.module is call.module:
+                call = outer
+            elif outer.module is not None:  # a function in between, such as a decorator's wrapper, is passed over
+                break
         return call
 
 

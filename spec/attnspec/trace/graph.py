@@ -16,7 +16,7 @@ from attnspec.paper.tolerance import same
 from attnspec.trace.errors import Mismatch, Unreadable
 from attnspec.trace.frames import Call
 from attnspec.trace.tape import Node, Tape
-from attnspec.trace.vocabulary import ACTIVATIONS, CONVOLUTIONS, MOVES, PRODUCTS, REARRANGEMENTS, RESAMPLINGS
+from attnspec.trace.vocabulary import ACTIVATIONS, CONVOLUTIONS, MOVES, PRODUCTS, REARRANGEMENTS, RESAMPLINGS, RESHAPES
 
 TOTALS = ("sum", "mean")
 _RANKINGS = ("topk", "argmax", "max", "sort", "argsort")
@@ -227,7 +227,26 @@ class Graph:
 
     def axes(self, node: Node) -> tuple[int, ...] | None:
         """The order of axes that makes a value (B, length, width), if it is a batch of sequences."""
+        if node in self._flattened:
+            return (0, 1, 2)
         return None if node in self.fronts else self._layout(node)
+
+    @cached_property
+    def _flattened(self) -> set[Node]:
+        """The steps of the sub-layers that run, residual sum and all, on (B·length, width) rows."""
+        found: set[Node] = set()
+        for node in (node for node in self.live if len(node.shape) == 2 and self.sizes.B > 1):
+            has_skip = any(child.op == "add" and len(child.live_parents) > 1 for child in node.children)
+            goes_on = bool(node.live_parents) and found.issuperset(node.live_parents)
+            if (goes_on and node.shape[0] == node.live_parents[0].shape[0]) or (has_skip and self._flattens(node)):
+                found.add(node)
+        return found
+
+    def _flattens(self, node: Node) -> bool:
+        if node.op not in RESHAPES or self.choices:  # experts, which also work on rows, are read as one block
+            return False
+        whole = node.live_parents[0]
+        return self._layout(whole) == (0, 1, 2) and whole.shape[-1] == node.shape[-1]
 
     def _is_a_feature_map(self, node: Node) -> bool:
         return (
@@ -257,10 +276,14 @@ class Graph:
         if axes is None:
             raise Unreadable(f"the value at {node.place.cited} is not laid out as a batch of sequences")
         data = array(node.value if value is None else value)
-        data = (data[None] if data.ndim == 2 else data).transpose(axes)
+        data = data.reshape(self._unflattened(node)).transpose(axes)
         if self._is_a_feature_map(node):
             return data.reshape(len(data), -1, data.shape[-1])
         return data.reshape(*data.shape[:2], -1)
+
+    def _unflattened(self, node: Node) -> tuple[int, ...]:
+        batch = self.sizes.B
+        return (batch, node.shape[0] // batch, node.shape[1]) if len(node.shape) == 2 else node.shape
 
     def equal(self, a: Node, b: Node) -> bool:
         """Whether two values are the same sequence, in whatever layout."""
@@ -270,7 +293,7 @@ class Graph:
         """The inverse of `sequence`."""
         axes = self.axes(node) or ()
         order = [axes.index(axis) for axis in range(len(axes))]
-        shape = (1, *node.shape) if len(node.shape) == 2 else node.shape
+        shape = self._unflattened(node)
         data = sequence.reshape([shape[axis] for axis in axes]).transpose(order).reshape(node.shape)
         return torch.from_numpy(data.copy()).to(node.value.dtype)
 
