@@ -17,13 +17,19 @@ _TRANSPOSED = {
     "with its last two axes swapped": "{}.transpose(1, 2).contiguous()",
 }
 IMAGE_LAYOUT = "images"
+CHANNELS_LAST = "images with the channels last"
 VECTOR_LAYOUT = "one vector for each sample"
 FRAME_LAYOUTS = {
     "frames": "{}",
     "frames with the features first": "{}.transpose(1, 2).contiguous()",
     "time-first frames": _TRANSPOSED["time-first"],
 }
-_SIGNAL_LAYOUTS = {IMAGE_LAYOUT: "{}", **FRAME_LAYOUTS, VECTOR_LAYOUT: "{}[:, 0]"}
+_SIGNAL_LAYOUTS = {
+    IMAGE_LAYOUT: "{}",
+    CHANNELS_LAST: "{}.permute(0, 2, 3, 1).contiguous()",
+    **FRAME_LAYOUTS,
+    VECTOR_LAYOUT: "{}[:, 0]",
+}
 # The inputs to try, by the number of parameters that take a sequence.
 _TOKENS: dict[int, list[tuple[str, ...]]] = {
     1: [("tokens",)],
@@ -161,7 +167,7 @@ def plans(built: object, sizes: Sizes, layout: str) -> Iterator[Plan]:
 
 def _with_signals(signatures: list[Signature], embeds: bool, layout: str) -> Iterator[Plan]:
     """Beside tokens, images or frames are the source. Otherwise they are the main sequence."""
-    signal, first = "images" if layout == IMAGE_LAYOUT else "frames", signatures[0].sequences
+    signal, first = "images" if layout in (IMAGE_LAYOUT, CHANNELS_LAST) else "frames", signatures[0].sequences
     assignments: list[dict[Argument, str]] = []
     if len(signatures) == 2:
         as_tokens = _for_two_halves(*signatures, embeds=True) if embeds else ()

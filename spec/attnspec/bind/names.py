@@ -21,9 +21,11 @@ _SETTINGS: Table = {
     "marker": [r"^(sos|bos|eos|unk|cls|sep|start|end)_(token_)?(id|idx|index)$"],  # the id of a special token
     "dtype": [r"dtype"],
     "image": [r"^(img|image|im)_?(size|shape|res\w*|side|height|width|h|w)$|^(chw|resolution)$"],
-    "patch": [r"^patch_?(size|side|height|width|h|w)?$"],
+    "patch": [r"(^|_)patch_?(size|side|height|width|h|w)$|^patch$"],
     "patches": [rf"^{_COUNT}patches$"],
     "grid": [r"^(grid|fmap)_(size|shape)$"],  # of a feature map
+    "kernel": [r"kernel(_size)?$"],
+    "stride": [r"stride$"],
     "top_k": [r"^top_?k$|experts_per_tok|(activ\w+|selected)_experts$"],  # how many experts a token gets
     "experts": [rf"^{_COUNT}(\w+_)?experts$"],
     "batch": [r"batch_?size|^(bs|bsz)$"],
@@ -57,7 +59,7 @@ _SETTINGS: Table = {
     ],
     "N": [
         rf"^{_COUNT}.*(layer|block|enc|dec|stack)|(layers?|blocks?|stacks?)_?(num|count|n)$",
-        r"(layers|blocks)$|^(n|nx|n_x|depth|l)$",
+        r"(layers|blocks)$|^(n|nx|n_x|depth|l)$|(enc|dec|coder|cls|former)_depth$",
     ],
     "hidden": [r"hid"],  # d_model in some code, d_ff in other code
     "d_model": [rf"model|emb|norm\w*_shape|ff.*puts?$|^(d|c|e|n_state)$|^d_|{_WIDTH}"],
@@ -132,7 +134,7 @@ def _like(pattern: str, unless: str | None = None) -> Callable[[str], bool]:
 # Settings
 is_config = _like(r"config|^(cfg|conf|args?|opts?|options|hps?|h?param?s|hyper\w*|settings)$|_(cfg|args|params)$")
 is_surely_d_model = _like(r"model|emb|^(d|dim|size|width|d_in|features|channels|units)$")
-may_be_colours = _like(r"^((in|input|img|image|num|n)_?(chan\w*|ch|c)|channels)$")
+may_be_colours = _like(r"^((in|(n_|num_)?input|img|image|num|n)_?(chan\w*|ch|c)|channels)$")
 is_a_dimension = _like(r"dim")
 is_a_size = _like(r"^(n|d|num|dim)_|_(size|dim|num|count|heads?|len|rate|p|voc\w*)$")
 is_a_count = _like(r"^n$|^(n|num)_")

@@ -9,18 +9,20 @@ from torch import Tensor, nn
 
 from attnspec.bind import names
 from attnspec.bind.call_search import try_plan
-from attnspec.bind.calls import FRAME_LAYOUTS, IMAGE_LAYOUT, VECTOR_LAYOUT, Plan, plans
+from attnspec.bind.calls import CHANNELS_LAST, FRAME_LAYOUTS, IMAGE_LAYOUT, VECTOR_LAYOUT, Plan, plans
 from attnspec.bind.search import Found, Search
 from attnspec.bind.signatures import entry_points
 from attnspec.bind.slots import Picks
 from attnspec.bind.trials import Guess, Trial
 from attnspec.observe.members import members
-from attnspec.paper.cases import Sizes
+from attnspec.paper.cases import SIGNALS, Sizes
+from attnspec.trace.graph import is_dense
 
 _SIDE = Sizes.H // Sizes.P  # patches along each side of a small image
 _COMMON_SIDES = (32, 28, 64, 224)
 _COMMON_BANDS = (Sizes.F, 40, 64, 128)  # of a spectrogram
 _MOST_PATCHES = 400
+_MOST_NUMBERS = 3 * 384 * 384  # in one image
 _FRAMES = 52  # enough to be shortened to a quarter, and padded after that
 _MOST_FRAMES = 3000
 _MOST_SHAPES = 12  # of images, and of frames
@@ -29,7 +31,7 @@ _POOLS = (nn.MaxPool2d, nn.AvgPool2d)
 
 def suggests_signals(search: Search, guess: Guess, built: object) -> bool:
     """Whether images and frames are worth trying before sequences."""
-    if not isinstance(built, nn.Module):
+    if not isinstance(built, nn.Module) or (_has_taken_sequences(search) and "s.H" not in guess.build):
         return False
     shortens = any(layer.stride[0] > 1 for layer in built.modules() if isinstance(layer, nn.Conv1d))
     firsts = (argument.name for each in entry_points(built, guess.sizes)[:1] for argument in each.sequences[:1])
@@ -37,19 +39,33 @@ def suggests_signals(search: Search, guess: Guess, built: object) -> bool:
     return bool(shortens or _convolutions(built) or is_told_sizes or any(map(names.is_a_signal, firsts)))
 
 
+def _has_taken_sequences(search: Search) -> bool:
+    """Whether, with an earlier constructor, tokens or vectors did best and got through a linear map."""
+    trial = search.best and search.best.trial
+    if not trial or not trial.run or not set(trial.guess.inputs).isdisjoint(SIGNALS):
+        return False
+    return any(map(is_dense, trial.run.graph.live))
+
+
 def search_signals(search: Search, picks: Picks, guess: Guess, built: object) -> Found | None:
     """The call that gets furthest. The search's best is left as it is."""
     if not isinstance(built, nn.Module):
         return None
     best: Found | None = None
-    for resized, plan in _calls(search, guess, built):
+    calls, known = _calls(search, guess, built), search.best
+    if known and known.plan and known.plan.inputs & set(SIGNALS) and known.trial.progress > 0:
+        layout = known.plan.layout  # an earlier constructor has shown which kind it takes
+        calls = islice((call for call in calls if call[1].layout == layout), _MOST_SHAPES // 3)
+    for resized, plan in calls:
         found = try_plan(search, picks, resized, plan)
         if not _is_plausible(found.trial):
             continue
         if not best or found.trial.rank > best.trial.rank:
             best = found
         rank = found.trial.rank
-        if rank.complete and rank.directed and (rank.along_time or plan.layout == IMAGE_LAYOUT):
+        if rank.ran and plan.layout == IMAGE_LAYOUT and (rank.directed or not rank.readable):
+            break
+        if rank.complete and rank.directed and rank.along_time:
             break
     return best and _at_attended_length(search, best)
 
@@ -83,9 +99,13 @@ def _calls(search: Search, guess: Guess, built: nn.Module) -> Iterator[tuple[Gue
     held, widths = _held_values(search, built), _frame_widths(guess, built)
     images = each([IMAGE_LAYOUT], _image_shapes(guess, built, held))
     frames = each(list(FRAME_LAYOUTS), ({"L": n, "F": width} for n in _frame_counts(built, held) for width in widths))
+    if "s.H" in guess.build:
+        yield from images
+        return
     hears = any(isinstance(layer, nn.Conv1d) and layer.stride[0] > 1 for layer in built.modules())
     for calls in (frames, images) if hears else (images, frames):
         yield from calls
+    yield from each([CHANNELS_LAST], iter([{"C": guess.sizes.d_model, "H": _SIDE, "W": _SIDE}]))
     yield from each([VECTOR_LAYOUT], ({"S": 1, "F": width} for width in widths))
 
 
@@ -134,7 +154,7 @@ def _sides(built: nn.Module, held: dict[str, object], channels: int) -> Iterator
     squares = [*(grid * patch for grid in grids for patch in patches), *_COMMON_SIDES]
     small = [(_SIDE * patch, _SIDE * patch) for patch in patches[:2]]
     for pair in dict.fromkeys([*small, *stated, *zip(squares, squares, strict=True)]):
-        if pair and prod(pair) <= _MOST_PATCHES * max(patches) ** 2:
+        if pair and prod(pair) <= _MOST_PATCHES * max(patches) ** 2 and channels * prod(pair) <= _MOST_NUMBERS:
             yield pair
 
 

@@ -88,8 +88,8 @@ def _repeats_a_position(patches: Patches) -> Sign | None:
 pe_per_sample = Cause(
     "pe-per-sample",
     "fault",
-    summary="The position table has a batch axis, so each place in the batch learns positions of its own.",
-    help="give the table a first axis of 1, which broadcasts over the batch.",
+    summary="The position table or the class token has a batch axis, so each place in the batch learns its own.",
+    help="give it a first axis of 1, and broadcast or expand that over the batch.",
     wrong="self.positions = nn.Parameter(torch.zeros(batch_size, patches, d_model))",
     right="self.positions = nn.Parameter(torch.zeros(1, patches, d_model))",
     defect=True,
@@ -101,7 +101,7 @@ pe_per_sample = Cause(
 def _has_a_table_for_each_sample(patches: Patches) -> Sign | None:
     if not (positions := patches.positions):
         return None
-    says = "gives each sample of a batch other positions, so an image's output depends on where it stands."
+    says = "has a row of this for each sample, so an image's output depends on where it stands in the batch."
     return Sign(positions.made_at(), says, unless=(pe_batch_axis.name,))
 
 

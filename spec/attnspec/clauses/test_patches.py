@@ -27,11 +27,11 @@ def test_each_patch_has_its_own_position(patches):
 
 @clause("patches.same-positions", source="Dosovitskiy et al. 2020, §3.1 Eq. 1")
 def test_all_samples_get_the_same_positions(patches):
-    """A patch's position does not depend on where its image stands in the batch."""
+    """The positions and the class token do not depend on where an image stands in the batch."""
     if not patches.positions:
         raise NotApplicable
-    table = patches.positions.table
-    assert_close(table, np.broadcast_to(table[:1], table.shape), "positions")
+    blank = patches.positions.blank
+    assert_close(blank, np.broadcast_to(blank[:1], blank.shape), "positions")
 
 
 @clause("patches.samples", source="Dosovitskiy et al. 2020, §3.1")

@@ -7,7 +7,7 @@ from functools import partial
 from attnspec.observe.components import components_of
 from attnspec.observe.dependence import observe_dependence
 from attnspec.observe.embedding import observe_embeddings
-from attnspec.observe.feed_forwards import observe_feed_forward
+from attnspec.observe.feed_forwards import find_mixtures, observe_feed_forward
 from attnspec.observe.illustrations import illustrate
 from attnspec.observe.logits import observe_logits
 from attnspec.observe.mixtures import Experts
@@ -108,6 +108,8 @@ def _mixtures(observation: Observation, _: Resizable) -> Parts:
     for experts in (Experts(block) for block in observation.wiring.networks if block.kind == "mixture"):
         yield "mixture", experts.mixture()
         yield from (("feed_forward", network) for network in experts.networks(observation.open))
+    if observation.open.graph.routers and (training := observation.other_pass_in_training) and not training.error:
+        yield from (("mixture", Experts(block).mixture()) for block in find_mixtures(training.graph))
 
 
 def _patches(observation: Observation, _: Resizable) -> Parts:

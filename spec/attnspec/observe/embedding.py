@@ -110,7 +110,8 @@ def _find_bottom(wiring: Wiring, entry: Node) -> EmbeddingStage | None:
     last_sum = sums[-1] if sums else tokens
     start = max(filter(last_sum.follows, starts), key=lambda node: node.number)
     end = min((node for node in ends if node.follows(last_sum)), key=lambda node: node.number)
-    joined = next((node for node in sums if node.op == "cat" and graph.axes(node)), None)
+    joins = [node for node in sums if node.op == "cat"]  # a class token may join each sample in turn
+    joined = next((n for n in free if n.op in ("cat", "stack") and graph.axes(n) and any(map(n.follows, joins))), None)
     if joined and _adds_class_token(graph, joined, start):
         start = joined
     steps = graph.between([last_sum], [end])
@@ -122,7 +123,7 @@ def _find_bottom(wiring: Wiring, entry: Node) -> EmbeddingStage | None:
 
 
 def _adds_class_token(graph: Graph, step: Node, before: Node) -> bool:
-    if step.op != "cat" or not graph.axes(step) or not graph.axes(before):
+    if step.op not in ("cat", "stack") or not graph.axes(step) or not graph.axes(before):
         return False
     return len(graph.sequence(step)[0]) > len(graph.sequence(before)[0])
 

@@ -38,7 +38,8 @@ class Experts:
 
     def __init__(self, block: Block) -> None:
         self.block, self.graph, graph = block, block.graph, block.graph
-        self.steps = [node for node in graph.live if block.call in node.call.chain()]
+        inside = set(block.inside)
+        self.steps = [node for node in graph.live if block.call in node.call.chain() or node in inside]
         self.scores = upstream([block.key], is_dense)[0]
         choices = [node for node in graph.choices if block.call in node.call.chain()]
         of_experts = (

@@ -49,6 +49,14 @@ def observe_model(observation: Observation) -> Model:
         says = "an operation in place overwrites a value that the backward pass needs."
         return Failure(place, says, witness) if place else None
 
+    def gradient_errors() -> dict[Place, float]:
+        """A line that runs only in evaluation mode, such as a faster way through experts, needs no gradient."""
+        errors = gradients.gradient_errors(run)
+        if not errors or observation.training_error:
+            return errors
+        trained = {node.place for node in observation.training_pass.tape.nodes}
+        return {place: error for place, error in errors.items() if place in trained}
+
     def dropout_in_later_training() -> dict[Place, float]:
         later = UnrecordedCall(specimen, recipe.call, training=True)
         return _rates((training if later.error else later).mode.dropouts)
@@ -61,7 +69,7 @@ def observe_model(observation: Observation) -> Model:
         training_crash=_training_crash(observation),
         weights=cache(partial(parameters.observe_weights, run)),
         members=cache(lambda: list(parameters.Usage(run).members())),
-        gradient_errors=cache(partial(gradients.gradient_errors, run)),
+        gradient_errors=cache(gradient_errors),
         overwrite_before_backward=cache(overwrite_before_backward),
         input_writes=input_writes,
         repeats=cache(lambda seed: state.gives_same_output(run, later_call(seed))),

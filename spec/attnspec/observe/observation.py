@@ -10,6 +10,7 @@ from attnspec.observe.given_masks import asked, is_padded, offered
 from attnspec.observe.masking import observe_masking
 from attnspec.observe.rotary_tables import Tables
 from attnspec.observe.scores import Scores
+from attnspec.observe.signals import refuse_drawn_patches, refuse_partial_networks
 from attnspec.observe.sites import Site
 from attnspec.observe.specimen import Pass, Recipe, Specimen, UnrecordedCall
 from attnspec.observe.state import refuse_leftovers
@@ -93,7 +94,10 @@ class Observation:
         refuse_leftovers(self.open)
         if not self.open.output.value.numel():
             raise Unreadable("its output is empty at the lengths that were tried")
-        return Wiring(self.open, self.specimen.module)
+        wiring = Wiring(self.open, self.specimen.module)
+        refuse_drawn_patches(self.open.graph)
+        refuse_partial_networks(self.open.graph, wiring.networks, self.open.sites)
+        return wiring
 
     @cached_property
     def attentions(self) -> list[Attention]:
@@ -166,7 +170,7 @@ class Observation:
         return UnrecordedCall(self.specimen, self.recipe.call, training=True, padding=self.padding, scenario="masked")
 
     @cached_property
-    def _training_pass(self) -> Pass:
+    def training_pass(self) -> Pass:
         return self.specimen.record(self.recipe.call, "masked", self.padding, training=True)
 
     @property
@@ -181,7 +185,7 @@ class Observation:
         usual = [array(node.value) for node in self.record("masked").results]
         trained = [array(tensor) for tensor in self._masked_training.results]
         modes_agree = len(usual) == len(trained) and all(map(same, usual, trained))
-        return None if modes_agree else self._training_pass
+        return None if modes_agree else self.training_pass
 
     @cached_property
     def replaces_tokens_in_training(self) -> bool:
@@ -214,7 +218,7 @@ class Observation:
 
     def _is_causal_in_training(self, number: int) -> bool:
         """For every real query of every sample, with no weight left on what is hidden."""
-        run = self._training_pass
+        run = self.training_pass
         try:
             if run.error or len(run.sites) != len(self.open.sites):
                 return False

@@ -91,13 +91,19 @@ def _positions(wiring: Wiring, image: Node, start: Node) -> Positions | None:
     if table.shape[1] < 2 or not np.isfinite(table).all():
         return None
     last_map = next((node for node in reversed(graph.between([image], [start])) if _is_a_map(node)), image)
-    sums = (node for node in graph.between([last_map], [entry]) if node.op == "add" and node not in wiring.taken)
-    added = [(node, constant) for node in sums for constant in node.constants if constant.real]
+    steps = (node for node in graph.between([last_map], [entry]) if node not in wiring.taken)
+    joined = [(node, c) for node in steps if node.op in ("add", "cat") for c in node.constants if c.real]
+    added = [(node, constant) for node, constant in joined if node.op == "add"]
     if not added:
         place = missing_at(wiring, last_map)
-        return Positions(table, place, False, lambda: place)
-    total, constant = max(added, key=lambda pair: pair[1].value.numel())
-    return Positions(table, total.place, True, partial(_made_at, wiring, total, constant))
+        return Positions(blank, table, place, False, lambda: place)
+    largest = max(added, key=lambda pair: pair[1].value.numel())
+    by_sample = (pair for pair in joined if _differs_by_sample(pair[1], graph.sizes.B))
+    return Positions(blank, table, largest[0].place, True, partial(_made_at, wiring, *next(by_sample, largest)))
+
+
+def _differs_by_sample(constant: Node, batch: int) -> bool:
+    return len(constant.shape) > 2 and constant.shape[0] == batch and not constant.value[0].equal(constant.value[-1])
 
 
 def _is_a_map(node: Node) -> bool:

@@ -38,9 +38,10 @@ class Cut:
 
 @dataclass
 class Positions:
-    """What the first layer gets for each patch of a blank image. Class tokens are left out."""
+    """What the first layer gets for a blank image."""
 
-    table: Array  # (B, patches, d_model)
+    blank: Array  # (B, L, d_model)
+    table: Array  # the same without the class tokens: (B, patches, d_model)
     place: Place  # where a table is added, or should be
     is_added: bool
     made_at: Callable[[], Place]  # where the table gets its shape
