@@ -19,6 +19,7 @@ _HOMES = {
     "rotation": "attnspec.observe.rotations",
     "onnx_component": "attnspec.exported.offers",
     "decoder": "attnspec.decoder_offer",
+    "Numerals": "attnspec.decoder_offer",
     "uncached": "attnspec.decoder_offer",
     "unchecked": "attnspec.adapter",
     "copied": "attnspec.adapter",

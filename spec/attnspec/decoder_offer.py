@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from attnspec.adapter import Vocabulary
 from attnspec.observe.decoders import STEP_INPUTS, Call, Decoder, Failed, Instance
 from attnspec.observe.generation import LanguageModel, observe_generation
 from attnspec.observe.snapshots import tensors_held
@@ -89,3 +90,32 @@ def uncached(module: nn.Module, set_up: Callable[[Any], object]) -> nn.Module:
         if any(tensor.dim() > 2 for tensor in tensors) and not any(torch.any(t) for t in tensors if t.dim() > 2):
             setattr(owner, name, None)
     return module
+
+
+class _Ids(list[int]):
+    """What a tokenizer gives. Some give the list itself, and some an object that holds it."""
+
+    @property
+    def ids(self) -> list[int]:
+        return list(self)
+
+
+class Numerals:
+    """Stands for a tokenizer, in a loop that takes a text. Each word is the number of its token."""
+
+    def encode(self, text: str, *_: object, return_tensors: str | None = None, **__: object) -> _Ids | Tensor:
+        ids = _Ids(int(word) for word in text.split() if word.isdigit())
+        return torch.tensor([ids]) if return_tensors else ids
+
+    tokenize = encode
+
+    def decode(self, ids: Any, *_: object, **__: object) -> str:
+        return " ".join(map(str, torch.as_tensor(ids).flatten().tolist()))
+
+    detokenize = decode
+
+    def __getattr__(self, name: str) -> Vocabulary:
+        """The id of any special token, however it is asked for."""
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return Vocabulary(0)

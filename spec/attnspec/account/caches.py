@@ -1,7 +1,6 @@
 """Find how a component's cache is called, by trying each way until a prompt and then steps give the whole pass."""
 
 import ast
-import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -10,27 +9,21 @@ from itertools import islice
 
 import torch
 
-from attnspec.bind.cache_uses import Controls, Role, Step, empty_caches, steps
+from attnspec.bind.cache_uses import Controls, Role, Step, empty_caches, function_text, step_calls
 from attnspec.bind.catalogue import Catalogue
 from attnspec.bind.signatures import Argument
 from attnspec.bind.trials import Bench
-from attnspec.observe.decoders import STEP_INPUTS, Decoder, Failed, Instance, items_of, output_in
+from attnspec.observe.decoders import Decoder, Failed, asks_for, items_of, output_in
 from attnspec.observe.snapshots import tensors_held
 from attnspec.observe.steppings import Steps, first_error
-from attnspec.paper.cases import INPUTS
 from attnspec.parts.steppings import SAME, Departure
 from attnspec.trace.lines import Lines
 
 _MOST_USES = 24
+_MOST_SINGLY = 4
 _MOST_READINGS = 8
 # What a prompt can show by itself. If it shows anything else, an argument may have been given in a wrong form.
 _OF_A_PROMPT = ("future", "shared", "empty")
-
-
-def function_text(body: str, first: str = "module") -> str:
-    """A lambda that asks for the inputs which its body names."""
-    asked = [name for name in (*STEP_INPUTS, *INPUTS) if re.search(rf"(?<![\w.]){name}\b(?!=)", body)]
-    return f"lambda {', '.join([first, *asked])}: {body}"
 
 
 @dataclass
@@ -58,16 +51,11 @@ class Use:
 @dataclass
 class CacheSearch:
     bench: Bench
-    instance: Instance
-    whole: Decoder
+    steps: Steps
     controls: Controls
     set_ups: list[str]
     catalogue: Catalogue
     is_switched_on: bool  # by its constructor
-
-    @cached_property
-    def _steps(self) -> Steps:
-        return Steps(self.instance, self.whole)
 
     @cached_property
     def uses(self) -> list[Use]:
@@ -84,10 +72,10 @@ class CacheSearch:
 
     def _tried(self, use: Use) -> Use:
         decoder = self._decoder(use)
-        feed = decoder.feed(self._steps.length)
+        feed = decoder.feed(self.steps.length)
         with Lines().noting() as lines:
-            outputs = self._steps.outputs(decoder, feed)
-        return replace(use, errors=tuple(self._steps.errors(outputs, feed)), lines=lines)
+            outputs = self.steps.outputs(decoder, feed)
+        return replace(use, errors=tuple(self.steps.errors(outputs, feed)), lines=lines)
 
     def _ignores_its_cache(self, use: Use) -> bool:
         """Given all the tokens so far, a model needs no cache to be right. Then another prompt changes no step."""
@@ -98,26 +86,29 @@ class CacheSearch:
 
     def _decoder(self, use: Use) -> Decoder:
         step, empty = map(self.bench.evaluate, (function_text(use.step.text), f"lambda module, s: {use.empty}"))
-        return replace(self.whole, step=step, empty=empty, cache_at=use.cache_at, takes=use.takes)
+        return replace(self.steps.whole, step=step, empty=empty, cache_at=use.cache_at, takes=use.takes)
 
     def _candidates(self) -> Iterator[Use]:
         for roles in islice(self.controls.readings(), _MOST_READINGS):
             if set(roles.values()) <= {"positions"} and not self.set_ups and not self.is_switched_on:
                 continue
-            guesses = list(steps(self.controls.plan, roles))
+            guesses = list(step_calls(self.controls, roles))
             for empty in self._empties(roles):
                 yield from self._uses_of(guesses, empty)
 
     def _empties(self, roles: dict[Argument, Role]) -> list[str]:
         count = list(roles.values()).count("cache")
-        return [*self.set_ups, *(empty_caches(self.instance.module, self.catalogue, count) if count else ["None"])]
+        return [
+            *self.set_ups,
+            *(empty_caches(self.steps.instance.module, self.catalogue, count) if count else ["None"]),
+        ]
 
     def _uses_of(self, guesses: list[Step], empty: str) -> Iterator[Use]:
         """One call shows whether anything is kept, and where."""
         for is_singly in (False, True):
             for step in guesses:
                 try:
-                    holders = self._holders(Use(step, empty), 1 if is_singly else self._steps.length - 2)
+                    holders = self._holders(Use(step, empty), 1 if is_singly else self.steps.length - 2)
                 except Failed:
                     continue
                 yield from (
@@ -127,34 +118,33 @@ class CacheSearch:
 
     def _holders(self, use: Use, count: int) -> list[int | str | None]:
         """Where the first call leaves numbers: in items of its result, or (None) in what it was given or its module."""
-        decoder, given, results = self._decoder(use), list[object](), list[object]()
-
-        def empty(module: object, sizes: object) -> object:
-            given.append(decoder.empty(module, self.instance.sizes))
-            before.extend(tensor.clone() for tensor in tensors_held([module, given]))
-            return given[0]
-
-        def step(module: object, **inputs: object) -> object:
-            assert decoder.step
-            results.append(decoder.step(module, **inputs))
-            return results[0]
-
-        before: list[torch.Tensor] = []
-        step.__wrapped__ = decoder.step  # type: ignore[attr-defined]
-        self._steps.outputs(replace(decoder, step=step, empty=empty), (count,))
-        after, output = tensors_held([self.instance.module, given]), output_in(results[0])
+        decoder, inputs = self._decoder(use), self.steps.inputs
+        with self.steps.instance.running() as module:
+            cache = decoder.empty(module, self.steps.instance.sizes)
+            before = [tensor.clone() for tensor in tensors_held([module, cache])]
+            result = decoder.one_step(module, inputs, range(count), cache)
+        after, output = tensors_held([module, cache]), output_in(result)
         is_kept = len(after) != len(before) or not all(map(torch.equal, before, after))
-        items = items_of(results[0]) if re.search(r"\bcache\b(?!=)", use.step.text) else []
-        returned = [at for at, item in items if any(tensor is not output for tensor in tensors_held(item))]
-        return [*returned[::-1], None] if is_kept else returned[::-1]
+        items = items_of(result) if asks_for(decoder.step, "cache") else []
+        returned = [at for at, item in reversed(items) if any(tensor is not output for tensor in tensors_held(item))]
+        return [*returned, None] if is_kept else returned
+
+    def singly(self) -> Use | None:
+        """One that is right if the prompt too is fed token by token."""
+        for use in self.uses[:_MOST_SINGLY]:
+            with suppress(Failed):
+                tried = self._tried(replace(use, is_singly=True))
+                if tried.is_right:
+                    return tried
+        return None
 
     def remembers(self, use: Use) -> bool:
         """Whether its last output moves with the prompt."""
-        decoder, inputs = self._decoder(use), self._steps.inputs
-        feed = decoder.feed(self._steps.length)
+        decoder, inputs = self._decoder(use), self.steps.inputs
+        feed = decoder.feed(self.steps.length)
         other = {name: torch.cat([inputs[name][:, 1:2], inputs[name][:, 1:]], 1) for name in ("x", "tokens")}
         try:
-            usual, moved = (self._steps.outputs(decoder, feed, each)[-1] for each in (inputs, inputs | other))
+            usual, moved = (self.steps.outputs(decoder, feed, each)[-1] for each in (inputs, inputs | other))
         except Failed:
             return False
         return bool((usual - moved).abs().max() > SAME * usual.abs().max())
@@ -167,7 +157,7 @@ class CacheSearch:
         if not best or any(_right_calls(use) > _right_calls(best) for use in remembering):
             return None
         decoder = self._decoder(best)
-        departure = self._steps.stepping(decoder, "steps", decoder.feed(self._steps.length)).departure()
+        departure = self.steps.stepping(decoder, "steps", decoder.feed(self.steps.length)).departure()
         return best if departure and not self._may_be_our_doing(best, departure) else None
 
     def _may_be_our_doing(self, use: Use, departure: Departure) -> bool:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import product
+from itertools import islice, product
 from typing import Literal
 
 from torch import nn
@@ -13,17 +13,21 @@ from attnspec.bind.calls import Plan
 from attnspec.bind.catalogue import Catalogue, Definition
 from attnspec.bind.fillers import argument_lists
 from attnspec.bind.signatures import Argument
+from attnspec.observe.decoders import STEP_INPUTS
+from attnspec.paper.cases import INPUTS
 
 Role = Literal["cache", "switch", "start", "positions"]
 
 _START = r"start|offset|^(step|pos|t0?|cur\w*_pos|time_?step|n_past)$|(past|cache)\w*_(len|length|pos|index|idx)$"
 _POSITIONS = r"cache_position|input_pos"
 _NOT_FOR_A_CACHE = r"label|target|embed|^(return|need|output)_(?!.*(cache|kv|state|past))|verbose|train|causal|debug"
+_MEMORY = r"mem|history|prev|state"
+_MOST_FORMS = 9
 _GUESSED: tuple[Role, ...] = ("cache", "switch", "start")
 _ROWS = "positions.expand(len(SEQUENCE), -1)"
 _VALUES: dict[Role, list[str]] = {
-    "switch": ["True"],
-    "start": ["start", "positions"],
+    "switch": ["True", "start > 0", "start == 0"],
+    "start": ["start", "positions", "start or None"],
     "positions": ["positions", _ROWS, "start"],
 }
 
@@ -41,17 +45,20 @@ class Controls:
             is_idle = value in (None, "None", "False", "0") or "arange" in str(value)
             if role := _role(argument) if is_idle or value == "True" else None:
                 self.roles[argument] = role
-            elif is_idle and _may_be_a_control(argument):
+            elif (is_idle or value == "True") and _may_be_a_control(argument):
                 self.unknown.append(argument)
 
     def having(self, role: Role) -> list[Argument]:
         return [argument for argument, its_role in self.roles.items() if its_role == role]
 
+    def _is_a_flag(self, argument: Argument) -> bool:
+        return argument.flag is not None or self.plan.values[argument] in ("False", "True")
+
     def readings(self) -> Iterator[dict[Argument, Role]]:
         """As the names say; then with one, and with two, of the other parameters in each role that is still free."""
         yield self.roles
-        free = [role for role in _GUESSED if not self.having(role)]
-        guesses = [(a, role) for a in self.unknown for role in free if (role == "switch") == (a.flag is not None)]
+        free = [role for role in _GUESSED if role == "switch" or not self.having(role)]
+        guesses = [(a, role) for a in self.unknown for role in free if (role == "switch") == self._is_a_flag(a)]
         yield from (self.roles | {argument: role} for argument, role in guesses)
         for (one, first), (other, second) in product(guesses, repeat=2):
             if one is not other and first < second:
@@ -86,31 +93,40 @@ class Step:
     takes_chunks: bool = True
 
 
-def steps(plan: Plan, roles: dict[Argument, Role]) -> Iterator[Step]:
-    """With each form of the positions; then without the masks, without the positions, and with all tokens so far."""
-    caches = [argument for argument, role in roles.items() if role == "cache"]
+def step_calls(controls: Controls, roles: dict[Argument, Role]) -> Iterator[Step]:
+    """With each form of the positions and the switches; then with something left out or turned off."""
+    plan, caches = controls.plan, [argument for argument, role in roles.items() if role == "cache"]
     held = {argument: f"cache[{number}]" if len(caches) > 1 else "cache" for number, argument in enumerate(caches)}
     others = {argument: _forms(argument, role) for argument, role in roles.items() if role != "cache"}
-    given = [plan.pinned(held | dict(zip(others, values, strict=True))) for values in product(*others.values())][:6]
-    can_convict = len(caches) < 2  # which of two goes where is a guess
-    yield from (Step(call_text(each), can_convict) for each in given)
+    forms = islice(product(*others.values()), _MOST_FORMS)
+    given = [plan.pinned(held | dict(zip(others, values, strict=True))) for values in forms]
+    # Which of two caches goes where is a guess, and a memory of earlier segments need not equal a whole pass.
+    is_plain = roles == controls.roles and len(caches) < 2 and not any(re.search(_MEMORY, a.name) for a in caches)
+    yield from (Step(call_text(each), is_plain) for each in given)
 
-    masks = [
-        argument for argument in plan.masks if argument not in roles and plan.values[argument] not in (None, "None")
-    ]
-    has_triangle = any(re.search(r"\b(mask|causal)\b", str(plan.values[argument])) for argument in masks)
-    for each in given if masks else ():
-        bare = call_text(each.pinned(dict.fromkeys(masks, "None")))
-        yield Step(
-            bare if not has_triangle else f"{bare} if start else {call_text(each)}",
-            can_convict and not has_triangle,
-            False,
-        )
-    optional = [argument for argument, role in roles.items() if role == "positions" and not argument.required]
-    if optional:
-        yield Step(call_text(given[0].pinned(dict.fromkeys(optional, "None"))), False)
+    for each in given[:3]:
+        yield from (Step(text, can_convict=False, takes_chunks=False) for text in _other_conventions(each, roles))
+
+
+def _other_conventions(plan: Plan, roles: dict[Argument, Role]) -> Iterator[str]:
+    """What a caller may be meant to do in a step: pass no mask, no causal flag, no positions, or all tokens so far."""
+    usual = call_text(plan)
+    masks = [a for a in plan.masks if a not in roles and plan.values[a] not in (None, "None")]
+    flags = [a for a, value in plan.values.items() if names.says_causal(a.name) and (a.flag or value == "True")]
+    if masks or flags:
+        unmasked = call_text(plan.pinned(dict.fromkeys(masks, "None") | dict.fromkeys(flags, "False")))
+        yield f"{unmasked} if start else {usual}"
+        yield unmasked
+    if optional := [argument for argument, role in roles.items() if role == "positions" and not argument.required]:
+        yield call_text(plan.pinned(dict.fromkeys(optional, "None")))
     if "tokens" in plan.inputs:
-        yield Step(re.sub(r"(?<![\w.])tokens\b(?!=)", "so_far", call_text(given[0])), False, False)
+        yield re.sub(r"(?<![\w.])tokens\b(?!=)", "so_far", usual)
+
+
+def function_text(body: str) -> str:
+    """A lambda that asks for the inputs which its body names."""
+    asked = [name for name in (*STEP_INPUTS, *INPUTS) if re.search(rf"(?<![\w.]){name}\b(?!=)", body)]
+    return f"lambda {', '.join(['module', *asked])}: {body}"
 
 
 def _forms(argument: Argument, role: Role) -> list[str]:

@@ -34,6 +34,11 @@ def reset_methods(module: object) -> list[str]:
     return [name for name in _methods(module, _EMPTIES) if not required(getattr(module, name))]
 
 
+def reset_call(methods: list[str]) -> str:
+    calls = [f"module.{name}()" for name in methods]
+    return calls[0] if len(calls) == 1 else f"({', '.join(calls)})"
+
+
 def searches_after_set_up(search: Search, found: Found | None) -> Iterator[Search]:
     """For a model that was built and did not run: the same search, on a model whose set-up method has been called."""
     if not found or not found.trial.run or found.trial.rank.readable or found.trial.is_final:

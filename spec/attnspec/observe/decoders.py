@@ -1,6 +1,5 @@
 """Run a model through its cache, or on a whole prefix at once."""
 
-import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -62,14 +61,17 @@ class Decoder:
 
     def stepped(self, module: object, inputs: Inputs, feed: Feed) -> list[Tensor]:
         """The output of each call, when the inputs are fed through the cache so many positions at a time."""
-        assert self.step
         cache, start, outputs = self.empty(module, self.recipe.sizes), 0, []
         for count in feed:
-            result = self.step(module, **_cut(inputs, wanted_by(self.step), start, start + count, cache))
+            result = self.one_step(module, inputs, range(start, start + count), cache)
             outputs.append(output_in(result))
             cache = cache if self.cache_at is None else dict(items_of(result))[self.cache_at]
             start += count
         return outputs
+
+    def one_step(self, module: object, inputs: Inputs, positions: range, cache: object) -> object:
+        assert self.step
+        return self.step(module, **_cut(inputs, wanted_by(self.step), positions.start, positions.stop, cache))
 
 
 def _cut(inputs: Inputs, names: list[str], start: int, end: int, cache: object = None) -> dict[str, Any]:
@@ -114,8 +116,8 @@ def items_of(result: object) -> list[tuple[Any, object]]:
     return [] if isinstance(result, Tensor) else list(getattr(result, "__dict__", {}).items())
 
 
-def asks_for(call: Call, name: str) -> bool:
-    return name in inspect.signature(call).parameters
+def asks_for(call: Call | None, name: str) -> bool:
+    return call is not None and name in wanted_by(call)
 
 
 class Instance:
@@ -156,9 +158,9 @@ class Instance:
 def last_rows_error(whole: Tensor, step: Tensor, samples: int) -> float:
     """How far a call's output lies from the last positions of the whole pass's. Raises Failed if it has other axes."""
     expected, observed = array(whole), array(step)
-    if observed.ndim == 2 and len(observed) % samples == 0:  # the positions are flattened, or only the last is given
-        observed = observed.reshape(samples, -1, observed.shape[1])
-        expected = expected.reshape(samples, -1, expected.shape[-1])
+    is_flat = 2 in (expected.ndim, observed.ndim)  # the positions are flattened, or only the last is given
+    if is_flat and not len(expected) % samples and not len(observed) % samples:
+        expected, observed = (each.reshape(samples, -1, each.shape[-1]) for each in (expected, observed))
     if expected.ndim != observed.ndim or expected.shape[-1] != observed.shape[-1] or not observed.size:
         raise Failed(f"its output has the shape {observed.shape}, and the whole pass's has {expected.shape}")
     shared = tuple(slice(-min(sides), None) for sides in zip(expected.shape, observed.shape, strict=True))

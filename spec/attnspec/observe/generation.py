@@ -14,12 +14,15 @@ from attnspec.observe.decoders import FIRST_WORD, Call, Decoder, Failed, Instanc
 from attnspec.observe.departures import Recording, Turn, first_departure
 from attnspec.observe.steering import MOST_CALLS, EndFinder, Endless, Ends, ModelCall, RecordedSteering, Steering
 from attnspec.observe.steppings import PADS, first_error, reset_at, whole_tape
+from attnspec.parts.model import Failure, Run
 from attnspec.parts.steppings import SAME, Departure, Stepping, Way
 from attnspec.parts.watched import Reading, Sentence
 from attnspec.subject import Part, Place
+from attnspec.trace.errors import describe, is_refusal
+from attnspec.trace.frames import raised_at
 from attnspec.trace.lines import Lines
 from attnspec.trace.source import syntax_of
-from attnspec.trace.syntax import last_name
+from attnspec.trace.syntax import last_name, written_at
 from attnspec.trace.vocabulary import PICKS
 
 PROMPT, OTHER_PROMPT = [FIRST_WORD + 1, FIRST_WORD + 3, FIRST_WORD], [FIRST_WORD + 2, FIRST_WORD + 5, FIRST_WORD + 4]
@@ -62,7 +65,7 @@ class LanguageModel:
 
 
 class Generation:
-    """One run of a loop on one prompt. Raises Failed if it raises."""
+    """One run of a loop on one prompt. Raises Failed if that does not reach the model."""
 
     def __init__(
         self,
@@ -76,16 +79,34 @@ class Generation:
         self.model, self.generate, self.prompt, self.pads = model, generate, prompt, pads
         self.steering = mode(model.instance.name, model.ends, prompt)
         self.has_ended = False
+        self.raised: BaseException | None = None
         inputs = model.instance.inputs_for(prompt, pads)
         given = {name: inputs[name] for name in ("tokens", "keep") if asks_for(generate, name)}
-        with suppress(Endless), model.instance.running(self.steering.start(generate), again) as module:
-            result = generate(module, **given)
-            if inspect.isgenerator(result):
-                list(islice(result, MOST_CALLS))
-            self.has_ended = True
         self.calls = self.steering.calls
+        try:
+            with suppress(Endless), model.instance.running(self.steering.start(generate), again) as module:
+                result = generate(module, **given)
+                if inspect.isgenerator(result):
+                    list(islice(result, MOST_CALLS))
+                self.has_ended = True
+        except Failed as failure:  # what it did before may still be judged, as when it only fails to print
+            self.raised = failure.__cause__
         if not self.calls or not any(call.named for call in self.calls):
-            raise Failed("it does not call the model")
+            raise Failed("it does not call the model") from self.raised
+
+    @cached_property
+    def crash(self) -> Failure | None:
+        """An error in taking the model's first result apart, in which no guessed argument has a part."""
+        if not isinstance(self.raised, AttributeError | ValueError) or len(self.calls) > 1 or is_refusal(self.raised):
+            return None
+        place, line = raised_at(self.raised, self.model.instance.name), self.steering.loop_line(self.calls[0])
+        written = written_at(place)
+        is_on_the_result = written and not isinstance(written.node, ast.Call) and place == line
+        return Failure(place, describe(self.raised)) if is_on_the_result and self.calls[0].fed == self.prompt else None
+
+    def can_be_judged(self) -> bool:
+        """Raises Failed if the whole pass does not take the prefixes."""
+        return bool(self.crash) or self.repeats_itself or (self.is_understood and self.error >= 0)
 
     @cached_property
     def choices(self) -> list[Choice]:
@@ -102,7 +123,7 @@ class Generation:
                 break
             row = call.named.index(fresh[0])
             prefix = prefix or self._first_prefix(number, row)
-            if not prefix or self._is_cropped(call, prefix):
+            if not prefix or not self._is_plainly_fed(call, prefix):
                 break
             choices.append(Choice(number, row, prefix))
             prefix = [*prefix, fresh[0]]
@@ -119,10 +140,10 @@ class Generation:
         front = list(takewhile(lambda token: token not in self.prompt, fed))[self.pads :]
         return front + self.prompt + marks if len(front) < 2 and len(marks) < 2 else []
 
-    @staticmethod
-    def _is_cropped(call: ModelCall, prefix: list[int]) -> bool:
-        """Whether the loop gives just the latest tokens, as it may."""
-        return 1 < len(call.fed) < len(prefix) and call.fed == prefix[-len(call.fed) :]
+    def _is_plainly_fed(self, call: ModelCall, prefix: list[int]) -> bool:
+        """With the newest token alone, or with all of them. A loop may also crop its context, or fill in blanks."""
+        fed = call.fed[self.pads :] if len(call.fed) > 1 else call.fed
+        return fed == prefix[-1:] or fed[: len(prefix)] == prefix
 
     @property
     def repeats_itself(self) -> bool:
@@ -132,6 +153,10 @@ class Generation:
     @property
     def is_understood(self) -> bool:
         return len(self.choices) > 1
+
+    @property
+    def is_fed_singly(self) -> bool:
+        return all(len(call.fed) == 1 for call in self.calls)
 
     @property
     def is_cached(self) -> bool:
@@ -218,6 +243,9 @@ class Generation:
 def observe_generation(model: LanguageModel, generate: Call, blames_loop: bool) -> Iterator[tuple[str, Part]]:
     """`blames_loop` says that the model's cache is right when it is called in another way. Raises Failed."""
     run = Generation(model, generate)
+    if run.crash:
+        yield "run", Run(run.place, run.crash)
+        return
     if run.repeats_itself:
         yield "sentence", Sentence(run.place, [], False, loses="newest")
         return

@@ -7,9 +7,8 @@ from itertools import accumulate
 
 from torch import Tensor
 
-from attnspec.observe.decoders import Decoder, Failed, Feed, Inputs, Instance, last_rows_error
+from attnspec.observe.decoders import Decoder, Failed, Feed, Inputs, Instance, asks_for, last_rows_error
 from attnspec.observe.departures import Recording, Turn, first_departure
-from attnspec.observe.specimen import wanted_by
 from attnspec.parts.steppings import SAME, Departure, Stepping, Way
 from attnspec.subject import Place
 from attnspec.trace.lines import Lines
@@ -26,7 +25,7 @@ class Steps:
         """`whole` has the call without a cache."""
         self.instance, self.inputs = instance, whole.inputs(instance.sizes)
         self.length = instance.sizes.L
-        self._whole = whole
+        self.whole = whole
         self.expected = cache(self._expected)
 
     @property
@@ -35,7 +34,7 @@ class Steps:
 
     def _expected(self, end: int) -> Tensor:
         with self.instance.running() as module:
-            return self._whole.whole(module, self.inputs, end)
+            return self.whole.whole(module, self.inputs, end)
 
     def outputs(self, decoder: Decoder, feed: Feed, inputs: Inputs | None = None, again: bool = False) -> list[Tensor]:
         with self.instance.running(again=again) as module:
@@ -98,7 +97,8 @@ def observe_steps(instance: Instance, decoder: Decoder) -> Iterator[Stepping]:
         further.append(partial(steps.stepping, decoder, "chunks", (2, steps.length - 2)))
     if decoder.reset:
         further.append(partial(steps.again, decoder))
-    if decoder.pads_left and "keep" in wanted_by(decoder.recipe.call):
+    takes_padding = asks_for(decoder.recipe.call, "keep") and decoder.pads_left
+    if takes_padding and not any(asks_for(loop, "keep") for loop in decoder.generate):  # else the loop is tried
         further.append(partial(steps.padded, decoder))
     for run in further if first.is_right else ():
         with suppress(Failed):  # it does not take that
