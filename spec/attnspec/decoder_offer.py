@@ -44,6 +44,7 @@ class DecoderOffer(Offer):
             model = LanguageModel(instance, decoder)
             for generate in decoder.generate:
                 yield from observe_generation(model, generate, blames_loop=bool(steppings))
+        instance.as_built.restore()  # a default value or a class's attribute outlives the instance
 
 
 def decoder(

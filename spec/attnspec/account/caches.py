@@ -60,8 +60,10 @@ class CacheSearch:
     @cached_property
     def uses(self) -> list[Use]:
         """Those that run, up to the first that is right."""
-        found = []
+        found: list[Use] = []
         for use in islice(self._candidates(), _MOST_USES):
+            if found and found[0].empty in self.set_ups and use.empty not in self.set_ups:
+                break  # the code makes its own cache, and one of ours would not show a mistake in that
             with suppress(Failed):
                 tried = self._tried(use)
                 if not self._ignores_its_cache(tried):
@@ -163,8 +165,8 @@ class CacheSearch:
     def _may_be_our_doing(self, use: Use, departure: Departure) -> bool:
         if not _right_calls(use):
             return departure.symptom not in _OF_A_PROMPT
-        if departure.symptom == "dropped":  # a model may return the new keys alone, for its caller to join
-            return use.cache_at is not None
+        if departure.symptom in ("dropped", "cut") and use.cache_at is not None:
+            return True  # a model may return the new keys alone, for its caller to join
         if departure.symptom in ("position", "cut"):  # its caller may be meant to supply the positions, or to count
             return self._has_other_inputs(use) or self._has_a_counter(use)
         return False

@@ -69,6 +69,7 @@ class _DecoderBinder:
         if self.needed_set_up and not self._has_checked_its_caches(use, list(runs.values())):
             self._doubt(f"The caches that `{self.needed_set_up}` makes were not seen to give the whole pass.")
 
+        self.instance.as_built.restore()  # a default value or a class's attribute outlives the instance
         options = self._options_for(use) if use else {}
         if runs:
             options["generate"] = Code(f"[{', '.join(runs)}]")
@@ -111,7 +112,7 @@ class _DecoderBinder:
         return not outputs or last_rows_error(outputs[0], outputs[1], sizes.B) < SAME
 
     def _must_hide_the_future(self, runs: dict[str, Generation]) -> bool:
-        """A loop gives it several tokens, it scores the next one at each, and no mask or flag of a caller's hides any."""
+        """A loop gives it several tokens, it scores the next one at each, and no caller's mask or flag hides any."""
         flags = [argument.name for argument in self.plan.options]
         flags += [slot.name for slot in self.search.slots if slot.role == "flag"]
         is_told = any(map(names.switches_causality, flags)) or not {"mask", "causal"}.isdisjoint(self.guess.inputs)

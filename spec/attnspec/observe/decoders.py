@@ -130,7 +130,7 @@ class Instance:
             raise Failed from error
         self.module, self.name, self.sizes = self.specimen.module, recipe.name, recipe.sizes
         self.specimen.train(False)
-        self._as_built = Snapshot(self.module)
+        self.as_built = Snapshot(self.module)
 
     @contextmanager
     def running(self, mode: Lenient | None = None, again: bool = False) -> Iterator[Any]:
@@ -138,7 +138,7 @@ class Instance:
         if again:
             self.specimen.train(False)
         else:
-            self._as_built.restore()
+            self.as_built.restore()
         try:
             with self.specimen.conditions(), torch.no_grad(), mode or Lenient(self.name):
                 yield self.module

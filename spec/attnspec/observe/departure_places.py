@@ -2,6 +2,7 @@
 
 import ast
 from collections.abc import Iterator
+from types import UnionType
 
 import numpy as np
 from torch import Tensor, nn
@@ -10,12 +11,12 @@ from attnspec.observe.looks import Look
 from attnspec.observe.snapshots import tensors_held
 from attnspec.paper.oracle import Array
 from attnspec.subject import Place
-from attnspec.trace.flow import definition, nearest, passed_for, statements_in
+from attnspec.trace.flow import definition, passed_for, statements_in
 from attnspec.trace.frames import Call, common
 from attnspec.trace.graph import array, is_dense
 from attnspec.trace.lines import Lines
-from attnspec.trace.source import syntax_of
-from attnspec.trace.syntax import Written, everything_in, last_name, written_at
+from attnspec.trace.source import syntax_of, text_at
+from attnspec.trace.syntax import Written, everything_in, last_name, names_in, written_at
 from attnspec.trace.tape import Node
 from attnspec.trace.vocabulary import MOVES, ORDERINGS, TRIANGLES
 
@@ -40,12 +41,18 @@ def bias_chosen(look: Look, count: int, end: int) -> Node | None:
 
 
 def _chooser(look: Look, constants: list[Node], count: int, end: int) -> Node | None:
-    """The last range of `count` numbers that they are made of; or the first slice of a table; or any other range."""
+    """The last range of `count` numbers that they are made of; or a slice of a table; or any other whole numbers."""
     making = [node for node in _making(look, constants) if node.place.file]
-    ranges = [node for node in making if node.op in ("arange", "tensor", "full") and node.value.numel() == count]
+    one_each = [node for node in reversed(making) if node.value.numel() == count]
+    ranges = [node for node in one_each if node.op in ("arange", "tensor", "full")]
     slices = [node for node in making if node.op == "getitem" and _takes_rows(node, count, end)]
+    numbers = [node for node in one_each if not node.real and (node.op not in MOVES or _is_a_slice(node))]
     longer = [node for node in making if node.op == "arange" and node.value.numel() >= end]
-    return next(iter(ranges[::-1] + slices + longer), None)
+    return next(iter(ranges + slices + numbers + longer), None)
+
+
+def _is_a_slice(node: Node) -> bool:
+    return node.op == "getitem" and node.value.numel() < node.parents[0].value.numel()
 
 
 def _making(look: Look, constants: list[Node]) -> list[Node]:
@@ -55,7 +62,8 @@ def _making(look: Look, constants: list[Node]) -> list[Node]:
 def _takes_rows(node: Node, count: int, end: int) -> bool:
     """Whether it cuts an axis that has room for all the positions down to `count`."""
     table, kept = node.parents[0].value.numel(), node.value.numel()
-    return kept < table and any(side >= end and table * count == kept * side for side in node.parents[0].shape)
+    is_sliced = kept < table and len(node.parents) == 1
+    return is_sliced and any(side >= end and table * count == kept * side for side in node.parents[0].shape)
 
 
 def offset_at(node: Node) -> Place:
@@ -73,8 +81,10 @@ def _offset_in(node: ast.AST) -> ast.expr | None:
         case ast.Call(function, [first, _, *_]) if last_name(function) == "arange":
             return first if isinstance(first, ast.Name | ast.Attribute) else None
         case ast.Subscript(_, index):
-            starts = (part.lower for part in ast.walk(index) if isinstance(part, ast.Slice))
-            return next((start for start in starts if isinstance(start, ast.Name | ast.Attribute)), None)
+            slices = [part for part in ast.walk(index) if isinstance(part, ast.Slice)]
+            starts = [part.lower for part in slices if isinstance(part.lower, ast.Name | ast.Attribute)]
+            counters = [part.upper for part in slices if not part.lower and isinstance(part.upper, ast.Attribute)]
+            return next(iter([*starts, *counters]), None)
     return None
 
 
@@ -112,6 +122,22 @@ def _set_at(file: str, attribute: str) -> Place | None:
     return None
 
 
+def are_in_one_function(one: Place, other: Place) -> bool:
+    first, second = written_at(one), written_at(other)
+    return bool(first and second and first.function is second.function)
+
+
+def tokens_chosen_at(line: Place) -> Place:
+    """For a loop's call of the model: the line just before it that says which tokens to pass, or else its own."""
+    call = written_at(line)
+    given = call.node.args[:1] if call and isinstance(call.node, ast.Call) else []
+    chosen = definition(call.at(given[0])) if call and given else None
+    loop = _innermost(line, ast.For | ast.While)
+    if not chosen or not loop or chosen.node.lineno < (loop.line or 0) or names_in(given[0]) <= names_in(chosen.node):
+        return line  # they come from before the loop, or that line only adds the new token to the others
+    return chosen.place(line.component)
+
+
 # Masks
 
 
@@ -119,8 +145,7 @@ def mask_made(look: Look) -> Node | None:
     """The last step of the user's that shapes its mask: a triangle, a comparison or a slice."""
 
     def shapes(node: Node) -> bool:
-        is_slice = node.op == "getitem" and node.value.numel() < node.parents[0].value.numel()
-        return bool(node.place.file) and not node.learned and (is_slice or node.op in TRIANGLES | ORDERINGS)
+        return bool(node.place.file) and not node.learned and (_is_a_slice(node) or node.op in TRIANGLES | ORDERINGS)
 
     making = _making(look, [constant for node in look.score_steps for constant in node.constants])
     return next(filter(shapes, reversed(making)), None)
@@ -139,8 +164,8 @@ def mask_at(look: Look, whole: Look, lines: Lines) -> Place | None:
         reached.add(usual.place)
     skipped = next((node.place for node in (usual, applied) if node.place not in reached), None)
     if not skipped or (skipped.file, skipped.line) in lines.ran:
-        return _flag_at(usual.place) or (skipped and _test_around(skipped)) or usual.place
-    return _test_around(skipped) or skipped
+        return _flag_at(usual.place) or (skipped and _innermost(skipped, ast.If)) or usual.place
+    return _innermost(skipped, ast.If) or skipped
 
 
 def _flag_at(place: Place) -> Place | None:
@@ -153,9 +178,9 @@ def _flag_at(place: Place) -> Place | None:
     return (decided or flags[0]).place(place.component) if flags else None
 
 
-def _test_around(place: Place) -> Place | None:
-    """The innermost `if` that holds a line."""
-    branches = (each for each in everything_in(place.file or "") if isinstance(each.node, ast.If))
+def _innermost(place: Place, kind: type | UnionType) -> Place | None:
+    """The first line of the innermost statement of this kind that holds a line."""
+    branches = (each for each in everything_in(place.file or "") if isinstance(each.node, kind))
     around = [each for each in branches if each.node.lineno < (place.line or 0) <= (each.node.end_lineno or 0)]
     return around[-1].place(place.component) if around else None
 
@@ -260,12 +285,12 @@ def _returned_at(call: Call, lines: Lines) -> Place | None:
 
 def shared_at(look: Look, other: Look, lines: Lines) -> Place | None:
     """Where one object is repeated for all layers, is handed to two of them, or is indexed alike by both."""
-    for call in look.call.chain():
-        if call.caller and any(map(_repeats_an_item, _lists_in(call.caller))):
-            return nearest(call.site, _is_repetition) or call.site
-    if kept := _kept_by_both(look.call, other.call):
-        return kept
-    site = _line_in(common(look.call, other.call), look.mix.node.call, look.mix.node.place)
+    if found := _repeated_at(look.call, lines) or _kept_by_both(look.call, other.call):
+        return found
+    holders = (
+        call for call in look.call.chain() if call.module is not None and other.call.module in set(call.module.modules())
+    )
+    site = _line_in(next(holders, common(look.call, other.call)), look.mix.node.call, look.mix.node.place)
     store = next(_stores(look, lines), None)
     if not store:
         return site
@@ -290,28 +315,30 @@ def _holders_in(module: nn.Module | None) -> dict[str, object]:
     return {name: held for name, held in members.items() if any(t.dim() > 2 for t in tensors_held(held))}
 
 
-def _lists_in(call: Call) -> Iterator[list[object]]:
-    """Those that a call made itself, or that its module holds."""
-    if call.caller:
-        made = [value for name, value in call.frame.f_locals.items() if not _was_given(call, name, value)]
-        held = [] if call.caller.module is call.module else list(vars(call.module).values()) if call.module else []
-        yield from (value for value in (*made, *held) if isinstance(value, list))
+def _repeated_at(call: Call, lines: Lines) -> Place | None:
+    """A list of one object over and over: one that the run has made, or else one that a module around it holds."""
+    files = dict.fromkeys(each.code.co_filename for each in call.chain() if each.caller)
+    found = [each for file in files for each in everything_in(file) if _is_repetition(each.node)]
+    made = [each for each in found if (each.file, each.node.lineno) in lines.ran]
+    for module in (each.module for each in call.chain() if each.module is not None):
+        repeating = {name for name, value in vars(module).items() if isinstance(value, list) and _repeats(value)}
+        made += [each for each in found if any(name in text_at(each.place("")) for name in repeating)]
+    return made[0].place(call.name) if made else None
 
 
-def _was_given(call: Call, name: str, value: object) -> bool:
-    parameters = call.code.co_varnames[: call.code.co_argcount + call.code.co_kwonlyargcount]
-    caller = call.caller.frame.f_locals.values() if call.caller else ()
-    return name in parameters and any(value is theirs for theirs in caller)
-
-
-def _repeats_an_item(items: list[object]) -> bool:
+def _repeats(items: list[object]) -> bool:
     holders = [id(item) for item in items if tensors_held(item)]
     return len(set(holders)) < len(holders)
 
 
 def _is_repetition(node: ast.AST) -> bool:
-    """`[item] * n`, or a comprehension."""
-    return isinstance(node, ast.ListComp) or (isinstance(node, ast.BinOp) and isinstance(node.left, ast.List))
+    """`[item] * n` or `[item for _ in ...]`, of something that can be changed."""
+    match node:
+        case ast.BinOp(ast.List([item]), ast.Mult()):
+            return not isinstance(item, ast.Constant | ast.Tuple)
+        case ast.ListComp(ast.Name(item), [ast.comprehension(target)]):
+            return item not in names_in(target)
+    return False
 
 
 def _is_indexed(statement: ast.stmt) -> bool:

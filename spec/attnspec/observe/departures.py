@@ -125,7 +125,7 @@ class _Comparison:
             is_stale = len(strange) > 0 and filled > max(turn.count, len(self.right.values))
             return self._found("stale", turn.line or places.stored_at(look, self.run.lines)) if is_stale else None
         if turn.count > turn.end - turn.start and filled > turn.end and not self.run.is_padded:
-            return self._found("fed twice", turn.line)
+            return self._found("fed twice", turn.line and places.tokens_chosen_at(turn.line))
         known = self.held[self.held != NONE]
         if (len(strange) > turn.count and not self.run.is_padded) or len(set(known)) < len(known):
             return self._found("changed", places.changed_at(look, look.value_node, self.run.lines))
@@ -137,8 +137,7 @@ class _Comparison:
         line = self.turn.line
         if cut := places.cut_at(self.look.value_node, self.right.values[position]):
             is_misplaced = NONE in self.twins or self.run.blames_loop  # one wrong offset does both
-            place = line if self.run.blames_loop else places.offset_at(cut)
-            return self._found("position" if is_misplaced else "cut", place)
+            return self._found("position" if is_misplaced else "cut", self._blamed(places.offset_at(cut)))
         assert self.before
         stored = None if self.run.blames_loop else places.stored_at(self.before, self.run.lines)
         return self._found("dropped", stored) if stored else self._found("not kept", line)
@@ -148,17 +147,29 @@ class _Comparison:
         if NONE in self.twins:
             has_right_input = self.layer == 0 or bool(is_new.any())
             return self._misplaced(look.query_node) if has_right_input else None
+        if self.before and self._are_out_of_step():
+            moved = look.key_node if (np.diff(self.held[self.held != NONE]) > 0).all() else look.value_node
+            return self._found("changed", places.changed_at(look, moved, self.run.lines))
         if self._differs(is_new):
             return self._misplaced(look.key_node) or self._changed_keys()
         return self._lost(self.missing[0]) if self.missing and self.before else None
+
+    def _are_out_of_step(self) -> bool:
+        """Whether a slot has the key of one position and the value of another."""
+        keys = matches(self.look.keys, self.right.keys)
+        return bool(((keys != self.held) & (keys != NONE) & (self.held != NONE)).any())
+
+    def _blamed(self, place: Place) -> Place:
+        """If the model is right when it is called otherwise, only a line of the loop will do."""
+        line = self.turn.line
+        return line if line and self.run.blames_loop and not places.are_in_one_function(place, line) else place
 
     def _misplaced(self, node: Node) -> Departure | None:
         if self.turn.count > self.turn.end and not self.run.is_padded:
             return None  # the loop fills the sequence up, and the whole pass has no rows for that
         if not (chooser := places.positions_chosen(self.look, node, self.turn.count, self.turn.end)):
             return None
-        place = chooser.place if self.run.is_padded else places.offset_at(chooser)
-        return self._found("position", self.turn.line if self.run.blames_loop and not self.run.is_padded else place)
+        return self._found("position", chooser.place if self.run.is_padded else self._blamed(places.offset_at(chooser)))
 
     def _differs(self, slots: Array) -> bool:
         """Whether the key in one of these slots is not that of the position whose value it holds."""
@@ -193,10 +204,10 @@ class _Comparison:
 
     def _mask_symptom(self, sees: Array, should_see: Array) -> Symptom:
         extra, position = sees & ~should_see, self.held[should_see].max(initial=0)
-        if (self.held[extra] > position).any():
-            return "future"
         if (extra & ~self.look.is_filled).any():
             return "empty"
+        if (self.held[extra] > position).any():
+            return "future"
         if (extra & self.is_strange).any() and self.run.is_padded:
             return "padding"
         first_slots = np.arange(len(sees)) <= position - self.turn.start

@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from itertools import islice, pairwise, takewhile
+from math import inf
 
 from torch import Tensor
 
@@ -53,6 +54,14 @@ class LanguageModel:
         self.scores_every_position = finder.rows == len(PROMPT)
         self.own_dropouts = {dropout.place for dropout in finder.dropouts if dropout.active}
         self.logits_after = cache(self._logits_after)
+
+    @cached_property
+    def ignores_the_newest(self) -> bool:
+        """Whether the one row of logits that it gives is that of an earlier position."""
+        if self.scores_every_position:
+            return False
+        shorter, longer = self.logits_after(tuple(PROMPT[:-1])), self.logits_after(tuple(PROMPT))
+        return last_rows_error(shorter, longer, 1) < SAME
 
     def _logits_after(self, prefix: tuple[int, ...]) -> Tensor:
         steering, inputs = Steering(self.instance.name, self.ends, []), self.instance.inputs_for(list(prefix))
@@ -178,7 +187,8 @@ class Generation:
         call, newest = self.calls[choice.number], len(choice.prefix) - 1
         if len(call.named) == len(call.fed) and (token := call.fed[choice.row]) in choice.prefix:
             return choice.prefix.index(token)
-        equal = (position for position in range(newest, -1, -1) if self._error(choice, position) < SAME)
+        order = range(newest + 1) if self.model.ignores_the_newest else range(newest, -1, -1)
+        equal = (position for position in order if self._error(choice, position) < SAME)
         return next(equal, newest)
 
     @cached_property
@@ -252,21 +262,24 @@ def observe_generation(model: LanguageModel, generate: Call, blames_loop: bool) 
     if not run.is_understood:
         raise Failed("it does not feed the model the tokens that it chooses, one by one")
     with Lines().noting() as lines:
-        second = _second_run(run)
+        second = _second_error(run)
     readings = run.readings()
-    if any(reading.newest not in reading.read for reading in readings):  # one miss is no proof
+    misreads = any(reading.newest not in reading.read for reading in readings)
+    if misreads:  # one miss is no proof
         readings += Generation(model, generate, OTHER_PROMPT).readings()
     dropping = (each for each in run.steering.dropouts if each.active and each.rate)
     dropouts = [(each.place, each.rate) for each in dropping if each.place not in model.own_dropouts]
     yield "sentence", Sentence(_mode_set_at(run) if dropouts else run.place, dropouts, bool(dropouts), readings)
+    if misreads:
+        return
 
     name = run.calls[0].calls[0].code.co_name
     yield "stepping", run.stepping("generate", f"In `{name}`", blames_loop)
     if run.error:
         return
-    if second:
+    if second is not None:
         place = reset_at(model.instance.module, lines) or run.defined_at
-        yield "stepping", Stepping(place, "again", f"In a second call of `{name}`", second.error)
+        yield "stepping", Stepping(place, "again", f"In a second call of `{name}`", second)
     if asks_for(generate, "keep"):
         with suppress(Failed):  # it does not take padding on the left
             padded = Generation(model, generate, pads=PADS)
@@ -275,15 +288,19 @@ def observe_generation(model: LanguageModel, generate: Call, blames_loop: bool) 
                 yield "stepping", padded.stepping("generate padded", how, blames_loop)
 
 
-def _second_run(first: Generation) -> Generation | None:
-    """On the instance as the first run has left it. Only a cache can carry anything over."""
+def _second_error(first: Generation) -> float | None:
+    """Of a run on the instance as the first has left it. Only a cache can carry anything over."""
     if not first.has_ended or not first.is_cached:
         return None
     try:
         second = Generation(first.model, first.generate, OTHER_PROMPT, again=True)
-    except Failed:
-        return None
-    return second if second.is_understood else None
+    except Failed as failure:
+        error = failure.__cause__
+    else:
+        if second.is_understood:
+            return second.error
+        error = second.raised
+    return inf if error and not is_refusal(error) else None
 
 
 def _mode_set_at(run: Generation) -> Place:

@@ -1,11 +1,14 @@
 """All that a call can leave behind in a module, saved so that each run can start from the same state."""
 
+import inspect
 from collections.abc import Iterator
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from attnspec.trace.source import functions_of
 
 _HOOKS = {name for name in vars(nn.Module()) if "hook" in name} | {"_parameters"}
 
@@ -33,11 +36,21 @@ def tensors_held(root: object) -> list[Tensor]:
     return [value for value in reachable(root) if isinstance(value, Tensor)]
 
 
+def _outside(module: object) -> Iterator[object]:
+    """What its classes hold for all their instances, and the default values of the functions in their files."""
+    classes = {type(each) for each in module.modules()} if isinstance(module, nn.Module) else set()
+    methods = [method for cls in classes if not cls.__module__.startswith("torch.") for method in functions_of(cls)]
+    files = {id(method.__globals__): method.__globals__ for method in methods}
+    functions = [inspect.unwrap(f) for scope in files.values() for f in scope.values() if type(f) is FunctionType]
+    yield from (getattr(function, "__defaults__", None) for function in (*methods, *functions))
+    yield from (held for cls in classes for name, held in vars(cls).items() if not name.startswith("_"))
+
+
 class Snapshot:
     """Parameters are left out, since no call changes them."""
 
     def __init__(self, module: object) -> None:
-        held = list(reachable(module))
+        held = list(reachable([module, *_outside(module)]))
         self._containers = [(value, value.copy()) for value in held if not isinstance(value, Tensor)]
         tensors = (value for value in held if isinstance(value, Tensor) and not nn.parameter.is_lazy(value))
         self._tensors = [(tensor, tensor.detach().clone()) for tensor in tensors if tensor.layout == torch.strided]

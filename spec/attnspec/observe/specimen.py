@@ -233,6 +233,11 @@ class CoverageRun:
         self.lines.add(specimen.built_lines)
 
 
+def _is_for_one_position(node: Node) -> bool:
+    """As the logits of the last position are, which a model may return beside its cache."""
+    return len(node.shape) == 2 or (len(node.shape) == 3 and node.shape[1] == 1)
+
+
 class Pass:
     """One recorded call. If it raised, `error` is set and the tape holds what came before."""
 
@@ -260,7 +265,7 @@ class Pass:
             live = list(filter(None, map(self.graph.last_sequence, self.results)))
         if not live:
             raise Unreadable("it returned no tensor that is computed from its input")
-        sequences = [node for node in live if self.graph.axes(node) or len(node.shape) == 2] or live
+        sequences = [node for node in live if self.graph.axes(node) or _is_for_one_position(node)] or live
         return max(sequences, key=lambda node: node.ancestry.bit_count())
 
     @cached_property

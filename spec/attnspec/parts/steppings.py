@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from math import inf
 from typing import Literal
 
 from attnspec.rules import NotApplicable
@@ -61,4 +62,6 @@ class Stepping:
 
     @property
     def measured(self) -> str:
+        if self.error == inf:
+            return f"{self.how}, it raises or gives NaN."
         return f"{self.how}, its output differs from the whole pass's by {self.error:.2g} of its size."
