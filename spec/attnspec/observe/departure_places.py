@@ -288,7 +288,9 @@ def shared_at(look: Look, other: Look, lines: Lines) -> Place | None:
     if found := _repeated_at(look.call, lines) or _kept_by_both(look.call, other.call):
         return found
     holders = (
-        call for call in look.call.chain() if call.module is not None and other.call.module in set(call.module.modules())
+        call
+        for call in look.call.chain()
+        if call.module is not None and other.call.module in set(call.module.modules())
     )
     site = _line_in(next(holders, common(look.call, other.call)), look.mix.node.call, look.mix.node.place)
     store = next(_stores(look, lines), None)
