@@ -132,7 +132,8 @@ def check_inventory(
     verdict.judge_requirements()
     result = verdict.result()
     result.notes += inventory.notes()
-    result.obstacle = inventory.obstacle() if result.components else inventory.obstacle() or "empty"
+    if result.verdict != "pass":
+        result.obstacle = inventory.obstacle() or (None if result.components else "empty")
     result.not_run, result.not_covered = inventory.not_run(), inventory.not_covered()
     if not result.clauses and not inventory.adapted and (advice := advice_for_code(inventory.program.entries)):
         return Result.unchecked(target, options, f"It is not torch code. {advice}")

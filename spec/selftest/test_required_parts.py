@@ -129,13 +129,16 @@ def notebook(*cells):
         (GOOD.replace(BODY, "        raise NotImplementedError\n"), "unfinished"),
         (GOOD.replace(BODY, "        pass  # TODO\n"), "unfinished"),
         (GOOD.replace("q @ k.transpose(-2, -1) / math.sqrt(self.d_k)", "..."), "unfinished"),
+        (GOOD.replace("q @ k.transpose(-2, -1) / math.sqrt(self.d_k)", "None"), "unfinished"),
+        (GOOD.replace(BODY, "        return x\n"), "unfinished"),
         ("def attention(q, k, v):\n    pass\n", "unfinished"),
         (GOOD.replace(BODY, "        # TODO\n"), "unparsable"),
         ({"model.py": GOOD.replace("):", ")")}, "unparsable"),
         ({"model.ipynb": notebook("x = 1", GOOD.replace("):", ")"))}, "unparsable"),
         (GOOD.replace("self.w_o(", "self.w_0("), None),
+        (GOOD.replace("return self.w_o(", "self.kept = None\n        return self.w_0("), None),
     ],
-    ids=range(8),
+    ids=range(11),
 )
 def test_a_part_that_may_be_in_what_did_not_run_is_not_called_missing(check, source, obstacle):
     result = check(source, "multi-head")

@@ -202,6 +202,7 @@ def test_a_class_gets_marks_and_pages_that_show_no_one_else(tmp_path):
         "attnref/report.txt": "",
         "Dimitri.py": GOOD.replace("):", ")"),
         "李明.py": "def attention(q, k, v):\n    raise NotImplementedError\n",
+        "Eve.py": GOOD.replace("super().__init__()", "__import__('ctypes').string_at(0)"),
         "roll.txt": "",
     }
     write(tmp_path / "class", work)
@@ -210,6 +211,7 @@ def test_a_class_gets_marks_and_pages_that_show_no_one_else(tmp_path):
     done = attnspec(tmp_path, *line.split())
     assert done.returncode == 1 and done.stderr.strip().endswith("have no row: roll.txt")
     assert "Zoë.ipynb:cell 1:15  fault  scale-d-model" in done.stdout and "attnspec-" not in done.stdout
+    assert "crashed at Eve.py:8" in done.stdout
     with (tmp_path / "class/marks.csv").open(encoding="utf-8-sig") as sheet:
         marks = {row["target"]: (row["verdict"], row["multi-head"], row["obstacle"]) for row in csv.DictReader(sheet)}
     assert marks.pop("Boris")[0] != "pass"
@@ -217,6 +219,7 @@ def test_a_class_gets_marks_and_pages_that_show_no_one_else(tmp_path):
         "Annika": ("pass", "present", ""),
         "attnref": ("fail", "missing", "empty"),
         "Dimitri.py": ("incomplete", "not checked", "unparsable"),
+        "Eve.py": ("incomplete", "not checked", ""),
         "Zoë.ipynb": ("fail", "present", ""),
         "李明.py": ("incomplete", "not checked", "unfinished"),
     }

@@ -7,5 +7,5 @@ from attnspec.rules import Unchecked, clause
 def test_a_required_part_is_there(requirement):
     """A part of each required kind runs. Under `--by-hand`, its mathematics is the code's own."""
     if requirement.presence == "not checked":
-        raise Unchecked(f"It is required. It may be in what could not be run: {', '.join(requirement.unseen)}.")
+        raise Unchecked(f"Some may be in what could not be run: {', '.join(requirement.unseen)}.")
     assert requirement.presence == "present"

@@ -46,7 +46,7 @@ class Requirement:
 
     @property
     def place(self) -> Place:
-        return Place(self.kind)
+        return Place("the required parts")
 
     @property
     def found(self) -> list[Sighting]:

@@ -56,11 +56,14 @@ def isolated(
             for job in running.values():
                 if tell and (progress := job.fresh_progress()):
                     tell(progress)
-            for index in [index for index, job in running.items() if job.is_over()]:
-                with closing(running.pop(index)) as job:
-                    outcome = job.outcome()
-                    if reads is not None:
-                        reads.update(job.reads() | reads)  # of two readings of one file, the earlier is kept
+            for index, job in list(running.items()):
+                with _at_home(homes, index):  # the reason for a stop gives a path from there
+                    if not job.is_over():
+                        continue
+                    with closing(running.pop(index)):
+                        outcome = job.outcome()
+                        if reads is not None:
+                            reads.update(job.reads() | reads)  # of two readings of one file, the earlier is kept
                 yield index, outcome
 
 
