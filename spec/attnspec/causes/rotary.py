@@ -113,7 +113,9 @@ rope_axis = Cause(
 def _turns_along_another_axis(attention: Attention) -> Sign:
     turn = next(turn for turn in _turns(attention) if turn.along != "positions")
     says = f"takes the angle of its rotation along the {turn.along}, so all positions of a sequence get the same one."
-    return Sign(turn.places.call, says)
+    moved = np.abs(np.diff(turn.vectors, axis=3)).max() / np.abs(turn.vectors).max()
+    witness = Witness(f"From one position to the next, the same vector is turned by {moved:.2g} of its size.")
+    return Sign(turn.places.call, says, experiment=lambda: witness)
 
 
 @rope_axis.mend
