@@ -31,17 +31,12 @@ class Constants:
         return [n for n in (*self.tape.nodes, *self.side.construction.nodes) if not n.roots and not n.learned]
 
     def has(self, node: Node) -> bool:
-        return any(_is_equal(node.value, own.value) for own in self._nodes)
-
-    def makes(self, node: Node) -> bool:
-        """By the same operation."""
-        return any(own.op == node.op and _is_equal(node.value, own.value) for own in self._nodes)
+        """One mask may equal another by chance, so it must also be made by the same operation."""
+        return any((node.real or own.op == node.op) and _is_equal(node.value, own.value) for own in self._nodes)
 
     def made_at(self, constant: Node, others: "Constants") -> Place | None:
         """The first step towards a constant whose result the other side does not have."""
         steps = behind([constant], lambda node: not node.roots and not others.has(node), constants=True)
-        # One mask may equal another by chance, though it is made in another way.
-        steps = steps or [node for node in _sources(constant) if not others.makes(node)]
         if not steps:
             return None
         first = next((step for step in steps if step.op == "leaf" and step.value.numel() > 1), None)

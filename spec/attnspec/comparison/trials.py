@@ -77,8 +77,9 @@ class Trials:
     @property
     def long(self) -> Trial:
         """It shows windows, and gives every expert some work."""
-        length = 17 if max(side.count for side in self.sides) > LARGE else 41
-        sizes = replace(self.sizes, L=length, S=length + 2)
+        is_large = max(side.count for side in self.sides) > LARGE
+        batch, length = (1, 19) if is_large else (self.sizes.B, 41)
+        sizes = replace(self.sizes, B=batch, L=length, S=length + 2)
         return replace(self._trial(f"on {length} positions", sizes, "open", self._orders()[-1]), is_optional=True)
 
     def for_decoding(self, length: int) -> Trial:
