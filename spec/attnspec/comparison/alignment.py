@@ -110,7 +110,7 @@ class Alignment:
         if (a, b) in self._followed or matching.agree(matching.value(b), link.expected):
             return
         self._followed.add((a, b))
-        if b in self._lost:
+        if b in self._lost or self._does_nothing_here(link):
             self._fixes[b] = link.expected
             operands = self._same_step(link) or self._same_stretch(link)
         elif not (operands := self._same_step(link) if is_idle(core(b)) else []):
@@ -122,6 +122,13 @@ class Alignment:
         # Where one operand is wrong, another may only be in an order that the weights make up for.
         for operand in [each for each in operands if not self._is_only_reordered(each)] or operands:
             self._follow(operand, (core(a), core(b)), [(link, matching.value(b)), *trail])
+
+    def _does_nothing_here(self, link: Link) -> bool:
+        """Whether B takes A's step, and it changes nothing in B and something in A."""
+        a, b = core(link.a), core(link.b)
+        if a.op != b.op or not is_idle(b) or is_idle(a):
+            return False
+        return any(all(map(self._may_hold, operands)) for operands in self._operand_choices(a, b))
 
     def _is_only_reordered(self, link: Link) -> bool:
         match = self.matching.matches.get(core(link.b))

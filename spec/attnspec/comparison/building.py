@@ -133,7 +133,9 @@ def _made_at(side: Side, name: str) -> Place:
 
 
 def _have_common_names(a: Side, b: Side) -> bool:
-    return 2 * len(a.weights.keys() & b.weights.keys()) >= max(len(a.weights), len(b.weights))
+    """For at least half of the weights, or for all of those of one side."""
+    common, counts = len(a.weights.keys() & b.weights.keys()), (len(a.weights), len(b.weights))
+    return 2 * common >= max(counts) or 0 < common == min(counts)
 
 
 def drop_in(a: Side, entry: Entry) -> Pair | None:

@@ -1,7 +1,9 @@
 """One difference, before it becomes a finding."""
 
+import re
 from dataclasses import dataclass
 
+from attnspec.parts.graphs import NodePlace
 from attnspec.result import Picture, Witness
 from attnspec.subject import Place
 
@@ -44,4 +46,6 @@ class Difference:
     @property
     def identity(self) -> object:
         """One line of B is one difference, however often it runs. But each wrong weight is one of its own."""
+        if isinstance(self.b, NodePlace):  # in a graph each layer has nodes of its own
+            return self.weight or (self.kind, self.b.source or re.sub(r"\d+", "", self.b.node))
         return self.weight or (self.b.file, self.b.line)

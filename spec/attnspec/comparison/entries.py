@@ -58,6 +58,12 @@ class Target:
     def names(self) -> set[str]:
         return {entry.recipe.name for entry in self.entries} | {name for name, _ in self.obstacles}
 
+    def use_of(self, entry: Entry) -> tuple[set[str], int]:
+        """Its sequences, and how many earlier entries use its component on those, with other settings."""
+        earlier = takewhile(lambda other: other is not entry, self.entries)
+        alike = (each for each in earlier if each.recipe.name == entry.recipe.name and each.is_main)
+        return entry.sequences, sum(each.sequences == entry.sequences for each in alike)
+
     def as_built_in(self, entry: Entry, other: "Target") -> Entry | None:
         """The entry's own words, with the other target's files in the place of this one's."""
         if not self.modules or not other.modules or other.has_arguments or entry.trained:

@@ -56,7 +56,7 @@ def layouts(a: Shape, b: Shape) -> list[Layout]:
         for order in _orders(long_b, long_a):
             back = [order.index(axis) for axis in range(len(order))]
             found.append(flat.view([long_b[axis] for axis in order]).permute(back).reshape(b))
-    return list({layout.numpy().tobytes(): layout for layout in found}.values()) or [flat.view(b)]
+    return list({layout.numpy().tobytes(): layout.contiguous() for layout in found}.values()) or [flat.view(b)]
 
 
 def _long(shape: Shape) -> Shape:

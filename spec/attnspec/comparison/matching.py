@@ -92,7 +92,7 @@ class Matching:
         if not match.error or match.layout is None or value.is_complex() or match.node.value.is_complex():
             return False
         theirs = laid_out(match.node.value, match.layout).to(value.dtype)
-        self._values[node] = torch.where((theirs > HIDDEN) & (value > HIDDEN), theirs, value)
+        self._values[node] = torch.where((theirs > HIDDEN) & (value > HIDDEN), theirs, value).contiguous()
         return True
 
     def _match(self, value: Tensor) -> Match | None:
@@ -122,6 +122,6 @@ def _sorted(value: Tensor) -> Tensor:
 
 def _again(node: Node, first: Mapping[Node, Tensor], second: Mapping[Node, Tensor]) -> Tensor:
     try:
-        return node.again(lambda parent: first.get(parent, second.get(parent, parent.value)))
+        return node.again(lambda parent: first.get(parent, second.get(parent, parent.value))).contiguous()
     except (RuntimeError, IndexError) as error:  # such as a size that was recorded for another choice of experts
         raise Unreadable(f"the step at {node.place.cited} cannot be run on A's values") from error

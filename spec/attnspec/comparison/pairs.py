@@ -167,7 +167,10 @@ class Comparison:
         if alignment.stopped and self.outcome.differences:
             self.outcome.notes.append(f"There may be more differences: {alignment.stopped}.")
         elif error > _PILED_UP * self.tolerance and not self.outcome.differences:
-            raise Unreadable(f"the outputs are {error:.2g} of their size apart, but no step was found to differ")
+            says = f"The outputs are {error:.2g} of their size apart, but {alignment.stopped or 'no step differs'}."
+            if self.a.has_experts and not alignment.stopped:  # rounding may have tipped the choice of an expert
+                raise Unreadable(says)
+            self._add(Difference("other-output", says, links[0].a.place, links[0].b.place))
 
     def _is_explained(self, parting: Parting) -> bool:
         """By an epsilon, which only the first trial measures."""

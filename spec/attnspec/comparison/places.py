@@ -1,6 +1,6 @@
 """The line of each side at which a parting can be mended."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from functools import cached_property
 
 import torch
@@ -62,7 +62,7 @@ def _first_computed(steps: list[Node]) -> Node:
 def _is_equal(a: Tensor, b: Tensor) -> bool:
     if a.shape != b.shape or a.dtype != b.dtype:
         return False
-    return torch.allclose(a, b, rtol=1e-6, atol=1e-7) if a.is_floating_point() else torch.equal(a, b)
+    return torch.allclose(a, b, rtol=1e-6, atol=1e-7) if a.is_floating_point() or a.is_complex() else torch.equal(a, b)
 
 
 def tables_of(step: Node) -> list[Node]:
@@ -97,16 +97,30 @@ def _reader(parting: Parting, side: int) -> Node:
 def _computed_at(step: Node, other: Node, own: Constants, others: Constants) -> Place:
     if step.op != other.op:
         return step.place
-    theirs = tables_of(other)
-    for table in (t for t in tables_of(step) if not any(_is_equal(t.value, their.value) for their in theirs)):
+    for tables in zip(tables_of(step), tables_of(other), strict=False):
+        if _is_equal(tables[0].value, tables[1].value):
+            continue
+        table, theirs = _first_unequal(*tables)
         if place := own.made_at(table, others):
             return place
-        if table.op == "leaf" or (table.parents and table.parents[0].op == "leaf"):
-            return own.stored_at(table if table.op == "leaf" else table.parents[0], others)
-        return _passed_at(step, _sources(table), other, [node for their in theirs for node in _sources(their)])
+        if table.op == "leaf":
+            return own.stored_at(table, others)
+        if any(_is_equal(table.value, source.value) for source in _sources(theirs)):  # the other goes on from it
+            return table.place
+        return _passed_at(step, _sources(tables[0]), other, _sources(tables[1]))
     if step.op in SCALINGS and len(step.live_parents) == 1:
         return factor_set_at(step)
     return origin(step) if step.op in FILLS else step.place
+
+
+def _first_unequal(ours: Node, theirs: Node) -> tuple[Node, Node]:
+    """Go back from two constants for as long as they come of the same operation on other operands."""
+    while ours.op == theirs.op and len(ours.parents) == len(theirs.parents):
+        operands = zip(ours.parents, theirs.parents, strict=True)
+        if not (unequal := next((pair for pair in operands if not _is_equal(pair[0].value, pair[1].value)), None)):
+            break
+        ours, theirs = unequal
+    return ours, theirs
 
 
 def _sources(constant: Node) -> list[Node]:
@@ -130,14 +144,12 @@ def _taken_at(parting: Parting, matching: Matching) -> Place:
     link, reader_a, reader_b = parting.link, _reader(parting, 0), _reader(parting, 1)
     unread = (node for node, match in matching.matches.items() if match.node is core(link.a) and not node.children)
     if dropped := next(unread, None):
-        return dropped.place
+        return _seen_from(common(dropped.call, reader_b.call), dropped)
     if parting.is_repeated:
         return core(link.b).place
     if parting.taken and parting.steps_a:
-        step = first_step(parting.steps_a[::-1], link.a)
-        return _switched_off_at(step, reader_b) or _missing_at(
-            step, (reader_a, reader_b), (parting.taken, core(link.b))
-        )
+        step, makers = first_step(parting.steps_a[::-1], link.a), (parting.taken, core(link.b))
+        return _switched_off_at(step, reader_b) or _missing_at(step, (reader_a, reader_b), makers, matching)
     return _passed_at(reader_b, _with_sources(link.b), reader_a, _with_sources(link.a))
 
 
@@ -172,24 +184,23 @@ def _switched_off_at(missing: Node, reader: Node) -> Place | None:
     return place
 
 
-def _missing_at(step: Node, readers: tuple[Node, Node], makers: tuple[Node, Node]) -> Place:
-    """Where B would have A's step: beside the step that reads its result, or the one that makes its operand."""
-    candidates = []
-    for in_a, in_b in (readers, makers):
-        frame = common(step.call, in_a.call)
-        level, own_level = (list(node.call.chain()).index(frame) for node in (in_a, step))
-        shares_a_line = _line(in_a, level) == _line(step, own_level)
-        candidates.append(((len(list(frame.chain())), shares_a_line), _line(in_b, level)))
-    place = max(candidates, key=lambda candidate: candidate[0])[1]
+def _missing_at(step: Node, readers: tuple[Node, Node], makers: tuple[Node, Node], matching: Matching) -> Place:
+    """Where B would have A's step: on the line that has the other steps of A's line, or else on the reader's."""
+    frame = max((common(step.call, in_a.call) for in_a, _ in (readers, makers)), key=lambda call: len([*call.chain()]))
+    others = ((match.node, node) for node, match in matching.matches.items())
+    inside = [(in_a, in_b) for in_a, in_b in (readers, makers, *others) if frame in in_a.call.chain()]
+    beside = (pair for pair in inside if _seen_from(frame, pair[0]) == _seen_from(frame, step))
+    in_a, in_b = next(beside, inside[0])
+    lines = _lines(in_b)
+    place = lines[min([*in_a.call.chain()].index(frame), len(lines) - 1)]
     return place if place.file else readers[1].place
 
 
-def _line(node: Node, level: int) -> Place:
-    """The line that is running, this many calls out from a step."""
-    lines = list(_lines(node))
-    return lines[min(level, len(lines) - 1)]
+def _seen_from(frame: Call, node: Node) -> Place:
+    """The line that a call around a step is at."""
+    place = _lines(node)[[*node.call.chain()].index(frame)]
+    return place if place.file else node.place
 
 
-def _lines(node: Node) -> Iterator[Place]:
-    yield node.place
-    yield from (call.site for call in node.call.chain())
+def _lines(node: Node) -> list[Place]:
+    return [node.place, *(call.site for call in node.call.chain())]

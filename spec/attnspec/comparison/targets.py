@@ -33,7 +33,12 @@ def compare_targets(a: Source, b: Source) -> Result:
             except LoadError as error:
                 result.reason = f"{letter} could not be loaded: {error}"
                 return result
-        _Targets(targets[0], targets[1], result).compare()
+        return compare_opened(targets[0], targets[1], result)
+
+
+def compare_opened(a: Target, b: Target, result: Result) -> Result:
+    """Fills the result."""
+    _Targets(a, b, result).compare()
     return result
 
 
@@ -42,6 +47,7 @@ class _Targets:
         self.a, self.b, self.result = a, b, result
         self.done: dict[str, set[str]] = {"A": set(), "B": set()}  # what was paired, or ran inside something that was
         self.flags: set[tuple[str, str | None]] = set()  # B's components that were compared, each with its flag
+        self.renamed: dict[str, str] = {}  # for each drop-in, the name of what it stands for
         self.told: set[object] = set()  # a part is compared inside its model, and again by itself
         self.stood_in: set[str] = set()  # what ran as part of a B that only A's adapter could call
 
@@ -64,19 +70,25 @@ class _Targets:
         name = entry.recipe.name
         if not entry.is_guessed or (not entry.is_main and entry.trained):
             return
-        own = [each for each in self.b.entries if each.is_main and each.sequences == entry.sequences]
-        own = [each for each in own if entry.is_main and (each.recipe.name == name or _has_one(self.a, self.b))]
-        candidates = list(filter(None, [self.a.as_built_in(entry, self.b), *own[:1]]))
+        own = [each for each in self.b.entries if each.is_main and self.b.use_of(each) == self.a.use_of(entry)]
+        own = [each for each in own if entry.is_main and self._may_stand_for(each.recipe.name, name)]
+        candidates = list(filter(None, [self.a.as_built_in(entry, self.b), *own]))
         try:
             a = Side("A", entry, entry.recipe.sizes) if candidates else None
         except Stopped:  # it is accounted for at the end
             return
         for candidate in candidates:
             if a and (pair := drop_in(a, candidate)) and (candidate not in own or _has_same_sizes(pair)):
-                outcome = self._enter(pair)
+                outcome, self.renamed[pair.b.name] = self._enter(pair), name
                 if not any(each.recipe.name == name and not each.recipe.certain for each in self.b.entries):
                     self.stood_in |= outcome.ran.get("B", set()) | {name}
                 return
+
+    def _may_stand_for(self, in_b: str, in_a: str) -> bool:
+        """By its name; or, if it may have been renamed, when it is not taken."""
+        if in_b == in_a or _has_one(self.a, self.b):
+            return True
+        return in_b not in self.a.names and in_a not in self.b.names and self.renamed.get(in_b, in_a) == in_a
 
     def _with_counterpart(self, name: str) -> None:
         """Once for each set of sequences that B's component takes."""

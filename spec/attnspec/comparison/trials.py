@@ -67,7 +67,7 @@ class Trials:
         if self.padded or len(orders) > 1:
             words = "with padding" if self.padded else "with a causal mask"
             yield self._trial(words, self.sizes, "masked", orders[-1])
-        if self._all_take(_PADDING["tokens"]) and "tokens" in self.padded:
+        if "tokens" in self.padded and (self.is_drop_in or self._all_take(_PADDING["tokens"])):
             yield replace(self._trial("with padding on the left", self.sizes, "left", orders[0]), is_optional=True)
         a, b = (side.told & {"mask", "memory_mask"} for side in self.sides)
         if a and a == b and not orders[0]:

@@ -128,12 +128,14 @@ class Account:
             return "other-constant", f"The table or mask that goes into `{b.op}` at {b.place.cited} is not A's."
         theirs, ours = self._listed(parting.steps_a, self.a), self._listed(parting.steps_b, self.b)
         if theirs == ours:
-            return "other-step", f"Both apply {ours}, but in different ways."
-        return "other-step", f"A applies {theirs}, and B applies {ours}."
+            return "other-step", f"Both apply {ours.rstrip(',')}, but in different ways."
+        return "other-step", f"A applies {theirs.rstrip(',')}, and B applies {ours.rstrip(',')}."
 
     def _listed(self, steps: list[Node], constants: Constants) -> str:
         names = list(dict.fromkeys(self._named(step, constants) for step in steps if not is_move(step)))
-        return ", ".join(names[:4]) + (" and more" if len(names) > 4 else "") or "a rearrangement"
+        if len(names) > 3:
+            return f"several steps, from {names[0]} to {names[-1]},"
+        return " and ".join(names) or "a rearrangement"
 
     @staticmethod
     def _named(step: Node, constants: Constants) -> str:
