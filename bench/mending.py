@@ -10,17 +10,29 @@ import multiprocessing
 import sys
 from collections import Counter
 from contextlib import chdir, redirect_stdout
+from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from attnspec.cli import main as attnspec
-from attnspec.workers.child import preload
+from attnspec.workers.child import preload_for_many
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "spec" / "selftest"))
-preload()
+preload_for_many()
 
 import planted  # noqa: E402
-from equal_programs import compute_the_same  # noqa: E402
+from equal_programs import adapter_for, compute_the_same  # noqa: E402
+
+
+def in_a_fork(function, *arguments):
+    """This process must stay clean for the next check."""
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        return pool.apply(function, arguments)
+
+
+@cache
+def adapter(original):
+    return in_a_fork(adapter_for, original)
 
 
 def outcome(case):
@@ -35,8 +47,7 @@ def outcome(case):
     if is_untouched:
         return "faulty, and left as they were"
     original = (planted.PROGRAMS / f"{case.program}.py").read_text("utf-8")
-    with multiprocessing.get_context("fork").Pool(1) as pool:  # this process must stay clean for the next check
-        is_equal, was_equal = pool.apply(compute_the_same, (original, [edited, case.source]))
+    is_equal, was_equal = in_a_fork(compute_the_same, original, adapter(original), [edited, case.source])
     if is_equal:
         return "faulty in a way that this comparison cannot see" if was_equal else MENDED
     return (

@@ -19,11 +19,16 @@ from attnspec.trace.tape import tensors_in
 CALLS = [("open", 0, False), *(("masked", pad, False) for pad in (0, 1, 2)), ("open", 0, True), ("open", 0, False)]
 
 
-def compute_the_same(original, others):
-    """For each of the other sources. All are built and called as the original is."""
+def adapter_for(source):
     with TemporaryDirectory() as folder, chdir(folder):
-        Path("model.py").write_text(original, "utf-8")
-        Path("adapter.py").write_text(_adapter("model.py")[0], "utf-8")
+        Path("model.py").write_text(source, "utf-8")
+        return _adapter("model.py")[0]
+
+
+def compute_the_same(original, adapter, others):
+    """For each of the other sources. All are built and called as the original's adapter says."""
+    with TemporaryDirectory() as folder, chdir(folder):
+        Path("adapter.py").write_text(adapter, "utf-8")
         weights = {}
         expected = behaviour(original, weights)
         assert expected, "the original computes nothing"
