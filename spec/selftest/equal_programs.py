@@ -12,7 +12,7 @@ from attnspec.checker import inventory_of
 from attnspec.cli.bind import _adapter
 from attnspec.decoder_offer import DecoderOffer
 from attnspec.observe.specimen import as_tensors, overridden, wanted_by
-from attnspec.paper.cases import case
+from attnspec.paper.cases import Sizes, case
 from attnspec.trace.tape import tensors_in
 
 # Each call's scenario, padding id, and whether it is in training mode. They are made in turn on one instance.
@@ -29,17 +29,25 @@ def compute_the_same(original, adapter, others):
     """For each of the other sources. All are built and called as the original's adapter says."""
     with TemporaryDirectory() as folder, chdir(folder):
         Path("adapter.py").write_text(adapter, "utf-8")
-        weights = {}
-        expected = behaviour(original, weights)
-        assert expected, "the original computes nothing"
-        return [agrees(source, weights, expected) for source in others]
+        answers = [True] * len(others)
+        for resize in (lambda sizes: sizes, lambda sizes: sizes.unequal_widths()[0]):
+            weights = {}
+            if expected := attempt(original, resize, weights):
+                found = (attempt(source, resize, weights) for source in others)
+                answers = [was and agrees(each, expected) for was, each in zip(answers, found, strict=True)]
+            else:  # few programs take d_v apart from d_k
+                assert resize(Sizes()) != Sizes(), "the original computes nothing"
+        return answers
 
 
-def agrees(source, weights, expected):
+def attempt(source, resize, weights):
     try:
-        found = behaviour(source, weights)
-    except Exception:  # the program may raise anything, and its original did not
-        return False
+        return behaviour(source, resize, weights)
+    except Exception:  # a program may raise anything
+        return []
+
+
+def agrees(found, expected):
     return len(found) == len(expected) and all(map(is_close, found, expected))
 
 
@@ -50,7 +58,7 @@ def is_close(found, expected):
     return torch.allclose(found.float(), expected.float(), rtol=1e-4, atol=1e-4 * float(size) + 1e-4, equal_nan=True)
 
 
-def behaviour(source, weights):
+def behaviour(source, resize, weights):
     Path("model.py").write_text(source, "utf-8")
     seen = []
     with inventory_of("adapter.py") as inventory:
@@ -58,6 +66,7 @@ def behaviour(source, weights):
             if not isinstance(offer, TorchComponent | DecoderOffer):
                 continue
             recipe = offer.recipe if isinstance(offer, TorchComponent) else offer.decoder.recipe
+            recipe.sizes = resize(recipe.sizes)
             with overridden(recipe.settings(recipe.sizes)):
                 built = recipe.build(recipe.sizes)
                 parameters = given_weights(built, weights.setdefault(number, {}))

@@ -178,7 +178,7 @@ def _use_the_triangle(code: Code) -> Iterator[Edit]:
         yield code.with_operator("&", "|") if code.is_operation(ast.BitAnd) else code.with_operator("|", "&")
     elif code.is_call("scaled_dot_product_attention") and not code.argument(3, "attn_mask"):
         yield code.with_argument(5, "is_causal", True)
-    elif isinstance(code.statement.node, ast.Assign) and not code.uses_of(name := code.statement.parts()[1].name):
+    elif isinstance(code.statement.node, ast.Assign) and not code.uses_of(name := code.target):
         later = (part for part in code.in_function() if part.is_variable and code.precedes(part))
         masks = [part for part in later if part.definition and _shared_names(part.definition, code)]
         yield from (mask.becomes(f"{mask} {sign} {name}") for mask in masks for sign in "&|")

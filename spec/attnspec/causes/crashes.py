@@ -109,7 +109,7 @@ def _size_each_by_its_own_width(code: Code) -> Iterator[Edit]:
     """The name that a statement sets tells whether it is about V and W^O, or about Q and K."""
     for_keys = {value: key for key, value in _WIDTHS.items()}
     for width in (part for part in code.in_class() if part.is_variable and part.parent != part.statement):
-        words = set(width.statement.parts()[1].name.lower().split("_"))
+        words = set(width.target.lower().split("_"))
         others = for_keys if words & {"q", "k", "query", "key", "queries", "keys"} else {}
         others = _WIDTHS if words & {"v", "value", "values", "o", "out"} else others
         if width.name in others:

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 def is_activation(code: Code) -> bool:
     names = ("relu", "gelu", "silu", "elu", "leaky_relu", "tanh", "sigmoid")
-    return code.is_call() and (code.built_as or code.name).lower() in names
+    return code.is_call(code.name) and (code.built_as or code.name).lower() in names
 
 
 def _is_map(code: Code) -> bool:

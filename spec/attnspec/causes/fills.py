@@ -96,7 +96,7 @@ mask_after_softmax.deviation(
 @mask_after_softmax.mend
 def _mask_before_the_softmax(code: Code) -> Iterator[Edit]:
     is_product = code.is_operation(ast.Mult)
-    if not (is_product or code.is_call("masked_fill")):
+    if not (is_product or (code.is_call("masked_fill") and code.arguments[1:])):
         return
     weights, mask = (code.sides or code.arguments)[:2]
     softmax = weights.definition or weights

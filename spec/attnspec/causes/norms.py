@@ -184,7 +184,7 @@ def _divide_by_the_root_mean_square(code: Code) -> Iterator[Edit]:
     elif code.is_operation(ast.Div):
         yield code.sides[1].becomes(f"{code.spelt('torch.sqrt')}({code.sides[1]})")
     elif code.is_call("sqrt", "rsqrt"):
-        uses = code.uses_of(code.statement.parts()[1].name)
+        uses = code.uses_of(code.target)
         yield from (use.parent.with_operator("*", "/") for use in uses if use.parent.is_operation(ast.Mult))
         yield code.renamed("rsqrt" if code.is_call("sqrt") else "sqrt")
 

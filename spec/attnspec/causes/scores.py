@@ -80,8 +80,8 @@ def _radicand(code: Code) -> Code | None:
     if not code.is_call("sqrt", "rsqrt", "pow") and not code.is_operation(ast.Pow):
         return None
     inner = (code.arguments or code.sides)[0]
-    while inner.is_call("tensor", "Tensor", "FloatTensor", "float") or isinstance(inner.node, ast.List):
-        inner = inner.arguments[0] if inner.is_call() else inner.parts()[1]
+    while inner.is_call("tensor", "Tensor", "FloatTensor", "float") or inner.elements:
+        inner = (inner.arguments or inner.elements or [inner.callee])[0]
     return inner
 
 

@@ -149,8 +149,8 @@ def _shift_once(code: Code) -> Iterator[Edit]:
     if all(shifts):  # the data may be shifted already
         yield code.together(shift.becomes(shift.parts()[1]) for shift in shifts if shift)
     for name in dict.fromkeys(str(part) for part in labels if part.is_variable):
-        inputs = [part for part in logits if _is_read_whole(part, name) and part in code.in_function()]
-        wanted = [part for part in labels if _is_read_whole(part, name) and part not in inputs]
+        inputs = [use for use in code.uses_of(name) if use in logits and use not in labels]
+        wanted = [use for use in code.uses_of(name) if use in labels and use not in logits]
         for batch in (":, ", "") if inputs and wanted else ():
             early = (_with_slice(part, batch, ":-1") for part in inputs)
             yield code.together([*early, *(_with_slice(part, batch, "1:") for part in wanted)])
@@ -161,7 +161,8 @@ def _shift_the_second_window(code: Code) -> Iterator[Edit]:
     """For a function that cuts the inputs and the labels from a text with the same slice."""
     windows = [part for part in code.in_file() if _slice_of(part)]
     for first, second in combinations(windows, 2):
-        if str(first) == str(second) and second in first.in_function() and (cut := _slice_of(second)) and cut.upper:
+        cut = _slice_of(second) if str(first) == str(second) and second in first.in_function() else None
+        if cut and cut.upper and not second.at(cut.upper).is_negation:
             start = second.at(cut.lower).plus(1) if cut.lower else "1"
             yield second.at(cut).becomes(f"{start} : {second.at(cut.upper).plus(1)}")
 
@@ -171,10 +172,6 @@ def _slice_of(code: Code) -> ast.Slice | None:
     index = code.node.slice if isinstance(code.node, ast.Subscript) else None
     items = index.elts if isinstance(index, ast.Tuple) else [index]
     return next((item for item in items if isinstance(item, ast.Slice) and (item.lower or item.upper)), None)
-
-
-def _is_read_whole(code: Code, name: str) -> bool:
-    return code.is_variable and str(code) == name and code in code.uses_of(name)
 
 
 def _with_slice(tokens: Code, batch: str, cut: str) -> Edit:

@@ -137,6 +137,9 @@ def _clear_them(code: Code) -> Iterator[Edit]:
     for step in (part for part in code.in_function() if part.is_call("step") and code.precedes(part)):
         line = f"{step.arguments[-1]}.zero_grad()" if step.arguments else f"{step.callee.parts()[1]}.zero_grad()"
         yield code.with_line_before(line) if step.statement in code.block else step.with_line_after(line)
+    for loop in (each.parts() for each in code.block if isinstance(each.node, ast.For)):  # an update by hand
+        weights = (part for part in loop if part.is_call("parameters") and code.precedes(part))
+        yield from (code.with_line_before(f"{each.callee.parts()[1]}.zero_grad()") for each in weights)
 
 
 gradients_discarded = Cause(
@@ -192,7 +195,9 @@ def models_at(code: Code) -> list[str]:
     """What the script switches between the modes, or else what is called here."""
     switched = [str(part.arguments[0]) for part in code.in_file() if part.is_call("eval", "train") and part.arguments]
     called = re.match(r"(self\.)?\w+", str(code.callee)) if code.is_call() else None
-    return [name for name in dict.fromkeys([*([called[0]] if called else []), *switched]) if "(" not in name]
+    functions = {part.node.name for part in code.in_file() if isinstance(part.node, ast.FunctionDef)}
+    names = dict.fromkeys([called[0], *switched] if called else switched)
+    return [name for name in names if "(" not in name and name not in functions]
 
 
 @trains_in_eval_mode.mend

@@ -10,6 +10,7 @@ from attnspec.mending.drafts import Drafts
 from attnspec.result import Finding, Result
 
 Key = tuple[str, str, int | None, int]  # a finding's cause, and its file, cell and line before any edit
+_WITHOUT_A_MASK = {"attention.permutation"}  # it no longer applies once an attention's own mask works
 
 
 @dataclass
@@ -42,7 +43,7 @@ def covers_as_much(before: State, after: State) -> bool:
 
 
 def _covers(before: Result, after: Result) -> bool:
-    return after.reason in (None, before.reason) and _covered(before) <= _covered(after)
+    return after.reason in (None, before.reason) and _covered(before) - _WITHOUT_A_MASK <= _covered(after)
 
 
 def _covered(result: Result) -> set[str]:

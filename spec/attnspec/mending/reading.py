@@ -3,6 +3,7 @@
 import ast
 from collections import deque
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from difflib import SequenceMatcher
 from functools import lru_cache
@@ -11,7 +12,7 @@ from typing import Self
 from attnspec.mending.splices import text_between
 from attnspec.subject import Span
 from attnspec.trace import flow
-from attnspec.trace.syntax import Written, last_name, parsed, span_of
+from attnspec.trace.syntax import Written, last_name, span_of
 
 Node = ast.expr | ast.stmt
 _LIBRARIES = {"torch", "F", "nn", "np", "math"}  # these may come in by `import *`
@@ -22,6 +23,12 @@ _ONLY_LOOK = {"size", "shape", "dim", "dtype", "device"}
 @lru_cache(maxsize=16)
 def _parents(tree: ast.Module) -> dict[ast.AST, ast.AST]:
     return {child: node for node in ast.walk(tree) for child in ast.iter_child_nodes(node)}
+
+
+@lru_cache(maxsize=1024)
+def _in_order(whole: Node) -> list[Node]:
+    nodes = (node for node in ast.walk(whole) if isinstance(node, Node))
+    return sorted(nodes, key=lambda node: (node.lineno, node.col_offset))
 
 
 @lru_cache(maxsize=16)
@@ -43,12 +50,13 @@ class Reading:
 
     node: Node
     file: str
+    tree: ast.Module  # of the whole file
 
     def __str__(self) -> str:
         return text_between(self.file, self.span[:2], self.span[2:])
 
     def at(self, node: Node) -> Self:
-        return type(self)(node, self.file)
+        return type(self)(node, self.file, self.tree)
 
     @property
     def span(self) -> Span:
@@ -69,7 +77,8 @@ class Reading:
             case ast.Constant(int(value) | float(value)) if not isinstance(value, bool):
                 return value
             case ast.Call(ast.Name("float"), [ast.Constant(str(text))]):
-                return float(text)
+                with suppress(ValueError):
+                    return float(text)
             case ast.UnaryOp(ast.USub(), operand) if (inner := self.at(operand).number) is not None:
                 return -inner
             case ast.BinOp(left, ast.Div(), right):
@@ -100,22 +109,22 @@ class Reading:
     def _is_library(self) -> bool:
         root = str(self).partition(".")[0]
         is_dotted = all(isinstance(part.node, ast.Name | ast.Attribute) for part in self.parts())
-        return is_dotted and (root in _LIBRARIES or root in _imported(parsed(self.file)).values())
+        return is_dotted and (root in _LIBRARIES or root in _imported(self.tree).values())
 
     def spelt(self, full_name: str) -> str:
         """A name such as `torch.nn.ReLU`, as this file's imports have it."""
-        imported = _imported(parsed(self.file))
+        imported = _imported(self.tree)
         known = [name for name in imported if f"{full_name}.".startswith(f"{name}.")]
         return full_name.replace(longest := max(known, key=len), imported[longest], 1) if known else full_name
 
     def imports(self, module: str) -> bool:
-        return module in _imported(parsed(self.file))
+        return module in _imported(self.tree)
 
     # Around it.
 
     def ancestors(self) -> Iterator[Self]:
         """From the nearest."""
-        parents = _parents(parsed(self.file))
+        parents = _parents(self.tree)
         node: ast.AST = self.node
         while node in parents:
             node = parents[node]
@@ -138,7 +147,7 @@ class Reading:
     def block(self) -> list[Self]:
         """Its statement and those beside it."""
         node = self.statement.node
-        fields = (value for _, value in ast.iter_fields(_parents(parsed(self.file))[node]) if isinstance(value, list))
+        fields = (value for _, value in ast.iter_fields(_parents(self.tree)[node]) if isinstance(value, list))
         return [self.at(each) for each in next(value for value in fields if node in value)]
 
     def in_function(self) -> list[Self]:
@@ -146,14 +155,15 @@ class Reading:
         function = self.inside(ast.FunctionDef)
         if function:
             return function.parts()
-        return [part for part in self.in_file() if not part.inside(ast.FunctionDef)]
+        statements = (each for each in self.tree.body if not isinstance(each, ast.FunctionDef | ast.ClassDef))
+        return [part for statement in statements for part in self.at(statement).parts()]
 
     def in_class(self) -> list[Self]:
         holder = self.inside(ast.ClassDef)
         return holder.parts() if holder else []
 
     def in_file(self) -> list[Self]:
-        return [part for statement in parsed(self.file).body for part in self.at(statement).parts()]
+        return [part for statement in self.tree.body for part in self.at(statement).parts()]
 
     @property
     def is_in_a_test(self) -> bool:
@@ -169,8 +179,7 @@ class Reading:
 
     def parts(self) -> list[Self]:
         """It and all that it holds, in the order of the text, and outer ones first."""
-        nodes = [node for node in ast.walk(self.node) if isinstance(node, Node)]
-        return [self.at(node) for node in sorted(nodes, key=lambda node: (node.lineno, node.col_offset))]
+        return [self.at(node) for node in _in_order(self.node)]
 
     def is_operation(self, *operators: type) -> bool:
         return isinstance(self.node, ast.BinOp) and isinstance(self.node.op, operators)
@@ -201,6 +210,11 @@ class Reading:
         return [self.at(each) for each in self.node.elts] if isinstance(self.node, ast.List | ast.Tuple) else []
 
     @property
+    def target(self) -> str:
+        """The name of the first thing that its statement assigns to; or nothing."""
+        return next((part.name for part in self.statement.parts() if part.is_set and part.name), "")
+
+    @property
     def first_statement(self) -> Self:
         """Of a function, after its docstring."""
         if not isinstance(self.node, ast.FunctionDef):
@@ -208,8 +222,10 @@ class Reading:
         return self.at(self.node.body[1 if ast.get_docstring(self.node) and self.node.body[1:] else 0])
 
     def is_call(self, *names: str) -> bool:
-        """Of a function, method or class of one of these names; or with no names, of anything."""
-        return isinstance(self.node, ast.Call) and (not names or self.name in names)
+        """Of anything; or of a class of one of these names, or of such a function with an argument to work on."""
+        if not isinstance(self.node, ast.Call):
+            return False
+        return not names or (self.name in names and (self.name[:1].isupper() or bool(self.arguments)))
 
     @property
     def callee(self) -> Self:
@@ -269,8 +285,10 @@ class Reading:
 
     def _stores(self) -> list[Self]:
         """Where its function has set a variable before it."""
-        stores = (part for part in self.in_function() if part.is_set)
-        names = (store for store in stores if isinstance(store.node, ast.Name) and store.precedes(self))
+        function = self.inside(ast.FunctionDef)
+        nodes = _in_order(function.node) if function else [part.node for part in self.in_function()]
+        stores = (self.at(node) for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store))
+        names = (store for store in stores if store.precedes(self))
         return [name for name in names if name.statement.precedes(self) or isinstance(name.statement.node, ast.For)]
 
     def upstream(self) -> Iterator[Self]:
@@ -288,7 +306,7 @@ class Reading:
 
     def _returned(self) -> Iterator[Self]:
         nearby = self.in_class() if str(self.callee) == f"self.{self.name}" else []
-        nearby += map(self.at, parsed(self.file).body) if isinstance(self.callee.node, ast.Name) else ()
+        nearby += map(self.at, self.tree.body) if isinstance(self.callee.node, ast.Name) else ()
         for function in nearby:
             if isinstance(function.node, ast.FunctionDef) and function.node.name == self.name:
                 yield from (part for part in function.parts() if isinstance(part.node, ast.Return))
