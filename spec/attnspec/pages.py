@@ -44,6 +44,8 @@ def causes_page() -> str:
         blocks += [f"## {level.title()}s", MEANINGS[level]]
         for cause in (cause for cause in causes().values() if cause.level == level):
             blocks += [f"### {cause.name}", _prose(f"{cause.summary} Help: {cause.help}")]
+            if cause.mends:
+                blocks.append("[`--fix`](mending.md) has edits for it.")
             if code := "\n\n".join(f"# {label}\n{code}" for label, code in examples(cause)):
                 blocks.append(f"```python\n{code}\n```")
     return "\n\n".join(blocks) + "\n"

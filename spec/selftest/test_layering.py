@@ -15,6 +15,7 @@ from planted import PROGRAMS
 LAYERS = [
     {"__main__"},
     {"cli", "adapters", "plugin", "interactive", "user_suite", "pages"},
+    {"mending"},
     {"workers", "report"},
     {"running", "comparison"},
     {"checker", "settings"},

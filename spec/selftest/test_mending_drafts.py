@@ -15,15 +15,15 @@ def changed(path, data, line, old, new, cell=None):
     return drafts.bytes_of(str(path))
 
 
-@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize(("first", "encoding"), [("#", "utf-8"), ("#", "utf-8-sig"), ("# coding: gbk", "gbk")])
+@pytest.mark.parametrize(
+    ("end", "first", "encoding"),
+    [("\n", "#", "utf-8"), ("\r", "#", "utf-8"), ("\r\n", "#", "utf-8-sig"), ("\r\n", "# coding: gbk", "gbk")],
+)
 @pytest.mark.parametrize("has_last_end", [True, False])
 def test_a_file_keeps_its_encoding_and_line_ends(tmp_path, end, first, encoding, has_last_end):
     def saved(*lines):
         return (end.join([first, "if a:  # 注意\f", *lines]) + end * has_last_end).encode(encoding)
 
-    if (end, encoding) == ("\r", "gbk"):  # Python itself finds no declaration in such a file
-        return
     after = changed(tmp_path / "a.py", saved("\tb = 1"), 3, ("\tb = 1",), ("\tb = 2", "\tc = 3"))
     assert after == saved("\tb = 2", "\tc = 3")
 

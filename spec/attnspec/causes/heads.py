@@ -140,7 +140,7 @@ def _split_and_then_transpose(code: Code) -> Iterator[Edit]:
         return
     alike = [part for part in view.in_function() if _head_sizes(part) == _head_sizes(view)]
     for views in (alike, [view]):
-        for split in (_with_heads_after_positions, _with_heads_unfolded, _with_heads_transposed):
+        for split in (_with_heads_unfolded, _with_heads_after_positions, _with_heads_transposed):
             yield view.together(map(split, views))
 
 

@@ -54,7 +54,7 @@ def do_as_for_the_queries(code: Code) -> Iterator[Edit]:
     if code.is_call():
         earlier = [part for part in code.in_function() if part.is_call(code.name) and part.precedes(code)]
     else:
-        value = code.value_of(_mirrored(code.statement.parts()[1].name))
+        value = code.value_of(_mirrored(code.target))
         earlier = [value] if value and code.parent == code.statement and _mirrored(str(value)) != str(value) else []
     yield from (code.becomes(_mirrored(str(each))) for each in earlier[-1:])
 
