@@ -28,7 +28,15 @@ from attnspec.watch.watcher import Watcher
 _ON_PADDING = frozenset({"mask.padding", "mask.padded-keys", "model.padding"})
 # One wrong mask can have any of these names, and the real batch knows best which, and where.
 _WRONG_MASKS = frozenset(
-    {"causal-missing", "causal-sees-future", "causal-flipped", "mask-inverted", "mask-added", "attention-batch-axis"}
+    {
+        "causal-missing",
+        "causal-sees-future",
+        "window-two-sided",
+        "causal-flipped",
+        "mask-inverted",
+        "mask-added",
+        "attention-batch-axis",
+    }
 )
 
 

@@ -43,7 +43,7 @@ def _is_not_handed_the_padding_mask(attention: Attention) -> Iterator[Sign]:
         return
     unless: tuple[str, ...] = ()
     if attention.role == "decoder" or attention.must_be_causal:  # the causal mask would hide padding on the right
-        unless += ("causal-missing", "causal-sees-future")
+        unless += ("causal-missing", "causal-sees-future", "window-two-sided")
     if any(p.reads != p.should_read for p in attention.projections):
         unless += ("cross-attention-wiring",)
     yield breach.sign(breach.loss.place, SEES_PADDING, unless)
