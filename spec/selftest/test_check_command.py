@@ -94,6 +94,14 @@ def test_a_usage_error_comes_before_any_work(calls, capsys, line, message):
     assert message in err and not out and not calls
 
 
+def test_required_parts_come_from_the_settings_unless_the_flag_names_others(calls, tmp_path):
+    write(tmp_path, {"pyproject.toml": '[tool.attnspec]\nrequire = ["model"]\n'})
+    status("good.py --by-hand")
+    status("good.py --require norm,layer --require stack")
+    asked = [(options.require, options.by_hand) for _, options, _ in calls]
+    assert asked == [(("model",), True), (("norm", "layer", "stack"), False)]
+
+
 def test_with_an_output_file_the_text_is_still_printed(calls, capsys, tmp_path):
     assert status("bad.py --format json --output report.json") == 1
     assert json.loads((tmp_path / "report.json").read_bytes())["targets"][0]["verdict"] == "fail"

@@ -63,6 +63,7 @@ def test_a_whole_model_has_every_kind_and_only_its_norm_is_torchs(check):
     result = check(program("models/tutorial"), *REQUIRABLE, by_hand=True)
     assert result.required == dict.fromkeys(REQUIRABLE, "present") | {"norm": "borrowed"}
     assert set(reported(result, "fault")) == {"not-by-hand"}
+    assert "`torch.nn.LayerNorm`" in result.findings[0].message
 
 
 def test_torchs_layers_lend_all_that_is_inside_them(check):
@@ -156,3 +157,48 @@ def test_the_settings_hold_both(tmp_path):
             find_settings(tmp_path)
     with pytest.raises(UsageError, match="name them"):
         required_kinds([], by_hand=True)
+
+
+OWN_LAYER = """
+class Layer(nn.Module):
+    def __init__(self, d_model, n_heads, d_ff):
+        super().__init__()
+        self.attention, self.norm = Attention(d_model, n_heads), nn.LayerNorm(d_model)
+        self.network = nn.Sequential(nn.Linear(d_model, d_ff), nn.ReLU(), nn.Linear(d_ff, d_model))
+
+    def forward(self, x):
+        x = self.norm(x + self.attention(x))
+        return self.norm(x + self.network(x))
+"""
+OWN_MODEL = """
+class Model(nn.Module):
+    def __init__(self, vocab, d_model, n_heads, d_ff):
+        super().__init__()
+        self.words, self.places = nn.Embedding(vocab, d_model), attnref.PositionalEncoding(d_model)
+        self.layers = nn.Sequential(*(Layer(d_model, n_heads, d_ff) for _ in range(2)))
+
+    def forward(self, tokens):
+        return self.layers(self.places(self.words(tokens)))
+"""
+SEQUENTIAL = "nn.Sequential(nn.Linear(d_model, d_ff), nn.ReLU(), nn.Linear(d_ff, d_model))"
+ATTENTIONS = {"attention", "multi-head", "layer"}
+
+
+@pytest.mark.parametrize(
+    ("source", "borrowed"),
+    [
+        (GOOD + OWN_LAYER, set()),
+        (GOOD.replace(ATTEND, "attnref.attention(q, k, v)[0]") + OWN_LAYER, ATTENTIONS),
+        (
+            GOOD.replace(ATTEND, "mine(q, k, v)") + OWN_LAYER + "mine = nn.functional.scaled_dot_product_attention",
+            ATTENTIONS,
+        ),
+        (GOOD + OWN_LAYER.replace(SEQUENTIAL, "attnref.FeedForward(d_model, d_ff)"), {"feed-forward", "layer"}),
+        (GOOD + OWN_LAYER + OWN_MODEL, {"positions", "model"}),
+    ],
+    ids=range(5),
+)
+def test_only_what_holds_the_borrowed_step_is_borrowed(check, source, borrowed):
+    result = check(f"import attnref\n{source}", *(kind for kind in REQUIRABLE if kind != "norm"), by_hand=True)
+    assert {kind for kind, presence in result.required.items() if presence == "borrowed"} == borrowed
+    assert "not checked" not in result.required.values()

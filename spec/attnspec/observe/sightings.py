@@ -95,7 +95,9 @@ def _loan_of_attention(tape: Tape, products: list[Node]) -> Loan | None:
 
 def _loan_of_norm(norm: Block) -> Loan | None:
     key = norm.key
-    return _loan([key], norm.call) or (Loan(key.place, f"torch.nn.functional.{key.op}") if key.op in NORMS else None)
+    if (loan := _loan([key], norm.call)) or key.op not in NORMS:
+        return loan
+    return Loan(key.place, f"torch.nn.functional.{key.op}") if _is_own(key.call) else _borrowed(key.call)
 
 
 def _loan(nodes: Iterable[Node], holder: Call) -> Loan | None:
