@@ -16,7 +16,7 @@ LAYERS = [
     {"__main__"},
     {"cli", "adapters", "plugin", "interactive", "user_suite", "pages"},
     {"mending"},
-    {"workers", "report"},
+    {"workers", "report", "submissions"},
     {"running", "comparison"},
     {"checker", "settings"},
     {"account", "exported"},
