@@ -138,6 +138,14 @@ def test_a_tower_that_the_call_leaves_out_is_offered_too():
     assert names == ["LlavaModel", "CLIPVisionModel"]
 
 
-@pytest.mark.parametrize("name", ["ViTModel", "WhisperModel"])
-def test_images_and_audio_are_passed(name):
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param("ViTModel", id="images"),
+        pytest.param("WhisperModel", id="audio of a fixed length"),
+        pytest.param("GPTNeoXJapaneseModel", id="a bias that is expanded and added later"),
+        pytest.param("Llama4TextModel", id="experts that are given blanked positions"),
+    ],
+)
+def test_a_correct_model_passes(name):
     assert check(f"transformers:{name}").verdict == "pass"

@@ -129,7 +129,8 @@ def _audio_forms(config: Any) -> list[tuple[str, int, int]]:
     width = _stated(config, "num_mel_bins", "input_feat_per_channel", "feature_size")
     if not width:
         return [(".flatten(1)", _SAMPLES, _FRAMES)]
-    counts = dict.fromkeys([_FRAMES, 2 * (_stated(config, "max_source_positions") or _FRAMES)])
+    fixed = _stated(config, "max_length") or 2 * (_stated(config, "max_source_positions") or _FRAMES)
+    counts = dict.fromkeys([_FRAMES, fixed])
     return [(form, width, count) for count in counts for form in (".transpose(1, 2)", "")]
 
 

@@ -24,12 +24,12 @@ _ROLES = {  # the first that matches decides
     "experts": r"experts$",
     "window": r"window(_size)?$|^local_attention$",
     "source positions": r"^max_source_positions$",
-    "positions": r"^(max|n)_\w*(positions?|position_embeddings|seq_len|ctx)$",
+    "positions": r"^(max|n)_\w*(positions?|position_embeddings|seq_len|ctx)$|^max_length$",
     "image": r"^image_size$",
     "patch": r"^patch_size$",
     "of a head": r"head_(dim|size)$|^d_(kv|head)$|rotary_dim$|^kv_channels$|attn_scalar$",
-    "feed-forward": r"intermediate|ffn|d_ff$|inner(_dim)?$",
-    "width": r"(hidden|embedding|embed|proj|output)_size$|(^|_)(dim|rank)$|^(d_model|d_embed|n_embd)$",
+    "feed-forward": r"(intermediate|ffn|inner)\w*_(size|dim)$|d_ff$|^n_inner$",
+    "width": r"(hidden|embedding|embed|proj|output|bottleneck)_size$|(^|_)(dim|rank)$|^(d_model|d_embed|n_embd)$",
 }
 
 
@@ -68,8 +68,9 @@ class _Scale:
     def field(self, name: str, value: object) -> object:
         if type(value) is int and value > 0:
             return self._number(_role(name), value)
-        if value is None and _role(name) == "shared heads":  # some classes need a number here, and have no default
-            return self.sizes.h
+        if value is None:  # some classes need a number for these, and have no default
+            needed = {"num_key_value_heads": self.sizes.h, "head_dim": self.sizes.d_k, "vocab_size": self.sizes.vocab}
+            return needed.get(name)
         if isinstance(value, list) and _role(name) == "id":
             return [self.field(name, each) for each in value]
         if isinstance(value, list) and len(value) in depths(self.config):  # an entry for each layer

@@ -150,12 +150,13 @@ def _gate(block: Block, first_maps: list[Node], hidden: Node) -> Gate | None:
     def unit_at(a: float, b: float) -> float:
         return float(graph.replay(read.scatter(np.array([a, b])[: len(read.index)]), [hidden])[0].flatten()[0])
 
+    numbers = read(node.value for node in first_maps)  # both are 0 in an expert that is given a blanked position
     activation = next((node for node in reversed(steps) if node.op in ACTIVATIONS), joins[-1])
     return Gate(
         place=_line_in_network(joins[-1], block),
         activation_at=_line_in_network(activation, block),
         second_branch_at=_line_in_network(first_maps[1] if len(first_maps) > 1 else joins[-1], block),
-        has_two_branches=len(set(read(node.value for node in first_maps))) == 2,
+        has_two_branches=len(numbers) == 2 and (numbers[0] != numbers[1] or not numbers.any()),
         table=np.array([[unit_at(a, b) for b in GATE_INPUTS] for a in GATE_INPUTS]),
     )
 

@@ -4,7 +4,7 @@ from attnspec.observe.parameters import weights_read
 from attnspec.observe.wiring import Wiring
 from attnspec.parts.embeddings import Logits
 from attnspec.trace.graph import array, is_dense
-from attnspec.trace.vocabulary import SCALINGS
+from attnspec.trace.vocabulary import NORMS, SCALINGS
 
 
 def observe_logits(wiring: Wiring) -> Logits | None:
@@ -19,8 +19,8 @@ def observe_logits(wiring: Wiring) -> Logits | None:
         weight for weight in weights if len(weight.shape) == 2 and any(c.follows(weight) for c in head.constants)
     ]
     way = run.graph.between([last_step.result], [run.output])
-    normalised = [norm.end for norm in wiring.norms if head.follows(norm.end)]  # a norm undoes any factor before it
-    free = (node for node in way if node not in wiring.taken and all(map(node.follows, normalised)))
+    norms = [node for node in way if node.op in NORMS and head.follows(node)]  # a norm undoes any factor before it
+    free = (node for node in way if node not in wiring.taken and all(map(node.follows, norms)))
     scalings = (node for node in free if node.op in SCALINGS and len(node.live_parents) == 1)
     return Logits(
         place=head.place,

@@ -114,7 +114,7 @@ def _without_constant_axes(values: Array) -> tuple[int, ...]:
 
 
 def _varies(values: Array, axis: int) -> bool:
-    return not close(values, np.broadcast_to(values.take([0], axis), values.shape))
+    return bool(values.size) and not close(values, np.broadcast_to(values.take([0], axis), values.shape))
 
 
 def _axis(vectors: Array, image_of_ones: Array) -> Literal["positions", "heads", "samples"] | None:

@@ -21,7 +21,7 @@ from attnspec.trace.vocabulary import ACTIVATIONS, CONVOLUTIONS, MOVES, PRODUCTS
 TOTALS = ("sum", "mean")
 _RANKINGS = ("topk", "argmax", "max", "sort", "argsort")
 # The steps after a front's last map that still belong to the front.
-_FINISHING = (MOVES - {"cat", "pad", "setitem", "getitem", "split"}) | ACTIVATIONS | {"batch_norm"}
+_FINISHING = (MOVES - {"cat", "pad", "setitem", "getitem", "split"}) | ACTIVATIONS | {"batch_norm", "glu"}
 
 
 def array(tensor: Tensor) -> Array:
@@ -66,6 +66,7 @@ def settled(dense: Node) -> Node:
     match result.children:
         case [child] if child.op == "add" and len(child.live_parents) == 1 and child.constants:
             bias = child.constants[0]
+            bias = bias.parents[0] if bias.op == "expand" else bias
             return child if bias.learned and bias.value.numel() < child.value.numel() // 2 else dense
     return dense
 
