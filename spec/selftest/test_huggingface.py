@@ -149,3 +149,9 @@ def test_a_tower_that_the_call_leaves_out_is_offered_too():
 )
 def test_a_correct_model_passes(name):
     assert check(f"transformers:{name}").verdict == "pass"
+
+
+@pytest.mark.parametrize(("name", "reason"), [("JetMoeModel", "a router chooses"), ("MobileBertModel", "a bottleneck")])
+def test_projections_of_another_design_are_not_judged(name, reason):
+    result = check(f"transformers:{name}")
+    assert result.verdict == "incomplete" and reason in result.components[0].reason

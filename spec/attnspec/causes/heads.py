@@ -180,6 +180,7 @@ heads_share_projection = Cause(
     help="project the whole d_model vector, then split it into heads.",
     wrong="self.w_q = nn.Linear(d_k, d_k)\nq = self.w_q(x.view(B, L, h, d_k))\n",
     right="self.w_q = nn.Linear(d_model, h * d_k)\nq = self.w_q(x).view(B, L, h, d_k)\n",
+    published="the grouped projections of SqueezeBERT",
 )
 
 
@@ -194,7 +195,7 @@ def _splits_before_projecting(attention: Attention) -> Iterator[Sign]:
 def _repeats_a_head(attention: Attention) -> Iterator[Sign]:
     q, h = attention.projections[0], attention.sizes.h
     if q.distinct_heads < h:
-        yield Sign(q.places.built(), f"has {h} heads but {q.distinct_heads} different W^Q.")
+        yield Sign(q.places.built(), f"has {h} heads but {q.distinct_heads} different W^Q.", is_never_meant=True)
 
 
 def _one_matrix_for_all(x: Array, w: Array, b: Array, h: int, steps: Steps) -> Array:

@@ -8,6 +8,7 @@ from attnspec.observe.norms import find_norms
 from attnspec.observe.sites import Site
 from attnspec.observe.specimen import Pass
 from attnspec.observe.steps import LayerSteps, StackSteps, Sums, TracedSublayer
+from attnspec.trace.errors import Unreadable
 from attnspec.trace.frames import Call, common
 from attnspec.trace.graph import is_dense, on_source_side
 from attnspec.trace.tape import Node
@@ -22,6 +23,8 @@ class Wiring:
 
     def __init__(self, run: Pass, root: object) -> None:
         self.run, self.root, self.graph = run, root, run.graph
+        for site in run.sites:
+            _refuse_other_projections(site)
         attentions = [TracedSublayer(attention_block(site), _memory(site)) for site in run.sites]
         self.taken = {node for step in attentions for node in step.block.inside}
         self.norms = [norm for norm in find_norms(self.graph, self.taken) if not self._is_on_hidden_units(norm)]
@@ -100,6 +103,17 @@ class Wiring:
         # The following skip decides, if there is one: it goes around a pre-norm, and starts after a post-norm.
         skip = following.skip
         return skip is None or skip.follows(following.block.end) or equal(skip, norm.end)
+
+
+def _refuse_other_projections(site: Site) -> None:
+    """Both designs take maps of their own, so neither is a slip. The rules on projections would misjudge them."""
+    graph, (_, keys, values) = site.graph, (feed.source for feed in site.feeds)
+    for dense in (dense for feed in site.feeds for dense in feed.denses):
+        if graph.is_routed(dense):
+            raise Unreadable(f"a router chooses the attention's projection at {dense.place.cited}")
+    is_narrowed = keys.follows(values) and keys.value.numel() < values.value.numel()
+    if is_narrowed and site.feeds[1].denses and any(map(is_dense, graph.between([values], [keys]))):
+        raise Unreadable(f"the attention's keys go through a bottleneck at {keys.place.cited}, and its values do not")
 
 
 def scope_of(layer: LayerSteps) -> Call:
