@@ -136,8 +136,7 @@ class _DecoderBinder:
         steps = Steps(self.instance, self._decoder(self.guess))
         search = CacheSearch(self.bench, steps, self.controls, self.set_ups, self.ledger.catalogue, bool(self.switches))
         use = next((use for use in search.uses if use.is_right), None)
-        is_settled = any(run.is_cached or run.error for run in runs) or self._was_checked_in_a_model()
-        if not use and is_settled:
+        if not use and (self._was_checked_in_a_model() or any(run.is_cached or run.error for run in runs)):
             use = search.singly() if all(run.is_fed_singly for run in runs) else None
         elif not use:
             use = self._wrong_use(search)

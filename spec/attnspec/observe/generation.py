@@ -60,7 +60,7 @@ class LanguageModel:
         """Whether the one row of logits that it gives is that of an earlier position."""
         if self.scores_every_position:
             return False
-        shorter, longer = self.logits_after(tuple(PROMPT[:-1])), self.logits_after(tuple(PROMPT))
+        shorter, longer = (self.logits_after(tuple(prefix))[-1:] for prefix in (PROMPT[:-1], PROMPT))
         return last_rows_error(shorter, longer, 1) < SAME
 
     def _logits_after(self, prefix: tuple[int, ...]) -> Tensor:
@@ -70,7 +70,7 @@ class LanguageModel:
         logits = steering.calls[-1].logits
         if logits is None:
             raise Failed("its whole pass gives no logits")
-        return logits[-1:]
+        return logits
 
 
 class Generation:
@@ -114,8 +114,7 @@ class Generation:
         return Failure(place, describe(self.raised)) if is_on_the_result and self.calls[0].fed == self.prompt else None
 
     def can_be_judged(self) -> bool:
-        """Raises Failed if the whole pass does not take the prefixes."""
-        return bool(self.crash) or self.repeats_itself or (self.is_understood and self.error >= 0)
+        return bool(self.crash) or self.repeats_itself or self.is_understood
 
     @cached_property
     def choices(self) -> list[Choice]:
@@ -179,8 +178,11 @@ class Generation:
         """How far the row that it read lies from the whole pass's logits at this position."""
         logits = self.calls[choice.number].logits
         assert logits is not None
-        expected = self.model.logits_after(tuple(choice.prefix[: position + 1]))
-        return last_rows_error(expected, logits[choice.row][None], 1)
+        read, longest = logits[choice.row][None], self.choices[-1].prefix
+        every = self.model.logits_after(tuple(longest))
+        if len(every) == len(longest) and last_rows_error(every[position][None], read, 1) < SAME:
+            return 0.0  # which saves a pass on each prefix
+        return last_rows_error(self.model.logits_after(tuple(choice.prefix[: position + 1]))[-1:], read, 1)
 
     def position_read(self, choice: Choice) -> int:
         """By the row's place among the others; or by its numbers, if the logits are for one position alone."""

@@ -6,7 +6,7 @@ loop feeds next shows which row it read. The true logits are kept, to be compare
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -37,6 +37,21 @@ class Ends:
     words: int
 
 
+class _Lookup(NamedTuple):
+    table: Tensor
+    ids: Tensor
+
+
+def _lookup(op: str, args: Any) -> _Lookup | None:
+    """If the operation takes rows of a matrix by their ids."""
+    match op, args:
+        case "embedding", [Tensor() as ids, Tensor() as table, *_]:
+            return _Lookup(table, ids)
+        case "getitem", [Tensor() as table, Tensor() as ids] if table.dim() == 2 and table.is_floating_point():
+            return _Lookup(table, ids)
+    return None
+
+
 class EndFinder(Lenient):
     """Finds them in a whole pass on these tokens."""
 
@@ -49,8 +64,9 @@ class EndFinder(Lenient):
 
     def run(self, op: str, func: Any, args: Any, kwargs: Any) -> Any:
         result = super().run(op, func, args, kwargs)
-        if op == "embedding" and self._table is None and args[0].flatten().tolist() == self._tokens:
-            self._table = args[1]
+        lookup = _lookup(op, args)
+        if lookup and self._table is None and lookup.ids.flatten().tolist() == self._tokens:
+            self._table = lookup.table
         elif op in PRODUCTS and self._table is not None and result.size(-1) == len(self._table):
             matrices = [arg for arg in args if isinstance(arg, Tensor) and arg.dim() == 2]
             if matrices:
@@ -77,8 +93,9 @@ class Steering(Lenient):
         self.steered: list[Tensor] = []
 
     def run(self, op: str, func: Any, args: Any, kwargs: Any) -> Any:
-        if op == "embedding" and memory_of(args[1]) == self.ends.table:
-            self.note_tokens(args[0])
+        lookup = _lookup(op, args)
+        if lookup and memory_of(lookup.table) == self.ends.table:
+            self.note_tokens(lookup.ids)
         elif op == "topk":
             args, kwargs = _within_the_vocabulary(args, kwargs)
         result = super().run(op, func, args, kwargs)

@@ -44,8 +44,14 @@ class Steps:
 
     def errors(self, outputs: list[Tensor], feed: Feed) -> list[float]:
         """Of each call."""
-        pairs = zip(accumulate(feed), outputs, strict=True)
-        return [last_rows_error(self.expected(end), output, self.instance.sizes.B) for end, output in pairs]
+        return [self._error(output, end) for end, output in zip(accumulate(feed), outputs, strict=True)]
+
+    def _error(self, output: Tensor, end: int) -> float:
+        """The longest pass usually has the right outputs for every prefix, which saves a pass on each."""
+        longest, samples = self.expected(self.length), self.instance.sizes.B
+        if longest.shape[:2] == (samples, self.length) and last_rows_error(longest[:, :end], output, samples) < SAME:
+            return 0.0
+        return last_rows_error(self.expected(end), output, samples)
 
     def stepping(self, decoder: Decoder, way: Way, feed: Feed) -> Stepping:
         errors = self.errors(self.outputs(decoder, feed), feed)
