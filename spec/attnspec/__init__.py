@@ -20,6 +20,7 @@ _HOMES = {
     "onnx_component": "attnspec.exported.offers",
     "decoder": "attnspec.decoder_offer",
     "Numerals": "attnspec.decoder_offer",
+    "afresh": "attnspec.decoder_offer",
     "uncached": "attnspec.decoder_offer",
     "unchecked": "attnspec.adapter",
     "copied": "attnspec.adapter",

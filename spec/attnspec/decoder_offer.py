@@ -93,6 +93,16 @@ def uncached(module: nn.Module, set_up: Callable[[Any], object]) -> nn.Module:
     return module
 
 
+def afresh(module: nn.Module, reset: Callable[[Any], object]) -> nn.Module:
+    """For a model that fills its cache in every call: it now empties that first."""
+
+    def before_a_call(called: nn.Module, _: object) -> None:
+        reset(called)
+
+    module.register_forward_pre_hook(before_a_call)
+    return module
+
+
 class _Ids(list[int]):
     """What a tokenizer gives. Some give the list itself, and some an object that holds it."""
 

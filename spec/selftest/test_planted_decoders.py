@@ -75,6 +75,14 @@ def test_a_counter_that_the_caller_advances_is_not_taken_for_a_wrong_offset(tmp_
     assert (result.verdict, reported(result, "fault")) == ("incomplete", [])
 
 
+def test_a_cache_that_every_call_fills_is_emptied_before_each(tmp_path):
+    path = tmp_path / "model.py"
+    path.write_text(CASES["decoders/held:correct"].source.replace("use_cache=False", "use_cache=True"), "utf-8")
+    result = check(path)
+    assert result.verdict == "pass"
+    assert result.clauses["model.stateless"] == result.clauses["cache.reset"] == "passed"
+
+
 def test_a_cache_is_found_under_any_name(tmp_path):
     path = tmp_path / "model.py"
     source = CASES["decoders/returned:correct"].source.partition("    @torch.inference_mode()")[0]

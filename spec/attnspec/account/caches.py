@@ -55,7 +55,7 @@ class CacheSearch:
     controls: Controls
     set_ups: list[str]
     catalogue: Catalogue
-    is_switched_on: bool  # by its constructor
+    is_switched_on: bool  # by its constructor, or always
 
     @cached_property
     def uses(self) -> list[Use]:

@@ -12,7 +12,7 @@ from attnspec.bind import names
 from attnspec.bind.binding import Binding, Unbound
 from attnspec.bind.cache_uses import Controls, function_text
 from attnspec.bind.search import Search
-from attnspec.bind.set_up import before_set_up, reset_call, reset_methods, set_up_calls
+from attnspec.bind.set_up import reset_call, reset_methods, set_up_calls, unprepared
 from attnspec.bind.slot_options import with_numbers
 from attnspec.bind.trials import Bench, Guess
 from attnspec.observe.decoders import Decoder, Failed, Instance, last_rows_error
@@ -54,7 +54,8 @@ class _DecoderBinder:
 
         self.switches = {s: "True" for s in search.slots if s.turned == "True" and names.is_about_a_cache(s.name)}
         guess = search.rebuilt(binding.guess, {**binding.picks, **self.switches}) if self.switches else binding.guess
-        build, self.needed_set_up = before_set_up(guess.build)
+        build, self.needed_set_up, always_caches = unprepared(guess.build)
+        self.is_switched_on = bool(self.switches) or always_caches
         self.guess = replace(guess, build=build).resized(L=min(guess.sizes.L, Sizes.L))
         if self.needed_set_up:
             self.guess = self._after(self.needed_set_up, keeps_caches=guess.sizes.L > Sizes.L)
@@ -121,7 +122,7 @@ class _DecoderBinder:
     # The cache
 
     def _may_have_a_cache(self) -> bool:
-        is_named = self.switches or self.set_ups or set(self.controls.roles.values()) - {"positions"}
+        is_named = self.is_switched_on or self.set_ups or set(self.controls.roles.values()) - {"positions"}
         if is_named and not self._was_checked_in_a_model():
             return True
         return bool(is_named or self.controls.unknown) and has_unrun_lines(self.parts, self.ledger.lines)
@@ -134,7 +135,7 @@ class _DecoderBinder:
     def _use(self, runs: list[Generation]) -> Use | None:
         """A right one; or one that shows a fault, unless the code's own loop shows how the cache is called."""
         steps = Steps(self.instance, self._decoder(self.guess))
-        search = CacheSearch(self.bench, steps, self.controls, self.set_ups, self.ledger.catalogue, bool(self.switches))
+        search = CacheSearch(self.bench, steps, self.controls, self.set_ups, self.ledger.catalogue, self.is_switched_on)
         use = next((use for use in search.uses if use.is_right), None)
         if not use and (self._was_checked_in_a_model() or any(run.is_cached or run.error for run in runs)):
             use = search.singly() if all(run.is_fed_singly for run in runs) else None

@@ -25,6 +25,7 @@ from attnspec.bind.global_values import global_values
 from attnspec.bind.huggingface import conventional_run, users_source
 from attnspec.bind.mask_fit import grids
 from attnspec.bind.search import Found, Search
+from attnspec.bind.set_up import prepared, unprepared
 from attnspec.bind.strategies import best_search
 from attnspec.bind.trials import Bench, Exhausted, Trial
 from attnspec.loader import LoadError
@@ -36,6 +37,7 @@ from attnspec.trace.errors import Unreadable, describe
 class Examiner:
     def __init__(self, ledger: Ledger, scope: dict[str, Any]) -> None:
         self.ledger, self.scope = ledger, scope
+        self.never_alone: set[Definition] = set()  # they fill a cache in every call, which only their model empties
         self.inner_parts: dict[Definition, bool] = {}  # attentions (True) and positions (False) seen inside a model
 
     def examine(self, definition: Definition, named: bool = False, instance: str | None = None) -> None:
@@ -65,6 +67,8 @@ class Examiner:
 
     def examine_inner(self, definition: Definition) -> None:
         """For a module that has been checked inside a model, so that nothing is said if it cannot be run alone."""
+        if definition in self.never_alone:
+            return
         search, attends = self._search(definition), self.inner_parts.get(definition)
         if attends is None and traits.takes_parts(definition, search.slots):
             return
@@ -103,7 +107,7 @@ class Examiner:
             self.ledger.assembled.add(definition)
         is_for_positions = candidates.is_position_function(definition)
         if arguments:
-            found = run_search(search, thorough=True)
+            search, found = prepared(search, run_search(search, thorough=True), thorough=True)
         elif definition.is_class or not (is_for_positions or candidates.may_return_a_table(definition)):
             search, found = best_search(definition, search, is_part or traits.holds_attention(definition))
 
@@ -150,6 +154,8 @@ class Examiner:
             self._run_further(search, [each for each in outcomes if isinstance(each, Binding)], definition)
         classes = [each for each in ledger.classes_in(run) if not ledger.is_overridden(each)]
         ledger.cover([definition, *classes])
+        if unprepared(trial.guess.build).always_caches:
+            self.never_alone.update(classes)
         self._note_inner_parts(run, classes, kinds)
         return True
 

@@ -1,19 +1,24 @@
 """A model's methods for making and for emptying its caches."""
 
 import re
-from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
+from attnspec.bind import names
+from attnspec.bind.constructor_search import run_search
 from attnspec.bind.fillers import argument_lists, required
 from attnspec.bind.search import Found, Search
 from attnspec.bind.slots import Template
-from attnspec.bind.trials import Bench
+from attnspec.bind.trials import Bench, Guess
+from attnspec.observe.specimen import UnrecordedCall
+from attnspec.paper.tolerance import same
+from attnspec.trace.graph import array
 from attnspec.trace.source import functions_of
 
 _STATE = r"cache|(^|_)kv|state$|past|memory|inference|decoding|generation"
 _MAKES = r"^(set_?up|set|init\w*|alloc\w*|build|create|make|new|empty|enable|prepare|start|begin)(_|$)"
 _EMPTIES = r"^(reset|clear)(_|$)"
-_UNCACHED = re.compile(r"attnspec\.uncached\((?P<build>.*), lambda module: (?P<set_up>module\.\w+\([^()]*\))\)")
+_PREPARED = re.compile(r"attnspec\.(?P<how>uncached|afresh)\((?P<build>.*), lambda module: (?P<call>.*)\)")
 
 
 def _methods(module: object, verbs: str) -> list[str]:
@@ -39,20 +44,50 @@ def reset_call(methods: list[str]) -> str:
     return calls[0] if len(calls) == 1 else f"({', '.join(calls)})"
 
 
-def searches_after_set_up(search: Search, found: Found | None) -> Iterator[Search]:
-    """For a model that was built and did not run: the same search, on a model whose set-up method has been called."""
-    if not found or not found.trial.run or found.trial.rank.readable or found.trial.is_final:
-        return
-    for call in set_up_calls(found.trial.run.module)[:1]:
-        form = f"attnspec.uncached({{}}, lambda module: {call})"
-        if isinstance(search.template, Template):
-            template: Template | str = replace(search.template, form=form.format(search.template.form))
-        else:
-            template = form.format(search.template)
-        yield Search(search.name, template, search.globals, Bench(search.bench.scope, search.bench.needs_attention))
+def prepared(search: Search, found: Found | None, thorough: bool) -> tuple[Search, Found | None]:
+    """The search again, if the model runs only after its set-up method, or fills a cache in every call."""
+    form = _preparation(search, found) if found else None
+    if not form:
+        return search, found
+    if isinstance(search.template, Template):
+        template: Template | str = replace(search.template, form=form.format(search.template.form))
+    else:
+        template = form.format(search.template)
+    other = Search(search.name, template, search.globals, Bench(search.bench.scope, search.bench.needs_attention))
+    after = run_search(other, thorough)
+    return (other, after) if after and after.trial.rank.readable else (search, found)
 
 
-def before_set_up(build: str) -> tuple[str, str | None]:
-    """The expression that builds a model without calling its set-up method, and that call if there is one."""
-    match = _UNCACHED.fullmatch(build)
-    return (match["build"], match["set_up"]) if match else (build, None)
+def _preparation(search: Search, found: Found) -> str | None:
+    """The expression to put around its constructor."""
+    trial = found.trial
+    if not trial.run or trial.is_final:
+        return None
+    if not trial.rank.readable and (set_ups := set_up_calls(trial.run.module)):
+        return f"attnspec.uncached({{}}, lambda module: {set_ups[0]})"
+    resets = reset_methods(trial.run.module)
+    if any(map(names.is_about_a_cache, resets)) and not (trial.rank.readable and _repeats(search, trial.guess)):
+        return f"attnspec.afresh({{}}, lambda module: {reset_call(resets)})"
+    return None
+
+
+def _repeats(search: Search, guess: Guess) -> bool:
+    """Whether two calls in a row give the same."""
+    specimen, call = search.bench.specimen(guess), search.bench.call(guess)
+    first, second = (UnrecordedCall(specimen, call).results for _ in range(2))
+    return bool(first and second) and all(same(array(a), array(b)) for a, b in zip(first, second, strict=False))
+
+
+class Build(NamedTuple):
+    """An expression that builds a model, with any preparation taken off it."""
+
+    plain: str
+    set_up: str | None = None  # the call without which it does not run
+    always_caches: bool = False
+
+
+def unprepared(build: str) -> Build:
+    match = _PREPARED.fullmatch(build)
+    if not match:
+        return Build(build)
+    return Build(match["build"], match["call"]) if match["how"] == "uncached" else Build(match["build"], None, True)

@@ -10,7 +10,7 @@ from attnspec.bind.crashes import raises_on_any_arguments
 from attnspec.bind.global_values import global_values
 from attnspec.bind.precedents import Precedent, precedents
 from attnspec.bind.search import Found, Search
-from attnspec.bind.set_up import searches_after_set_up
+from attnspec.bind.set_up import prepared
 from attnspec.bind.traits import takes_parts
 from attnspec.bind.trials import BUDGET, Bench, Rank
 
@@ -28,12 +28,10 @@ def best_search(definition: Definition, by_names: Search, thorough: bool) -> tup
                 break
             search.bench.left = BUDGET if search is by_names else BUDGET // 4
         found = run_search(search, thorough or search is not by_names)
+        search, found = prepared(search, found, thorough)
         if found and _is_conclusive(search, found, definition, may_crash=search is by_names and not project_first):
             return search, found
         results.append((search, found))
-        for prepared in searches_after_set_up(search, found):
-            if (after := run_search(prepared, thorough)) and after.trial.rank.readable:
-                return prepared, after
     return max(results, key=lambda result: _sort_key(result[1], by_project=result[0] is not by_names))
 
 

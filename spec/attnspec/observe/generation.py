@@ -13,7 +13,7 @@ from torch import Tensor
 
 from attnspec.observe.decoders import FIRST_WORD, Call, Decoder, Failed, Instance, asks_for, last_rows_error
 from attnspec.observe.departures import Recording, Turn, first_departure
-from attnspec.observe.steering import MOST_CALLS, EndFinder, Endless, Ends, ModelCall, RecordedSteering, Steering
+from attnspec.observe.steering import MOST_CALLS, EndFinder, Endless, Ends, RecordedSteering, Steering
 from attnspec.observe.steppings import PADS, first_error, reset_at, whole_tape
 from attnspec.parts.model import Failure, Run
 from attnspec.parts.steppings import SAME, Departure, Stepping, Way
@@ -131,7 +131,7 @@ class Generation:
                 break
             row = call.named.index(fresh[0])
             prefix = prefix or self._first_prefix(number, row)
-            if not prefix or not self._is_plainly_fed(call, prefix):
+            if not prefix or not self._is_plainly_fed(number, prefix):
                 break
             choices.append(Choice(number, row, prefix))
             prefix = [*prefix, fresh[0]]
@@ -148,10 +148,12 @@ class Generation:
         front = list(takewhile(lambda token: token not in self.prompt, fed))[self.pads :]
         return front + self.prompt + marks if len(front) < 2 and len(marks) < 2 else []
 
-    def _is_plainly_fed(self, call: ModelCall, prefix: list[int]) -> bool:
-        """With the newest token alone, or with all of them. A loop may also crop its context, or fill in blanks."""
+    def _is_plainly_fed(self, number: int, prefix: list[int]) -> bool:
+        """With all tokens, or the last few after a prompt. A loop may also crop its context, or fill in blanks."""
+        call = self.calls[number]
         fed = call.fed[self.pads :] if len(call.fed) > 1 else call.fed
-        return fed == prefix[-1:] or fed[: len(prefix)] == prefix
+        is_a_step = len(fed) == 1 or any(len(earlier.fed) - self.pads > len(fed) for earlier in self.calls[:number])
+        return (is_a_step and fed == prefix[-len(fed) :]) or fed[: len(prefix)] == prefix
 
     @property
     def repeats_itself(self) -> bool:
