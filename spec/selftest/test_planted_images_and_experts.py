@@ -52,3 +52,11 @@ def test_an_adapter_asks_for_images_or_frames(plant, build, inputs, tmp_path):
     (tmp_path / "model.py").write_text(case.source, "utf-8")
     (tmp_path / "adapter.py").write_text(ADAPTER.format(build=build, inputs=inputs), "utf-8")
     assert reported(check(tmp_path / "adapter.py"), "fault") == case.faults
+
+
+def test_the_square_that_counts_patches_is_not_taken_for_the_sinusoids_power(tmp_path):
+    source = (PROGRAMS / "images" / "unfolded.py").read_text("utf-8").replace("10000 **", "1000 **")
+    grid = "torch.cat([waves(cells // side, d // 2), waves(cells % side, d // 2)], dim=1)"
+    path = tmp_path / "model.py"
+    path.write_text(source.replace(grid, "waves(torch.arange(side**2), d).view(-1, 2, d // 2).mT.flatten(1)"), "utf-8")
+    assert [(f.cause, "1000 **" in f.source) for f in check(path).findings if f.level == "fault"] == [("pe-base", True)]

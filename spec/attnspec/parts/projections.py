@@ -109,4 +109,6 @@ class Projection:
         mine, theirs = self.uniform.reshape(-1, self.uniform.shape[-1]), other.uniform[0, 0, 0]
         if not (self.projected and other.projected and mine.shape[1] == len(theirs) > 1 and np.ptp(theirs) > 0):
             return False
+        if not (self.heads_keep_their_weights and other.heads_keep_their_weights):
+            return False  # a wrong split deals the rows of one fused matrix to both
         return close(mine[np.abs(mine - theirs).max(-1).argmin()], theirs)

@@ -146,14 +146,14 @@ class Formula:
 
 
 def _base_of(node: ast.AST) -> ast.expr | None:
-    """The b in `b ** x`, `pow(b, x)`, `b.pow(x)`, `log(b)` or `logspace(..., base=b)`. A square root has none."""
+    """The b in `b ** x`, `pow(b, x)`, `b.pow(x)`, `log(b)` or `logspace(..., base=b)`. Squares and roots have none."""
     match node:
         case ast.BinOp(base, ast.Pow(), exponent):
-            return None if _is_half(exponent) else base
+            return None if _is_fixed(exponent) else base
         case ast.Call(function, [base, exponent]) if last_name(function) in ("pow", "power"):
-            return None if _is_half(exponent) else base
+            return None if _is_fixed(exponent) else base
         case ast.Call(ast.Attribute(base, "pow"), [exponent]):
-            return None if _is_half(exponent) else base
+            return None if _is_fixed(exponent) else base
         case ast.Call(function, [base]) if last_name(function) == "log":
             return base
         case ast.Call(function, _, keywords) if last_name(function) == "logspace":
@@ -161,8 +161,8 @@ def _base_of(node: ast.AST) -> ast.expr | None:
     return None
 
 
-def _is_half(node: ast.expr) -> bool:
-    return ast.unparse(node) in ("0.5", "-0.5")
+def _is_fixed(exponent: ast.expr) -> bool:
+    return ast.unparse(exponent) in ("0.5", "-0.5", "2")
 
 
 def _is_power(node: ast.AST) -> bool:
