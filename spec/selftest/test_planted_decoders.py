@@ -83,6 +83,18 @@ def test_a_cache_that_every_call_fills_is_emptied_before_each(tmp_path):
     assert result.clauses["model.stateless"] == result.clauses["cache.reset"] == "passed"
 
 
+def test_keys_that_are_only_put_on_record_are_not_taken_for_a_broken_cache(tmp_path):
+    only_records = ("k, v = cache.update(self.index, k, v)", "cache.keys[self.index] = k")
+    assert reported(check(rewritten("passed", tmp_path, *only_records)), "fault") == []
+
+
+def test_buffers_whose_every_step_raises_are_no_pass(tmp_path):
+    too_wide = ("length > 1", "length > 0", "(length, start_pos + length)", "(length, 2 * start_pos + length)")
+    result = check(rewritten("buffers", tmp_path, *too_wide))
+    assert result.verdict == "incomplete"
+    assert "With `start_pos`, a step after a prompt raised RuntimeError" in reasons(result)
+
+
 def test_a_cache_is_found_under_any_name(tmp_path):
     path = tmp_path / "model.py"
     source = CASES["decoders/returned:correct"].source.partition("    @torch.inference_mode()")[0]

@@ -15,7 +15,7 @@ from attnspec.bind.signatures import Argument
 from attnspec.bind.trials import Bench
 from attnspec.observe.decoders import Decoder, Failed, asks_for, items_of, output_in
 from attnspec.observe.snapshots import tensors_held
-from attnspec.observe.steppings import Steps, first_error
+from attnspec.observe.steppings import Steps
 from attnspec.parts.steppings import SAME, Departure
 from attnspec.trace.lines import Lines
 
@@ -45,7 +45,7 @@ class Use:
 
     @property
     def is_right(self) -> bool:
-        return not first_error(list(self.errors))
+        return not any(error >= SAME for error in self.errors)
 
 
 @dataclass
@@ -56,6 +56,7 @@ class CacheSearch:
     set_ups: list[str]
     catalogue: Catalogue
     is_switched_on: bool  # by its constructor, or always
+    first_error: BaseException | None = None  # of a step, after a prompt that had left something behind
 
     @cached_property
     def uses(self) -> list[Use]:
@@ -64,12 +65,16 @@ class CacheSearch:
         for use in islice(self._candidates(), _MOST_USES):
             if found and found[0].empty in self.set_ups and use.empty not in self.set_ups:
                 break  # the code makes its own cache, and one of ours would not show a mistake in that
-            with suppress(Failed):
+            try:
                 tried = self._tried(use)
-                if not self._ignores_its_cache(tried):
-                    found.append(tried)
-                    if tried.is_right:
-                        break
+                if self._ignores_its_cache(tried):
+                    continue
+            except Failed as failure:
+                self.first_error = self.first_error or failure.__cause__
+                continue
+            found.append(tried)
+            if tried.is_right:
+                break
         return found
 
     def _tried(self, use: Use) -> Use:
@@ -140,7 +145,12 @@ class CacheSearch:
                     return tried
         return None
 
-    def remembers(self, use: Use) -> bool:
+    @cached_property
+    def remembering(self) -> list[Use]:
+        """Only these show a cache at all. What else a call keeps may be a table, or a record for its caller."""
+        return list(filter(self._remembers, self.uses))
+
+    def _remembers(self, use: Use) -> bool:
         """Whether its last output moves with the prompt."""
         decoder, inputs = self._decoder(use), self.steps.inputs
         feed = decoder.feed(self.steps.length)
@@ -153,10 +163,8 @@ class CacheSearch:
 
     def convicting(self) -> Use | None:
         """Of the wrong uses the one that gets furthest, if no other way to call the code could mend what it shows."""
-        fair = [use for use in self.uses if use.step.can_convict]
-        remembering = [use for use in self.uses if self.remembers(use)]
-        best = max([use for use in fair if use in remembering] if remembering else fair, key=_right_calls, default=None)
-        if not best or any(_right_calls(use) > _right_calls(best) for use in remembering):
+        best = max((use for use in self.remembering if use.step.can_convict), key=_right_calls, default=None)
+        if not best or any(_right_calls(use) > _right_calls(best) for use in self.remembering):
             return None
         decoder = self._decoder(best)
         departure = self.steps.stepping(decoder, "steps", decoder.feed(self.steps.length)).departure()

@@ -21,6 +21,8 @@ from attnspec.observe.specimen import Recipe
 from attnspec.observe.steppings import Steps
 from attnspec.paper.cases import SOURCES, Sizes
 from attnspec.parts.steppings import SAME
+from attnspec.trace.errors import describe
+from attnspec.trace.frames import raised_at
 
 _ADVICE = "Say how in an adapter: see docs/modern.md."
 
@@ -151,12 +153,13 @@ class _DecoderBinder:
         if self.loops and not may_feed_singly and (use := search.convicting()):
             return use
         controls = [*(argument.name for argument in self.controls.roles), *(slot.name for slot in self.switches)]
-        errors = [max(use.errors) for use in search.uses if search.remembers(use)]
-        if errors and (controls or self.set_ups):
-            control = controls[0] if controls else self.set_ups[0]
-            self._doubt(
-                f"With `{control}`, a prompt and then single steps are off by {min(errors):.0%} from the whole pass."
-            )
+        control = f"With `{controls[0]}`" if controls else "With its cache"
+        if search.remembering and (controls or self.set_ups or self.is_switched_on):
+            error = min(max(use.errors) for use in search.remembering)
+            self._doubt(f"{control}, a prompt and then single steps are off by {error:.0%} from the whole pass.")
+        elif search.first_error and not search.uses and self.controls.having("start"):
+            at, why = raised_at(search.first_error, self.guess.name).cited, describe(search.first_error).rstrip(".")
+            self._doubt(f"{control}, a step after a prompt raised {why}, at {at}.")
         return None
 
     def _options_for(self, use: Use) -> dict[str, object]:
@@ -167,7 +170,7 @@ class _DecoderBinder:
             options["cache_at"] = Code(repr(use.cache_at))
         if use.takes != "chunks":
             options["takes"] = use.takes
-        if self.resets and not self.is_inner:
+        if any(name == "reset" or names.is_about_a_cache(name) for name in self.resets) and not self.is_inner:
             options["reset"] = Code(f"lambda module: {reset_call(self.resets)}")
         inputs = set(self.guess.inputs)
         options["pads_left"] = (
