@@ -113,7 +113,9 @@ def _mixtures(observation: Observation, _: Resizable) -> Parts:
 
 
 def _patches(observation: Observation, _: Resizable) -> Parts:
-    yield from (("patches", patches) for patches in observe_patches(observation.wiring, observation.attentions))
+    for patches in observe_patches(observation.wiring, observation.attentions):
+        patches.positions = patches.positions if observation.recipe.positions else None
+        yield "patches", patches
 
 
 def _stacks(observation: Observation, _: Resizable) -> Parts:

@@ -62,4 +62,4 @@ def is_linear_step(node: Node) -> bool:
 
 
 def has_learned_factor(node: Node) -> bool:
-    return node.op == "mul" and any(constant.learned for constant in node.constants)
+    return node.op in ("mul", "lerp") and any(constant.learned for constant in node.constants)
