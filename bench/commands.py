@@ -26,6 +26,11 @@ PROGRAMS = ROOT / "spec" / "selftest" / "programs"
 WHOLE_MODELS = ("tutorial", "factory", "time_first", "module_globals")
 CORES, FLAT = 2, 1.1  # memory is flat if it grows by no more than this factor
 ROWS_PER_IMPORT = 5
+GRAPHS = """import shutil, torch, huggingface_hub, model
+ids = torch.full((3, 7), 2), torch.full((3, 5), 2)
+torch.onnx.export(model.Transformer(37, 37, 24, 4, 2, 44).eval(), ids, "model.onnx", dynamo=False)
+shutil.copy(huggingface_hub.hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), "minilm.onnx")
+"""
 
 
 @dataclass
@@ -51,6 +56,8 @@ def rows():
         Row("check, the same in a 5000-line script", "attnspec check script.py"),
         Row("check, the same as an HTML page", "attnspec check model.py --format html"),
         Row("check, a Llama-style decoder", "attnspec check llama.py", 1.5),
+        Row("check, the encoder-decoder as ONNX", "attnspec check model.onnx", 2),
+        Row("check, MiniLM as ONNX, 90 MB", "attnspec check minilm.onnx"),
         Row("check, a notebook with one class", "attnspec check small.ipynb"),
         Row("check, a notebook with 1000 cells", "attnspec check large.ipynb"),
         Row("check, a folder with one class", "attnspec check small"),
@@ -139,6 +146,7 @@ def write_inputs():
     }
     for name, text in files.items():
         write(name, text)
+    seconds(f"python {write('graphs.py', GRAPHS)}")
     seconds("attnspec vectors export vectors")
     vectors = json.loads(Path("vectors/vectors.json").read_bytes())["vectors"]
     zeros = {vector["id"]: [0] * len(vector["expected"]["data"]) for vector in vectors}

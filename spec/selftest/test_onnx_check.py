@@ -134,6 +134,18 @@ def test_weights_that_start_at_zero_are_no_fault(tmp_path):
     model = attention()
     nn.init.zeros_(model.w_o.weight)
     assert check(lone(model, tmp_path / "m.onnx")).verdict == "pass"
+    result = check(exported(*translator(("pe.unsqueeze(0)", "0 * pe.unsqueeze(0)")), tmp_path / "positions.onnx"))
+    assert [finding.cause for finding in result.findings] == ["pe-learned"]
+
+
+def test_a_number_that_is_listed_as_a_parameter_is_learned(tmp_path):
+    model = attention(("math.sqrt(self.d_k)", "self.temperature"))
+    model.temperature = nn.Parameter(torch.tensor(0.7))
+    graph = onnx.load(path := lone(model, tmp_path / "m.onnx"))
+    assert [fault.cause for fault in faults(check(path))] == ["scale-wrong"]
+    graph.graph.metadata_props.add(key="signature", value="p_temperature: PARAMETER target='temperature'")
+    onnx.save(graph, path)
+    assert check(path).verdict == "pass"
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """A graph as a torch module."""
 
+import re
 from collections.abc import Callable
 from copy import copy
 from dataclasses import dataclass
@@ -48,6 +49,15 @@ class Input:
         return f"`{self.name}` ({', '.join(str(dim or '?') for dim in self.dims)})"
 
 
+def _listed_parameters(model: ModelProto) -> list[str]:
+    """Torch's exporter keeps the signature of the program that it was given."""
+    return re.findall(r"PARAMETER target='([^']+)'", "".join(str(entry.value) for entry in model.graph.metadata_props))
+
+
+def _is_one_number(tensor: Tensor | None) -> bool:
+    return tensor is not None and tensor.numel() == 1 and tensor.is_floating_point()
+
+
 class OnnxModel(Interpreter):
     """It takes the graph's inputs in their order, and returns its outputs. It computes in float32.
 
@@ -61,6 +71,9 @@ class OnnxModel(Interpreter):
         self.inputs = [Input.of(declared) for declared in graph.input if declared.name not in stored]
         self.body = translator.graph(graph, {each.name: each.name for each in self.inputs})
         self._buffers.update(translator.stored)  # `register_buffer` takes no dots
+        self.learned_numbers = {name for name in _listed_parameters(model) if _is_one_number(translator.stored.get(name))}
+        for step in self.body.every_step():
+            step.numbers = {at: n for at, n in step.numbers.items() if step.inputs[at] not in self.learned_numbers}
         self.place = Place(type(self).__name__)
         types = {tensor.data_type for tensor in graph.initializer}
         self.precision = next((name for code, name in _PRECISIONS.items() if code in types), "float32")

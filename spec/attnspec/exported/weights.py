@@ -11,10 +11,11 @@ from torch import Tensor, nn
 
 from attnspec.exported.model import OnnxModel
 from attnspec.paper.tolerance import close
+from attnspec.trace.graph import is_product
 from attnspec.trace.tape import Node, Tape
 from attnspec.trace.vocabulary import MOVES, NORMS, PICKS, PRODUCTS, SUMS
 
-Use = Literal["matrix", "norm", "term", "factor"]
+Use = Literal["matrix", "norm", "embeddings", "term", "factor"]
 _HUGE = 1e3  # as the fill of a mask is, and no weight
 _ROWS = 16  # of a table, that are enough to see a formula in it
 
@@ -22,27 +23,28 @@ _ROWS = 16  # of a table, that are enough to see a formula in it
 def sort_constants(model: OnnxModel, tape: Tape) -> None:
     """Make parameters of the weights. `tape` is of a call of this very model."""
     names = {id(tensor): name for name, tensor in model._buffers.items()}
-    uses = (
-        (constant, use)
-        for node in tape.nodes
-        if node.roots and (use := _use(node, tape))
-        for constant in node.constants
-    )
-    for constant, use in uses:
+    first_product = next(filter(is_product, tape.nodes), None)
+    uses = {node: use for node in tape.nodes if node.roots and (use := _use(node, tape, first_product))}
+    for constant, use in ((constant, use) for node, use in uses.items() for constant in node.constants):
         for leaf in _stored_behind(constant):
             name = names.get(id(leaf.tensor), "")
             if name in model._buffers and (kind := _kind(leaf.tensor, constant.value, use)):
-                model._parameters[name] = nn.Parameter(leaf.tensor, requires_grad=kind == "drawn")
-                del model._buffers[name]
+                _make_parameter(model, name, is_drawn=kind == "drawn")
+    for name in model.learned_numbers & model._buffers.keys():
+        _make_parameter(model, name, is_drawn=True)
 
 
-def _use(step: Node, tape: Tape) -> Use | None:
+def _make_parameter(model: OnnxModel, name: str, is_drawn: bool) -> None:
+    model._parameters[name] = nn.Parameter(model._buffers.pop(name), requires_grad=is_drawn)
+
+
+def _use(step: Node, tape: Tape, first_product: Node | None) -> Use | None:
     if step.op in PRODUCTS or step.op.startswith("conv") or step in tape.lookups:
         return "matrix"
     if step.op in NORMS:
         return "norm"
     if step.op in SUMS or step.op == "cat":
-        return "term"
+        return "term" if first_product is None or step.follows(first_product) else "embeddings"
     return "factor" if step.op == "mul" else None
 
 
@@ -68,6 +70,8 @@ def _kind(stored: Tensor, used: Tensor, use: Use) -> Literal["drawn", "kept"] | 
     if use == "matrix":
         is_a_pattern = not is_uniform and _has_few_values(table)  # a permutation, say
         return None if is_a_pattern or (is_uniform and peak) else "drawn"
+    if use == "embeddings" and peak == 0 and table.dim() == 2:  # learned positions as they may start
+        return "drawn"
     if is_uniform:  # a bias or a gain as it starts, or a mask that hides nothing
         return "kept" if peak == 0 or (use == "factor" and table.dim() == 1) else None
     if _has_few_values(table) or bool((table == table.round()).all()):
@@ -75,7 +79,7 @@ def _kind(stored: Tensor, used: Tensor, use: Use) -> Literal["drawn", "kept"] | 
     if table.dim() == 1:
         is_for_each_feature = used.dim() and used.shape[-1] > 1
         return "drawn" if is_for_each_feature and not _follows_a_formula(table[:, None]) else None
-    return "drawn" if use == "term" and not _is_a_fixed_table(stored) else None
+    return "drawn" if use != "factor" and not _is_a_fixed_table(stored) else None
 
 
 def _has_few_values(table: Tensor) -> bool:
