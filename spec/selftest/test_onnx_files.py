@@ -37,6 +37,8 @@ def refusal(path):
     [
         (lambda data: b"", "damaged"),
         (lambda data: data[: len(data) // 2], "damaged"),
+        (lambda data: data.replace(b"\n", b"\r\n"), "damaged"),
+        (lambda data: b"\xffinear1.bias".join(data.rsplit(b"linear1.bias", 1)), "damaged"),
         (lambda data: b"<!DOCTYPE html><title>404</title>", "no ONNX file"),
         (lambda data: b"version https://git-lfs.github.com/spec/v1\noid sha256:0\n", "git lfs pull"),
     ],

@@ -276,6 +276,10 @@ def _batch_norm(
     return functional.batch_norm(x, mean.detach(), variance.detach().abs(), gain, bias, eps=epsilon)
 
 
+def _instance_norm(x: Tensor, gain: Tensor, bias: Tensor, *, epsilon: float = 1e-5) -> Tensor:
+    return functional.instance_norm(x, weight=gain, bias=bias, eps=epsilon)
+
+
 def _dropout(x: Tensor, ratio: Any = None, training_mode: Any = None, *, seed: int = 0) -> Sequence[Tensor]:
     """It drops nothing, as on a tape."""
     return x, torch.ones(x.shape, dtype=torch.bool)
@@ -348,6 +352,7 @@ OPERATORS: dict[str, Operator] = {
     "Gelu": lambda x, *, approximate="none": functional.gelu(x, approximate=approximate),
     "Gemm": _gemm,
     "Identity": lambda x: x,
+    "InstanceNormalization": _instance_norm,
     "IsInf": _is_infinite,
     "LayerNormalization": _layer_norm,
     "LeakyRelu": lambda x, *, alpha=0.01: functional.leaky_relu(x, alpha),

@@ -72,7 +72,7 @@ class Translator:
         """`outer` has the key of each name that is known already. Two branches may use one name, so keys differ."""
         keys, steps = {"": "", **outer}, []
         for tensor in graph.initializer:
-            keys[tensor.name] = prefix + tensor.name
+            keys[tensor.name] = f"{prefix}{tensor.name}"
             self.stored[keys[tensor.name]] = tensor_of(tensor, self.path)
         for node in graph.node:
             step = self._step(node, keys, prefix)
@@ -128,10 +128,9 @@ class Translator:
         return operators.OPERATORS.get(name) or fused.IN_THE_STANDARD_DOMAIN.get(name)
 
     def _value(self, attribute: AttributeProto, place: Place) -> Any:
-        try:
-            value = helper.get_attribute_value(attribute)
-        except ValueError as error:
-            raise BadGraph(f"is damaged: the attribute `{attribute.name}` of {place.cited} has no value.") from error
+        is_set = attribute.type in AttributeProto.AttributeType.values() and not attribute.ref_attr_name
+        if (value := helper.get_attribute_value(attribute) if is_set else None) is None:
+            raise BadGraph(f"is damaged: the attribute `{attribute.name}` of {place.cited} has no value.")
         if isinstance(value, TensorProto):
             return tensor_of(value, self.path)
         return value.decode(errors="replace") if isinstance(value, bytes) else value
