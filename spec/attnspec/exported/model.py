@@ -71,7 +71,9 @@ class OnnxModel(Interpreter):
         self.inputs = [Input.of(declared) for declared in graph.input if declared.name not in stored]
         self.body = translator.graph(graph, {each.name: each.name for each in self.inputs})
         self._buffers.update(translator.stored)  # `register_buffer` takes no dots
-        self.learned_numbers = {name for name in _listed_parameters(model) if _is_one_number(translator.stored.get(name))}
+        self.learned_numbers = {
+            name for name in _listed_parameters(model) if _is_one_number(translator.stored.get(name))
+        }
         for step in self.body.every_step():
             step.numbers = {at: n for at, n in step.numbers.items() if step.inputs[at] not in self.learned_numbers}
         self.place = Place(type(self).__name__)

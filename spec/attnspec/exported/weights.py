@@ -35,7 +35,9 @@ def sort_constants(model: OnnxModel, tape: Tape) -> None:
 
 
 def _make_parameter(model: OnnxModel, name: str, is_drawn: bool) -> None:
-    model._parameters[name] = nn.Parameter(model._buffers.pop(name), requires_grad=is_drawn)
+    stored = model._buffers.pop(name)
+    assert stored is not None
+    model._parameters[name] = nn.Parameter(stored, requires_grad=is_drawn)
 
 
 def _use(step: Node, tape: Tape, first_product: Node | None) -> Use | None:
