@@ -43,7 +43,7 @@ def test_several_faults_take_one_check():
         checked(view(1)),
         checked(finding("unexplained", line=3)),
         checked(finding("pre-norm")),
-        checked(finding("empty-row-nan")),
+        checked(finding("empty-row-nan", source="a = x.reshape(n)")),
         checked(clauses={"demo.rule": "passed"}),
         checked(clauses={"demo.other": "passed"}),
         checked(components=[Component("Attention", "multi-head", False)]),
@@ -64,6 +64,7 @@ def test_a_waived_fault_is_not_mended_and_may_not_vanish():
 def test_a_fault_that_could_not_be_seen_before_does_not_count_against_an_edit():
     uncovered = finding("unexplained", line=3, clause="demo.new")
     assert search(checked(view(1)), checked(uncovered)) == ([1], 1)
+    assert search(checked(view(1)), checked(finding("empty-row-nan", source="c = z"))) == ([1], 1)
 
 
 def test_an_edit_that_shows_another_fault_holds_only_if_that_is_mended_too():

@@ -1,16 +1,17 @@
 """What the check of edited code must show: the fault is gone, nothing new has come, and as much is covered."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from attnspec.causes import causes
 from attnspec.mending.drafts import Drafts
-from attnspec.result import Finding, Result
+from attnspec.result import Change, Finding, Result
 
 Key = tuple[str, str, int | None, int]  # a finding's cause, and its file, cell and line before any edit
-_WITHOUT_A_MASK = {"attention.permutation"}  # it no longer applies once an attention's own mask works
+# These apply only to code with no mask of its own, with a `view`, and with something random. An edit may end that.
+_MAY_CEASE_TO_APPLY = {"attention.permutation", "model.view", "dropout.evaluation"}
 
 
 @dataclass
@@ -43,7 +44,7 @@ def covers_as_much(before: State, after: State) -> bool:
 
 
 def _covers(before: Result, after: Result) -> bool:
-    return after.reason in (None, before.reason) and _covered(before) - _WITHOUT_A_MASK <= _covered(after)
+    return after.reason in (None, before.reason) and _covered(before) - _MAY_CEASE_TO_APPLY <= _covered(after)
 
 
 def _covered(result: Result) -> set[str]:
@@ -63,16 +64,18 @@ def has_run_its_edits(before: State, after: State) -> bool:
 
 
 def new_findings(before: State, after: State) -> Iterator[Finding]:
-    """Not those that are only uncovered: their clause could not be tried before, or a fault explained them away."""
-    hidden = {name for fault in before.faults.values() for name in causes()[fault.cause].explains}
     for old, new in zip(before.results, after.results, strict=True):
         faults, others = {before.key(f) for f in old.findings}, {f.cause for f in old.findings if f.level != "fault"}
         for finding in new.findings:
             is_known = after.key(finding) in faults if finding.level == "fault" else finding.cause in others
-            if (
-                not is_known
-                and finding.waived is None
-                and finding.cause not in hidden
-                and finding.clause in _covered(old)
-            ):
+            if not (is_known or finding.waived or _is_only_uncovered(finding, old, after.drafts.history)):
                 yield finding
+
+
+def _is_only_uncovered(finding: Finding, before: Result, changes: Sequence[Change]) -> bool:
+    """Its clause could not be tried, a fault explained it away, or it is a hazard of the user's own words."""
+    faults = (causes()[fault.cause] for fault in before.findings if fault.level == "fault")
+    if finding.clause not in _covered(before) or any(finding.cause in fault.explains for fault in faults):
+        return True
+    rewritten = (new for c in changes for new in c.new if not any(old.strip() in new for old in c.old))
+    return finding.level == "hazard" and finding.source not in map(str.strip, rewritten)
