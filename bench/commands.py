@@ -40,6 +40,7 @@ class Row:
     target: float | None = None
     status: int = 0  # a command that ends otherwise has not done the work, and is not timed
     quick: bool = False
+    fresh_copy: str | None = None  # a file that is copied to mended.py before each run
     times: list[float] = field(default_factory=list)
 
 
@@ -53,6 +54,7 @@ def rows():
         Row("check, one faulty attention class", "attnspec check faulty.py", 1.15, status=1),
         Row("check, an encoder-decoder", "attnspec check model.py", 1.6, quick=True),
         Row("check, the same with three faults", "attnspec check three_faults.py", 1.5, status=1),
+        Row("--fix, of those three faults", "attnspec check mended.py --fix", 2.5, fresh_copy="three_faults.py"),
         Row("check, the same in a 5000-line script", "attnspec check script.py"),
         Row("check, the same as an HTML page", "attnspec check model.py --format html"),
         Row("check, a Llama-style decoder", "attnspec check llama.py", 1.5),
@@ -259,6 +261,8 @@ def measure(quick):
         for number, row in enumerate(chosen):
             if number % ROWS_PER_IMPORT == 0:
                 imports.append(seconds(floor))
+            if row.fresh_copy:
+                shutil.copy(row.fresh_copy, "mended.py")
             row.times.append(seconds(row.line, row.status))
     print(f"{'work':<44}{'measured':>10}{'ratio':>7}{'target':>8}")
     report("import torch", f"{median(imports):.2f} s", 1, None)

@@ -1,6 +1,7 @@
 """Whether two programs compute the same, found by running both in plain torch. No clause has a part in it."""
 
 from contextlib import chdir
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -11,6 +12,7 @@ from attnspec.adapter import TorchComponent
 from attnspec.checker import inventory_of
 from attnspec.cli.bind import _adapter
 from attnspec.decoder_offer import DecoderOffer
+from attnspec.observe.members import members
 from attnspec.observe.specimen import as_tensors, overridden, wanted_by
 from attnspec.paper.cases import Sizes, case
 from attnspec.trace.tape import tensors_in
@@ -66,7 +68,7 @@ def behaviour(source, resize, weights):
             if not isinstance(offer, TorchComponent | DecoderOffer):
                 continue
             recipe = offer.recipe if isinstance(offer, TorchComponent) else offer.decoder.recipe
-            recipe.sizes = resize(recipe.sizes)
+            recipe.sizes = resize(replace(recipe.sizes, vocab=max(recipe.sizes.vocab, 64)))  # for a top-k of 50
             with overridden(recipe.settings(recipe.sizes)):
                 built = recipe.build(recipe.sizes)
                 parameters = given_weights(built, weights.setdefault(number, {}))
@@ -81,6 +83,9 @@ def passes(recipe, built, parameters):
     for scenario, pad, is_training in CALLS:
         if isinstance(built, nn.Module):
             built.train(is_training and recipe.trains)
+            for *_, held in members(built):  # a cache that was written in place still has the last call's graph
+                if isinstance(held, torch.Tensor) and not held.is_leaf:
+                    held.detach_()
         inputs = as_tensors(case(recipe.sizes, scenario, {"tokens": pad, "source": pad}), wanted_by(recipe.call))
         leaves = [each for each in (*parameters, *inputs.values()) if each.requires_grad]
         torch.manual_seed(0)

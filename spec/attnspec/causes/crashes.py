@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from attnspec.causes.cause import Cause, Sign
 from attnspec.causes.functions import wrong_cases
 from attnspec.causes.general import crash, unexplained
+from attnspec.causes.scores import head_counts
 from attnspec.parts.model import Failure, Model, Resizable, Run
 from attnspec.result import Witness
 
@@ -223,3 +224,15 @@ def _set_up_the_module_first(code: Code) -> Iterator[Edit]:
         yield from (call.arguments[0].followed_by("()") for call in calls if str(call.callee) == "super.__init__")
         if not calls:
             yield function.first_statement.with_line_before("super().__init__()")
+
+
+@crash.mend
+def _make_the_shapes_fit(code: Code) -> Iterator[Edit]:
+    """For a head's width that is no whole number, and for keys that are not transposed."""
+    if code.is_call("view", "reshape"):
+        quotients = (part for part in code.upstream() if part.is_operation(ast.Div))
+        yield from (each.with_operator("/", "//") for each in quotients if str(each.sides[1]) in head_counts(each))
+    elif code.is_call("matmul", "bmm") or code.is_operation(ast.MatMult):
+        keys = (code.sides or code.arguments)[-1]
+        if str(keys).lower() in ("k", "key", "keys"):
+            yield keys.followed_by(".transpose(-2, -1)")

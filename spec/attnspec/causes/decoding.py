@@ -63,6 +63,13 @@ def _misses_the_cached_token(sentence: Sentence) -> Sign | None:
 
 
 @cache_causal_top_left.mend
+def be_causal_for_several_queries(code: Code) -> Iterator[Edit]:
+    for kernel in (part for part in code.in_function() if part.is_call("scaled_dot_product_attention")):
+        if (flag := kernel.argument(5, "is_causal")) and code in (flag, flag.definition):
+            yield code.becomes(f"{kernel.arguments[0].operand}.size(-2) > 1")
+
+
+@cache_causal_top_left.mend
 def _align_the_triangle_at_the_bottom(code: Code) -> Iterator[Edit]:
     if is_triangle(code) and len(sizes := code.arguments[0].arguments) == 2:
         cached = f"{sizes[1]} - {sizes[0].term}"

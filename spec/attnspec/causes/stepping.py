@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from attnspec.causes.causality import causal_missing
 from attnspec.causes.cause import Cause, Sign
-from attnspec.causes.decoding import cache_causal_top_left, cache_position_offset
+from attnspec.causes.decoding import be_causal_for_several_queries, cache_causal_top_left, cache_position_offset
 from attnspec.causes.fills import empty_row_nan
 from attnspec.causes.general import unexplained
 from attnspec.causes.padding import padding_leaks
@@ -63,11 +63,7 @@ cache_sees_future = Cause(
 _shows(cache_sees_future, CACHED, "future", f"lets a prompt see its future when it fills a cache: {SEES}.")
 
 
-@cache_sees_future.mend
-def _be_causal_for_several_queries(code: Code) -> Iterator[Edit]:
-    for kernel in (part for part in code.in_function() if part.is_call("scaled_dot_product_attention")):
-        if (flag := kernel.argument(5, "is_causal")) and code in (flag, flag.definition):
-            yield code.becomes(f"{kernel.arguments[0].operand}.size(-2) > 1")
+cache_sees_future.mend(be_causal_for_several_queries)
 
 
 cache_mask_wrong = Cause(

@@ -21,6 +21,7 @@ from attnspec.settings import Settings
 from attnspec.workers.child import preload
 
 TIMEOUTS = 5  # the search for one target's edits may take so many times as long as its check may
+_OUT_OF_TIME = "The search for edits ran out of time: allow more with `--timeout`."
 Check = Callable[[Sequence[str], Options], list[Result]]
 
 
@@ -47,7 +48,7 @@ def _mend(results: list[Result], check: Check, options: Options, arguments: Name
     reports, patch = [without_edits(result) for result in results], b""
     for group in groups(results):
         before = [results[index] for index in group]
-        progress = _search(before, check, options, TIMEOUTS * arguments.timeout)
+        progress, is_cut_short = _search(before, check, options, TIMEOUTS * arguments.timeout)
         drafts = progress.state.drafts
         obstacle = _write(drafts) if arguments.fix else None
         if arguments.fix and not obstacle:
@@ -56,13 +57,14 @@ def _mend(results: list[Result], check: Check, options: Options, arguments: Name
         else:
             reported = [with_edits(result, progress, index) for index, result in enumerate(before)]
             patch += drafts.patch()
+        notes = [note for note in (obstacle, _OUT_OF_TIME if is_cut_short else None) if note]
         for index, result in zip(group, reported, strict=True):
-            reports[index] = replace(result, notes=[*result.notes, obstacle]) if obstacle else result
+            reports[index] = replace(result, notes=[*result.notes, *notes])
     return reports, patch
 
 
-def _search(results: list[Result], check: Check, options: Options, seconds: float) -> Progress:
-    """`--select` chooses the faults to mend. The proof is always by every clause."""
+def _search(results: list[Result], check: Check, options: Options, seconds: float) -> tuple[Progress, bool]:
+    """Also whether time ran out. `--select` chooses the faults to mend, and the proof is by every clause."""
     targets = [result.target for result in results]
 
     def check_drafts(drafts: Drafts) -> list[Result]:
@@ -71,7 +73,8 @@ def _search(results: list[Result], check: Check, options: Options, seconds: floa
     def may_mend(fault: Finding) -> bool:
         return catalogue()[fault.clause].selected(options.select) and is_users_own(fault.file or "", targets)
 
-    return Search(check_drafts, may_mend, seconds).run(check_drafts(Drafts()) if options.select else results)
+    search = Search(check_drafts, may_mend, seconds)
+    return search.run(check_drafts(Drafts()) if options.select else results), search.is_out_of_time
 
 
 def _write(drafts: Drafts) -> str | None:

@@ -10,8 +10,8 @@ from attnspec.mending.drafts import Drafts
 from attnspec.result import Change, Finding, Result
 
 Key = tuple[str, str, int | None, int]  # a finding's cause, and its file, cell and line before any edit
-# These apply only to code with no mask of its own, with a `view`, and with something random. An edit may end that.
-_MAY_CEASE_TO_APPLY = {"attention.permutation", "model.view", "dropout.evaluation"}
+# These apply only to code with no mask of its own, a `view`, something random, or hidden queries. An edit may end that.
+_MAY_CEASE_TO_APPLY = {"attention.permutation", "model.view", "dropout.evaluation", "mask.padded-keys"}
 
 
 @dataclass
@@ -78,4 +78,4 @@ def _is_only_uncovered(finding: Finding, before: Result, changes: Sequence[Chang
     if finding.clause not in _covered(before) or any(finding.cause in fault.explains for fault in faults):
         return True
     rewritten = (new for c in changes for new in c.new if not any(old.strip() in new for old in c.old))
-    return finding.level == "hazard" and finding.source not in map(str.strip, rewritten)
+    return finding.level == "hazard" and all(finding.source != line.strip() for line in rewritten)

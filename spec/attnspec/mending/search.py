@@ -40,6 +40,10 @@ class Search:
                 progress = self._mend(progress, key, MOST_DEPTH) or progress
         return progress
 
+    @property
+    def is_out_of_time(self) -> bool:
+        return time.monotonic() > self._deadline
+
     def _proposals(self, state: State, key: Key, most: int) -> list[Proposal]:
         fault = state.faults.get(key)
         return proposals(fault, state.drafts, most) if fault and self._may_mend(fault) else []
@@ -71,7 +75,7 @@ class Search:
     def _with(self, progress: Progress, edits: dict[Key, Proposal]) -> Progress | None:
         """The code with these edits, if their faults are gone from it and it is covered as well."""
         before, changes = progress.state, [change for proposal in edits.values() for change in proposal]
-        if time.monotonic() > self._deadline:
+        if self.is_out_of_time:
             return None
         try:
             drafts = before.drafts.with_changes(changes)
