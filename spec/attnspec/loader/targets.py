@@ -59,7 +59,9 @@ def _checkable(place: str) -> Path:
         return path.parent.resolve() / path.name  # a link may lead to a file without the suffix
     if path.is_file() and (advice := advice_for_file(path)):
         raise LoadError(f"{place} cannot be checked as it is. {advice}")
-    if not path.is_dir() and not (path.is_file() and (path.suffix.lower() in _CODE or path.name == CONFIG)):
+    if path.name == CONFIG:  # in the hub's cache it is a link to a file without a name, far from its weights
+        return path.parent.resolve() / CONFIG
+    if not path.is_dir() and not (path.is_file() and path.suffix.lower() in _CODE):
         raise LoadError(f"{place} is not a .py file, a notebook, an .onnx file or a folder.")
     return path.resolve()
 
