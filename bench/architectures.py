@@ -1,6 +1,7 @@
 """Check the Hugging Face architectures of architectures.txt, as they come from the library, and print the rates.
 
 The library is imported once, and each check is a fork. Nothing is downloaded.
+more_architectures.txt has rarer ones: pass its names as arguments.
 """
 
 import argparse

@@ -155,3 +155,18 @@ def test_a_correct_model_passes(name):
 def test_projections_of_another_design_are_not_judged(name, reason):
     result = check(f"transformers:{name}")
     assert result.verdict == "incomplete" and reason in result.components[0].reason
+
+
+@pytest.mark.parametrize(
+    "text", ['{"model_type":', "[]", '{"model_type": ["x"]}', '{"auto_map": 1, "architectures": 5}']
+)
+def test_a_malformed_config_is_refused(tmp_path, text):
+    (tmp_path / "config.json").write_text(text)
+    with pytest.raises(LoadError, match=r"config\.json"):
+        offers(tmp_path / "config.json")
+
+
+def test_a_config_may_be_a_link_as_in_the_hubs_cache(tmp_path):
+    (saved(tmp_path) / "config.json").rename(tmp_path / "blob")
+    (tmp_path / "config.json").symlink_to("blob")
+    assert offers(tmp_path / "config.json")[0].recipe.name == "GPT2LMHeadModel"

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
 from importlib import import_module
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -85,20 +84,16 @@ def saved(path: str | os.PathLike[str]) -> tuple[Any, dict[str, Any]]:
     file = file / CONFIG if file.is_dir() else file
     fields = json.loads(file.read_bytes())
     library, auto = import_module("transformers"), import_module("transformers.models.auto.modeling_auto")
-    names = fields.get("architectures") or auto.MODEL_MAPPING_NAMES.get(fields.get("model_type"), [])
-    for name in [names] if isinstance(names, str) else names:
-        cls: Any = getattr(library, str(name), None)
+    kind = str(fields.get("model_type"))
+    stated = fields.get("architectures") or auto.MODEL_MAPPING_NAMES.get(kind, kind)
+    names = list(map(str, stated if isinstance(stated, list | tuple) else [stated]))
+    for name in names:
+        cls: Any = getattr(library, name, None)
         if is_model(cls) and cls.config_class:
             return cls, fields
-    raise LoadError(_unknown(file, fields, library.__version__))
-
-
-def _unknown(file: Path, fields: dict[str, Any], version: str) -> str:
-    wanted = fields.get("architectures") or fields.get("model_type")
-    name = wanted[0] if isinstance(wanted, list) else wanted
-    return (
-        f"{shown(file)} describes `{name}`, which transformers {version} does not have. Code that comes with a saved "
-        "model is not run. If you trust it, name its file and its class: `attnspec check FILE:Class`."
+    raise LoadError(
+        f"{shown(file)} describes `{names[0]}`, which transformers {library.__version__} does not have. Code that "
+        "comes with a saved model is not run. If you trust it, name its file and class: `attnspec check FILE:Class`."
     )
 
 

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
+from difflib import get_close_matches
 from functools import reduce
 from importlib import import_module
 from pathlib import Path
@@ -57,7 +58,7 @@ def opened(target: str) -> Iterator[Program]:
                 library = _installed("transformers")
                 program = Program([library], [library], broken=code_beside(place), saved=config)
             elif place.suffix == ".json":
-                raise LoadError(f"{shown(place)} is checked without a name, and only if it has a `model_type`.")
+                raise LoadError(f"{shown(place)} should be JSON with a `model_type`, and takes no `:Name`.")
             else:
                 program = _program(project, place, re.findall(r"\w+", f"{name or ''} {arguments or ''}"))
             program.name, program.arguments = name, arguments
@@ -174,15 +175,19 @@ def _keep_entries_that_define(program: Program, name: str, target: str) -> None:
                 raise LoadError(f"{name} could not be defined: {found.reason}.")
             holders.setdefault(id(found), entry)
     if not holders:
-        raise LoadError(f"{target.partition(f':{name}')[0]} defines no {name}. {_list_of_classes(program.entries)}")
+        raise LoadError(
+            f"{target.partition(f':{name}')[0]} defines no {name}. {_list_of_classes(program.entries, name)}"
+        )
     program.entries = list(holders.values())
 
 
-def _list_of_classes(entries: list[ModuleType]) -> str:
+def _list_of_classes(entries: list[ModuleType], wanted: str) -> str:
     names = dict.fromkeys(
         name
         for entry in entries
         for name, value in vars(entry).items()
         if isinstance(value, type) and (hasattr(value, "forward") or value.__module__ == entry.__name__)
     )
+    if not names and (near := get_close_matches(wanted, getattr(entries[0], "__all__", []))):  # it loads them on demand
+        return f"The nearest names are {', '.join(near)}."
     return f"Its classes are {', '.join(names)}." if names else "It has no classes."

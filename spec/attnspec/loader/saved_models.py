@@ -18,7 +18,7 @@ def saved_config(place: Path) -> Path | None:
     """
     file = place / CONFIG if place.is_dir() else place
     fields = _fields(file)
-    if "model_type" not in fields:
+    if "model_type" not in fields and "auto_map" not in fields:
         return None
     came_with_it = file is place or "auto_map" in fields or has_weights(place)
     return file if came_with_it or not code_beside(place) else None
