@@ -80,6 +80,12 @@ def test_a_large_instance_is_rebuilt_only_if_nothing_was_done_to_it():
     assert assumed().startswith("attnspec.copied(")
 
 
+def test_a_misspelt_field_is_refused():
+    with pytest.raises(TypeError, match="has no field `attention_bais`"):
+        attnspec.small(hf.Qwen2Model, attention_bais=True)
+    attnspec.small(hf.Qwen2Model, rope_theta=500.0, head_dim=64)  # one is converted, and only the model reads the other
+
+
 def test_shrinking_keeps_the_design():
     config = attnspec.small(hf.DeepseekV3ForCausalLM).config
     assert config.num_hidden_layers == config.first_k_dense_replace + 1  # so that one layer has experts
@@ -142,9 +148,9 @@ def test_a_tower_that_the_call_leaves_out_is_offered_too():
     "name",
     [
         pytest.param("ViTModel", id="images"),
-        pytest.param("WhisperModel", id="audio of a fixed length"),
-        pytest.param("GPTNeoXJapaneseModel", id="a bias that is expanded and added later"),
-        pytest.param("Llama4TextModel", id="experts that are given blanked positions"),
+        pytest.param("WhisperModel(encoder_layers=1, decoder_layers=1)", id="audio of a fixed length"),
+        pytest.param("GPTNeoXJapaneseModel(num_hidden_layers=1)", id="a bias that is expanded and added later"),
+        pytest.param("Llama4TextModel(num_hidden_layers=1)", id="experts that are given blanked positions"),
     ],
 )
 def test_a_correct_model_passes(name):

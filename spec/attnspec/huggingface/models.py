@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import linecache
 import os
 import sys
 from collections.abc import Iterator
@@ -60,6 +61,7 @@ def small(model: Any, sizes: Sizes = SMALL, /, **fields: Any) -> nn.Module:
             config = _changed(model.config, fields)
         else:
             config = cls.config_class.from_dict((stated or _defaults(cls)) | fields)
+        _refuse_strays(cls, config, fields)
         _use_plain_torch(config)
         key = (cls, config.to_json_string(use_diff=False), repr(arguments))
         if key not in _depths:
@@ -108,6 +110,15 @@ def _changed(config: Any, fields: dict[str, Any]) -> Any:
     config = deepcopy(config)
     config.update(fields)
     return config
+
+
+def _refuse_strays(cls: type, config: Any, fields: dict[str, Any]) -> None:
+    """A config keeps any field that it is given, so a misspelt one would leave the default design to be checked."""
+    strays = (name for name in fields if name in vars(config) and not hasattr(type(config), name))
+    for name in strays:
+        homes = {inspect.getsourcefile(each) for each in (*cls.__mro__[:-1], type(config))}
+        if not any(name in line for home in homes for line in linecache.getlines(home or "")):
+            raise TypeError(f"{type(config).__name__} has no field `{name}`")
 
 
 def _use_plain_torch(config: Any) -> None:
