@@ -39,6 +39,7 @@ live: .venv/live.stamp
 bench: .venv/libraries.stamp
 	$(BIN)/python bench/commands.py
 	$(BIN)/python bench/reference.py
+	$(BIN)/python bench/instances.py
 	$(if $(CHECKOUTS),$(BIN)/python bench/public.py "$(CHECKOUTS)")
 	$(BIN)/python bench/architectures.py
 

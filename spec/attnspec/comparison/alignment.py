@@ -119,6 +119,7 @@ class Alignment:
         if not operands:
             parting, operands = self._miscomputed(link, readers)
             self._add(parting, trail)
+        operands = [each for each in operands if not matching.agree(matching.value(each.b), each.expected)]
         # Where one operand is wrong, another may only be in an order that the weights make up for.
         for operand in [each for each in operands if not self._is_only_reordered(each)] or operands:
             self._follow(operand, (core(a), core(b)), [(link, matching.value(b)), *trail])
@@ -213,7 +214,9 @@ class Alignment:
         moves_a, moves_b = behind([link.a], is_move), behind([link.b], is_move)
         if taken and any(core(taken) is core(node) for node in (link.a, *moves_a, *_sources(moves_a))):
             return Parting("rearranged", link, observed, moves_a, moves_b, readers)
-        skipped = [step for step in matching.a.between([taken], [link.a]) if not is_idle(step)] if taken else []
+        has_it_too = any(match.node is core(link.a) for match in matching.matches.values())
+        between = matching.a.between([taken], [link.a]) if taken and not has_it_too else []
+        skipped = [step for step in between if not is_idle(step)]
         return Parting("taken", link, observed, skipped, [], readers, taken)
 
 

@@ -152,10 +152,15 @@ def at_the_same_sizes(a: Side, b: Side) -> Pair:
     """Code may fix a size or derive it, so each is also tried at the sizes that the other turns out to have."""
     if a.first.error or b.first.error or (a.is_trained and b.is_trained):
         return Pair(a, b, is_drop_in=False)
+    try:
+        theirs, ours = _measured(a), _measured(b)
+    except Unreadable:
+        if shapes(a) != shapes(b):
+            raise
+        return Pair(a, b, is_drop_in=False)  # their weights go by name
     for one, other in _candidates(a, b):
         if not one.first.error and not other.first.error and _measured(one) == _measured(other, _measured(one)):
             return Pair(one, other, is_drop_in=False)
-    theirs, ours = _measured(a), _measured(b)
     unequal = [name for name in _SIZES if getattr(theirs, name) != getattr(ours, name)]
     if not unequal:
         return Pair(a, b, is_drop_in=False)

@@ -28,10 +28,10 @@ def stepping(a: Side, b: Side) -> tuple[Side, Side] | None:
 def _stepping(side: Side, decoder: Decoder, feed: tuple[int, ...]) -> Side:
     assert decoder.step
     names = [name for name in INPUTS if name in side.told or name in wanted_by(decoder.step)]
-    decoder = replace(decoder, recipe=replace(decoder.recipe, sizes=side.sizes))
+    sized = replace(decoder, recipe=replace(decoder.recipe, sizes=side.sizes))
 
     def steps(module: object, **inputs: Tensor) -> list[Tensor]:
-        return decoder.stepped(module, inputs, feed)
+        return sized.stepped(module, inputs, feed)
 
     parameters = [Parameter(name, Parameter.POSITIONAL_OR_KEYWORD) for name in ("module", *names)]
     vars(steps)["__signature__"] = Signature(parameters)

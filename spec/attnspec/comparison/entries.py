@@ -1,7 +1,7 @@
 """What a target holds that can be compared."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
@@ -16,9 +16,10 @@ from attnspec.adapter import TorchComponent, unchecked
 from attnspec.checker import SHIPPED, inventory_around, inventory_of
 from attnspec.comparison.lending import borrowed, unwritten
 from attnspec.decoder_offer import DecoderOffer
+from attnspec.huggingface.models import small
 from attnspec.observe.decoders import Decoder
 from attnspec.observe.specimen import Recipe, wanted_by
-from attnspec.paper.cases import MASKS
+from attnspec.paper.cases import MASKS, Sizes
 from attnspec.subject import Offer
 
 Source = str | type | FunctionType | nn.Module
@@ -38,6 +39,13 @@ class Entry:
     @property
     def sequences(self) -> set[str]:
         return set(wanted_by(self.recipe.call)) - set(MASKS)
+
+    def recipe_at(self, sizes: Sizes) -> Recipe:
+        """A guessed adapter builds a Hugging Face model at sizes of its own, whichever it is given."""
+        if not self.is_guessed or sizes == self.recipe.sizes:
+            return self.recipe
+        package = _Attnspec(small=lambda model, **fields: small(model, sizes, **fields))
+        return replace(self.recipe, build=_with({"attnspec": package}, self.recipe.build))
 
     @property
     def is_main(self) -> bool:
@@ -85,9 +93,10 @@ def _recipe_with(files: dict[str, ModuleType | None], recipe: Recipe) -> Recipe:
     return replace(recipe, build=build, call=call, settings=settings)
 
 
-def _with(files: dict[str, ModuleType | None], function: Any) -> Any:
+def _with(names: Mapping[str, object], function: Any) -> Any:
+    """The same function, with other values for some of its globals."""
     return FunctionType(
-        function.__code__, function.__globals__ | files, None, function.__defaults__, function.__closure__
+        function.__code__, {**function.__globals__, **names}, None, function.__defaults__, function.__closure__
     )
 
 

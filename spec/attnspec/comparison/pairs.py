@@ -17,8 +17,10 @@ from attnspec.comparison.norms import epsilons
 from attnspec.comparison.places import Constants
 from attnspec.comparison.stages import stage_errors
 from attnspec.comparison.trials import LARGE, Trial, outputs
+from attnspec.comparison.weights import shapes
 from attnspec.comparison.words import Account
 from attnspec.observe.specimen import Pass
+from attnspec.paper.cases import SOURCES
 from attnspec.paper.tolerance import bound
 from attnspec.result import StageError, Witness
 from attnspec.trace.errors import Unreadable, describe, is_obstacle, is_refusal
@@ -64,6 +66,7 @@ class Comparison:
     def _run(self) -> None:
         pair, outcome = self.pair, self.outcome
         if self._has_raised(self.a.first, self.b.first, None):
+            self._look_past_the_error()
             return
         outcome.differences += pair.share_weights(self._agree)
         if any(difference.kind == "weight-shape" for difference in outcome.differences):
@@ -78,6 +81,20 @@ class Comparison:
             self._compare_what_was_not_read()
         if any(each.kind != "weight-shared" for each in outcome.differences):
             self._try_reordering()
+
+    def _look_past_the_error(self) -> None:
+        """A mask or a sequence that is passed in the place of another fits at equal lengths, and is then found."""
+        if self.a.told.isdisjoint(SOURCES) or shapes(self.a) != shapes(self.b):
+            return
+        self.pair.share_weights(self._agree)
+        trial = self.pair.trials.at_equal_lengths()
+        a, b = self._record(trial)
+        if not a.error and not b.error:
+            (raised,), self.outcome.differences = self.outcome.differences, []
+            with suppress(Unreadable):
+                self._try(trial, a, b)
+            found = [replace(each, says=f"{raised.says}\n{each.says}") for each in self.outcome.differences[:1]]
+            self.outcome.differences = found or [raised]
 
     def _record(self, trial: Trial) -> tuple[Pass, Pass]:
         a, b = self.a, self.b
@@ -162,6 +179,7 @@ class Comparison:
             partings = [p for p in partings if p.error > self.tolerance and not self._is_explained(p)]
         found = list(self._told(partings, trial, a, b, matching, links))
         moving = [each for each in found if each.witness and (each.witness.moved or 0) > self.tolerance / 8]
+        moving = moving[:1] if trial.is_stepped else moving
         for difference in moving or ([] if self.outcome.differences else found[:1]):
             self._add(difference)
         if alignment.stopped and self.outcome.differences:

@@ -9,11 +9,12 @@ from torch import Tensor
 from attnspec.comparison.alignment import Parting
 from attnspec.comparison.matching import Matching
 from attnspec.comparison.sides import Side
-from attnspec.comparison.steps import behind, core, is_move
+from attnspec.comparison.steps import behind, core, is_move, leaves, weights_of
 from attnspec.observe.constructor_lines import factor_set_at
 from attnspec.observe.members import members
 from attnspec.subject import Place
 from attnspec.trace.frames import Call, common
+from attnspec.trace.graph import is_dense
 from attnspec.trace.origins import Formula, origin
 from attnspec.trace.source import assignment
 from attnspec.trace.tape import Node, Tape
@@ -34,6 +35,12 @@ class Constants:
         """One mask may equal another by chance, so it must also be made by the same operation."""
         return any((node.real or own.op == node.op) and _is_equal(node.value, own.value) for own in self._nodes)
 
+    def tables_of(self, step: Node) -> list[Node]:
+        """With those that are kept as frozen parameters."""
+        weights = set(map(id, self.side.weights.values()))
+        frozen = [c for c in weights_of(step) if all(id(leaf.tensor) not in weights for leaf in leaves(c))]
+        return tables_of(step) + frozen
+
     def made_at(self, constant: Node, others: "Constants") -> Place | None:
         """The first step towards a constant whose result the other side does not have."""
         steps = behind([constant], lambda node: not node.roots and not others.has(node), constants=True)
@@ -42,16 +49,20 @@ class Constants:
         first = next((step for step in steps if step.op == "leaf" and step.value.numel() > 1), None)
         return self.stored_at(first, others) if first else _first_computed(steps).place
 
+    def maker(self, leaf: Node) -> Node | None:
+        """The constructor's step that made a tensor which a run only reads."""
+        steps = reversed(self.side.construction.nodes) if leaf.op == "leaf" else ()
+        return next((step for step in steps if _is_equal(step.value, leaf.value)), None)
+
     def stored_at(self, leaf: Node, others: "Constants") -> Place:
-        """The same for a tensor that the constructor made."""
-        made = next((n for n in reversed(self.side.construction.nodes) if _is_equal(n.value, leaf.value)), None)
-        if made is None:
+        """As `made_at`, for such a tensor."""
+        if not (made := self.maker(leaf)):
             holders = ((owner, name) for owner, name, held in members(self.side.module) if held is leaf.tensor)
             return next((assignment(*holder, leaf.place) for holder in holders), leaf.place)
         first = _first_computed(behind([made], lambda node: not others.has(node), constants=True) or [made])
-        if first.value.numel() > 1 and first.real and all(parent.op == "leaf" for parent in first.parents):
-            is_from_outside = first.op in ("leaf", "tensor", "as_tensor") or bool(first.parents)  # as from NumPy
-            return Formula(first.place, None, []).exponent if is_from_outside else first.place
+        is_from_outside = first.op in ("leaf", "tensor", "as_tensor") or "leaf" in (each.op for each in first.parents)
+        if is_from_outside and first.real and first.value.numel() > 1:  # as a table from NumPy is
+            return Formula(first.place, None, []).exponent
         return first.place
 
 
@@ -97,10 +108,14 @@ def _reader(parting: Parting, side: int) -> Node:
 def _computed_at(step: Node, other: Node, own: Constants, others: Constants) -> Place:
     if step.op != other.op:
         return step.place
-    for tables in zip(tables_of(step), tables_of(other), strict=False):
+    for tables in zip(own.tables_of(step), others.tables_of(other), strict=False):
         if _is_equal(tables[0].value, tables[1].value):
             continue
         table, theirs = _first_unequal(*tables)
+        if (made := own.maker(table)) and (theirs_made := others.maker(theirs)):
+            first, _ = _first_unequal(made, theirs_made)
+            if others.has(first):
+                return first.place
         if place := own.made_at(table, others):
             return place
         if table.op == "leaf":
@@ -130,22 +145,26 @@ def _sources(constant: Node) -> list[Node]:
 def _moved_at(moves: list[Node], their_moves: list[Node], own: Constants, others: Constants) -> Place | None:
     """The first that the other side does not make, or makes with other indices. Or else the last."""
     moves, known = [move for move in moves if move.op in REARRANGEMENTS], set(map(_form, their_moves))
-    odd = (move.place for move in moves if _form(move) not in known)
+    odd = next((move for move in moves if _form(move) not in known), None)
+    if odd:  # the wrong one of several results is picked by the step that reads it
+        is_another_item = odd.item is not None and any(_form(move)[:-1] == _form(odd)[:-1] for move in their_moves)
+        return None if is_another_item else odd.place
     indices = (own.made_at(table, others) for move in moves for table in tables_of(move) if not table.real)
-    return next(odd, None) or next(filter(None, indices), moves[-1].place if moves else None)
+    return next(filter(None, indices), moves[-1].place if moves else None)
 
 
-def _form(move: Node) -> str:
+def _form(move: Node) -> tuple[object, ...]:
     settings = [each for each in (*move.args, *move.kwargs.values()) if isinstance(each, int | slice)]
-    return repr((move.op, move.shape, move.item, settings))
+    return move.op, move.shape, repr(settings), move.item
 
 
 def _taken_at(parting: Parting, matching: Matching) -> Place:
     link, reader_a, reader_b = parting.link, _reader(parting, 0), _reader(parting, 1)
     unread = (node for node, match in matching.matches.items() if match.node is core(link.a) and not node.children)
-    if dropped := next(unread, None):
+    if dropped := next((node for node in unread if node.live_parents), None):
         return _seen_from(common(dropped.call, reader_b.call), dropped)
-    if parting.is_repeated:
+    made_again = is_dense(core(link.b)) and sum(match.node is parting.taken for match in matching.matches.values()) > 1
+    if parting.is_repeated or made_again:
         return core(link.b).place
     if parting.taken and parting.steps_a:
         step, makers = first_step(parting.steps_a[::-1], link.a), (parting.taken, core(link.b))

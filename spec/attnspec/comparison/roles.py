@@ -18,6 +18,7 @@ from attnspec.trace.graph import settled
 from attnspec.trace.tape import Node, Tape
 from attnspec.trace.vocabulary import CASTS, MOVES, NORMS, SCALINGS
 
+_FEW_ROWS = 4  # a table with no more is not one of positions
 _OF_HEADS = ("queries", "keys", "values")
 
 
@@ -51,9 +52,9 @@ class Roles:
         for each in self.features.maps:
             self._add_other_maps(each)
         matrices = {(each.node, each.weight) for each in self.features.maps}
-        for node in (node for node in tape.nodes if node.roots):
+        for node in (node for node in tape.nodes if node.roots and node.value.numel()):  # an expert may get no rows
             for number, weight in enumerate(weights_of(node)):
-                if (node, weight) not in matrices:
+                if (node, weight) not in matrices and any(id(leaf.tensor) in self.starts for leaf in leaves(weight)):
                     self._add_other_weight(node, weight, number, node in tape.lookups)
         for key, (node, addresses) in self._by_column.items():
             assert key.of
@@ -148,7 +149,7 @@ class Roles:
             if is_lookup:
                 what = "embedding"
             elif len(shape) > 1:
-                what = "table"
+                what = "table" if shape[0] > _FEW_ROWS else "segments"
             key = self._numbered(Key(what, self.features.where(node)))
             self.found[key] = Role(node, shape, partial(self._whole, leaf, shape))
 

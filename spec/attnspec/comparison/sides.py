@@ -31,9 +31,12 @@ class Side:
         self.letter, self.entry, self.sizes = letter, entry, sizes
         self.name, self.call = entry.recipe.name, entry.recipe.call
         self.precision, self._originals = "float32", []
-        recipe = entry.recipe
+        recipe = entry.recipe_at(sizes)
         if entry.trained:
-            self._originals = [entry.trained()]
+            try:
+                self._originals = [entry.trained()]
+            except Exception as error:  # a library reads the user's files
+                raise Stopped(error) from error
             self.precision, twin = precision_of(self._originals[0]), borrowed(self._originals[0])
             recipe = replace(recipe, build=lambda _: twin)
         self.specimen = built(recipe, sizes)
@@ -92,8 +95,24 @@ class Side:
 
     @cached_property
     def weights(self) -> dict[str, Tensor]:
-        """By name, registered or not. One that is shared has several."""
-        return {name: t for name, t in self.tensors.items() if isinstance(t, nn.Parameter) or _is_learned(t)}
+        """By name, registered or not. One that is shared has several.
+
+        In code, what is not trained is a weight only if it is drawn at random. A table that it computes is none.
+        """
+        if self.is_trained:
+            return {name: tensor for name, tensor in self.tensors.items() if isinstance(tensor, nn.Parameter)}
+        drawn = self._drawn_at_random([name for name, tensor in self.tensors.items() if not _is_learned(tensor)])
+        return {name: tensor for name, tensor in self.tensors.items() if _is_learned(tensor) or name in drawn}
+
+    def _drawn_at_random(self, names: list[str]) -> list[str]:
+        if not (names := [name for name in names if self.tensors[name].is_floating_point()]):
+            return []
+        builds = []
+        for seed in (0, 1):
+            with self.specimen.conditions(seed):
+                builds.append(dict(named_tensors(self.specimen.build())))
+        one, other = builds
+        return [name for name in names if name in one and name in other and not one[name].equal(other[name])]
 
     @cached_property
     def count(self) -> int:
@@ -124,7 +143,7 @@ class Side:
         with self.specimen.conditions():
             try:
                 if not self.is_trained:
-                    tape.record(self.entry.recipe.build, self.sizes)
+                    tape.record(self.specimen.recipe.build, self.sizes)
             except Exception:  # the user's constructor. The tape only serves to find a better line
                 return tape
         return tape

@@ -4,6 +4,7 @@ import linecache
 from collections.abc import Iterator
 from contextlib import ExitStack
 
+from attnspec.bind.slot_options import OPTIONS
 from attnspec.checker import quietly
 from attnspec.comparison.building import Pair, at_the_same_sizes, drop_in
 from attnspec.comparison.difference import HELP, Difference
@@ -11,15 +12,18 @@ from attnspec.comparison.entries import Entry, Source, Target, name_of, opened
 from attnspec.comparison.pairs import Comparison, Outcome, sentence
 from attnspec.comparison.sides import Side
 from attnspec.comparison.trials import ORDER
+from attnspec.comparison.weights import shapes
 from attnspec.loader import LoadError, cite
 from attnspec.observe.observation import Stopped
 from attnspec.parts.graphs import NodePlace
 from attnspec.result import Component, Counterpart, Finding, Result
 from attnspec.subject import Place
 from attnspec.trace.errors import Unreadable
+from attnspec.trace.frames import raised_at
 from attnspec.trace.graph import is_dense, is_product
 
 CLAUSE = "compare.same"
+_SETTINGS = {"other-epsilon": "epsilon", "other-design": "base", "other-activation": "activation"}
 _NAME_THEM = "Name the two to compare, as in `attnspec compare a.py:Model b.py:Model`."
 
 
@@ -75,14 +79,40 @@ class _Targets:
         candidates = list(filter(None, [self.a.as_built_in(entry, self.b), *own]))
         try:
             a = Side("A", entry, entry.recipe.sizes) if candidates else None
-        except Stopped:  # it is accounted for at the end
+        except Stopped as stopped:
+            if entry.is_main:
+                self._not_compared(name, f"A's could not be built: {stopped}.")
             return
         for candidate in candidates:
-            if a and (pair := drop_in(a, candidate)) and (candidate not in own or _has_same_sizes(pair)):
+            if a and (pair := drop_in(a, candidate)) and (candidate not in own or self._is_built_alike(pair)):
                 outcome, self.renamed[pair.b.name] = self._enter(pair), name
                 if not any(each.recipe.name == name and not each.recipe.certain for each in self.b.entries):
                     self.stood_in |= outcome.ran.get("B", set()) | {name}
                 return
+        if a and entry.is_main:
+            self._blame_constructor(a, candidates[0])
+
+    def _blame_constructor(self, a: Side, entry: Entry) -> None:
+        """If B's raises on A's arguments, and on any others."""
+        if any(each.recipe.name == a.name and each.recipe.certain for each in self.b.entries):
+            try:
+                Side("B", entry, entry.recipe.sizes)
+            except Stopped as stopped:
+                says = f"B's {a.name} cannot be built. It raised {sentence(stopped)}"
+                self._tell([Difference("raises", says, a.first.place(), raised_at(stopped.error, a.name))], None)
+                for done in self.done.values():
+                    done.add(a.name)
+
+    def _tell(self, differences: list[Difference], flag: str | None) -> None:
+        self.result.findings += [_finding(each, flag) for each in differences if each.identity not in self.told]
+        self.told |= {each.identity for each in differences}
+
+    def _is_built_alike(self, pair: Pair) -> bool:
+        """For a B that was built in its own words. Sizes that one side fixes have to be measured."""
+        a, b = pair.a, pair.b
+        if a.is_trained or b.is_trained:
+            return a.is_trained and b.is_trained
+        return a.sizes == b.sizes and shapes(a) == shapes(b) and not (self.a.has_arguments or self.b.has_arguments)
 
     def _may_stand_for(self, in_b: str, in_a: str) -> bool:
         """By its name; or, if it may have been renamed, when it is not taken."""
@@ -108,18 +138,21 @@ class _Targets:
         is_settled = _has_one(self.a, self.b) and any(entry.is_main for entry in options)
         in_a = [Side("A", entry, entry.recipe.sizes) for entry in options if entry.is_main or not is_settled]
         in_b = [Side("B", entry, entry.recipe.sizes) for entry in entries if in_a]
-        fitting = [(a, b) for a in in_a for b in in_b if is_settled or _outline(a) == _outline(b)]
+        fitting = [(a, b) for a in in_a for b in in_b if is_settled or a.name == b.name or _outline(a) == _outline(b)]
         if len(fitting) > 1:
-            fitting.sort(key=lambda sides: _only_one_is_causal(*sides))
+            fitting.sort(key=lambda sides: (sides[0].name != sides[1].name, _only_one_is_causal(*sides)))
         return fitting[0] if fitting else None
 
     def _enter(self, pair: Pair) -> Outcome:
         outcome, result, flag = Comparison(pair).run(), self.result, pair.a.entry.recipe.flag
+        for difference in [each for each in outcome.differences if self._rests_on_a_guess(each, pair)]:
+            outcome.differences.remove(difference)
+            said = difference.says.partition(". ")[0].rstrip(".")
+            outcome.obstacle = f"{said}, but one of those was a guess. Give it, as in `model.py:Class(arguments)`."
         for side in (pair.a, pair.b):
             self.done[side.letter] |= {side.name, *outcome.ran.get(side.letter, ())}
         self.flags.add((pair.b.name, flag))
-        result.findings += [_finding(each, flag) for each in outcome.differences if each.identity not in self.told]
-        self.told |= {each.identity for each in outcome.differences}
+        self._tell(outcome.differences, flag)
         if pair.a.entry.is_main or pair.b.entry.is_main:
             result.notes += outcome.notes
             if all(each.component != pair.b.name for each in result.errors):
@@ -131,6 +164,14 @@ class _Targets:
                 Component(pair.b.name, "compared", True, assumed=_assumed(pair) if pair.a.entry.is_main else None)
             )
         return outcome
+
+    def _rests_on_a_guess(self, difference: Difference, pair: Pair) -> bool:
+        """Whether one side alone has an argument for that setting with no default, so that a value was made up."""
+        if difference.kind not in _SETTINGS or pair.is_drop_in:
+            return False
+        made_up = f"={OPTIONS[_SETTINGS[difference.kind]][0]}"
+        sides = ((self.a, pair.a), (self.b, pair.b))
+        return sum(not target.has_arguments and made_up in (side.entry.assumed or "") for target, side in sides) == 1
 
     def _not_compared(self, name: str, reason: str) -> None:
         self.result.components.append(Component(name, "unknown", False, reason))
@@ -156,10 +197,6 @@ def _left(target: Target, done: set[str]) -> Iterator[str]:
 def _has_one(*targets: Target) -> bool:
     mains = ({e.recipe.name for e in target.entries if e.is_main and not e.makes_masks} for target in targets)
     return all(len(names) == 1 for names in mains)
-
-
-def _has_same_sizes(pair: Pair) -> bool:
-    return pair.a.sizes == pair.b.sizes or (pair.a.is_trained and pair.b.is_trained)
 
 
 def _outline(side: Side) -> tuple[bool, bool]:

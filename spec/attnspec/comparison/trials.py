@@ -29,6 +29,7 @@ class Trial:
     sizes: Sizes
     inputs: dict[str, Array]  # with any token at the padding
     is_optional: bool = False  # correct code may refuse it, or give NaN
+    is_stepped: bool = False  # a wrong value stays in the cache, so only the first difference is one for certain
 
     def inputs_for(self, side: Side, other: Side) -> dict[str, Array]:
         """Each pads with its own id."""
@@ -67,7 +68,7 @@ class Trials:
         if self.padded or len(orders) > 1:
             words = "with padding" if self.padded else "with a causal mask"
             yield self._trial(words, self.sizes, "masked", orders[-1])
-        if "tokens" in self.padded and (self.is_drop_in or self._all_take(_PADDING["tokens"])):
+        if self._pads_on_the_left:
             yield replace(self._trial("with padding on the left", self.sizes, "left", orders[0]), is_optional=True)
         a, b = (side.told & {"mask", "memory_mask"} for side in self.sides)
         if a and a == b and not orders[0]:
@@ -82,24 +83,36 @@ class Trials:
         sizes = replace(self.sizes, B=batch, L=length, S=length + 2)
         return replace(self._trial(f"on {length} positions", sizes, "open", self._orders()[-1]), is_optional=True)
 
+    def at_equal_lengths(self) -> Trial:
+        return self._trial("at equal lengths", replace(self.sizes, S=self.sizes.L), "masked", self._orders()[-1])
+
     def for_decoding(self, length: int) -> Trial:
-        return self._trial("through their caches", replace(self.sizes, L=length), "open", is_causal=True)
+        trial = self._trial("through their caches", replace(self.sizes, L=length), "open", is_causal=True)
+        return replace(trial, is_stepped=True)
 
     def notes(self) -> Iterator[str]:
         a, b = self.sides
         for side, other in ((a, b), (b, a)):
             if any(side.told & _PADDING[name] and name not in self.padded for name in TOKENS):
                 yield f"{other.letter}'s {other.name} takes no padding mask, so none was given to {side.letter}'s."
+        if "tokens" in self.padded and not self._pads_on_the_left and a.told & _PADDING["tokens"]:
+            yield f"B's {b.name} takes no padding mask, so they were compared only with padding on the right."
         if a.padding and b.padding and a.padding != b.padding:
             ids = (" and ".join(map(str, dict.fromkeys(side.padding.values()))) for side in self.sides)
             yield "A pads with the id {} and B with {}. Each was given its own.".format(*ids)
+
+    @property
+    def _pads_on_the_left(self) -> bool:
+        return "tokens" in self.padded and (self.is_drop_in or self._all_take(_PADDING["tokens"]))
 
     def _all_take(self, inputs: set[str]) -> bool:
         return all(side.told & inputs for side in self.sides)
 
     def _can_pad(self, name: str) -> bool:
+        """A port of a whole model must cope with the padding that the original takes."""
         has_an_id = any(name in side.padding and name in side.told for side in self.sides)
-        return has_an_id or self._all_take(_PADDING[name])
+        is_needed = bool(self.sides[0].told & _PADDING[name]) and name in self.sides[0].told
+        return has_an_id or is_needed or self._all_take(_PADDING[name])
 
     def _orders(self) -> list[bool]:
         """Whether the masks hide the future. They always do if one side does so by itself."""

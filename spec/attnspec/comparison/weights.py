@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from attnspec.comparison.roles import Key, Roles
-from attnspec.comparison.sides import Side, named_tensors
+from attnspec.comparison.sides import Side
 
 _SHOWN = 12  # entries of an order
 
@@ -24,22 +24,9 @@ def shapes(side: Side) -> dict[str, tuple[int, ...]]:
 
 def copy_by_name(source: Side, goal: Side) -> None:
     """Tables and masks that the code computes stay its own, though `load_state_dict` would overwrite some."""
-    for name in reversed([*goal.weights, *_drawn_at_random(goal)]):
+    for name in reversed(goal.weights):
         if name in source.tensors and source.tensors[name].shape == goal.tensors[name].shape:
             _put(goal.tensors[name], source.tensors[name])
-
-
-def _drawn_at_random(side: Side) -> list[str]:
-    others = {name: tensor for name, tensor in side.tensors.items() if name not in side.weights}
-    if side.is_trained or not any(tensor.is_floating_point() for tensor in others.values()):
-        return []
-    builds = []
-    for seed in (0, 1):
-        with side.specimen.conditions(seed):
-            builds.append(dict(named_tensors(side.specimen.build())))
-    return [
-        name for name in others if all(name in each for each in builds) and not builds[0][name].equal(builds[1][name])
-    ]
 
 
 @dataclass

@@ -15,7 +15,7 @@ from attnspec.comparison.layouts import plain
 from attnspec.comparison.loaded import misloaded
 from attnspec.comparison.matching import Matching
 from attnspec.comparison.places import Constants, first_step, places, tables_of
-from attnspec.comparison.steps import core, is_move, leaves, weights_of
+from attnspec.comparison.steps import behind, core, is_move, leaves, weights_of
 from attnspec.result import Picture
 from attnspec.trace.graph import is_dense, is_product
 from attnspec.trace.tape import Node
@@ -79,7 +79,9 @@ class Account:
         factor = float((observed * expected)[counts].sum() / expected[counts].square().sum())
         if counts.float().mean() < 0.2 or not self.matching.agree(observed[counts], factor * expected[counts]):
             return None
-        what = "scores are" if any(step.op == "softmax" for step, _, _ in list(self._stages())[1:]) else "value is"
+        softmaxes = [node for node in self.matching.a.nodes if node.op == "softmax"]
+        scores = behind(softmaxes, lambda node: not is_dense(node))
+        what = "scores are" if self.parting.link.a in scores and self.parting.link.a not in softmaxes else "value is"
         return "other-factor", f"From the same input, B's {what} {factor:.4g} times A's."
 
     def _lone_weight(self) -> str | None:
@@ -124,7 +126,7 @@ class Account:
             return "other-input", f"A takes {theirs} {reader}, and B takes {ours}."
         if not parting.steps_a:
             return "step-added", f"B applies {self._listed(parting.steps_b, self.b)} {reader}, and A does not."
-        if a.op == b.op and tables_of(a) and tables_of(b):
+        if a.op == b.op and self.a.tables_of(a) and self.b.tables_of(b):
             return "other-constant", f"The table or mask that goes into `{b.op}` at {b.place.cited} is not A's."
         theirs, ours = self._listed(parting.steps_a, self.a), self._listed(parting.steps_b, self.b)
         if theirs == ours:
