@@ -21,6 +21,7 @@ def minilm():
 
 
 def test_minilm_passes_as_published_and_as_onnxruntime_fuses_it(minilm, tmp_path):
+    from onnxruntime import InferenceSession
     from onnxruntime.transformers.optimizer import optimize_model
 
     fused = optimize_model(minilm, "bert", num_heads=12, hidden_size=384, opt_level=0)
@@ -30,7 +31,15 @@ def test_minilm_passes_as_published_and_as_onnxruntime_fuses_it(minilm, tmp_path
     for result in map(check, (minilm, tmp_path / "fused.onnx")):
         assert result.verdict == "pass"
         assert {finding.cause for finding in result.findings} >= {"pe-learned", "ffn-other-activation"}
-    assert compare_targets(minilm, str(tmp_path / "fused.onnx")).verdict == "pass"
+
+    # The fused embedding turns the mask into lengths. So the two do differ, and onnxruntime agrees.
+    [difference] = compare_targets(minilm, str(tmp_path / "fused.onnx")).findings
+    assert difference.cause == "other-mask" and "padding on the left" in difference.message
+    sessions = [InferenceSession(path, providers=["CPUExecutionProvider"]) for path in (minilm, tmp_path / "fused.onnx")]
+    for mask, differs in (([1, 1, 1, 0], False), ([0, 1, 1, 1], True)):
+        inputs = {"input_ids": [[101, 7592, 2088, 102]], "attention_mask": [mask], "token_type_ids": [[0] * 4]}
+        a, b = (session.run(None, inputs)[0][0, 1] for session in sessions)
+        assert (abs(a - b).max() > 0.1) == differs
 
 
 def test_minilm_is_the_same_as_its_original(minilm):
