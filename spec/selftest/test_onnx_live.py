@@ -35,7 +35,9 @@ def test_minilm_passes_as_published_and_as_onnxruntime_fuses_it(minilm, tmp_path
     # The fused embedding turns the mask into lengths. So the two do differ, and onnxruntime agrees.
     [difference] = compare_targets(minilm, str(tmp_path / "fused.onnx")).findings
     assert difference.cause == "other-mask" and "padding on the left" in difference.message
-    sessions = [InferenceSession(path, providers=["CPUExecutionProvider"]) for path in (minilm, tmp_path / "fused.onnx")]
+    sessions = [
+        InferenceSession(path, providers=["CPUExecutionProvider"]) for path in (minilm, tmp_path / "fused.onnx")
+    ]
     for mask, differs in (([1, 1, 1, 0], False), ([0, 1, 1, 1], True)):
         inputs = {"input_ids": [[101, 7592, 2088, 102]], "attention_mask": [mask], "token_type_ids": [[0] * 4]}
         a, b = (session.run(None, inputs)[0][0, 1] for session in sessions)
