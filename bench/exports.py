@@ -69,7 +69,7 @@ def exportable(recipe, module, tensors):
 def export(recipe, path, how):
     sizes = recipe.sizes
     padding = Specimen(recipe, sizes).record(recipe.call, "open", {}).padding()
-    with overridden(recipe.settings(sizes)):
+    with overridden(recipe.overrides(sizes)):
         tensors = as_tensors(inputs_for(sizes, "masked", padding), wanted_by(recipe.call))
         model, inputs = exportable(recipe, recipe.build(sizes), {name: t.detach() for name, t in tensors.items()})
         symbols = {sizes.B: "batch", sizes.L: "length", sizes.S: "source_length"} if how.dynamic else {}

@@ -16,7 +16,7 @@ from attnspec.observe.assembly import observe
 from attnspec.observe.builders import observe_builder
 from attnspec.observe.members import members
 from attnspec.observe.observation import Stopped, built
-from attnspec.observe.specimen import CoverageRun, Recipe, Setting, wanted_by
+from attnspec.observe.specimen import CoverageRun, Override, Recipe, wanted_by
 from attnspec.paper.cases import INPUTS, Sizes
 from attnspec.result import Component, Options
 from attnspec.subject import Offer, Subject
@@ -135,7 +135,7 @@ def component(
     *,
     name: str | None = None,
     sizes: Sizes | None = None,
-    settings: Callable[[Sizes], list[Setting]] = lambda _: [],
+    settings: Callable[[Sizes], list[Override]] = lambda _: [],
     causal: bool = False,
     masks: bool = True,
     positions: bool = True,

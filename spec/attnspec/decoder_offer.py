@@ -11,7 +11,7 @@ from attnspec.adapter import Vocabulary
 from attnspec.observe.decoders import STEP_INPUTS, Call, Decoder, Failed, Instance
 from attnspec.observe.generation import LanguageModel, observe_generation
 from attnspec.observe.snapshots import tensors_held
-from attnspec.observe.specimen import Recipe, Setting, wanted_by
+from attnspec.observe.specimen import Override, Recipe, wanted_by
 from attnspec.observe.steppings import observe_steps
 from attnspec.paper.cases import INPUTS, Sizes
 from attnspec.result import Component, Options
@@ -52,7 +52,7 @@ def decoder(
     *,
     name: str | None = None,
     sizes: Sizes | None = None,
-    settings: Callable[[Sizes], list[Setting]] = lambda _: [],
+    settings: Callable[[Sizes], list[Override]] = lambda _: [],
     step: Call | None = None,
     empty: Callable[[Any, Sizes], object] = lambda module, s: None,
     cache_at: int | str | None = None,

@@ -69,7 +69,7 @@ def behaviour(source, resize, weights):
                 continue
             recipe = offer.recipe if isinstance(offer, TorchComponent) else offer.decoder.recipe
             recipe.sizes = resize(replace(recipe.sizes, vocab=max(recipe.sizes.vocab, 64)))  # for a top-k of 50
-            with overridden(recipe.settings(recipe.sizes)):
+            with overridden(recipe.overrides(recipe.sizes)):
                 built = recipe.build(recipe.sizes)
                 parameters = given_weights(built, weights.setdefault(number, {}))
                 is_whole = isinstance(offer, TorchComponent)

@@ -58,7 +58,7 @@ def test_a_step_and_a_call_span_their_own_expressions(traced):
     line = linecache.getline(node.place.file, node.place.line).encode()
     span = divided.parents[0].place.span
     assert line[span.column : span.end_column] == b"x.exp()"
-    assert [text(divided.call.site), text(squashed.place)] == ["self.inner(x.exp())", "x.tanh()"]
+    assert [text(divided.call.made_at), text(squashed.place)] == ["self.inner(x.exp())", "x.tanh()"]
 
 
 def test_places_on_one_line_are_equal(traced):

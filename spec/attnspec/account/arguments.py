@@ -17,18 +17,18 @@ def _role(name: str) -> str:
         return "lengths"
     if name.endswith("mask"):
         return "mask"
-    return names.setting(name) or ("config" if names.is_config(name) else "")
+    return names.meaning(name) or ("config" if names.is_config(name) else "")
 
 
 def argument_lists(
     function: object, options: dict[str, list[str]], otherwise: list[str], with_widths: bool = False
 ) -> Iterator[str]:
-    """For the parameters that need a value. `options` has the values for each role, and `otherwise` for the rest.
+    """For the parameters that need a value. `options` has the values for each meaning, and `otherwise` for the rest.
 
     `with_widths` gives one to a width that has a default too.
     """
     named = (p for p in parameters(function) if is_named(p) and p.name not in ("self", "cls"))
     always = ("device", "d_k", "d_model", "hidden") if with_widths else ("device",)
-    needed = [p.name for p in named if p.default is REQUIRED or names.setting(p.name) in always]
+    needed = [p.name for p in named if p.default is REQUIRED or names.meaning(p.name) in always]
     lists = [[f"{name}={option}" for option in options.get(_role(name), otherwise)] for name in needed]
     return (", ".join(chosen) for chosen in islice(product(*lists), _MOST_GUESSES))

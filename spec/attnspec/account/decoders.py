@@ -88,9 +88,9 @@ class _DecoderBinder:
     # The whole pass
 
     def _decoder(self, guess: Guess) -> Decoder:
-        texts = (f"lambda s: {guess.build}", f"lambda s: [{', '.join(guess.settings)}]")
-        build, settings = map(self.bench.evaluate, texts)
-        return Decoder(Recipe(guess.name, build, self.bench.call(guess), guess.sizes, settings))
+        texts = (f"lambda s: {guess.build}", f"lambda s: [{', '.join(guess.overrides)}]")
+        build, overrides = map(self.bench.evaluate, texts)
+        return Decoder(Recipe(guess.name, build, self.bench.call(guess), guess.sizes, overrides))
 
     @cached_property
     def instance(self) -> Instance:
@@ -117,7 +117,7 @@ class _DecoderBinder:
     def _must_hide_the_future(self, runs: dict[str, Generation]) -> bool:
         """A loop gives it several tokens, it scores the next one at each, and no caller's mask or flag hides any."""
         flags = [argument.name for argument in self.plan.options]
-        flags += [slot.name for slot in self.search.slots if slot.role == "flag"]
+        flags += [slot.name for slot in self.search.slots if slot.meaning == "flag"]
         is_told = any(map(names.switches_causality, flags)) or not {"mask", "causal"}.isdisjoint(self.guess.inputs)
         return not is_told and all(run.model.scores_every_position and not run.is_fed_singly for run in runs.values())
 

@@ -24,7 +24,7 @@ from attnspec.bind.failures import ADAPTER, failure, unseen
 from attnspec.bind.global_values import global_values
 from attnspec.bind.huggingface import conventional_run, users_source
 from attnspec.bind.mask_fit import grids
-from attnspec.bind.search import Found, Search
+from attnspec.bind.search import Search, TriedCall
 from attnspec.bind.set_up import prepared, unprepared
 from attnspec.bind.strategies import best_search
 from attnspec.bind.trials import Bench, Exhausted, Trial
@@ -74,9 +74,9 @@ class Examiner:
             return
         search.bench.left //= 4
         with suppress(Exhausted, Unreadable):
-            found = run_search(search, thorough=bool(attends))
-            if found and found.trial.sites is not None and attends in (None, bool(found.trial.sites)):
-                runnable = (each for each in bindings(search, found, definition) if isinstance(each, Binding))
+            tried = run_search(search, thorough=bool(attends))
+            if tried and tried.trial.sites is not None and attends in (None, bool(tried.trial.sites)):
+                runnable = (each for each in bindings(search, tried, definition) if isinstance(each, Binding))
                 partial = [replace(b, options=b.options | {"partial": True, "causal": False}) for b in runnable]
                 if definition in self.inner_parts:
                     self.ledger.reported += partial
@@ -102,35 +102,35 @@ class Examiner:
         source = users_source(definition, instance, arguments, self.scope)
         if source and self._accept(*conventional_run(source, self.scope), definition):
             return None
-        search, found = self._search(definition, instance, arguments), None
+        search, tried = self._search(definition, instance, arguments), None
         if traits.takes_parts(definition, search.slots):
             self.ledger.assembled.add(definition)
         is_for_positions = candidates.is_position_function(definition)
         if arguments:
-            search, found = prepared(search, run_search(search, thorough=True), thorough=True)
+            search, tried = prepared(search, run_search(search, thorough=True), thorough=True)
         elif definition.is_class or not (is_for_positions or candidates.may_return_a_table(definition)):
-            search, found = best_search(definition, search, is_part or traits.holds_attention(definition))
+            search, tried = best_search(definition, search, is_part or traits.holds_attention(definition))
 
         may_be_part = is_part or candidates.may_take_sequences(definition)
-        if may_be_part and (self._accept(search, found, definition) or self._accept_table(search, definition)):
+        if may_be_part and (self._accept(search, tried, definition) or self._accept_table(search, definition)):
             return None
         if is_for_positions and not is_part:
             return unbound_table(definition)
-        run = None if named else _finished_run(found)
+        run = None if named else _finished_run(tried)
         if not run and not is_part and definition.is_module:
             run = run_as_another_network(search)
         if not run:
-            return failure(search, found, definition, may_crash=is_part)
+            return failure(search, tried, definition, may_crash=is_part)
         if doubt := recognition.why_not_another_network(run, definition):
             return unseen(definition.name, doubt)
         self.ledger.other_networks.update(self.ledger.classes_in(run))
         return None
 
-    def _accept(self, search: Search, found: Found | None, definition: Definition) -> bool:
+    def _accept(self, search: Search, tried: TriedCall | None, definition: Definition) -> bool:
         """If what ran is a part of a Transformer, enters its bindings and returns True."""
-        if not found or not (run := found.trial.run) or found.trial.sites is None or recognition.is_recurrent(run):
+        if not tried or not (run := tried.trial.run) or tried.trial.sites is None or recognition.is_recurrent(run):
             return False
-        trial, ledger = found.trial, self.ledger
+        trial, ledger = tried.trial, self.ledger
         try:
             kinds = {component.name: component.kind for component in components_of(trial.wiring, definition.name)}
         except Unreadable:
@@ -147,7 +147,7 @@ class Examiner:
             ledger.add_checked_lines(search.bench.specimen(trial.guess).built_lines)
         else:
             search.name = type(run.module).__name__ if isinstance(run.module, nn.Module) else definition.name
-            outcomes = list(bindings(search, found, made))
+            outcomes = list(bindings(search, tried, made))
             ledger.reported += outcomes
             if names.says_causal(search.name) and _hides_nothing(trial, outcomes):
                 ledger.notes.append(f"{search.name} is named as causal, but lets every position see every other.")
@@ -201,11 +201,11 @@ def _hides_nothing(trial: Trial, outcomes: list[Outcome]) -> bool:
     return bool(seen) and all(grid.all() for grid in seen) and not takes_masks and not has_flag
 
 
-def _finished_run(found: Found | None) -> Pass | None:
+def _finished_run(tried: TriedCall | None) -> Pass | None:
     """The search's best run, if it raised nothing and either can be read or is recurrent."""
-    if not found or not (run := found.trial.run) or run.error:
+    if not tried or not (run := tried.trial.run) or run.error:
         return None
-    return run if found.trial.sites is not None or recognition.is_recurrent(run) else None
+    return run if tried.trial.sites is not None or recognition.is_recurrent(run) else None
 
 
 def _internal_error(definition: Definition, error: Exception) -> Unbound:

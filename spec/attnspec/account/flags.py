@@ -130,7 +130,7 @@ class Flags:
 
     def _search_again(self, turn: Turn, first: Trial, first_lines: Lines) -> None:
         """The flag may change how it is called, as `batch_first` does."""
-        values = replace(self.search.globals, helpful=[], needed=list(turn.guess.settings))
+        values = replace(self.search.globals, helpful=[], needed=list(turn.guess.overrides))
         search = Search(turn.guess.name, turn.guess.build, values, self._bench())
         search.sizes, search.pinned, search.bench.left = turn.guess.sizes, turn.pinned, BUDGET // 8
         found = None if first.error and is_refusal(first.error) else run_search(search, thorough=True)

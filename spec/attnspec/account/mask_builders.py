@@ -174,7 +174,7 @@ def _builders(asked: list[Definition], models: list[Binding], scope: dict[str, A
             if name in ("__init__", "forward") or not candidates.may_build_a_mask(tree):
                 continue
             if not definition.is_class and not definition.has_attention:
-                guess = Guess(name, definition.text, settings=tuple(global_values(definition).needed))
+                guess = Guess(name, definition.text, overrides=tuple(global_values(definition).needed))
                 yield _Builder(function, guess, "module", Bench(scope))
             elif owner and name not in called(nodes_of(definition)):
                 guess = replace(owner, name=f"{definition.name}.{name}")

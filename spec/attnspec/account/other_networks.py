@@ -43,7 +43,7 @@ def _builds(search: Search) -> Iterator[Guess]:
     passed = [slot for slot in search.slots if slot.text({})]
     small = {slot: "3" for slot in passed if re.search("kernel|patch|pool", slot.name)}
     small |= {slot: "1" for slot in passed if re.search("stride|dilation|groups|^padding$", slot.name)}
-    parts = {slot: "torch.nn.Identity()" for slot in search.slots if slot.role in ("part", "unknown")}
+    parts = {slot: "torch.nn.Identity()" for slot in search.slots if slot.meaning in ("part", "unknown")}
     lists = [small | {slot: "[s.d_model, s.d_model]"} for slot in passed]
     return map(search.guess, ({}, small, small | parts, *lists))
 

@@ -37,7 +37,7 @@ def _table_arguments(definition: Definition) -> Iterator[str]:
     """Sizes; or, for a module, x or token ids too."""
     length, width = ["x.size(1)", "torch.arange(x.size(1))"], ["x.size(2)"]
     function = definition.value.forward if definition.is_module else definition.value
-    has_length = any(names.setting(parameter.name) == "max_len" for parameter in parameters(function))
+    has_length = any(names.meaning(parameter.name) == "max_len" for parameter in parameters(function))
     options = {
         "device": ['"cpu"'],
         "max_len": length,

@@ -85,12 +85,12 @@ def _turning(
     rotation: Definition, tables: Iterable[_Tables], scope: dict[str, Any]
 ) -> Iterator[tuple[Guess, Attention]]:
     """The calls that turn the queries by their positions."""
-    bench, settings = Bench(scope), tuple(global_values(rotation).needed)
+    bench, overrides = Bench(scope), tuple(global_values(rotation).needed)
     bench.left = _MOST_GUESSES
     with suppress(Exhausted):
         for build, table, layout in product(_builds(rotation, "s.d_k", "s.d_model", "s.h"), tables, _LAYOUTS):
             for body in _bodies(rotation, table, *layout):
-                guess = Guess(rotation.name, build, body, _SIZES, settings)
+                guess = Guess(rotation.name, build, body, _SIZES, overrides)
                 run = bench.attempt(guess).run
                 if not run or run.error or [node.shape for node in run.results] != [run.inputs["q"].shape] * 2:
                     continue
@@ -111,8 +111,8 @@ def _needed(definition: Definition) -> list[str]:
 
 
 def _sizes(d_k: str, d_model: str, h: str, length: str) -> dict[str, list[str]]:
-    widths = {role: [d_k, d_model] for role in ("d_k", "d_model", "hidden")}
-    lengths = {role: [length] for role in ("max_len", "N")}
+    widths = {meaning: [d_k, d_model] for meaning in ("d_k", "d_model", "hidden")}
+    lengths = {meaning: [length] for meaning in ("max_len", "N")}
     return widths | lengths | {"h": [h], "base": ["10000"], "device": ['"cpu"'], "dtype": ["torch.float32"]}
 
 
@@ -134,7 +134,7 @@ def _bodies(rotation: Definition, tables: _Tables, there: str, back: str) -> Ite
         elif "pos" in name:
             values = [*_POSITIONS, "0"]
         else:
-            sizes = _sizes("q.size(3)", "q.size(3)", "q.size(1)", "q.size(2)").get(names.setting(name) or "")
+            sizes = _sizes("q.size(3)", "q.size(3)", "q.size(1)", "q.size(2)").get(names.meaning(name) or "")
             is_a_size = sizes and name not in ("x", "t") and not name.endswith("states")
             values = sizes[:1] if sizes and is_a_size else [vectors.pop(0) if vectors else "None"]
         options.append([f"{name}={value}" for value in values])

@@ -36,7 +36,7 @@ class Binding:
     picks: Picks = field(default_factory=dict)
     masks: Masks | None = None
     search: Search | None = None
-    settled: dict[str, Evidence] = field(default_factory=dict)  # by a choice's name, what shows it to be no guess
+    evidence: dict[str, Evidence] = field(default_factory=dict)  # by a choice's name, what shows it to be no guess
 
     @property
     def assumed(self) -> str:
@@ -52,8 +52,8 @@ class Binding:
         arguments = [f"lambda s: {guess.build}", f"name={guess.name!r}"]
         if sizes := [f"{key}={value}" for key, value in asdict(guess.sizes).items() if value != getattr(Sizes, key)]:
             arguments.append(f"sizes=attnspec.Sizes({', '.join(sizes)})")
-        if guess.settings:
-            arguments.append(f"settings=lambda s: [{', '.join(guess.settings)}]")
+        if guess.overrides:
+            arguments.append(f"settings=lambda s: [{', '.join(guess.overrides)}]")
         if self.trained:
             arguments.append(f"trained=lambda: {self.trained}")
         arguments += [

@@ -67,20 +67,20 @@ class Controls:
 
 def _role(argument: Argument) -> Role | None:
     name = names.words(argument.name)
-    if argument.flag is not None or names.argument(name) == "flag":
+    if argument.flag is not None or names.meaning_in_call(name) == "flag":
         return "switch" if names.is_about_a_cache(name) else None
     if re.search(_POSITIONS, name):
         return "positions"
     if re.search(_START, name):
         return "start"
-    if names.argument(name) == "positions":
+    if names.meaning_in_call(name) == "positions":
         return "positions"
-    return "cache" if names.is_about_a_cache(name) and names.argument(name) != "mask" else None
+    return "cache" if names.is_about_a_cache(name) and names.meaning_in_call(name) != "mask" else None
 
 
 def _may_be_a_control(argument: Argument) -> bool:
     name = names.words(argument.name)
-    is_known = names.argument(name) in ("mask", "segments", "padding") or names.side(name) or name == "y"
+    is_known = names.meaning_in_call(name) in ("mask", "segments", "padding") or names.side(name) or name == "y"
     return not is_known and not argument.within and not re.search(_NOT_FOR_A_CACHE, name)
 
 

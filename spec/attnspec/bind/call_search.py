@@ -7,7 +7,7 @@ from itertools import groupby
 from attnspec.bind.calls import USUAL_LAYOUT, Plan, layouts, plans
 from attnspec.bind.lengths import lengths
 from attnspec.bind.mask_forms import with_required_masks
-from attnspec.bind.search import Found, Search
+from attnspec.bind.search import Search, TriedCall
 from attnspec.bind.signatures import Argument
 from attnspec.bind.slots import Picks
 from attnspec.bind.trials import GOOD, Guess, Trial
@@ -62,9 +62,9 @@ def try_plans(search: Search, picks: Picks, guess: Guess, candidates: list[Plan]
         for length in dict.fromkeys([sizes.S, sizes.L] if inputs & SOURCE_SIDE else [sizes.S]):
             trials = []
             for plan in orders:
-                search.note(found := try_plan(search, picks, guess.resized(S=length), plan))
-                trials.append(found.trial)
-                if found.trial.rank == GOOD or ("tokens" in inputs and search.width_in_error()):
+                search.note(tried := try_plan(search, picks, guess.resized(S=length), plan))
+                trials.append(tried.trial)
+                if tried.trial.rank == GOOD or ("tokens" in inputs and search.width_in_error()):
                     return
             if any(trial.rank.complete for trial in trials):
                 return
@@ -90,21 +90,21 @@ def _unread_optionals(plan: Plan, trial: Trial) -> list[Argument]:
     return [a for a, source in given.items() if not any(n.call.caller and n.follows(source) for n in tape.nodes)]
 
 
-def try_plan(search: Search, picks: Picks, guess: Guess, plan: Plan) -> Found:
+def try_plan(search: Search, picks: Picks, guess: Guess, plan: Plan) -> TriedCall:
     """The plan, with whatever masks and other arguments get it furthest."""
 
-    def with_masks(plan: Plan) -> Found:
+    def with_masks(plan: Plan) -> TriedCall:
         trial = search.attempt(guess, plan)
         may_need_a_mask = trial.progress > 0 or isinstance(trial.error, AssertionError | AttributeError | TypeError)
         if not trial.rank.ran and plan.masks and may_need_a_mask:
             plan, trial = with_required_masks(plan, trial, search.attempts_of(guess), search.not_from_masks)
-        return Found(plan, trial, picks)
+        return TriedCall(plan, trial, picks)
 
-    found = with_masks(plan)
-    if found.plan and (unread := _unread_optionals(found.plan, found.trial)):
-        found = max(found, with_masks(found.plan.without(unread)), key=lambda each: each.trial.rank)
+    tried = with_masks(plan)
+    if tried.plan and (unread := _unread_optionals(tried.plan, tried.trial)):
+        tried = max(tried, with_masks(tried.plan.without(unread)), key=lambda each: each.trial.rank)
     for argument, options in plan.options.items():
         for option in options[1:]:
-            if found.plan and not found.trial.rank.readable and found.trial.progress > 0:
-                found = max(found, with_masks(found.plan.given(argument, option)), key=lambda each: each.trial.rank)
-    return found
+            if tried.plan and not tried.trial.rank.readable and tried.trial.progress > 0:
+                tried = max(tried, with_masks(tried.plan.given(argument, option)), key=lambda each: each.trial.rank)
+    return tried

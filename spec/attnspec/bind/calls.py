@@ -228,8 +228,8 @@ def are_plain(arguments: list[Argument]) -> bool:
     spelt = sorted(names.words(argument.name) for argument in arguments)
     if len(spelt) == 2:
         return names.is_plainly_the_source(spelt[0]) and names.is_plainly_the_target(spelt[1])
-    roles = [side for side in map(names.side, spelt) if side in ("query", "key", "value")]
-    return len(set(roles)) == len(roles) > 1
+    meanings = [side for side in map(names.side, spelt) if side in ("query", "key", "value")]
+    return len(set(meanings)) == len(meanings) > 1
 
 
 def _plan(signatures: list[Signature], sequences: dict[Argument, str], layout: str, form: str) -> Plan:

@@ -188,9 +188,9 @@ class Catalogue:
 
     def hint_for(self, name: str) -> str:
         """In place of an annotation: "list" for sizes that the code loops over, "bool" for a name it only tests."""
-        if names.setting(name) in ("d_model", "hidden", "d_ff") and name in self._lists:
+        if names.meaning(name) in ("d_model", "hidden", "d_ff") and name in self._lists:
             return "list"
-        return "bool" if names.setting(name) is None and name in self._switches else ""
+        return "bool" if names.meaning(name) is None and name in self._switches else ""
 
     def definition_of(self, value: type | FunctionType) -> Definition | None:
         """Its definition, be it in a file of the project that the target does not import."""

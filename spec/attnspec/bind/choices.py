@@ -13,10 +13,10 @@ from attnspec.bind import names
 from attnspec.bind.binding import Binding
 from attnspec.bind.call_search import plans_like, try_plan
 from attnspec.bind.calls import Plan, are_plain, layouts
-from attnspec.bind.components import binding_for, settle
+from attnspec.bind.components import binding_for, find_masks
 from attnspec.bind.mask_fit import Fit
 from attnspec.bind.masks import Masks, MaskSearch
-from attnspec.bind.search import Found, Search
+from attnspec.bind.search import Search, TriedCall
 from attnspec.bind.signatures import Argument
 from attnspec.bind.slots import Evidence, Picks, Slot
 from attnspec.bind.trials import Exhausted, Trial
@@ -64,7 +64,7 @@ def choices(binding: Binding) -> Iterator[Choice]:
         return
     plan, picks = binding.plan, binding.picks
     vary = _Variations(binding, binding.search.restarted(), plan, binding.masks)
-    for slot in sorted(binding.search.slots, key=lambda slot: slot.role != "flag"):
+    for slot in sorted(binding.search.slots, key=lambda slot: slot.meaning != "flag"):
         if slot.others(picks):
             evidence = slot.evidence if slot.text(picks) == slot.text({}) else None
             yield Choice("constructor", slot.name, _shown(slot.text(picks)), evidence, partial(vary.slot, slot))
@@ -72,11 +72,13 @@ def choices(binding: Binding) -> Iterator[Choice]:
         evidence = Evidence.DEFAULT if not argument.required and plan.values[argument] == options[0] else None
         yield Choice("argument", argument.name, _shown(plan.values[argument]), evidence, partial(vary.value, argument))
     if len(plan.sequences) > 1:
-        evidence = Evidence.NAME if are_plain(list(plan.sequences)) else binding.settled.get("inputs")
+        evidence = Evidence.NAME if are_plain(list(plan.sequences)) else binding.evidence.get("inputs")
         yield Choice("inputs", "inputs", _order(plan), evidence, vary.inputs)
-    yield Choice("layout", "layout", plan.layout, binding.settled.get("layout"), vary.layout)
+    yield Choice("layout", "layout", plan.layout, binding.evidence.get("layout"), vary.layout)
     for argument, form in binding.masks.forms.items():
-        yield Choice("mask", argument.name, form.text, binding.settled.get(argument.name), partial(vary.mask, argument))
+        yield Choice(
+            "mask", argument.name, form.text, binding.evidence.get(argument.name), partial(vary.mask, argument)
+        )
 
 
 def _shown(value: str | None) -> str:
@@ -136,7 +138,7 @@ class _Variations:
             if fit is not Fit.RAISES and form.text != self.masks.forms[argument].text:
                 masks = replace(self.masks, forms=dict(self.masks.forms))
                 masks.take(argument, form)
-                yield self._alternative(form.text, Found(masks.plan, usual, self.binding.picks), masks, fit)
+                yield self._alternative(form.text, TriedCall(masks.plan, usual, self.binding.picks), masks, fit)
 
     def _plans(self, layout: str) -> Iterator[Plan]:
         return plans_like(self.search, self.binding.guess, self.plan, layout)
@@ -144,25 +146,25 @@ class _Variations:
     def _with_value(self, name: str, value: str, picks: Picks, plan: Plan) -> Iterator[Alternative]:
         trial = self.search.attempt(self.search.rebuilt(self.binding.guess, picks), plan)
         if self._runs(trial):
-            alternative = self._alternative(value, Found(plan, trial, picks), replace(self.masks, plan=plan))
+            alternative = self._alternative(value, TriedCall(plan, trial, picks), replace(self.masks, plan=plan))
             if names.switches_causality(name):
                 alternative.binding.options["causal"] = names.says_causal(name) and value == "True"
             yield alternative
 
     def _with_call(self, value: str, plan: Plan) -> Iterator[Alternative]:
         """The masks are settled anew, since they go with the sequences. If one is lost, it could hide a fault."""
-        found = try_plan(self.search, self.binding.picks, self.binding.guess, plan)
-        if self._runs(found.trial):
-            masks = settle(self.search, found, found.trial.is_one_attention)
+        tried = try_plan(self.search, self.binding.picks, self.binding.guess, plan)
+        if self._runs(tried.trial):
+            masks = find_masks(self.search, tried, tried.trial.is_one_attention)
             masks.plan = replace(masks.plan, options=self.plan.options)
             if set(masks.unexplained) <= set(self.masks.unexplained):
-                yield self._alternative(value, found, masks)
+                yield self._alternative(value, tried, masks)
 
     def _runs(self, trial: Trial) -> bool:
         """And still has as many attentions to be judged."""
         return trial.sites is not None and len(trial.sites) >= len(self._usual.sites or ())
 
-    def _alternative(self, value: str, found: Found, masks: Masks, fit: Fit = Fit.EXACT) -> Alternative:
-        binding = replace(binding_for(self.search, found, masks), options=dict(self.binding.options))
-        merit = (found.trial.rank, fit)
+    def _alternative(self, value: str, tried: TriedCall, masks: Masks, fit: Fit = Fit.EXACT) -> Alternative:
+        binding = replace(binding_for(self.search, tried, masks), options=dict(self.binding.options))
+        merit = (tried.trial.rank, fit)
         return Alternative(value, binding, merit, merit >= (self._usual.rank, Fit.EXACT))

@@ -17,7 +17,7 @@ from attnspec.bind.named_masks import as_named
 from attnspec.bind.next_tokens import predicts_next_token
 from attnspec.bind.project_reading import project_reading
 from attnspec.bind.scales import with_right_scale
-from attnspec.bind.search import Found, Search
+from attnspec.bind.search import Search, TriedCall
 from attnspec.bind.signatures import Argument
 from attnspec.bind.slots import Slot, parameters
 from attnspec.bind.trials import BUDGET, Bench, Guess, Trial
@@ -31,41 +31,41 @@ from attnspec.trace.source import functions_of
 class _Use:
     """One way to use the component that is to be checked."""
 
-    found: Found
+    tried: TriedCall
     causal: bool = False  # it is meant to be causal
     turned: bool = False  # a flag that switches causality has its other value
 
 
-def bindings(search: Search, found: Found, definition: Definition) -> Iterator[Binding | Unbound]:
+def bindings(search: Search, tried: TriedCall, definition: Definition) -> Iterator[Binding | Unbound]:
     """One for each way to use it. `choices.alternatives` ranks the other readings of each."""
     search.bench.left = max(search.bench.left, BUDGET // 2)
-    reading = project_reading(search, _at_telling_lengths(search, found), definition)
-    found = reading.found
-    alone, uses = found.trial.is_one_attention, _uses(search, found, definition)
-    settled = [settle(search, use.found, alone) for use in uses]
-    settled[0] = as_named(search, uses[0].found, settled[0]) or settled[0]
-    understood = {argument for masks in settled for argument in (*masks.forms, *masks.switches)}
-    unexplained = [argument for argument in settled[0].unexplained if argument not in understood]
-    yield from (_for_unexplained_mask(search, found, settled[0].plan, a, definition) for a in unexplained)
-    has_mask_flag = any(slot.role == "flag" and names.says_mask(slot.name) for slot in search.slots)
-    for use, masks in zip(uses, settled, strict=True):
-        if has_mask_flag and not masks.hides and any(other.hides for other in settled):
+    reading = project_reading(search, _at_telling_lengths(search, tried), definition)
+    tried = reading.tried
+    alone, uses = tried.trial.is_one_attention, _uses(search, tried, definition)
+    masks_by_use = [find_masks(search, use.tried, alone) for use in uses]
+    masks_by_use[0] = as_named(search, uses[0].tried, masks_by_use[0]) or masks_by_use[0]
+    understood = {argument for masks in masks_by_use for argument in (*masks.forms, *masks.switches)}
+    unexplained = [argument for argument in masks_by_use[0].unexplained if argument not in understood]
+    yield from (_for_unexplained_mask(search, tried, masks_by_use[0].plan, a, definition) for a in unexplained)
+    has_mask_flag = any(slot.meaning == "flag" and names.says_mask(slot.name) for slot in search.slots)
+    for use, masks in zip(uses, masks_by_use, strict=True):
+        if has_mask_flag and not masks.hides and any(other.hides for other in masks_by_use):
             continue  # the flag has turned its masking off
         for binding in _bindings_for(search, use, masks):
             binding.options["positions"] = not any(map(_is_given_embedding, search.slots))  # its caller may add them
             binding.options["masks"] = not unexplained  # a mask that is left out would look like a fault
-            binding.settled |= reading.settled
+            binding.evidence |= reading.evidence
             binding.remarks = [*binding.remarks, *reading.remarks]
             if masks.forms and use.turned:
                 binding.options["trains"] = False  # with dropout, torch refuses a mask beside its causal flag
             yield binding
 
 
-def _at_telling_lengths(search: Search, found: Found) -> Found:
-    if not found.plan or not has_ambiguous_axes(found.trial):
-        return found
-    trial = search.attempt(lengthened(found.trial.guess), found.plan)
-    return replace(found, trial=trial) if trial.sites and not has_ambiguous_axes(trial) else found
+def _at_telling_lengths(search: Search, tried: TriedCall) -> TriedCall:
+    if not tried.plan or not has_ambiguous_axes(tried.trial):
+        return tried
+    trial = search.attempt(lengthened(tried.trial.guess), tried.plan)
+    return replace(tried, trial=trial) if trial.sites and not has_ambiguous_axes(trial) else tried
 
 
 def trains_without_masks(bench: Bench, binding: Binding) -> bool:
@@ -75,49 +75,49 @@ def trains_without_masks(bench: Bench, binding: Binding) -> bool:
 
 
 def _is_given_embedding(slot: Slot) -> bool:
-    return slot.role == "part" and (names.is_an_embedding(slot.name) or "nn.Embedding(" in str(slot.text({})))
+    return slot.meaning == "part" and (names.is_an_embedding(slot.name) or "nn.Embedding(" in str(slot.text({})))
 
 
-def _uses(search: Search, found: Found, definition: Definition) -> list[_Use]:
+def _uses(search: Search, tried: TriedCall, definition: Definition) -> list[_Use]:
     """A lone attention is also used on a single sequence, and with each flag that switches causality turned."""
-    built = search.bench.specimen(found.trial.guess).module
-    uses = [_Use(found, causal=not _causal_flags(search) and _is_meant_causal(found, definition))]
-    if found.trial.is_one_attention:
-        if single := _on_one_sequence(search, found, built):
+    built = search.bench.specimen(tried.trial.guess).module
+    uses = [_Use(tried, causal=not _causal_flags(search) and _is_meant_causal(tried, definition))]
+    if tried.trial.is_one_attention:
+        if single := _on_one_sequence(search, tried, built):
             uses.append(_Use(single))
-        uses += _with_flags_turned(search, single or found)
+        uses += _with_flags_turned(search, single or tried)
     return uses
 
 
 def _causal_flags(search: Search) -> list[Slot]:
-    return [slot for slot in search.slots if slot.role == "flag" and names.switches_causality(slot.name)]
+    return [slot for slot in search.slots if slot.meaning == "flag" and names.switches_causality(slot.name)]
 
 
-def _is_meant_causal(found: Found, definition: Definition) -> bool:
+def _is_meant_causal(tried: TriedCall, definition: Definition) -> bool:
     """A model on one sequence of tokens, with no flag for it, that the code uses to predict the next token."""
-    assert found.plan and found.trial.run
-    inputs = set(found.trial.guess.inputs)
-    has_flag = any(set(options) == {"True", "False"} for options in found.plan.options.values())
+    assert tried.plan and tried.trial.run
+    inputs = set(tried.trial.guess.inputs)
+    has_flag = any(set(options) == {"True", "False"} for options in tried.plan.options.values())
     if "tokens" not in inputs or inputs & SOURCE_SIDE or has_flag:
         return False
-    return predicts_next_token(definition, found.trial.run)
+    return predicts_next_token(definition, tried.trial.run)
 
 
-def _on_one_sequence(search: Search, found: Found, built: object) -> Found | None:
-    guess, search.best = found.trial.guess, None
-    if found.plan and "memory" in guess.inputs:
-        candidates = plans(built, guess.sizes, found.plan.layout)
-        try_plans(search, found.picks, guess, [plan for plan in candidates if plan.inputs == {"x"}])
+def _on_one_sequence(search: Search, tried: TriedCall, built: object) -> TriedCall | None:
+    guess, search.best = tried.trial.guess, None
+    if tried.plan and "memory" in guess.inputs:
+        candidates = plans(built, guess.sizes, tried.plan.layout)
+        try_plans(search, tried.picks, guess, [plan for plan in candidates if plan.inputs == {"x"}])
     return search.best if search.best and search.best.trial.is_one_attention else None
 
 
-def _with_flags_turned(search: Search, found: Found) -> Iterator[_Use]:
-    plan, guess = found.plan, found.trial.guess
+def _with_flags_turned(search: Search, tried: TriedCall) -> Iterator[_Use]:
+    plan, guess = tried.plan, tried.trial.guess
     assert plan
     if "k" in guess.inputs:  # a causal flag is for a sequence against itself
         guess = guess.resized(S=guess.sizes.L)
     turns = [
-        (slot.name, slot.options[1], search.rebuilt(guess, {**found.picks, slot: slot.options[1]}), plan)
+        (slot.name, slot.options[1], search.rebuilt(guess, {**tried.picks, slot: slot.options[1]}), plan)
         for slot in _causal_flags(search)
     ]
     for argument, options in plan.options.items():
@@ -127,54 +127,54 @@ def _with_flags_turned(search: Search, found: Found) -> Iterator[_Use]:
     for name, value, its_guess, its_plan in turns:
         if (trial := search.attempt(its_guess, its_plan)).is_one_attention:
             asks_for_causal = names.says_causal(name if value == "True" else str(value))
-            yield _Use(Found(its_plan, trial, found.picks), asks_for_causal, turned=True)
+            yield _Use(TriedCall(its_plan, trial, tried.picks), asks_for_causal, turned=True)
 
 
-def settle(search: Search, found: Found, alone: bool) -> Masks:
-    """Find the forms of its masks. It also corrects `found` for the code's padding id and scale."""
-    assert found.plan and found.trial.run
-    guess, padding = found.trial.guess, found.trial.run.padding()
+def find_masks(search: Search, tried: TriedCall, alone: bool) -> Masks:
+    """Find the forms of its masks. It also corrects `tried` for the code's padding id and scale."""
+    assert tried.plan and tried.trial.run
+    guess, padding = tried.trial.guess, tried.trial.run.padding()
     if (largest := max(padding.values(), default=0)) >= guess.sizes.vocab:
         guess = guess.resized(vocab=largest + 1)
-    if guess is not found.trial.guess or not {1, 2, 3}.isdisjoint(padding.values()):  # the tokens have these ids
-        found.trial = search.attempt(guess, found.plan, "open", padding)
-    masks = MaskSearch(found.trial, search.attempts_of(guess, padding), alone).settle(found.plan)
+    if guess is not tried.trial.guess or not {1, 2, 3}.isdisjoint(padding.values()):  # the tokens have these ids
+        tried.trial = search.attempt(guess, tried.plan, "open", padding)
+    masks = MaskSearch(tried.trial, search.attempts_of(guess, padding), alone).find(tried.plan)
     # The scale can be seen only now that the masks hide no more than they should.
-    if better := with_right_scale(search, found, masks.plan):
-        masks.plan, found.picks = better.plan or masks.plan, better.picks
-        found.trial.guess = replace(guess, build=better.trial.guess.build)
+    if better := with_right_scale(search, tried, masks.plan):
+        masks.plan, tried.picks = better.plan or masks.plan, better.picks
+        tried.trial.guess = replace(guess, build=better.trial.guess.build)
     return masks
 
 
-def binding_for(search: Search, found: Found, masks: Masks) -> Binding:
+def binding_for(search: Search, tried: TriedCall, masks: Masks) -> Binding:
     """With what was assumed, and all that is needed to vary it. It has no options yet."""
-    assert found.trial.run
+    assert tried.trial.run
     polarities = {argument.name: form.polarity for argument, form in masks.forms.items() if not form.is_lengths}
     remarks = [masks.plan.layout, *(f"{name}: {polarity.name}" for name, polarity in polarities.items())]
     remarks += [f"{argument.name}: a switch" for argument in masks.switches]
-    if ids := dict.fromkeys(found.trial.run.padding().values()):
+    if ids := dict.fromkeys(tried.trial.run.padding().values()):
         remarks.append(f"padding id {' and '.join(map(str, ids))}")
     return Binding(
-        replace(found.trial.guess, body=masks.plan.body()),
+        replace(tried.trial.guess, body=masks.plan.body()),
         remarks=remarks,
         keeps={polarity.keeps for polarity in polarities.values() if polarity.keeps is not None},
         plan=masks.plan,
-        picks=found.picks,
+        picks=tried.picks,
         masks=masks,
         search=search.restarted(),
-        settled=dict(masks.evidence),
+        evidence=dict(masks.evidence),
     )
 
 
 def _bindings_for(search: Search, use: _Use, masks: Masks) -> Iterator[Binding]:
-    plan, trial = use.found.plan, use.found.trial
+    plan, trial = use.tried.plan, use.tried.trial
     assert plan
     projected, crash = _with_projection(search, trial.guess, masks.plan)
     if crash:
         yield Binding(crash, options={"certain": True})
     caller_hides_future = any(form.content in ("mask", "causal", "memory_mask") for form in masks.forms.values())
-    options = {"causal": use.causal and not caller_hides_future, "longest": longest(search, use.found.picks)}
-    yield replace(binding_for(search, use.found, replace(masks, plan=projected)), options={**options})
+    options = {"causal": use.causal and not caller_hides_future, "longest": longest(search, use.tried.picks)}
+    yield replace(binding_for(search, use.tried, replace(masks, plan=projected)), options={**options})
 
     # Given no mask, it may make one of its own, which the run with a mask never reaches.
     if plan.passes_masks or not masks.forms:
@@ -202,7 +202,7 @@ def _with_projection(search: Search, guess: Guess, plan: Plan) -> tuple[Plan, Gu
         if (trial := search.attempt(guess, projected)).sites:
             return projected, None
         is_internal = any(name in other.__code__.co_names for other in methods if other is not method)
-        is_for_callers = names.is_the_projection(name) and not is_internal and not search.has_role("part")
+        is_for_callers = names.is_the_projection(name) and not is_internal and not search.has_meaning("part")
         if is_for_callers and trial.run and (error := trial.run.error) and not is_refusal(error):
             given_a_tuple = isinstance(error, TypeError | AttributeError) and tuple in map(type, operands(error))
             crash = crash if given_a_tuple else trial.guess
@@ -210,11 +210,11 @@ def _with_projection(search: Search, guess: Guess, plan: Plan) -> tuple[Plan, Gu
 
 
 def _for_unexplained_mask(
-    search: Search, found: Found, plan: Plan, argument: Argument, definition: Definition
+    search: Search, tried: TriedCall, plan: Plan, argument: Argument, definition: Definition
 ) -> Binding | Unbound:
     """For a mask that no form explains: it is only a switch, it crashes the code, or it is not understood."""
-    guess = found.trial.guess
-    mask = likeliest_form(argument, found.trial, found.trial.is_one_attention).text
+    guess = tried.trial.guess
+    mask = likeliest_form(argument, tried.trial, tried.trial.is_one_attention).text
     trial = search.attempt(guess, plan.given(argument, mask))
     if isinstance(trial.error, RuntimeError) and (step := users_step(trial.error)) and step.tests_truth:
         if _hides(switched := search.attempt(guess.resized(S=guess.sizes.L), plan.given(argument, "True"))):

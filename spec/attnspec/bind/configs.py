@@ -22,7 +22,7 @@ def config_with(read: list[Path], catalogue: Catalogue, project: ProjectValues, 
         path = (*prefix, step)
         values = (Known(follow(config, path), text + written(path)) for text, config in configs)
         known = next((known for known in values if known.exists), Known())
-        if any(inner.by_key or names.setting(inner.name) for inner in _steps_after(path, read)):  # a config itself
+        if any(inner.by_key or names.meaning(inner.name) for inner in _steps_after(path, read)):  # a config itself
             keys = [key for key in known.value if key.isidentifier()] if type(known.value) is dict else []
             whole = read + [(*path, Step(key, by_key=True)) for key in keys]
             slots.append(Slot(step.name, [config_with(whole, catalogue, project, path)]))

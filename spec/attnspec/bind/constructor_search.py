@@ -12,7 +12,7 @@ from torch.nn.parameter import is_lazy
 
 from attnspec.bind.call_search import search_quickly, search_thoroughly
 from attnspec.bind.lengths import at_its_limit
-from attnspec.bind.search import Found, Search
+from attnspec.bind.search import Search, TriedCall
 from attnspec.bind.signals import search_signals, suggests_signals
 from attnspec.bind.signatures import entry_points
 from attnspec.bind.slot_options import OF_IMAGES, WIDTHS, Known, reconciled, slot_for, spare_sizes, unknown_sizes
@@ -25,16 +25,16 @@ _COMMON_WIDTHS = ((96, 4), (128, 4), (512, 8), (768, 12))  # each with its numbe
 _MOST_CONSTRUCTORS = 120  # for each way of varying them
 
 
-def run_search(search: Search, thorough: bool) -> Found | None:
+def run_search(search: Search, thorough: bool) -> TriedCall | None:
     """The first guess that is good, or else the best. A search that is not thorough tries one constructor."""
-    tried = set()
+    seen = set()
     with suppress(Exhausted):
         for picks, guess in islice(_constructors(search), None if thorough else 1):
-            if guess in tried:
+            if guess in seen:
                 continue
-            tried.add(guess)
+            seen.add(guess)
             if isinstance(specimen := search.bench.build(guess), Exception):
-                search.note(Found(None, Trial(guess, specimen), picks))
+                search.note(TriedCall(None, Trial(guess, specimen), picks))
                 continue
             if not entry_points(specimen.module, guess.sizes):
                 return None
@@ -47,15 +47,15 @@ def run_search(search: Search, thorough: bool) -> Found | None:
 def _try_calls(search: Search, picks: Picks, guess: Guess, built: object, thorough: bool) -> None:
     """Images and frames come first if something suggests them. Otherwise only the first constructor gets them, last."""
     is_first, is_suggested = not search.best, thorough and suggests_signals(search, guess, built)
-    found = search_signals(search, picks, guess, built) if is_suggested else None
-    if not found or not found.trial.rank.complete:
+    tried = search_signals(search, picks, guess, built) if is_suggested else None
+    if not tried or not tried.trial.rank.complete:
         _try_sequences(search, picks, guess, built, thorough)
     if thorough and is_first and not is_suggested and not (search.best and search.best.trial.rank.ran):
-        found = search_signals(search, picks, guess, built)
-        found = found if found and found.trial.rank.ran else None
-    if found:
-        search.note(found)
-        if found.trial.rank.ran and search.best is found and not search.has_role("unknown"):
+        tried = search_signals(search, picks, guess, built)
+        tried = tried if tried and tried.trial.rank.ran else None
+    if tried:
+        search.note(tried)
+        if tried.trial.rank.ran and search.best is tried and not search.has_meaning("unknown"):
             raise Exhausted  # if it cannot be read, other sizes would only take long
 
 
@@ -95,7 +95,7 @@ def _is_done(search: Search) -> bool:
     """Where a name said nothing, one head or heads of width 1 may only mean that the guess was wrong."""
     if not search.best or (trial := search.best.trial).sites is None:
         return bool(search.best and search.best.trial.is_final)
-    return not search.has_role("unknown") or (trial.rank == GOOD and trial.has_several_heads)
+    return not search.has_meaning("unknown") or (trial.rank == GOOD and trial.has_several_heads)
 
 
 def _at_built_width(guess: Guess, built: object) -> Guess:
@@ -126,7 +126,7 @@ def _constructors(search: Search) -> Iterator[tuple[Picks, Guess]]:
     if words := search.vocabulary_in_error():
         yield {}, search.guess({}, replace(search.sizes, vocab=words))
     yield from ((picks, search.guess(picks)) for picks in _other_arguments(search) if picks)
-    if not search.fixed_sizes and search.has_role("d_model", "hidden"):
+    if not search.fixed_sizes and search.has_meaning("d_model", "hidden"):
         yield from (({}, search.guess({}, _sizes(*common))) for common in _COMMON_WIDTHS)
     took_input = search.best and search.best.trial.progress > 0
     if not (took_input and all(slot.sure for slot in search.slots)):
@@ -145,18 +145,18 @@ def _with_other_globals(search: Search) -> Iterator[Guess]:
         search.globals.needed += search.globals.readers
         yield search.guess({})
     if search.globals.helpful:
-        yield search.guess({}, settings=tuple(search.globals.needed))
+        yield search.guess({}, overrides=tuple(search.globals.needed))
 
 
 def _other_arguments(search: Search) -> Iterator[Picks]:
     """Some arguments can only change together, so those groups come before the changes of one at a time."""
     slots = search.slots
-    for_all_heads = {slot: "s.d_model" for slot in slots if slot.role in ("d_k", "d_v")}
+    for_all_heads = {slot: "s.d_model" for slot in slots if slot.meaning in ("d_k", "d_v")}
     vocabularies = {slot: slot.options[1] for slot in slots if slot.options[0] == "s.vocab" and slot.options[1]}
-    optionals = {slot: slot.options[1] for slot in slots if slot.role == "optional"}
-    own_widths = {s: s.options[1] for s in slots if s.shrunk and s.role in (*WIDTHS, "hidden", "kv_heads")}
+    optionals = {slot: slot.options[1] for slot in slots if slot.meaning == "optional"}
+    own_widths = {s: s.options[1] for s in slots if s.shrunk and s.meaning in (*WIDTHS, "hidden", "kv_heads")}
     groups: list[Picks] = [*islice(_dealt_sizes(search), _MOST_CONSTRUCTORS // 2), for_all_heads, vocabularies]
-    own_images = {slot: slot.options[1] for slot in slots if slot.shrunk and slot.role in OF_IMAGES}
+    own_images = {slot: slot.options[1] for slot in slots if slot.shrunk and slot.meaning in OF_IMAGES}
     return chain(groups, [optionals], _single_changes(search), [own_widths, own_images])
 
 

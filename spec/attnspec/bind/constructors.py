@@ -43,7 +43,7 @@ def _signature(definition: Definition) -> list[inspect.Parameter]:
     named = {parameter.name: parameter for parameter in definition.parameters if is_named(parameter)}
     for rest in (parameter for parameter in definition.parameters if parameter.kind is parameter.VAR_KEYWORD):
         keys = [step.name for step, *_ in paths(definition.trees, {rest.name}) if step.by_key]
-        needed = (k for k in keys if k.isidentifier() and (names.setting(k) or f"[{k!r}]" in definition.source))
+        needed = (k for k in keys if k.isidentifier() and (names.meaning(k) or f"[{k!r}]" in definition.source))
         more = [inspect.Parameter(key, inspect.Parameter.KEYWORD_ONLY) for key in needed]
         if definition.is_class and not named:
             bases = (other for other in definition.refers_to if other.value in definition.value.__bases__)
@@ -84,15 +84,15 @@ class _Parameter:
     def slot(self) -> Slot:
         """What the code does with it counts before what its name suggests."""
         slot = self._by_name(self.parameter)
-        if self.required and slot.role in _MAY_BE_KINDS and (kinds := self._kinds()):
+        if self.required and slot.meaning in _MAY_BE_KINDS and (kinds := self._kinds()):
             return Slot(self.name, [*kinds, *slot.options], "kind", sure=False)
         if self.required and (filled := _filled_by(self.definition, self.name)):
             return Slot(self.name, [Template("dict", reconciled(list(map(self._by_name, filled))))], "spread")
-        if slot.role == "padding":  # parts that are built one by one must agree on it
+        if slot.meaning == "padding":  # parts that are built one by one must agree on it
             slot.options = [*self._default_padding(), *slot.options]
         if (
             self.hint in ("int", "float", "bool", "str")
-            or slot.role in ("loss", "table")
+            or slot.meaning in ("loss", "table")
             or len(self.within) > _DEEPEST
         ):
             return slot
@@ -125,7 +125,7 @@ class _Parameter:
 
     def _default_padding(self) -> list[str]:
         every = (p for d in self.definition.catalogue.definitions.values() if d.is_module for p in _signature(d))
-        return [str(p.default) for p in every if names.setting(p.name) == "padding" and type(p.default) is int][:1]
+        return [str(p.default) for p in every if names.meaning(p.name) == "padding" and type(p.default) is int][:1]
 
     def _configs(self) -> Iterator[Template]:
         """The user's own config class if it takes sizes, then one with just the fields that are read."""
@@ -144,8 +144,8 @@ class _Parameter:
     def _holds_sizes(self) -> bool:
         """Whether the code reads sizes out of it. A tensor's `size` and a vocabulary's do not count."""
         fields = {path[-1].name for path in paths(self.definition.trees, {self.name})} - {"size"}
-        has_sizes = any(names.setting(field) in (*WIDTHS, "hidden", "vocab") for field in fields)
-        return self.required and has_sizes and names.setting(self.name) != "vocab"
+        has_sizes = any(names.meaning(field) in (*WIDTHS, "hidden", "vocab") for field in fields)
+        return self.required and has_sizes and names.meaning(self.name) != "vocab"
 
     def _config_names(self) -> set[str]:
         """The names under which it and its parts may receive this config."""
@@ -155,11 +155,11 @@ class _Parameter:
         return {self.name, *alike}
 
     def _may_be_a_part(self, called: bool) -> bool:
-        role = names.setting(self.name)
+        meaning = names.meaning(self.name)
         is_plain_type = re.search(r"(?i)^(optional\[)?(int|float|list|tuple|tensor)", self.hint)
         has_a_class = self.hint != self.hint.lower() and not is_plain_type
-        says_nothing = role is None and not names.is_a_size(self.name)
-        return role not in ("dropout", "device", "padding") and (called or has_a_class or says_nothing)
+        says_nothing = meaning is None and not names.is_a_size(self.name)
+        return meaning not in ("dropout", "device", "padding") and (called or has_a_class or says_nothing)
 
     def _parts(self, called: bool) -> list[Template]:
         """Modules that the caller is to build: the program's two likeliest, and torch's own for that job."""
@@ -172,7 +172,7 @@ class _Parameter:
         if re.search("Embedding|Linear|LayerNorm", self.hint) and all(d.name != self.hint for d in modules):
             parts = torchs + own
         else:
-            parts = own + torchs if called or not names.setting(self.name) else own
+            parts = own + torchs if called or not names.meaning(self.name) else own
         if "ModuleList" in self.hint or (
             self.name.endswith("s") and f"self.{self.name}(" not in self.definition.source
         ):

@@ -25,7 +25,7 @@ from attnspec.bind.failed_steps import (
     steps_of,
     users_step,
 )
-from attnspec.bind.search import Found, Search
+from attnspec.bind.search import Search, TriedCall
 from attnspec.bind.slot_options import SIZES
 from attnspec.bind.slots import Slot
 from attnspec.bind.traits import holds_attention, is_named_a_part
@@ -46,7 +46,7 @@ _REGISTERING = {
     for method in (nn.Module.add_module, nn.Module.register_buffer, nn.Module.register_parameter, nn.Module.__setattr__)
 }
 _NEVER_GUESSED = (torch.Size, MethodType, BuiltinFunctionType, ModuleType)  # no guess makes an object of these types
-_CALLS = ("part", "given", "config")  # the roles of arguments that are calls, whose own arguments are slots too
+_CALLS = ("part", "given", "config")  # the meanings of arguments that are calls, whose own arguments are slots too
 
 
 def raises_on_any_arguments(search: Search, trial: Trial, catalogue: Catalogue) -> bool | None:
@@ -93,13 +93,13 @@ def uses_an_unknown_name(error: BaseException) -> bool:
 
 
 def _has_guessed_objects(search: Search) -> bool:
-    return search.has_role("part", "table", "loss")
+    return search.has_meaning("part", "table", "loss")
 
 
 def _registers_its_own_value(search: Search, last: FailedStep) -> bool:
     """Whether the value that torch refused as a module, buffer or parameter cannot be one of our guesses."""
     _, _, value = (last.frame.f_locals[name] for name in last.frame.f_code.co_varnames[:3])
-    passes_any = any(slot.role in ("activation", "unknown") and slot.text({}) for slot in search.slots)
+    passes_any = any(slot.meaning in ("activation", "unknown") and slot.text({}) for slot in search.slots)
     return not (isinstance(value, int | float | str | Absent) or passes_any or _has_guessed_objects(search))
 
 
@@ -175,7 +175,7 @@ def _misuses_a_value(
         case RuntimeError(), ast.BinOp(op=ast.BitAnd() | ast.BitOr()) if torch.float32 in dtypes:
             return bool(trial.guess.inputs) and set(trial.guess.inputs) <= set(TOKENS)  # so it made the masks itself
         case IndexError(), ast.Subscript(base, ast.Constant(int())) if isinstance(step.value(base), nn.ModuleList):
-            return not search.has_role("N", "h", "unknown")  # so the list has a fixed length
+            return not search.has_meaning("N", "h", "unknown")  # so the list has a fixed length
         case TypeError(), ast.Name() | ast.Attribute() as looped if type(step.value(looped)) is int:
             return names.is_a_count(label(looped))  # `for _ in n_layers`
         case TypeError(), ast.Call() as call if trial.run and _miscalls_torch(step, call, trial.run):
@@ -213,31 +213,31 @@ def _is_on_a_wrong_object(step: FailedStep, catalogue: Catalogue) -> bool:
     return is_own_module or any(isinstance(value, _NEVER_GUESSED) for value in values)
 
 
-def raises_on_valid_input(search: Search, found: Found, error: BaseException, catalogue: Catalogue) -> bool:
+def raises_on_valid_input(search: Search, tried: TriedCall, error: BaseException, catalogue: Catalogue) -> bool:
     """Whether the code would raise this on the input that it is meant for."""
-    if (inherent := raises_on_any_arguments(search, found.trial, catalogue)) is not None:
+    if (inherent := raises_on_any_arguments(search, tried.trial, catalogue)) is not None:
         return inherent
-    unsure = (slot for slot in search.slots if not slot.sure and slot.role != "flag")  # flags were tried both ways
-    if found.picks or search.globals.needed or any(_may_matter(search, found, slot) for slot in unsure):
+    unsure = (slot for slot in search.slots if not slot.sure and slot.meaning != "flag")  # flags were tried both ways
+    if tried.picks or search.globals.needed or any(_may_matter(search, tried, slot) for slot in unsure):
         return False
-    run, plan, sizes = found.trial.run, found.plan, found.trial.guess.sizes
+    run, plan, sizes = tried.trial.run, tried.plan, tried.trial.guess.sizes
     if not run:
         return _cannot_be_built(search, error)
-    if not plan or not _is_a_plain_call(search, found.trial, plan, run) or _may_be_of_sizes(search, found, error):
+    if not plan or not _is_a_plain_call(search, tried.trial, plan, run) or _may_be_of_sizes(search, tried, error):
         return False
-    if may_have_met_none(error) or _may_be_of_masks(search, found.trial, plan, run, error):
+    if may_have_met_none(error) or _may_be_of_masks(search, tried.trial, plan, run, error):
         return False
     return _took_the_input(run, sizes, error) or _stops_in_a_part(search, run, error, catalogue)
 
 
 def _cannot_be_built(search: Search, error: BaseException) -> bool:
     """Every argument was a size with a telling name, and other sizes did no better."""
-    passed = [(slot.role, text) for slot in search.slots if slot.role not in _CALLS and (text := slot.text({}))]
-    all_plain = all(role in SIZES and text.startswith(("s.", "0", '"')) for role, text in passed)
+    passed = [(slot.meaning, text) for slot in search.slots if slot.meaning not in _CALLS and (text := slot.text({}))]
+    all_plain = all(meaning in SIZES and text.startswith(("s.", "0", '"')) for meaning, text in passed)
     if isinstance(search.template, str) or not all_plain or search.globals.needs_launcher:
         return False
     if met_none(error):  # then it is the code's own None, unless we left one at its default
-        return not search.has_role("none", *_CALLS)
+        return not search.has_meaning("none", *_CALLS)
     where = f"{text_at(raised_at(error, ''))} {steps_of(error)[-1].frame.f_globals.get('__name__')}"
     is_of_a_value = type(error) in (ValueError, RuntimeError, IndexError) and not names.needs_this_machine(where)
     return is_of_a_value and not _shows_any(error, {*search.globals.literals, *search.globals.values.values()})
@@ -252,39 +252,42 @@ def _is_a_plain_call(search: Search, trial: Trial, plan: Plan, run: Pass) -> boo
     """Whether nothing in the call was guessed, and the search was not cut short."""
     if _has_guessed_objects(search) or plan.layout != USUAL_LAYOUT or search.bench.left < 0:
         return False
-    if any(names.argument(argument.name) != "segments" for argument in plan.options):  # zeros are always valid there
+    # Segments are filled with zeros, which are always valid.
+    if any(
+        names.meaning_in_call(argument.name) != "segments" for argument in plan.options
+    ):  # zeros are always valid there
         return False
     # Vectors beside tokens may have been meant as anything.
     return trial.needs_memory or not (run.tape.lookups and any(node.roots for node in run.tape.inputs.values()))
 
 
-def _may_matter(search: Search, found: Found, slot: Slot) -> bool:
+def _may_matter(search: Search, tried: TriedCall, slot: Slot) -> bool:
     """An argument has no part in a clash of shapes if each of its other values gives the very same numbers there."""
-    trial, others = found.trial, slot.others(found.picks)
-    if not found.plan or not others or slot.role not in ("unknown", "d_model", "hidden"):
+    trial, others = tried.trial, slot.others(tried.picks)
+    if not tried.plan or not others or slot.meaning not in ("unknown", "d_model", "hidden"):
         return True
     if not isinstance(trial.error, RuntimeError) or len(numbers_in(trial.error)) < 2:
         return True
     if any(isinstance(value, nn.Parameter | nn.Linear) for value in operands(trial.error)):
         return True  # weights may be made for an input of another shape
     fresh = search.restarted()
-    guesses = (search.rebuilt(trial.guess, {**found.picks, slot: option}) for option in others)
+    guesses = (search.rebuilt(trial.guess, {**tried.picks, slot: option}) for option in others)
     try:
-        return any(fresh.attempt(guess, found.plan).obstacle != trial.obstacle for guess in guesses)
+        return any(fresh.attempt(guess, tried.plan).obstacle != trial.obstacle for guess in guesses)
     except Exhausted:
         return True
 
 
-def _may_be_of_sizes(search: Search, found: Found, error: BaseException) -> bool:
-    sizes = found.trial.guess.sizes
+def _may_be_of_sizes(search: Search, tried: TriedCall, error: BaseException) -> bool:
+    sizes = tried.trial.guess.sizes
     if not sizes.d_k == sizes.d_v == sizes.d_model // sizes.h:  # the code's own, perhaps left from a scratch cell
         return True
     if search.slots and _shows_any(error, {*search.globals.literals} - sizes.of_sequences):
         return True
-    widths = [slot for slot in search.slots if slot.role in ("d_model", "hidden")]
+    widths = [slot for slot in search.slots if slot.meaning in ("d_model", "hidden")]
     if len(widths) < 2 or isinstance(error, TypeError | UnboundLocalError):
         return False
-    return sum(_may_matter(search, found, slot) for slot in widths) > 1
+    return sum(_may_matter(search, tried, slot) for slot in widths) > 1
 
 
 def _may_be_of_masks(search: Search, trial: Trial, plan: Plan, run: Pass, error: BaseException) -> bool:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from attnspec.bind.binding import Binding, Unbound
 from attnspec.bind.catalogue import Definition
 from attnspec.bind.crashes import raises_on_valid_input
-from attnspec.bind.search import Found, Search
+from attnspec.bind.search import Search, TriedCall
 from attnspec.bind.traits import misspelt_forward
 from attnspec.bind.trials import Guess
 from attnspec.confinement import may_be_refusal
@@ -17,31 +17,31 @@ from attnspec.trace.frames import raised_at
 ADAPTER = "write an adapter: see docs/adapters.md."
 
 
-def failure(search: Search, found: Found | None, definition: Definition, may_crash: bool) -> Binding | Unbound:
+def failure(search: Search, tried: TriedCall | None, definition: Definition, may_crash: bool) -> Binding | Unbound:
     """A binding that shows a crash, or the reason why there is none."""
     name = definition.name
-    if found and found.trial.sites is not None:
+    if tried and tried.trial.sites is not None:
         return unseen(name, "no part of a Transformer was seen in it")
-    if found is None or (error := found.trial.error) is None:
+    if tried is None or (error := tried.trial.error) is None:
         return without_forward(definition)
     crashes = []
     # The likeliest constructor comes first, since other arguments may only lead past a real crash.
-    for each in (search.first or found, found) if may_crash else ():
+    for each in (search.first or tried, tried) if may_crash else ():
         error = each.trial.error or error
         crashes.append(crash := as_crash(each.trial.guess, error))
-        may_count = raised_at(error, name).file and (each is found or not each.trial.run)
+        may_count = raised_at(error, name).file and (each is tried or not each.trial.run)
         if isinstance(error, Mismatch) or (
             may_count and raises_on_valid_input(search, each, error, definition.catalogue)
         ):
             return crash
-    tried = Binding(found.trial.guess).assumed.removesuffix(", called as ")
+    assumed = Binding(tried.trial.guess).assumed.removesuffix(", called as ")
     if isinstance(error, Opaque):
         return Unbound(name, f"It ran, but {error}. Offer the attention as a kernel: see docs/functions.md.")
     if isinstance(error, Unreadable):
-        return Unbound(name, f"It ran as {tried}, but {error}.")
-    remedy = "Check the file that builds it from its parts, or give" if search.has_role("part") else "Give"
+        return Unbound(name, f"It ran as {assumed}, but {error}.")
+    remedy = "Check the file that builds it from its parts, or give" if search.has_meaning("part") else "Give"
     remedy += f" the constructor call, as in `attnspec check 'FILE:{name}(...)'`, or {ADAPTER}"
-    return Unbound(name, f"The best guess, {tried}, {stopped_by(error, remedy)}", crashes)
+    return Unbound(name, f"The best guess, {assumed}, {stopped_by(error, remedy)}", crashes)
 
 
 def as_crash(guess: Guess, error: BaseException) -> Binding:

@@ -9,7 +9,7 @@ from torch import nn
 from attnspec.bind import names
 from attnspec.bind.slots import REQUIRED, is_named, parameters
 
-_BY_ROLE = {
+_BY_MEANING = {
     "batch": "s.B",
     "max_len": "s.max_len",
     "device": "'cpu'",
@@ -35,17 +35,17 @@ def argument_lists(function: object, module: object) -> list[str]:
 
 
 def _values(name: str, module: object) -> list[str]:
-    role = "batch" if name in ("b", "B", "batch", "max_batch") else names.setting(name)
+    meaning = "batch" if name in ("b", "B", "batch", "max_batch") else names.meaning(name)
     if names.is_config(name):
         return [f"module.{key}" for key in getattr(module, "__dict__", ()) if names.is_config(key)]
-    if role in ("batch", "max_len", "device", "dtype"):
-        return [_BY_ROLE[role]]
+    if meaning in ("batch", "max_len", "device", "dtype"):
+        return [_BY_MEANING[meaning]]
     sizes = list(_sizes_in(module))
     same_name = [str(size) for key, size in sizes if key == name]
-    roles = ("kv_heads", "h") if role in ("kv_heads", "h") else (role,)
-    same_role = [str(size) for each in roles for key, size in sizes if each and names.setting(key) == each]
-    usual = [_BY_ROLE[role]] if role in _BY_ROLE else []
-    return list(dict.fromkeys([*same_name, *same_role, *usual]))[:2]
+    meanings = ("kv_heads", "h") if meaning in ("kv_heads", "h") else (meaning,)
+    same_meaning = [str(size) for each in meanings for key, size in sizes if each and names.meaning(key) == each]
+    usual = [_BY_MEANING[meaning]] if meaning in _BY_MEANING else []
+    return list(dict.fromkeys([*same_name, *same_meaning, *usual]))[:2]
 
 
 def _sizes_in(module: object) -> Iterator[tuple[str, int]]:

@@ -61,13 +61,13 @@ def _value(parameter: inspect.Parameter, plan: Plan) -> str | None:
         return "module" if default is REQUIRED else None
     if names.is_a_tokenizer(name) or name in ("enc", "tok", "encoding"):
         return _TOKENIZER if default is REQUIRED else None
-    if isinstance(default, bool) or names.argument(name) == "flag":
+    if isinstance(default, bool) or names.meaning_in_call(name) == "flag":
         return "True" if names.is_about_a_cache(name) else None
     if names.says_mask(name):  # in the form in which the model takes a mask of this name
         same = (str(value) for argument, value in plan.values.items() if argument.name == parameter.name)
         return next((value for value in same if re.search(r"\bkeep\b", value) and "causal" not in value), None)
-    if setting := next((value for pattern, value in _SAMPLING.items() if re.search(pattern, name)), None):
-        return setting if default is REQUIRED else None
+    if greedy := next((value for pattern, value in _SAMPLING.items() if re.search(pattern, name)), None):
+        return greedy if default is REQUIRED else None
     if re.search(_COUNT, name) and (default is REQUIRED or default is None or type(default) is int):
         return str(NEW_TOKENS)
     if re.search(_LIMIT, name) and (default is REQUIRED or type(default) is int):

@@ -27,28 +27,28 @@ _LAUNCHED = r"environ|getenv|\bdist(ributed)?\.|world_size|get_rank"
 
 @dataclass
 class GlobalValues:
-    """A setting is the text of a tuple: a module or config, a name in it, and the value that it is to have."""
+    """An override is the text of a tuple: a module or config, a name in it, and the value that it is to have."""
 
     values: dict[str, object] = field(default_factory=dict)  # the numbers among them
-    needed: list[str] = field(default_factory=list)  # settings for what the loader could not give a value
-    helpful: list[str] = field(default_factory=list)  # settings that make the model small, and its dropout visible
-    lengths: list[str] = field(default_factory=list)  # settings for a length that the code may have fixed
-    readers: list[str] = field(default_factory=list)  # settings for its helpers that read data, should that fail
+    needed: list[str] = field(default_factory=list)  # overrides for what the loader could not give a value
+    helpful: list[str] = field(default_factory=list)  # overrides that make the model small, and its dropout visible
+    lengths: list[str] = field(default_factory=list)  # overrides for a length that the code may have fixed
+    readers: list[str] = field(default_factory=list)  # overrides for its helpers that read data, should that fail
     needs_launcher: bool = False  # it reads what a script may set first: the environment, or a global that is None
     literals: set[int] = field(default_factory=set)  # the whole numbers in its code, and its global tensors' sides
 
     @property
-    def settings(self) -> tuple[str, ...]:
+    def overrides(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(self.needed + self.helpful))
 
     def fixed_sizes(self) -> Sizes | None:
         """Sizes that agree with the widths that the code, or the user, has fixed."""
         fixed: dict[str | None, int] = {}
         for name, value in sorted(self.values.items(), key=lambda item: not names.is_surely_d_model(item[0])):
-            role = names.setting(name)
-            vague = role == "d_model" and not names.is_surely_d_model(name) and not names.is_a_dimension(name)
+            meaning = names.meaning(name)
+            vague = meaning == "d_model" and not names.is_surely_d_model(name) and not names.is_a_dimension(name)
             if isinstance(value, int) and is_number(value) and value > 0 and not vague:
-                fixed.setdefault(role, value)
+                fixed.setdefault(meaning, value)
         if "hidden" in fixed:
             fixed.setdefault("d_ff" if "d_model" in fixed else "d_model", fixed["hidden"])
         if fixed.keys().isdisjoint(WIDTHS):
@@ -68,7 +68,7 @@ class GlobalValues:
             (self.needed if isinstance(value, Absent) else self.helpful).append(as_vocabulary)
         elif isinstance(value, Absent) and value.package and read:
             pass  # a package under a short name, as L for lightning, is no size
-        elif isinstance(value, Absent) and any(names.setting(path[-1].name) for path in read):
+        elif isinstance(value, Absent) and any(names.meaning(path[-1].name) for path in read):
             everywhere = paths([tree for definition in used for tree in definition.trees], {name})
             self.needed.append(f"({alias}, {name!r}, {config_with(everywhere, catalogue, {}).text({})})")
         else:
@@ -81,25 +81,25 @@ class GlobalValues:
                     self._add_value(f"{alias}.{name}{written(path[:-1])}", path[-1].name, inner)
 
     def _add_value(self, holder: str, name: str, value: object) -> None:
-        role = names.setting(name)
+        meaning = names.meaning(name)
         self.needs_launcher |= value is None
         if isinstance(value, Tensor):
             self.literals |= set(value.shape)
         elif is_number(value):
             self.values.setdefault(name, value)
-        if not role:
+        if not meaning:
             return
-        setting = f"({holder}, {name!r}, {OPTIONS[role][0]})"
+        override = f"({holder}, {name!r}, {OPTIONS[meaning][0]})"
         if isinstance(value, Absent) and not re.match("[A-Z][a-z]", name):  # with such a name it would be a class
-            self.needed.append(f"({holder}, {name!r}, {VOCABULARY})" if role == "vocab" else setting)
-        elif value is None and (role in ("vocab", "max_len") or (role in _SET_BY_A_SCRIPT and "." not in holder)):
-            self.needed.append(setting)  # a training script counts these, or sets them before it builds the model
+            self.needed.append(f"({holder}, {name!r}, {VOCABULARY})" if meaning == "vocab" else override)
+        elif value is None and (meaning in ("vocab", "max_len") or (meaning in _SET_BY_A_SCRIPT and "." not in holder)):
+            self.needed.append(override)  # a training script counts these, or sets them before it builds the model
         elif isinstance(value, int | float) and is_number(value):
-            if role == "max_len":
-                self.lengths.append(setting)
-            uncounted = role == "vocab" and value < _FEWEST_WORDS
-            if role in ("dropout", "batch") or uncounted or value > _LARGE.get(role, value):
-                self.helpful.append(setting)
+            if meaning == "max_len":
+                self.lengths.append(override)
+            uncounted = meaning == "vocab" and value < _FEWEST_WORDS
+            if meaning in ("dropout", "batch") or uncounted or value > _LARGE.get(meaning, value):
+                self.helpful.append(override)
 
 
 def _stands_for_words(name: str, value: object, read: list[Path], reader: Definition) -> bool:
@@ -107,9 +107,9 @@ def _stands_for_words(name: str, value: object, read: list[Path], reader: Defini
     if names.is_a_tokenizer(name):
         return True
     if not isinstance(value, Absent):
-        return names.setting(name) == "vocab" and id(type(value)) in reader.catalogue.definitions
-    only_its_size = bool(read) and all(names.setting(path[-1].name) in ("vocab", "padding") for path in read)
-    return names.setting(name) == "vocab" or only_its_size or f"len({name}" in reader.source
+        return names.meaning(name) == "vocab" and id(type(value)) in reader.catalogue.definitions
+    only_its_size = bool(read) and all(names.meaning(path[-1].name) in ("vocab", "padding") for path in read)
+    return names.meaning(name) == "vocab" or only_its_size or f"len({name}" in reader.source
 
 
 def global_values(definition: Definition, *parts: Definition) -> GlobalValues:
@@ -125,7 +125,7 @@ def global_values(definition: Definition, *parts: Definition) -> GlobalValues:
             is_a_library = isinstance(value, ModuleType) and value not in catalogue.modules
             if alias and name in scope and not is_a_library:
                 found.add_global(alias, name, value, reader, used)
-    pads = [value for name, value in found.values.items() if names.setting(name) == "padding"]
+    pads = [value for name, value in found.values.items() if names.meaning(name) == "padding"]
     if any(pad not in range(Sizes.vocab) for pad in pads):  # a small vocabulary would not hold it
-        found.helpful = [setting for setting in found.helpful if "s.vocab" not in setting]
+        found.helpful = [override for override in found.helpful if "s.vocab" not in override]
     return found

@@ -11,7 +11,7 @@ from torch import nn
 from attnspec.bind.calls import USUAL_LAYOUT, Plan
 from attnspec.bind.catalogue import Definition
 from attnspec.bind.global_values import GlobalValues
-from attnspec.bind.search import Found, Search
+from attnspec.bind.search import Search, TriedCall
 from attnspec.bind.signatures import Argument
 from attnspec.bind.slots import is_named, parameters
 from attnspec.bind.trials import Bench, Trial
@@ -87,19 +87,19 @@ def _count(model: nn.Module) -> int:
     return sum(weight.numel() for weight in model.parameters())
 
 
-def conventional_run(source: Source, scope: dict[str, Any]) -> tuple[Search, Found]:
+def conventional_run(source: Source, scope: dict[str, Any]) -> tuple[Search, TriedCall]:
     """A search that holds only the conventional call, and how that call went."""
     search = Search(source.cls.__name__, source.build, GlobalValues(), Bench(scope, needs_attention=True))
     search.sizes = source.sizes
     guess = search.guess({})
     if isinstance(specimen := search.bench.build(guess), Exception):
-        return search, Found(None, Trial(guess, specimen), {})
-    tried = []
+        return search, TriedCall(None, Trial(guess, specimen), {})
+    calls = []
     for plan, sizes in _calls(specimen.module):
-        tried.append(Found(plan, search.attempt(guess.resized(**sizes), plan), {}))
-        if tried[-1].trial.rank.ran:
+        calls.append(TriedCall(plan, search.attempt(guess.resized(**sizes), plan), {}))
+        if calls[-1].trial.rank.ran:
             break
-    return search, max(tried, key=lambda found: found.trial.rank)
+    return search, max(calls, key=lambda tried: tried.trial.rank)
 
 
 def _calls(model: Any) -> Iterator[tuple[Plan, dict[str, int]]]:

@@ -27,9 +27,9 @@ def lengths(search: Search, guess: Guess, built: object) -> Iterator[Guess]:
     yield guess
     if search.best and search.best.trial.rank.ran and has_ambiguous_axes(search.best.trial):
         yield lengthened(guess)
-    settings = tuple(dict.fromkeys([*guess.settings, *search.globals.lengths]))
-    if "s.max_len" in f"{guess.build}{settings}":
-        yield (full := at_its_limit(replace(guess, settings=settings)))
+    overrides = tuple(dict.fromkeys([*guess.overrides, *search.globals.lengths]))
+    if "s.max_len" in f"{guess.build}{overrides}":
+        yield (full := at_its_limit(replace(guess, overrides=overrides)))
         if search.best and {"source", "memory"} & set(search.best.trial.guess.inputs):
             yield full.resized(L=_LIMIT - 1)  # teacher forcing drops one token of the target
     yield from (guess.resized(L=length, S=length) for length in _held_lengths(search, guess.sizes, built)[:2])
@@ -60,7 +60,7 @@ def _held_lengths(search: Search, sizes: Sizes, built: object) -> list[int]:
     """The globals and attributes that are named as lengths, and the sides of the constant tensors."""
     modules = built.modules() if isinstance(built, nn.Module) else ()
     held = search.globals.values | {name: value for module in modules for name, value in vars(module).items()}
-    named = [value for name, value in held.items() if names.setting(name) == "max_len" and type(value) is int]
+    named = [value for name, value in held.items() if names.meaning(name) == "max_len" and type(value) is int]
     sides = [side for *_, t in members(built) if isinstance(t, Tensor) and not t.requires_grad for side in t.shape]
     return [n for n in dict.fromkeys(named + sides) if 1 < n <= _LONGEST_HELD and n not in (sizes.d_model, sizes.B)]
 
@@ -85,7 +85,7 @@ def longest(search: Search, picks: Picks) -> int | None:
     shortened = (slot for slot in search.slots if slot.text(picks) == "s.max_len")
     limits = {slot.name: min(slot.usual or Sizes.max_len, Sizes.max_len) for slot in shortened}
     for name, value in search.globals.values.items():
-        is_shortened = any(f"{name!r}, s.max_len" in setting for setting in search.globals.settings)
+        is_shortened = any(f"{name!r}, s.max_len" in override for override in search.globals.overrides)
         if type(value) is int:
             limits[name] = Sizes.max_len if is_shortened else value
     limit = min((length for name, length in limits.items() if names.is_a_limit_on_length(name)), default=0)

@@ -40,7 +40,7 @@ class MaskSearch:
     attempt: Attempt
     alone: bool  # the component is one attention
 
-    def settle(self, plan: Plan) -> Masks:
+    def find(self, plan: Plan) -> Masks:
         masks, sites = Masks(plan), self.usual.sites or []
         misfits: dict[Argument, dict[Form, Fit]] = {}
         for argument in (*plan.masks, *plan.spare):
@@ -61,9 +61,9 @@ class MaskSearch:
                 masks.take(argument, best)
             elif names.is_a_mask(argument.name) or self._is_put_on_scores(masks.plan, argument, fits):
                 misfits[argument] = fits
-        settled = list(masks.forms.values())
+        fitting = list(masks.forms.values())
         for argument, fits in misfits.items():
-            self._settle_misfit(masks, argument, fits, settled)
+            self._judge_misfit(masks, argument, fits, fitting)
         return masks
 
     def _form_for_all(self, plan: Plan, first: Argument, fits: dict[Form, Fit], before: list[Array]) -> Form | None:
@@ -123,15 +123,15 @@ class MaskSearch:
         fills = [n for n in trial.run.graph.live if n.op in FILLS and scores & set(n.live_parents)]
         return follows_mark(fills, trial.run)
 
-    def _settle_misfit(self, masks: Masks, argument: Argument, fits: dict[Form, Fit], settled: list[Form]) -> None:
+    def _judge_misfit(self, masks: Masks, argument: Argument, fits: dict[Form, Fit], fitting: list[Form]) -> None:
         """For a mask that no form makes work. Where it is clear how it is meant, it is passed, to show its fault."""
         wrong = [form for form, fit in fits.items() if fit is Fit.OTHER]
         idle = [form for form, fit in fits.items() if fit is Fit.NO_EFFECT and (form.by_name or not form.is_lengths)]
-        if twins := [form for form in wrong if any(_is_twin(form, other) for other in settled)]:
+        if twins := [form for form in wrong if any(_is_twin(form, other) for other in fitting)]:
             masks.take(argument, twins[0])
         elif wrong or not idle or self.usual.guess.sizes.B == 1:  # a lone sample has no padding to hide
             masks.unexplained.append(argument)
-        elif self.alone or all(other.is_for_source != idle[0].is_for_source for other in settled):
+        elif self.alone or all(other.is_for_source != idle[0].is_for_source for other in fitting):
             masks.idle = True
             masks.take(argument, self._as_padding(masks.plan, argument, idle[0]) or idle[0])
 

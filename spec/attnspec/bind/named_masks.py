@@ -5,7 +5,7 @@ from dataclasses import replace
 from attnspec.bind import names
 from attnspec.bind.mask_forms import Form
 from attnspec.bind.masks import Masks
-from attnspec.bind.search import Found, Search
+from attnspec.bind.search import Search, TriedCall
 from attnspec.bind.signatures import Argument
 from attnspec.bind.slots import Evidence
 
@@ -17,24 +17,24 @@ _SHAPES = (
 )
 
 
-def as_named(search: Search, found: Found, masks: Masks) -> Masks | None:
+def as_named(search: Search, tried: TriedCall, masks: Masks) -> Masks | None:
     """If a mask works only for the other sequence: the masks as their names ask, so that the clauses show the fault.
 
-    The form that works still shows the polarity. `found` gets the lengths at which this runs.
+    The form that works still shows the polarity. `tried` gets the lengths at which this runs.
     """
     sides = {argument: side for argument in masks.plan.masks if (side := _side(argument))}
     crossed = [form for a, form in masks.forms.items() if a in sides and (sides[a] == "source") != form.is_for_source]
-    if not crossed or set(sides.values()) != {"source", "target"} or not found.trial.run:
+    if not crossed or set(sides.values()) != {"source", "target"} or not tried.trial.run:
         return None
     named = replace(masks, forms=dict(masks.forms), unexplained=[a for a in masks.unexplained if a not in sides])
     named.evidence = masks.evidence | {argument.name: Evidence.NAME for argument in sides}
-    guess, padding = found.trial.guess, found.trial.run.padding()
+    guess, padding = tried.trial.guess, tried.trial.run.padding()
     for shapes in _SHAPES:
         for argument, side in sides.items():
             named.take(argument, Form(*shapes[side], crossed[0].polarity))
         for sized in (guess, guess.resized(S=guess.sizes.L)):
             if search.attempt(sized, named.plan, "masked", padding).sites:
-                found.trial = search.attempt(sized, named.plan, "open", padding)
+                tried.trial = search.attempt(sized, named.plan, "open", padding)
                 return named
     return None
 

@@ -100,31 +100,31 @@ def words(name: str) -> str:
     return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", name).lower().strip("_").replace("msk", "mask")
 
 
-def _meaning(table: Table, name: str) -> str | None:
-    return next((meaning for meaning, patterns in table.items() if re.search("|".join(patterns), words(name))), None)
+def _looked_up(table: Table, name: str) -> str | None:
+    return next((each for each, patterns in table.items() if re.search("|".join(patterns), words(name))), None)
 
 
 @cache
-def setting(name: str) -> str | None:
-    """The role of a constructor's parameter, a config's field or a global."""
-    role = _meaning(_SETTINGS, name)
+def meaning(name: str) -> str | None:
+    """The meaning of a constructor's parameter, a config's field or a global."""
+    found = _looked_up(_SETTINGS, name)
     names_a_kind = re.search(r"^(?!(n|num|d|dim)_).*_(type|kind|name|mode)$", words(name))
-    return None if names_a_kind and role in ("d_model", "max_len") else role  # `model_type` is no width
+    return None if names_a_kind and found in ("d_model", "max_len") else found  # `model_type` is no width
 
 
-def argument(name: str) -> str | None:
-    """The role of a parameter of `forward` that is no sequence."""
-    return _meaning(_ARGUMENTS, name)
+def meaning_in_call(name: str) -> str | None:
+    """The meaning of a parameter of `forward` that is no sequence."""
+    return _looked_up(_ARGUMENTS, name)
 
 
 def side(name: str) -> str | None:
     """Which sequence a parameter of `forward` belongs to."""
-    return _meaning(_SIDES, name)
+    return _looked_up(_SIDES, name)
 
 
 def part(annotation: str, name: str) -> str | None:
     """The kind of module that a constructor's parameter asks for."""
-    return _meaning(_PARTS, f"{annotation.rpartition('.')[2]} {name}")
+    return _looked_up(_PARTS, f"{annotation.rpartition('.')[2]} {name}")
 
 
 def _like(pattern: str, unless: str | None = None) -> Callable[[str], bool]:
@@ -200,10 +200,10 @@ def is_flag(name: str) -> bool:
 
 
 def most_telling(known_as: list[str]) -> str:
-    """Of the names that one value goes by, the first with a role. A vague width comes after any other role."""
+    """Of the names that one value goes by, the first with a meaning. A vague width comes after any other meaning."""
 
     def vagueness(name: str) -> tuple[bool, bool]:
-        return not setting(name), setting(name) in ("d_model", "hidden") and not is_surely_d_model(name)
+        return not meaning(name), meaning(name) in ("d_model", "hidden") and not is_surely_d_model(name)
 
     return min(known_as, key=vagueness)
 

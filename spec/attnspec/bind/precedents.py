@@ -71,7 +71,8 @@ class _Reader:
         template = self._overlaid(self.definition, call)[0]
         if self.in_branch:
             template.slots = [
-                replace(slot, role="part", evidence=None) if slot.role == "given" else slot for slot in template.slots
+                replace(slot, meaning="part", evidence=None) if slot.meaning == "given" else slot
+                for slot in template.slots
             ]
         shared = [variable for variable in self.variables.values() if variable.uses > 1]
         if not shared:
@@ -118,7 +119,7 @@ class _Reader:
         given = {} if any(isinstance(node, ast.Starred) for node in call.args) else given
         given |= {keyword.arg: keyword.value for keyword in call.keywords if keyword.arg}
         for number, guessed in enumerate(template.slots):
-            if guessed.name in given and guessed.role not in ("config", "spread"):
+            if guessed.name in given and guessed.meaning not in ("config", "spread"):
                 if passed := self._slot(given[guessed.name], [guessed.name]):
                     template.slots[number] = _merged(passed, guessed)
                 else:
@@ -145,9 +146,9 @@ class _Reader:
         if text := self._text(value):
             return Slot(name, [text], evidence=Evidence.PROJECT)
         built, known = self._built(node, name), project_value(known_as, self.project)
-        if built and (built.role == "given" or not names.setting(name)):
+        if built and (built.meaning == "given" or not names.meaning(name)):
             return built
-        slot = slot_for(name, known) if names.setting(name) or known.exists else None
+        slot = slot_for(name, known) if names.meaning(name) or known.exists else None
         if slot and built:  # a size that the project works out is tried after the small one
             slot.options.append(built.options[0])
         return slot
@@ -157,7 +158,7 @@ class _Reader:
         if assigned not in self.variables:
             repeats, self.repeats = self.repeats, False
             slot, self.repeats = self._slot(assigned, known_as), repeats
-            if not slot or slot.role != "given":
+            if not slot or slot.meaning != "given":
                 return slot
             self.variables[assigned] = _Variable(f"part_{len(self.variables) + 1}", [slot])
         ifs = (n for n in ast.walk(self.source.tree) if isinstance(n, ast.If) and not syntax.is_main_guard(n))
@@ -192,28 +193,30 @@ class _Reader:
         return None
 
     def _call(self, call: ast.Call, name: str) -> Slot | None:
-        """Its role is "given" if it builds a module."""
+        """Its meaning is "given" if it builds a module."""
         value = self.value(call.func)
         if not (callee := self._text(value)):
             return None
         if own := self.definition.catalogue.definitions.get(id(value)):
             template, followed = self._overlaid(own, call)
             makes_modules = any(other.is_module for other in own.reach)
-            given = makes_modules or any(slot.role == "given" for slot in template.slots)
+            given = makes_modules or any(slot.meaning == "given" for slot in template.slots)
             return Slot(name, [template], "given" if given else None) if followed or makes_modules else None
         fields = [*("{}" for _ in call.args), *(f"{keyword.arg}={{}}" for keyword in call.keywords)]
         inner = [*((arg, "") for arg in call.args), *((k.value, k.arg or "**") for k in call.keywords)]
         return self._phrase(name, f"{callee}({', '.join(fields)})", inner, "given")
 
-    def _phrase(self, name: str, form: str, inner: list[tuple[ast.expr, str]], role: str | None = None) -> Slot | None:
+    def _phrase(
+        self, name: str, form: str, inner: list[tuple[ast.expr, str]], meaning: str | None = None
+    ) -> Slot | None:
         slots = [slot for node, key in inner if key != "**" and (slot := self._slot(node, [key]))]
-        role = "given" if any(slot.role == "given" for slot in slots) else role
-        return Slot(name, [Phrase("", slots, form=form)], role) if len(slots) == len(inner) else None
+        meaning = "given" if any(slot.meaning == "given" for slot in slots) else meaning
+        return Slot(name, [Phrase("", slots, form=form)], meaning) if len(slots) == len(inner) else None
 
 
 def _merged(passed: Slot, guessed: Slot) -> Slot:
     """What the project passes, and then the guesses. A part that it builds has no rival."""
-    is_part = passed.role == "given"
+    is_part = passed.meaning == "given"
     options = passed.options + [option for option in guessed.options if option not in passed.options and not is_part]
     evidence = Evidence.PROJECT if is_part or passed.evidence else None
     return replace(passed, name=guessed.name, positional=guessed.positional, options=options, evidence=evidence)

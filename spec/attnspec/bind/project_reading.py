@@ -7,7 +7,7 @@ from attnspec.bind.call_search import plans_like, try_plan
 from attnspec.bind.calls import USUAL_LAYOUT, Plan, are_plain
 from attnspec.bind.catalogue import Definition
 from attnspec.bind.project_calls import Passed, ProjectCall, project_calls
-from attnspec.bind.search import Found, Search
+from attnspec.bind.search import Search, TriedCall
 from attnspec.bind.signatures import Argument
 from attnspec.bind.slots import Evidence
 
@@ -16,25 +16,25 @@ _TIME_FIRST = "time-first"
 
 @dataclass
 class ProjectReading:
-    found: Found
-    settled: dict[str, Evidence] = field(default_factory=dict)  # the choices that are no longer guesses
+    tried: TriedCall
+    evidence: dict[str, Evidence] = field(default_factory=dict)  # the choices that are no longer guesses
     remarks: list[str] = field(default_factory=list)
 
 
-def project_reading(search: Search, found: Found, definition: Definition) -> ProjectReading:
+def project_reading(search: Search, tried: TriedCall, definition: Definition) -> ProjectReading:
     """It stays as it was found unless all the project's calls agree, and the code runs as they have it."""
-    plan = found.plan
-    if not plan or len(plan.methods) > 1 or not found.trial.sites or not (calls := project_calls(definition)):
-        return ProjectReading(found)
+    plan = tried.plan
+    if not plan or len(plan.methods) > 1 or not tried.trial.sites or not (calls := project_calls(definition)):
+        return ProjectReading(tried)
     passed = [_sequences_of(call, plan) for call in calls]
     layout, sequences = _layout(plan, passed), _order(plan, passed)
-    settled = {choice: Evidence.PROJECT for choice, shown in (("layout", layout), ("inputs", sequences)) if shown}
+    evidence = {choice: Evidence.PROJECT for choice, shown in (("layout", layout), ("inputs", sequences)) if shown}
     layout, sequences = layout or plan.layout, sequences or dict(plan.sequences)
     if (layout, sequences) == (plan.layout, plan.sequences):
-        return ProjectReading(found, settled)
-    if other := _run_as(search, found, plan, layout, sequences):
-        return ProjectReading(other, settled, [f"as {calls[0].place.cited} calls it"])
-    return ProjectReading(found)
+        return ProjectReading(tried, evidence)
+    if other := _run_as(search, tried, plan, layout, sequences):
+        return ProjectReading(other, evidence, [f"as {calls[0].place.cited} calls it"])
+    return ProjectReading(tried)
 
 
 def _sequences_of(call: ProjectCall, plan: Plan) -> dict[Argument, Passed]:
@@ -68,9 +68,11 @@ def _input_named(name: str) -> str:
     return "tokens" if names.is_plainly_the_target(name) else ""
 
 
-def _run_as(search: Search, found: Found, usual: Plan, layout: str, sequences: dict[Argument, str]) -> Found | None:
-    guess = found.trial.guess
+def _run_as(
+    search: Search, tried: TriedCall, usual: Plan, layout: str, sequences: dict[Argument, str]
+) -> TriedCall | None:
+    guess = tried.trial.guess
     for plan in plans_like(search, guess, usual, layout):
-        if plan.sequences == sequences and (other := try_plan(search, found.picks, guess, plan)).trial.sites:
+        if plan.sequences == sequences and (other := try_plan(search, tried.picks, guess, plan)).trial.sites:
             return other
     return None

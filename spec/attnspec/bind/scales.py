@@ -5,7 +5,7 @@ from math import isclose
 
 from attnspec.bind import names
 from attnspec.bind.calls import Plan
-from attnspec.bind.search import Found, Search
+from attnspec.bind.search import Search, TriedCall
 from attnspec.bind.slots import Picks
 from attnspec.bind.trials import Exhausted, Trial
 from attnspec.observe.scores import Scores
@@ -13,24 +13,24 @@ from attnspec.observe.scores import Scores
 _BY_D_K = ("s.d_k", "s.d_k**0.5", "s.d_k**-0.5")
 
 
-def with_right_scale(search: Search, found: Found, plan: Plan) -> Found | None:
+def with_right_scale(search: Search, tried: TriedCall, plan: Plan) -> TriedCall | None:
     """Where the caller supplies the scale, or the width to scale by: another reading, under which it is right."""
-    sites, guess = found.trial.sites, found.trial.guess
+    sites, guess = tried.trial.sites, tried.trial.guess
     if not sites:
         return None
     has_projections = sites[0].feeds[0].denses  # then a width is theirs, and is not just there to scale by
-    roles = ("scale",) if has_projections else ("scale", "d_model", "hidden", "d_k", "unknown")
-    slots = [slot for slot in search.slots if slot.role in roles]
-    arguments = [argument for argument in plan.options if names.setting(argument.name) in roles]
+    meanings = ("scale",) if has_projections else ("scale", "d_model", "hidden", "d_k", "unknown")
+    slots = [slot for slot in search.slots if slot.meaning in meanings]
+    arguments = [argument for argument in plan.options if names.meaning(argument.name) in meanings]
     if not (slots or arguments) or _is_scaled(search.attempt(guess, plan)):
         return None
     readings: list[tuple[Picks, Plan]] = []
-    readings += [({**found.picks, slot: option}, plan) for slot in slots for option in (*slot.options, *_BY_D_K)]
-    readings += [(found.picks, plan.given(a, option)) for a in arguments for option in plan.options[a]]
+    readings += [({**tried.picks, slot: option}, plan) for slot in slots for option in (*slot.options, *_BY_D_K)]
+    readings += [(tried.picks, plan.given(a, option)) for a in arguments for option in plan.options[a]]
     with suppress(Exhausted):
         for picks, other in readings:
             if _is_scaled(trial := search.attempt(search.rebuilt(guess, picks), other)):
-                return Found(other, trial, picks)
+                return TriedCall(other, trial, picks)
     return None
 
 

@@ -18,7 +18,7 @@ _MOST_WORDS = 100_000
 
 
 @dataclass
-class Found:
+class TriedCall:
     plan: Plan | None  # None if the constructor raised
     trial: Trial
     picks: Picks
@@ -30,9 +30,9 @@ class Search:
         self.slots: list[Slot] = template.all_slots() if isinstance(template, Template) else []
         self.fixed_sizes = global_values.fixed_sizes()
         self.sizes = self.fixed_sizes or Sizes()
-        self.best: Found | None = None
-        self.first: Found | None = None  # the best with the likeliest constructor
-        self.unread: Found | None = None  # one that ran in another layout than the usual, and could not be read
+        self.best: TriedCall | None = None
+        self.first: TriedCall | None = None  # the best with the likeliest constructor
+        self.unread: TriedCall | None = None  # one that ran in another layout than the usual, and could not be read
         self.pinned: dict[Argument, str] = {}  # what every call is to pass
         self.not_from_masks: set[object] = set()  # the obstacles at which trying other masks is of no use
 
@@ -43,15 +43,15 @@ class Search:
         other.best, other.first, other.unread, other.not_from_masks = None, None, None, set()
         return other
 
-    def has_role(self, *roles: str) -> bool:
-        return any(slot.role in roles for slot in self.slots)
+    def has_meaning(self, *meanings: str) -> bool:
+        return any(slot.meaning in meanings for slot in self.slots)
 
-    def guess(self, picks: Picks, sizes: Sizes | None = None, settings: tuple[str, ...] | None = None) -> Guess:
+    def guess(self, picks: Picks, sizes: Sizes | None = None, overrides: tuple[str, ...] | None = None) -> Guess:
         sizes = sizes or self.sizes
         build = self.template if isinstance(self.template, str) else self.template.text(picks)
         if self.fixed_sizes:  # as numbers, so that no clause can change them
             build = with_numbers(build, sizes, r"d_\w+|h")
-        return Guess(self.name, build, (), sizes, self.globals.settings if settings is None else settings)
+        return Guess(self.name, build, (), sizes, self.globals.overrides if overrides is None else overrides)
 
     def rebuilt(self, guess: Guess, picks: Picks) -> Guess:
         """This guess with other arguments to its constructor."""
@@ -73,19 +73,19 @@ class Search:
     def attempts_of(self, guess: Guess, padding: dict[str, int] | None = None) -> Attempt:
         return lambda plan, scenario: self.attempt(guess, plan, scenario, padding)
 
-    def note(self, found: Found) -> None:
+    def note(self, tried: TriedCall) -> None:
         """Keeps it if it is the best so far, and ends the search if nothing could do better."""
-        if found.plan and found.plan.is_transposed and found.trial.sites is None and found.trial.rank.ran:
-            self.unread = self.unread or found
-        if self.is_improved_by(found.trial):
-            self.best = found
-            if not found.picks:
-                self.first = found
-            if found.trial.is_final:
+        if tried.plan and tried.plan.is_transposed and tried.trial.sites is None and tried.trial.rank.ran:
+            self.unread = self.unread or tried
+        if self.is_improved_by(tried.trial):
+            self.best = tried
+            if not tried.picks:
+                self.first = tried
+            if tried.trial.is_final:
                 raise Exhausted
 
     @property
-    def outcome(self) -> Found | None:
+    def outcome(self) -> TriedCall | None:
         """The best, unless it only attends across the batch and another layout runs, which may be the one meant."""
         return self.unread if self.unread and self.best and self.best.trial.attends_only_across else self.best
 

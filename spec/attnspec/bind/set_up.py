@@ -7,7 +7,7 @@ from typing import NamedTuple
 from attnspec.bind import names
 from attnspec.bind.constructor_search import run_search
 from attnspec.bind.fillers import argument_lists, required
-from attnspec.bind.search import Found, Search
+from attnspec.bind.search import Search, TriedCall
 from attnspec.bind.slots import Template
 from attnspec.bind.trials import Bench, Guess
 from attnspec.observe.specimen import UnrecordedCall
@@ -44,23 +44,23 @@ def reset_call(methods: list[str]) -> str:
     return calls[0] if len(calls) == 1 else f"({', '.join(calls)})"
 
 
-def prepared(search: Search, found: Found | None, thorough: bool) -> tuple[Search, Found | None]:
+def prepared(search: Search, tried: TriedCall | None, thorough: bool) -> tuple[Search, TriedCall | None]:
     """The search again, if the model runs only after its set-up method, or fills a cache in every call."""
-    form = _preparation(search, found) if found else None
+    form = _preparation(search, tried) if tried else None
     if not form:
-        return search, found
+        return search, tried
     if isinstance(search.template, Template):
         template: Template | str = replace(search.template, form=form.format(search.template.form))
     else:
         template = form.format(search.template)
     other = Search(search.name, template, search.globals, Bench(search.bench.scope, search.bench.needs_attention))
     after = run_search(other, thorough)
-    return (other, after) if after and after.trial.rank.readable else (search, found)
+    return (other, after) if after and after.trial.rank.readable else (search, tried)
 
 
-def _preparation(search: Search, found: Found) -> str | None:
+def _preparation(search: Search, tried: TriedCall) -> str | None:
     """The expression to put around its constructor."""
-    trial = found.trial
+    trial = tried.trial
     if not trial.run or trial.is_final:
         return None
     if not trial.rank.readable and (set_ups := set_up_calls(trial.run.module)):

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from attnspec.bind import names
 from attnspec.bind.call_search import try_plan
 from attnspec.bind.calls import CHANNELS_LAST, FRAME_LAYOUTS, IMAGE_LAYOUT, VECTOR_LAYOUT, Plan, plans
-from attnspec.bind.search import Found, Search
+from attnspec.bind.search import Search, TriedCall
 from attnspec.bind.signatures import entry_points
 from attnspec.bind.slots import Picks
 from attnspec.bind.trials import Guess, Trial
@@ -35,7 +35,7 @@ def suggests_signals(search: Search, guess: Guess, built: object) -> bool:
         return False
     shortens = any(layer.stride[0] > 1 for layer in built.modules() if isinstance(layer, nn.Conv1d))
     firsts = (argument.name for each in entry_points(built, guess.sizes)[:1] for argument in each.sequences[:1])
-    is_told_sizes = any(names.setting(slot.name) in ("image", "patch", "grid") for slot in search.slots)
+    is_told_sizes = any(names.meaning(slot.name) in ("image", "patch", "grid") for slot in search.slots)
     return bool(shortens or _convolutions(built) or is_told_sizes or any(map(names.is_a_signal, firsts)))
 
 
@@ -47,22 +47,22 @@ def _has_taken_sequences(search: Search) -> bool:
     return any(map(is_dense, trial.run.graph.live))
 
 
-def search_signals(search: Search, picks: Picks, guess: Guess, built: object) -> Found | None:
+def search_signals(search: Search, picks: Picks, guess: Guess, built: object) -> TriedCall | None:
     """The call that gets furthest. The search's best is left as it is."""
     if not isinstance(built, nn.Module):
         return None
-    best: Found | None = None
+    best: TriedCall | None = None
     calls, known = _calls(search, guess, built), search.best
     if known and known.plan and known.plan.inputs & set(SIGNALS) and known.trial.progress > 0:
         layout = known.plan.layout  # an earlier constructor has shown which kind it takes
         calls = islice((call for call in calls if call[1].layout == layout), _MOST_SHAPES // 3)
     for resized, plan in calls:
-        found = try_plan(search, picks, resized, plan)
-        if not _is_plausible(found.trial):
+        tried = try_plan(search, picks, resized, plan)
+        if not _is_plausible(tried.trial):
             continue
-        if not best or found.trial.rank > best.trial.rank:
-            best = found
-        rank = found.trial.rank
+        if not best or tried.trial.rank > best.trial.rank:
+            best = tried
+        rank = tried.trial.rank
         if rank.ran and plan.layout == IMAGE_LAYOUT and (rank.directed or not rank.readable):
             break
         if rank.complete and rank.directed and rank.along_time:
@@ -78,12 +78,12 @@ def _is_plausible(trial: Trial) -> bool:
     return bool(trial.sites and starts) and all(start is not given or len(given.shape) == 4 for given, start in starts)
 
 
-def _at_attended_length(search: Search, found: Found) -> Found:
+def _at_attended_length(search: Search, tried: TriedCall) -> TriedCall:
     """An image model's masks are made for L positions, so L becomes the number that its attention has."""
-    trial = found.trial
-    if not found.plan or not trial.sites or found.plan.inputs != {"images"}:
-        return found
-    return replace(found, trial=search.attempt(trial.guess.resized(L=trial.sites[0].L), found.plan))
+    trial = tried.trial
+    if not tried.plan or not trial.sites or tried.plan.inputs != {"images"}:
+        return tried
+    return replace(tried, trial=search.attempt(trial.guess.resized(L=trial.sites[0].L), tried.plan))
 
 
 def _calls(search: Search, guess: Guess, built: nn.Module) -> Iterator[tuple[Guess, Plan]]:
@@ -150,7 +150,7 @@ def _sides(built: nn.Module, held: dict[str, object], channels: int) -> Iterator
     """Heights and widths: a small one; those that the code states; those that fit its table; and common ones."""
     patches = _patch_sides(built, held, channels)
     grids = [isqrt(count) for count in _table_lengths(built) if isqrt(count) ** 2 == count]
-    stated = [_as_pair(value) for name, value in held.items() if names.setting(name) in ("image", "grid")]
+    stated = [_as_pair(value) for name, value in held.items() if names.meaning(name) in ("image", "grid")]
     squares = [*(grid * patch for grid in grids for patch in patches), *_COMMON_SIDES]
     small = [(_SIDE * patch, _SIDE * patch) for patch in patches[:2]]
     for pair in dict.fromkeys([*small, *stated, *zip(squares, squares, strict=True)]):
@@ -161,7 +161,7 @@ def _sides(built: nn.Module, held: dict[str, object], channels: int) -> Iterator
 def _patch_sides(built: nn.Module, held: dict[str, object], channels: int) -> list[int]:
     """How many pixels along a side may make one position. 1 stands for a feature map, whose cells are positions."""
     strided = (_as_pair(layer.stride) for layer in built.modules() if isinstance(layer, (nn.Conv2d, *_POOLS)))
-    stated = (_as_pair(value) for name, value in held.items() if names.setting(name) == "patch")
+    stated = (_as_pair(value) for name, value in held.items() if names.meaning(name) == "patch")
     sides = [prod(pair[0] for pair in strided if pair), *(pair[0] for pair in stated if pair)]
     areas = (layer.in_features / channels for layer in built.modules() if isinstance(layer, nn.Linear))
     if channels <= Sizes.P:
@@ -191,6 +191,6 @@ def _frame_widths(guess: Guess, built: nn.Module) -> list[int]:
 def _frame_counts(built: nn.Module, held: dict[str, object]) -> list[int]:
     """The usual number; then those that fill its table of positions, or that it states."""
     hop = prod(layer.stride[0] for layer in built.modules() if isinstance(layer, nn.Conv1d))
-    stated = [value for name, value in held.items() if names.setting(name) == "max_len" and type(value) is int]
+    stated = [value for name, value in held.items() if names.meaning(name) == "max_len" and type(value) is int]
     counts = [_FRAMES, *(hop * length for length in (*stated, *_table_lengths(built)))]
     return [count for count in dict.fromkeys(counts) if 1 < count <= min(_MOST_FRAMES, hop * _MOST_PATCHES)]

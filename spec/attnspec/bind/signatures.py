@@ -17,7 +17,7 @@ from attnspec.loader import syntax
 from attnspec.paper.cases import Sizes
 from attnspec.trace.source import syntax_of
 
-# What to pass for each role. SEQUENCE stands for the input that the argument goes with.
+# What to pass for each meaning. SEQUENCE stands for the input that the argument goes with.
 _FILLERS = {
     "weight": ["attnspec.matrix({d_model}, seed={number})"],
     "positions": ["torch.arange(SEQUENCE.size(1)).expand(SEQUENCE.shape[:2])", "torch.arange(SEQUENCE.size(1))"],
@@ -53,56 +53,58 @@ class Signature:
 
     def add(self, argument: Argument, default: object = REQUIRED, hint: str = "") -> None:
         self.arguments.append(argument)
-        name, role = argument.name, names.argument(argument.name)
-        if isinstance(default, bool) or hint == "bool" or (role == "flag" and not names.says_mask(name)):
+        name, meaning = argument.name, names.meaning_in_call(argument.name)
+        if isinstance(default, bool) or hint == "bool" or (meaning == "flag" and not names.says_mask(name)):
             if argument.required or names.switches_causality(name):
                 self.others[argument] = [str(default is True), str(default is not True)]
         elif default is not REQUIRED and default is not None:
             self._add_with_default(argument, default)
         elif not self.sequences and (argument.positional or not argument.within):
             self.sequences.append(argument)
-        elif argument.required and not role and names.is_a_number(name) and (size := names.setting(name)) in _NUMBERS:
+        elif (
+            argument.required and not meaning and names.is_a_number(name) and (size := names.meaning(name)) in _NUMBERS
+        ):
             self.others[argument] = [*_NUMBERS[size], "None"]
-        elif role == "mask" and hint != "int":
+        elif meaning == "mask" and hint != "int":
             self.masks.append(argument)
-        elif role in _FILLERS or self._is_a_setting(name):
-            self._add_filled(argument, role)
+        elif meaning in _FILLERS or self._is_a_setting(name):
+            self._add_filled(argument, meaning)
         elif argument.required or names.side(name):
             self.sequences.append(argument)
         else:
             self.masks.append(argument)
 
-    def settle_first(self) -> None:
+    def set_aside_leading_positions(self) -> None:
         """The first parameter is taken for a sequence, unless it is named for positions and others are sequences."""
         has_others = sum(argument.required for argument in self.sequences) > 1
-        if has_others and names.argument(self.sequences[0].name) == "positions":
+        if has_others and names.meaning_in_call(self.sequences[0].name) == "positions":
             self._add_filled(self.sequences.pop(0), "positions")
 
     def _add_with_default(self, argument: Argument, default: object) -> None:
-        role = names.setting(argument.name)
-        if role in _SETTINGS and isinstance(default, int | float):
+        meaning = names.meaning(argument.name)
+        if meaning in _SETTINGS and isinstance(default, int | float):
             options = self._values_of_setting(argument.name)
-            self.others[argument] = options[:1] if role == "dropout" else [repr(default), *options]
+            self.others[argument] = options[:1] if meaning == "dropout" else [repr(default), *options]
 
-    def _add_filled(self, argument: Argument, role: str | None) -> None:
-        if role in _FILLERS:
+    def _add_filled(self, argument: Argument, meaning: str | None) -> None:
+        if meaning in _FILLERS:
             blanks = {"d_model": self.sizes.d_model, "number": len(self.arguments)}
-            values: list[str | None] = [filler.format(**blanks) for filler in _FILLERS[role]]
+            values: list[str | None] = [filler.format(**blanks) for filler in _FILLERS[meaning]]
         else:
             values = self._values_of_setting(argument.name)
         if argument.required:
             self.others[argument] = [*values, "SEQUENCE" if names.is_labels(argument.name) else "None"]
-        elif role in ("positions", "segments"):
+        elif meaning in ("positions", "segments"):
             self.others[argument] = [None, *values]
 
     def _is_a_setting(self, name: str) -> bool:
-        role = names.setting(name)
-        if role in ("d_v", "d_model"):  # before the third sequence, such a name may still be one
+        meaning = names.meaning(name)
+        if meaning in ("d_v", "d_model"):  # before the third sequence, such a name may still be one
             return len(self.sequences) > 2 and names.is_a_width(name)
-        return role == "d_k" or (role in _SETTINGS and not names.side(name))
+        return meaning == "d_k" or (meaning in _SETTINGS and not names.side(name))
 
     def _values_of_setting(self, name: str) -> list[str | None]:
-        return [with_numbers(str(option), self.sizes) for option in OPTIONS[names.setting(name) or ""]]
+        return [with_numbers(str(option), self.sizes) for option in OPTIONS[names.meaning(name) or ""]]
 
 
 def entry_points(built: object, sizes: Sizes) -> list[Signature]:
@@ -137,14 +139,14 @@ def _signature(method: str, function: object, sizes: Sizes) -> Signature:
             signature.add(Argument(method, rest, False, True), None)  # it may hand on a mask
     if found and not signature.arguments:
         signature.add(Argument(method, "x", True, True))
-    signature.settle_first()
+    signature.set_aside_leading_positions()
     return signature
 
 
 def _add_parameter(
     signature: Signature, parameter: inspect.Parameter, tree: ast.FunctionDef | None, owner: object
 ) -> None:
-    method, name, role = signature.method, parameter.name, names.argument(parameter.name)
+    method, name, meaning = signature.method, parameter.name, names.meaning_in_call(parameter.name)
     required, positional = parameter.default is REQUIRED, parameter.kind is not parameter.KEYWORD_ONLY
     flag = parameter.default if isinstance(parameter.default, bool) else None
     argument = Argument(method, name, required, positional, flag=flag, passed_as=_keyword_for(tree, name))
@@ -153,7 +155,7 @@ def _add_parameter(
             signature.add(item)
     elif not is_named(parameter):
         return
-    elif tree and role == "mask" and not required and _is_for_the_loss(tree, name):
+    elif tree and meaning == "mask" and not required and _is_for_the_loss(tree, name):
         signature.arguments.append(argument)
     elif tree and required and (modes := texts_for(name, [tree])):
         signature.arguments.append(argument)
@@ -196,16 +198,16 @@ def _is_for_the_loss(function: ast.FunctionDef, name: str) -> bool:
 
 def _items(holder: Argument, tree: ast.FunctionDef | None, owner: object, is_starred: bool) -> list[Argument]:
     """For a parameter that holds a batch, a state or several masks, an argument for each thing in it."""
-    role = names.argument(holder.name)
+    meaning = names.meaning_in_call(holder.name)
     if maker := holder.required and getattr(owner, f"init_{holder.name}", None):  # as `init_state` makes `state`
         packed, in_order = f"{holder.method}.init_{holder.name}({{}})", True
         items = [parameter.name for parameter in parameters(maker) if is_named(parameter)]
-    elif tree and role != "none" and (holder.required or role == "mask"):
+    elif tree and meaning != "none" and (holder.required or meaning == "mask"):
         packed, items = _taken_out(tree, holder.name)
         in_order = packed == "({})"
     else:
         return []
-    if in_order and role == "mask":  # so that they too are named as masks
+    if in_order and meaning == "mask":  # so that they too are named as masks
         items = [f"{holder.name}_{item}" for item in items]
     holder = replace(holder, packed="{}" if is_starred else packed)
     return [Argument(holder.method, item, True, in_order, holder) for item in items]

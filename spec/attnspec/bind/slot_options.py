@@ -15,7 +15,7 @@ _SPARE = ("d_model", "h", "d_ff", "N", "vocab", "max_len", "dropout")
 VOCABULARY = "attnspec.Vocabulary(s.vocab)"
 NARROW_WINDOW = "3"  # one that is wider than the sequence hides nothing
 FEWER_HEADS = "s.h // 2"
-# For each role in `names`, the expressions to try. `s` is the small sizes.
+# For each meaning in `names`, the expressions to try. `s` is the small sizes.
 OPTIONS: dict[str, list[Option]] = {
     "d_model": ["s.d_model", "s.d_k"],
     "hidden": ["s.d_model", "s.d_ff"],
@@ -95,12 +95,12 @@ def slot_for(name: str, known: Known, hint: str = "") -> Slot:
     slot = _slot_with_value(name, known) if known.exists else _slot_without_value(name, hint)
     if isinstance(known.value, bool):
         slot.turned = str(not known.value)
-    elif known.value is None and names.setting(name) == "kv_heads":
+    elif known.value is None and names.meaning(name) == "kv_heads":
         slot.turned = FEWER_HEADS
     elif type(known.value) is int:
         slot.usual = known.value
     is_wide = known.value is None or (type(known.value) is int and known.value > int(NARROW_WINDOW))
-    if names.may_be_a_window(name) and (is_wide or (not known.exists and slot.role == "max_len")):
+    if names.may_be_a_window(name) and (is_wide or (not known.exists and slot.meaning == "max_len")):
         slot.turned = NARROW_WINDOW
     return slot
 
@@ -116,41 +116,41 @@ def slot_with_project_value(name: str, known: Known, project: Mapping[str, objec
 
 
 def _slot_with_value(name: str, known: Known) -> Slot:
-    role, value = names.setting(name), known.value
-    if role and _can_shrink(role, value):
-        small, *others = OPTIONS[role]
-        return Slot(name, [small, known.text, *others], role, _evidence_of_name(name), shrunk=True)
+    meaning, value = names.meaning(name), known.value
+    if meaning and _can_shrink(meaning, value):
+        small, *others = OPTIONS[meaning]
+        return Slot(name, [small, known.text, *others], meaning, _evidence_of_name(name), shrunk=True)
     others = []
-    if role == "scale" and is_number(value):
-        others = OPTIONS[role]
+    if meaning == "scale" and is_number(value):
+        others = OPTIONS[meaning]
     elif isinstance(value, bool) and names.switches_causality(name):
-        role, others = "flag", [str(not value)]
-    elif value is None and role in ("padding", "marker", "d_model", "hidden", "d_ff", "h", "N"):
-        role, others = "optional", OPTIONS[role]  # the code may need it all the same
+        meaning, others = "flag", [str(not value)]
+    elif value is None and meaning in ("padding", "marker", "d_model", "hidden", "d_ff", "h", "N"):
+        meaning, others = "optional", OPTIONS[meaning]  # the code may need it all the same
     else:
-        role = "none" if value is None else None
-    return Slot(name, [known.text, *others], role, Evidence.DEFAULT)
+        meaning = "none" if value is None else None
+    return Slot(name, [known.text, *others], meaning, Evidence.DEFAULT)
 
 
-def _can_shrink(role: str, value: object) -> bool:
+def _can_shrink(meaning: str, value: object) -> bool:
     """Whether a value is of the kind that its name suggests. 10000 is the sinusoids' base, whatever it is called."""
-    if value is None or role == "device":
-        return role in ("device", "d_k", "d_v", "vocab", "max_len", "base")
-    if role == "dropout":
+    if value is None or meaning == "device":
+        return meaning in ("device", "d_k", "d_v", "vocab", "max_len", "base")
+    if meaning == "dropout":
         return is_number(value)
     if not isinstance(value, int) or isinstance(value, bool):
         return False
-    most = 96 if role in ("N", "h") else 1 << 20
-    return role == "vocab" or (role in _COUNTS and 0 < value <= most and value != 10000)
+    most = 96 if meaning in ("N", "h") else 1 << 20
+    return meaning == "vocab" or (meaning in _COUNTS and 0 < value <= most and value != 10000)
 
 
 def _slot_without_value(name: str, hint: str) -> Slot:
-    role = names.setting(name)
+    meaning = names.meaning(name)
     if hint == "bool" or (names.is_flag(name) and hint != "int"):
         on = names.turns_a_part_on(name)  # with the part off, it would look missing
         return Slot(name, [str(on), str(not on), "None"], "flag", sure=False, turned=str(not on))
-    if role:
-        return Slot(name, [*OPTIONS[role], *_lists_of(role, name, hint)], role, _evidence_of_name(name))
+    if meaning:
+        return Slot(name, [*OPTIONS[meaning], *_lists_of(meaning, name, hint)], meaning, _evidence_of_name(name))
     if names.is_config(name):  # its fields are added as the code misses them
         return Slot(name, [Template("SimpleNamespace", [])], "config")
     if hint == "float":
@@ -158,52 +158,52 @@ def _slot_without_value(name: str, hint: str) -> Slot:
     return Slot(name, [*(f"s.{size}" for size in _SPARE), "False", "None", VOCABULARY], "unknown", sure=False)
 
 
-def _lists_of(role: str, name: str, hint: str) -> list[str]:
+def _lists_of(meaning: str, name: str, hint: str) -> list[str]:
     """For a list of sizes. One hidden width makes the paper's feed-forward, and two suit a size for each layer."""
     if not names.is_a_list_of_sizes(name) and not re.search(r"(?i)\b(list|tuple|sequence)\b", hint):
         return []
-    one = ["[s.d_ff]"] if role in ("hidden", "d_ff") else []
-    return [*one, f"[{OPTIONS[role][0]}] * 2"]
+    one = ["[s.d_ff]"] if meaning in ("hidden", "d_ff") else []
+    return [*one, f"[{OPTIONS[meaning][0]}] * 2"]
 
 
 def _evidence_of_name(name: str) -> Evidence | None:
     """`hidden_size` and `input_dim` may each be one of several widths, so they settle nothing."""
-    role = names.setting(name)
-    vague = role == "hidden" or (role == "d_model" and not names.is_surely_d_model(name))
-    return Evidence.NAME if role in SIZES and not vague else None
+    meaning = names.meaning(name)
+    vague = meaning == "hidden" or (meaning == "d_model" and not names.is_surely_d_model(name))
+    return Evidence.NAME if meaning in SIZES and not vague else None
 
 
 def spare_sizes(slots: list[Slot]) -> list[str]:
     """The sizes that no name claims, the most needed first."""
-    roles = {"d_model" if slot.role == "hidden" else slot.role for slot in slots}
-    return [f"s.{size}" for size in _SPARE if size not in roles]
+    meanings = {"d_model" if slot.meaning == "hidden" else slot.meaning for slot in slots}
+    return [f"s.{size}" for size in _SPARE if size not in meanings]
 
 
 def unknown_sizes(slots: list[Slot]) -> list[Slot]:
     """The slots whose names say nothing, and which may take a size."""
-    return [slot for slot in slots if slot.role == "unknown" and "s.h" in slot.options]
+    return [slot for slot in slots if slot.meaning == "unknown" and "s.h" in slot.options]
 
 
 def _fit_to_small_images(slots: list[Slot]) -> None:
     """The image and its patches shrink together or not at all. Beside them and a width, `channels` are colours."""
-    sizes = {slot: role for slot in slots if (role := names.setting(slot.name)) in OF_IMAGES}
-    if {"image", "patch"} <= set(sizes.values()) and all(slot.usual or slot.role for slot in sizes):
-        for slot in (slot for slot in sizes if not slot.role):
-            slot.role, slot.shrunk = sizes[slot], True
-            slot.options = [OPTIONS[str(slot.role)][0], *slot.options]
-    colours = [slot for slot in slots if names.may_be_colours(slot.name) and slot.role in ("d_model", "unknown")]
-    if sizes and any(slot.role in ("d_model", "hidden") for slot in slots if slot not in colours):
+    sizes = {slot: meaning for slot in slots if (meaning := names.meaning(slot.name)) in OF_IMAGES}
+    if {"image", "patch"} <= set(sizes.values()) and all(slot.usual or slot.meaning for slot in sizes):
+        for slot in (slot for slot in sizes if not slot.meaning):
+            slot.meaning, slot.shrunk = sizes[slot], True
+            slot.options = [OPTIONS[str(slot.meaning)][0], *slot.options]
+    colours = [slot for slot in slots if names.may_be_colours(slot.name) and slot.meaning in ("d_model", "unknown")]
+    if sizes and any(slot.meaning in ("d_model", "hidden") for slot in slots if slot not in colours):
         for slot in (slot for slot in colours if (slot.usual or 1) <= Sizes.P):
             slot.options = slot.options[1:2] if slot.shrunk else ["s.C", "1"]
-            slot.role, slot.shrunk, slot.sure, slot.evidence = "colours", False, True, Evidence.NAME
+            slot.meaning, slot.shrunk, slot.sure, slot.evidence = "colours", False, True, Evidence.NAME
 
 
 def reconciled(slots: list[Slot]) -> list[Slot]:
     """Beside a d_model, `hidden` is d_ff. The names that say nothing get the spare sizes."""
     _fit_to_small_images(slots)
-    has_width = any(slot.role == "d_model" and names.is_surely_d_model(slot.name) for slot in slots)
+    has_width = any(slot.meaning == "d_model" and names.is_surely_d_model(slot.name) for slot in slots)
     for slot in slots:
-        if slot.role == "hidden" and has_width and all(other.role != "d_ff" for other in slots):
+        if slot.meaning == "hidden" and has_width and all(other.meaning != "d_ff" for other in slots):
             slot.options = list(dict.fromkeys(["s.d_ff", *slot.options]))
     for slot, size in zip(unknown_sizes(slots), spare_sizes(slots), strict=False):
         slot.options = list(dict.fromkeys([size, *slot.options]))

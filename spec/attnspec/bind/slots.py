@@ -22,7 +22,7 @@ class Evidence(StrEnum):
 class Slot:
     name: str
     options: list["Option"]  # the likeliest first
-    role: str | None = None
+    meaning: str | None = None
     evidence: Evidence | None = None  # for the first option
     sure: bool = True  # it is known what kind of value it takes
     positional: bool = False

@@ -9,35 +9,35 @@ from attnspec.bind.constructors import constructor
 from attnspec.bind.crashes import raises_on_any_arguments
 from attnspec.bind.global_values import global_values
 from attnspec.bind.precedents import Precedent, precedents
-from attnspec.bind.search import Found, Search
+from attnspec.bind.search import Search, TriedCall
 from attnspec.bind.set_up import prepared
 from attnspec.bind.traits import takes_parts
 from attnspec.bind.trials import BUDGET, Bench, Rank
 
 
-def best_search(definition: Definition, by_names: Search, thorough: bool) -> tuple[Search, Found | None]:
+def best_search(definition: Definition, by_names: Search, thorough: bool) -> tuple[Search, TriedCall | None]:
     """The first search that ran, or the one that got furthest. Parts and flags are first taken from the project."""
     assembled = takes_parts(definition, by_names.slots)
-    has_open_flag = any(slot.role == "flag" and not slot.sure for slot in by_names.slots)
+    has_open_flag = any(slot.meaning == "flag" and not slot.sure for slot in by_names.slots)
     project_first = assembled or (thorough and has_open_flag)
     by_project = _searches_by_project(definition, by_names) if thorough or assembled else ()
-    results: list[tuple[Search, Found | None]] = []
+    results: list[tuple[Search, TriedCall | None]] = []
     for search in chain(by_project, [by_names]) if project_first else chain([by_names], by_project):
-        if any(found and found.trial.progress > 0 for _, found in results):  # an earlier one took the input
+        if any(tried and tried.trial.progress > 0 for _, tried in results):  # an earlier one took the input
             if search is by_names and assembled:
                 break
             search.bench.left = BUDGET if search is by_names else BUDGET // 4
-        found = run_search(search, thorough or search is not by_names)
-        search, found = prepared(search, found, thorough)
-        if found and _is_conclusive(search, found, definition, may_crash=search is by_names and not project_first):
-            return search, found
-        results.append((search, found))
+        tried = run_search(search, thorough or search is not by_names)
+        search, tried = prepared(search, tried, thorough)
+        if tried and _is_conclusive(search, tried, definition, may_crash=search is by_names and not project_first):
+            return search, tried
+        results.append((search, tried))
     return max(results, key=lambda result: _sort_key(result[1], by_project=result[0] is not by_names))
 
 
-def _is_conclusive(search: Search, found: Found, definition: Definition, may_crash: bool) -> bool:
+def _is_conclusive(search: Search, tried: TriedCall, definition: Definition, may_crash: bool) -> bool:
     """After a crash that is the code's own, other arguments could only hide it."""
-    trial = found.trial
+    trial = tried.trial
     return (
         trial.rank.readable
         or trial.is_final
@@ -45,10 +45,10 @@ def _is_conclusive(search: Search, found: Found, definition: Definition, may_cra
     )
 
 
-def _sort_key(found: Found | None, by_project: bool) -> tuple[Rank, bool]:
+def _sort_key(tried: TriedCall | None, by_project: bool) -> tuple[Rank, bool]:
     """Being built proves nothing, since a wrong argument may be kept unused. Then the project's call wins."""
     nothing = Rank(ran=False)
-    rank = max(found.trial.rank, nothing) if found else nothing
+    rank = max(tried.trial.rank, nothing) if tried else nothing
     return rank, by_project and rank == nothing
 
 

@@ -43,9 +43,9 @@ def is_called(definition: Definition, name: str) -> bool:
 
 def takes_parts(definition: Definition, slots: list[Slot]) -> bool:
     return any(
-        slot.role == "part" or (None not in slot.options and is_called(definition, slot.name))
+        slot.meaning == "part" or (None not in slot.options and is_called(definition, slot.name))
         for slot in slots
-        if slot.role not in ("dropout", "activation")
+        if slot.meaning not in ("dropout", "activation")
     )
 
 

@@ -39,7 +39,7 @@ class Guess:
     build: str  # an expression that builds the module
     body: tuple[str, ...] = ()  # the lines that call it
     sizes: Sizes = Sizes()  # noqa: RUF009 (it is frozen)
-    settings: tuple[str, ...] = ()  # the globals to set while it runs
+    overrides: tuple[str, ...] = ()  # the globals to set while it runs
 
     @property
     def inputs(self) -> list[str]:
@@ -48,8 +48,8 @@ class Guess:
 
     @property
     def sizes_for_building(self) -> dict[str, object]:
-        """Those that its constructor and its settings read."""
-        read = re.findall(r"(?<![\w.])s\.(\w+)", " ".join([self.build, *self.settings]))
+        """Those that its constructor and its overrides read."""
+        read = re.findall(r"(?<![\w.])s\.(\w+)", " ".join([self.build, *self.overrides]))
         return {name: getattr(self.sizes, name, None) for name in read if name not in ("L", "S")}
 
     def resized(self, **sizes: int) -> "Guess":
@@ -233,7 +233,7 @@ class Bench:
 
     def build(self, guess: Guess) -> Specimen | Exception:
         """The instance, or what its constructor raised."""
-        key = (guess.build, guess.settings, guess.sizes_for_building)
+        key = (guess.build, guess.overrides, guess.sizes_for_building)
         if self._built is None or key != self._key:
             most = MOST_PARAMETERS // (2 if self._key else 1)  # only the first guess is worth a long wait
             self._key, self._built = key, None
@@ -244,8 +244,8 @@ class Bench:
 
     def _build(self, guess: Guess, most: int) -> Specimen | Exception:
         self.left -= 4
-        settings = self.evaluate(f"lambda s: [{', '.join(guess.settings)}]")
-        recipe = Recipe(guess.name, self.evaluate(f"lambda s: {guess.build}"), print, guess.sizes, settings)
+        overrides = self.evaluate(f"lambda s: [{', '.join(guess.overrides)}]")
+        recipe = Recipe(guess.name, self.evaluate(f"lambda s: {guess.build}"), print, guess.sizes, overrides)
         try:
             specimen = Specimen(recipe, guess.sizes, most)
         except Exception as error:  # a constructor that is given a wrong guess may raise anything

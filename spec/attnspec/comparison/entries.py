@@ -89,8 +89,8 @@ class Target:
 
 
 def _recipe_with(files: dict[str, ModuleType | None], recipe: Recipe) -> Recipe:
-    build, call, settings = (_with(files, function) for function in (recipe.build, recipe.call, recipe.settings))
-    return replace(recipe, build=build, call=call, settings=settings)
+    build, call, overrides = (_with(files, function) for function in (recipe.build, recipe.call, recipe.overrides))
+    return replace(recipe, build=build, call=call, overrides=overrides)
 
 
 def _with(names: Mapping[str, object], function: Any) -> Any:

@@ -154,8 +154,8 @@ def _moved_at(moves: list[Node], their_moves: list[Node], own: Constants, others
 
 
 def _form(move: Node) -> tuple[object, ...]:
-    settings = [each for each in (*move.args, *move.kwargs.values()) if isinstance(each, int | slice)]
-    return move.op, move.shape, repr(settings), move.item
+    constants = [each for each in (*move.args, *move.kwargs.values()) if isinstance(each, int | slice)]
+    return move.op, move.shape, repr(constants), move.item
 
 
 def _taken_at(parting: Parting, matching: Matching) -> Place:
@@ -182,9 +182,9 @@ def _passed_at(step: Node, values: list[Node], other: Node, its_values: list[Nod
     for call, its_call in zip(step.call.chain(), other.call.chain(), strict=False):
         names, its_names = _holding(call, values), _holding(its_call, its_values)
         had_the_right_one = any(isinstance(call.arguments.get(name), Tensor) for name in its_names - names)
-        if not names or not its_names or had_the_right_one or not call.site.file:
+        if not names or not its_names or had_the_right_one or not call.made_at.file:
             break
-        place = call.site
+        place = call.made_at
     return place
 
 
@@ -199,7 +199,7 @@ def _switched_off_at(missing: Node, reader: Node) -> Place | None:
     for call, its_call in zip(reader.call.chain(), missing.call.chain(), strict=False):
         given = [name for name, value in its_call.arguments.items() if isinstance(value, Tensor) or value is True]
         if any(call.arguments.get(name, True) is None or call.arguments.get(name) is False for name in given):
-            place = call.site if call.site.file else place
+            place = call.made_at if call.made_at.file else place
     return place
 
 
@@ -222,4 +222,4 @@ def _seen_from(frame: Call, node: Node) -> Place:
 
 
 def _lines(node: Node) -> list[Place]:
-    return [node.place, *(call.site for call in node.call.chain())]
+    return [node.place, *(call.made_at for call in node.call.chain())]

@@ -14,7 +14,7 @@ from attnspec.comparison.features import HEAD, Features, Map, Where
 from attnspec.comparison.steps import leaves, weights_of
 from attnspec.paper.cases import Sizes
 from attnspec.trace.errors import Unreadable
-from attnspec.trace.graph import settled
+from attnspec.trace.graph import with_bias
 from attnspec.trace.tape import Node, Tape
 from attnspec.trace.vocabulary import CASTS, MOVES, NORMS, SCALINGS
 
@@ -160,7 +160,7 @@ class Roles:
         """A map's bias, or what is applied to queries, keys or values: its address for each of their columns."""
         labels = self.features.of(node)
         owners = [self._of_column.get(label) for label in labels.unique().tolist()]
-        is_own_bias = what == "bias" and any(node is settled(each.node) for each in self.features.maps)
+        is_own_bias = what == "bias" and any(node is with_bias(each.node) for each in self.features.maps)
         if not all(owner and (is_own_bias or owner.what in _OF_HEADS) for owner in owners):
             return {}
         addresses = self._addresses(weight)

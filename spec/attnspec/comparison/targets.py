@@ -135,10 +135,10 @@ class _Targets:
         """Of the ways to use A's components and one of B's, the first two that do the same kind of work."""
         alike = (e for e in self.a.entries if e.sequences == entries[0].sequences and not e.recipe.flag)
         options = sorted((e for e in alike if e.makes_masks == entries[0].makes_masks), key=lambda e: not e.is_main)
-        is_settled = _has_one(self.a, self.b) and any(entry.is_main for entry in options)
-        in_a = [Side("A", entry, entry.recipe.sizes) for entry in options if entry.is_main or not is_settled]
+        has_one_pair = _has_one(self.a, self.b) and any(entry.is_main for entry in options)
+        in_a = [Side("A", entry, entry.recipe.sizes) for entry in options if entry.is_main or not has_one_pair]
         in_b = [Side("B", entry, entry.recipe.sizes) for entry in entries if in_a]
-        fitting = [(a, b) for a in in_a for b in in_b if is_settled or a.name == b.name or _outline(a) == _outline(b)]
+        fitting = [(a, b) for a in in_a for b in in_b if has_one_pair or a.name == b.name or _outline(a) == _outline(b)]
         if len(fitting) > 1:
             fitting.sort(key=lambda sides: (sides[0].name != sides[1].name, _only_one_is_causal(*sides)))
         return fitting[0] if fitting else None

@@ -43,7 +43,7 @@ def _with_masks(bench: Bench, call: Call, trial: Trial) -> Binding:
         return bench.attempt(replace(trial.guess, body=plan.body()), scenario, padding)
 
     usual = attempt(call.plan, "open") if padding and call.plan.masks else trial
-    masks = MaskSearch(usual, attempt, usual.is_one_attention).settle(call.plan)
+    masks = MaskSearch(usual, attempt, usual.is_one_attention).find(call.plan)
     if masks.unexplained:
         raise BadGraph(f"takes `{masks.unexplained[0].name}`, which in no form hid what a mask should. {IN_AN_ADAPTER}")
     _require_telling_sizes(trial)

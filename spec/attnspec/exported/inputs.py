@@ -75,7 +75,7 @@ def _form_of_vectors(ranks: list[int], has_ids: bool) -> tuple[int, Role]:
 
 
 def _evident_role(declared: Input, steps: list[Step]) -> Role | None:
-    named = names.argument(declared.name)
+    named = names.meaning_in_call(declared.name)
     if not declared.dims or (declared.dims == (1,) and not names.says_lengths(declared.name)):
         return "zeros"
     if declared.dtype.is_floating_point and len(declared.dims) > 3 and names.is_about_a_cache(declared.name):

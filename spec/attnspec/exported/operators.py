@@ -147,9 +147,9 @@ def _scatter_elements(x: Tensor, indices: Tensor, updates: Tensor, *, axis: int 
     return scatter(axis, indices.long() % x.shape[axis], updates)
 
 
-def _only(setting: str, supported: str) -> bool:
-    if setting != supported:
-        raise BadGraph(f"`{setting}` is not supported")
+def _only(value: str, supported: str) -> bool:
+    if value != supported:
+        raise BadGraph(f"`{value}` is not supported")
     return True
 
 

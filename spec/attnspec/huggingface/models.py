@@ -133,12 +133,12 @@ def _use_plain_torch(config: Any) -> None:
 @contextmanager
 def _offline() -> Iterator[None]:
     """A config may name another model on the hub, as its backbone."""
-    settings = vars(import_module("huggingface_hub.constants"))
-    before, settings["HF_HUB_OFFLINE"] = settings["HF_HUB_OFFLINE"], True
+    constants = vars(import_module("huggingface_hub.constants"))
+    before, constants["HF_HUB_OFFLINE"] = constants["HF_HUB_OFFLINE"], True
     try:
         yield
     finally:
-        settings["HF_HUB_OFFLINE"] = before
+        constants["HF_HUB_OFFLINE"] = before
 
 
 def _depth(cls: Any, config: Any, arguments: dict[str, Any]) -> int:
@@ -181,7 +181,7 @@ def is_as_built(model: nn.Module) -> bool:
 def _additions(module: nn.Module) -> object:
     """What can be done to one module from outside: a `forward` of its own, hooks, and other numbers and switches."""
     plain = {name: value for name, value in vars(module).items() if type(value) in (bool, int, float)}
-    settings = {name: value for name, value in plain.items() if name != "training" and not name.startswith("_")}
+    attributes = {name: value for name, value in plain.items() if name != "training" and not name.startswith("_")}
     hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
     own_hooks = [hook for hook in hooks if not getattr(hook, "__module__", "").startswith("transformers.")]
-    return "forward" in vars(module), settings, own_hooks
+    return "forward" in vars(module), attributes, own_hooks

@@ -25,7 +25,7 @@ from attnspec.parts.attention import Addition, AdditionKind, Attention, Attentio
 from attnspec.parts.masks import Masking
 from attnspec.subject import Place
 from attnspec.trace.frames import Call
-from attnspec.trace.graph import array, is_dense, settled
+from attnspec.trace.graph import array, is_dense, with_bias
 from attnspec.trace.tape import Node
 from attnspec.trace.vocabulary import ACTIVATIONS, MOVES, REDUCTIONS, RESHAPES
 
@@ -151,7 +151,7 @@ def _late_steps(site: Site, scores: Scores) -> list[Node]:
 
 def _steps_to_logits(site: Site, scores: Scores) -> list[Node]:
     """From the linear maps of Q and K to the softmax."""
-    ways = [site.steps(map(settled, site.feeds[i].denses), site.rows[i].nodes) for i in (0, 1)]
+    ways = [site.steps(map(with_bias, site.feeds[i].denses), site.rows[i].nodes) for i in (0, 1)]
     return [*ways[0], *ways[1], *scores.before]
 
 
@@ -195,7 +195,7 @@ def _nan_made(site: Site, scores: Scores) -> Place | None:
 
 def _called_by_the_user(site: Site) -> Call:
     """The attention's module, or the torch layer that holds it."""
-    return [call for call in site.call.chain() if call.site == site.call.site][-1]
+    return [call for call in site.call.chain() if call.made_at == site.call.made_at][-1]
 
 
 def _own_place(site: Site) -> Place:
@@ -203,7 +203,7 @@ def _own_place(site: Site) -> Place:
 
 
 def _places(site: Site, scores: Scores, inputs_passed: Place | None) -> AttentionPlaces:
-    graph, product, mix, called = site.graph, site.products[0], site.mixes[0], site.call.owner().site
+    graph, product, mix, called = site.graph, site.products[0], site.mixes[0], site.call.owner().made_at
     scalings = list(filter(is_scaling, _steps_to_logits(site, scores)))
     dropped = [child for node in (*site.products, *scores.before) for child in node.children if is_scaling(child)]
     scales = scalings or dropped or site.products

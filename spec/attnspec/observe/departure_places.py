@@ -101,11 +101,11 @@ def _origin(use: Written, call: Call) -> Place | None:
         if earlier := definition(use):
             use = earlier
             continue
-        site = written_at(call.site)
+        site = written_at(call.made_at)
         if variable not in call.arguments or not call.caller or not site:
             return None
         if not (passed := passed_for(use, site)):
-            return call.site
+            return call.made_at
         use, call = passed, call.caller
     return None
 
@@ -224,7 +224,7 @@ def changed_at(look: Look, operand: Node, lines: Lines) -> Place | None:
 
 def _line_in(outer: Call, inner: Call, otherwise: Place) -> Place:
     """The line of the outer call's own function that leads to the inner one, unless they are the same."""
-    return next((call.site for call in inner.chain() if call.caller is outer), otherwise)
+    return next((call.made_at for call in inner.chain() if call.caller is outer), otherwise)
 
 
 def _place_of(statement: ast.stmt, call: Call) -> Place:

@@ -10,7 +10,7 @@ from attnspec.observe.sites import Mix, Site
 from attnspec.paper.tolerance import same
 from attnspec.trace.errors import Mismatch, Unreadable
 from attnspec.trace.frames import Call, common
-from attnspec.trace.graph import Graph, is_dense, is_product, on_source_side, settled, upstream
+from attnspec.trace.graph import Graph, is_dense, is_product, on_source_side, upstream, with_bias
 from attnspec.trace.products import contraction
 from attnspec.trace.tape import Node
 from attnspec.trace.vocabulary import ACTIVATIONS, MOVES
@@ -177,7 +177,7 @@ def _has_further_maps(site: Site) -> bool:
     for source in site.sources:
         maps = [node for node in upstream([source], is_dense) if is_dense(node) and owner in node.call.chain()]
         has_other_weights = all(c.tensor.data_ptr() not in weights for node in maps for c in node.constants)
-        if maps and (has_other_weights or source not in map(settled, maps)):
+        if maps and (has_other_weights or source not in map(with_bias, maps)):
             return _is_only_attention(site, owner)
     return False
 
@@ -227,7 +227,7 @@ def _keys_are_stack_input(site: Site, earlier: list[Site]) -> bool:
     if not earlier or not graph.equal(keys, values) or keys.follows(earlier[-1].out):
         return False
     last = earlier[-1]
-    lines = [[call.site for call in each.call.chain()] for each in (last, site)]
+    lines = [[call.made_at for call in each.call.chain()] for each in (last, site)]
     apart = lines[0] != lines[1] or isinstance(common(last.call, site.call).module, nn.TransformerDecoderLayer)
     is_next = queries.follows(last.out) and not any(map(is_dense, graph.between([last.out], [queries])))
     if not (is_next and apart and all(graph.equal(last.sources[0], other) for other in last.sources)):

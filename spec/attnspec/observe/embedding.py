@@ -195,7 +195,7 @@ def _embedding(
         shift=shift,
         table=table - shift,
         table_place=table_place,
-        sums=[site if (site := node.call.owner().site).file else node.place for node in bottom.sums],
+        sums=[site if (site := node.call.owner().made_at).file else node.place for node in bottom.sums],
         formula=Formula(table_place, wiring.root, wiring.run.tape.stack.calls),
         has_table=bool(bottom.tables),
         learned=learned,
@@ -236,7 +236,7 @@ def missing_at(wiring: Wiring, tokens: Node) -> Place:
     for call in tokens.call.chain():
         if call.module in around_attentions:
             break
-        place = call.site if call.site.file else place
+        place = call.made_at if call.made_at.file else place
     return place
 
 

@@ -15,7 +15,7 @@ from attnspec.observe.specimen import Pass
 from attnspec.parts.feed_forwards import GATE_INPUTS, FeedForward, Gate, Stage
 from attnspec.subject import Place
 from attnspec.trace.frames import common
-from attnspec.trace.graph import Gather, Graph, array, dominator, is_dense, settled, upstream
+from attnspec.trace.graph import Gather, Graph, array, dominator, is_dense, upstream, with_bias
 from attnspec.trace.tape import Node
 from attnspec.trace.vocabulary import ACTIVATIONS, MOVES, PRODUCTS
 
@@ -78,7 +78,7 @@ def _end(graph: Graph, start: Node, last: Node, taken: set[Node]) -> Node | None
 
 def _last_step(key: Node, taken: set[Node]) -> Node:
     """Go past any activation, and past any square map that follows at once, since two linear maps are one."""
-    last = settled(key)
+    last = with_bias(key)
     match end_of_run(last, {"dropout"}).children:
         case [child] if is_dense(child) and child not in taken and child.shape == last.shape:
             if not _leads_to_gate(child, taken):
@@ -116,7 +116,7 @@ def _is_final_gate(node: Node) -> bool:
 
 def observe_feed_forward(run: Pass, block: Block) -> FeedForward:
     graph, key = block.graph, block.key
-    first_maps = [settled(node) for node in upstream(key.live_parents, is_dense)]
+    first_maps = [with_bias(node) for node in upstream(key.live_parents, is_dense)]
     hidden = key.live_parents[0] if is_dense(key) else key
     activation = _stage(block, first_maps, hidden)
     is_gated = activation.width > hidden.value.numel()
@@ -124,12 +124,12 @@ def observe_feed_forward(run: Pass, block: Block) -> FeedForward:
         input=graph.random.standard_normal(graph.sequence(block.start).shape),
         run=graph.function(block.start, block.end),
         between_maps=activation,
-        after_maps=_stage(block, [settled(key)], block.end),
+        after_maps=_stage(block, [with_bias(key)], block.end),
         is_gated=is_gated,
         gate=cache(lambda: _gate(block, first_maps, hidden) if is_gated else None),
         has_norm=any(norm_input(graph, node) for node in graph.between(first_maps, [hidden])),
         moved_by_a_relu=lambda: output_moves(run, {node: node.value.relu() for node in first_maps}),
-        moved_by_a_plain_end=lambda: _moved_without(run, graph.between([settled(key)], [block.end])),
+        moved_by_a_plain_end=lambda: _moved_without(run, graph.between([with_bias(key)], [block.end])),
     )
 
 
@@ -189,5 +189,5 @@ def _line_in_network(node: Node, network: Block) -> Place:
     for call in node.call.chain():
         if call.module is owner.module:
             return place
-        place = call.site
+        place = call.made_at
     return node.place

@@ -38,7 +38,7 @@ def observe_inputs(site: Site, role: Role) -> Inputs:
     memories = [name for name in (*reads[1:], *arguments) if name.startswith("memory")]
     recalled = reads[1] if role == "stack" and site.keys_are_stack_input else reads[0]
     keys = memories[0] if memories else recalled
-    passed_at = site.call.owner().site if sorted(arguments) == sorted(reads) else None
+    passed_at = site.call.owner().made_at if sorted(arguments) == sorted(reads) else None
     wanted = [names.of(names.own), keys, keys]
     right = [next(node for node in names.distinct if names.of(node) == name) for name in wanted]
     return Inputs(reads, wanted, right, passed_at, reads[1] == reads[2] != reads[0] and _is_a_norm_of_the_keys(site))

@@ -34,7 +34,7 @@ def observe_layer(wiring: Wiring, steps: LayerSteps) -> Layer:
         sublayers.append(_sublayer(wiring, step, x, scope, near))
     owner = scope.owner()
     return Layer(
-        place=owner.site if owner.site.file else sublayers[0].places.call,
+        place=owner.made_at if owner.made_at.file else sublayers[0].places.call,
         sublayers=sublayers,
         is_whole_component=steps[0].entry.op == "input" and wiring.graph.equal(steps[-1].result, wiring.run.output),
         extra_norms=extra_norms,
@@ -173,7 +173,7 @@ def _times_added(term: Node, total: Node) -> int:
 def _skip_setting(total: Node) -> str | None:
     """The sum may be made by a helper, so the lines that call that count too."""
     owner = total.call.owner()
-    places = [total.place, *(call.site for call in takewhile(lambda call: call is not owner, total.call.chain()))]
+    places = [total.place, *(call.made_at for call in takewhile(lambda call: call is not owner, total.call.chain()))]
     return next(filter(None, map(setting_that_picks_a_term, places)), None)
 
 
@@ -213,10 +213,10 @@ def _sum_at(wiring: Wiring, step: TracedSublayer, scope: Call) -> Place | None:
         caller = call.caller
         is_in_wrapper = caller and caller.module not in (owner.module, scope.owner().module, None)
         if caller and is_in_wrapper and is_users(caller.code.co_filename):
-            return call.site  # a module between the layer and its sub-layer is there to make the sum
+            return call.made_at  # a module between the layer and its sub-layer is there to make the sum
     is_a_whole_layer = any([step] in stack for stack in wiring.stacks)
     is_bare_attention = is_a_whole_layer and owner is scope.owner() and not step.norm_before
-    return owner.site if is_bare_attention and owner.site.file else None
+    return owner.made_at if is_bare_attention and owner.made_at.file else None
 
 
 def _norm_shared_at(wiring: Wiring, norm: Block, scope: Call) -> Place:
@@ -231,4 +231,4 @@ def called_at(call: Call, scope: Call, own_line: Place) -> Place:
     module = scope.owner().module
     if call.owner().module is module:
         return own_line
-    return next((c.site for c in call.chain() if c.caller and c.caller.module is module), own_line)
+    return next((c.made_at for c in call.chain() if c.caller and c.caller.module is module), own_line)

@@ -101,7 +101,7 @@ class MaskTrail:
         if not test or any(constant.follows(test) for node in steps for constant in node.constants):
             return None
         around = common(test.call, self.site.call)
-        return next((call.site for call in test.call.chain() if call.caller is around), test.place)
+        return next((call.made_at for call in test.call.chain() if call.caller is around), test.place)
 
     @cached_property
     def _as_column(self) -> Place | None:
@@ -117,8 +117,8 @@ class MaskTrail:
 
     def _swapped(self) -> Place | None:
         made_of = {id(node.tensor) for node in self.making}
-        calls = (call for call in self.site.call.chain() if call.site.file)
-        return next((call.site for call in calls if not made_of.isdisjoint(map(id, _swapped_in(call)))), None)
+        calls = (call for call in self.site.call.chain() if call.made_at.file)
+        return next((call.made_at for call in calls if not made_of.isdisjoint(map(id, _swapped_in(call)))), None)
 
     def _is_mask(self, node: Node, kind: MaskKind) -> bool:
         if node.roots or node.learned or node.ids or not node.shape:
@@ -167,13 +167,13 @@ class MaskTrail:
             if any(common(mask.call, softmax.call) is call for mask in masks if mask.op != "input"):
                 unused = [m for m in masks if m.place.file and not self.run.output.follows(m) and m.call is not call]
                 return MaskLostAt(unused[-1].place if unused and self.making else line, inside=False)
-            line = call.site if call.site.file else line
+            line = call.made_at if call.made_at.file else line
         return None
 
     def _never_passed(self, kind: MaskKind) -> Place:
         owner = self.site.call.owner()
-        takes_a_mask = owner.site.file and any("mask" in name for name in owner.arguments)
-        return owner.site if takes_a_mask and (not self.making or kind == "causal") else self.scores.first_step.place
+        takes_a_mask = owner.made_at.file and any("mask" in name for name in owner.arguments)
+        return owner.made_at if takes_a_mask and (not self.making or kind == "causal") else self.scores.first_step.place
 
 
 def _tests_a_dtype(place: Place) -> bool:

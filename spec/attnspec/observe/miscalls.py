@@ -33,7 +33,7 @@ def missing_return(stack: Stack, error: BaseException | None) -> MissingReturn |
         is_forward = call.code.co_name == "forward" and is_users(call.code.co_filename)
         tree = syntax_of(call.code) if is_forward else None
         if tree and not any(map(_hands_something_on, ast.walk(tree))):
-            is_called_for_effect = isinstance(statement_at(call.site), ast.Expr)
+            is_called_for_effect = isinstance(statement_at(call.made_at), ast.Expr)
             if not is_called_for_effect:
                 place = Place(call.name, call.code.co_filename, tree.body[-1].lineno)
                 return MissingReturn(place, "its `forward` returns nothing")
@@ -53,7 +53,7 @@ def is_miscounted_result(stack: Stack, error: BaseException) -> bool:
     file, line = frames[-1][0].f_code.co_filename, frames[-1][1]
     match statement_at(Place("", file, line)):
         case ast.Assign([ast.Tuple(targets)], ast.Call()) if not any(isinstance(t, ast.Starred) for t in targets):
-            called = [call for call in stack.ended(error) if (call.site.file, call.site.line) == (file, line)]
+            called = [call for call in stack.ended(error) if (call.made_at.file, call.made_at.line) == (file, line)]
             count = _count_returned(called[0].code) if len(called) == 1 else None
             return count not in (None, len(targets))
     return False

@@ -18,7 +18,7 @@ from attnspec.parts.mixtures import Loss, Mixture, Share
 from attnspec.rules import Unchecked
 from attnspec.subject import Place
 from attnspec.trace.frames import common
-from attnspec.trace.graph import array, is_dense, settled, upstream
+from attnspec.trace.graph import array, is_dense, upstream, with_bias
 from attnspec.trace.tape import Node
 from attnspec.trace.vocabulary import ORDERINGS, PICKS, PRODUCTS, RESHAPES
 
@@ -78,7 +78,7 @@ class Experts:
             firsts = upstream(last.live_parents, is_dense)
             if is_dense(last) and all(first in self.maps for first in firsts):
                 call = common(*(node.call for node in (*firsts, last)))
-                block = Block(self.graph, "feed-forward", self.block.start, settled(last), last, call)
+                block = Block(self.graph, "feed-forward", self.block.start, with_bias(last), last, call)
                 yield replace(observe_feed_forward(run, block), run=None)
 
     @property

@@ -208,7 +208,7 @@ class Observation:
         """The attention of another pass that the same modules and lines compute."""
 
         def route(site: Site) -> list[object]:
-            return [(call.module, call.site) for call in site.call.owner().chain()]
+            return [(call.module, call.made_at) for call in site.call.owner().chain()]
 
         if len(run.sites) == len(self.open.sites):
             twin: Site | None = run.sites[self.open.sites.index(usual)]

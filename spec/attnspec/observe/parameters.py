@@ -114,8 +114,8 @@ class Usage:
         own = {id(tensor) for tensor in _tensors_of(member)}
         for node in self.run.graph.live:
             if any(id(constant.tensor) in own for constant in node.constants):
-                calls = (call for call in node.call.chain() if call.module is member and call.site.file)
-                return next((call.site for call in calls), node.place)
+                calls = (call for call in node.call.chain() if call.module is member and call.made_at.file)
+                return next((call.made_at for call in calls), node.place)
         return None
 
     def _has_used_twin(self, owner: nn.Module, member: nn.Module | Tensor) -> bool:

@@ -80,7 +80,7 @@ def _run(
     """Each error with its step, which is None for the constructor. That gets the sizes of the first step."""
 
     def conditions(sizes: Sizes) -> AbstractContextManager[None]:
-        return overridden([*(stand_ins() if stands_in else ()), *recipe.settings(sizes)])
+        return overridden([*(stand_ins() if stands_in else ()), *recipe.overrides(sizes)])
 
     try:
         with conditions(steps[0].sizes), mode:

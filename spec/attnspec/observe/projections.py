@@ -16,7 +16,7 @@ from attnspec.paper.oracle import Array, Map
 from attnspec.paper.tolerance import close
 from attnspec.parts.projections import Projection, ProjectionPlaces
 from attnspec.subject import Place
-from attnspec.trace.graph import Gather, is_dense, settled
+from attnspec.trace.graph import Gather, is_dense, with_bias
 from attnspec.trace.tape import Node
 from attnspec.trace.vocabulary import ACTIVATIONS, MOVES, RESHAPES
 
@@ -33,7 +33,7 @@ def constant_gain(steps: list[Node]) -> float:
 
 def map_results(feed: Feed) -> list[Node]:
     """What the linear maps give, or the input if there is none."""
-    return [settled(dense) for dense in feed.denses] or [feed.source]
+    return [with_bias(dense) for dense in feed.denses] or [feed.source]
 
 
 def observe_projections(site: Site, inputs: Inputs, table_of: TableOf) -> tuple[Projection, Projection, Projection]:
@@ -50,7 +50,7 @@ def _under_a_uniform_input(site: Site) -> list[Array]:
     vector = site.graph.random.standard_normal(width)
     vectors = site.read(site.fed(lambda zeros: zeros + vector[: zeros.shape[2]]), *site.vectors)
     biases = site.read(site.fed(lambda zeros: zeros), *site.vectors)
-    return [with_bias - bias for with_bias, bias in zip(vectors, biases, strict=True)]
+    return [vector - bias for vector, bias in zip(vectors, biases, strict=True)]
 
 
 class _ProjectionPath:
@@ -134,7 +134,7 @@ class _ProjectionPath:
             map=self.map.place,
             first_own_step=next(own, self.consumer).place,
             change=change.place,
-            change_asked=next((call.site for call in helpers), change.place),
+            change_asked=next((call.made_at for call in helpers), change.place),
             split=next(reshapes, self.operand.nodes[0]).place,
             repeat=self._repeat.place if self._repeat else None,
             dropped_map=None if self.feed.denses else self._dropped_map(),
@@ -146,7 +146,7 @@ class _ProjectionPath:
         maps = (node for node in graph.live if is_dense(node) and site.call.owner() in node.call.chain())
         of_its_input = (node for node in maps if graph.equal(node.live_parents[0], self.feed.source))
         return next(
-            (node.place for node in of_its_input if not site.out.follows(node) and not settled(node).children), None
+            (node.place for node in of_its_input if not site.out.follows(node) and not with_bias(node).children), None
         )
 
     def _weights_named_for(self) -> set[str]:

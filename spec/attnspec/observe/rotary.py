@@ -105,7 +105,7 @@ class Rotation:
             for node in (n for n in given if n.roots and not first.follows(n) and others[0].follows(n)):
                 work = (step for step in site.graph.live if step.follows(node) and call in step.call.chain())
                 return line if all(step.op in MOVES for step in work) else None
-            line = call.site
+            line = call.made_at
         return None
 
 

@@ -131,7 +131,7 @@ def _borrowed(call: Call) -> Loan:
         package = "attnref."
     else:
         package = "" if is_users(call.code.co_filename) else "torch.nn."
-    return Loan(call.site, package + call.code.co_qualname.removesuffix(".forward"))
+    return Loan(call.made_at, package + call.code.co_qualname.removesuffix(".forward"))
 
 
 def _is_own(call: Call) -> bool:

@@ -6,7 +6,7 @@ from attnspec.observe.bypasses import norms_among
 from attnspec.subject import Place
 from attnspec.trace.errors import Unreadable
 from attnspec.trace.frames import Call
-from attnspec.trace.graph import Graph, dominator, is_dense, is_product, settled, upstream
+from attnspec.trace.graph import Graph, dominator, is_dense, is_product, upstream, with_bias
 from attnspec.trace.tape import Node
 from attnspec.trace.vocabulary import ACTIVATIONS, MOVES, SCALINGS
 
@@ -46,7 +46,7 @@ def _before_a_latent(graph: Graph, source: Node, owner: Call) -> Node:
     own = [node for node in graph.live if owner in node.call.chain()]
     if not all(node.live_parents for node in own) or sum(node.op == "softmax" for node in own) > 1:
         return source  # the module is a model or a layer
-    steps = graph.between([settled(down)], [source])
+    steps = graph.between([with_bias(down)], [source])
     in_a_norm = {node for norm in norms_among(graph, steps) for node in norm.inside}
     rest = (node for node in steps if node not in in_a_norm)
     if in_a_norm and all(node.op in MOVES | SCALINGS and len(node.live_parents) == 1 for node in rest):
@@ -117,7 +117,7 @@ def _before_an_earlier_map(graph: Graph, source: Node, taken: set[Node], weights
     """Two linear maps in a row are one projection, if the first has other weights than those of Q, K and V."""
     maps = (node for node in (source, *source.live_parents) if is_dense(node) and node not in taken)
     maps = (node for node in maps if not any(c.follows(weight) for c in node.constants for weight in weights))
-    first = next((node for node in maps if settled(node) is source), None)
+    first = next((node for node in maps if with_bias(node) is source), None)
     start = first and graph.origin(first.live_parents[0])
     if not first or not start:
         return source
@@ -129,14 +129,14 @@ def _before_an_earlier_map(graph: Graph, source: Node, taken: set[Node], weights
 def find_output(graph: Graph, mixes: list[Node], joining: list[Node]) -> Node:
     """`joining` is what is made of the heads alone, with at most one linear map."""
     w_o = [node for node in joining if is_dense(node)]
-    ends = [*mixes, *map(settled, w_o)]
+    ends = [*mixes, *map(with_bias, w_o)]
     whole = [node for node in joining if all(map(node.follows, ends))]
     if not w_o:  # leave out the slices that hold only some of the heads' numbers
         count = sum(mix.value.numel() for mix in mixes)
         whole = [node for node in whole if node.value.numel() == count or node.op not in MOVES] or whole
     if not whole:
         raise Unreadable(f"the heads at {mixes[0].place.cited} are never joined")
-    out = _with_activation(graph, settled(next((node for node in whole if graph.axes(node)), whole[-1])))
+    out = _with_activation(graph, with_bias(next((node for node in whole if graph.axes(node)), whole[-1])))
     out = graph.origin(out) or out
     if not w_o and (_is_gated(out) or _is_mapped_late(graph, mixes[0], out)):
         raise Unreadable(f"the heads at {out.place.cited} go through more than a concatenation and W^O")

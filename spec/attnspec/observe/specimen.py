@@ -30,7 +30,7 @@ from attnspec.trace.remedies import HALVES, Lenient
 from attnspec.trace.stand_ins import stand_ins
 from attnspec.trace.tape import Node, Tape, tensors_in
 
-Setting = tuple[Any, str, object]  # an object or dict, a name in it, and the value that it is to have
+Override = tuple[Any, str, object]  # an object or dict, a name in it, and the value that it is to have
 MOST_PARAMETERS = 250_000_000
 _UNSET = object()
 
@@ -43,7 +43,7 @@ class Recipe:
     build: Callable[[Sizes], Any]
     call: Callable[..., Any]
     sizes: Sizes = field(default_factory=Sizes)
-    settings: Callable[[Sizes], list[Setting]] = lambda _: []
+    overrides: Callable[[Sizes], list[Override]] = lambda _: []
     causal: bool = False  # it is meant to be causal
     masks: bool = True  # the call passes every mask that the component needs
     positions: bool = True  # if it takes tokens, adding positions is its job
@@ -73,11 +73,11 @@ def _set(holder: Any, name: str, value: object) -> Iterator[None]:
 
 
 @contextmanager
-def overridden(settings: list[Setting], seed: int = 0) -> Iterator[None]:
-    """With these settings and this seed, and with gradients on."""
+def overridden(overrides: list[Override], seed: int = 0) -> Iterator[None]:
+    """With these overrides and this seed, and with gradients on."""
     with ExitStack() as stack:
-        for setting in settings:
-            stack.enter_context(_set(*setting))
+        for override in overrides:
+            stack.enter_context(_set(*override))
         torch.default_generator.manual_seed(seed)
         stack.enter_context(torch.enable_grad())
         yield
@@ -158,7 +158,7 @@ class Specimen:
             return self.recipe.build(self.sizes)
 
     def conditions(self, seed: int = 0) -> AbstractContextManager[None]:
-        return overridden([*stand_ins(), *self.recipe.settings(self.sizes)], seed)
+        return overridden([*stand_ins(), *self.recipe.overrides(self.sizes)], seed)
 
     def train(self, mode: bool) -> None:
         self._modes.set(mode)
@@ -290,5 +290,5 @@ class Pass:
         root = self.tape.stack.root
         call = next((call for node in self.tape.nodes for call in node.call.chain() if call.caller is root), None)
         if call is None or not any(node.place.file for node in self.tape.nodes):
-            return root.site
+            return root.made_at
         return Place(call.name, call.code.co_filename, call.code.co_firstlineno)

@@ -82,7 +82,7 @@ def _why_shared(wiring: Wiring, first: TracedSublayer, second: TracedSublayer) -
     if (listed_at := made_twice(second.block.call, nowhere)) != nowhere:
         setting = setting_that_runs(listed_at)
         return f"`{setting}` chooses it" if setting else None
-    routes = [[(call.module, call.site) for call in step.block.call.chain()] for step in (first, second)]
+    routes = [[(call.module, call.made_at) for call in step.block.call.chain()] for step in (first, second)]
     if routes[0] != routes[1] or _has_idle_twin(wiring, second.block.call):
         return None
     return "it calls one layer in a loop"
@@ -103,8 +103,8 @@ def _is_encoded(wiring: Wiring, memory: Node) -> bool:
 
 def _passed_at(node: Node, call: Call, scope: Call) -> Place:
     """The outermost line that hands a value on toward a call."""
-    place = called_at(call, scope, call.site)
+    place = called_at(call, scope, call.made_at)
     for outer in call.chain():
-        if outer.site.file and any(tensor is node.tensor for tensor in tensors_in(outer.arguments)):
-            place = outer.site
+        if outer.made_at.file and any(tensor is node.tensor for tensor in tensors_in(outer.arguments)):
+            place = outer.made_at
     return place

@@ -111,12 +111,12 @@ def state_changed_at(run: Pass) -> Place | None:
         return min(writes, key=lambda node: node.number).place
     calls = (call for node in run.tape.nodes for call in node.call.chain())
     modules = dict.fromkeys(call.module for call in calls if call.module is not None)
-    settings = [setting for module in modules for setting in _attribute_settings(module)]
-    carried_over = [place for place, is_read in settings if is_read]
-    return next(iter(carried_over or [place for place, _ in settings]), None)
+    assignments = [each for module in modules for each in _attribute_assignments(module)]
+    carried_over = [place for place, is_read in assignments if is_read]
+    return next(iter(carried_over or [place for place, _ in assignments]), None)
 
 
-def _attribute_settings(module: nn.Module) -> Iterator[tuple[Place, bool]]:
+def _attribute_assignments(module: nn.Module) -> Iterator[tuple[Place, bool]]:
     """The lines outside `__init__` that set an attribute, each with whether its method also reads that attribute."""
     for file, method in methods(module):
         attributes = [node for node in ast.walk(method) if isinstance(node, ast.Attribute)]

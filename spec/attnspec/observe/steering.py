@@ -130,7 +130,7 @@ class Steering(Lenient):
     def loop_line(self, call: ModelCall) -> Place:
         """Where the loop calls the model: the last line on the way that is in no `forward`."""
         entry = next((each for each in call.calls if each.code.co_name in ("forward", "__call__")), call.calls[-1])
-        return entry.site
+        return entry.made_at
 
 
 class RecordedSteering(Steering, Tape):

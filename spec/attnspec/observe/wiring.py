@@ -156,7 +156,7 @@ def _layers(steps: list[TracedSublayer]) -> list[LayerSteps]:
 def _repeats(step: TracedSublayer, earlier: TracedSublayer) -> bool:
     """Whether the same lines of the user's run both, in the same role."""
     lines, earlier_lines = (
-        [key.place, *(call.site for call in key.call.chain())] for key in (step.block.key, earlier.block.key)
+        [key.place, *(call.made_at for call in key.call.chain())] for key in (step.block.key, earlier.block.key)
     )
     if not step.is_attention and [line.span for line in lines] != [line.span for line in earlier_lines]:
         return False  # two networks that are called on one line
@@ -178,7 +178,7 @@ def _joined_in_loops(stacks: dict[Call, StackSteps]) -> list[StackSteps]:
     """A loop may call a wrapper around each layer. Such layers are one stack, if each reads the one before."""
     joined = list(stacks.values())[:1]
     for (earlier, before), (call, stack) in pairwise(stacks.items()):
-        is_in_a_loop = call.caller and (earlier.caller, earlier.site) == (call.caller, call.site)
+        is_in_a_loop = call.caller and (earlier.caller, earlier.made_at) == (call.caller, call.made_at)
         if is_in_a_loop and len(before) == len(stack) == 1 and stack[0][0].block.start.follows(before[0][-1].result):
             joined[-1] = joined[-1] + stack
         else:

@@ -56,9 +56,9 @@ class Interpreter(nn.Module):
 class Call:
     """One run of a user's function, or of the `forward` of one of torch's modules."""
 
-    def __init__(self, frame: FrameType, caller: "Call | None", site: Place) -> None:
+    def __init__(self, frame: FrameType, caller: "Call | None", made_at: Place) -> None:
         self.frame, self.code, self.caller = frame, frame.f_code, caller
-        self.site = site  # the user's expression that made this call
+        self.made_at = made_at  # the user's expression that made this call
         self.module = _module_of(frame) if caller else None
         self.arguments: dict[str, object] = dict(frame.f_locals) if caller else {}
         self.name = _component(self.code, self.module)
@@ -67,7 +67,7 @@ class Call:
     def place(self) -> Place:
         """The user's expression that is being evaluated now."""
         if not self._is_users:
-            return self.module.place if isinstance(self.module, Interpreter) else self.site
+            return self.module.place if isinstance(self.module, Interpreter) else self.made_at
         return _place(self.name, self.code.co_filename, self.frame.f_lineno, self.code, self.frame.f_lasti)
 
     def chain(self) -> Iterator["Call"]:
@@ -115,7 +115,7 @@ class Stack:
 
     def outermost(self, call: Call) -> Place:
         """The user's outermost line on the way to this call."""
-        return next((c.site for c in reversed(list(call.chain())) if c.site.file), self.root.site)
+        return next((c.made_at for c in reversed(list(call.chain())) if c.made_at.file), self.root.made_at)
 
     def _at(self, frame: FrameType | None) -> tuple[Call, Place]:
         while frame and frame not in self._calls:
@@ -125,7 +125,7 @@ class Stack:
             else:
                 frame = frame.f_back
         if frame is None:
-            return self.root, self.root.site
+            return self.root, self.root.made_at
         call = self._calls[frame]
         return call, call.place()
 

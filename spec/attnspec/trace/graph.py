@@ -58,7 +58,7 @@ def is_spatial(node: Node) -> bool:
     return prod(weight.shape[2:]) > 1 or is_grouped or is_strided
 
 
-def settled(dense: Node) -> Node:
+def with_bias(dense: Node) -> Node:
     """A dense map's result, with its bias if that is added in a step of its own."""
     result = dense
     while len(result.children) == 1 and result.children[0].op == "squeeze":  # a product with column vectors
@@ -162,7 +162,7 @@ class Graph:
         ]
         way = _dominators(parent for node in maps for parent in node.live_parents or [node])
         steps = self.between([signal], way[-1:])
-        done = [*filter(is_spatial, steps), *(settled(node) for node in way if is_dense(node))]
+        done = [*filter(is_spatial, steps), *(with_bias(node) for node in way if is_dense(node))]
         if not done and self._layout(signal):
             return signal
         start = None

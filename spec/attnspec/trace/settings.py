@@ -35,7 +35,7 @@ def settings_behind(expression: Written, calls: list[Call]) -> Iterator[Setting]
             pending.append(earlier)
         elif isinstance(use.node, ast.Name):
             for call in (call for call in runs if use.node.id in call.arguments):
-                site = written_at(call.site)
+                site = written_at(call.made_at)
                 passed = site and passed_for(use, site)
                 if passed and not isinstance(passed.node, ast.Constant):
                     pending.append(passed)

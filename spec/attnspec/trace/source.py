@@ -84,9 +84,11 @@ def is_read(module: nn.Module, attribute: str) -> bool:
 def is_handed_on(module: nn.Module, attribute: str) -> bool:
     """Whether `__init__` passes the attribute's value to a call, and keeps what that returns."""
     nodes = [node for _, method in methods(module) if method.name == "__init__" for node in ast.walk(method)]
-    settings = (node for node in nodes if isinstance(node, ast.Assign) and isinstance(node.value, ast.Name))
+    assignments = (node for node in nodes if isinstance(node, ast.Assign) and isinstance(node.value, ast.Name))
     spellings = {f"self.{attribute}"}
-    spellings |= {ast.unparse(node.value) for node in settings if f"self.{attribute}" in map(ast.unparse, node.targets)}
+    spellings |= {
+        ast.unparse(node.value) for node in assignments if f"self.{attribute}" in map(ast.unparse, node.targets)
+    }
     idle = [node.value for node in nodes if isinstance(node, ast.Expr)]
     calls = (node for node in nodes if isinstance(node, ast.Call) and node not in idle)
     passed = (value for call in calls for value in (*call.args, *(keyword.value for keyword in call.keywords)))

@@ -63,7 +63,7 @@ def _calls_with_labels(specimen: Specimen) -> Iterator[dict[str, Any]]:
         return
 
     def note(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        calls.append(ModelCall(module, args, kwargs, specimen.building.stack.root.site, is_training=True))
+        calls.append(ModelCall(module, args, kwargs, specimen.building.stack.root.made_at, is_training=True))
 
     with module.register_forward_pre_hook(note, with_kwargs=True):
         UnrecordedCall(specimen, specimen.recipe.call, training=True)
