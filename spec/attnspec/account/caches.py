@@ -96,15 +96,15 @@ class CacheSearch:
         return replace(self.steps.whole, step=step, empty=empty, cache_at=use.cache_at, takes=use.takes)
 
     def _candidates(self) -> Iterator[Use]:
-        for meanings in islice(self.controls.readings(), _MOST_READINGS):
-            if set(meanings.values()) <= {"positions"} and not self.set_ups and not self.is_switched_on:
+        for roles in islice(self.controls.readings(), _MOST_READINGS):
+            if set(roles.values()) <= {"positions"} and not self.set_ups and not self.is_switched_on:
                 continue
-            guesses = list(step_calls(self.controls, meanings))
-            for empty in self._empties(meanings):
+            guesses = list(step_calls(self.controls, roles))
+            for empty in self._empties(roles):
                 yield from self._uses_of(guesses, empty)
 
-    def _empties(self, meanings: dict[Argument, Role]) -> list[str]:
-        count = list(meanings.values()).count("cache")
+    def _empties(self, roles: dict[Argument, Role]) -> list[str]:
+        count = list(roles.values()).count("cache")
         return [
             *self.set_ups,
             *(empty_caches(self.steps.instance.module, self.catalogue, count) if count else ["None"]),
