@@ -19,11 +19,13 @@ _IMPORTS = {
     "torch": "import torch",
     "attnspec": "import attnspec",
 }
-_ON_BY_DEFAULT = ("masks", "positions", "trains")  # of the decorator's options
+_ON_BY_DEFAULT = ("masks", "positions", "trains")  # the decorator's options that are true unless given
 
 
 @dataclass
 class Binding:
+    """One way to build and call a component, with what was assumed in order to find it."""
+
     guess: Guess
     decorator: str = "component"
     options: dict[str, object] = field(default_factory=dict)  # for the decorator
@@ -67,6 +69,8 @@ class Binding:
 
 @dataclass
 class Unbound:
+    """A definition that cannot be checked, with the reason to tell the user."""
+
     name: str
     reason: str
     crashes: list[Binding] = field(default_factory=list)  # the first guess and the best, if they raised
@@ -77,7 +81,7 @@ class Unbound:
 
 
 def named(bindings: list[Binding | Unbound]) -> dict[str, Binding | Unbound]:
-    """Each under a name that no module of the adapter has."""
+    """The bindings by the names of their functions in the adapter. No two have the same name."""
     found: dict[str, Binding | Unbound] = {}
     for binding in bindings:
         stem = "check_" + re.sub(

@@ -34,10 +34,10 @@ _VALUES: dict[Role, list[str]] = {
 
 @dataclass
 class Controls:
-    """The parameters of a bound call that it leaves idle."""
+    """The parameters that may control a cache: those to which the bound call gives nothing, or only a constant."""
 
     plan: Plan
-    roles: dict[Argument, Role] = field(default_factory=dict)  # of those whose names tell
+    roles: dict[Argument, Role] = field(default_factory=dict)  # for the parameters whose names tell their role
     unknown: list[Argument] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -55,7 +55,10 @@ class Controls:
         return argument.flag is not None or self.plan.values[argument] in ("False", "True")
 
     def readings(self) -> Iterator[dict[Argument, Role]]:
-        """As the names say; then with one, and with two, of the other parameters in each role that is still free."""
+        """The roles that the names give.
+
+        Then the same with one, and with two, other parameters in the roles left free.
+        """
         yield self.roles
         free = [role for role in _GUESSED if role == "switch" or not self.having(role)]
         guesses = [(a, role) for a in self.unknown for role in free if (role == "switch") == self._is_a_flag(a)]
@@ -89,12 +92,15 @@ class Step:
     """One guess at the call of a step."""
 
     text: str
-    can_convict: bool  # it leaves out nothing that the code may need
+    can_convict: bool  # it leaves out nothing that the code may need, so a wrong result may be called a fault
     takes_chunks: bool = True
 
 
 def step_calls(controls: Controls, roles: dict[Argument, Role]) -> Iterator[Step]:
-    """With each form of the positions and the switches; then with something left out or turned off."""
+    """The guesses at a step's call, with each form of the positions and the switches.
+
+    Last come those that leave something out or turn it off.
+    """
     plan, caches = controls.plan, [argument for argument, role in roles.items() if role == "cache"]
     held = {argument: f"cache[{number}]" if len(caches) > 1 else "cache" for number, argument in enumerate(caches)}
     others = {argument: _forms(argument, role) for argument, role in roles.items() if role != "cache"}

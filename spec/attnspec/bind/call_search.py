@@ -15,14 +15,14 @@ from attnspec.paper.cases import SOURCE_SIDE
 
 
 def search_quickly(search: Search, picks: Picks, guess: Guess, built: object) -> None:
-    """In the usual layout, at the usual lengths."""
+    """Try the calls in the usual layout, at the usual lengths."""
     candidates = list(plans(built, guess.sizes, USUAL_LAYOUT))
     try_plans(search, picks, guess, candidates)
     _try_swapped_lengths(search, picks, candidates)
 
 
 def search_thoroughly(search: Search, picks: Picks, guess: Guess, built: object) -> None:
-    """All that the quick search leaves out."""
+    """Try the layouts and lengths that the quick search leaves out."""
     for layout in layouts(built, guess.sizes):
         candidates = list(plans(built, guess.sizes, layout))
         for resized in lengths(search, guess, built):
@@ -38,7 +38,7 @@ def search_thoroughly(search: Search, picks: Picks, guess: Guess, built: object)
 
 
 def _like_the_best(search: Search, candidates: list[Plan]) -> list[Plan]:
-    """After a call that got part of the way, those with no more inputs and masks than it."""
+    """If the best call got only part of the way, keep the candidates that have no more inputs and masks than it."""
     best = search.best
     if not best or not best.plan or best.trial.rank.complete or best.trial.progress <= 0:
         return candidates
@@ -47,7 +47,7 @@ def _like_the_best(search: Search, candidates: list[Plan]) -> list[Plan]:
 
 
 def _try_swapped_lengths(search: Search, picks: Picks, candidates: list[Plan]) -> None:
-    """If it runs only with source and target exchanged, each may need the other's length."""
+    """If the code runs only with source and target exchanged, try each at the other's length."""
     best = search.best
     if best and best.picks is picks and best.trial.rank.complete and not best.trial.rank.directed:
         guess = best.trial.guess
@@ -55,7 +55,10 @@ def _try_swapped_lengths(search: Search, picks: Picks, candidates: list[Plan]) -
 
 
 def try_plans(search: Search, picks: Picks, guess: Guess, candidates: list[Plan]) -> None:
-    """Those that take the same inputs are tried in every order, then at equal lengths, before any with fewer."""
+    """Try the plans, and note the best in the search.
+
+    Plans with the same inputs are tried in every order, and then at equal lengths, before any with fewer inputs.
+    """
     sizes = guess.sizes
     for inputs, group in groupby((plan.pinned(search.pinned) for plan in candidates), key=lambda plan: plan.inputs):
         orders = list(group)
@@ -82,7 +85,7 @@ def plans_like(search: Search, guess: Guess, usual: Plan, layout: str) -> Iterat
 
 
 def _unread_optionals(plan: Plan, trial: Trial) -> list[Argument]:
-    """The optional parameters that were given a second sequence, of which the code made nothing."""
+    """The optional parameters that were given a second sequence which the code never used."""
     if not trial.sites or not trial.run or trial.rank.complete:
         return []
     tape = trial.run.tape

@@ -57,7 +57,7 @@ _SIDES = {
 
 @dataclass(frozen=True)
 class Plan:
-    """One call, or `encode` and then `decode`."""
+    """Which expression each parameter gets, in one call or in a call of `encode` and then one of `decode`."""
 
     methods: tuple[str, ...]
     layout: str
@@ -90,12 +90,12 @@ class Plan:
         return replace(self, values={**self.values, argument: value})
 
     def pinned(self, values: Mapping[Argument, str]) -> "Plan":
-        """With these values, and no other options for them."""
+        """This plan with these values fixed, so that no other options are tried for them."""
         options = {argument: each for argument, each in self.options.items() if argument not in values}
         return replace(self, values={**self.values, **values}, options=options)
 
     def without(self, unread: list[Argument]) -> "Plan":
-        """With these sequences left out."""
+        """This plan with these sequences left out."""
         sequences = {argument: name for argument, name in self.sequences.items() if argument not in unread}
         return replace(self, sequences=sequences, values={**self.values, **dict.fromkeys(unread)})
 
@@ -107,7 +107,7 @@ class Plan:
         return (*(f"encoded = {call}" for call in calls[:-1]), f"return {self.around.format(calls[-1])}")
 
     def _arguments(self, method: str) -> Iterator[str]:
-        """By position, until one is left out."""
+        """The text of each argument. They are passed by position until one is left out, and by name after that."""
         by_name = False
         for argument in dict.fromkeys(a.within or a for a in self.values if a.method == method):
             items = {a: value for a, value in self.values.items() if a.within is argument}
@@ -121,7 +121,7 @@ class Plan:
 
 
 def layouts(built: object, sizes: Sizes) -> dict[str, str]:
-    """The forms in which it may take its inputs, each with the expression that converts one."""
+    """The forms in which a component may take its inputs, each with the expression that converts an input."""
     found = {USUAL_LAYOUT: "{}", **_TRANSPOSED, "unbatched": "{}[0]"}
     if any(not is_lazy(weight) and weight.dim() == 2 and sizes.vocab in weight.shape for weight in _weights(built)):
         found["one-hot"] = f"torch.nn.functional.one_hot({{}}, {sizes.vocab}).float()"
@@ -132,7 +132,7 @@ def layouts(built: object, sizes: Sizes) -> dict[str, str]:
 
 
 def _narrow_widths(built: object, sizes: Sizes) -> list[int]:
-    """Narrow inputs go through a linear map of their own.
+    """The widths of inputs that the component maps up to d_model by a linear map.
 
     A map from d_k or d_v is left out: it means that a size was guessed wrongly.
     """
@@ -150,7 +150,7 @@ def _weights(built: object) -> list[Tensor]:
 
 
 def plans(built: object, sizes: Sizes, layout: str) -> Iterator[Plan]:
-    """The likeliest first, and those with more inputs before those with fewer."""
+    """The plans for one layout: the likeliest first, and those with more inputs before those with fewer."""
     signatures = entry_points(built, sizes)
     embeds = any(isinstance(m, nn.Embedding) or names.says_embedding(type(m).__name__) for m in _modules(built))
     if layout in _SIGNAL_LAYOUTS:
@@ -166,7 +166,7 @@ def plans(built: object, sizes: Sizes, layout: str) -> Iterator[Plan]:
 
 
 def _with_signals(signatures: list[Signature], embeds: bool, layout: str) -> Iterator[Plan]:
-    """Beside tokens, images or frames are the source. Otherwise they are the main sequence."""
+    """The plans for images or frames. Beside tokens they are the source, and otherwise the main sequence."""
     signal, first = "images" if layout in (IMAGE_LAYOUT, CHANNELS_LAST) else "frames", signatures[0].sequences
     assignments: list[dict[Argument, str]] = []
     if len(signatures) == 2:
@@ -184,7 +184,10 @@ def _with_signals(signatures: list[Signature], embeds: bool, layout: str) -> Ite
 
 
 def _with_widths(plan: Plan, widths: list[int]) -> Plan:
-    """Of several series that run side by side, such as states and rewards, each may have a width of its own."""
+    """Add these widths as options for each sequence.
+
+    Series that run side by side, such as states and rewards, may each have a width of their own.
+    """
     if not widths or len(plan.sequences) < 2 or plan.inputs != {"x"}:
         return plan
     forms: list[str | None] = ["x", *(f"x[..., :{width}]" for width in widths)]
@@ -214,7 +217,10 @@ def _for_two_halves(encode: Signature, decode: Signature, *, embeds: bool) -> It
 
 
 def _orders(arguments: list[Argument], inputs: tuple[str, ...]) -> list[dict[Argument, str]]:
-    """Every order, those that agree with the names first. If the names are plain, only the first."""
+    """Every way to give the inputs to the arguments, those that agree with the names first.
+
+    If the names leave no doubt, there is only the first.
+    """
 
     def agreement(order: tuple[str, ...]) -> int:
         return sum(names.side(argument.name) in _SIDES[name] for argument, name in zip(arguments, order, strict=True))
@@ -233,20 +239,27 @@ def are_plain(arguments: list[Argument]) -> bool:
 
 
 def _plan(signatures: list[Signature], sequences: dict[Argument, str], layout: str, form: str) -> Plan:
-    """Masks start as None, and the other arguments at their first options."""
+    """The plan that passes these sequences. Masks start as None, and the other arguments at their first options."""
     options = {a: _filled_in(a, each, sequences) for signature in signatures for a, each in signature.others.items()}
     values = {a: "None" if a.required else None for signature in signatures for a in signature.arguments}
     values |= {argument: form.format(name) if name in INPUTS else name for argument, name in sequences.items()}
     values |= {argument: each[0] for argument, each in options.items()}
+    masks, spare = _masks_and_spares(signatures, sequences)
+    return Plan(tuple(s.method for s in signatures), layout, values, sequences, tuple(masks), tuple(spare), options)
+
+
+def _masks_and_spares(
+    signatures: list[Signature], sequences: dict[Argument, str]
+) -> tuple[list[Argument], list[Argument]]:
+    """A parameter that gets no sequence is taken for a mask if it is required and named for no side."""
     unused = [a for signature in signatures for a in signature.sequences if a not in sequences]
     masks = [argument for argument in unused if argument.required and not names.side(argument.name)]
     masks += [argument for signature in signatures for argument in signature.masks]
-    spare = tuple(argument for argument in unused if not argument.required)
-    return Plan(tuple(s.method for s in signatures), layout, values, sequences, tuple(masks), spare, options)
+    return masks, [argument for argument in unused if not argument.required]
 
 
 def _filled_in(argument: Argument, options: list[str | None], sequences: dict[Argument, str]) -> list[str | None]:
-    """With the input that the argument goes with in the place of SEQUENCE."""
+    """The options, with SEQUENCE replaced by the name of the input that the argument goes with."""
     own = ["source"] if names.side(argument.name) == "source" else []
     sequence = next((name for name in (*own, "tokens", "x", "q", "frames") if name in sequences.values()), "tokens")
     return [option and option.replace("SEQUENCE", sequence) for option in options]

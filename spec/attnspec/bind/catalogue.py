@@ -51,7 +51,7 @@ class Definition:
 
     @cached_property
     def parameters(self) -> list[inspect.Parameter]:
-        """Of the function, or of the class's constructor."""
+        """The parameters of the function, or of the class's constructor."""
         if not self.is_class:
             return parameters(self.value)
         return [] if self.value.__init__ is object.__init__ else parameters(self.value.__init__)[1:]
@@ -88,7 +88,7 @@ class Definition:
 
     @cached_property
     def reach(self) -> list["Definition"]:
-        """Itself and all that it refers to, however indirectly."""
+        """This definition, and all that it refers to, however indirectly."""
         reach = [self]
         for definition in reach:
             reach += [other for other in definition.refers_to if other not in reach]
@@ -96,7 +96,7 @@ class Definition:
 
     @cached_property
     def has_attention(self) -> bool:
-        """Whether its own code has the look of one: a softmax and two products, or torch's own."""
+        """Whether its own code looks like an attention: it has a softmax and two products, or uses torch's."""
         if (self.is_class and issubclass(self.value, _TORCHS)) or re.search(_ATTENTION, self.source):
             return True
         weighs = re.search(r"(?i)softm(ax|in)|exp2?\(", self.source) or names.is_about_attention(self.name)
@@ -121,7 +121,7 @@ def _global_names(code: CodeType) -> Iterator[str]:
 
 
 def _static_methods(value: object) -> list[tuple[str, FunctionType]]:
-    """Those of a class that is no module: it is a namespace, and they may be factories."""
+    """The static methods of a class that is no module. Such a class is a namespace, and they may be factories."""
     members = vars(value).items() if isinstance(value, type) and not issubclass(value, nn.Module | Function) else ()
     functions = ((name, member.__func__) for name, member in members if isinstance(member, staticmethod))
     return [(name, function) for name, function in functions if isinstance(function, FunctionType)]
@@ -135,7 +135,7 @@ def _inner_classes(value: object) -> list[tuple[str, type]]:
 
 
 def _with_members(path: str, value: object) -> Iterator[tuple[str, object]]:
-    """It, and the static methods and classes inside it, each with its dotted name."""
+    """The value, and the static methods and classes inside it, each with its dotted name."""
     yield path, value
     for name, member in (*_static_methods(value), *_inner_classes(value)):
         yield from _with_members(f"{path}.{name}", member)
@@ -187,13 +187,13 @@ class Catalogue:
         return looped_over([tree for definition in self.definitions.values() for tree in definition.trees])
 
     def hint_for(self, name: str) -> str:
-        """In place of an annotation: "list" for sizes that the code loops over, "bool" for a name it only tests."""
+        """A hint for a name with no annotation: "list" if the code loops over it, "bool" if it only tests it."""
         if names.meaning(name) in ("d_model", "hidden", "d_ff") and name in self._lists:
             return "list"
         return "bool" if names.meaning(name) is None and name in self._switches else ""
 
     def definition_of(self, value: type | FunctionType) -> Definition | None:
-        """Its definition, be it in a file of the project that the target does not import."""
+        """The definition of a class or function, even one in a file of the project that the target does not import."""
         if id(value) not in self.definitions and self.program.neighbours:
             self._take([m for m in self.program.neighbours.modules(value.__module__) if m not in self.modules])
         return self.definitions.get(id(value))
@@ -214,7 +214,7 @@ class Catalogue:
                     yield f"{alias}.{name}", value
 
     def asked(self) -> list[Definition]:
-        """What the target's own files define; or, if that is no module, what they import from the project."""
+        """The definitions in the target's own files. If those hold no module, the ones that the files import."""
         held = (value for entry in self.program.entries for value in vars(entry).values())
         members = (member for value in held if id(value) in self.definitions for _, member in _with_members("", value))
         found = list(dict.fromkeys(self.definitions[id(member)] for member in members))

@@ -34,6 +34,8 @@ class Alternative(NamedTuple):
 
 @dataclass
 class Choice:
+    """One decision in a binding, such as the value of an argument or the layout."""
+
     kind: ChoiceKind
     name: str
     value: str
@@ -42,7 +44,7 @@ class Choice:
 
     @cached_property
     def alternatives(self) -> list[Alternative]:
-        """The best first. A settled choice may have some too."""
+        """The bindings that differ in this choice and run, the best first. A settled choice may have some too."""
         found: list[Alternative] = []
         with suppress(Exhausted):
             found.extend(self._vary())
@@ -50,7 +52,7 @@ class Choice:
 
 
 def alternatives(binding: Binding, wanted: Callable[[Choice], bool] = bool) -> Iterator[tuple[Choice, Alternative]]:
-    """Those for its open choices. Any that reads as well as it comes at once; the worse ones follow, the best first."""
+    """The alternatives to the binding's guesses. Those as good as it come first, and then the best of the others."""
     worse = []
     for choice in (choice for choice in choices(binding) if not choice.evidence and wanted(choice)):
         yield from ((choice, each) for each in choice.alternatives if each.is_as_good)
@@ -59,7 +61,7 @@ def alternatives(binding: Binding, wanted: Callable[[Choice], bool] = bool) -> I
 
 
 def choices(binding: Binding) -> Iterator[Choice]:
-    """Those most often guessed wrongly come first. A binding that shows a crash has none."""
+    """The binding's choices, those most often guessed wrongly first. A binding that shows a crash has none."""
     if not (binding.search and binding.plan and binding.masks):
         return
     plan, picks = binding.plan, binding.picks
@@ -152,7 +154,10 @@ class _Variations:
             yield alternative
 
     def _with_call(self, value: str, plan: Plan) -> Iterator[Alternative]:
-        """The masks are settled anew, since they go with the sequences. If one is lost, it could hide a fault."""
+        """The binding with this call, for which the masks are found anew.
+
+        There is none if one of the masks stops working, since that could hide a fault.
+        """
         tried = try_plan(self.search, self.binding.picks, self.binding.guess, plan)
         if self._runs(tried.trial):
             masks = find_masks(self.search, tried, tried.trial.is_one_attention)
@@ -161,7 +166,7 @@ class _Variations:
                 yield self._alternative(value, tried, masks)
 
     def _runs(self, trial: Trial) -> bool:
-        """And still has as many attentions to be judged."""
+        """Whether the trial ran, and still has as many attentions to be judged."""
         return trial.sites is not None and len(trial.sites) >= len(self._usual.sites or ())
 
     def _alternative(self, value: str, tried: TriedCall, masks: Masks, fit: Fit = Fit.EXACT) -> Alternative:

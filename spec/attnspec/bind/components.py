@@ -1,4 +1,4 @@
-"""Turn a call that ran into bindings: settle its masks, and decide in which other ways it is to be checked."""
+"""Turn a call that ran into bindings: find its masks, and decide in which other ways it is to be checked."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -37,9 +37,9 @@ class _Use:
 
 
 def bindings(search: Search, tried: TriedCall, definition: Definition) -> Iterator[Binding | Unbound]:
-    """One for each way to use it. `choices.alternatives` ranks the other readings of each."""
+    """A binding for each way to use the component. `choices.alternatives` ranks the other readings of each."""
     search.bench.left = max(search.bench.left, BUDGET // 2)
-    reading = project_reading(search, _at_telling_lengths(search, tried), definition)
+    reading = project_reading(search, _with_distinct_axes(search, tried), definition)
     tried = reading.tried
     alone, uses = tried.trial.is_one_attention, _uses(search, tried, definition)
     masks_by_use = [find_masks(search, use.tried, alone) for use in uses]
@@ -61,7 +61,8 @@ def bindings(search: Search, tried: TriedCall, definition: Definition) -> Iterat
             yield binding
 
 
-def _at_telling_lengths(search: Search, tried: TriedCall) -> TriedCall:
+def _with_distinct_axes(search: Search, tried: TriedCall) -> TriedCall:
+    """The same call on longer sequences, if a length could be mistaken for the batch size."""
     if not tried.plan or not has_ambiguous_axes(tried.trial):
         return tried
     trial = search.attempt(lengthened(tried.trial.guess), tried.plan)
@@ -69,7 +70,10 @@ def _at_telling_lengths(search: Search, tried: TriedCall) -> TriedCall:
 
 
 def trains_without_masks(bench: Bench, binding: Binding) -> bool:
-    """If so, an error in training mode may come from the form that was guessed for a mask."""
+    """Whether the component runs in training mode when it is given no mask.
+
+    If it does, an error in that mode may come from the form that was guessed for a mask.
+    """
     bare = binding.plan and replace(binding.guess, body=binding.plan.without_masks().body())
     return bool(bare and not bench.tour(bare).training.error)
 
@@ -79,7 +83,10 @@ def _is_given_embedding(slot: Slot) -> bool:
 
 
 def _uses(search: Search, tried: TriedCall, definition: Definition) -> list[_Use]:
-    """A lone attention is also used on a single sequence, and with each flag that switches causality turned."""
+    """The ways to use the component.
+
+    A lone attention is also used on a single sequence, and with each flag that switches causality turned.
+    """
     built = search.bench.specimen(tried.trial.guess).module
     uses = [_Use(tried, causal=not _causal_flags(search) and _is_meant_causal(tried, definition))]
     if tried.trial.is_one_attention:
@@ -94,7 +101,7 @@ def _causal_flags(search: Search) -> list[Slot]:
 
 
 def _is_meant_causal(tried: TriedCall, definition: Definition) -> bool:
-    """A model on one sequence of tokens, with no flag for it, that the code uses to predict the next token."""
+    """Whether it takes one sequence of tokens, has no flag for causality, and is used to predict the next token."""
     assert tried.plan and tried.trial.run
     inputs = set(tried.trial.guess.inputs)
     has_flag = any(set(options) == {"True", "False"} for options in tried.plan.options.values())
@@ -131,7 +138,7 @@ def _with_flags_turned(search: Search, tried: TriedCall) -> Iterator[_Use]:
 
 
 def find_masks(search: Search, tried: TriedCall, alone: bool) -> Masks:
-    """Find the forms of its masks. It also corrects `tried` for the code's padding id and scale."""
+    """Find the form of each mask. This also changes `tried`, to suit the code's padding id and scale."""
     assert tried.plan and tried.trial.run
     guess, padding = tried.trial.guess, tried.trial.run.padding()
     if (largest := max(padding.values(), default=0)) >= guess.sizes.vocab:
@@ -147,7 +154,7 @@ def find_masks(search: Search, tried: TriedCall, alone: bool) -> Masks:
 
 
 def binding_for(search: Search, tried: TriedCall, masks: Masks) -> Binding:
-    """With what was assumed, and all that is needed to vary it. It has no options yet."""
+    """The binding for this call and these masks, with what was assumed. It has no options for the decorator yet."""
     assert tried.trial.run
     polarities = {argument.name: form.polarity for argument, form in masks.forms.items() if not form.is_lengths}
     remarks = [masks.plan.layout, *(f"{name}: {polarity.name}" for name, polarity in polarities.items())]
@@ -182,10 +189,10 @@ def _bindings_for(search: Search, use: _Use, masks: Masks) -> Iterator[Binding]:
     remarks = [plan.layout, "given no mask"]
     if caller_hides_future and use.causal and "True" in f"{trial.guess.build}{trial.guess.body}":  # by a flag
         yield Binding(trial.guess, options={"causal": True}, remarks=remarks)
-    elif (
-        _hides(trial) and trial.run and not _hides(search.attempt(trial.guess, masks.plan, "open", trial.run.padding()))
-    ):
-        yield Binding(trial.guess, remarks=remarks)
+    elif _hides(trial) and trial.run:
+        with_open_masks = search.attempt(trial.guess, masks.plan, "open", trial.run.padding())
+        if not _hides(with_open_masks):
+            yield Binding(trial.guess, remarks=remarks)
 
 
 def _hides(trial: Trial) -> bool:
@@ -193,7 +200,10 @@ def _hides(trial: Trial) -> bool:
 
 
 def _with_projection(search: Search, guess: Guess, plan: Plan) -> tuple[Plan, Guess | None]:
-    """A model with `encode` and `decode` keeps its last linear map in a third method. Also that call, if it crashes."""
+    """The plan with the last linear map around it, which a model with `encode` and `decode` keeps in a third method.
+
+    The second result is the call of that method, if it crashes.
+    """
     methods = list(functions_of(type(search.bench.specimen(guess).module))) if len(plan.methods) > 1 else []
     crash = None
     for method in (m for m in methods if names.may_be_the_projection(m.__name__) and len(parameters(m)) == 2):
@@ -212,7 +222,7 @@ def _with_projection(search: Search, guess: Guess, plan: Plan) -> tuple[Plan, Gu
 def _for_unexplained_mask(
     search: Search, tried: TriedCall, plan: Plan, argument: Argument, definition: Definition
 ) -> Binding | Unbound:
-    """For a mask that no form explains: it is only a switch, it crashes the code, or it is not understood."""
+    """What to report of a mask that no form explains: it is a switch, it crashes the code, or it is not understood."""
     guess = tried.trial.guess
     mask = likeliest_form(argument, tried.trial, tried.trial.is_one_attention).text
     trial = search.attempt(guess, plan.given(argument, mask))

@@ -13,29 +13,36 @@ from attnspec.loader import Absent
 
 def config_with(read: list[Path], catalogue: Catalogue, project: ProjectValues, prefix: Path = ()) -> Template:
     """The config at `prefix`. A field that is no size has the value that it has in the program's likeliest config."""
-    configs = sorted(
-        catalogue.configs(), key=lambda config: sum(isinstance(follow(config[1], p), Absent) for p in read)
-    )
+    configs = sorted(catalogue.configs(), key=lambda config: _count_missing(config[1], read))
     read = read + _read_by_methods(configs[0][1], read, catalogue) if configs else read
     steps, slots, methods = _steps_after(prefix, read), [], []
     for step in steps:
         path = (*prefix, step)
-        values = (Known(follow(config, path), text + written(path)) for text, config in configs)
-        known = next((known for known in values if known.exists), Known())
+        known = _first_known(path, configs)
         if any(inner.by_key or names.meaning(inner.name) for inner in _steps_after(path, read)):  # a config itself
-            keys = [key for key in known.value if key.isidentifier()] if type(known.value) is dict else []
-            whole = read + [(*path, Step(key, by_key=True)) for key in keys]
+            whole = read + _keys_at(path, known.value)
             slots.append(Slot(step.name, [config_with(whole, catalogue, project, path)]))
         elif _is_method(known.value):
             methods.append(f"{step.name}={known.text}")
         elif step.name.isidentifier() and not step.name.startswith("__"):
-            slots.append(
-                slot_with_project_value(
-                    step.name, known, project, "" if known.exists else catalogue.hint_for(step.name)
-                )
-            )
+            hint = "" if known.exists else catalogue.hint_for(step.name)
+            slots.append(slot_with_project_value(step.name, known, project, hint))
     callee = f"type('Config', (SimpleNamespace,), dict({', '.join(methods)}))" if methods else "SimpleNamespace"
     return Template("dict" if any(step.by_key for step in steps) else callee, reconciled(slots))
+
+
+def _count_missing(config: object, read: list[Path]) -> int:
+    return sum(isinstance(follow(config, path), Absent) for path in read)
+
+
+def _first_known(path: Path, configs: list[tuple[str, object]]) -> Known:
+    values = (Known(follow(config, path), text + written(path)) for text, config in configs)
+    return next((known for known in values if known.exists), Known())
+
+
+def _keys_at(path: Path, value: object) -> list[Path]:
+    keys = value if type(value) is dict else ()
+    return [(*path, Step(key, by_key=True)) for key in keys if key.isidentifier()]
 
 
 def _steps_after(prefix: Path, read: list[Path]) -> list[Step]:

@@ -45,7 +45,11 @@ def run_search(search: Search, thorough: bool) -> TriedCall | None:
 
 
 def _try_calls(search: Search, picks: Picks, guess: Guess, built: object, thorough: bool) -> None:
-    """Images and frames come first if something suggests them. Otherwise only the first constructor gets them, last."""
+    """Try the calls on one built instance.
+
+    Images and frames come first if something suggests them. Otherwise they are tried last, and with the first
+    constructor only.
+    """
     is_first, is_suggested = not search.best, thorough and suggests_signals(search, guess, built)
     tried = search_signals(search, picks, guess, built) if is_suggested else None
     if not tried or not tried.trial.rank.complete:
@@ -61,7 +65,7 @@ def _try_calls(search: Search, picks: Picks, guess: Guess, built: object, thorou
 
 def _try_sequences(search: Search, picks: Picks, guess: Guess, built: object, thorough: bool) -> None:
     before = search.best
-    for promising in _if_promising(search, guess):
+    for promising in _sizes_worth_trying(search, guess):
         if search.best is before:
             search_quickly(search, picks, promising, built)
     trial = search.best and search.best.trial
@@ -72,10 +76,10 @@ def _try_sequences(search: Search, picks: Picks, guess: Guess, built: object, th
             search_thoroughly(search, picks, guess, built)
 
 
-def _if_promising(search: Search, guess: Guess) -> list[Guess]:
-    """Another constructor has to do better with the best call so far, before other calls are tried on it.
+def _sizes_worth_trying(search: Search, guess: Guess) -> list[Guess]:
+    """The guess at each set of sizes at which calls are to be tried: the usual ones, and those of the best call.
 
-    These are the sizes to try them at: the usual ones, and then the lengths of that call, which the code may need.
+    The list is empty unless this constructor does better than the others with the best call so far.
     """
     best = search.best
     if not best or not best.plan or best.trial.progress <= 0:
@@ -92,14 +96,14 @@ def _if_promising(search: Search, guess: Guess) -> list[Guess]:
 
 
 def _is_done(search: Search) -> bool:
-    """Where a name said nothing, one head or heads of width 1 may only mean that the guess was wrong."""
+    """Whether to stop. Where a name said nothing, one head or heads of width 1 may only show a wrong guess."""
     if not search.best or (trial := search.best.trial).sites is None:
         return bool(search.best and search.best.trial.is_final)
     return not search.has_meaning("unknown") or (trial.rank == GOOD and trial.has_several_heads)
 
 
 def _at_built_width(guess: Guess, built: object) -> Guess:
-    """If the constructor was not told the width, the weights know it."""
+    """The guess at the width that the weights have, if the constructor was not told d_model."""
     if "s.d_model" in guess.build or not isinstance(built, nn.Module):
         return guess
     tensors = (t for t in (*built.parameters(), *built.buffers()) if not is_lazy(t) and t.dim())
@@ -113,7 +117,7 @@ def _at_built_width(guess: Guess, built: object) -> Guess:
 
 
 def _constructors(search: Search) -> Iterator[tuple[Picks, Guess]]:
-    """The likeliest; then with other globals, other arguments and other widths; at last, by brute force."""
+    """The constructors to try: the likeliest, then with other globals, arguments and widths, then all the rest."""
     yield {}, search.guess({})
     yield from (({}, guess) for guess in _with_other_globals(search))
     if isinstance(search.template, str):
@@ -139,7 +143,7 @@ def _sizes(d_model: int, h: int) -> Sizes:
 
 
 def _with_other_globals(search: Search) -> Iterator[Guess]:
-    """With stand-ins for the helpers that could not read their data; then with the code's own numbers."""
+    """The first guess with stand-ins for helpers that could not read their data, and with the code's own numbers."""
     error = search.best and search.best.trial.error
     if error and (isinstance(error, OSError) or as_absent_error(error)) and search.globals.readers:
         search.globals.needed += search.globals.readers
@@ -149,7 +153,7 @@ def _with_other_globals(search: Search) -> Iterator[Guess]:
 
 
 def _other_arguments(search: Search) -> Iterator[Picks]:
-    """Some arguments can only change together, so those groups come before the changes of one at a time."""
+    """Other values for the arguments. Some can only change together, so those groups come first."""
     slots = search.slots
     for_all_heads = {slot: "s.d_model" for slot in slots if slot.meaning in ("d_k", "d_v")}
     vocabularies = {slot: slot.options[1] for slot in slots if slot.options[0] == "s.vocab" and slot.options[1]}
@@ -161,7 +165,7 @@ def _other_arguments(search: Search) -> Iterator[Picks]:
 
 
 def _dealt_sizes(search: Search) -> Iterator[Picks]:
-    """Each way to deal the spare sizes to the names that say nothing. The width and the heads are always dealt."""
+    """Each way to give the spare sizes to the names that say nothing. The width and the heads are always given."""
     slots, spare = unknown_sizes(search.slots), spare_sizes(search.slots)
     needed = [size for size in spare if size in ("s.d_model", "s.h")]
     rest = sorted((size for size in spare if size not in needed), key=lambda size: size != "s.dropout")

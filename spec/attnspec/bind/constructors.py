@@ -14,7 +14,7 @@ from attnspec.bind.project_values import ProjectValues
 from attnspec.bind.slot_options import VOCABULARY, WIDTHS, Known, reconciled, slot_with_project_value
 from attnspec.bind.slots import Slot, Template, annotation, is_named
 from attnspec.bind.traits import is_called
-from attnspec.bind.usage import kept_as, label, paths, texts_for
+from attnspec.bind.usage import Path, kept_as, label, paths, texts_for
 
 _TORCHS_PARTS = {
     "embedding": "torch.nn.Embedding(s.vocab, s.d_model)",
@@ -30,7 +30,7 @@ _DEEPEST = 4  # built parts within built parts
 def constructor(
     definition: Definition, project: ProjectValues | None = None, within: tuple[Definition, ...] = ()
 ) -> Template:
-    """`within` are the definitions to whose constructors this call is an argument."""
+    """The template for a call. `within` are the definitions to whose constructors this call is an argument."""
     slots = []
     for parameter in _signature(definition):
         slot = _Parameter(parameter, definition, project or {}, (*within, definition)).slot()
@@ -39,18 +39,23 @@ def constructor(
 
 
 def _signature(definition: Definition) -> list[inspect.Parameter]:
-    """With the parameters that `**kwargs` passes on to a base class or a part, or that are read out of it."""
+    """The named parameters, and those that `**kwargs` passes on to a base class or a part, or that are read from it."""
     named = {parameter.name: parameter for parameter in definition.parameters if is_named(parameter)}
     for rest in (parameter for parameter in definition.parameters if parameter.kind is parameter.VAR_KEYWORD):
-        keys = [step.name for step, *_ in paths(definition.trees, {rest.name}) if step.by_key]
-        needed = (k for k in keys if k.isidentifier() and (names.meaning(k) or f"[{k!r}]" in definition.source))
-        more = [inspect.Parameter(key, inspect.Parameter.KEYWORD_ONLY) for key in needed]
+        more = _read_from(definition, rest.name)
         if definition.is_class and not named:
             bases = (other for other in definition.refers_to if other.value in definition.value.__bases__)
             more += [parameter for base in bases for parameter in _signature(base)]
         more += _filled_by(definition, rest.name)
         named = {parameter.name: parameter for parameter in more} | named
     return list(named.values())
+
+
+def _read_from(definition: Definition, name: str) -> list[inspect.Parameter]:
+    """A parameter for each key that the code needs from `**name`."""
+    keys = [step.name for step, *_ in paths(definition.trees, {name}) if step.by_key]
+    needed = (k for k in keys if k.isidentifier() and (names.meaning(k) or f"[{k!r}]" in definition.source))
+    return [inspect.Parameter(key, inspect.Parameter.KEYWORD_ONLY) for key in needed]
 
 
 def _filled_by(definition: Definition, name: str) -> list[inspect.Parameter]:
@@ -82,7 +87,7 @@ class _Parameter:
         self.candidates = [d for d in self.definition.catalogue.definitions.values() if d not in self.within]
 
     def slot(self) -> Slot:
-        """What the code does with it counts before what its name suggests."""
+        """The slot. What the code does with the parameter counts before what its name suggests."""
         slot = self._by_name(self.parameter)
         if self.required and slot.meaning in _MAY_BE_KINDS and (kinds := self._kinds()):
             return Slot(self.name, [*kinds, *slot.options], "kind", sure=False)
@@ -90,20 +95,17 @@ class _Parameter:
             return Slot(self.name, [Template("dict", reconciled(list(map(self._by_name, filled))))], "spread")
         if slot.meaning == "padding":  # parts that are built one by one must agree on it
             slot.options = [*self._default_padding(), *slot.options]
-        if (
-            self.hint in ("int", "float", "bool", "str")
-            or slot.meaning in ("loss", "table")
-            or len(self.within) > _DEEPEST
-        ):
+        takes_no_object = self.hint in ("int", "float", "bool", "str") or slot.meaning in ("loss", "table")
+        if takes_no_object or len(self.within) > _DEEPEST:
             return slot
         called = self.required and is_called(self.definition, self.name)
         parts = self._parts(called) if self.required and self._may_be_a_part(called) else []
         configs = [] if called and not names.is_config(self.name) else list(self._configs())
         if parts and (called or not configs):
             return Slot(self.name, [*parts, *slot.options], "part")
-        return (
-            Slot(self.name, list(dict.fromkeys([*configs, *slot.options, VOCABULARY])), "config") if configs else slot
-        )
+        if configs:
+            return Slot(self.name, list(dict.fromkeys([*configs, *slot.options, VOCABULARY])), "config")
+        return slot
 
     def _by_name(self, parameter: inspect.Parameter) -> Slot:
         return slot_with_project_value(parameter.name, Known(parameter.default), self.project, self._hint(parameter))
@@ -114,7 +116,7 @@ class _Parameter:
         return self.definition.catalogue.hint_for(parameter.name)
 
     def _kinds(self) -> list[str]:
-        """If it chooses among a few values: the members of its enum, the keys of a table, or the strings compared."""
+        """The values among which the parameter chooses: its enum's members, a table's keys, or the strings compared."""
         definition = self.definition
         enum = definition.catalogue.definitions.get(id(self.parameter.annotation))
         if enum and isinstance(enum.value, EnumType):
@@ -135,8 +137,7 @@ class _Parameter:
             return
         trees = [tree for d in self.definition.reach for tree in d.trees]
         read = paths(trees, kept_as(trees, self._config_names()))
-        fields = {step.name for step, *_ in read if not step.by_key}
-        fitting = [d for d in classes if 2 * len(fields & {p.name for p in _signature(d)}) > max(len(fields), 2)]
+        fitting = _with_most_fields(classes, read)
         yield from (constructor(other, self.project, self.within) for other in annotated or fitting)
         if read:
             yield config_with(read, self.definition.catalogue, self.project)
@@ -165,25 +166,24 @@ class _Parameter:
         """Modules that the caller is to build: the program's two likeliest, and torch's own for that job."""
         modules = [d for d in self.candidates if d.is_module]
         modules = list(filter(self._is_namesake, modules)) or modules  # another class in its place would prove nothing
-        likeliest = sorted(modules, key=self._kinship, reverse=True)[:2]
-        own = [constructor(d, self.project, self.within) for d in likeliest if self._kinship(d)[0]]
+        likeliest = sorted(modules, key=self._suitability, reverse=True)[:2]
+        own = [constructor(d, self.project, self.within) for d in likeliest if self._suitability(d)[0]]
         kind = names.part(self.hint, self.name)
         torchs = [Template("", [], form=_TORCHS_PARTS[kind])] if kind else []
         if re.search("Embedding|Linear|LayerNorm", self.hint) and all(d.name != self.hint for d in modules):
             parts = torchs + own
         else:
             parts = own + torchs if called or not names.meaning(self.name) else own
-        if "ModuleList" in self.hint or (
-            self.name.endswith("s") and f"self.{self.name}(" not in self.definition.source
-        ):
+        is_plural = self.name.endswith("s") and f"self.{self.name}(" not in self.definition.source
+        if "ModuleList" in self.hint or is_plural:
             return [replace(part, form=f"torch.nn.ModuleList([{part.form} for _ in range(s.N)])") for part in parts]
         return parts
 
     def _is_namesake(self, other: Definition) -> bool:
         return other.name == self.hint or other.name.lower() == self.name.lower().replace("_", "")
 
-    def _kinship(self, other: Definition) -> tuple[int, int, int]:
-        """How well a class suits it. Norms and positions are given only to a name that asks for them."""
+    def _suitability(self, other: Definition) -> tuple[int, int, int]:
+        """How well a class suits the parameter. Norms and positions go only to a name that asks for them."""
         asked = f"{self.name} {self.hint}"
         if names.is_a_norm(other.name) and not names.asks_for_a_norm(asked):
             return 0, 0, 0
@@ -191,6 +191,12 @@ class _Parameter:
             return 0, 0, 0
         likeness = names.likeness(self.name, other.name) + (2 if self._is_namesake(other) else 0)
         return likeness, names.likeness(self.definition.name, other.name), len(other.reach)
+
+
+def _with_most_fields(classes: list[Definition], read: list[Path]) -> list[Definition]:
+    """The classes whose constructors take more than half of the fields that are read, and at least two."""
+    fields = {step.name for step, *_ in read if not step.by_key}
+    return [d for d in classes if 2 * len(fields & {p.name for p in _signature(d)}) > max(len(fields), 2)]
 
 
 def with_arguments(template: Template, definition: Definition, text: str) -> dict[str, object]:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from attnspec.bind import names
 from attnspec.bind.calls import USUAL_LAYOUT, Plan
-from attnspec.bind.catalogue import Catalogue
+from attnspec.bind.catalogue import Catalogue, Definition
 from attnspec.bind.failed_steps import (
     FailedStep,
     is_shape_clash,
@@ -46,7 +46,11 @@ _REGISTERING = {
     for method in (nn.Module.add_module, nn.Module.register_buffer, nn.Module.register_parameter, nn.Module.__setattr__)
 }
 _NEVER_GUESSED = (torch.Size, MethodType, BuiltinFunctionType, ModuleType)  # no guess makes an object of these types
-_CALLS = ("part", "given", "config")  # the meanings of arguments that are calls, whose own arguments are slots too
+_CALLS = (
+    "part",
+    "project part",
+    "config",
+)  # the meanings of arguments that are calls, whose own arguments are slots too
 
 
 def raises_on_any_arguments(search: Search, trial: Trial, catalogue: Catalogue) -> bool | None:
@@ -54,6 +58,17 @@ def raises_on_any_arguments(search: Search, trial: Trial, catalogue: Catalogue) 
     error, step = trial.error, users_step(trial.error)
     if not error or not step or is_obstacle(error) or is_refusal(error):
         return False
+    if (verdict := _by_kind_of_error(search, trial, error, step, catalogue)) is not None:
+        return verdict
+    if any(isinstance(value, Absent) for value in operands(error)):  # a name that the loader left without a value
+        return False
+    return _misuses_a_value(search, trial, error, step, catalogue) or None
+
+
+def _by_kind_of_error(
+    search: Search, trial: Trial, error: BaseException, step: FailedStep, catalogue: Catalogue
+) -> bool | None:
+    """The answer for a missing name or attribute, a wrong call and a refused member. None for any other error."""
     last = steps_of(error)[-1]
     if isinstance(error, NameError) and not isinstance(error, UnboundLocalError):
         return uses_an_unknown_name(error)
@@ -64,15 +79,10 @@ def raises_on_any_arguments(search: Search, trial: Trial, catalogue: Catalogue) 
     if isinstance(error, TypeError) and _misuses_super(last):
         return True
     lacks_forward = last.frame.f_code is nn.Module.forward.__code__
-    if (
-        lacks_forward
-        or isinstance(error, RecursionError)
-        or (isinstance(error, TypeError) and _is_miscalled(step, last))
-    ):
+    is_miscalled = isinstance(error, TypeError) and _is_miscalled(step, last)
+    if lacks_forward or isinstance(error, RecursionError) or is_miscalled:
         return not _has_guessed_objects(search)
-    if any(isinstance(value, Absent) for value in operands(error)):  # a name that the loader left without a value
-        return False
-    return _misuses_a_value(search, trial, error, step, catalogue) or None
+    return None
 
 
 def uses_an_unknown_name(error: BaseException) -> bool:
@@ -104,7 +114,7 @@ def _registers_its_own_value(search: Search, last: FailedStep) -> bool:
 
 
 def _misuses_super(last: FailedStep) -> bool:
-    """`super.__init__()`, `super(Other, self)`, or arguments for `nn.Module.__init__`."""
+    """Whether the step is `super.__init__()`, `super(Other, self)`, or `nn.Module.__init__` with arguments."""
     match last.node:
         case ast.Call(ast.Name("super") | ast.Attribute(ast.Name("super"))):
             return True
@@ -112,7 +122,11 @@ def _misuses_super(last: FailedStep) -> bool:
 
 
 def _is_miscalled(step: FailedStep, last: FailedStep) -> bool:
-    """The wrong arguments may be ours if the call hands on `*args`. A tensor may stand where a text was meant."""
+    """Whether the code calls a function with arguments that do not fit it.
+
+    Calls that hand on `*args` do not count, since those may be our guesses. Nor do a tensor's methods: we may have
+    passed a tensor for a text.
+    """
     match step.node:
         case ast.Call(ast.Attribute(receiver)) if isinstance(step.value(receiver), Tensor):
             return False
@@ -122,6 +136,7 @@ def _is_miscalled(step: FailedStep, last: FailedStep) -> bool:
 
 
 def _lacks_an_attribute(search: Search, trial: Trial, error: AttributeError, catalogue: Catalogue) -> bool:
+    """Whether the attribute would be missing whatever a caller passed."""
     owner, place, guessed = error.obj, raised_at(error, ""), _has_guessed_objects(search)
     if isinstance(owner, ModuleType):
         return True
@@ -140,7 +155,7 @@ def _is_misspelt(attribute: str) -> bool:
 
 
 def _is_ours(tensor: Tensor, trial: Trial) -> bool:
-    """Whether the call made it, and not the code."""
+    """Whether the adapter's call made this tensor, and not the user's code."""
     return trial.run is not None and any(not node.call.caller for node in trial.run.tape.known(tensor))
 
 
@@ -149,17 +164,20 @@ def _may_be_set(owner: type, attribute: str, place: Place, catalogue: Catalogue)
     if id(owner) not in catalogue.definitions:
         return True
     classes = (d for d in catalogue.definitions.values() if d.is_class)
-    family = [d for d in classes if issubclass(d.value, owner) or issubclass(owner, d.value)]
-    nodes = (node for d in family for tree in d.trees for node in ast.walk(tree) if isinstance(node, ast.Attribute))
-    if any(isinstance(node.ctx, ast.Store) and node.attr == attribute for node in nodes):
-        return True
-    if any(re.search("setattr|__dict__|save_hyperparameters", relative.source) for relative in family):
+    family = (d for d in classes if issubclass(d.value, owner) or issubclass(owner, d.value))
+    if any(_may_set(relative, attribute) for relative in family):
         return True
     texts = ["".join(linecache.getlines(place.file or ""))]
     if neighbours := catalogue.program.neighbours:
         texts += [source.text for source in neighbours.sources(mentioning=attribute)]
     name = re.escape(attribute)
     return any(re.search(rf"(?<!\bself)\.{name}\s*=[^=]|['\"]{name}['\"]", text) for text in texts)
+
+
+def _may_set(definition: Definition, attribute: str) -> bool:
+    nodes = (node for tree in definition.trees for node in ast.walk(tree) if isinstance(node, ast.Attribute))
+    is_assigned = any(isinstance(node.ctx, ast.Store) and node.attr == attribute for node in nodes)
+    return is_assigned or bool(re.search("setattr|__dict__|save_hyperparameters", definition.source))
 
 
 def _misuses_a_value(
@@ -223,15 +241,15 @@ def raises_on_valid_input(search: Search, tried: TriedCall, error: BaseException
     run, plan, sizes = tried.trial.run, tried.plan, tried.trial.guess.sizes
     if not run:
         return _cannot_be_built(search, error)
-    if not plan or not _is_a_plain_call(search, tried.trial, plan, run) or _may_be_of_sizes(search, tried, error):
+    if not plan or not _is_a_plain_call(search, tried.trial, plan, run) or _may_come_from_sizes(search, tried, error):
         return False
-    if may_have_met_none(error) or _may_be_of_masks(search, tried.trial, plan, run, error):
+    if may_have_met_none(error) or _may_come_from_masks(search, tried.trial, plan, run, error):
         return False
     return _took_the_input(run, sizes, error) or _stops_in_a_part(search, run, error, catalogue)
 
 
 def _cannot_be_built(search: Search, error: BaseException) -> bool:
-    """Every argument was a size with a telling name, and other sizes did no better."""
+    """Whether the constructor is at fault: each argument was a plainly named size, and no other sizes did better."""
     passed = [(slot.meaning, text) for slot in search.slots if slot.meaning not in _CALLS and (text := slot.text({}))]
     all_plain = all(meaning in SIZES and text.startswith(("s.", "0", '"')) for meaning, text in passed)
     if isinstance(search.template, str) or not all_plain or search.globals.needs_launcher:
@@ -244,7 +262,10 @@ def _cannot_be_built(search: Search, error: BaseException) -> bool:
 
 
 def _shows_any(error: BaseException, numbers: Container[object]) -> bool:
-    """If so, some size may have to agree with a number in the code. Small ones are axes, not sizes."""
+    """Whether the error shows one of the code's numbers, with which a size that we chose may have to agree.
+
+    Small numbers do not count, since they are axes.
+    """
     return any(number > Sizes.S and number in numbers for number in numbers_in(error))
 
 
@@ -253,16 +274,17 @@ def _is_a_plain_call(search: Search, trial: Trial, plan: Plan, run: Pass) -> boo
     if _has_guessed_objects(search) or plan.layout != USUAL_LAYOUT or search.bench.left < 0:
         return False
     # Segments are filled with zeros, which are always valid.
-    if any(
-        names.meaning_in_call(argument.name) != "segments" for argument in plan.options
-    ):  # zeros are always valid there
+    if any(names.meaning_in_call(argument.name) != "segments" for argument in plan.options):
         return False
     # Vectors beside tokens may have been meant as anything.
     return trial.needs_memory or not (run.tape.lookups and any(node.roots for node in run.tape.inputs.values()))
 
 
 def _may_matter(search: Search, tried: TriedCall, slot: Slot) -> bool:
-    """An argument has no part in a clash of shapes if each of its other values gives the very same numbers there."""
+    """Whether this argument may have caused the error.
+
+    It has no part in a clash of shapes if each of its other values gives the very same error.
+    """
     trial, others = tried.trial, slot.others(tried.picks)
     if not tried.plan or not others or slot.meaning not in ("unknown", "d_model", "hidden"):
         return True
@@ -278,7 +300,7 @@ def _may_matter(search: Search, tried: TriedCall, slot: Slot) -> bool:
         return True
 
 
-def _may_be_of_sizes(search: Search, tried: TriedCall, error: BaseException) -> bool:
+def _may_come_from_sizes(search: Search, tried: TriedCall, error: BaseException) -> bool:
     sizes = tried.trial.guess.sizes
     if not sizes.d_k == sizes.d_v == sizes.d_model // sizes.h:  # the code's own, perhaps left from a scratch cell
         return True
@@ -290,8 +312,8 @@ def _may_be_of_sizes(search: Search, tried: TriedCall, error: BaseException) -> 
     return sum(_may_matter(search, tried, slot) for slot in widths) > 1
 
 
-def _may_be_of_masks(search: Search, trial: Trial, plan: Plan, run: Pass, error: BaseException) -> bool:
-    """It is not the masks' doing if none was used, or if the same happens without them."""
+def _may_come_from_masks(search: Search, trial: Trial, plan: Plan, run: Pass, error: BaseException) -> bool:
+    """Whether a mask may have caused the error. Not if none was used, or if the same happens without them."""
     place = raised_at(error, "")
     masks = [node for node in run.tape.inputs.values() if not node.roots and not node.ids]
     if not names.says_mask(text_at(place)) and not any(n.follows(mask) for n in run.graph.live for mask in masks):
@@ -301,14 +323,21 @@ def _may_be_of_masks(search: Search, trial: Trial, plan: Plan, run: Pass, error:
 
 
 def _took_the_input(run: Pass, sizes: Sizes, error: BaseException) -> bool:
-    """It passed a linear map; or the tokens were embedded, and then sizes that we chose clashed with each other."""
+    """Whether the code accepted the input.
+
+    It did if the input passed a linear map, or if the tokens were embedded and then sizes that we chose clashed with
+    each other.
+    """
     ours = {*replace(sizes, max_len=0).of_sequences, 1, 2}
     embedded = bool(run.tape.lookups) and is_shape_clash(error) and {*numbers_in(error)} <= ours
     return embedded or any(map(is_dense, run.graph.live))
 
 
 def _stops_in_a_part(search: Search, run: Pass, error: BaseException, catalogue: Catalogue) -> bool:
-    """Before any linear map, an error counts only in a part of a model of tokens, where the input's shape is known."""
+    """Whether the error is in a part of a model of tokens, where the shape of the input is known.
+
+    Before any linear map has run, no other error counts.
+    """
     every, name = catalogue.definitions.values(), raised_at(error, "").component
     home = next((d for d in every if d.name == name and d.is_module), None)
     if not home or not run.graph.live or _shows_any(error, {*search.globals.literals, *search.globals.values.values()}):

@@ -65,7 +65,7 @@ class FailedStep:
 
     @property
     def values(self) -> list[object]:
-        """Those of all the variables, attributes and items in the expression that failed."""
+        """The values of all the variables, attributes and items in the expression that failed."""
         parts = ast.walk(self.node or ast.Pass())
         values = (self.value(part) for part in parts if not isinstance(part, ast.Constant))
         return [value for value in values if value is not NOT_THERE]
@@ -107,7 +107,7 @@ def _end_of(node: ast.AST) -> tuple[int | None, int | None]:
 
 
 def steps_of(error: BaseException) -> list[FailedStep]:
-    """One for each frame, from the outermost."""
+    """The failed step in each frame of the traceback, from the outermost."""
     steps, trace = [], error.__traceback__
     while trace:
         steps.append(FailedStep(trace.tb_frame, trace.tb_lasti))
@@ -116,7 +116,7 @@ def steps_of(error: BaseException) -> list[FailedStep]:
 
 
 def users_step(error: BaseException | None) -> FailedStep | None:
-    """The innermost one in the user's code."""
+    """The innermost failed step that is in the user's code."""
     steps = steps_of(error) if error else []
     return next((step for step in reversed(steps) if is_users(step.frame.f_code.co_filename)), None)
 
@@ -141,7 +141,7 @@ def met_none(error: BaseException) -> bool:
 
 
 def may_have_met_none(error: BaseException) -> bool:
-    """Also where None may have come out of a lookup or one of the user's functions, whose results are gone."""
+    """Whether the expression met None, or may have had it from a lookup or from one of the user's functions."""
     if not isinstance(error, TypeError | AttributeError) or not (step := users_step(error)):
         return False
     calls = [node for node in ast.walk(step.node or ast.Pass()) if isinstance(node, ast.Call) and node is not step.node]

@@ -30,9 +30,9 @@ def failure(search: Search, tried: TriedCall | None, definition: Definition, may
         error = each.trial.error or error
         crashes.append(crash := as_crash(each.trial.guess, error))
         may_count = raised_at(error, name).file and (each is tried or not each.trial.run)
-        if isinstance(error, Mismatch) or (
-            may_count and raises_on_valid_input(search, each, error, definition.catalogue)
-        ):
+        if isinstance(error, Mismatch):
+            return crash
+        if may_count and raises_on_valid_input(search, each, error, definition.catalogue):
             return crash
     assumed = Binding(tried.trial.guess).assumed.removesuffix(", called as ")
     if isinstance(error, Opaque):

@@ -29,7 +29,7 @@ def required(function: object) -> list[inspect.Parameter]:
 
 
 def argument_lists(function: object, module: object) -> list[str]:
-    """For a call with sizes, the likeliest first. None if it needs anything else."""
+    """Texts of the arguments for a function that takes sizes, the likeliest first. Empty if it needs anything else."""
     options = [[f"{each.name}={value}" for value in _values(each.name, module)] for each in required(function)]
     return [", ".join(arguments) for arguments in islice(product(*options), _MOST)]
 

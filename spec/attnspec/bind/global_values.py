@@ -27,7 +27,10 @@ _LAUNCHED = r"environ|getenv|\bdist(ributed)?\.|world_size|get_rank"
 
 @dataclass
 class GlobalValues:
-    """An override is the text of a tuple: a module or config, a name in it, and the value that it is to have."""
+    """What the globals say of the sizes, and which globals to override.
+
+    An override is the text of a tuple: a module or config, a name in it, and the value that it is to have.
+    """
 
     values: dict[str, object] = field(default_factory=dict)  # the numbers among them
     needed: list[str] = field(default_factory=list)  # overrides for what the loader could not give a value
@@ -60,8 +63,20 @@ class GlobalValues:
         d_k = fixed.get("d_k", max(d_model // h, 1))
         return Sizes(d_model=d_model, h=h, d_k=d_k, d_v=fixed.get("d_v", d_k), d_ff=fixed.get("d_ff", Sizes.d_ff))
 
-    def add_global(self, alias: str, name: str, value: object, reader: Definition, used: list[Definition]) -> None:
-        """For a global that `reader` reads. `used` is all the code that may run."""
+    def add_reader(self, reader: Definition, used: list[Definition]) -> None:
+        """Note the numbers in one definition's code, and each global that it reads."""
+        catalogue = reader.catalogue
+        self.needs_launcher |= bool(re.search(_LAUNCHED, reader.source))
+        signatures = " ".join(ast.unparse(tree.args) for tree in reader.trees)
+        self.literals |= set(map(int, re.findall(r"\b\d+\b", f"{reader.source} {signatures}")))
+        for scope, name in reader.globals:
+            alias, value = catalogue.alias_of(scope), scope.get(name)
+            is_a_library = isinstance(value, ModuleType) and value not in catalogue.modules
+            if alias and name in scope and not is_a_library:
+                self._add_global(alias, name, value, reader, used)
+
+    def _add_global(self, alias: str, name: str, value: object, reader: Definition, used: list[Definition]) -> None:
+        """Note one global that `reader` reads. `used` is all the code that may run."""
         read, catalogue = paths(reader.trees, {name}), reader.catalogue
         as_vocabulary = f"({alias}, {name!r}, {VOCABULARY})"
         if _stands_for_words(name, value, read, reader):
@@ -113,18 +128,11 @@ def _stands_for_words(name: str, value: object, read: list[Path], reader: Defini
 
 
 def global_values(definition: Definition, *parts: Definition) -> GlobalValues:
-    catalogue, found = definition.catalogue, GlobalValues()
+    found = GlobalValues()
     reach = dict.fromkeys(other for each in (definition, *parts) for other in each.reach)
     used = [d for d in reach if d.is_class or d is definition or not names.is_a_script(d.name)]
     for reader in used:
-        found.needs_launcher |= bool(re.search(_LAUNCHED, reader.source))
-        signatures = " ".join(ast.unparse(tree.args) for tree in reader.trees)
-        found.literals |= set(map(int, re.findall(r"\b\d+\b", f"{reader.source} {signatures}")))
-        for scope, name in reader.globals:
-            alias, value = catalogue.alias_of(scope), scope.get(name)
-            is_a_library = isinstance(value, ModuleType) and value not in catalogue.modules
-            if alias and name in scope and not is_a_library:
-                found.add_global(alias, name, value, reader, used)
+        found.add_reader(reader, used)
     pads = [value for name, value in found.values.items() if names.meaning(name) == "padding"]
     if any(pad not in range(Sizes.vocab) for pad in pads):  # a small vocabulary would not hold it
         found.helpful = [override for override in found.helpful if "s.vocab" not in override]

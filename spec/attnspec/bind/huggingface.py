@@ -32,8 +32,8 @@ class Source(NamedTuple):
 
     cls: Any
     build: str
-    sizes: Sizes = Sizes()  # that `build` gives it
-    trained: str | None = None  # with its own weights, if it has any
+    sizes: Sizes = Sizes()  # the sizes that `build` gives the model
+    trained: str | None = None  # an expression for the model with its own weights, if it has any
 
     @property
     def is_rebuilt(self) -> bool:
@@ -41,7 +41,7 @@ class Source(NamedTuple):
 
 
 def source_of(model: object, text: str, arguments: str | None = None) -> Source:
-    """For a class or an instance. `text` is an expression for it, and `arguments` are those in the target."""
+    """The source for a class or an instance. `text` is an expression for it, and `arguments` are the target's."""
     cls, small = class_of(model), f"attnspec.small({', '.join(filter(None, [text, arguments]))})"
     if not isinstance(model, nn.Module):
         return Source(cls, small, SMALL) if _are_fields(arguments) else Source(cls, f"{text}({arguments})")
@@ -54,7 +54,7 @@ def source_of(model: object, text: str, arguments: str | None = None) -> Source:
 def users_source(
     definition: Definition, instance: str | None, arguments: str | None, scope: dict[str, Any]
 ) -> Source | None:
-    """For a model of the user's that is called as the library's are.
+    """The source for a model of the user's, if that is called as the library's models are.
 
     A class with a config of its own and one sequence is left to the search, which also turns that config's flags.
     """
@@ -103,7 +103,7 @@ def conventional_run(source: Source, scope: dict[str, Any]) -> tuple[Search, Tri
 
 
 def _calls(model: Any) -> Iterator[tuple[Plan, dict[str, int]]]:
-    """One, or for audio one in each layout and at each length that it may need. Each comes with its input's sizes."""
+    """The calls to try, each with its input's sizes. Audio has one for each layout and length, and all else has one."""
     names = [each.name for each in parameters(model.forward) if is_named(each)]
     has_decoder, main = "decoder_input_ids" in names, model.main_input_name
     given = {"decoder_input_ids": "tokens", "decoder_attention_mask": "keep.long()", "use_cache": "False"}
@@ -135,7 +135,7 @@ def _audio_forms(config: Any) -> list[tuple[str, int, int]]:
 
 
 def _stated(config: Any, *fields: str) -> Any:
-    """The first of these that the config has, or that of one of its parts."""
+    """The value of the first of these fields that the config, or the config of one of its parts, has."""
     return next(filter(None, (getattr(part, field, None) for part in configs_in(config) for field in fields)), None)
 
 

@@ -23,7 +23,7 @@ _LONGEST_LIMIT = 512
 
 
 def lengths(search: Search, guess: Guess, built: object) -> Iterator[Guess]:
-    """The usual lengths and batch size; then those that the code may have fixed."""
+    """The guess at the usual lengths and batch size, and then at those that the code may have fixed."""
     yield guess
     if search.best and search.best.trial.rank.ran and has_ambiguous_axes(search.best.trial):
         yield lengthened(guess)
@@ -41,14 +41,14 @@ def lengths(search: Search, guess: Guess, built: object) -> Iterator[Guess]:
 
 
 def has_ambiguous_axes(trial: Trial) -> bool:
-    """Code that shortens its input may end at a length that is the batch size, and then the two cannot be told."""
+    """Whether the code has shortened a sequence to the batch size, so that the two axes cannot be told apart."""
     sizes = trial.guess.sizes
     shapes = (node.shape for node in trial.run.graph.live) if trial.run and sizes.B > 1 else ()
     return (sizes.B, sizes.B, sizes.d_model) in shapes
 
 
 def lengthened(guess: Guess) -> Guess:
-    """Halved or quartered, these lengths are still not the batch size."""
+    """The guess at lengths that, even if halved or quartered, are not the batch size."""
     return guess.resized(L=17, S=17 if guess.sizes.L == guess.sizes.S else 19)
 
 
@@ -66,7 +66,10 @@ def _held_lengths(search: Search, sizes: Sizes, built: object) -> list[int]:
 
 
 def _at_lengths_in_error(search: Search, guess: Guess) -> Iterator[Guess]:
-    """At the numbers that are both in the code and in the best trial's error: for both sequences, then for each."""
+    """The guess at each length that is both a number in the code and one in the best trial's error.
+
+    Each is tried for both sequences, and then for one at a time.
+    """
     if not search.best:
         return
     best = search.best.trial

@@ -46,7 +46,7 @@ def grids(trial: Trial) -> list[Array]:
 
 
 def fit_of(form: Form, trial: Trial, usual: list[Site], before: list[Array], opened: Callable[[], list[Array]]) -> Fit:
-    """The best that the form does in any one attention. It may raise Unreadable.
+    """The best fit that the form has in any one attention. This may raise Unreadable.
 
     `usual` and `before` are the attentions and their grids without it. `opened` gives the grids when it hides nothing.
     """
@@ -81,6 +81,7 @@ def _short_of_exact(match: Fit, form: Form, sees: Array, before: Array) -> Fit:
 
 
 def _runs_by_accident(form: Form, scores: Scores, site: Site, usual: Site) -> bool:
+    """Whether the code takes this form without an error, though it is plainly meant for another."""
     # A mask meant as 0 and 1 may hide well enough when given −1e9, and shows it in the cells that it leaves.
     misused = form.polarity == ADDITIVE and scores.looks_like_a_mask and scores.bias[scores.sees].any()
     added_an_axis = len(site.mixes[0].shape) > len(usual.mixes[0].shape)
@@ -97,7 +98,10 @@ def _other_masks(site: Site, before: Array, keep: Array) -> list[Array]:
 
 
 def _match(sees: Array, wanted: Array, real: Array, others: list[Array]) -> Fit:
-    """Compares what is seen with the wanted mask joined to each of the others. `real` marks the unpadded queries."""
+    """How what the queries see fits the wanted mask, joined to each of the `others` in turn.
+
+    `real` marks the queries that are not padding.
+    """
     if wanted.all() or not sees.any():
         return Fit.OTHER
     expected = [np.broadcast_to(wanted & other, sees.shape) for other in others]

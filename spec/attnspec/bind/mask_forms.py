@@ -79,7 +79,10 @@ class Form:
 
 
 def _contents(name: str, inputs: set[str], alone: bool) -> list[str]:
-    """The likeliest first. `alone` says that the component is one attention, whose mask is for its keys."""
+    """What a mask of this name may cover, the likeliest first.
+
+    `alone` says that the component is one attention, whose mask is for its keys.
+    """
     main = ["keep", "mask", "causal"] if names.is_a_mask_of_keys(name) else ["mask", "keep", "causal"]
     source = (
         ["memory_mask", "source_keep"] if alone and not names.says_padding(name) else ["source_keep", "memory_mask"]
@@ -114,9 +117,11 @@ def likeliest_form(argument: Argument, trial: Trial, alone: bool) -> Form:
 def tried_forms(
     argument: Argument, trial: Trial, alone: bool, run: Callable[[Form], Trial], without: object = None
 ) -> Iterator[tuple[Form, Trial]]:
-    """Each form with its trial. Other dtypes of a shape are tried only while the error may be about the dtype.
+    """Each form of the mask with its trial. A shape's other dtypes are tried only while the error may be about the
+    dtype.
 
-    It is not if it shows sizes, if another dtype gave it too, or if it is `without`, the obstacle with no mask.
+    An error is about something else if it shows sizes, if another dtype gave it too, or if it is `without`, which is
+    the obstacle that the call meets with no mask.
     """
     for forms in _forms_by_shape(argument, trial, alone):
         obstacles: dict[type, object] = {}
@@ -131,9 +136,9 @@ def tried_forms(
 
 
 def with_required_masks(plan: Plan, trial: Trial, attempt: Attempt, hopeless: set[object]) -> tuple[Plan, Trial]:
-    """For masks that cannot be None: any forms with which the call gets further.
+    """The plan and its trial, with any forms of the masks that get the call further than None does.
 
-    `hopeless` has the obstacles that are not the masks' doing. This adds to it.
+    `hopeless` holds the obstacles that no mask gets past, and this function adds to it.
     """
     alone = bool({"values", "v"} & set(trial.guess.inputs))
     rounds = min(len(plan.masks), 2)  # the first mask may be needed only after the second
@@ -152,7 +157,7 @@ def with_required_masks(plan: Plan, trial: Trial, attempt: Attempt, hopeless: se
 
 
 def _with_mask(start: Plan, trial: Trial, argument: Argument, attempt: Attempt, alone: bool) -> tuple[Plan, Trial]:
-    """With the form of this one mask that gets furthest, or that at least gets past the present obstacle."""
+    """The plan and its trial, with the form of one mask that gets furthest, or at least past the present obstacle."""
 
     def run(form: Form) -> Trial:
         return attempt(start.given(argument, form.text), "open")
@@ -172,7 +177,10 @@ def _with_mask(start: Plan, trial: Trial, argument: Argument, attempt: Attempt, 
 
 
 def _all_at_once(plan: Plan, trial: Trial, alone: bool) -> list[Plan]:
-    """Two masks may stop the call on one line. Then all are shaped to broadcast, or none has an axis added."""
+    """Plans that give every mask a form, since two masks may stop the call on one line.
+
+    Either all are shaped to broadcast, or none has an axis added.
+    """
     if len(plan.masks) < 2:
         return []
     forms = [likeliest_form(argument, trial, alone) for argument in plan.masks]

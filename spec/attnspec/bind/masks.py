@@ -24,7 +24,7 @@ class Masks:
     unexplained: list[Argument] = field(default_factory=list)  # they have an effect that no form explains
     switches: list[Argument] = field(default_factory=list)  # they only turn on a mask of the code's own
     evidence: dict[str, Evidence] = field(default_factory=dict)  # by name, for the forms that are no guess
-    idle: bool = False  # one is passed that has no effect
+    idle: bool = False  # a mask is passed that has no effect
 
     @property
     def hides(self) -> bool:
@@ -36,17 +36,15 @@ class Masks:
 
 @dataclass
 class MaskSearch:
-    usual: Trial  # of the call, with nothing hidden
+    usual: Trial  # how the call ran with nothing hidden
     attempt: Attempt
     alone: bool  # the component is one attention
 
     def find(self, plan: Plan) -> Masks:
-        masks, sites = Masks(plan), self.usual.sites or []
+        masks = Masks(plan)
         misfits: dict[Argument, dict[Form, Fit]] = {}
         for argument in (*plan.masks, *plan.spare):
-            is_masked = masks.forms or plan.passes_masks or (self.usual.run and self.usual.run.padding())
-            before = self.masked_grids(masks.plan) if is_masked else grids(self.usual)
-            if not sites or [grid.shape[-1] for grid in before] != [site.S for site in sites]:
+            if (before := self._seen_so_far(plan, masks)) is None:
                 break
             if argument in plan.masks and self._is_a_switch(masks.plan, argument):
                 masks.plan = masks.plan.given(argument, "True")
@@ -66,8 +64,14 @@ class MaskSearch:
             self._judge_misfit(masks, argument, fits, fitting)
         return masks
 
+    def _seen_so_far(self, plan: Plan, masks: Masks) -> list[Array] | None:
+        """What each attention sees under the masks found so far. None if the attentions cannot be read with them."""
+        is_masked = masks.forms or plan.passes_masks or (self.usual.run and self.usual.run.padding())
+        seen, sites = self.masked_grids(masks.plan) if is_masked else grids(self.usual), self.usual.sites
+        return seen if sites and [grid.shape[-1] for grid in seen] == [site.S for site in sites] else None
+
     def _form_for_all(self, plan: Plan, first: Argument, fits: dict[Form, Fit], before: list[Array]) -> Form | None:
-        """Each mask of one attention may be for some of its heads. Then a form is exact only when all are given it."""
+        """The form that is exact only when every mask is given it, as where each mask is for some of the heads."""
         others = [argument for argument in plan.masks if argument is not first]
         form = next((form for form, fit in fits.items() if fit is Fit.MISPLACED), None)
         if not self.alone or not form or not others or Fit.EXACT in fits.values():
@@ -84,7 +88,7 @@ class MaskSearch:
         return grids(self.attempt(plan, "masked")) or grids(self.usual)
 
     def fits(self, plan: Plan, argument: Argument, before: list[Array]) -> Iterator[tuple[Form, Fit]]:
-        """Each form of this mask in turn. `before` is what the attentions see without it."""
+        """Each form of this mask with its fit. `before` is what the attentions see without the mask."""
 
         def run(form: Form, scenario: Scenario = "masked") -> Trial:
             return self.attempt(plan.given(argument, marked(form)), scenario)
@@ -124,7 +128,7 @@ class MaskSearch:
         return follows_mark(fills, trial.run)
 
     def _judge_misfit(self, masks: Masks, argument: Argument, fits: dict[Form, Fit], fitting: list[Form]) -> None:
-        """For a mask that no form makes work. Where it is clear how it is meant, it is passed, to show its fault."""
+        """Deal with a mask that no form makes work. If it is clear how it is meant, pass it so, to show its fault."""
         wrong = [form for form, fit in fits.items() if fit is Fit.OTHER]
         idle = [form for form, fit in fits.items() if fit is Fit.NO_EFFECT and (form.by_name or not form.is_lengths)]
         if twins := [form for form in wrong if any(_is_twin(form, other) for other in fitting)]:
@@ -136,7 +140,10 @@ class MaskSearch:
             masks.take(argument, self._as_padding(masks.plan, argument, idle[0]) or idle[0])
 
     def _as_padding(self, plan: Plan, argument: Argument, form: Form) -> Form | None:
-        """An encoder's mask is for padding, so one that has no effect is not taken to be causal too."""
+        """The form as a mask of padding, if the component is an encoder.
+
+        An encoder's mask that has no effect is then not taken for a causal one too.
+        """
         may_decode = self.alone or SOURCE_SIDE & set(self.usual.guess.inputs) or names.side(argument.name) == "target"
         if form.content != "mask" or may_decode:
             return None
@@ -145,7 +152,7 @@ class MaskSearch:
 
 
 def _until_decided(tried: Iterator[tuple[Form, Fit]]) -> dict[Form, Fit]:
-    """Up to the first form that is exact, or the third shape that runs to no effect."""
+    """The fits up to the first form that is exact, or up to the third shape that runs to no effect."""
     fits: dict[Form, Fit] = {}
     for form, fit in tried:
         fits[form] = fit
@@ -156,7 +163,11 @@ def _until_decided(tried: Iterator[tuple[Form, Fit]]) -> dict[Form, Fit]:
 
 
 def _best(fits: dict[Form, Fit]) -> Form | None:
-    """A mask for each sample is preferred, since one for all would hide that a head gets another sample's."""
+    """The form that fits best.
+
+    A mask for each sample is preferred to one for all samples, which could not show that a head gets another sample's
+    mask.
+    """
     ranked = sorted((form for form in fits if fits[form] >= Fit.MISPLACED), key=lambda form: -fits[form])
     misplaced = [form for form in ranked if fits[form] is Fit.MISPLACED and form.content != "causal"]
     return misplaced[0] if misplaced and ranked[0].content == "causal" else next(iter(ranked), None)

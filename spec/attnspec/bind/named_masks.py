@@ -18,9 +18,9 @@ _SHAPES = (
 
 
 def as_named(search: Search, tried: TriedCall, masks: Masks) -> Masks | None:
-    """If a mask works only for the other sequence: the masks as their names ask, so that the clauses show the fault.
+    """The masks as their names ask, if one works only for the other sequence. The clauses then show the fault.
 
-    The form that works still shows the polarity. `tried` gets the lengths at which this runs.
+    The form that works still shows the polarity. This also changes `tried`, to the lengths at which the new masks run.
     """
     sides = {argument: side for argument in masks.plan.masks if (side := _side(argument))}
     crossed = [form for a, form in masks.forms.items() if a in sides and (sides[a] == "source") != form.is_for_source]
@@ -40,7 +40,7 @@ def as_named(search: Search, tried: TriedCall, masks: Masks) -> Masks | None:
 
 
 def _side(argument: Argument) -> str | None:
-    """None if its name leaves a doubt."""
+    """The sequence that a mask is named for, or None if its name leaves a doubt."""
     if names.is_plainly_the_sources_mask(argument.name):
         return "source"
     return "target" if names.is_plainly_the_targets_mask(argument.name) else None

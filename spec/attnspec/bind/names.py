@@ -106,14 +106,14 @@ def _looked_up(table: Table, name: str) -> str | None:
 
 @cache
 def meaning(name: str) -> str | None:
-    """The meaning of a constructor's parameter, a config's field or a global."""
+    """What the name of a constructor's parameter, a config's field or a global suggests, such as "d_model"."""
     found = _looked_up(_SETTINGS, name)
     names_a_kind = re.search(r"^(?!(n|num|d|dim)_).*_(type|kind|name|mode)$", words(name))
     return None if names_a_kind and found in ("d_model", "max_len") else found  # `model_type` is no width
 
 
 def meaning_in_call(name: str) -> str | None:
-    """The meaning of a parameter of `forward` that is no sequence."""
+    """What the name of a parameter of `forward` suggests, if that is no sequence: "mask", for example."""
     return _looked_up(_ARGUMENTS, name)
 
 

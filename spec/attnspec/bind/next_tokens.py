@@ -13,7 +13,9 @@ _JOINS = {"cat", "concat", "concatenate"}
 
 
 def predicts_next_token(model: Definition, run: Pass) -> bool:
-    """It generates from its own output; or it scores every word, and its project generates or shifts labels."""
+    """Whether the model generates from its own output, or scores every word in a project that generates or shifts
+    labels.
+    """
     if generates(run.module) or any(_runs_self(loop) for tree in model.trees for loop in _generating_loops(tree)):
         return True
     if not _scores_words(run):
@@ -27,7 +29,7 @@ def _called(tree: ast.AST) -> set[str]:
 
 
 def _generating_loops(tree: ast.AST) -> Iterator[ast.AST]:
-    """Those that pick a token and join it to a sequence."""
+    """The loops that pick a token and join it to a sequence."""
     loops = (node for node in ast.walk(tree) if isinstance(node, ast.For | ast.While))
     return (loop for loop in loops if _called(loop) & _PICKS and (_is_growing(loop) or _feeds_back_a_list(loop)))
 
@@ -69,7 +71,10 @@ def _scores_words(run: Pass) -> bool:
 
 
 def _files_that_build(model: Definition) -> list[ast.Module]:
-    """None of them if the project has another model of tokens, which their loops and labels may be for."""
+    """The project's files that name the model.
+
+    There are none if the project has another model of tokens, since their loops and labels may be for that one.
+    """
     neighbours = model.catalogue.program.neighbours
     if not neighbours:
         return []

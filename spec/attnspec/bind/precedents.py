@@ -71,7 +71,7 @@ class _Reader:
         template = self._overlaid(self.definition, call)[0]
         if self.in_branch:
             template.slots = [
-                replace(slot, meaning="part", evidence=None) if slot.meaning == "given" else slot
+                replace(slot, meaning="part", evidence=None) if slot.meaning == "project part" else slot
                 for slot in template.slots
             ]
         shared = [variable for variable in self.variables.values() if variable.uses > 1]
@@ -108,11 +108,14 @@ class _Reader:
         return None
 
     def _around(self, node: ast.expr) -> list[syntax.Function]:
-        """From the innermost."""
+        """The functions around a node, from the innermost."""
         return [f for f in self.functions[::-1] if f.lineno <= node.lineno <= (f.end_lineno or 0)]
 
     def _overlaid(self, definition: Definition, call: ast.Call) -> tuple[Template, bool]:
-        """The template from the names, with what this call passes put first; and whether all that could be followed."""
+        """The template that the names suggest, with what this call passes as the first options.
+
+        The second result says whether every argument could be followed.
+        """
         self.called.append(definition)
         template, followed = constructor(definition, self.project), True
         given = dict(zip((p.name for p in definition.parameters if is_named(p)), call.args, strict=False))
@@ -128,7 +131,7 @@ class _Reader:
         return template, followed
 
     def _slot(self, node: ast.expr, known_as: list[str]) -> Slot | None:
-        """For one argument, or None if it cannot be followed. `known_as` are the names that its value goes by."""
+        """The slot for one argument, or None if that cannot be followed. `known_as` are the names of its value."""
         while isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr in _MOVES:
             node = node.func.value
         known_as = [*known_as, label(node)]
@@ -146,7 +149,7 @@ class _Reader:
         if text := self._text(value):
             return Slot(name, [text], evidence=Evidence.PROJECT)
         built, known = self._built(node, name), project_value(known_as, self.project)
-        if built and (built.meaning == "given" or not names.meaning(name)):
+        if built and (built.meaning == "project part" or not names.meaning(name)):
             return built
         slot = slot_for(name, known) if names.meaning(name) or known.exists else None
         if slot and built:  # a size that the project works out is tried after the small one
@@ -154,20 +157,20 @@ class _Reader:
         return slot
 
     def _variable(self, assigned: ast.expr, known_as: list[str]) -> Slot | None:
-        """For a name that was assigned this expression."""
+        """The slot for a name that was assigned this expression."""
         if assigned not in self.variables:
             repeats, self.repeats = self.repeats, False
             slot, self.repeats = self._slot(assigned, known_as), repeats
-            if not slot or slot.meaning != "given":
+            if not slot or slot.meaning != "project part":
                 return slot
             self.variables[assigned] = _Variable(f"part_{len(self.variables) + 1}", [slot])
         ifs = (n for n in ast.walk(self.source.tree) if isinstance(n, ast.If) and not syntax.is_main_guard(n))
         self.in_branch |= any(n.lineno < assigned.lineno <= (n.end_lineno or 0) for n in ifs)
         self.variables[assigned].uses += 2 if self.repeats else 1
-        return Slot(known_as[0], [self.variables[assigned]], "given")
+        return Slot(known_as[0], [self.variables[assigned]], "project part")
 
     def _text(self, value: object) -> str | None:
-        """For a class or function of the project, of torch or of `copy`."""
+        """An expression for a class or function of the project, of torch or of `copy`."""
         if isinstance(value, type | FunctionType) and (own := self.definition.catalogue.definition_of(value)):
             return None if has_side_effects(own) else own.text
         name = getattr(value, "__name__", "") if callable(value) and not isinstance(value, Absent) else ""
@@ -175,7 +178,7 @@ class _Reader:
         return next((f"{text}.{name}" for text, home in homes.items() if getattr(home, name, None) is value), None)
 
     def _built(self, node: ast.expr, name: str) -> Slot | None:
-        """A call, a list or a sum, with its own arguments followed in turn."""
+        """The slot for a call, a list or a sum, with its own arguments followed in turn."""
         match node:
             case ast.Call():
                 return self._call(node, name)
@@ -193,37 +196,40 @@ class _Reader:
         return None
 
     def _call(self, call: ast.Call, name: str) -> Slot | None:
-        """Its meaning is "given" if it builds a module."""
+        """The slot for a call. Its meaning is "project part" if the call builds a module."""
         value = self.value(call.func)
         if not (callee := self._text(value)):
             return None
         if own := self.definition.catalogue.definitions.get(id(value)):
             template, followed = self._overlaid(own, call)
             makes_modules = any(other.is_module for other in own.reach)
-            given = makes_modules or any(slot.meaning == "given" for slot in template.slots)
-            return Slot(name, [template], "given" if given else None) if followed or makes_modules else None
+            given = makes_modules or any(slot.meaning == "project part" for slot in template.slots)
+            return Slot(name, [template], "project part" if given else None) if followed or makes_modules else None
         fields = [*("{}" for _ in call.args), *(f"{keyword.arg}={{}}" for keyword in call.keywords)]
         inner = [*((arg, "") for arg in call.args), *((k.value, k.arg or "**") for k in call.keywords)]
-        return self._phrase(name, f"{callee}({', '.join(fields)})", inner, "given")
+        return self._phrase(name, f"{callee}({', '.join(fields)})", inner, "project part")
 
     def _phrase(
         self, name: str, form: str, inner: list[tuple[ast.expr, str]], meaning: str | None = None
     ) -> Slot | None:
         slots = [slot for node, key in inner if key != "**" and (slot := self._slot(node, [key]))]
-        meaning = "given" if any(slot.meaning == "given" for slot in slots) else meaning
+        meaning = "project part" if any(slot.meaning == "project part" for slot in slots) else meaning
         return Slot(name, [Phrase("", slots, form=form)], meaning) if len(slots) == len(inner) else None
 
 
 def _merged(passed: Slot, guessed: Slot) -> Slot:
-    """What the project passes, and then the guesses. A part that it builds has no rival."""
-    is_part = passed.meaning == "given"
+    """A slot with what the project passes, and then the guesses. For a part that it builds there are no guesses."""
+    is_part = passed.meaning == "project part"
     options = passed.options + [option for option in guessed.options if option not in passed.options and not is_part]
     evidence = Evidence.PROJECT if is_part or passed.evidence else None
     return replace(passed, name=guessed.name, positional=guessed.positional, options=options, evidence=evidence)
 
 
 def _assignments(statement: ast.stmt) -> Iterator[tuple[ast.expr, ast.expr]]:
-    """Those in an `else` come first: the last assignment counts, and the first branch stands for the others."""
+    """Each target with its value.
+
+    Those in an `else` come first: the last assignment counts, and the first branch stands for the others.
+    """
     nodes = list(syntax.in_scope(statement))
     branches = (other for node in nodes if isinstance(node, ast.If) for other in node.orelse)
     otherwise = {node for branch in branches for node in ast.walk(branch)}

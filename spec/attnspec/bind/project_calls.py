@@ -140,7 +140,7 @@ def _arguments(call: ast.Call) -> dict[int | str, ast.expr]:
 
 
 def _unwrapped(node: ast.expr) -> ast.expr:
-    """Without the moves, casts, slices and progress bars around it."""
+    """The expression without the moves, casts, slices and progress bars around it."""
     match node:
         case ast.Call(ast.Attribute(inner, method)) if method in _SAME_VALUE:
             return _unwrapped(inner)
@@ -168,7 +168,7 @@ def _changes_in_place(node: ast.AST, name: str) -> bool:
 
 
 def _is_a_plain_loader(origin: Origin) -> bool:
-    """A DataLoader that stacks the samples itself, which it does on the first axis."""
+    """Whether it is a DataLoader that stacks the samples itself, which it does on the first axis."""
     if not isinstance(origin, ast.Call) or label(origin.func) != "DataLoader":
         return False
     given = _arguments(origin)
@@ -178,7 +178,7 @@ def _is_a_plain_loader(origin: Origin) -> bool:
 
 
 def _shape(origin: Origin) -> list[ast.expr]:
-    """Of a tensor that is made up on the spot."""
+    """The sizes in a call such as `torch.randn(...)`, which makes up a tensor on the spot."""
     match origin:
         case ast.Call(ast.Attribute(ast.Name("torch"), "randint"), [*_, ast.Tuple(sizes)]):
             return sizes

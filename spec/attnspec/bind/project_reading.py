@@ -22,7 +22,10 @@ class ProjectReading:
 
 
 def project_reading(search: Search, tried: TriedCall, definition: Definition) -> ProjectReading:
-    """It stays as it was found unless all the project's calls agree, and the code runs as they have it."""
+    """The call as the project makes it, if all the project's calls agree and the code runs so.
+
+    Otherwise it is unchanged.
+    """
     plan = tried.plan
     if not plan or len(plan.methods) > 1 or not tried.trial.sites or not (calls := project_calls(definition)):
         return ProjectReading(tried)
@@ -54,7 +57,7 @@ def _layout(plan: Plan, calls: list[dict[Argument, Passed]]) -> str | None:
 
 
 def _order(plan: Plan, calls: list[dict[Argument, Passed]]) -> dict[Argument, str] | None:
-    """For a translator whose own parameters do not say which is the source."""
+    """Which argument the project's calls give the source, for a translator whose own parameters do not say."""
     if sorted(plan.sequences.values()) != ["source", "tokens"] or are_plain(list(plan.sequences)):
         return None
     orders = [{argument: _input_named(passed.name) for argument, passed in call.items()} for call in calls]

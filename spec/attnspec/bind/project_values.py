@@ -16,14 +16,14 @@ _WORD = re.compile(r"[A-Za-z][\w-]{0,19}|[\w./-]+\.(json|ya?ml|toml)")
 
 
 def is_plain(name: str, value: object) -> bool:
-    """A number, a word such as "gelu", or a config's path. A report shows these, so none may be a secret."""
+    """Whether a value is a number, a word such as "gelu", or a config's path, and no secret. A report shows these."""
     if isinstance(value, str):
         return bool(_WORD.fullmatch(value)) and not names.is_a_secret(name)
     return value is None or type(value) in (bool, int, float)
 
 
 def project_values(neighbours: Neighbours) -> ProjectValues:
-    """Of several values the first counts, and None only if there is no other. A flag that is set both ways is open."""
+    """The first value of each name, and None only if it has no other. A flag that is set both ways is left out."""
     pairs = [pair for text in neighbours.configs() for pair in _in_config(text)]
     for source in neighbours.sources():
         for name, value in (pair for node in ast.walk(source.tree) for pair in _in_code(node)):

@@ -14,7 +14,7 @@ _BY_D_K = ("s.d_k", "s.d_k**0.5", "s.d_k**-0.5")
 
 
 def with_right_scale(search: Search, tried: TriedCall, plan: Plan) -> TriedCall | None:
-    """Where the caller supplies the scale, or the width to scale by: another reading, under which it is right."""
+    """Another call under which the scale is right, where the caller supplies the scale or the width to scale by."""
     sites, guess = tried.trial.sites, tried.trial.guess
     if not sites:
         return None

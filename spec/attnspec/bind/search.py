@@ -19,6 +19,8 @@ _MOST_WORDS = 100_000
 
 @dataclass
 class TriedCall:
+    """A way to build and call a component, and how that ran."""
+
     plan: Plan | None  # None if the constructor raised
     trial: Trial
     picks: Picks
@@ -74,7 +76,7 @@ class Search:
         return lambda plan, scenario: self.attempt(guess, plan, scenario, padding)
 
     def note(self, tried: TriedCall) -> None:
-        """Keeps it if it is the best so far, and ends the search if nothing could do better."""
+        """Keep this call if it is the best so far, and end the search if no other could do better."""
         if tried.plan and tried.plan.is_transposed and tried.trial.sites is None and tried.trial.rank.ran:
             self.unread = self.unread or tried
         if self.is_improved_by(tried.trial):
@@ -86,7 +88,7 @@ class Search:
 
     @property
     def outcome(self) -> TriedCall | None:
-        """The best, unless it only attends across the batch and another layout runs, which may be the one meant."""
+        """The best call. If that attends only across the batch, a call in another layout that ran is preferred."""
         return self.unread if self.unread and self.best and self.best.trial.attends_only_across else self.best
 
     def is_improved_by(self, trial: Trial) -> bool:

@@ -22,14 +22,14 @@ _PREPARED = re.compile(r"attnspec\.(?P<how>uncached|afresh)\((?P<build>.*), lamb
 
 
 def _methods(module: object, verbs: str) -> list[str]:
-    """The public ones that start with such a verb, and then name a cache or nothing."""
+    """The names of the public methods that start with one of these verbs, and then name a cache or nothing."""
     own = dict.fromkeys(function.__name__ for function in functions_of(type(module)))
     starting = (name for name in own if re.search(verbs, name) and callable(getattr(type(module), name, None)))
     return [name for name in starting if re.search(_STATE, name) or name in ("reset", "setup")]
 
 
 def set_up_calls(module: object) -> list[str]:
-    """As expressions. Each may return a cache, or leave it in the module."""
+    """Expressions for the calls that may make a cache. Each may return the cache, or leave it in the module."""
     makers = _methods(module, _MAKES)
     makers += [name for name in _methods(module, _EMPTIES) if required(getattr(module, name))]
     return [f"module.{name}({given})" for name in makers for given in argument_lists(getattr(module, name), module)]
@@ -45,7 +45,7 @@ def reset_call(methods: list[str]) -> str:
 
 
 def prepared(search: Search, tried: TriedCall | None, thorough: bool) -> tuple[Search, TriedCall | None]:
-    """The search again, if the model runs only after its set-up method, or fills a cache in every call."""
+    """Search again if the model runs only after its set-up method, or fills a cache in every call."""
     form = _preparation(search, tried) if tried else None
     if not form:
         return search, tried
@@ -72,7 +72,7 @@ def _preparation(search: Search, tried: TriedCall) -> str | None:
 
 
 def _repeats(search: Search, guess: Guess) -> bool:
-    """Whether two calls in a row give the same."""
+    """Whether two calls in a row give the same results."""
     specimen, call = search.bench.specimen(guess), search.bench.call(guess)
     first, second = (UnrecordedCall(specimen, call).results for _ in range(2))
     return bool(first and second) and all(same(array(a), array(b)) for a, b in zip(first, second, strict=False))

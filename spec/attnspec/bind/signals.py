@@ -52,11 +52,7 @@ def search_signals(search: Search, picks: Picks, guess: Guess, built: object) ->
     if not isinstance(built, nn.Module):
         return None
     best: TriedCall | None = None
-    calls, known = _calls(search, guess, built), search.best
-    if known and known.plan and known.plan.inputs & set(SIGNALS) and known.trial.progress > 0:
-        layout = known.plan.layout  # an earlier constructor has shown which kind it takes
-        calls = islice((call for call in calls if call[1].layout == layout), _MOST_SHAPES // 3)
-    for resized, plan in calls:
+    for resized, plan in _like_the_best(search, _calls(search, guess, built)):
         tried = try_plan(search, picks, resized, plan)
         if not _is_plausible(tried.trial):
             continue
@@ -70,8 +66,20 @@ def search_signals(search: Search, picks: Picks, guess: Guess, built: object) ->
     return best and _at_attended_length(search, best)
 
 
+def _like_the_best(search: Search, calls: Iterator[tuple[Guess, Plan]]) -> Iterator[tuple[Guess, Plan]]:
+    """A few of the calls in one layout, if an earlier constructor has shown which it takes. Otherwise all of them."""
+    known = search.best
+    if not (known and known.plan and known.plan.inputs & set(SIGNALS) and known.trial.progress > 0):
+        return calls
+    layout = known.plan.layout
+    return islice((call for call in calls if call[1].layout == layout), _MOST_SHAPES // 3)
+
+
 def _is_plausible(trial: Trial) -> bool:
-    """Frames that go straight into an attention are just vectors, and another width for those proves nothing."""
+    """Whether the code took the input as images or frames.
+
+    Frames that go straight into an attention are just vectors, and that those run at another width proves nothing.
+    """
     if not trial.run or trial.sites is None:
         return trial.progress > 0
     starts = trial.run.graph.signal_starts.items()
@@ -79,7 +87,7 @@ def _is_plausible(trial: Trial) -> bool:
 
 
 def _at_attended_length(search: Search, tried: TriedCall) -> TriedCall:
-    """An image model's masks are made for L positions, so L becomes the number that its attention has."""
+    """The call with L set to the number of positions that an image model attends to, since masks are made for L."""
     trial = tried.trial
     if not tried.plan or not trial.sites or tried.plan.inputs != {"images"}:
         return tried
@@ -102,8 +110,8 @@ def _calls(search: Search, guess: Guess, built: nn.Module) -> Iterator[tuple[Gue
     if "s.H" in guess.build:
         yield from images
         return
-    hears = any(isinstance(layer, nn.Conv1d) and layer.stride[0] > 1 for layer in built.modules())
-    for calls in (frames, images) if hears else (images, frames):
+    takes_audio = any(isinstance(layer, nn.Conv1d) and layer.stride[0] > 1 for layer in built.modules())
+    for calls in (frames, images) if takes_audio else (images, frames):
         yield from calls
     yield from each([CHANNELS_LAST], iter([{"C": guess.sizes.d_model, "H": _SIDE, "W": _SIDE}]))
     yield from each([VECTOR_LAYOUT], ({"S": 1, "F": width} for width in widths))
@@ -147,7 +155,7 @@ def _image_shapes(guess: Guess, built: nn.Module, held: dict[str, object]) -> It
 
 
 def _sides(built: nn.Module, held: dict[str, object], channels: int) -> Iterator[tuple[int, int]]:
-    """Heights and widths: a small one; those that the code states; those that fit its table; and common ones."""
+    """The heights and widths to try: a small one, those that the code states, those that fit its table, common ones."""
     patches = _patch_sides(built, held, channels)
     grids = [isqrt(count) for count in _table_lengths(built) if isqrt(count) ** 2 == count]
     stated = [_as_pair(value) for name, value in held.items() if names.meaning(name) in ("image", "grid")]
@@ -179,7 +187,10 @@ def _as_pair(value: object) -> tuple[int, int] | None:
 
 
 def _frame_widths(guess: Guess, built: nn.Module) -> list[int]:
-    """What its first maps take. A spectrogram that is convolved as an image shows its width in no weight."""
+    """The widths that the model's first maps take.
+
+    Common ones are added if it has 2-D convolutions, whose weights do not show the width of a spectrogram.
+    """
     kinds = (nn.Linear, nn.Conv1d)
     maps = [layer.weight for layer in built.modules() if isinstance(layer, kinds) and type(layer) in kinds]
     widths = list(dict.fromkeys(weight.shape[1] for weight in maps))
@@ -189,7 +200,7 @@ def _frame_widths(guess: Guess, built: nn.Module) -> list[int]:
 
 
 def _frame_counts(built: nn.Module, held: dict[str, object]) -> list[int]:
-    """The usual number; then those that fill its table of positions, or that it states."""
+    """The numbers of frames to try: the usual one, those that the code states, and those that fill its table."""
     hop = prod(layer.stride[0] for layer in built.modules() if isinstance(layer, nn.Conv1d))
     stated = [value for name, value in held.items() if names.meaning(name) == "max_len" and type(value) is int]
     counts = [_FRAMES, *(hop * length for length in (*stated, *_table_lengths(built)))]

@@ -61,9 +61,13 @@ class Signature:
             self._add_with_default(argument, default)
         elif not self.sequences and (argument.positional or not argument.within):
             self.sequences.append(argument)
-        elif (
-            argument.required and not meaning and names.is_a_number(name) and (size := names.meaning(name)) in _NUMBERS
-        ):
+        else:
+            self._add_by_name(argument, meaning, hint)
+
+    def _add_by_name(self, argument: Argument, meaning: str | None, hint: str) -> None:
+        name = argument.name
+        size = names.meaning(name) if names.is_a_number(name) else None
+        if argument.required and not meaning and size in _NUMBERS:
             self.others[argument] = [*_NUMBERS[size], "None"]
         elif meaning == "mask" and hint != "int":
             self.masks.append(argument)
@@ -75,7 +79,7 @@ class Signature:
             self.masks.append(argument)
 
     def set_aside_leading_positions(self) -> None:
-        """The first parameter is taken for a sequence, unless it is named for positions and others are sequences."""
+        """Stop taking the first parameter for a sequence, if it is named for positions and others are sequences."""
         has_others = sum(argument.required for argument in self.sequences) > 1
         if has_others and names.meaning_in_call(self.sequences[0].name) == "positions":
             self._add_filled(self.sequences.pop(0), "positions")
@@ -108,7 +112,7 @@ class Signature:
 
 
 def entry_points(built: object, sizes: Sizes) -> list[Signature]:
-    """`forward`; or else `encode` and `decode`, as methods or as the two halves of a model."""
+    """The signature of `forward`, or else those of `encode` and `decode`, as methods or as two halves of a model."""
     if not isinstance(built, nn.Module):
         method = "module" if callable(built) else "module.forward"
         return [_signature(method, built if callable(built) else getattr(built, "forward", None), sizes)]
@@ -227,7 +231,11 @@ def _taken_out(function: ast.FunctionDef, name: str) -> tuple[str, list[str]]:
 
 
 def _tuple_items(function: ast.FunctionDef, name: str) -> list[str]:
-    """Its first use unpacks it; or it is only ever used as `name[0]` and `name[1]`, a sequence and its lengths."""
+    """Names for the items of a parameter that is a tuple.
+
+    It is one if its first use unpacks it, or if it is only ever used as `name[0]` and `name[1]`, a sequence and its
+    lengths.
+    """
     indices: list[str] = []
     for statement in _simple_statements(function):
         match statement:

@@ -89,7 +89,10 @@ def is_number(value: object) -> bool:
 
 
 def slot_for(name: str, known: Known, hint: str = "") -> Slot:
-    """The small size if the name suggests one, and else what the code has. `hint` is the annotation."""
+    """A slot that starts with a small size if the name suggests one, and else with the code's own value.
+
+    `hint` is the annotation.
+    """
     if known.value is None and "Tensor" in hint:  # it takes no size, whatever it is called
         return Slot(name, [known.text], "none", Evidence.DEFAULT)
     slot = _slot_with_value(name, known) if known.exists else _slot_without_value(name, hint)
@@ -106,7 +109,7 @@ def slot_for(name: str, known: Known, hint: str = "") -> Slot:
 
 
 def slot_with_project_value(name: str, known: Known, project: Mapping[str, object], hint: str = "") -> Slot:
-    """Where the code has no value of its own for a name, that which the project gives it is the first guess."""
+    """The slot for a name. Where the code has no value of its own, the project's value is the first guess."""
     slot, given = slot_for(name, known, hint), project_value([name], project)
     if known.exists or not given.exists:
         return slot
@@ -159,7 +162,7 @@ def _slot_without_value(name: str, hint: str) -> Slot:
 
 
 def _lists_of(meaning: str, name: str, hint: str) -> list[str]:
-    """For a list of sizes. One hidden width makes the paper's feed-forward, and two suit a size for each layer."""
+    """Options for a list of sizes. One hidden width makes the paper's feed-forward, and two suit one for each layer."""
     if not names.is_a_list_of_sizes(name) and not re.search(r"(?i)\b(list|tuple|sequence)\b", hint):
         return []
     one = ["[s.d_ff]"] if meaning in ("hidden", "d_ff") else []
@@ -167,7 +170,7 @@ def _lists_of(meaning: str, name: str, hint: str) -> list[str]:
 
 
 def _evidence_of_name(name: str) -> Evidence | None:
-    """`hidden_size` and `input_dim` may each be one of several widths, so they settle nothing."""
+    """Whether the name settles the size. `hidden_size` and `input_dim` may each be one of several widths."""
     meaning = names.meaning(name)
     vague = meaning == "hidden" or (meaning == "d_model" and not names.is_surely_d_model(name))
     return Evidence.NAME if meaning in SIZES and not vague else None
@@ -185,21 +188,27 @@ def unknown_sizes(slots: list[Slot]) -> list[Slot]:
 
 
 def _fit_to_small_images(slots: list[Slot]) -> None:
-    """The image and its patches shrink together or not at all. Beside them and a width, `channels` are colours."""
+    """Shrink the image and its patches together, or not at all."""
     sizes = {slot: meaning for slot in slots if (meaning := names.meaning(slot.name)) in OF_IMAGES}
     if {"image", "patch"} <= set(sizes.values()) and all(slot.usual or slot.meaning for slot in sizes):
         for slot in (slot for slot in sizes if not slot.meaning):
             slot.meaning, slot.shrunk = sizes[slot], True
             slot.options = [OPTIONS[str(slot.meaning)][0], *slot.options]
+    if sizes:
+        _take_channels_for_colours(slots)
+
+
+def _take_channels_for_colours(slots: list[Slot]) -> None:
+    """In an image model that is also told a width, a few `channels` are the image's colours."""
     colours = [slot for slot in slots if names.may_be_colours(slot.name) and slot.meaning in ("d_model", "unknown")]
-    if sizes and any(slot.meaning in ("d_model", "hidden") for slot in slots if slot not in colours):
+    if any(slot.meaning in ("d_model", "hidden") for slot in slots if slot not in colours):
         for slot in (slot for slot in colours if (slot.usual or 1) <= Sizes.P):
             slot.options = slot.options[1:2] if slot.shrunk else ["s.C", "1"]
             slot.meaning, slot.shrunk, slot.sure, slot.evidence = "colours", False, True, Evidence.NAME
 
 
 def reconciled(slots: list[Slot]) -> list[Slot]:
-    """Beside a d_model, `hidden` is d_ff. The names that say nothing get the spare sizes."""
+    """Make the slots agree. Beside a d_model, `hidden` is d_ff, and names that say nothing get the spare sizes."""
     _fit_to_small_images(slots)
     has_width = any(slot.meaning == "d_model" and names.is_surely_d_model(slot.name) for slot in slots)
     for slot in slots:

@@ -20,6 +20,14 @@ class Evidence(StrEnum):
 
 @dataclass(eq=False)
 class Slot:
+    """One argument, with the expressions to try for it.
+
+    Its `meaning` is what its name suggests, as `names.meaning` gives that, or else the kind of value that it takes: a
+    "flag", a "part" that we build, a "project part" that is built as the project does, a "config", a "kind" among a few
+    values, a dict to "spread", "colours", a size that is "optional", "none" for one that is None by default, or
+    "unknown".
+    """
+
     name: str
     options: list["Option"]  # the likeliest first
     meaning: str | None = None
@@ -53,7 +61,7 @@ class Template:
         return self.form.format(f"{self.callee}({', '.join(arguments)})")
 
     def all_slots(self) -> list[Slot]:
-        """Its own, and those of the calls that are its arguments' first options."""
+        """Its own slots, and those of the calls that are its arguments' first options."""
         found = []
         for slot in self.slots:
             found += [slot, *(slot.options[0].all_slots() if isinstance(slot.options[0], Template) else ())]

@@ -36,7 +36,7 @@ def best_search(definition: Definition, by_names: Search, thorough: bool) -> tup
 
 
 def _is_conclusive(search: Search, tried: TriedCall, definition: Definition, may_crash: bool) -> bool:
-    """After a crash that is the code's own, other arguments could only hide it."""
+    """Whether to try no other search. After a crash that is the code's own, other arguments could only hide it."""
     trial = tried.trial
     return (
         trial.rank.readable
@@ -46,14 +46,18 @@ def _is_conclusive(search: Search, tried: TriedCall, definition: Definition, may
 
 
 def _sort_key(tried: TriedCall | None, by_project: bool) -> tuple[Rank, bool]:
-    """Being built proves nothing, since a wrong argument may be kept unused. Then the project's call wins."""
+    """How good a search's result is.
+
+    Of two that never ran, the project's call wins: being built proves nothing, since a wrong argument may be kept
+    unused.
+    """
     nothing = Rank(ran=False)
     rank = max(tried.trial.rank, nothing) if tried else nothing
     return rank, by_project and rank == nothing
 
 
 def _searches_by_project(definition: Definition, by_names: Search) -> Iterator[Search]:
-    """As the project calls it; or, if it never does, with the values that it gives to the parameters' names."""
+    """Searches that start from the project's calls, or else from the values that it gives to the parameters' names."""
     catalogue, scope = definition.catalogue, by_names.bench.scope
     if not catalogue.program.neighbours or not by_names.slots:
         return

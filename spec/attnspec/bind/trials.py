@@ -48,7 +48,7 @@ class Guess:
 
     @property
     def sizes_for_building(self) -> dict[str, object]:
-        """Those that its constructor and its overrides read."""
+        """The sizes that the constructor and the overrides read."""
         read = re.findall(r"(?<![\w.])s\.(\w+)", " ".join([self.build, *self.overrides]))
         return {name: getattr(self.sizes, name, None) for name in read if name not in ("L", "S")}
 
@@ -76,6 +76,8 @@ GOOD = Rank(True, True, True, True, True, True)
 
 @dataclass
 class Trial:
+    """How one guess ran."""
+
     guess: Guess
     error: BaseException | None = None
     run: Pass | None = None
@@ -116,7 +118,7 @@ class Trial:
 
     @property
     def attends_only_across(self) -> bool:
-        """Across the batch. Attentions that disagree with each other on this are wrong in any layout."""
+        """Whether every attention runs across the batch. If only some do, the code is wrong in any layout."""
         return bool(self.sites) and not any(map(_is_along_time, self.sites or ()))
 
     @property
@@ -216,7 +218,7 @@ class Bench:
 
     @contextmanager
     def holding_back(self) -> Iterator[None]:
-        """Keeps half of the guesses that are left for after the block."""
+        """Keep half of the remaining guesses for after the block."""
         kept = self.left // 2
         self.left -= kept
         with suppress(Exhausted):
@@ -256,17 +258,17 @@ class Bench:
         return specimen
 
     def specimen(self, guess: Guess) -> Specimen:
-        """Raises what the constructor raises."""
+        """The instance. This raises whatever the constructor raises."""
         if isinstance(built := self.build(guess), Exception):
             raise built
         return built
 
     def tour(self, guess: Guess) -> CoverageRun:
-        """Raises what the constructor raises."""
+        """Run the guess in each mode, to see which lines run. This raises whatever the constructor raises."""
         return CoverageRun(self.specimen(guess), self.call(guess))
 
     def attempt(self, guess: Guess, scenario: Scenario = "open", padding: dict[str, int] | None = None) -> Trial:
-        """A large model uses up the budget sooner."""
+        """Run one guess, and charge it to the budget. A large model uses that up sooner."""
         self.left -= 1 + self._weight // 10_000_000
         if self.left < 0:
             raise Exhausted

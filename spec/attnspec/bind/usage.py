@@ -109,7 +109,7 @@ def kept_as(trees: list[ast.FunctionDef], variables: set[str]) -> set[str]:
 
 
 def texts_for(name: str, trees: list[ast.FunctionDef]) -> list[str]:
-    """The strings, as Python, with which the code compares a name or for which it looks it up."""
+    """The reprs of the strings with which the code compares a name, or among which it looks that name up."""
     found: list[ast.AST] = []
     for node in _nodes(trees):
         match node:
@@ -136,6 +136,7 @@ def follow(value: object, path: Path) -> object:
 
 
 def written(path: Path) -> str:
+    """A path as Python: `.name["key"]`."""
     return "".join(f"[{name!r}]" if by_key else f".{name}" for name, by_key in path)
 
 
