@@ -12,6 +12,7 @@ from typing import Any, TextIO
 
 import numpy as np
 import torch
+from threadpoolctl import threadpool_limits
 
 from attnspec.checker import check_inventory, check_or_explain, home_of, inventory_around, quietly
 from attnspec.confinement import ConfinedThread, is_confined
@@ -144,7 +145,8 @@ def _undisturbed() -> Iterator[None]:
     threads, states = torch.get_num_threads(), (random.getstate(), np.random.get_state())
     _start_autograd()
     try:
-        with torch.random.fork_rng(devices=[]), redirect_stdout(_Hushed(sys.stdout)):
+        # NumPy's threads would spin between the oracle's small products, and take the cores from the work.
+        with torch.random.fork_rng(devices=[]), threadpool_limits(1, "blas"), redirect_stdout(_Hushed(sys.stdout)):
             yield
     finally:
         torch.set_num_threads(threads)

@@ -10,6 +10,7 @@ from types import ModuleType, SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from threadpoolctl import threadpool_info
 
 import attnspec
 from planted import PROGRAMS, reported
@@ -59,6 +60,7 @@ def state(module):
         "modules": [(id(m), m.training, sorted(vars(m)), len(m._forward_hooks)) for m in module.modules()],
         "seeds": (random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()),
         "torch": (torch.get_num_threads(), torch.is_grad_enabled(), torch.get_default_dtype()),
+        "pools": {pool["prefix"]: pool["num_threads"] for pool in threadpool_info()},
     }
 
 
