@@ -37,6 +37,7 @@ live: .venv/live.stamp
 	$(BIN)/pytest -m live
 
 bench: .venv/libraries.stamp
+	$(BIN)/python -m compileall -q spec/attnspec impl  # as an installed wheel is
 	$(BIN)/python bench/commands.py
 	$(BIN)/python bench/reference.py
 	$(BIN)/python bench/instances.py

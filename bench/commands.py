@@ -256,7 +256,7 @@ def measure(quick):
     write_inputs()
     chosen, imports = [row for row in rows() if row.quick or not quick], []
     floor = "python -c 'import torch'"
-    seconds("attnspec check attention.py")  # fills the file cache and writes the bytecode
+    seconds("attnspec check attention.py")  # fills the file cache
     for _ in range(1 if quick else 3):
         for number, row in enumerate(chosen):
             if number % ROWS_PER_IMPORT == 0:
