@@ -41,7 +41,11 @@ def find_added_steps(
 
 
 def _sink(graph: Graph, products: list[Node], node: Node) -> AddedStep | None:
-    """One more score in each row, which belongs to no key; or its exponential, in the sum of a softmax by hand."""
+    """The attention sink at this step, if there is one.
+
+    A sink is one more score in each row, which belongs to no key. In a softmax by hand it is one more exponential in
+    the sum.
+    """
     if node.op == "cat" and len(node.live_parents) == len(node.constants) == 1:
         sink, is_exponential = node.constants[0], any(step.op == "exp" for step in graph.between(products, [node]))
         if sink.shape == (*node.shape[:-1], 1) and not is_exponential:
@@ -55,7 +59,7 @@ def _sink(graph: Graph, products: list[Node], node: Node) -> AddedStep | None:
 
 
 def _talking_heads(node: Node, matrix: Node, h: int) -> AddedStep:
-    """With the identity for its matrix and no bias, each head keeps its own scores."""
+    """The step that mixes the heads' scores. With the identity for its matrix and no bias, each keeps its own."""
     scores = node.live_parents[0].value
     without = {constant: torch.zeros_like(constant.value) for constant in node.constants}
     without[matrix] = torch.eye(matrix.shape[0], dtype=scores.dtype).reshape(matrix.shape)
@@ -68,7 +72,10 @@ def _talking_heads(node: Node, matrix: Node, h: int) -> AddedStep:
 
 
 def _top_k(graph: Graph, ranking: Node, weights: list[Node]) -> AddedStep | None:
-    """Every key is marked as the best one of its row is. None if the ranking does not reach the weights."""
+    """The step that keeps each query's best keys, or None if this ranking does not reach the weights.
+
+    To leave it out, a replay marks every key as the best key of its row is marked.
+    """
     scores = ranking.live_parents[0]
     results = [node for node in graph.tape.nodes if node.func is ranking.func and node.args is ranking.args]
     made_of_it = (node for node in graph.tape.nodes if any(map(node.follows, results)))
@@ -83,7 +90,7 @@ def _top_k(graph: Graph, ranking: Node, weights: list[Node]) -> AddedStep | None
 
 
 def idle_shifts(graph: Graph, steps: list[Node], out: Node) -> dict[Node, Tensor]:
-    """Zeros for each statistic that is subtracted in vain, as the keys' mean is: the softmax cancels it."""
+    """Zeros for each statistic whose subtraction the softmax cancels, such as the mean of the keys."""
     idle: dict[Node, Tensor] = {}
     for whole, statistic in (node.live_parents for node in steps if is_shift(node)):
         if statistic.value.numel() < whole.value.numel():

@@ -32,7 +32,7 @@ Reader = Callable[[Observation, Resizable], Parts]
 
 
 def observe(recipe: Recipe, assumed: str | None, options: Options) -> Subject:
-    """Whatever stops it becomes a crash to judge, or a reason why the component was not checked."""
+    """The parts of one component. An error becomes a crash to judge, or a reason why it was not checked."""
     try:
         observation = Observation(recipe, recipe.sizes)
         subject = Subject(components_of(observation.wiring, recipe.name))
@@ -56,8 +56,8 @@ def observe(recipe: Recipe, assumed: str | None, options: Options) -> Subject:
 
 
 def _readers(recipe: Recipe, options: Options) -> list[Reader]:
-    """A part that is taken out of a model is run only for what the model cannot show of it."""
-    readers: list[Reader] = [_attentions, _ends, _whole]
+    """The readers to run. A component that is also checked inside a model gets those that the model does not cover."""
+    readers: list[Reader] = [_attentions, _embeddings_and_logits, _whole]
     if not recipe.partial:
         readers += [_blocks, _mixtures, _patches, _stacks, _dependence]
     if options.dtype or options.device != "cpu":
@@ -77,7 +77,7 @@ def _attentions(observation: Observation, resizable: Resizable) -> Parts:
             return
 
 
-def _ends(observation: Observation, resizable: Resizable) -> Parts:
+def _embeddings_and_logits(observation: Observation, resizable: Resizable) -> Parts:
     def has_fixed_length() -> bool:
         return bool(resizable.failure(observation.sizes.other_length()))
 
@@ -138,22 +138,33 @@ def _kernels(options: Options, observation: Observation, _: Resizable) -> Parts:
 
 
 def _notes(observation: Observation, attentions: list[Attention]) -> Iterator[str]:
-    """What the clauses cannot know of this component."""
-    name, error = observation.recipe.name, observation.training_error
+    """Sentences on what the clauses cannot know of this component."""
     if not observation.recipe.partial:
-        if observation.sizes.B == 1 and attentions:
-            yield f"{name} was run on one sample at a time, so padding was not checked."
-        if error and may_lack_an_argument(error):
-            yield f"{name} did not run to its end in training mode: {describe(error).rstrip('.')}."
-        if attentions and observation.replaces_tokens_in_training:
-            yield f"{name} replaces tokens in training mode, so its masks were not checked there."
+        yield from _notes_on_the_run(observation, attentions)
     for attention in attentions:
         biases = attention.bias[attention.visible]
         if biases.size and biases.max() - biases.min() > 1e-5:
             yield f"{attention.place.component} adds a bias to its scores. Its values were not checked."
-    two_sided = (a for a in attentions if a.role == "stack" and a.predicts_tokens and not a.must_be_causal)
-    if any(a.from_tokens and a.has_window and a.looks_both_ways for a in two_sided if not a.visible.all()):
-        yield f"{name} has a window on both sides of each position. Whether it should be causal was not checked."
-    unmasked = [a for a in attentions if a.role == "stack" and a.from_tokens and not a.meant_causal and a.visible.all()]
-    if unmasked and observation.recipe.masks and all(a.masking("masked").sees[0].all() for a in unmasked):
-        yield f"{name} lets every position see every other. Whether it should be causal was not checked."
+    of_one_sequence = [attention for attention in attentions if attention.role == "stack" and attention.from_tokens]
+    yield from _notes_on_causality(observation.recipe, of_one_sequence)
+
+
+def _notes_on_the_run(observation: Observation, attentions: list[Attention]) -> Iterator[str]:
+    name, error = observation.recipe.name, observation.training_error
+    if observation.sizes.B == 1 and attentions:
+        yield f"{name} was run on one sample at a time, so padding was not checked."
+    if error and may_lack_an_argument(error):
+        yield f"{name} did not run to its end in training mode: {describe(error).rstrip('.')}."
+    if attentions and observation.replaces_tokens_in_training:
+        yield f"{name} replaces tokens in training mode, so its masks were not checked there."
+
+
+def _notes_on_causality(recipe: Recipe, attentions: list[Attention]) -> Iterator[str]:
+    """A model of one sequence of tokens may be an encoder or a decoder, so looking ahead is no fault in it."""
+    undecided = "Whether it should be causal was not checked."
+    windowed = (a for a in attentions if a.predicts_tokens and not a.must_be_causal and not a.visible.all())
+    if any(a.has_window and a.looks_both_ways for a in windowed):
+        yield f"{recipe.name} has a window on both sides of each position. {undecided}"
+    unmasked = [a for a in attentions if not a.meant_causal and a.visible.all()]
+    if unmasked and recipe.masks and all(a.masking("masked").sees[0].all() for a in unmasked):
+        yield f"{recipe.name} lets every position see every other. {undecided}"

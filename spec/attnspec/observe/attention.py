@@ -120,7 +120,7 @@ def _kind_of(site: Site, bypass: Bypass) -> AdditionKind:
 
 
 def _mixes_positions(site: Site, bypass: Bypass) -> bool:
-    """Whether it lets NaN at one position of the input and of the heads reach further than it does without it."""
+    """Whether NaN at one position reaches more numbers with this norm or gate than without it."""
     chosen = np.arange(site.B * max(site.L, site.S)) == 1
     heads = split(site.spoiled(merge(np.ones(site.heads.index.shape)), chosen), site.h)
     given = site.fed(lambda zeros: site.spoiled(site.graph.random.standard_normal(zeros.shape), chosen))
@@ -143,14 +143,14 @@ def _predicts_tokens(site: Site) -> bool:
 
 
 def _late_steps(site: Site, scores: Scores) -> list[Node]:
-    """Those that change the weights after the softmax."""
+    """The steps that change the weights after the softmax."""
     added = [step.node for step in site.added_steps]
     steps = site.graph.between(scores.softmax.nodes, site.weights.nodes)
     return [node for node in steps if node.op not in MOVES and node not in added]
 
 
 def _steps_to_logits(site: Site, scores: Scores) -> list[Node]:
-    """From the linear maps of Q and K to the softmax."""
+    """The steps from the linear maps of Q and K to the softmax."""
     ways = [site.steps(map(with_bias, site.feeds[i].denses), site.rows[i].nodes) for i in (0, 1)]
     return [*ways[0], *ways[1], *scores.before]
 
@@ -202,11 +202,15 @@ def _own_place(site: Site) -> Place:
     return replace(site.products[0].place, component=site.call.owner().name)
 
 
+def _dropped_scalings(site: Site, scores: Scores) -> list[Node]:
+    """The factors that are put on the scores beside the way to the softmax, so that their results go nowhere."""
+    return [child for node in (*site.products, *scores.before) for child in node.children if is_scaling(child)]
+
+
 def _places(site: Site, scores: Scores, inputs_passed: Place | None) -> AttentionPlaces:
     graph, product, mix, called = site.graph, site.products[0], site.mixes[0], site.call.owner().made_at
     scalings = list(filter(is_scaling, _steps_to_logits(site, scores)))
-    dropped = [child for node in (*site.products, *scores.before) for child in node.children if is_scaling(child)]
-    scales = scalings or dropped or site.products
+    scales = scalings or _dropped_scalings(site, scores) or site.products
     others = [node for node in scores.before if node.op not in MOVES and node not in scalings + scores.maskings]
     joining = site.steps(site.mixes, [site.out])
     return AttentionPlaces(

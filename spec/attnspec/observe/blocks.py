@@ -27,7 +27,7 @@ class Block:
 
     @cached_property
     def weights(self) -> list[Node]:
-        """The parameters that it uses."""
+        """The parameters that the block uses."""
         first_input = self.graph.live[0]
         learned = [c for node in self.inside for c in node.constants if c.learned and not c.follows(first_input)]
         parameters = (node for node in self.graph.tape.nodes if node.learned and not node.parents)
@@ -40,7 +40,11 @@ class Block:
 
 
 def attention_block(site: Site) -> Block:
-    """It starts at an input on its own side of the model, even if it takes its queries from the memory by mistake."""
+    """The block of an attention.
+
+    It starts at an input on the attention's own side of the model, even if the queries are taken from the memory by
+    mistake.
+    """
     start = min(site.stems.nodes, key=on_source_side)
     block = Block(site.graph, "attention", start, site.out, site.mixes[0], site.call)
     block.inside = sorted(site.inside, key=lambda node: node.number)
@@ -55,7 +59,7 @@ def end_of_run(node: Node, ops: Collection[str]) -> Node:
 
 
 def is_linear_step(node: Node) -> bool:
-    """A sum of live values, a constant or learned factor on one, or a rearrangement."""
+    """Whether a step is a sum of live values, a constant or learned factor on one, or a rearrangement."""
     if len(node.live_parents) > 1:
         return node.op == "add"
     return node.op in MOVES | SCALINGS or (node.op == "add" and not node.constants)

@@ -47,7 +47,7 @@ def _forgets_size(graph: Graph, start: Node, end: Node) -> bool:
 
 
 def _after_gain_and_bias(key: Node) -> Node:
-    """The last learned factor or term that follows. A constant factor after that may be the scale of the scores."""
+    """The last learned factor or term after a norm. A constant factor after that may be the scale of the scores."""
     node = end = key
     while len(node.children) == 1 and (node := node.children[0]).op in CASTS | {"mul", "add"}:
         if len(node.live_parents) > 1 or node.shape != key.shape:

@@ -12,7 +12,7 @@ from attnspec.trace.tape import Node
 
 
 def components_of(wiring: Wiring, name: str) -> list[Component]:
-    """The component itself, under this name, comes first."""
+    """Every class and function that the pass went through. The first is the component itself, under this name."""
     contents: dict[Call, Counter[str]] = defaultdict(Counter)
     for call, part in _parts(wiring):
         for holder in call.chain():

@@ -31,11 +31,11 @@ class Construction:
 
     @property
     def calls(self) -> list[Call]:
-        """Of the user's constructors."""
+        """The calls of the user's constructors."""
         return self.stack.calls
 
     def first_weights(self, tape: Tape) -> dict[Node, Tensor]:
-        """For a replay with the weights as the code initialises them."""
+        """The weights as the code initialises them, as values for a replay."""
         pairs = zip(members(self.specimen.module), members(self.module), strict=False)
         first = {id(used): new.data for (*_, used), (*_, new) in pairs if isinstance(new, Tensor)}
         weights = (node for node in tape.nodes if node.op == "leaf" and node.learned and id(node.tensor) in first)

@@ -32,9 +32,8 @@ def layout_set_at(site: Site) -> Place:
     owner = scores.call.owner()
     if is_users(owner.code.co_filename):
         return scores.place
-    stored = module_built_at(
-        next(c for c in owner.chain() if not c.caller or is_users(c.caller.code.co_filename)), scores.place
-    )
+    made_by_the_user = next(c for c in owner.chain() if not c.caller or is_users(c.caller.code.co_filename))
+    stored = module_built_at(made_by_the_user, scores.place)
     return nearest(stored, _takes_batch_first) or stored
 
 

@@ -44,7 +44,7 @@ class Decoder:
 
     @staticmethod
     def inputs(sizes: Sizes) -> Inputs:
-        """With causal masks, no padding, and no token twice in the first sample."""
+        """Inputs with causal masks and no padding. The first sample has no token twice."""
         arrays = case(sizes, "open", {})
         words = np.arange(sizes.B * sizes.L).reshape(sizes.B, sizes.L) % max(min(sizes.vocab - FIRST_WORD, 6), 1)
         arrays |= {"tokens": words + min(FIRST_WORD, sizes.vocab - 1), "causal": causal(sizes.L)}
@@ -52,7 +52,7 @@ class Decoder:
         return {name: torch.tensor(value) for name, value in arrays.items()}
 
     def feed(self, length: int) -> Feed:
-        """A prompt and then two steps."""
+        """How many tokens each call gets: a prompt and then two steps, or else one at a time."""
         return (1,) * length if self.takes == "tokens" else (length - 2, 1, 1)
 
     def whole(self, module: object, inputs: Inputs, end: int) -> Tensor:
@@ -75,7 +75,7 @@ class Decoder:
 
 
 def _cut(inputs: Inputs, names: list[str], start: int, end: int, cache: object = None) -> dict[str, Any]:
-    """For these positions as queries, and for all up to their last as keys."""
+    """The named inputs, cut to these positions as queries, and to all up to the last of them as keys."""
 
     def one(name: str) -> object:
         match name:
@@ -108,7 +108,7 @@ def output_in(result: object) -> Tensor:
 
 
 def items_of(result: object) -> list[tuple[Any, object]]:
-    """Of a tuple, a dict or an object with fields: each with its index or name."""
+    """The items of a tuple, a dict or an object with fields, each with its index or name."""
     if isinstance(result, tuple | list):
         return list(enumerate(result))
     if isinstance(result, Mapping):
@@ -148,7 +148,7 @@ class Instance:
             raise Failed from error
 
     def inputs_for(self, tokens: list[int], pads: int = 0) -> Inputs:
-        """One sample, after so much padding."""
+        """The inputs for one sample of these tokens, with `pads` positions of padding in front."""
         inputs = Decoder.inputs(replace(self.sizes, B=1, L=pads + len(tokens)))
         inputs["tokens"] = torch.tensor([[0] * pads + tokens])
         inputs["keep"][:, :pads] = False

@@ -9,6 +9,7 @@ from functools import cached_property
 
 import numpy as np
 
+from attnspec.observe import cache_stores as stores
 from attnspec.observe import departure_places as places
 from attnspec.observe.looks import NONE, Look, are_among, looks_on, matches
 from attnspec.paper.oracle import Array
@@ -40,7 +41,10 @@ class Recording:
 
 
 def first_departure(run: Recording) -> Departure | None:
-    """None if no attention differs, if the first that does shows no known symptom, or if they cannot be read."""
+    """How the first attention that differs from the whole pass does so.
+
+    None if none differs, if it shows no known symptom, or if the attentions cannot be read.
+    """
     try:
         looks = looks_on(run.tape)
         wholes = [looks_on(whole) for whole in run.wholes]
@@ -53,9 +57,8 @@ def first_departure(run: Recording) -> Departure | None:
         call, layer = divmod(number, count)
         right = wholes[call][layer]
         rows = slice(-1, None) if run.is_padded else slice(None)  # the results at padding are of no account
-        if are_among(look.results[rows], right.results, SAME) and are_among(
-            look.results[-1:], right.results[-1:], SAME
-        ):
+        is_newest_right = are_among(look.results[-1:], right.results[-1:], SAME)
+        if is_newest_right and are_among(look.results[rows], right.results, SAME):
             continue
         if call and not _can_be_cached(wholes[call - 1][layer], right):
             return None
@@ -94,12 +97,12 @@ class _Comparison:
 
     @cached_property
     def is_strange(self) -> Array:
-        """The slots that a query sees, and that hold something else than a value of the whole pass."""
+        """Which slots are seen by a query, and hold no value of the whole pass."""
         strange: Array = (self.held == NONE) & self.look.is_filled & self.look.sees[self.rows].any(axis=0)
         return strange
 
     @cached_property
-    def twins(self) -> Array:
+    def rows_in_whole(self) -> Array:
         """For each query, its row in the whole pass."""
         return matches(self.look.queries[self.rows], self.right.queries)
 
@@ -109,47 +112,47 @@ class _Comparison:
         return [int(position) for position in np.flatnonzero(self.right.sees[-1]) if position not in self.held]
 
     def _found(self, symptom: Symptom, place: Place | None, row: int = -1) -> Departure | None:
-        should_see = np.flatnonzero(self.right.sees[self.twins[row]]).tolist()
+        should_see = np.flatnonzero(self.right.sees[self.rows_in_whole[row]]).tolist()
         sees = [int(position) for position in self.held[self.look.sees[self.rows][row]] if position != NONE]
         position = self.turn.end - 1 if row == -1 else max(should_see)
         return Departure(symptom, place, position, sees, should_see) if place and place.file else None
 
     def _in_the_slots(self) -> Departure | None:
-        """Whether the earlier tokens are all there, once each, and nothing else is."""
+        """The departure, unless the cache holds each earlier token once and nothing else."""
         look, turn, strange = self.look, self.turn, self.look.values[self.is_strange]
         for other in reversed(self.others) if len(strange) else ():
             if (matches(strange, other.values) != NONE).any():
-                return self._found("shared", places.shared_at(look, other, self.run.lines))
+                return self._found("shared", stores.shared_at(look, other, self.run.lines))
         filled = int(look.is_filled.sum())
         if not self.before:
             is_stale = len(strange) > 0 and filled > max(turn.count, len(self.right.values))
-            return self._found("stale", turn.line or places.stored_at(look, self.run.lines)) if is_stale else None
+            return self._found("stale", turn.line or stores.stored_at(look, self.run.lines)) if is_stale else None
         if turn.count > turn.end - turn.start and filled > turn.end and not self.run.is_padded:
             return self._found("fed twice", turn.line and places.tokens_chosen_at(turn.line))
         known = self.held[self.held != NONE]
         if (len(strange) > turn.count and not self.run.is_padded) or len(set(known)) < len(known):
-            return self._found("changed", places.changed_at(look, look.value_node, self.run.lines))
+            return self._found("changed", stores.changed_at(look, look.value_node, self.run.lines))
         if old := [position for position in self.missing if position < turn.start]:
             return self._lost(old[0])
         return None
 
     def _lost(self, position: int) -> Departure | None:
         line = self.turn.line
-        if cut := places.cut_at(self.look.value_node, self.right.values[position]):
-            is_misplaced = NONE in self.twins or self.run.blames_loop  # one wrong offset does both
+        if cut := stores.cut_at(self.look.value_node, self.right.values[position]):
+            is_misplaced = NONE in self.rows_in_whole or self.run.blames_loop  # one wrong offset does both
             return self._found("position" if is_misplaced else "cut", self._blamed(places.offset_at(cut)))
         assert self.before
-        stored = None if self.run.blames_loop else places.stored_at(self.before, self.run.lines)
+        stored = None if self.run.blames_loop else stores.stored_at(self.before, self.run.lines)
         return self._found("dropped", stored) if stored else self._found("not kept", line)
 
     def _in_the_new_tokens(self) -> Departure | None:
         look, is_new = self.look, self.held >= self.turn.start
-        if NONE in self.twins:
+        if NONE in self.rows_in_whole:
             has_right_input = self.layer == 0 or bool(is_new.any())
             return self._misplaced(look.query_node) if has_right_input else None
         if self.before and self._are_out_of_step():
             moved = look.key_node if (np.diff(self.held[self.held != NONE]) > 0).all() else look.value_node
-            return self._found("changed", places.changed_at(look, moved, self.run.lines))
+            return self._found("changed", stores.changed_at(look, moved, self.run.lines))
         if self._differs(is_new):
             return self._misplaced(look.key_node) or self._changed_keys()
         return self._lost(self.missing[0]) if self.missing and self.before else None
@@ -160,7 +163,7 @@ class _Comparison:
         return bool(((keys != self.held) & (keys != NONE) & (self.held != NONE)).any())
 
     def _blamed(self, place: Place) -> Place:
-        """If the model is right when it is called otherwise, only a line of the loop will do."""
+        """This place, or the loop's line if the model is right when it is called in another way."""
         line = self.turn.line
         return line if line and self.run.blames_loop and not places.are_in_one_function(place, line) else place
 
@@ -177,19 +180,19 @@ class _Comparison:
 
     def _in_the_old_keys(self) -> Departure | None:
         is_old = (self.held != NONE) & (self.held < self.turn.start)
-        return self._changed_keys() if NONE not in self.twins and self._differs(is_old) else None
+        return self._changed_keys() if NONE not in self.rows_in_whole and self._differs(is_old) else None
 
     def _changed_keys(self) -> Departure | None:
         if not self.before:
             return None
-        return self._found("changed", places.changed_at(self.look, self.look.key_node, self.run.lines))
+        return self._found("changed", stores.changed_at(self.look, self.look.key_node, self.run.lines))
 
     def _in_the_weights(self) -> Departure | None:
-        """Each query and key is right, so it is the mask or a bias."""
-        if NONE in self.twins or self.missing:
+        """The departure in the mask or in a bias, where each query and key is right."""
+        if NONE in self.rows_in_whole or self.missing:
             return None
         sees = self.look.sees[self.rows]
-        should_see = self.right.sees[self.twins][:, self.held] & (self.held != NONE)
+        should_see = self.right.sees[self.rows_in_whole][:, self.held] & (self.held != NONE)
         if np.array_equal(sees, should_see):
             bias = places.bias_chosen(self.look, self.turn.count, self.turn.end)
             return self._found("position", places.offset_at(bias)) if bias else None

@@ -8,6 +8,7 @@ import torch
 
 from attnspec.observe.given_masks import asked, is_padded
 from attnspec.observe.observation import Observation, lookups_of_made_ids
+from attnspec.observe.replacing import BANNED
 from attnspec.observe.specimen import Pass
 from attnspec.observe.wiring import Wiring
 from attnspec.paper.cases import Scenario
@@ -21,7 +22,6 @@ from attnspec.trace.tape import Node
 from attnspec.trace.vocabulary import PICKS, POOLS
 
 _MOST_POSITIONS = 8  # to try, in a sequence whose length is fixed in the code
-_BANNED = -1e3  # a logit that is always below this is set by hand, and would swamp the others
 
 Choice = Callable[[Side, Array, Array], Array]  # from a side, and grids of samples and positions, to the chosen cells
 
@@ -37,12 +37,12 @@ class Probe:
         self.run, self.graph, self.starts, self.end = run, run.graph, starts, end
 
     def output(self, change: Callable[[Side, Array], Array]) -> Array:
-        """As (B, length, width), once `change` has been applied to each input sequence."""
+        """The output as (B, length, width), once `change` has been applied to each input sequence."""
         graph = self.graph
         given = {node: graph.native(node, change(side, graph.sequence(node))) for node, side in self.starts.items()}
         torch.default_generator.manual_seed(0)  # so that any noise is the same in each replay
         values = graph.sequence(self.end, graph.replay(given, [self.end])[0])
-        return np.where((values < _BANNED).all((0, 1)), 0, values)
+        return np.where((values < BANNED).all((0, 1)), 0, values)
 
     @cached_property
     def usual(self) -> Array:
@@ -52,9 +52,8 @@ class Probe:
         """(B, length): how far each output moves when noise is added to the chosen inputs."""
 
         def add_noise(side: Side, x: Array) -> Array:
-            noisy: Array = x + chosen(side, *np.indices(x.shape[:2]))[..., None] * self.graph.random.normal(
-                size=x.shape
-            )
+            is_chosen = chosen(side, *np.indices(x.shape[:2]))[..., None]
+            noisy: Array = x + is_chosen * self.graph.random.normal(size=x.shape)
             return noisy
 
         distance: Array = np.abs(self.output(add_noise) - self.usual).max(-1) / np.nanmax(np.abs(self.usual))
@@ -71,7 +70,10 @@ class Probe:
         return np.array([column(j) for j in range(min(min(lengths, default=0), _MOST_POSITIONS))]).T
 
     def by_order(self) -> float:
-        """Rotate the source. If there is none, rotate the only sequence, and then its outputs back."""
+        """How far the output moves when the source's positions are rotated.
+
+        If there is no source, the only sequence is rotated, and its outputs are rotated back.
+        """
         rotated: Side = "source" if "source" in self.starts.values() else "target"
         output = self.output(lambda side, x: np.roll(x, 1, 1) if side == rotated else x)
         if rotated == "target":
@@ -112,7 +114,7 @@ def _output_sequence(run: Pass) -> Node | None:
 
 
 def _probe_in_training(observation: Observation, usual: Probe) -> Probe | None:
-    """None if training mode computes nothing else than evaluation mode, or its output cannot be found."""
+    """The probe for training mode. None if that computes the same as evaluation, or its output cannot be found."""
     run = observation.other_pass_in_training
     if run is None or run.error:
         return None
@@ -131,16 +133,33 @@ def _probe_in_training(observation: Observation, usual: Probe) -> Probe | None:
 
 
 def _self_attentions(observation: Observation) -> list[Attention]:
-    """Of the target, and over all its positions."""
+    """The target's self-attentions that run over all its positions."""
     of_target = (attention for attention in observation.attentions if attention.role in ("decoder", "stack"))
     return [attention for attention in of_target if attention.visible.shape[-1] == attention.sizes.S]
 
 
+def _causality(attentions: list[Attention]) -> tuple[bool, bool]:
+    """Whether these self-attentions are causal in evaluation mode, and whether they are so in training mode alone."""
+    if attentions and not any(np.triu(attention.masking("masked").sees, 1).any() for attention in attentions):
+        return True, False
+    decoder = [attention for attention in attentions if attention.role == "decoder"]
+    return False, bool(decoder) and all(attention.is_causal_in_training() for attention in decoder)
+
+
+def _real_positions(run: Pass, names: set[str]) -> tuple[dict[str, Array], set[Side]]:
+    """For each side, which positions are not padding; and the sides for which that cannot be told."""
+    keep, unknown = {"target": run.inputs["keep"], "source": run.inputs["source_keep"]}, set[Side]()
+    for start in run.graph.signal_starts.values():  # images and frames have the positions that the attentions have
+        site = next((site for site in run.sites if site.feeds[1].source.roots == start.roots), None)
+        if site:
+            keep[_side(start)] = asked(site, run.inputs, names - {"causal"})[0][:, 0, -1]
+        if not site or run.graph.sequence(start).shape[1] != site.S:
+            unknown.add(_side(start))
+    return keep, unknown
+
+
 def observe_dependence(observation: Observation) -> Dependence | None:
-    own = _self_attentions(observation)
-    is_causal = bool(own) and not any(np.triu(attention.masking("masked").sees, 1).any() for attention in own)
-    decoder = [attention for attention in own if attention.role == "decoder"]
-    only_in_training = not is_causal and bool(decoder) and all(a.is_causal_in_training() for a in decoder)
+    is_causal, only_in_training = _causality(_self_attentions(observation))
 
     # The sides whose padding the code is told of. A causal mask in training hides the target's where that matters.
     padded = {_side(site.feeds[1].source) for site in observation.open.sites if is_padded(site, observation.names)}
@@ -150,13 +169,8 @@ def observe_dependence(observation: Observation) -> Dependence | None:
     unmasked, masked = _probe(observation.open), _probe(observation.record("masked"))
     if not unmasked or not masked:
         return None
-    keep = {"target": masked.run.inputs["keep"], "source": masked.run.inputs["source_keep"]}
-    for start in masked.graph.signal_starts.values():  # their positions are those that the attentions have
-        site = next((site for site in masked.run.sites if site.feeds[1].source.roots == start.roots), None)
-        if site:
-            keep[_side(start)] = asked(site, masked.run.inputs, observation.names - {"causal"})[0][:, 0, -1]
-        if not site or masked.graph.sequence(start).shape[1] != site.S:
-            padded.discard(_side(start))
+    keep, unknown = _real_positions(masked.run, observation.names)
+    padded -= unknown
     real = keep["target"][:, : masked.usual.shape[1]] | ("target" not in padded)
     if real.shape != masked.usual.shape[:2]:
         return None

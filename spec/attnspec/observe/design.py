@@ -19,15 +19,12 @@ _LONG = 140  # positions; enough to show a window of 128
 
 
 def design_rows(recipe: Recipe, subject: Subject, under_flags: list[Recipe]) -> list[Row]:
-    """`under_flags` are the same component with one setting changed each."""
+    """A topic and its words for each row. `under_flags` are the same component with one setting changed in each."""
     attentions = [part for part in subject.of("attention") if isinstance(part, Attention)]
     attentions = attentions[0].peers if attentions else []
     designs = [design_of(attention) for attention in attentions]
     if any(a.role in ("stack", "alone") and not a.window and a.masking("open").how != "none" for a in attentions):
-        longer = replace(recipe.sizes, B=2, L=_LONG, max_len=_LONG + 1)
-        for design, window in zip(designs, _windows(replace(recipe, sizes=longer)), strict=False):
-            if window:
-                design.setdefault("window", window_in_words(window))
+        _add_wide_windows(recipe, designs)
     layers = [layer for part in subject.of("stack") if isinstance(part, Stack) for layer in part.layers]
     rows = [("layers", _layers(layers))] if layers else []
     rows += _merged(designs)
@@ -37,8 +34,16 @@ def design_rows(recipe: Recipe, subject: Subject, under_flags: list[Recipe]) -> 
     return rows
 
 
+def _add_wide_windows(recipe: Recipe, designs: list[dict[str, str]]) -> None:
+    """Add the windows that show only on a long sequence."""
+    longer = replace(recipe.sizes, B=2, L=_LONG, max_len=_LONG + 1)
+    for design, window in zip(designs, _windows(replace(recipe, sizes=longer)), strict=False):
+        if window:
+            design.setdefault("window", window_in_words(window))
+
+
 def _windows(recipe: Recipe) -> list[Window | None]:
-    """One for each attention; none if it cannot be run so."""
+    """The window of each attention. The list is empty if the component does not run."""
     try:
         run = built(recipe, recipe.sizes).record(recipe.call, "open", {})
         return [] if run.error else [window_of(Scores(site).sees) for site in run.sites]

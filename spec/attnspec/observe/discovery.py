@@ -28,7 +28,7 @@ def find_sites(graph: Graph, results: list[Node]) -> list[Site]:
         _refuse_scores_in_two_parts(graph, heads[0])
         site = Site(graph, heads, joining, taken={dense for earlier in sites for dense in earlier.w_o})
         _refuse_additions(site, sites)
-        _tell_sides_apart(site, sites)
+        _refuse_one_input_for_both_sides(site, sites)
         site.keys_are_stack_input = _keys_are_stack_input(site, sites)
         sites.append(site)
     return sites
@@ -60,7 +60,10 @@ def _find_mixes(graph: Graph, results: list[Node]) -> list[Mix]:
 
 
 def as_mix(node: Node, earlier: set[Node]) -> Mix | None:
-    """If one of its factors comes from scores, with no linear map on the way but one that may mix their heads."""
+    """This product as weights · V, if one of its factors comes from scores.
+
+    No linear map may lie on the way from the scores, except one that mixes their heads.
+    """
     form = contraction(node)
     for oriented in (form, form.swapped()):
         reached = upstream(
@@ -109,7 +112,7 @@ def _refuse_scores_in_two_parts(graph: Graph, mix: Mix) -> None:
 
 
 def _refuse_additions(site: Site, earlier: list[Site]) -> None:
-    """Designs that add to Eq. 1, whose stages would be misread as mistakes."""
+    """Refuse the designs that add to Eq. 1 in ways whose stages would be misread as mistakes."""
     attention = f"the attention at {site.mixes[0].place.cited}"
     if _has_learned_keys(site):
         raise Unreadable(f"{attention} has learned keys or scores beside those of its input")
@@ -142,7 +145,10 @@ def _has_a_side_softmax(site: Site) -> bool:
 
 
 def _shares_with(site: Site, earlier: list[Site]) -> bool:
-    """A cross-attention may share its values, since the memory may be projected once for all layers."""
+    """Whether it shares its scores or values with an earlier attention.
+
+    A cross-attention's values do not count, since the memory may be projected once for all layers.
+    """
     theirs = {node for other in earlier for node in (*other.products, *other.feeds[2].denses)}
     return not theirs.isdisjoint(site.products if site.crosses else (*site.products, *site.feeds[2].denses))
 
@@ -203,8 +209,8 @@ def _is_after_the_layers(graph: Graph, product: Node, mixes: list[Mix]) -> bool:
     return bool(widths) and all(graph.sequence(node).shape[2] not in widths for node in sequences)
 
 
-def _tell_sides_apart(site: Site, earlier: list[Site]) -> None:
-    """An encoder and a decoder are known by their inputs, so they cannot be read if both start from the same one."""
+def _refuse_one_input_for_both_sides(site: Site, earlier: list[Site]) -> None:
+    """Refuse an encoder and a decoder that start from the same input, since their inputs are what tells them apart."""
     tape, (queries, keys, _) = site.graph.tape, (feed.source for feed in site.feeds)
     ways = {(queries.follows(other.out), keys.follows(other.out)) for other in earlier}
     if queries.roots != keys.roots or not {(True, False), (False, True)} <= ways:
@@ -239,7 +245,7 @@ def _keys_are_stack_input(site: Site, earlier: list[Site]) -> bool:
 
 
 def _made_of(graph: Graph, mixes: list[Node], bypasses: Sequence[Bypass] = ()) -> list[Node]:
-    """What is made of these results alone, by rearranging, adding and at most one linear map."""
+    """The values that are made of these results alone, by rearranging, adding and at most one linear map."""
     maps_so_far = dict.fromkeys(mixes, 0)
     starts = {bypass.end: bypass.start for bypass in bypasses}
     for node in graph.live:

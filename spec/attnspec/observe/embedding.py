@@ -55,7 +55,7 @@ class EmbeddingStage:
 
     @cached_property
     def other_steps(self) -> list[Node]:
-        """What it computes besides its sums: as a rule, the multiplication by √d_model."""
+        """The steps besides the sums. As a rule that is the multiplication by √d_model."""
         return [n for n in self.graph.between([self.start], [self.end]) if n.op not in MOVES and n not in self.sums]
 
     @cached_property
@@ -64,7 +64,7 @@ class EmbeddingStage:
         return self.run(0)
 
     def run(self, embedded: Array | float, without: Sequence[Node] = ()) -> Array:
-        """Its result for other embeddings, with some of its tables set to 0."""
+        """The stage's result for other embeddings, with the tables in `without` set to 0."""
         graph = self.graph
         given = {table: torch.zeros_like(table.value) for table in without}
         given[self.start] = graph.native(self.start, np.broadcast_to(embedded, graph.sequence(self.start).shape))
@@ -91,35 +91,52 @@ def _entries(wiring: Wiring) -> list[Node]:
 
 
 def _find_bottom(wiring: Wiring, entry: Node) -> EmbeddingStage | None:
+    """The stage in which the sequence that enters a stack here gets its positions."""
     graph = wiring.graph
     if not (tokens := next(filter(entry.follows, graph.starts), None)):
         return None
     way = graph.between([tokens], [entry])
     free = [node for node in way if node not in wiring.taken]
-    sums = [node for node in free if node.op in ("add", "sub", "cat") and any(c.real for c in node.constants)]
+    sums = list(filter(_brings_in_a_table, free))
     if is_of_vectors(tokens) and not sums:
         return None
-
-    norms, maps = [norm for norm in wiring.norms if entry.follows(norm.end)], list(filter(is_dense, way))
-    starts = [tokens, *maps, *(norm.end for norm in norms)]
-    ends = [entry, *(node.live_parents[0] for node in maps), *(norm.start for norm in norms)]
+    results, operands = _maps_and_norms(wiring, way, entry)
+    starts, ends = [tokens, *results], [entry, *operands]
     if sums:
-        ends += [node.live_parents[0] for node in free if has_learned_factor(node)]
+        ends += [node.live_parents[0] for node in filter(has_learned_factor, free)]
     if len(sums) > 1 and sums[-2].op != "cat" and _adds_class_token(graph, sums[-1], sums[-1].live_parents[0]):
         ends += sums.pop().live_parents  # the tokens have their positions before the class token joins them
     last_sum = sums[-1] if sums else tokens
-    start = max(filter(last_sum.follows, starts), key=lambda node: node.number)
-    end = min((node for node in ends if node.follows(last_sum)), key=lambda node: node.number)
-    joins = [node for node in sums if node.op == "cat"]  # a class token may join each sample in turn
-    joined = next((n for n in free if n.op in ("cat", "stack") and graph.axes(n) and any(map(n.follows, joins))), None)
-    if joined and _adds_class_token(graph, joined, start):
-        start = joined
-    steps = graph.between([last_sum], [end])
-    if tokens.op == "input" and any(node.op == "stack" and len(node.live_parents) > 1 for node in steps):
-        end = last_sum  # several series are interleaved once each has its positions
+    start = _after_class_token(graph, max(filter(last_sum.follows, starts), key=lambda node: node.number), sums, free)
+    end = _first_end(graph, tokens, last_sum, ends)
     if not graph.axes(start) or not graph.axes(end) or graph.sequence(start).shape != graph.sequence(end).shape:
         raise Unreadable(f"the embeddings at {end.place.cited} are not laid out as the tokens are")
     return EmbeddingStage(graph, tokens, sums, start, end)
+
+
+def _brings_in_a_table(step: Node) -> bool:
+    return step.op in ("add", "sub", "cat") and any(constant.real for constant in step.constants)
+
+
+def _maps_and_norms(wiring: Wiring, way: list[Node], entry: Node) -> tuple[list[Node], list[Node]]:
+    """The results, and the inputs, of the linear maps and norms before a stack. The stage lies between two of them."""
+    norms, maps = [norm for norm in wiring.norms if entry.follows(norm.end)], list(filter(is_dense, way))
+    results = [*maps, *(norm.end for norm in norms)]
+    return results, [*(node.live_parents[0] for node in maps), *(norm.start for norm in norms)]
+
+
+def _after_class_token(graph: Graph, start: Node, sums: list[Node], steps: list[Node]) -> Node:
+    """The sequence once a class token has joined it, which it may do for each sample in turn. Otherwise `start`."""
+    joins = [node for node in sums if node.op == "cat"]
+    joined = next((n for n in steps if n.op in ("cat", "stack") and graph.axes(n) and any(map(n.follows, joins))), None)
+    return joined if joined and _adds_class_token(graph, joined, start) else start
+
+
+def _first_end(graph: Graph, tokens: Node, last_sum: Node, ends: list[Node]) -> Node:
+    """The first of these after the last sum; or that sum, if several series are interleaved right after it."""
+    end = min((node for node in ends if node.follows(last_sum)), key=lambda node: node.number)
+    interleaves = any(node.op == "stack" and len(node.live_parents) > 1 for node in graph.between([last_sum], [end]))
+    return last_sum if tokens.op == "input" and interleaves else end
 
 
 def _adds_class_token(graph: Graph, step: Node, before: Node) -> bool:
@@ -142,7 +159,10 @@ def _measure_gain(bottom: EmbeddingStage, may_rotate: bool) -> tuple[float, bool
 
 
 def _learned_weights(graph: Graph) -> list[Node]:
-    """In a frozen model, weights were learned before. Sinusoids, right or wrong, are told by their peak of 1."""
+    """The weights that are learned, or that were before the model was frozen.
+
+    In a frozen model sinusoids, right or wrong, are told from weights by their peak of 1.
+    """
     weights = [node for node in graph.tape.nodes if not node.parents and (node.tracked or node.learned)]
     lookups = graph.tape.lookups
     is_frozen = bool(lookups) and not any(table.tracked for table in lookups[0].parents)
@@ -195,7 +215,7 @@ def _embedding(
         shift=shift,
         table=table - shift,
         table_place=table_place,
-        sums=[site if (site := node.call.owner().made_at).file else node.place for node in bottom.sums],
+        sums=[line if (line := node.call.owner().made_at).file else node.place for node in bottom.sums],
         formula=Formula(table_place, wiring.root, wiring.run.tape.stack.calls),
         has_table=bool(bottom.tables),
         learned=learned,
@@ -227,7 +247,7 @@ def _added_at(wiring: Wiring, total: Node) -> Place:
 
 
 def missing_at(wiring: Wiring, tokens: Node) -> Place:
-    """A sum whose result is dropped; or else the embedding's line in the module that runs the stack."""
+    """Where positions should be added: at a sum whose result is dropped, or else where the tokens are embedded."""
     for node in wiring.graph.live:
         if node.op == "add" and node.follows(tokens) and not wiring.run.output.follows(node):
             return node.place

@@ -37,7 +37,7 @@ class Experiments:
         return _distance(self.attention.output, self.replays.output(given | papers)) if papers else np.inf
 
     def _papers(self, step: Step, given: dict[Node, Tensor]) -> dict[Node, Tensor]:
-        """What the paper makes of the attention's own previous stage."""
+        """The values that the paper's step gives from the attention's own previous stage."""
         a, site, scores = self.attention, self.site, self.scores
         match step:
             case "scores":
@@ -52,7 +52,10 @@ class Experiments:
         return self._only_rearranged("QKV".index(step), given)
 
     def _steps_after_the_heads(self) -> list[Node]:
-        """With the factors that take the output straight away. Without a W^O, the output comes before those."""
+        """The steps from the heads to the output, and the factors right after it.
+
+        Without a W^O, the output comes before those factors.
+        """
         last = self.site.out
         while len(last.children) == 1 and is_scaling(last.children[0]):
             last = last.children[0]
@@ -72,7 +75,10 @@ class Experiments:
         return {node: torch.tensor(gain * numbers[carried[node]], dtype=node.value.dtype) for node in operands}
 
     def _by_right_inputs(self) -> float:
-        """On the recorded sequences, since random ones would not be related as those are."""
+        """How far the output moves when Q, K and V read the sequences that they should.
+
+        The recorded sequences are used, since random ones would not be related as those are.
+        """
         site, graph = self.site, self.graph
         operands: dict[Node, Tensor] = {}
         for feed, right, rows in zip(site.feeds, self.right_inputs, site.rows, strict=True):
@@ -95,13 +101,13 @@ class Experiments:
 
 
 def _shuffled(x: Array) -> Array:
-    """The second position comes first and the first last. No shift or reversal commutes with that."""
+    """The positions in an order that commutes with no shift or reversal: the second comes first, the first last."""
     length = x.shape[1]
     return x[:, [1, *range(length - 1, 1, -1), 0]] if length > 1 else x
 
 
 def _distance(observed: Array, papers: Array) -> float:
-    """A query that sees no key may give NaN in both."""
+    """The error between two outputs. NaN in both, as for a query that sees no key, is no difference."""
     is_known = np.isfinite(papers)
     if not is_known.any() or not np.array_equal(is_known, np.isfinite(observed)):
         return np.inf

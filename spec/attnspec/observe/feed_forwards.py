@@ -27,15 +27,22 @@ def find_mixtures(graph: Graph) -> Iterator[Block]:
         given = dominator(parent for node in nodes for parent in node.live_parents if parent not in nodes)
         if not given or not (start := graph.origin(given)):
             continue
-        # Its caller may be the first to see the result as a sequence.
-        nodes += [child for node in nodes for child in node.children if child.op in MOVES and child not in nodes]
-        if ends := [node for node in nodes if graph.axes(node) and node.shape[-1] == given.shape[-1]]:
+        if end := _end_of_mixture(graph, nodes, width=given.shape[-1]):
             choice = next(node for node in graph.choices if call in node.call.chain())
-            yield Block(graph, "mixture", start, graph.origin(ends[-1]) or ends[-1], choice.parents[0], call)
+            yield Block(graph, "mixture", start, graph.origin(end) or end, choice.parents[0], call)
+
+
+def _end_of_mixture(graph: Graph, nodes: list[Node], width: int) -> Node | None:
+    """The last sequence of this width. The mixture's caller may be the first to lay the result out as one."""
+    moved = [child for node in nodes for child in node.children if child.op in MOVES and child not in nodes]
+    return next((node for node in reversed(nodes + moved) if graph.axes(node) and node.shape[-1] == width), None)
 
 
 def find_feed_forwards(graph: Graph, taken: set[Node]) -> list[Block]:
-    """`taken` holds the steps of other blocks. A network that is run on each position or sample in turn counts once."""
+    """The networks outside `taken`, the steps of other blocks.
+
+    One that is run on each position or sample in turn counts once.
+    """
     return list({(block.start, block.identity, block.key.place): block for block in _networks(graph, taken)}.values())
 
 
@@ -44,7 +51,7 @@ def _networks(graph: Graph, taken: set[Node]) -> Iterator[Block]:
     starts: dict[Node, Node | None] = {}  # for each map of an unfinished network, the sequence where that began
     finished: set[Node] = set()
     for node in graph.live:
-        if node in taken or node in finished or graph.is_routed(node) or not (is_dense(node) or _is_final_gate(node)):
+        if node in taken or node in finished or not _may_be_a_key(graph, node):
             continue
         earlier = upstream(node.live_parents, lambda other: is_dense(other) or other in taken)
         if not all(other in starts for other in earlier):
@@ -59,8 +66,12 @@ def _networks(graph: Graph, taken: set[Node]) -> Iterator[Block]:
                 starts = {step: its_start for step, its_start in starts.items() if step not in steps}
                 finished.update(graph.between([node], [last]))
                 if not _attends_to_constants(steps):
-                    call = common(*(step.call for step in steps if is_dense(step)))
+                    call = common(*(step.call for step in filter(is_dense, steps)))
                     yield Block(graph, "feed-forward", start, end, node, call)
+
+
+def _may_be_a_key(graph: Graph, node: Node) -> bool:
+    return not graph.is_routed(node) and (is_dense(node) or _is_final_gate(node))
 
 
 def _attends_to_constants(steps: list[Node]) -> bool:
@@ -107,7 +118,7 @@ def _leads_to_gate(node: Node, taken: set[Node]) -> bool:
 
 
 def _is_final_gate(node: Node) -> bool:
-    """A product of two branches that goes into a sum, with no map after it."""
+    """Whether a step is a product of two branches that goes into a sum, with no map after it."""
     if node.op != "mul" or len(node.live_parents) < 2:
         return False
     readers = end_of_run(node, {"dropout"}).children
@@ -162,7 +173,7 @@ def _gate(block: Block, first_maps: list[Node], hidden: Node) -> Gate | None:
 
 
 def _moved_without(run: Pass, steps: list[Node]) -> float:
-    """If the activations among these steps give what the first of them is given. NaN if none is a known activation."""
+    """How far the output moves with the activations among these steps left out. NaN if none is a known activation."""
     if not (activations := [node for node in steps if node.op in ACTIVATIONS]):
         return np.nan
     plain = activations[0].live_parents[0].value

@@ -105,7 +105,7 @@ class Generation:
 
     @cached_property
     def crash(self) -> Failure | None:
-        """An error in taking the model's first result apart, in which no guessed argument has a part."""
+        """The loop's error in taking the model's first result apart, if no guessed argument has a part in it."""
         if not isinstance(self.raised, AttributeError | ValueError) or len(self.calls) > 1 or is_refusal(self.raised):
             return None
         place, line = raised_at(self.raised, self.model.instance.name), self.steering.loop_line(self.calls[0])
@@ -118,7 +118,7 @@ class Generation:
 
     @cached_property
     def choices(self) -> list[Choice]:
-        """The first few, as far as the loop is a plain one: one sequence, which grows by one chosen token a call."""
+        """The loop's first few choices, for as long as it has one sequence that grows by one chosen token a call."""
         choices: list[Choice] = []
         prefix: list[int] = []
         seen = {0, *self.prompt}
@@ -149,7 +149,10 @@ class Generation:
         return front + self.prompt + marks if len(front) < 2 and len(marks) < 2 else []
 
     def _is_plainly_fed(self, number: int, prefix: list[int]) -> bool:
-        """With all tokens, or the last few after a prompt. A loop may also crop its context, or fill in blanks."""
+        """Whether this call gets the whole prefix, or its last few tokens after a prompt.
+
+        A loop that crops its context or fills in blanks does neither.
+        """
         call = self.calls[number]
         fed = call.fed[self.pads :] if len(call.fed) > 1 else call.fed
         is_a_step = len(fed) == 1 or any(len(earlier.fed) - self.pads > len(fed) for earlier in self.calls[:number])
@@ -187,7 +190,7 @@ class Generation:
         return last_rows_error(self.model.logits_after(tuple(choice.prefix[: position + 1]))[-1:], read, 1)
 
     def position_read(self, choice: Choice) -> int:
-        """By the row's place among the others; or by its numbers, if the logits are for one position alone."""
+        """The position whose logits the loop read. The row's place among the others tells, or else its numbers do."""
         call, newest = self.calls[choice.number], len(choice.prefix) - 1
         if len(call.named) == len(call.fed) and (token := call.fed[choice.row]) in choice.prefix:
             return choice.prefix.index(token)
@@ -203,7 +206,10 @@ class Generation:
         return Generation(self.model, self.generate, self.prompt, self.pads, mode=RecordedSteering)
 
     def departure(self, blames_loop: bool) -> Departure | None:
-        """From the whole pass; or from that of training, for a model that leaves its mask out in evaluation."""
+        """How the loop's calls depart from the whole pass.
+
+        That of training mode is used for a model that leaves its mask out in evaluation.
+        """
         if found := self._departure(blames_loop, training=False):
             return found
         found = self._departure(blames_loop, training=True)
@@ -255,7 +261,10 @@ class Generation:
 
 
 def observe_generation(model: LanguageModel, generate: Call, blames_loop: bool) -> Iterator[tuple[str, Part]]:
-    """`blames_loop` says that the model's cache is right when it is called in another way. Raises Failed."""
+    """The parts that one decoding loop shows. This raises Failed if the loop cannot be followed.
+
+    `blames_loop` says that the model's cache is right when it is called in another way.
+    """
     run = Generation(model, generate)
     if run.crash:
         yield "run", Run(run.place, run.crash)
@@ -293,7 +302,10 @@ def observe_generation(model: LanguageModel, generate: Call, blames_loop: bool) 
 
 
 def _second_error(first: Generation) -> float | None:
-    """Of a run on the instance as the first has left it. Only a cache can carry anything over."""
+    """The error of a second run, on the instance as the first has left it.
+
+    None if no cache could carry anything over.
+    """
     if not first.has_ended or not first.is_cached:
         return None
     try:

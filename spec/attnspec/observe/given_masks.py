@@ -57,7 +57,7 @@ def asked(site: Site, inputs: dict[str, Array], names: set[str]) -> tuple[Array,
 def _merged(keep: Array, length: int, site: Site) -> Array:
     """Which positions are real once the frames have been merged into fewer.
 
-    Codes differ on the positions that straddle the end, so the attention's own count holds if it is near.
+    Implementations differ on the positions that straddle the end, so the attention's own count holds if it is near.
     """
     share = length * keep.mean(1)
     own = Scores(site).sees.any((1, 2)).sum(1)

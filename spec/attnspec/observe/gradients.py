@@ -11,6 +11,7 @@ from attnspec.observe.state import writes_to
 from attnspec.parts.model import GRADIENT_TOLERANCE
 from attnspec.subject import Place
 from attnspec.trace.estimators import straight_through
+from attnspec.trace.tape import Node
 
 
 @torch.enable_grad()
@@ -21,10 +22,7 @@ def gradient_errors(run: Pass) -> dict[Place, float]:
     """
     if not any(node.tracked for node in run.graph.live if node.op != "input" and node.call.caller):
         return {}  # all of it runs without gradients, so it is for inference
-    untracked = (node for node in run.tape.nodes if node.real and not node.tracked)
-    cuts = [node for node in untracked if any(parent.tracked for parent in node.parents) and run.output.follows(node)]
-    estimators = straight_through(run.tape.nodes, set(cuts)) if cuts else []
-    cuts = [node for node in cuts if node not in estimators]
+    cuts, estimators = _cuts_and_estimators(run)
     if not cuts:
         return {}
     starts = weights_read(run) + [node for node in run.tape.inputs.values() if node.roots]
@@ -38,7 +36,7 @@ def gradient_errors(run: Pass) -> dict[Place, float]:
         return torch.cat([part.flatten() for part in parts])
 
     def replayed(cut_at: Place | None) -> Tensor:
-        """A replay passes gradients through every step, but for the values that it is given."""
+        """The gradient with this line alone cut. A replay passes gradients through all but the values it is given."""
         variables = {node: node.value.clone().requires_grad_() for node in starts}
         constants = {node: node.value for node in [*estimators, *(cut for cut in cuts if cut.place == cut_at)]}
         (output,) = run.graph.replay(variables | constants, [run.output])
@@ -56,6 +54,14 @@ def gradient_errors(run: Pass) -> dict[Place, float]:
     if own is not None and own.isfinite().all() and error(own) <= GRADIENT_TOLERANCE:
         return {}  # an autograd.Function makes up for the cuts
     return {place: error(replayed(place)) for place in dict.fromkeys(cut.place for cut in cuts)}
+
+
+def _cuts_and_estimators(run: Pass) -> tuple[list[Node], list[Node]]:
+    """The steps toward the output that leave the autograd graph: the plain ones, and those of estimators."""
+    untracked = (node for node in run.tape.nodes if node.real and not node.tracked)
+    cuts = [node for node in untracked if any(parent.tracked for parent in node.parents) and run.output.follows(node)]
+    estimators = straight_through(run.tape.nodes, set(cuts)) if cuts else []
+    return [node for node in cuts if node not in estimators], list(estimators)
 
 
 @torch.enable_grad()

@@ -10,7 +10,7 @@ from attnspec.subject import Subject
 
 
 def illustrate(subject: Subject) -> None:
-    """Add those of its first attention and its first embedding."""
+    """Add the shape table and the pictures of the subject's first attention and first embedding."""
     for part in subject.of("attention")[:1] + subject.of("embedding")[:1]:
         if isinstance(part, Attention):
             subject.shapes.append(ShapeTable(part.place.component, part.shapes))

@@ -26,9 +26,7 @@ class Inputs:
 def observe_inputs(site: Site, role: Role) -> Inputs:
     given: list[str] = [name for name in ("x", "q", "memory", "k", "values", "v") if name in site.graph.tape.inputs]
     if role == "alone" and len(given) > 1:
-        wanted = [given[0], given[1], given[-1]]
-        right = [site.graph.tape.inputs[name] for name in wanted]
-        return Inputs([min(feed.source.roots) for feed in site.feeds], wanted, right)
+        return _of_a_lone_attention(site, wanted=[given[0], given[1], given[-1]])
 
     names = _Names(site)
     reads = [names.of(stem) for stem in site.stems.nodes]
@@ -42,6 +40,12 @@ def observe_inputs(site: Site, role: Role) -> Inputs:
     wanted = [names.of(names.own), keys, keys]
     right = [next(node for node in names.distinct if names.of(node) == name) for name in wanted]
     return Inputs(reads, wanted, right, passed_at, reads[1] == reads[2] != reads[0] and _is_a_norm_of_the_keys(site))
+
+
+def _of_a_lone_attention(site: Site, wanted: list[str]) -> Inputs:
+    """An attention that is called on several sequences should read them in the order of its call."""
+    right = [site.graph.tape.inputs[name] for name in wanted]
+    return Inputs([min(feed.source.roots) for feed in site.feeds], wanted, right)
 
 
 def _is_a_norm_of_the_keys(site: Site) -> bool:
@@ -58,7 +62,7 @@ def takes_three(site: Site) -> bool:
 
 
 class _Names:
-    """Equal sequences get one name. One from the other side than the queries' own is a memory."""
+    """Gives equal sequences one name. A sequence from the other side than the queries' own is called a memory."""
 
     def __init__(self, site: Site) -> None:
         self.graph = site.graph

@@ -20,7 +20,7 @@ class Intent:
         self.attention, self.site, self.construction = attention, site, construction
 
     def of_scale(self, scalings: list[Node]) -> str | None:
-        """`scalings` are the constant factors on the way to the softmax."""
+        """Evidence that the scale is meant. `scalings` are the constant factors on the way to the softmax."""
         steps = [*scalings, *self.site.products]  # a product may take a factor too
         return self.of_factor(steps) or self._switched_off() or self._made_up_for()
 
@@ -30,7 +30,7 @@ class Intent:
         return next((f"`{name}` sets it" for name, value in settings if self._is_a_choice(value)), None)
 
     def of_shared_map(self) -> str | None:
-        """A flag decides on the line that projects Q or K, and not on the one that projects V."""
+        """Evidence that Q and K share a map on purpose: a flag decides on the line of one of them, and not on V's."""
         q, k, v = (setting_that_runs(projection.places.map) for projection in self.attention.projections)
         return next((f"`{flag}` chooses it" for flag in (q, k) if flag and flag != v), None)
 
@@ -44,13 +44,16 @@ class Intent:
         return {number for number in numbers if isinstance(number, int)}
 
     def _is_a_choice(self, value: object) -> bool:
-        """A size is none, since the wrong one is the usual mistake. Nor is a factor of 1 beside a wrong factor."""
+        """Whether a setting's value shows that the factor is meant.
+
+        A size does not, since the wrong size is the usual mistake. Nor does a factor of 1 beside a wrong factor.
+        """
         if isinstance(value, float):
             return value != 0 and (value != 1 or self.attention.scoring.is_unscaled)
         return type(value) is int and value > 0 and value not in self._sizes
 
     def _switched_off(self) -> str | None:
-        """A flag passes over a branch of the attention's class that takes a square root."""
+        """The flag, if any, that skips a branch of the attention's class in which a square root is taken."""
         if not (product := written_at(self.site.products[0].place)):
             return None
         for choice in (each for each in everything_in(product.file) if each.around[:1] == product.around[:1]):
@@ -70,7 +73,7 @@ class Intent:
         return next((flag for flag in self._settings(choice.at(test)) if flag.value is if_false), None)
 
     def _made_up_for(self) -> str | None:
-        """W^Q and W^K start so much smaller or larger than W^V that the scores are of the paper's size."""
+        """Evidence that W^Q and W^K start so much smaller or larger than W^V that the scores have the paper's size."""
         a, site = self.attention, self.site
         excess = a.scoring.factor**2 * a.sizes.d_k  # the scores' variance, over the paper's
         if 1 / 4 < excess < 4 or not (weights := self.construction().first_weights(site.graph.tape)):

@@ -37,7 +37,7 @@ def observe_kernel(usual: Observation, options: Options) -> Iterator[Part]:
 
 
 def _oracle_can_follow(observation: Observation) -> bool:
-    """It takes a batch, is no variant, and has no residual or norm folded in."""
+    """Whether the attention takes a batch, is no variant, and has no residual or norm folded in."""
     (attention,) = observation.attentions
     is_plain = all(p.is_plain and p.distinct_heads == attention.sizes.h for p in attention.projections)
     has_more = observation.wiring.stacks or observation.wiring.norms
@@ -45,7 +45,7 @@ def _oracle_can_follow(observation: Observation) -> bool:
 
 
 def _support(observation: Observation) -> Support:
-    """What the inputs that its adapter asks for can express."""
+    """The masks and lengths that can be given through the inputs that its adapter asks for."""
     names, sizes = set(observation.open.tensors), observation.sizes
     masks = ["none"]
     if names & {"keep", "source_keep", "lengths", "source_lengths"}:
@@ -61,7 +61,7 @@ def _support(observation: Observation) -> Support:
 
 
 def _longest(observation: Observation) -> int:
-    """A stored mask may set a limit."""
+    """The longest of a few lengths at which it runs, since a stored mask may set a limit."""
     for length in (LONGEST, 512, 256, 128, 64, 32, 16, 8):
         specimen = observation.specimen.resized(replace(observation.sizes, B=2, L=length, S=length))
         if not UnrecordedCall(specimen, observation.recipe.call).error:

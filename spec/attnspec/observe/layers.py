@@ -7,7 +7,7 @@ from itertools import takewhile
 from attnspec.observe.blocks import Block, has_learned_factor, is_linear_step
 from attnspec.observe.members import made_twice
 from attnspec.observe.replacing import replaceable, replaceable_input
-from attnspec.observe.steps import LayerSteps, TracedSublayer
+from attnspec.observe.sublayers import LayerSteps, TracedSublayer
 from attnspec.observe.wiring import Wiring, scope_of
 from attnspec.paper.tolerance import close
 from attnspec.parts.layers import Fate, Kind, Layer, Residual, Sublayer, SublayerPlaces
@@ -82,7 +82,7 @@ def _refuse_stray_maps(wiring: Wiring, way: list[Node]) -> None:
 
 
 def _sublayer(wiring: Wiring, step: TracedSublayer, x: Node, scope: Call, near: Call) -> Sublayer:
-    """The call `scope` holds the whole layer, and `near` holds this sub-layer and the one before it."""
+    """Measure one sub-layer. The call `scope` holds its layer, and `near` holds it and the sub-layer before it."""
     graph, block, norm = wiring.graph, step.block, step.norm
     _refuse_stray_maps(wiring, _steps_around_block(wiring, step, x))
     branch = graph.between([step.output], [step.sum]) if step.sum else []
@@ -171,14 +171,14 @@ def _times_added(term: Node, total: Node) -> int:
 
 
 def _skip_setting(total: Node) -> str | None:
-    """The sum may be made by a helper, so the lines that call that count too."""
+    """The setting that picks the sum's skip. A helper may make the sum, so the lines that call that count too."""
     owner = total.call.owner()
     places = [total.place, *(call.made_at for call in takewhile(lambda call: call is not owner, total.call.chain()))]
     return next(filter(None, map(setting_that_picks_a_term, places)), None)
 
 
 def _dropouts_on_sum(wiring: Wiring, step: TracedSublayer) -> list[Node]:
-    """On either side of the norm."""
+    """The dropouts on the residual sum, on either side of the norm."""
     after_norm = step.result.children if step.norm_after else []
     before_norm = wiring.graph.between([step.sum], [total]) if step.sum and (total := _total(step)) else []
     return [node for node in (*after_norm, *before_norm) if node.rate]
@@ -203,7 +203,7 @@ def _places(wiring: Wiring, step: TracedSublayer, x: Node, scope: Call, near: Ca
 
 
 def _sum_at(wiring: Wiring, step: TracedSublayer, scope: Call) -> Place | None:
-    """The line of the residual sum, or one that is better than the sub-layer's call for a sum that is missing."""
+    """The line of the residual sum. If the sum is missing, a better line for it than the sub-layer's call, or None."""
     if total := _total(step):
         return total.place
     if step.norm_after:

@@ -3,29 +3,41 @@
 from attnspec.observe.parameters import weights_read
 from attnspec.observe.wiring import Wiring
 from attnspec.parts.embeddings import Logits
+from attnspec.subject import Place
 from attnspec.trace.graph import array, is_dense
+from attnspec.trace.tape import Node
 from attnspec.trace.vocabulary import NORMS, SCALINGS
 
 
 def observe_logits(wiring: Wiring) -> Logits | None:
-    """None unless the last linear map after the stacks has the size of an embedding's vocabulary."""
+    """The last linear map after the stacks, if it has the size of an embedding's vocabulary."""
     run, weights = wiring.run, weights_read(wiring.run)
-    embeddings = [weight for weight in weights if any(lookup.follows(weight) for lookup in run.tape.lookups)]
-    maps = [node for node in run.graph.live if is_dense(node) and node not in wiring.taken and run.output.follows(node)]
-    if not (maps and wiring.stacks and any(len(embedding.value) in maps[-1].shape for embedding in embeddings)):
+    embeddings, head = _read_by(run.tape.lookups, weights), _last_map(wiring)
+    if not (head and wiring.stacks and any(len(embedding.value) in head.shape for embedding in embeddings)):
         return None
-    head, last_step = maps[-1], wiring.stacks[-1][-1][-1]
-    matrices = [
-        weight for weight in weights if len(weight.shape) == 2 and any(c.follows(weight) for c in head.constants)
-    ]
-    way = run.graph.between([last_step.result], [run.output])
-    norms = [node for node in way if node.op in NORMS and head.follows(node)]  # a norm undoes any factor before it
-    free = (node for node in way if node not in wiring.taken and all(map(node.follows, norms)))
-    scalings = (node for node in free if node.op in SCALINGS and len(node.live_parents) == 1)
+    matrices = [weight for weight in _read_by(head.constants, weights) if len(weight.shape) == 2]
+    way = run.graph.between([wiring.stacks[-1][-1][-1].result], [run.output])
     return Logits(
         place=head.place,
         matrices=len({weight.tensor.data_ptr() for weight in embeddings + matrices}),
-        scaled_at=next((node.place for node in scalings), None),
+        scaled_at=_scaled_at(wiring, way, head),
         values=array(run.output.value),
         last_place=next((node.place for node in way if node.op in ("softmax", "exp", "div")), run.output.place),
     )
+
+
+def _read_by(steps: list[Node], weights: list[Node]) -> list[Node]:
+    return [weight for weight in weights if any(step.follows(weight) for step in steps)]
+
+
+def _last_map(wiring: Wiring) -> Node | None:
+    """The last linear map toward the output that belongs to no block."""
+    maps = (node for node in reversed(wiring.graph.live) if is_dense(node) and node not in wiring.taken)
+    return next(filter(wiring.run.output.follows, maps), None)
+
+
+def _scaled_at(wiring: Wiring, way: list[Node], head: Node) -> Place | None:
+    """Where the logits get a constant factor. A norm before the last map undoes any factor before it."""
+    norms = [node for node in way if node.op in NORMS and head.follows(node)]
+    free = (node for node in way if node not in wiring.taken and all(map(node.follows, norms)))
+    return next((node.place for node in free if node.op in SCALINGS and len(node.live_parents) == 1), None)

@@ -20,6 +20,8 @@ _ALIKE = 0.03  # relative to a row's length; a cache that is kept in 8 bits stay
 
 @dataclass
 class Look:
+    """The queries, keys, values and weights of one attention in one call. A slot is the place of one key."""
+
     tape: Tape
     mix: Mix
     since: int  # the number of the previous attention's result on the tape
@@ -41,12 +43,12 @@ class Look:
 
     @cached_property
     def is_filled(self) -> Array:
-        """For each slot. A buffer that is made in advance starts with zeros."""
+        """Which slots hold a value. A buffer that is made in advance starts with zeros."""
         return np.asarray(self.values.any(axis=1))
 
     @cached_property
     def call(self) -> Call:
-        """That of its module."""
+        """The call of the attention's module."""
         return self.mix.node.call.owner()
 
     @cached_property
@@ -60,7 +62,7 @@ def _first_group(node: Node, index: Array) -> Array:
 
 
 def looks_on(tape: Tape) -> list[Look]:
-    """In the order in which they ran. Raises Unreadable."""
+    """The attentions on a tape, in the order in which they ran. This may raise Unreadable."""
     looks: list[Look] = []
     for node in tape.nodes:
         if node.roots and is_product(node) and (mix := as_mix(node, {look.mix.node for look in looks})):

@@ -21,7 +21,10 @@ from attnspec.trace.vocabulary import MOVES
 
 
 class MaskTrail:
-    """`steps` apply the mask to the scores or the weights. `blamed` is the one to cite, if there is any."""
+    """Follows one attention's mask back to where it is made.
+
+    `steps` apply it to the scores or the weights, and `blamed` is the step to cite.
+    """
 
     def __init__(self, run: Pass, scores: Scores, steps: list[Node], blamed: Node) -> None:
         self.run, self.site, self.scores, self.blamed = run, scores.site, scores, blamed
@@ -88,7 +91,10 @@ class MaskTrail:
         return next(triangles, self._last("eq", "ne") or self.blamed.place)
 
     def _fill_set(self) -> Place:
-        """A mask that is added has had its fill put in by one of the steps that make it."""
+        """Where the value for hidden cells is chosen.
+
+        In a mask that is added, one of the steps that make it does that.
+        """
         fills = [node for node in self.making if node.real and node.op in ("masked_fill", "where", "mul", "setitem")]
         adds = self.blamed.op in ("add", "sub") and fills and fills[-1].place.file
         return origin(fills[-1] if adds else self.blamed)
@@ -100,8 +106,7 @@ class MaskTrail:
         steps = (node for other in self.run.sites if not other.crosses for node in other.path)
         if not test or any(constant.follows(test) for node in steps for constant in node.constants):
             return None
-        around = common(test.call, self.site.call)
-        return next((call.made_at for call in test.call.chain() if call.caller is around), test.place)
+        return test.call.line_in(common(test.call, self.site.call), test.place)
 
     @cached_property
     def _as_column(self) -> Place | None:
@@ -148,7 +153,7 @@ class MaskTrail:
         return None
 
     def _lost_in_the_making(self, kind: MaskKind, masks: list[Node]) -> Place | None:
-        """For an attention that does apply a mask, when none that would do was dropped on the way to it."""
+        """The line that makes the mask wrongly, for an attention that does apply the mask that it is given."""
         joins = [node for node in self.making if len(node.parents) > 1 and any(m in node.parents for m in masks)]
         if kind == "causal" and joins:
             return joins[-1].place
@@ -177,14 +182,14 @@ class MaskTrail:
 
 
 def _tests_a_dtype(place: Place) -> bool:
-    """Whether the function around this place chooses a branch by one. In float32 the other branch never runs."""
+    """Whether the function around this place chooses a branch by a dtype. In float32 the other branch never runs."""
     function = (written := written_at(place)) and written.function
     tests = (node.test for node in ast.walk(function or ast.Pass()) if isinstance(node, ast.If | ast.IfExp))
     return any(getattr(node, "attr", "") in ("float16", "half", "float32") for test in tests for node in ast.walk(test))
 
 
 def _swapped_in(call: Call) -> list[object]:
-    """Its arguments `a` and `b`, if its caller has variables of those names and passes its `b` for `a`."""
+    """The values of a call's parameters `a` and `b`, if its caller passes its own `b` for `a` and `a` for `b`."""
     ours = {name: value for name, value in call.arguments.items() if isinstance(value, torch.Tensor)}
     theirs = call.caller.frame.f_locals if call.caller else {}
     pairs = ((a, b) for a, b in permutations(ours, 2) if ours[a] is not ours[b])

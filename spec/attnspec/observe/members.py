@@ -63,7 +63,7 @@ def _holds(outer: nn.Module, inner: nn.Module) -> bool:
 
 
 def _repeats(node: ast.AST) -> bool:
-    """`[layer] * n`, or a comprehension."""
+    """Whether it is `[layer] * n` or a comprehension."""
     if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult):
         return isinstance(node.left, ast.List) or isinstance(node.right, ast.List)
     return isinstance(node, ast.ListComp | ast.GeneratorExp | ast.DictComp)

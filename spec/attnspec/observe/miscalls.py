@@ -41,7 +41,7 @@ def missing_return(stack: Stack, error: BaseException | None) -> MissingReturn |
 
 
 def _hands_something_on(node: ast.AST) -> bool:
-    """By returning it, or by putting it into an attribute or a container."""
+    """Whether this syntax returns a value, or puts one into an attribute or a container."""
     stores = isinstance(node, ast.Attribute | ast.Subscript) and isinstance(node.ctx, ast.Store)
     return stores or isinstance(node, ast.Return | ast.Yield) or getattr(node, "attr", None) in ("append", "update")
 
@@ -60,7 +60,7 @@ def is_miscounted_result(stack: Stack, error: BaseException) -> bool:
 
 
 def _count_returned(code: CodeType) -> int | None:
-    """None unless every `return` writes out a tuple of this length."""
+    """How many values a function returns, if every `return` writes out a tuple of that length."""
     returned = [node.value for node in _nodes_of(code) if isinstance(node, ast.Return)]
     counts = {len(value.elts) if isinstance(value, ast.Tuple) else None for value in returned}
     return counts.pop() if len(counts) == 1 else None
@@ -72,7 +72,7 @@ def _nodes_of(code: CodeType) -> Iterator[ast.AST]:
 
 
 def miscall_behind(error: BaseException) -> Miscall | None:
-    """Names only move the finding to a better line here. The crash is certain without them."""
+    """The wrong call that led to a crash. Names only find a better line here: the crash is certain without them."""
     if isinstance(error, NameError):  # no argument can have caused it
         return None
     return _projected_mask(error) or _mask_for_vectors(error) or _swapped_arguments(error)
@@ -95,7 +95,7 @@ def _projected_mask(error: BaseException) -> Miscall | None:
 
 
 def _mask_for_vectors(error: BaseException) -> Miscall | None:
-    """Among the tensors that the failing line reads, a mask that arrived as the keys, say."""
+    """The wrong call by which a mask came to the failing line as vectors, such as the keys."""
     frame, line = users_frames(error)[-1]
     read = {node.id for node in _nodes_of(frame.f_code) if isinstance(node, ast.Name) and node.lineno == line}
     tensors = [value for name, value in frame.f_locals.items() if name in read and isinstance(value, torch.Tensor)]

@@ -29,7 +29,7 @@ _WRITES = _ASSIGNMENTS | {"scatter", "masked_scatter", "where", "overwrite"}
 
 
 def _is_a_map(node: Node) -> bool:
-    """It may take the router's weights as a further factor."""
+    """Whether a step is a linear map, which may take the router's weights as a further factor."""
     return is_dense(node) or (node.op in PRODUCTS | {"grouped_mm"} and any(c.learned for c in node.constants))
 
 
@@ -41,17 +41,20 @@ class Experts:
         inside = set(block.inside)
         self.steps = [node for node in graph.live if block.call in node.call.chain() or node in inside]
         self.scores = upstream([block.key], is_dense)[0]
-        choices = [node for node in graph.choices if block.call in node.call.chain()]
-        of_experts = (
-            n for n in reversed(choices) if n.parents[0].shape[-1] == self.scores.shape[-1] and block.end.follows(n)
-        )
-        self.choice = next(of_experts, choices[0])  # it may choose groups first, or fill each expert afterwards
+        self.choice = self._choice_of_experts()
         self.maps = [node for node in self.steps if _is_a_map(node) and not block.key.follows(node)]
         self.tokens, width = graph.sequence(block.start).shape[:2], graph.sequence(block.start).shape[2]
         inner = {earlier for node in self.maps for earlier in upstream(node.live_parents, _is_a_map)}
         self.outputs = [node for node in self.maps if node not in inner and _rows(node.value).shape[1] == width]
         comparisons = (node for node in graph.tape.nodes if node.op in ORDERINGS and block.call in node.call.chain())
         self._choices = {node: node.value for node in comparisons}
+
+    def _choice_of_experts(self) -> Node:
+        """The ranking that picks the experts. A router may choose groups before it, or fill each expert after it."""
+        block, count = self.block, self.scores.shape[-1]
+        choices = [node for node in self.graph.choices if block.call in node.call.chain()]
+        of_experts = (node for node in reversed(choices) if node.parents[0].shape[-1] == count)
+        return next(filter(block.end.follows, of_experts), choices[0])
 
     def mixture(self) -> Mixture:
         routing, results = self._made_of([self.scores]), self._made_of(self.outputs)
@@ -96,7 +99,7 @@ class Experts:
         return [node for node in self.steps if node in reached and node not in starts]
 
     def _own_line(self, node: Node) -> Place:
-        """Not in the class of an expert."""
+        """The step's line; or, if that is in an expert's class, the mixture's line that calls the expert."""
         is_in_an_expert = any(
             node.call.owner() is each.call.owner() for each in self.maps if len(each.constants[0].shape) < 3
         )
@@ -112,11 +115,14 @@ class Experts:
 
     @cached_property
     def _routes_tokens(self) -> bool:
-        """A router may choose for a whole sample instead."""
+        """Whether the router chooses for each token, and not for a whole sample."""
         return len(_rows(self.scores.value)) == np.prod(self.tokens)
 
     def _by_other_tokens(self) -> tuple[Place, float]:
-        """Change half of the tokens, and then the other half. No number may move both times."""
+        """Where, and how far, a token's output moves with other tokens.
+
+        Half of the tokens are changed and then the other half, and no number may move both times.
+        """
         graph, block = self.graph, self.block
         x, usual = graph.sequence(block.start), graph.sequence(block.end)
         if usual.shape != x.shape:
@@ -143,7 +149,10 @@ class Experts:
         return (flips or indexed or [node for node in after if node.op in RESHAPES] or after)[-1]
 
     def _router_gradient(self) -> float | None:
-        """A cut in the gradient's path is another clause's concern, or is a straight-through estimator."""
+        """The size of the gradient that reaches the router's scores.
+
+        None if its path is cut, which is another clause's concern or a straight-through estimator.
+        """
         end, way = self.block.end, self._made_of([self.scores])
         if not any(constant.learned for constant in self.scores.constants) or any(n.op == "detach" for n in way):
             return None
@@ -159,9 +168,8 @@ class Experts:
 
     @torch.enable_grad()
     def _shares(self) -> Iterator[Share]:
-        used = [node for node in self.outputs if node in self.block.inside and node.value.numel()]
-        weighted = self._made_of([self.scores])
-        if not used or not self._routes_tokens or any(node in weighted for node in used):
+        """The weight with which each routed output enters the sum, and the score that it rises with."""
+        if not (used := self._outputs_before_weighing()):
             return
         given = {node: node.value.clone().requires_grad_() for node in (self.scores, *used)}
         (output,) = self._replay(given, [self.block.end])
@@ -178,8 +186,18 @@ class Experts:
                 network = self._matrices_of(node) if has_several else None
                 yield Share(float(weight.detach()), score, network, self._own_line(node))
 
+    def _outputs_before_weighing(self) -> list[Node]:
+        """The experts' outputs that reach the sum. There are none if the router's weights are already in them."""
+        used = [node for node in self.outputs if node in self.block.inside and node.value.numel()]
+        weighted = self._made_of([self.scores])
+        return used if used and self._routes_tokens and not any(node in weighted for node in used) else []
+
     def _matrices_of(self, output: Node) -> object:
-        """By their first numbers, since each call may copy them out of a stack. None if they are a stack."""
+        """What tells one expert's matrices from another's: their first numbers, since each call may copy them out of a
+        stack.
+
+        None if all the experts' are one stack.
+        """
         maps = [node for node in self.graph.between([self.block.start], [output]) if node in self.maps]
         matrices = [constant.value for node in maps for constant in node.constants if constant.value.dim() > 1]
         if any(matrix.dim() > 2 for matrix in matrices):
@@ -194,7 +212,7 @@ class Experts:
                 yield Loss(ends[-1].place, len(_rows(output.value)))
 
     def _overwritten(self) -> Iterator[Loss]:
-        """With one expert for each token, a value that is overwritten can only be a default."""
+        """Outputs that a later write replaces. With one expert for each token, such a value can only be a default."""
         results = [node for node in self._made_of(self.outputs) if node in self.block.inside]
         writes = [node for node in results if node.op in _WRITES]
         if self.chosen == 1 or not writes:
@@ -209,7 +227,7 @@ class Experts:
                 yield Loss(write.place, count // _rows(self.outputs[0].value).shape[1])
 
     def _lost_in(self, write: Node, old: Node, holds_outputs: Tensor) -> int:
-        """How many numbers it replaces, if they reach the sum in no other way."""
+        """How many numbers of outputs this write replaces, if they reach the sum in no other way."""
         replaced, end = holds_outputs & (write.value != old.value), self.block.end
         if not replaced.any():
             return 0
@@ -218,13 +236,13 @@ class Experts:
 
 
 def _rows(value: Tensor) -> Tensor:
-    """A product with column vectors leaves a last axis of 1."""
+    """The value as a matrix of rows, without the last axis of 1 that a product with column vectors leaves."""
     value = value.squeeze(-1) if value.dim() > 2 else value
     return value.reshape(-1, value.shape[-1])
 
 
 def _differ(value: Tensor, node: Node) -> Tensor:
-    """An empty buffer may hold NaN."""
+    """Where a value differs from the recorded one. NaN, which an empty buffer may hold, counts as no difference."""
     return (value - node.value).abs() > 1e-6 * (1 + node.value.abs())
 
 

@@ -36,7 +36,7 @@ def _can_be_filled(tensor: Tensor, options: dict[str, Any]) -> bool:
 
 
 def _filled(tensor: Tensor, draw: Callable[..., Tensor], shift: float, scale: float) -> Tensor:
-    """With the stock, over and over, from a random place in it."""
+    """Fill a tensor by repeating the stock of numbers, from a random place in it."""
     start = int(torch.randint(_STOCK, (), device="cpu"))
     numbers = _stock(draw)[start : start + min(_STOCK, tensor.numel())] * scale + shift
     for piece in tensor.detach().view(-1).split(_STOCK):
@@ -46,5 +46,5 @@ def _filled(tensor: Tensor, draw: Callable[..., Tensor], shift: float, scale: fl
 
 @cache
 def _stock(draw: Callable[..., Tensor]) -> Tensor:
-    """Twice over, so that it can be read from any place."""
+    """The numbers that are drawn once, repeated so that a whole stock can be read from any place."""
     return draw(_STOCK, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu").repeat(2)

@@ -65,7 +65,10 @@ def _before_centring(graph: Graph, node: Node) -> Node | None:
 
 
 def _end_of_module(graph: Graph, key: Node) -> Node:
-    """In a module that is named a norm and reads one tensor, every later step is part of the norm, right or wrong."""
+    """The last step of the norm.
+
+    In a module that is named a norm and reads one tensor, every later step is part of it, right or wrong.
+    """
     owner = key.call.owner()
     if key.op in NORMS or "norm" not in owner.name.lower():
         return key

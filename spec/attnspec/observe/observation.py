@@ -27,7 +27,7 @@ from attnspec.trace.tape import Node
 
 
 class Stopped(Exception):
-    """Building or calling the component raised `error`. That tells the user's errors from attnspec's own."""
+    """Building or calling the component raised `error`. The wrapper tells the user's errors from attnspec's own."""
 
     def __init__(self, error: Exception) -> None:
         super().__init__(describe(error))
@@ -60,7 +60,7 @@ class _WatchedSizes:
 
 
 class Observation:
-    """Raises Stopped if the component cannot be built, or its first call fails."""
+    """One instance with its recorded passes. Raises Stopped if it cannot be built, or its first call fails."""
 
     def __init__(self, recipe: Recipe, sizes: Sizes) -> None:
         self.recipe, self.sizes = recipe, sizes
@@ -137,7 +137,7 @@ class Observation:
             raise Unchecked(f"Its masks could not be read: {error}.") from error
 
     def _scenarios(self) -> tuple[Scenario, ...]:
-        """Those that the attentions must get right. Only one that stands alone is held to any mask at all."""
+        """The scenarios that the attentions must get right. Only one that stands alone is given every kind of mask."""
         if self.wiring.alone and self.names & {"mask", "memory_mask"}:
             return "open", "masked", "left", "pattern", "empty"
         if self.wiring.alone:
@@ -189,7 +189,10 @@ class Observation:
 
     @cached_property
     def replaces_tokens_in_training(self) -> bool:
-        """As word dropout and scheduled sampling do. Its attentions then cannot be traced back to the input."""
+        """Whether training mode replaces tokens, as word dropout and scheduled sampling do.
+
+        The attentions then cannot be traced back to the input.
+        """
         try:
             run = self.other_pass_in_training if self.open.tape.lookups else None
         except Unreadable:  # the clauses on masks report that
@@ -217,7 +220,7 @@ class Observation:
         return twin if twin and (twin.h, twin.L, twin.S) == (usual.h, usual.L, usual.S) else None
 
     def _is_causal_in_training(self, number: int) -> bool:
-        """For every real query of every sample, with no weight left on what is hidden."""
+        """Whether, in training mode, each real query sees just its past, and leaves no weight on what is hidden."""
         run = self.training_pass
         try:
             if run.error or len(run.sites) != len(self.open.sites):

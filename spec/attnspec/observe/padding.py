@@ -51,7 +51,10 @@ def _compared_with(comparison: Node) -> int | None:
 
 
 def _is_meant_as_mask(comparison: Node, tape: Tape) -> bool:
-    """It reaches a softmax, or is applied to scores. One that is lost earlier can be known only by its name."""
+    """Whether a comparison reaches a softmax or is applied to scores.
+
+    One that is lost before that can be known only by its name.
+    """
     if any(node.follows(comparison) and _takes_scores(node) for node in tape.nodes):
         return True
     words = f"{text_at(comparison.place)} {comparison.call.code.co_name}".lower()
@@ -65,7 +68,7 @@ def _takes_scores(node: Node) -> bool:
 
 
 def _compared_outside_torch(tape: Tape) -> dict[str, int]:
-    """A mask that is made in NumPy, or in a loop, arrives as a constant that marks where one id stands."""
+    """The padding ids of masks made in NumPy or in a loop, which arrive as constants that mark where one id stands."""
     constants = [node for node in tape.nodes if node.op == "leaf" and not node.learned and len(node.shape) > 1]
     found: dict[str, int] = {}
     for name in (name for name in TOKENS if name in tape.inputs):

@@ -63,7 +63,10 @@ class Usage:
         self.called = {id(call.module) for node in run.graph.live for call in node.call.chain()}
 
     def members(self) -> Iterator[Member]:
-        """One that another method, branch or file may use is left out, and so is the inside of an unused one."""
+        """Each member with how it is used.
+
+        One that another method, branch or file may use is left out, and so is the inside of an unused one.
+        """
         for owner, name, member in members(self.run.module):
             parameters = [t for t in _tensors_of(member) if isinstance(t, nn.Parameter) and t.requires_grad]
             if self._is_used(member):
@@ -103,14 +106,14 @@ class Usage:
         return Member(set_at, name, "copied" if is_copied else "unread")
 
     def _is_output_projection(self, owner: nn.Module, member: nn.Module | Tensor) -> bool:
-        """The training loop often applies that one itself."""
+        """Whether a member maps to the vocabulary. The training loop often applies that map itself."""
         if owner is not self.run.module or isinstance(member, nn.Embedding):
             return False
         vocabularies = {len(table.value) for node in self.run.tape.lookups for table in node.constants if table.real}
         return any(tensor.dim() == 2 and len(tensor) in vocabularies for tensor in _tensors_of(member))
 
     def _run_at(self, member: nn.Module | Tensor) -> Place | None:
-        """The line that first calls it, or computes with it."""
+        """The line that first calls a member, or computes with it."""
         own = {id(tensor) for tensor in _tensors_of(member)}
         for node in self.run.graph.live:
             if any(id(constant.tensor) in own for constant in node.constants):

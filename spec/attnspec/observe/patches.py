@@ -49,7 +49,7 @@ def _has_channels_first(node: Node) -> bool:
 
 
 def _cuts(graph: Graph, front: list[Node]) -> Iterator[Cut]:
-    """Into the rows that a linear map reads, and into the sequence that the front ends with."""
+    """How the image is cut into the rows that each linear map reads, and into the sequence that the front ends with."""
     readers = [node.live_parents[0] for node in front if is_dense(node) and node.op not in CONVOLUTIONS]
     for rows in dict.fromkeys([*readers, front[-1]]):
         source, *others = upstream([rows], lambda node: _has_channels_first(node) or is_dense(node))
@@ -69,7 +69,7 @@ def _cuts(graph: Graph, front: list[Node]) -> Iterator[Cut]:
 
 
 def _cut_at(steps: list[Node]) -> Place:
-    """Where the axes are reordered; or else where they are split, after which they should be; or merged."""
+    """The line to blame for a cut: where the axes are reordered, or else split, or else merged."""
     moves = [node for node in steps if node.op in MOVES and node.op != "dropout"]
     reshapes = [node for node in moves if node.op in RESHAPES]
     most_axes = max((len(node.shape) for node in moves), default=0)
@@ -90,9 +90,8 @@ def _positions(wiring: Wiring, image: Node, start: Node) -> Positions | None:
     table = blank[:, np.isnan(spoiled).any((0, 2))]
     if table.shape[1] < 2 or not np.isfinite(table).all():
         return None
-    last_map = next((node for node in reversed(graph.between([image], [start])) if _is_a_map(node)), image)
-    steps = (node for node in graph.between([last_map], [entry]) if node not in wiring.taken)
-    joined = [(node, c) for node in steps if node.op in ("add", "cat") for c in node.constants if c.real]
+    last_map = next(filter(_is_a_map, reversed(graph.between([image], [start]))), image)
+    joined = _constants_brought_in(wiring, last_map, entry)
     added = [(node, constant) for node, constant in joined if node.op == "add"]
     if not added:
         place = missing_at(wiring, last_map)
@@ -100,6 +99,12 @@ def _positions(wiring: Wiring, image: Node, start: Node) -> Positions | None:
     largest = max(added, key=lambda pair: pair[1].value.numel())
     by_sample = (pair for pair in joined if _differs_by_sample(pair[1], graph.sizes.B))
     return Positions(blank, table, largest[0].place, True, partial(_made_at, wiring, *next(by_sample, largest)))
+
+
+def _constants_brought_in(wiring: Wiring, start: Node, end: Node) -> list[tuple[Node, Node]]:
+    """Each step that adds a constant or joins one on, with that constant."""
+    steps = (node for node in wiring.graph.between([start], [end]) if node not in wiring.taken)
+    return [(node, c) for node in steps if node.op in ("add", "cat") for c in node.constants if c.real]
 
 
 def _differs_by_sample(constant: Node, batch: int) -> bool:
@@ -122,7 +127,10 @@ def _made_at(wiring: Wiring, total: Node, table: Node) -> Place:
 
 
 def _by_other_samples(run: Pass, signal: Node) -> tuple[Place, float] | None:
-    """None if it cannot be told which rows of the output are the first sample's."""
+    """Where, and how far, the first sample's output moves with the other samples.
+
+    None if it cannot be told which rows of the output are the first sample's.
+    """
     graph, output, batch = run.graph, run.output, run.graph.sizes.B
     if batch == 1 or output.roots != signal.roots:  # two inputs may be compared all against all
         return None

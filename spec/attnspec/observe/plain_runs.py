@@ -35,7 +35,7 @@ class Crash:
 
 
 def confirmed(recipe: Recipe, error: Exception, *steps: PlainCall) -> Crash | None:
-    """None unless a new instance, taken through these steps, raises the same kind of error at the same expression.
+    """The crash, if a new instance, taken through these steps, raises the same kind of error at the same expression.
 
     Plain torch may stop sooner, at a GPU that is not there or at a `view`. Then only such things are remedied.
     """
@@ -65,7 +65,7 @@ class _BackwardError(Exception):
 def _errors(
     recipe: Recipe, steps: tuple[PlainCall, ...]
 ) -> Iterator[tuple[Portable | None, PlainCall | None, Exception]]:
-    """Those of plain torch; then, if there were any, those that are left with the remedies."""
+    """The errors in plain torch. Then, if there were any, those that are left with the remedies."""
     plain = list(_run(recipe, steps, nullcontext(), stands_in=False))
     yield from ((None, step, error) for step, error in plain)
     if plain:
@@ -77,7 +77,7 @@ def _errors(
 def _run(
     recipe: Recipe, steps: tuple[PlainCall, ...], mode: AbstractContextManager[object], stands_in: bool
 ) -> Iterator[tuple[PlainCall | None, Exception]]:
-    """Each error with its step, which is None for the constructor. That gets the sizes of the first step."""
+    """Each error with its step. The constructor's step is None, and it is given the sizes of the first step."""
 
     def conditions(sizes: Sizes) -> AbstractContextManager[None]:
         return overridden([*(stand_ins() if stands_in else ()), *recipe.overrides(sizes)])

@@ -9,7 +9,7 @@ from torch import nn
 
 from attnspec.observe.inputs import Inputs
 from attnspec.observe.members import made_twice
-from attnspec.observe.rotary import Rotation, TableOf
+from attnspec.observe.rotary import RotationSteps, TableOf
 from attnspec.observe.site_ends import Feed
 from attnspec.observe.sites import Site
 from attnspec.paper.oracle import Array, Map
@@ -92,7 +92,7 @@ class _ProjectionPath:
             is_split_before_repeat=self._is_split_before_repeat,
         )
         factor = measured_gain / (constant_gain(self.steps) or 1)
-        projection.turn = Rotation(site, index, self.starts, self.steps).turn(projection, factor, table_of)
+        projection.turn = RotationSteps(site, index, self.starts, self.steps).turn(projection, factor, table_of)
         if projection.turn and 0.8 < factor < 2:  # as YaRN's is. A smaller one is the scale, folded into the table
             projection.gain /= factor
         return projection
@@ -116,7 +116,10 @@ class _ProjectionPath:
         return lambda numbers: self.site.read(results.scatter(numbers), self.operand)[0]
 
     def _gain(self, after_map: Map) -> float:
-        """Measured from end to end where the way is linear and takes off no mean. Else the constant factors give it."""
+        """The constant factor on the way.
+
+        It is measured from end to end if the way is linear and takes off no mean, and else read from the steps.
+        """
         signs = self.site.graph.random.choice([-1.0, 1.0], self.width)
         plus, zero, minus = (after_map(factor * signs) for factor in (1, 0, -2))
         if close(minus - zero, 2 * (zero - plus), 1e-3) and not close(after_map(np.ones(self.width)), zero):
@@ -127,14 +130,13 @@ class _ProjectionPath:
         earlier = [node for other in self.site.rows[: self.index] for node in other.nodes]
         own = (node for node in (*self.feed.denses, *self.steps) if not any(other.follows(node) for other in earlier))
         change = next((node for node in self.steps if node.op not in MOVES and not is_scaling(node)), self.map)
-        helpers = (call for call in change.call.chain() if call.caller is self.site.call)
         before = self.site.graph.between([self.feed.source], self.starts)
         reshapes = (node for node in (*self.steps, *before) if node.op in RESHAPES)
         return ProjectionPlaces(
             map=self.map.place,
             first_own_step=next(own, self.consumer).place,
             change=change.place,
-            change_asked=next((call.made_at for call in helpers), change.place),
+            change_asked=change.call.line_in(self.site.call, change.place),
             split=next(reshapes, self.operand.nodes[0]).place,
             repeat=self._repeat.place if self._repeat else None,
             dropped_map=None if self.feed.denses else self._dropped_map(),

@@ -11,14 +11,17 @@ from attnspec.parts.replaceable import Replaceable
 from attnspec.trace.graph import array
 from attnspec.trace.tape import Node
 
-_BANNED = -1e3  # a logit below this is set by hand, and would swamp the others
+BANNED = -1e3  # a logit below this is set by hand, and would swamp the others
 
 
 def output_moves(run: Pass, given: Mapping[Node, Tensor]) -> float:
-    """Relative to its size. Where another fault cuts these values off from the output, they are measured themselves."""
+    """How far the output moves with these values, relative to its size.
+
+    Where another fault cuts the values off from the output, the last of them is measured in its place.
+    """
     end = run.output if any(map(run.output.follows, given)) else max(given, key=lambda node: node.number)
     before, after = array(end.value), array(run.graph.replay(given, [end])[0])
-    counts = ~(before < _BANNED)
+    counts = ~(before < BANNED)
     with np.errstate(all="ignore"):
         return float(np.linalg.norm((after - before)[counts]) / np.linalg.norm(before[counts]))
 

@@ -13,7 +13,7 @@ from attnspec.trace.tape import Node
 
 
 class Replays:
-    """They take Q, K and V without their constant `gains`."""
+    """Functions that replay stretches of one attention. They take Q, K and V without their constant `gains`."""
 
     def __init__(self, site: Site, scores: Scores, gains: list[float]) -> None:
         self.site, self.graph, self.logits, self.gains = site, site.graph, scores.logits, gains
@@ -49,7 +49,10 @@ class Replays:
         return lambda x: merge(self.site.read({source: self.graph.native(source, x)}, operand)[0]) / gain
 
     def output(self, given: dict[Node, Tensor]) -> Array:
-        """As (B, L, ·). A wrong merge can give it another length, and a bare function leaves its heads unmerged."""
+        """The output as (B, L, ·).
+
+        A wrong merge can give it another length, and a bare function leaves its heads apart.
+        """
         site, graph = self.site, self.graph
         if not graph.axes(site.out) and not site.w_o:
             return merge(site.read(given, site.heads)[0])

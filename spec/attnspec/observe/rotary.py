@@ -24,7 +24,7 @@ _MOST_POSITIONS = 64
 TableOf = Callable[[Node], Table]  # from a step that multiplies by a table
 
 
-class Rotation:
+class RotationSteps:
     """The `steps` from the results of a linear map, `starts`, to Q, K or V."""
 
     def __init__(self, site: Site, index: int, starts: list[Node], steps: list[Node]) -> None:
@@ -32,7 +32,7 @@ class Rotation:
         self.products = [node for node in steps if any(c.real and c.value.numel() > 1 for c in node.constants)]
 
     def turn(self, projection: Projection, factor: float, table_of: TableOf) -> Turn | None:
-        """None if the steps are no rotation, right or wrong."""
+        """The rotation that these steps make, right or wrong. None if they are no rotation."""
         if projection.is_plain or not projection.is_linear or not self.products or (projection.positions < 0).any():
             return None
         measure = self._measurer()
@@ -41,7 +41,7 @@ class Rotation:
             return None
 
         def first_head() -> Array:
-            """Layers that turn alike share it."""
+            """Many measurements of the first head, which layers that turn alike share."""
             known, key = self.site.graph.located, ("turn", vectors[:, 0, 0].tobytes())
             if key not in known:
                 seeds = range(vectors.shape[-1] + _SPARE)
@@ -59,7 +59,7 @@ class Rotation:
         )
 
     def _measurer(self) -> Callable[[int], Array]:
-        """From a seed to the vectors, less any offset, for random results that are the same at every position."""
+        """A function from a seed to the turned vectors, less any offset, for one random input at every position."""
         site, operand = self.site, self.site.rows[self.index]
         uniform = site.replay(site.fed(lambda zeros: zeros + np.cos(np.arange(zeros.shape[2]))), self.starts)
         shapes = [_without_constant_axes(array(value)) for value in uniform]
@@ -95,7 +95,7 @@ class Rotation:
         return {product.follows(node) for product in self.products} == {True, False}
 
     def _beside_the_other(self) -> Place | None:
-        """In a helper that is handed both Q and K, and does nothing to the other one."""
+        """The line in a helper that is handed both Q and K, if that helper turns this one and not the other."""
         site, first = self.site, self.products[0]
         others, line = site.rows[1 - self.index].nodes, first.place
         for call in first.call.chain():
@@ -118,7 +118,7 @@ def _varies(values: Array, axis: int) -> bool:
 
 
 def _axis(vectors: Array, image_of_ones: Array) -> Literal["positions", "heads", "samples"] | None:
-    """The one along which the vectors change direction. A gain for each position, head or feature turns nothing."""
+    """The axis along which the vectors change direction. A gain for each position, head or feature turns nothing."""
     lengths = np.linalg.norm(vectors, axis=-1, keepdims=True)
     if _varies(vectors / np.where(lengths, lengths, 1), axis=3):
         return "positions"

@@ -28,12 +28,12 @@ _HALF_CASTS = {"half": torch.float16, "bfloat16": torch.bfloat16}
 
 @dataclass
 class _History:
-    """Of one tensor."""
+    """The steps that made one tensor."""
 
     steps: dict[tuple[str, Place], None] = field(default_factory=dict)  # in order
     rounded: HalfPrecision | None = None  # the first step that held its positions or angles in 16 bits
     has_sine: bool = False
-    grows: bool = False  # the frequencies of the angles that the sines are taken of
+    grows: bool = False  # the frequencies under its sines rise from column to column
 
     def last(self, ops: tuple[str, ...]) -> Place | None:
         return next((place for op, place in reversed(self.steps) if op in ops), None)
@@ -59,24 +59,25 @@ class _Historian(Portable):
             result = func(*args, **kwargs)
         else:
             result = super().__torch_function__(func, types, args, kwargs)
-        made = [args[0]] if op == "setitem" else result if isinstance(result, tuple | list) else [result]
-        made = [tensor for tensor in made if isinstance(tensor, Tensor)]
-        if not made:
-            return result
-        operands = list(
-            tensors_in(args[:1] if op == "to" else [arg for arg in args if isinstance(arg, Tensor | list | tuple)])
-        )
+        outputs = [args[0]] if op == "setitem" else result if isinstance(result, tuple | list) else [result]
+        if made := [tensor for tensor in outputs if isinstance(tensor, Tensor)]:
+            self._note(op, args, made, asked=[_HALF_CASTS.get(spelling(func)), *args, *kwargs.values()])
+        return result
+
+    def _note(self, op: str, args: Any, made: list[Tensor], asked: list[object]) -> None:
+        """Give each tensor that a step has made its history. `asked` holds any dtype that the step was asked for."""
+        given = args[:1] if op == "to" else [arg for arg in args if isinstance(arg, Tensor | list | tuple)]
+        operands = list(tensors_in(given))
         histories = [self.histories[id(tensor)][1] for tensor in operands if id(tensor) in self.histories]
         if op == self.step.op and made[0].shape == self.step.shape and self.stack.here()[1] == self.step.place:
             self.found = _joined([history for history in histories if history.has_sine])
             raise _Reached
-        asked = [_HALF_CASTS.get(spelling(func)), *args, *kwargs.values()]
         for tensor in (tensor for tensor in made if not tensor.requires_grad):
-            half = next(
-                (each for each in (*asked, tensor.dtype) if isinstance(each, torch.dtype) and each in HALVES), None
+            halves = (each for each in (*asked, tensor.dtype) if isinstance(each, torch.dtype) and each in HALVES)
+            self.histories[id(tensor)] = (
+                tensor,
+                self._after(op, _joined(histories), operands, tensor, next(halves, None)),
             )
-            self.histories[id(tensor)] = tensor, self._after(op, _joined(histories), operands, tensor, half)
-        return result
 
     def _usable(self, argument: object) -> object:
         return argument if self.keeps_halves and isinstance(argument, torch.dtype) else super()._usable(argument)
@@ -120,7 +121,7 @@ class Tables:
         self._known: dict[Place, Table] = {}
 
     def table_of(self, step: Node) -> Table:
-        """`step` multiplies by it. Layers that do so on one line share the answer."""
+        """The table that this step multiplies by. Layers that do so on one line share the answer."""
         if step.place not in self._known:
             self._known[step.place] = self._table(step)
         return self._known[step.place]
@@ -147,7 +148,10 @@ class Tables:
         )
 
     def _places(self, step: Node, history: _History) -> TablePlaces:
-        """What ran when the file was loaded has no history, and is looked for in the source."""
+        """The lines that make the table.
+
+        What ran when the file was loaded has no history, and is sought in the source.
+        """
         early = _History(dict.fromkeys(takewhile(lambda each: each[0] != "sine", history.steps)))
         power, doubling = early.last(_POWERS), history.last(_DOUBLINGS)
         angles = early.last(_PRODUCTS) or history.last(("sine",))

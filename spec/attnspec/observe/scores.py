@@ -20,10 +20,8 @@ class Scores:
     def __init__(self, site: Site) -> None:
         self.site = site
         self.softmaxes = [node for node in site.path if node.op in SOFTMAXES and node not in site.left_out]
-        self.first_step = (self.softmaxes or site.mixes)[0]  # that takes the finished scores
-        steps = self.softmaxes + [node for node in site.path if self._is_quotient(node)]
-        firsts = [n for n in self.softmaxes if not any(n.follows(m) and n is not m for m in self.softmaxes)]
-        lasts = [n for n in steps if not any(m.follows(n) and n is not m for m in steps)]
+        self.first_step = (self.softmaxes or site.mixes)[0]  # the step that takes the finished scores
+        firsts, lasts = self._ends_of_the_softmax()
         self.logits = site.cells([_before_shift(node.live_parents[0]) for node in firsts]) if firsts else site.weights
         self.softmax = site.cells(lasts) if lasts else site.weights
         self.before = site.graph.between(site.products, self.logits.nodes)  # the steps before the softmax
@@ -34,12 +32,15 @@ class Scores:
         at_one, self.weights_at_equal_scores = site.read(self._products(1), self.logits, site.weights)
         with np.errstate(invalid="ignore"):
             self.factor = np.nan_to_num(at_one - self.bias, nan=0, posinf=0, neginf=0)
-        if (
-            not self.softmaxes
-            and close(self.weights_at_equal_scores.sum(-1), 1)
-            and (self.weights_at_equal_scores >= 0).all()
-        ):
+        weights = self.weights_at_equal_scores
+        if not self.softmaxes and close(weights.sum(-1), 1) and (weights >= 0).all():
             raise Unreadable(f"the weights at {site.mixes[0].place.cited} come from no softmax that it knows")
+
+    def _ends_of_the_softmax(self) -> tuple[list[Node], list[Node]]:
+        """Its first steps and its last steps. A softmax by hand ends with a division, and each head may have one."""
+        steps = self.softmaxes + [node for node in self.site.path if self._is_quotient(node)]
+        firsts = [n for n in self.softmaxes if not any(n.follows(m) and n is not m for m in self.softmaxes)]
+        return firsts, [n for n in steps if not any(m.follows(n) and n is not m for m in steps)]
 
     def _is_quotient(self, node: Node) -> bool:
         """Whether it divides the exponentials by something that is made of them."""

@@ -2,10 +2,13 @@
 
 from dataclasses import replace
 
+from attnspec.observe.observation import Stopped, built
 from attnspec.observe.scores import Scores
 from attnspec.observe.sites import Site
-from attnspec.observe.specimen import Recipe, Specimen
+from attnspec.observe.specimen import Recipe
+from attnspec.observe.stops import reason
 from attnspec.result import ShapeTable, Stage
+from attnspec.trace.errors import Unreadable
 from attnspec.trace.tape import Node
 
 
@@ -35,12 +38,14 @@ def shape_tables(recipes: list[Recipe], wanted: dict[str, int]) -> tuple[list[Sh
     tables, reasons = [], []
     for recipe in recipes:
         try:
-            run = Specimen(recipe, recipe.sizes).record(recipe.call, "open", {})
+            run = built(recipe, recipe.sizes).record(recipe.call, "open", {})
             if run.error:
-                raise run.error
+                raise Stopped(run.error)
             tables += [_table(site, wanted) for site in run.sites]
-        except Exception as error:
-            reasons.append(f"{recipe.name}: {error}")
+        except Stopped as stop:
+            reasons.append(f"{recipe.name}: {stop.error}")
+        except Exception as error:  # `reason` says that the error is ours
+            reasons.append(f"{recipe.name}: {error if isinstance(error, Unreadable) else reason(error)}")
     return tables, reasons
 
 

@@ -1,4 +1,4 @@
-"""Which kinds of part a recorded pass holds, and whose code computed each: the user's, or a lender's."""
+"""Which kinds of part a recorded pass holds, and whose code computed each: the user's own, or a library's on loan."""
 
 from collections.abc import Iterable, Iterator
 from functools import cache
@@ -10,7 +10,7 @@ from attnspec.loader.modules import in_site_packages, places_of
 from attnspec.observe.blocks import Block
 from attnspec.observe.observation import Observation
 from attnspec.observe.sites import Site
-from attnspec.observe.steps import LayerSteps
+from attnspec.observe.sublayers import LayerSteps
 from attnspec.observe.wiring import scope_of
 from attnspec.parts.attention import Attention
 from attnspec.parts.embeddings import Embedding
@@ -29,7 +29,7 @@ _WHOLE_ATTENTIONS = ("scaled_dot_product_attention", "multi_head_attention_forwa
 
 
 def observe_sightings(observation: Observation, subject: Subject) -> Iterator[Sighting]:
-    """`subject` holds what has been observed of this component."""
+    """Each part in the pass, with any loan. `subject` holds what has been observed of this component."""
     wiring, tape = observation.wiring, observation.open.tape
     attentions = [part for part in subject.of("attention") if isinstance(part, Attention)]
     for site in wiring.run.sites:
@@ -82,7 +82,11 @@ def _loan_of_layers(tape: Tape, layers: list[LayerSteps], holder: Call) -> Loan 
 
 
 def _loan_of_attention(tape: Tape, products: list[Node]) -> Loan | None:
-    """Only here does any installed library count. Elsewhere it may give no more than a decorator or an activation."""
+    """The loan behind an attention's products.
+
+    Any installed library counts as a lender here, though elsewhere it may give no more than a decorator or an
+    activation.
+    """
     for node in products:
         if loan := _loan([node], node.call):
             return loan
@@ -124,7 +128,7 @@ def _is_in_reference(file: str) -> bool:
 
 
 def _borrowed(call: Call) -> Loan:
-    """Go outward to the call that the user's own line makes."""
+    """The loan for a lender's call, placed at the user's own line that leads to it."""
     while call.caller and call.caller.caller and not _is_own(call.caller):
         call = call.caller
     if _is_in_reference(call.code.co_filename):

@@ -9,7 +9,10 @@ from attnspec.trace.vocabulary import PICKS, RANDOM
 
 
 def refuse_convolutions(graph: Graph) -> None:
-    """Those of a front or a head are left alone. Within or between the layers, they mix positions on purpose."""
+    """Refuse convolutions within or between the layers, which mix positions on purpose.
+
+    A front or head may have them.
+    """
     if not graph.signal_starts:
         return
     joins = [node for node in graph.live if is_product(node) or (node.op == "add" and len(node.live_parents) > 1)]

@@ -21,21 +21,26 @@ class Feed:
 
 
 def find_feeds(graph: Graph, operands: list[list[Node]], taken: set[Node], mix: Node) -> list[Feed]:
-    """For Q, K and V. `taken` are the maps that belong to earlier attentions."""
+    """The feeds of Q, K and V. `taken` are the maps that belong to earlier attentions."""
     feeds = [_feed(graph, nodes, taken, mix.place) for nodes in operands]
     if len({feed.source for feed in feeds}) > 1 and all(feed.denses for feed in feeds):
         for feed in feeds:
             feed.source = _before_a_latent(graph, feed.source, mix.call.owner())
-    sources = {feed.source for feed in feeds}
-    if len(sources) > 1:
-        inside = set(graph.between(sources, [node for nodes in operands for node in nodes]))
-        factors = [constant for feed in feeds for dense in feed.denses for constant in dense.constants]
-        weights = [leaf for leaf in graph.tape.nodes if leaf.op == "leaf" and any(c.follows(leaf) for c in factors)]
-        for feed in feeds:
-            if feed.denses and inside.issuperset(feed.source.children):
-                feed.source = _before_an_earlier_map(graph, feed.source, taken, weights)
-                _take_in_a_factor(graph, feed, sources)
+    if len({feed.source for feed in feeds}) > 1:
+        _extend_backwards(graph, feeds, [node for nodes in operands for node in nodes], taken)
     return feeds
+
+
+def _extend_backwards(graph: Graph, feeds: list[Feed], operands: list[Node], taken: set[Node]) -> None:
+    """Make a map or a factor before a projection part of it, if nothing but this attention reads its result."""
+    sources = {feed.source for feed in feeds}
+    inside = set(graph.between(sources, operands))
+    factors = [constant for feed in feeds for dense in feed.denses for constant in dense.constants]
+    weights = [leaf for leaf in graph.tape.nodes if leaf.op == "leaf" and any(c.follows(leaf) for c in factors)]
+    for feed in feeds:
+        if feed.denses and inside.issuperset(feed.source.children):
+            feed.source = _before_an_earlier_map(graph, feed.source, taken, weights)
+            _take_in_a_factor(graph, feed, sources)
 
 
 def _before_a_latent(graph: Graph, source: Node, owner: Call) -> Node:
@@ -84,7 +89,7 @@ def _feed(graph: Graph, operands: list[Node], taken: set[Node], place: Place) ->
 
 
 def _refuse_a_blend(graph: Graph, reached: list[Node], operands: list[Node]) -> None:
-    """As of a layer's values with the first layer's. It would be taken for a missing projection."""
+    """Refuse a learned blend, as of a layer's values with the first layer's. It would pass for a missing projection."""
     makers = {node.call.owner().caller for node in reached if is_dense(node)}
     for node in (node for node in graph.between(reached, operands) if node.op == "add" and node.call in makers):
         factors = (c for term in node.live_parents if term.op == "mul" for c in term.constants)
@@ -127,7 +132,7 @@ def _before_an_earlier_map(graph: Graph, source: Node, taken: set[Node], weights
 
 
 def find_output(graph: Graph, mixes: list[Node], joining: list[Node]) -> Node:
-    """`joining` is what is made of the heads alone, with at most one linear map."""
+    """The attention's output. `joining` is what is made of the heads alone, with at most one linear map."""
     w_o = [node for node in joining if is_dense(node)]
     ends = [*mixes, *map(with_bias, w_o)]
     whole = [node for node in joining if all(map(node.follows, ends))]

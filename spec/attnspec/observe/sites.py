@@ -64,7 +64,7 @@ def _as_rows(index: Array) -> Array:
 
 
 def _values(mixes: list[Mix]) -> Operand:
-    """The rows in one group of a product all weigh the same vectors."""
+    """V as an operand. The rows in one group of a product all weigh the same vectors."""
     groups = Gather.of((mix.form.right, mix.form.in_right.swapaxes(1, 2)) for mix in mixes)
     count, keys, _ = groups.index.shape
     rows_in_group = [mix.form.in_left.shape[1] for mix in mixes for _ in mix.form.in_left]
@@ -196,17 +196,17 @@ class Site:
         return positions(coded, self.B * self._stride)
 
     def fed(self, make: Callable[[Array], Array]) -> dict[Node, Tensor]:
-        """New values for the sources; `make` gets zeros of each one's shape, (B, length, width)."""
+        """New values for the sources. `make` is given zeros of each source's shape, (B, length, width)."""
         graph = self.graph
         return {node: graph.native(node, make(zeros)) for node, zeros in self._zeros.items()}
 
     def steps(self, starts: Iterable[Node], ends: Iterable[Node]) -> list[Node]:
-        """Those between these values that replays do not go around."""
+        """The steps between these values, without those that replays go around."""
         bypassed = {node for bypass in self.bypasses for node in bypass.inside}
         return [node for node in self.graph.between(starts, ends) if node not in bypassed]
 
     def replay(self, given: dict[Node, Tensor], wanted: list[Node], through: Node | None = None) -> list[Tensor]:
-        """Without what a design adds to Eq. 1, but for the bypass that ends in `through`."""
+        """Replay without what a design adds to Eq. 1. The one bypass that ends in `through` is run all the same."""
         bypassed = {end: start for end, start in self._bypassed.items() if end is not through}
         return self.graph.replay(given | self.left_out, wanted, bypassed)
 

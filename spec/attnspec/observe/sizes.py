@@ -26,7 +26,7 @@ class Resized:
         self.error, self.failure = cache(self._error), cache(self._failure)
 
     def _suits_usual_instance(self, sizes: Sizes) -> bool:
-        """It does unless the constructor reads a size that differs."""
+        """Whether the usual instance can be called at these sizes: its constructor reads none that differs."""
         return all(getattr(sizes, name) == getattr(self.usual.sizes, name) for name in self.usual.sizes_read)
 
     def _specimen(self, sizes: Sizes) -> Specimen:
@@ -94,7 +94,7 @@ class Resized:
 
 
 def _squeezes_its_input(run: Pass) -> bool:
-    """`x.squeeze(1)` is for an input with an axis of channels, for which it would take a single position."""
+    """Whether the code does `x.squeeze(1)`, which is meant for an axis of channels and would drop a single position."""
     squeezes = (child for node in run.tape.inputs.values() for child in node.children if child.op == "squeeze")
     return any(len(node.args) > 1 or node.kwargs for node in squeezes)
 

@@ -32,7 +32,7 @@ def reachable(root: object) -> Iterator[Any]:
 
 
 def tensors_held(root: object) -> list[Tensor]:
-    """Without parameters."""
+    """The tensors in an object, at any depth, without its parameters."""
     return [value for value in reachable(root) if isinstance(value, Tensor)]
 
 
@@ -47,7 +47,7 @@ def _outside(module: object) -> Iterator[object]:
 
 
 class Snapshot:
-    """Parameters are left out, since no call changes them."""
+    """The state of a module. Parameters are left out, since no call changes them."""
 
     def __init__(self, module: object) -> None:
         held = list(reachable([module, *_outside(module)]))

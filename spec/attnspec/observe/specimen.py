@@ -74,7 +74,7 @@ def _set(holder: Any, name: str, value: object) -> Iterator[None]:
 
 @contextmanager
 def overridden(overrides: list[Override], seed: int = 0) -> Iterator[None]:
-    """With these overrides and this seed, and with gradients on."""
+    """Run the block with these overrides and this seed, and with gradients on."""
     with ExitStack() as stack:
         for override in overrides:
             stack.enter_context(_set(*override))
@@ -103,7 +103,7 @@ class Modes:
 
 
 def _randomise_weights(module: object) -> None:
-    """At a small initialisation a wrong scale barely shows, and at gain 1 one norm looks like any other."""
+    """Make faults show. At a small initialisation a wrong scale barely does, and at gain 1 all norms look alike."""
     held = [member for _, _, member in members(module) if isinstance(member, Tensor)]
     for tensor in (tensor for tensor in held if tensor.dtype in HALVES):
         tensor.data = tensor.data.float()
@@ -195,7 +195,7 @@ def wanted_by(call: Callable[..., Any]) -> list[str]:
 
 
 def as_tensors(inputs: dict[str, Array], names: list[str]) -> dict[str, Tensor]:
-    """Vectors take part in gradients, and are no leaves, which torch would refuse to change in place."""
+    """The named inputs as tensors. Vectors take gradients, and are no leaves, which torch would not change in place."""
     return {name: torch.tensor(inputs[name], requires_grad=name in VECTORS).clone() for name in names}
 
 
@@ -234,7 +234,7 @@ class CoverageRun:
 
 
 def _is_for_one_position(node: Node) -> bool:
-    """As the logits of the last position are, which a model may return beside its cache."""
+    """Whether a value has no axis of positions, like the last logits that a model returns beside its cache."""
     return len(node.shape) == 2 or (len(node.shape) == 3 and node.shape[1] == 1)
 
 

@@ -7,7 +7,7 @@ from attnspec.observe.layers import called_at, fate, norm_between, observe_layer
 from attnspec.observe.members import made_twice, members
 from attnspec.observe.replacing import replaceable, replaceable_input
 from attnspec.observe.stale import lost_at, stale_value
-from attnspec.observe.steps import LayerSteps, StackSteps, TracedSublayer
+from attnspec.observe.sublayers import LayerSteps, StackSteps, TracedSublayer
 from attnspec.observe.wiring import Wiring, scope_of
 from attnspec.paper.cases import SOURCES
 from attnspec.parts.layers import LayerOutput, Memory, Stack, Sublayer
@@ -77,7 +77,11 @@ def _last_output(wiring: Wiring, layer: LayerSteps, call: Place) -> LayerOutput:
 
 
 def _why_shared(wiring: Wiring, first: TracedSublayer, second: TracedSublayer) -> str | None:
-    """One module that one line calls again and again is shared on purpose. A list of several names for it is a slip."""
+    """Evidence that two sub-layers share weights on purpose: a setting chooses it, or one line calls one module again
+    and again.
+
+    A list that holds one module several times is a slip.
+    """
     nowhere = Place("")
     if (listed_at := made_twice(second.block.call, nowhere)) != nowhere:
         setting = setting_that_runs(listed_at)

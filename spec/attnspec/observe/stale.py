@@ -24,7 +24,7 @@ def lost_at(run: Pass, lost: Node, stale: Node, maker: Call) -> Place | None:
     reader = next((node for node in stale.children if node.number > lost.number and run.output.follows(node)), None)
     for call in maker.chain():
         if reader and call in reader.call.chain():
-            return next((inner.made_at for inner in reader.call.chain() if inner.caller is call), reader.place)
+            return reader.call.line_in(call, reader.place)
         if _returns(call, stale):
             return replace(call.place(), span=None)
         if isinstance(statement_at(call.made_at), ast.Expr):

@@ -97,7 +97,10 @@ def gives_same_output(run: Pass, again: UnrecordedCall) -> bool:
 
 
 def output_difference(run: Pass, again: UnrecordedCall) -> float:
-    """Relative to the first output's size. NaN if the later call fails, or gives another shape."""
+    """How far a later call's output lies from the first, relative to its size.
+
+    NaN if the later call fails, or gives another shape.
+    """
     if again.error or len(again.results) != len(run.results) or run.output not in run.results:
         return np.nan
     first, second = array(run.output.value), array(again.results[run.results.index(run.output)])

@@ -43,7 +43,7 @@ class _Lookup(NamedTuple):
 
 
 def _lookup(op: str, args: Any) -> _Lookup | None:
-    """If the operation takes rows of a matrix by their ids."""
+    """The table and the ids, if the operation takes rows of a matrix by their ids."""
     match op, args:
         case "embedding", [Tensor() as ids, Tensor() as table, *_]:
             return _Lookup(table, ids)
@@ -53,7 +53,7 @@ def _lookup(op: str, args: Any) -> _Lookup | None:
 
 
 class EndFinder(Lenient):
-    """Finds them in a whole pass on these tokens."""
+    """Finds a language model's `Ends` in a whole pass on these tokens."""
 
     def __init__(self, name: str, tokens: list[int]) -> None:
         super().__init__(name)
@@ -122,7 +122,7 @@ class Steering(Lenient):
         return self.steered[-1]
 
     def _unused_words(self) -> Iterator[int]:
-        """Neighbouring rows do not get neighbouring ids, so a loop that shifts ids is not taken to read another row."""
+        """The ids that the loop has not seen, shuffled so that a shift of ids is not taken for another row."""
         used = {*self.prompt, *(token for call in self.calls for token in call.fed)}
         words = range(FIRST_WORD, min(self.ends.words, _MOST_WORDS))
         return (word for word in sorted(words, key=lambda word: -word * 11 % _MOST_WORDS) if word not in used)
@@ -140,7 +140,7 @@ class RecordedSteering(Steering, Tape):
 
 
 def _within_the_vocabulary(args: Any, kwargs: Any) -> tuple[Any, Any]:
-    """A loop may keep the 50 likeliest words, and the model was built with fewer."""
+    """The arguments of a top-k, cut down: a loop may keep the 50 likeliest words of a model built with fewer."""
     most = max(args[0].shape, default=1)
     if "k" in kwargs:
         return args, kwargs | {"k": min(kwargs["k"], most)}

@@ -25,7 +25,10 @@ def find_stems(graph: Graph, sources: list[Node], out: Node) -> Stems:
 
 
 def _before_positions(graph: Graph, sources: list[Node], out: Node) -> Stems | None:
-    """K reads what V reads, plus a constant. Q may get one too, which nothing outside the attention reads."""
+    """The stems if K reads what V reads plus a constant.
+
+    Q may get a constant too, if only this attention reads that sum.
+    """
     queries, keys, values = sources
     bare_queries, bare_keys = (_without_a_constant(graph, source) for source in (queries, keys))
     if not bare_keys or not graph.equal(bare_keys, values):
@@ -41,7 +44,7 @@ def _without_a_constant(graph: Graph, node: Node) -> Node | None:
 
 
 def _before_own_maps(graph: Graph, sources: list[Node]) -> Stems | None:
-    """Each of those on the keys' side has a linear map of its own from one sequence, and whatever follows that."""
+    """The stems if each source on the keys' side is made from one sequence, starting with a linear map of its own."""
     branches = [source for source in sources if on_source_side(source) == on_source_side(sources[1])]
     fork = dominator(branches)
     stem = fork and graph.origin(fork)

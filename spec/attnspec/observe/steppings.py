@@ -43,7 +43,7 @@ class Steps:
             return decoder.stepped(module, inputs or self.inputs, feed)
 
     def errors(self, outputs: list[Tensor], feed: Feed) -> list[float]:
-        """Of each call."""
+        """The error of each call."""
         return [self._error(output, end) for end, output in zip(accumulate(feed), outputs, strict=True)]
 
     def _error(self, output: Tensor, end: int) -> float:
@@ -69,7 +69,7 @@ class Steps:
         return first_departure(Recording(tape, lines, turns, wholes))
 
     def again(self, decoder: Decoder) -> Stepping:
-        """The same sequence after another one, and after the code's own reset."""
+        """Feed the sequence after another one, and after the code's own reset."""
         feed, other = decoder.feed(self.length), {name: self.inputs[name].flip(1) for name in ("x", "tokens")}
         self.outputs(decoder, feed, self.inputs | other)
         with Lines().noting() as lines:
@@ -94,7 +94,7 @@ class Steps:
 
 
 def observe_steps(instance: Instance, decoder: Decoder) -> Iterator[Stepping]:
-    """A prompt and steps; and if those are right, whatever else the code takes. Raises Failed."""
+    """Feed a prompt and steps, and if those are right, whatever else the code takes. This may raise Failed."""
     steps = Steps(instance, decoder)
     first = steps.stepping(decoder, "steps", decoder.feed(steps.length))
     yield first

@@ -18,7 +18,7 @@ _PACKAGE = Path(__file__).parents[1]
 
 
 def stopped_subject(recipe: Recipe, assumed: str | None, stop: Exception) -> Subject:
-    """For a component whose first call did not end: a run to judge, if the code is certainly to blame."""
+    """The subject of a component whose first call did not end. It has a run to judge if the code is surely to blame."""
 
     def with_run(run: Run) -> Subject:
         return Subject([Component(recipe.name, "unknown", True, None, assumed)], [("run", run)])
@@ -39,7 +39,10 @@ def stopped_subject(recipe: Recipe, assumed: str | None, stop: Exception) -> Sub
 
 
 def unchecked_part(recipe: Recipe, assumed: str | None, stop: Exception) -> Subject:
-    """A part that its model has shown already need not run on its own. An error of ours is noted even then."""
+    """The subject of a component that could not be checked.
+
+    If its model has shown it already, only an error of ours is noted.
+    """
     if not recipe.partial or recipe.flag:
         return Subject([Component(recipe.name, "unknown", False, reason(stop), assumed)])
     if isinstance(stop, Stopped | Unreadable | Unchecked):

@@ -7,7 +7,7 @@ from attnspec.observe.feed_forwards import find_feed_forwards, find_mixtures
 from attnspec.observe.norms import find_norms
 from attnspec.observe.sites import Site
 from attnspec.observe.specimen import Pass
-from attnspec.observe.steps import LayerSteps, StackSteps, Sums, TracedSublayer
+from attnspec.observe.sublayers import LayerSteps, StackSteps, Sums, TracedSublayer
 from attnspec.trace.errors import Unreadable
 from attnspec.trace.frames import Call, common
 from attnspec.trace.graph import is_dense, on_source_side
@@ -31,9 +31,12 @@ class Wiring:
         self.taken |= {node for norm in self.norms for node in norm.inside}
         networks = [*find_feed_forwards(self.graph, self.taken), *find_mixtures(self.graph)]
         self.taken |= {node for network in networks for node in network.inside}
+        self._arrange([*attentions, *map(TracedSublayer, networks)], networks)
 
-        steps = sorted([*attentions, *map(TracedSublayer, networks)], key=lambda step: step.block.key.number)
-        sums = Sums(self.graph, self.norms, self.taken)
+    def _arrange(self, steps: list[TracedSublayer], networks: list[Block]) -> None:
+        """Find each sub-layer's sum and norm, and group the sub-layers into layers and stacks."""
+        run, sums = self.run, Sums(self.graph, self.norms, self.taken)
+        steps = sorted(steps, key=lambda step: step.block.key.number)
         for step in steps:
             sums.find_sum(step, steps)
         steps = sums.attentions_first(sums.without_adapters(steps))
@@ -106,7 +109,10 @@ class Wiring:
 
 
 def _refuse_other_projections(site: Site) -> None:
-    """Both designs take maps of their own, so neither is a slip. The rules on projections would misjudge them."""
+    """Refuse projections that a router chooses, and keys that go through a bottleneck.
+
+    Both designs have maps of their own, so neither is a slip, but the rules on projections would misjudge them.
+    """
     graph, (_, keys, values) = site.graph, (feed.source for feed in site.feeds)
     for dense in (dense for feed in site.feeds for dense in feed.denses):
         if graph.is_routed(dense):

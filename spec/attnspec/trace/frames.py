@@ -77,6 +77,10 @@ class Call:
             yield call
             call = call.caller
 
+    def line_in(self, outer: "Call", otherwise: Place) -> Place:
+        """The line of the outer call's own function that leads to this call. `otherwise` if the two are the same."""
+        return next((call.made_at for call in self.chain() if call.caller is outer), otherwise)
+
     def owner(self) -> "Call":
         """The outermost of the calls around this one that are methods of the same module."""
         call = next((call for call in self.chain() if call.module is not None), self)

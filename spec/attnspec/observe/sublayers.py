@@ -1,4 +1,4 @@
-"""A step is a sub-layer in a recorded pass. This finds the residual sum of each, however its terms are ordered."""
+"""The sub-layers of a recorded pass, here called steps, and the residual sum of each, however its terms are ordered."""
 
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -58,18 +58,19 @@ class Sums:
     taken: set[Node]  # all that is inside a block
 
     def find_sum(self, step: TracedSublayer, steps: list[TracedSublayer]) -> None:
-        """The first sum that the block's output reaches without passing another block or linear map."""
+        """Give a sub-layer the first sum that its output reaches without passing another block or linear map."""
         out = step.output
-        onward = [node for node in self.graph.live if node.follows(out) and node not in self.taken]
-        barriers = [other.block.end for other in steps if other is not step and other.block.end.follows(out)]
-        barriers += filter(is_dense, onward)
-        sums = (node for node in onward if node is not out and node.op in _RESIDUAL_SUMS and len(node.live_parents) > 1)
-        total = next((node for node in sums if self.graph.axes(node) and not any(map(node.follows, barriers))), None)
-        if total:
+        if total := self._first_sum(out, [other.block.end for other in steps if other is not step]):
             step.sum = total
             step.skip = next((term for term in total.live_parents if not term.follows(out)), total.live_parents[0])
             step.norm_on_branch = next((n for n in self.norms if n.start.follows(out) and total.follows(n.end)), None)
             step.second_sum = self._second_sum(total, step.skip)
+
+    def _first_sum(self, out: Node, other_ends: list[Node]) -> Node | None:
+        onward = [node for node in self.graph.live if node.follows(out) and node not in self.taken]
+        barriers = [*(end for end in other_ends if end.follows(out)), *filter(is_dense, onward)]
+        sums = (node for node in onward if node is not out and node.op in _RESIDUAL_SUMS and len(node.live_parents) > 1)
+        return next((node for node in sums if self.graph.axes(node) and not any(map(node.follows, barriers))), None)
 
     def without_adapters(self, steps: list[TracedSublayer]) -> list[TracedSublayer]:
         """Make each adapter a part of the sub-layer whose output it changes."""
