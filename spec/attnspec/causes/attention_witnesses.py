@@ -32,7 +32,10 @@ def with_papers_step(attention: Attention, step: Step) -> Experiment:
 
 
 def in_another_order(attention: Attention) -> Experiment:
-    """For rows that are out of place. That is harmless only if they are put back, and no mask meets them meanwhile."""
+    """The experiment for rows that are out of place.
+
+    That is harmless only if they are put back, and no mask meets them meanwhile.
+    """
 
     def experiment() -> Witness | None:
         moved = attention.moved_by("order")
@@ -46,7 +49,7 @@ def in_another_order(attention: Attention) -> Experiment:
 
 
 def changing_keys(masking: Masking, may_see: Array) -> Experiment:
-    """For a mask: change the keys that a real query should not see, or else those that it wrongly does not."""
+    """The experiment for a mask: change the keys that a query must not see, or else those that it wrongly does not."""
 
     def experiment() -> Witness | None:
         is_real = masking.real[:, None, :, None]

@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 
 def cached_per_part(question: Callable[[P], T]) -> Callable[[P], T]:
-    """An answer is forgotten with its part, so it must not refer to the part."""
+    """Remember the answer for each part. It is forgotten with its part, so it must not refer to the part."""
     answers: WeakKeyDictionary[P, T] = WeakKeyDictionary()
 
     @wraps(question)

@@ -63,7 +63,7 @@ def complement_of(triangle: Code) -> Edit:
 
 
 def _move_the_diagonal(code: Code, step: int) -> Iterator[Edit]:
-    """A step of 1 shows more, unless the triangle is transposed before it is used."""
+    """Edits that move a causal mask's diagonal. A step of 1 shows more, unless the triangle is then transposed."""
     if is_triangle(code):
         diagonal = _diagonal_of(code)
         if diagonal and diagonal.number is None:
@@ -95,7 +95,7 @@ ONLY_IN_TRAINING = "hides the future in training mode, and not in evaluation mod
 
 @causal_only_in_training.recogniser("mask.causal")
 def _is_causal_in_training_alone(attention: Attention) -> Iterator[Sign]:
-    """Code that decodes one token at a time needs no mask then, and may apply it in training alone."""
+    """Code that decodes one token at a time needs no mask in evaluation, and may apply it in training alone."""
     if attention.masking("masked").sees[0].all() and attention.is_causal_in_training():
         yield _open_future(attention, ONLY_IN_TRAINING)
 

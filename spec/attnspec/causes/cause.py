@@ -66,6 +66,8 @@ class Family:
 
 @dataclass(eq=False)
 class Cause:
+    """A mistake, variant or hazard: its words, and the ways in which it is recognised and mended."""
+
     name: str
     level: Level
     _: KW_ONLY
@@ -121,7 +123,7 @@ class Cause:
 class Diagnosis:
     cause: Cause
     sign: Sign
-    flag: str | None = None  # the setting under which alone it was seen
+    flag: str | None = None  # the flag, if it was seen only with one that is not the default
     witness: Witness | None = None
     meant: str | None = None  # why a departure is taken to be meant
 

@@ -228,7 +228,7 @@ def _set_up_the_module_first(code: Code) -> Iterator[Edit]:
 
 @crash.mend
 def _make_the_shapes_fit(code: Code) -> Iterator[Edit]:
-    """For a head's width that is no whole number, and for keys that are not transposed."""
+    """Mend a head's width that is no whole number, and keys that are not transposed."""
     if code.is_call("view", "reshape"):
         quotients = (part for part in code.upstream() if part.is_operation(ast.Div))
         yield from (each.with_operator("/", "//") for each in quotients if str(each.sides[1]) in head_counts(each))

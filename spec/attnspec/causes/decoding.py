@@ -39,7 +39,7 @@ cache_causal_top_left = Cause(
 
 
 def _is_top_left(seen: Array, feed: tuple[int, ...]) -> bool:
-    """The i-th token of a call sees just the first i + 1 keys. Its own token reaches it by the skip connection."""
+    """Whether the i-th token of each call sees just the first i + 1 keys, and itself by the skip connection."""
     triangle = causal(len(seen))
     always = triangle[np.concatenate([np.arange(size) for size in feed])] | np.eye(len(seen), dtype=bool)
     is_alone = np.repeat(feed, feed)[:, None] == 1  # some code gives a lone token no mask
@@ -133,7 +133,7 @@ cache_not_reordered = Cause(
 
 @cache_not_reordered.recogniser("cache.reorder")
 def _keeps_its_old_past(cache: Cache) -> Sign | None:
-    """Nothing goes on from sample 1, so its past should no longer matter."""
+    """After the reorder no hypothesis continues sample 1, so that sample's past should no longer matter."""
     targets = cache.target, cache.changed(1, slice(cache.turn))
     before, after = (cache.cached(target, cache.one_source, reordered=True) for target in targets)
     if cache.differ(before, after)[:, cache.turn :].any(axis=1).tolist() == [False, True, False]:
@@ -162,7 +162,7 @@ beam_stops_early = Cause(
 
 @beam_stops_early.recogniser(*ON_ENDINGS, "search.length-penalty")
 def _stops_before_its_own_best(search: Search) -> Sign | None:
-    """It is held to its own score where that is known, so that a wrong penalty is not taken for an early stop."""
+    """A search is held to its own score where that is known, so that a wrong penalty is not taken for an early stop."""
     rankings = _rankings(search)
     score = rankings[0].score if rankings else papers_scores(search.alpha)[0]
     for script in paper.fork(*paper.FORKS[0], 0.3, 0.6), paper.OVERTAKE:
@@ -172,7 +172,7 @@ def _stops_before_its_own_best(search: Search) -> Sign | None:
 
 
 def _abandoning(run: Run, best: Words) -> str | None:
-    """In words, if the search stopped while it was still following the best ending."""
+    """What to say, if the search stopped while it was still following the best ending."""
     found, toy = run
     if found is None or found == best or toy.steps > len(best) or not toy.asked(best[: toy.steps - 1]):
         return None

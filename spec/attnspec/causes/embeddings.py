@@ -10,7 +10,7 @@ from math import isclose, sqrt
 from typing import TYPE_CHECKING
 
 from attnspec.causes.cause import Cause, Sign
-from attnspec.causes.positions import TABLE_CLAUSES, pictured
+from attnspec.causes.positions import TABLE_CLAUSES, table_sign
 from attnspec.causes.scores import root_of, roots_at
 from attnspec.parts.embeddings import Embedding, Logits
 from attnspec.result import Witness
@@ -72,7 +72,7 @@ def _with_papers_gain(embedding: Embedding) -> Witness | None:
 
 
 def _why_another_gain(embedding: Embedding) -> str | None:
-    """d_model is an argument too, and a wrong power of it is the usual slip."""
+    """The setting that gives the gain. A power of d_model does not count, since the wrong one is the usual slip."""
     if any(isclose(embedding.gain or 0, embedding.d_model**power, rel_tol=1e-4) for power in (1, -0.5, -1)):
         return None
     setting = embedding.gain_setting()
@@ -83,7 +83,7 @@ def _why_another_gain(embedding: Embedding) -> str | None:
 def _scales_the_positions_too(embedding: Embedding) -> Sign | None:
     if embedding.adds(sqrt(embedding.d_model) * embedding.papers_table):
         says = "multiplies the positions by √d_model along with the embeddings."
-        return replace(pictured(embedding, embedding.place, says), is_never_meant=True)
+        return replace(table_sign(embedding, embedding.place, says), is_never_meant=True)
     return None
 
 

@@ -12,7 +12,10 @@ from attnspec.subject import Part
 
 @cache
 def recognisers(clause: str) -> list[Recogniser]:
-    """In the order in which they are tried. Those of `unexplained` come last, unless they ask to go before others."""
+    """A clause's recognisers, in the order in which they are tried.
+
+    Those of `unexplained` come last, unless they ask to go before others.
+    """
     ordered: list[Recogniser] = []
     everyone = [cause for cause in causes().values() if cause is not unexplained] + [unexplained]
     theirs = [recogniser for cause in everyone for recogniser in cause.recognisers if clause in recogniser.clauses]
@@ -37,7 +40,7 @@ def causes_of(clause: str) -> list[Cause]:
 
 
 def diagnose(clause: Clause, part: Part, measured: str) -> list[Diagnosis]:
-    """`measured` is the text of the assertion that failed."""
+    """The causes for a part that broke this clause. `measured` is the text of the assertion that failed."""
     if (fitter := _fitter(clause.id)) and (fitted := fitter.fit(part)):
         return fitted
     found: list[Diagnosis] = []

@@ -97,7 +97,7 @@ def _is_linear(network: FeedForward) -> Sign | None:
 
 @ffn_no_activation.mend
 def _activate_the_hidden_units(code: Code) -> Iterator[Edit]:
-    """With the activation that the class has and does not use, or else with the paper's."""
+    """Put in the activation that the class has and does not use, or else the paper's."""
     yield from code.results_kept()
     if code.is_call("Sequential") and (first := next(filter(_is_map, code.arguments), None)):
         yield first.followed_by(f", {code.spelt('torch.nn.ReLU')}()")

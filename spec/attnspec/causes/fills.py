@@ -37,7 +37,7 @@ def _leak(masking: Masking, place: Place, says: str, unless: tuple[str, ...] = (
 
 
 def _lowest(scores: Code) -> str:
-    """It fits every type, and gives no NaN where a row is wholly hidden."""
+    """The text of the lowest number of the scores' type. It fits any type, and gives no NaN in a wholly hidden row."""
     name = next((str(part) for part in scores.parts() if str(part) in scores.variables), None)
     return f"{scores.spelt('torch.finfo')}({name}.dtype).min" if name else 'float("-inf")'
 

@@ -40,7 +40,7 @@ class Comparison:
 
 
 def predicted(predict: Predict, steps: Steps) -> Array | None:
-    """None where code with these steps would raise, because its shapes do not fit."""
+    """The output under these steps. None where code with these steps would raise, because its shapes do not fit."""
     try:
         with np.errstate(all="ignore"):
             return predict(steps)
@@ -85,7 +85,7 @@ def best_theories(
 
 
 def is_coherent(theory: Theory) -> bool:
-    """No step is replaced twice."""
+    """Whether no step is replaced twice."""
     steps = [step for deviation in theory for step in deviation.steps]
     return len(steps) == len(set(steps))
 

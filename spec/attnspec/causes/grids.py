@@ -34,12 +34,12 @@ def pictured(expected: Array, observed: Array) -> Picture:
 
 
 def mask_sign(masking: Masking, may_see: Array, place: Place, says: str, unless: tuple[str, ...] = ()) -> Sign:
-    """For an attention that sees other keys than it may."""
+    """The sign for an attention that sees other keys than it may."""
     return Sign(place, says, pictured(may_see, masking.sees), unless, changing_keys(masking, may_see))
 
 
 def own_mask_sign(attention: Attention, place: Place, says: str) -> Sign:
-    """For what an attention hides when its caller hides nothing."""
+    """The sign for what an attention hides when its caller hides nothing."""
     sees = attention.own_mask
     should_see_all = attention.reads_source or (attention.role == "alone" and not sees.any())
     expected = np.ones_like(sees) if should_see_all else np.tril(np.ones_like(sees))
@@ -47,7 +47,7 @@ def own_mask_sign(attention: Attention, place: Place, says: str) -> Sign:
 
 
 def builder_sign(builder: MaskBuilder, says: str) -> Sign:
-    """A builder that calls others may have its mistake from one of them."""
+    """The sign for a mask builder. One that calls others may have its mistake from them, so any fault explains it."""
     is_for_padding = (builder.allows[0] == builder.allows[0, 0, 0]).all() and not builder.has_triangle
     expected = builder.keep[:, None, :] if is_for_padding else causal(builder.keep.shape[1])
     return Sign(builder.place, says, pictured(expected, builder.allows), ANY_FAULT if builder.composite else ())
@@ -116,7 +116,7 @@ def given_masks(call: Code) -> list[Code]:
 
 
 def pass_an_unused_mask(code: Code) -> Iterator[Edit]:
-    """That its function has a mask and does nothing with it shows that its author meant to pass it on."""
+    """Pass on a mask that the function has and does nothing with, as its author must have meant to."""
     for call in (part for part in reversed(code.parts()) if part.is_call()):
         keywords = _MASKS_OF_TORCH.get(call.built_as or call.name)
         for mask in unused_masks(code):

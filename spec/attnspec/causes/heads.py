@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 def _wrongly_split(attention: Attention) -> tuple[Projection, Array]:
-    """K or V if one is wrong, else Q; and the (sample, position) of each row of its first head."""
+    """The projection to blame, K or V before Q, and the (sample, position) of each row of its first head."""
     q, k, v = attention.projections
     wrong = next(p for p in (k, v, q) if not p.is_split)
     return wrong, wrong.positions[0, 0] if wrong is q else wrong.positions[0, 0, 0]
@@ -145,7 +145,7 @@ def _split_and_then_transpose(code: Code) -> Iterator[Edit]:
 
 
 def _head_sizes(code: Code) -> list[str | None]:
-    """Its sizes, with all but the number of heads left out."""
+    """The sizes of a reshape, with None for each that is not the number of heads."""
     counts = head_counts(code) if _reshaped(code) else []
     return [next((str(p) for p in size.parts() if str(p) in counts), None) for size in _reshaped(code)[1:]]
 
@@ -158,7 +158,7 @@ def _with_heads_after_positions(view: Code) -> Edit:
 
 
 def _with_heads_unfolded(view: Code) -> Edit:
-    """For `view(B * h, -1, d_k)`."""
+    """The edit for `view(B * h, -1, d_k)`, which has the heads folded into the batch."""
     _, folded, *rest = _reshaped(view)
     if len(rest) != 2 or not folded.is_operation(ast.Mult):
         return ()

@@ -33,7 +33,7 @@ def _comparison(kernel: Kernel, trial: Trial) -> Comparison:
 
 @cached_per_part
 def _wrong_trials(kernel: Kernel) -> dict[Trial, float]:
-    """Each with its worst row's error."""
+    """The trials whose outputs are wrong, each with its worst row's error."""
     errors = {trial: _comparison(kernel, trial).misfit() for trial in kernel.outputs}
     return {trial: error for trial, error in errors.items() if error > bound(kernel.dtype)}
 
@@ -44,7 +44,7 @@ def _first_wrong(kernel: Kernel) -> Comparison:
 
 @cached_per_part
 def _theories(kernel: Kernel) -> list[Theory]:
-    """They are fitted to the short trials alone, since the oracle is slow on long ones."""
+    """The theories that fit the short trials. The oracle is too slow on long ones."""
     if not any(trial.short for trial in _wrong_trials(kernel)):
         return []
     possible = deviations("attention", "heads", "inputs") if kernel.weights else deviations("attention")
@@ -117,7 +117,7 @@ def _is_only_as_precise_as_half(kernel: Kernel) -> Sign | None:
 
 
 def kernel_leak(kernel: Kernel, masking: str) -> Sign | None:
-    """If the first wrong probe shows a key that gets through a mask of this kind."""
+    """A sign, if the first wrong probe shows a key that gets through a mask of this kind."""
     probe = _wrong_probe(kernel)
     if probe is None or not probe.moved_though_hidden.any():
         return None

@@ -18,7 +18,7 @@ from attnspec.causes.layer_signs import (
     is_adapter,
     is_sum,
     normed_branches,
-    with_papers_norm,
+    with_papers_sum,
 )
 from attnspec.paper.oracle import Map
 from attnspec.parts.feed_forwards import FeedForward
@@ -52,13 +52,16 @@ def _has_its_only_norm_on_the_branch(layer: Layer) -> Iterator[Sign]:
             yield Sign(
                 sublayer.places.sum,
                 f"computes x + LayerNorm(Sublayer(x)) around its {sublayer.kind}.",
-                experiment=partial(with_papers_norm, sublayer),
+                experiment=partial(with_papers_sum, sublayer, normalised=True),
                 meant=partial(_why_on_the_branch, layer),
             )
 
 
 def _why_on_the_branch(layer: Layer) -> str | None:
-    """The attention then reads a stream that grows, and the models that do this bound its scores in another way."""
+    """Evidence that the norms are on the branches on purpose.
+
+    The attention then reads a stream that grows, so the models that do this bound its scores in another way.
+    """
     is_throughout = all(sublayer.normed_output is not None for sublayer in layer.sublayers)
     if is_throughout and any(sublayer.normalises_q_and_k() for sublayer in layer.sublayers):
         return "every sub-layer does so, and a norm on Q and K makes up for it"
@@ -121,7 +124,7 @@ def _why_no_norm(sublayer: Sublayer, layer: Layer) -> str | None:
 
 @norm_missing.mend
 def _use_the_norm(code: Code) -> Iterator[Edit]:
-    """One whose result is dropped; or one that is never called, where the other sums of the layer have theirs."""
+    """Keep a norm's dropped result, or call a norm that is never called where the layer's other sums have theirs."""
     yield from code.results_kept()
     if is_sum(code) and any(calls_a_norm(part) and is_sum(part.arguments[0]) for part in code.in_function()):
         spares = (name for name in code.unused if name in code.attributes and "Norm" in code.attributes[name].built_as)

@@ -28,7 +28,7 @@ def chosen_by(find_setting: Callable[[], str | None]) -> str | None:
 
 
 def with_own_sum(layer: Layer) -> list[Sublayer]:
-    """Its sub-layers; but of those that stand side by side and share one sum, only the last."""
+    """A layer's sub-layers. Of those that stand side by side and share one sum, only the last is given."""
     side_by_side = [sublayer for sublayer in layer.sublayers if sublayer.outputs_beside]
     return [sublayer for sublayer in layer.sublayers if not sublayer.outputs_beside or sublayer is side_by_side[-1]]
 
@@ -52,18 +52,14 @@ def weighting(sublayer: Sublayer, residual: Residual) -> str | None:
     return "constant" if (factors > 1e-3).all() and close(columns @ factors, total.ravel()) else None
 
 
-def with_papers_sum(sublayer: Sublayer) -> Witness | None:
+def with_papers_sum(sublayer: Sublayer, normalised: bool = False) -> Witness | None:
+    """The experiment that puts x + Sublayer(x) in the sum's place, or with `normalised` the norm of that."""
     if sublayer.output.shape != sublayer.x.shape:
         return None
     total = sublayer.x + sublayer.output + sum(sublayer.outputs_beside)
+    if normalised:
+        return sublayer.as_summed.tried_as(standardised(total), "LayerNorm(x + Sublayer(x)) there")
     return sublayer.as_summed.tried_as(total, "x + Sublayer(x) there")
-
-
-def with_papers_norm(sublayer: Sublayer) -> Witness | None:
-    if sublayer.output.shape != sublayer.x.shape:
-        return None
-    total = sublayer.x + sublayer.output + sum(sublayer.outputs_beside)
-    return sublayer.as_summed.tried_as(standardised(total), "LayerNorm(x + Sublayer(x)) there")
 
 
 def normed_branches(layer: Layer) -> Iterator[Sublayer]:
@@ -72,7 +68,7 @@ def normed_branches(layer: Layer) -> Iterator[Sublayer]:
 
 
 def wrong_sums(layer: Layer) -> Iterator[tuple[Sublayer, Residual]]:
-    """The other sums that no factor, no norm on the branch and no wrong input accounts for."""
+    """The sums that are not x + Sublayer(x), and that no factor, norm on the branch or wrong input accounts for."""
     for sublayer, residual in other_sums(layer):
         follows_wrong_input = not sublayer.reads_x and residual.skips_from(sublayer.input)
         if not (weighting(sublayer, residual) or sublayer.adds_to_x(sublayer.normed_output) or follows_wrong_input):
@@ -80,7 +76,7 @@ def wrong_sums(layer: Layer) -> Iterator[tuple[Sublayer, Residual]]:
 
 
 def is_given_a_wrong_sum(sublayer: Sublayer) -> bool:
-    """Whether its input is made from x, and its skip is not x either."""
+    """Whether a sub-layer's input is made from x, and its skip is not x either."""
     skip = sublayer.residual.skip if sublayer.residual else None
     return sublayer.input_depends_on_x and skip is not None and not close(skip, sublayer.x)
 
@@ -97,12 +93,12 @@ def wrong_input(sublayer: Sublayer) -> Sign:
 
 
 def lacks_only_a_callers_sum(layer: Layer) -> bool:
-    """A parallel block has one sum for all its sub-layers, so a wrapper that is not in view can add the input."""
+    """Whether it is a parallel block with no sum. Such a block has just one, which a wrapper out of view may make."""
     return layer.is_whole_component and all(s.outputs_beside and not s.residual for s in layer.sublayers)
 
 
 def is_adapter(sublayer: Sublayer, layer: Layer) -> bool:
-    """A network with a sum and no norm, in a layer that has a network of another size with a norm."""
+    """Whether it is a network with a sum and no norm, in a layer that has a network of another size with a norm."""
     if sublayer.kind != "feed-forward" or sublayer.has_norm or not sublayer.residual:
         return False
     networks = (other for other in layer.sublayers if other.kind == "feed-forward" and other.has_norm)
@@ -119,7 +115,7 @@ def is_sum(code: Code) -> bool:
 
 
 def skip_and_branch(total: Code) -> tuple[Code, Code] | None:
-    """The skip is a plain name, and the older if both are."""
+    """The two sides of a residual sum. The skip is the one that is a plain name, and the older if both are."""
 
     def age(side: Code) -> tuple[bool, int]:
         return not side.is_variable, side.definition.span.line if side.is_variable and side.definition else 0
@@ -129,13 +125,13 @@ def skip_and_branch(total: Code) -> tuple[Code, Code] | None:
 
 
 def _inputs_of(branch: Code) -> list[str]:
-    """The variables that it is computed from and that still hold what they did then, the nearest first."""
+    """The variables that a branch is computed from and that still hold what they did then, the nearest first."""
     reads = (part for part in branch.upstream() if str(part) in branch.variables and part in branch.in_function())
     return list(dict.fromkeys(str(read) for read in reads if read.is_variable and read.is_still_so_at(branch)))
 
 
 def streams_of(branch: Code) -> list[str]:
-    """Those of its inputs that may have entered its sub-layer: what a sum gave, or else a parameter."""
+    """The inputs of a branch that may have entered its sub-layer: what a sum gave, or else a parameter."""
     inputs = _inputs_of(branch)
     untouched = [name for name in branch.parameters if not branch.value_of(name)]
     return [name for name in [*reversed(sums_before(branch)), *untouched] if name in inputs]

@@ -61,7 +61,7 @@ def _has_no_sum(layer: Layer) -> Iterator[Sign]:
 
 @residual_missing.mend
 def _add_the_input(code: Code) -> Iterator[Edit]:
-    """Only in a function that has a norm, which shows that it is meant as a layer."""
+    """Add the input only in a function that has a norm, which shows that the function is meant as a layer."""
     if not any(map(calls_a_norm, code.in_function())):
         return
     branch = code.arguments[0] if calls_a_norm(code) else code

@@ -224,7 +224,7 @@ def _is_made_additive(code: Code) -> bool:
 
 @mask_inverted.mend
 def _invert_the_mask(code: Code) -> Iterator[Edit]:
-    """One step that turns it is undone, the nearest first. It may be built anywhere in the file."""
+    """Undo one step that inverts the mask, the nearest first. The mask may be built anywhere in the file."""
     paddings = (part for part in code.in_file() if part.comparison and any("pad" in s.name.lower() for s in part.sides))
     for part in [*code.upstream(), *paddings, *filter(_is_made_additive, code.in_file())]:
         if isinstance(part.node, ast.UnaryOp) and isinstance(part.node.op, ast.Invert):

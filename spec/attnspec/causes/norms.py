@@ -26,11 +26,14 @@ if TYPE_CHECKING:
 
 
 def _with_layer_norm(norm: Norm) -> Witness | None:
-    return _with(norm, "LayerNorm", standardised(norm.recorded_input))
+    return _with_in_its_place(norm, "LayerNorm", standardised(norm.recorded_input))
 
 
-def _with(norm: Norm, name: str, normalised: Array) -> Witness | None:
-    """Of the gains that its parameters allow, and of all biases, those are taken that come closest to its output."""
+def _with_in_its_place(norm: Norm, name: str, normalised: Array) -> Witness | None:
+    """The experiment that puts these normalised values in the norm's place.
+
+    They get the gain, of those that its parameters allow, and the bias that come closest to its own output.
+    """
     output = norm.recorded_output.value
     if norm.recorded_input.shape != output.shape:
         return None
@@ -164,7 +167,7 @@ WRONG_FACTORS: dict[str, tuple[Map, bool]] = {
 def _has_another_factor(norm: Norm) -> Sign | None:
     if norm.centres:
         return None
-    experiment = partial(_with, norm, "RMSNorm", _over_rms(norm.recorded_input))
+    experiment = partial(_with_in_its_place, norm, "RMSNorm", oracle.over_rms(norm.recorded_input))
     if norm.divides_by_length:
         return Sign(norm.statistics_at, "takes the sum of the squares, and not their mean.", experiment=experiment)
     x = norm.large_input + 30  # no position's mean is near 0
@@ -199,18 +202,13 @@ rms_norm = Cause(
 )
 
 
-def _over_rms(x: Array) -> Array:
-    scaled: Array = x / np.sqrt(np.square(x).mean(-1, keepdims=True) + 1e-6)
-    return scaled
-
-
-rms_norm.deviation("norm", "divides by the root mean square", norm=lambda x, gain, bias: gain * _over_rms(x))
-rms_norm.deviation("norm", "does not subtract the mean", norm=lambda x, gain, bias: gain * _over_rms(x) + bias)
+rms_norm.deviation("norm", "divides by the root mean square", norm=lambda x, gain, bias: gain * oracle.over_rms(x))
+rms_norm.deviation("norm", "does not subtract the mean", norm=lambda x, gain, bias: gain * oracle.over_rms(x) + bias)
 
 
 @rms_norm.recogniser("norm.value")
 def _divides_by_rms(norm: Norm) -> Sign | None:
-    if norm.factors(_over_rms(norm.large_input), norm.large_output):
+    if norm.factors(oracle.over_rms(norm.large_input), norm.large_output):
         return Sign(norm.place, "divides by the root mean square and does not subtract the mean.")
     return None
 

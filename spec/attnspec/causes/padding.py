@@ -99,7 +99,7 @@ padding_leaks.mend(pass_an_unused_mask)
 
 @padding_leaks.mend
 def _hide_padded_keys(code: Code) -> Iterator[Edit]:
-    """For a mask that is laid along the queries, as `mask[:, None, :, None]`."""
+    """Move a mask that is laid along the queries, as `mask[:, None, :, None]`, to the keys."""
     match code.node:
         case ast.Subscript(_, ast.Tuple([_, _, ast.Slice(), ast.Constant(None)])):
             yield code.becomes(f"{code.parts()[1].operand}[:, None, None, :]")

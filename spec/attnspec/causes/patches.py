@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from attnspec.causes.cause import ANY_FAULT, Cause, Sign
-from attnspec.causes.positions import TABLE_CLAUSES, pe_batch_axis, pe_not_added, pictured
+from attnspec.causes.positions import TABLE_CLAUSES, pe_batch_axis, pe_not_added, table_sign
 from attnspec.paper.oracle import Array
 from attnspec.paper.tolerance import close, same
 from attnspec.parts.embeddings import Embedding
@@ -58,7 +58,7 @@ def _adds_no_positions(patches: Patches) -> Sign | None:
 
 @patches_scrambled.mend
 def _move_the_channels_by_transposing(code: Code) -> Iterator[Edit]:
-    """For a convolution's output, which is either a grid of patches or has the frames on its third axis."""
+    """Transpose a convolution's output, which is either a grid of patches or has the frames on its third axis."""
     if code.is_call("view", "reshape"):
         yield code.called_as("flatten(2).transpose(1, 2)")
         yield code.arguments[0].becomes(f"{code.arguments[0].operand}.transpose(1, 2)") + code.renamed("reshape")
@@ -126,12 +126,12 @@ def _counts_rows_and_columns(embedding: Embedding) -> Sign | None:
     table = embedding.table[0]
     without_class_tokens = (table[count:] for count in range(3) if len(table) > count + 3)
     if same(table, embedding.table[-1]) and any(map(_is_a_grid_of_waves, without_class_tokens)):
-        return pictured(embedding, embedding.table_place, "has sinusoids for the rows and the columns of a grid.")
+        return table_sign(embedding, embedding.table_place, "has sinusoids for the rows and the columns of a grid.")
     return None
 
 
 def _is_a_grid_of_waves(table: Array) -> bool:
-    """A table that is checked alone may show only the grid's first row."""
+    """Whether half the columns count a grid's rows and half its columns. A table alone may show only the first row."""
     length, width = table.shape
     if not close(np.square(table).sum(-1), width / 2, 1e-3):  # as pairs of a sine and a cosine have it
         return False
@@ -168,7 +168,7 @@ def _mixes_samples(patches: Patches) -> Sign | None:
 
 @samples_mixed.mend
 def _pool_over_the_positions(code: Code) -> Iterator[Edit]:
-    """Only at the end of the model, where no other axis can have been meant."""
+    """Change the axis only at the end of the model, where no other axis can have been meant."""
     if isinstance(code.statement.node, ast.Return):
         if isinstance(code.node, ast.Subscript) and (index := code.at(code.node.slice)).number is not None:
             yield code.becomes(f"{code.parts()[1].operand}[:, {index}]")

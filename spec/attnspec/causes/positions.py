@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 TABLE_CLAUSES = ("positions.sinusoids", "positions.linear")
 
 
-def pictured(embedding: Embedding, place: Place, says: str) -> Sign:
+def table_sign(embedding: Embedding, place: Place, says: str) -> Sign:
     """A sign that shows the table beside the paper's."""
     table = np.nan_to_num(embedding.table[0, :, :32])
     papers = embedding.papers_table[: len(table), :32]
@@ -51,7 +51,7 @@ def _has_no_positions(embedding: Embedding) -> Sign:
 
 @pe_not_added.mend
 def _keep_the_positions(code: Code) -> Iterator[Edit]:
-    """Only where the class has a module for them, since the model may take its positions in another way."""
+    """Add positions only where the class has a module for them, since the model may take them in another way."""
     yield from code.results_kept()
     embedded = code.parent if code.parent.is_operation(ast.Mult) else code
     for name in (name for name in code.attributes if re.search(r"\.(\w*pos\w*|w?pe)$", name)):
@@ -75,7 +75,7 @@ pe_added_twice = Cause(
 @pe_added_twice.recogniser(*TABLE_CLAUSES)
 def _adds_twice(embedding: Embedding) -> Sign | None:
     if len(embedding.sums) > 1 and embedding.adds(2 * embedding.papers_table):
-        return pictured(embedding, embedding.sums[-1], "adds the positions to vectors that have them already.")
+        return table_sign(embedding, embedding.sums[-1], "adds the positions to vectors that have them already.")
     return None
 
 
@@ -117,7 +117,7 @@ def _varies_by_sample_only(embedding: Embedding) -> Sign | None:
         attention = embedding.attention_at()
         other = f"the attention at {attention.cited}" if attention else "its input"
         says = f"takes positions along the axis that is the batch to {other}: a sample's tokens all get one."
-        return pictured(embedding, embedding.table_place, says)
+        return table_sign(embedding, embedding.table_place, says)
     return None
 
 
@@ -133,7 +133,7 @@ pe_learned = Cause(
 
 @pe_learned.recogniser(*TABLE_CLAUSES)
 def _is_learned(embedding: Embedding) -> Sign | None:
-    return pictured(embedding, embedding.table_place, "learns its positions.") if embedding.learned else None
+    return table_sign(embedding, embedding.table_place, "learns its positions.") if embedding.learned else None
 
 
 pe_not_buffer = Cause(

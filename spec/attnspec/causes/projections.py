@@ -39,7 +39,7 @@ def _changed(attention: Attention) -> list[Projection]:
 
 
 def misread(attention: Attention) -> Iterator[Sign]:
-    """For the first of Q, K and V that comes from the wrong sequence."""
+    """A sign for the first of Q, K and V that comes from the wrong sequence."""
     _, k, v = projections = attention.projections
     for wrong in [p for p in projections if p.reads != p.should_read][:1]:
         reads = ", ".join(f"{p.name} from {p.reads}" for p in projections)

@@ -13,7 +13,7 @@ import numpy as np
 from attnspec.causes.attention_witnesses import Experiment, with_papers_step
 from attnspec.causes.cause import Cause, Sign
 from attnspec.causes.general import unexplained
-from attnspec.causes.positions import TABLE_CLAUSES, pictured
+from attnspec.causes.positions import TABLE_CLAUSES, table_sign
 from attnspec.paper.tolerance import close, rounded
 from attnspec.parts.attention import Attention
 from attnspec.parts.embeddings import Embedding
@@ -40,7 +40,7 @@ _COUNTERPARTS = {
 
 
 def _mirrored(text: str) -> str:
-    """With the names of Q for those of K, and the other way round: `k_rot` for `q_rot`."""
+    """The text with the names of Q for those of K, and the other way round: `k_rot` for `q_rot`."""
 
     def other(word: re.Match[str]) -> str:
         found = _COUNTERPARTS.get(word[0].lower(), word[0])
@@ -50,7 +50,7 @@ def _mirrored(text: str) -> str:
 
 
 def do_as_for_the_queries(code: Code) -> Iterator[Edit]:
-    """The step that K takes is written as the one that Q takes just before it."""
+    """Rewrite the step that K takes to be like the one that Q takes just before it."""
     if code.is_call():
         earlier = [part for part in code.in_function() if part.is_call(code.name) and part.precedes(code)]
     else:
@@ -82,7 +82,7 @@ def _turns_q_and_k(attention: Attention) -> Iterator[Sign]:
 @pe_rotary.recogniser(*TABLE_CLAUSES, before=("embedding-scale-wrong",))
 def _rotates_embeddings(embedding: Embedding) -> Sign | None:
     if embedding.rotated:
-        return pictured(embedding, embedding.place, "turns its embeddings, not its queries and keys, by position.")
+        return table_sign(embedding, embedding.place, "turns its embeddings, not its queries and keys, by position.")
     return None
 
 
@@ -324,10 +324,8 @@ rope_frequencies_equal = Cause(
 def _has_equal_frequencies(attention: Attention) -> Iterator[Sign]:
     turn = _turns(attention)[0]
     if turn.has_equal_frequencies:
-        table, says = (
-            turn.table().places(),
-            f"turns several pairs equally fast: by {turn.listed_frequencies} a position.",
-        )
+        table = turn.table().places()
+        says = f"turns several pairs equally fast: by {turn.listed_frequencies} a position."
         are_all_equal = close(turn.frequencies, turn.frequencies[0])
         yield Sign(table.floor or (None if are_all_equal else table.doubling) or table.power, says)
 

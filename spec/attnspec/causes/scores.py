@@ -57,16 +57,21 @@ def head_counts(code: Code) -> list[str]:
 
 def _head_widths(code: Code) -> Iterator[str]:
     """The ways to write d_k here. A global counts only if the class uses it, since a notebook has many stale ones."""
-    used = [part for part in code.in_class() if isinstance(part.node, ast.Name) and part.name not in part.variables]
-    names = [*code.variables, *code.attributes, *(part.name for part in used if part.is_variable)]
-    yield from (name for name in dict.fromkeys(names) if _HEAD_WIDTH.fullmatch(name))
-    quotients = [part for part in code.in_class() if part.is_operation(ast.FloorDiv)]
-    yield from (name for name, place in code.attributes.items() if place.assigned in quotients)
+    yield from _names_for_d_k(code)
     writes_size = sum(part.is_call("size") - (part.name == "shape") for part in code.in_function()) > 0
     for name in sorted(name for name in code.variables if re.fullmatch("k|keys?|q|query|queries", name, re.I))[:2]:
         yield f"{name}.size(-1)" if writes_size else f"{name}.shape[-1]"
     if code.number is None and not isinstance(code.node, ast.BinOp):
         yield from (f"{code} // {count}" for count in head_counts(code))
+
+
+def _names_for_d_k(code: Code) -> Iterator[str]:
+    """The names that say so, and the attributes that hold a whole quotient."""
+    used = [part for part in code.in_class() if isinstance(part.node, ast.Name) and part.name not in part.variables]
+    names = [*code.variables, *code.attributes, *(part.name for part in used if part.is_variable)]
+    yield from (name for name in dict.fromkeys(names) if _HEAD_WIDTH.fullmatch(name))
+    quotients = [part for part in code.in_class() if part.is_operation(ast.FloorDiv)]
+    yield from (name for name, place in code.attributes.items() if place.assigned in quotients)
 
 
 def root_of(code: Code, number: str) -> str:
@@ -86,7 +91,7 @@ def _radicand(code: Code) -> Code | None:
 
 
 def roots_at(code: Code) -> list[Code]:
-    """Those in it, and those of the variables that it multiplies or divides by."""
+    """The square roots in this code, and in the definitions of the variables that it multiplies or divides by."""
     factors = (part for part in code.parts() if part.is_variable and part.parent.is_operation(ast.Mult, ast.Div))
     definitions = (factor.definition for factor in factors if factor.definition)
     numbers = [each for each in definitions if not any(map(_is_product, each.upstream()))]
@@ -355,14 +360,14 @@ def _axis_of(call: Code) -> Code | None:
 
 
 def reduced_over_the_last_axis(code: Code, *reductions: str) -> Edit:
-    """Every such reduction in its function."""
+    """The edit that gives the last axis to every reduction of these kinds in the function."""
     axes = (_axis_of(part) for part in code.in_function() if part.is_call(*reductions))
     return code.together(axis.becomes(-1) for axis in axes if axis and axis.number is not None)
 
 
 @softmax_axis.mend
 def _normalise_over_the_keys(code: Code) -> Iterator[Edit]:
-    """They are on the last axis, unless the scores are laid out in another way."""
+    """The keys are on the last axis, unless the scores are laid out in another way."""
     names = ("softmax", "log_softmax", "Softmax", "LogSoftmax")
     made = code.callee.definition or code.callee
     if call := next((each for each in (made, code) if each.is_call(*names)), None):

@@ -13,7 +13,7 @@ import numpy as np
 
 from attnspec.causes.cause import Cause, Sign
 from attnspec.causes.general import unexplained
-from attnspec.causes.positions import TABLE_CLAUSES, pictured
+from attnspec.causes.positions import TABLE_CLAUSES, table_sign
 from attnspec.causes.table_forms import read_form
 from attnspec.paper import oracle
 from attnspec.paper.oracle import Array, Map
@@ -32,7 +32,7 @@ class Frequencies:
 
 
 def _read_frequencies(embedding: Embedding) -> Frequencies | None:
-    """None unless each column is the sine or cosine of the position times a frequency, interleaved or in halves.
+    """The frequencies, if each column is a sine or cosine of the position times one, interleaved or in halves.
 
     Row 0 says nothing of them, and some code leaves it at zero.
     """
@@ -107,7 +107,7 @@ pe_concatenated.deviation(
 @pe_concatenated.recogniser(*TABLE_CLAUSES)
 def _is_in_halves(embedding: Embedding) -> Sign | None:
     if (form := read_form(embedding)) and form.in_halves:
-        return pictured(embedding, embedding.table_place, form.says)
+        return table_sign(embedding, embedding.table_place, form.says)
     return None
 
 
@@ -124,7 +124,7 @@ pe_reversed = Cause(
 @pe_reversed.recogniser(*TABLE_CLAUSES)
 def _counts_down(embedding: Embedding) -> Sign | None:
     if (form := read_form(embedding)) and form.counts_down:
-        return pictured(embedding, embedding.table_place, form.says)
+        return table_sign(embedding, embedding.table_place, form.says)
     return None
 
 
@@ -141,7 +141,7 @@ pe_zero_row = Cause(
 @pe_zero_row.recogniser(*TABLE_CLAUSES)
 def _starts_with_zeros(embedding: Embedding) -> Sign | None:
     if (form := read_form(embedding)) and form.has_zero_row and form.factor == 1:
-        return pictured(embedding, embedding.formula.cosines, form.says)
+        return table_sign(embedding, embedding.formula.cosines, form.says)
     return None
 
 
@@ -158,7 +158,7 @@ pe_scaled = Cause(
 @pe_scaled.recogniser(*TABLE_CLAUSES)
 def _is_scaled_down(embedding: Embedding) -> Sign | None:
     if (form := read_form(embedding)) and form.factor < 1:
-        return pictured(embedding, embedding.table_place, form.says)
+        return table_sign(embedding, embedding.table_place, form.says)
     return None
 
 
@@ -207,7 +207,7 @@ def _has_other_frequencies(embedding: Embedding) -> Sign | None:
     else:
         place = formula.exponent
     found, wanted = (", ".join(f"{rate:.3g}" for rate in rates[:4]) for rates in (frequencies.by_column, papers))
-    return pictured(embedding, place, f"gives its first columns the frequencies {found}; the paper's are {wanted}.")
+    return table_sign(embedding, place, f"gives its first columns the frequencies {found}; the paper's are {wanted}.")
 
 
 @pe_exponent.mend
@@ -225,7 +225,7 @@ def _count_pairs_of_columns(code: Code) -> Iterator[Edit]:
 
 
 def _exponent_parts(exponent: Code) -> list[Code]:
-    """With those of the variables in it that are themselves computed."""
+    """The parts of an exponent, and those of the variables in it that are themselves computed."""
     values = (part.definition for part in exponent.parts() if part.is_variable)
     computed = (value for value in values if value and value.sides and value in exponent.in_function())
     return [part for each in (exponent, *computed) for part in each.parts()]
@@ -240,13 +240,13 @@ def _two_and_index(doubled: Code) -> list[Code]:
 
 
 def _by_pairs(doubled: Code) -> Edit:
-    """For an index that counts every column. It stays in parentheses, so that it is rounded first."""
+    """The edit for an index that counts every column. The index stays in parentheses, so that it is rounded first."""
     index = _two_and_index(doubled)[1]
     return index.becomes(f"{index.term} // 2")
 
 
 def _undoubled(parts: list[Code]) -> Edit:
-    """For an index that counts every second column: it is neither doubled, nor moved on by 1 for the cosines."""
+    """The edit for an index that counts every second column: it is not doubled, nor moved on by 1 for the cosines."""
     edit: Edit = ()
     for part in parts:
         if any(_is_doubled(outer) for outer in part.ancestors() if outer in parts):
@@ -286,7 +286,7 @@ pe_base.family(
 @pe_base.recogniser(*TABLE_CLAUSES)
 def _has_other_base(embedding: Embedding) -> Sign | None:
     if (frequencies := _read_frequencies(embedding)) and (base := _other_base(frequencies)):
-        return pictured(embedding, embedding.formula.base, f"has sinusoids of base {base:.0f}, not 10000.")
+        return table_sign(embedding, embedding.formula.base, f"has sinusoids of base {base:.0f}, not 10000.")
     return None
 
 
@@ -304,4 +304,4 @@ def _is_no_table_of_waves(embedding: Embedding) -> Sign:
     has_no_cosines = sines_are_right and close(table[:, 1::2], table[:, 0:-1:2])
     what = "the odd columns hold sines, not cosines" if has_no_cosines else "they are not the paper's sinusoids"
     place = embedding.formula.cosines if sines_are_right else embedding.formula.sines
-    return pictured(embedding, place, f"first differs at the positions: {what}.")
+    return table_sign(embedding, place, f"first differs at the positions: {what}.")

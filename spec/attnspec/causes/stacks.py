@@ -35,7 +35,7 @@ def _same_memory(twin: Sublayer) -> Witness:
 
 
 def build_each_anew(code: Code) -> Iterator[Edit]:
-    """For `[layer] * n`, and for `[layer for _ in range(n)]`."""
+    """Build a module for each place, where the code has `[layer] * n` or `[layer for _ in range(n)]`."""
     for part in code.statement.upstream() if code.is_call() else code.parts():
         match part.node:
             case ast.BinOp(ast.List([item]), ast.Mult(), count) | ast.BinOp(count, ast.Mult(), ast.List([item])):
@@ -49,7 +49,7 @@ def _another(module: Code) -> str:
 
 
 def _give_it_its_own(code: Code) -> Iterator[Edit]:
-    """One of the same class that the constructor makes and nothing uses, or else a new one."""
+    """Call a module of the same class that the constructor makes and nothing uses, or else a new one."""
     shared = code.callee.definition
     if not (code.is_call() and shared and shared.is_call() and code.callee.is_variable):
         return

@@ -63,7 +63,7 @@ def _register_them(code: Code) -> Iterator[Edit]:
 
 @parameters_unregistered.mend
 def _build_it_once(code: Code) -> Iterator[Edit]:
-    """It moves to `__init__`, if its sizes are known there. From then on it follows the model's device."""
+    """Move the module to `__init__`, if its sizes are known there. From then on it follows the model's device."""
     attributes = list(code.attributes.values())
     if not (code.is_call() and attributes) or any(str(part) in code.variables for part in code.parts()):
         return
@@ -106,7 +106,7 @@ def _has_unused_members(model: Model) -> Iterator[Sign]:
 
 @parameters_unused.mend
 def _keep_what_it_computes(code: Code) -> Iterator[Edit]:
-    """Only a result that is dropped whole. What else the weights were meant for cannot be told."""
+    """Keep only a result that is dropped whole. What else the weights were meant for cannot be told."""
     if isinstance(code.statement.node, ast.Expr) and code.parent != code.statement:
         yield from islice(code.results_kept(), 1)
 

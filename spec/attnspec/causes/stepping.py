@@ -140,7 +140,7 @@ def _remembers_the_last_sequence(stepping: Stepping) -> Sign:
 
 @cache_not_reset.mend
 def _reset_it_first(code: Code) -> Iterator[Edit]:
-    """With the class's own method for that."""
+    """Call the class's own method for emptying its cache."""
     if isinstance(code.node, ast.FunctionDef):
         methods = (part.node.name for part in code.in_class() if isinstance(part.node, ast.FunctionDef))
         resets = (name for name in methods if re.match("_?(reset|clear).*cache", name) and name != code.node.name)

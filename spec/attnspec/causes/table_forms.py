@@ -29,7 +29,7 @@ class Form:
 
 
 def read_form(embedding: Embedding) -> Form | None:
-    """None if the table differs in some other way too."""
+    """The harmless ways in which the table differs. None if it differs in some other way too."""
     choices = product(_layouts(embedding), (False, True), (False, True))
     for (in_halves, waves), counts_down, has_zero_row in choices:
         upright = replace(embedding, table=embedding.table[:, ::-1]) if counts_down else embedding
@@ -42,7 +42,7 @@ def read_form(embedding: Embedding) -> Form | None:
 
 
 def _layouts(embedding: Embedding) -> Iterator[tuple[bool, Array]]:
-    """Each table of sinusoids, after whether it is in halves."""
+    """For each layout of sinusoids, whether it is in halves, and its table."""
     papers, pairs = embedding.papers_table, embedding.d_model // 2
     yield False, papers
     yield True, np.hstack([papers[:, 0::2], papers[:, 1::2]])

@@ -140,14 +140,19 @@ def _scores_another_token(labels: Labels) -> Sign:
 
 @target_shift.mend
 def _shift_once(code: Code) -> Iterator[Edit]:
-    """The model reads all tokens but the last, and the labels are all but the first."""
+    """The model should read all tokens but the last, and the labels should be all but the first."""
     if len(code.arguments) < 2:
         return
-    scored = [list(argument.upstream()) for argument in code.arguments]
-    logits, labels = scored[0], [part for parts in scored[1:] for part in parts]
     shifts = [next((part for part in each.parts() if _slice_of(part)), None) for each in code.arguments[:2]]
     if all(shifts):  # the data may be shifted already
         yield code.together(shift.becomes(shift.parts()[1]) for shift in shifts if shift)
+    yield from _shift_what_both_are_made_of(code)
+
+
+def _shift_what_both_are_made_of(code: Code) -> Iterator[Edit]:
+    """Slice each variable that goes both into the logits and into the labels of this call of a loss."""
+    logits = list(code.arguments[0].upstream())
+    labels = [part for argument in code.arguments[1:] for part in argument.upstream()]
     for name in dict.fromkeys(str(part) for part in labels if part.is_variable):
         inputs = [use for use in code.uses_of(name) if use in logits and use not in labels]
         wanted = [use for use in code.uses_of(name) if use in labels and use not in logits]
@@ -158,7 +163,7 @@ def _shift_once(code: Code) -> Iterator[Edit]:
 
 @target_shift.mend
 def _shift_the_second_window(code: Code) -> Iterator[Edit]:
-    """For a function that cuts the inputs and the labels from a text with the same slice."""
+    """Move the labels on by one, in a function that cuts them and the inputs from a text with the same slice."""
     windows = [part for part in code.in_file() if _slice_of(part)]
     for first, second in combinations(windows, 2):
         cut = _slice_of(second) if str(first) == str(second) and second in first.in_function() else None

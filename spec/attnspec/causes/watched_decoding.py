@@ -31,18 +31,21 @@ def _drops_in_training_mode(sentence: Sentence) -> Sign:
 
 @decodes_in_training_mode.mend
 def _evaluate_before_the_loop(code: Code) -> Iterator[Edit]:
-    """Not where training goes on afterwards and nothing switches back: a watched run may end before that shows."""
     yield from (part.renamed("eval") for part in code.parts() if part.is_call("train") and part.arguments[1:] == [])
-    function, loop = code.inside(ast.FunctionDef), code.inside(ast.For, ast.While)
-    name = getattr(function and function.node, "name", "")
-    starts = [loop or code, *(part for part in code.in_file() if part.is_call(name) and name)]
-    around = [outer for start in starts for outer in start.ancestors() if isinstance(outer.node, ast.For | ast.While)]
-    inner = {part.name for outer in around for part in outer.parts() if part.is_call()}
-    if loop and ("train" in inner or not inner & {"backward", "step"}):
+    if (loop := code.inside(ast.For, ast.While)) and not _trains_on_without_switching_back(code, loop):
         is_a_method = code.has_self and "forward" in (getattr(part.node, "name", "") for part in code.in_class())
-        yield from (
-            loop.with_line_before(f"{model}.eval()") for model in (["self"] if is_a_method else models_at(code))
-        )
+        models = ["self"] if is_a_method else models_at(code)
+        yield from (loop.with_line_before(f"{model}.eval()") for model in models)
+
+
+def _trains_on_without_switching_back(code: Code, loop: Code) -> bool:
+    """Whether a loop around the decoding trains, and never calls `train`. A watched run may end before that shows."""
+    function = code.inside(ast.FunctionDef)
+    name = getattr(function and function.node, "name", "")
+    starts = [loop, *(part for part in code.in_file() if part.is_call(name) and name)]
+    around = [outer for start in starts for outer in start.ancestors() if isinstance(outer.node, ast.For | ast.While)]
+    called = {part.name for outer in around for part in outer.parts() if part.is_call()}
+    return "train" not in called and bool(called & {"backward", "step"})
 
 
 reads_wrong_position = Cause(

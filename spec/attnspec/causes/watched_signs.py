@@ -27,7 +27,7 @@ def changing(what: str, moved: float) -> Callable[[], Witness]:
 
 
 def _mends(part: Batch | Sentence, kind: MendKind) -> Iterator[tuple[Mend, str]]:
-    """Each with what it cures."""
+    """The changes of this kind that cured the real run, each with the trouble that it cured."""
     if part.sight and part.sight.mend and part.sight.mend.kind == kind:
         yield part.sight.mend, f"position {part.sight.position} sees {len(part.sight.later)} later ones"
     if isinstance(part, Batch):
@@ -62,7 +62,7 @@ def sees_padding(padding: Padding, says: str) -> Sign:
 
 
 def padding_ids(code: Code) -> list[str]:
-    """The names for it that can be used here. A number would hold only for this vocabulary."""
+    """The names for the padding's id that can be used here. A number would hold only for this vocabulary."""
     stores = (part for part in code.in_file() if part.is_set and not part.inside(ast.FunctionDef, ast.ClassDef))
     known = (store.name for store in stores if code.inside(ast.FunctionDef) or store.precedes(code))
     names = dict.fromkeys([*code.variables, *code.attributes, *known])

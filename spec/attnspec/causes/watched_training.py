@@ -132,7 +132,10 @@ def _adds_to_old_gradients(updates: Updates) -> Sign:
 
 @gradients_not_cleared.mend
 def _clear_them(code: Code) -> Iterator[Edit]:
-    """After the step, unless that is beside `backward`: gradients may be summed over several batches on purpose."""
+    """Clear just before `backward` if the step is beside it.
+
+    Otherwise clear after the step, since gradients may be summed over several batches on purpose.
+    """
     yield from _call_what_is_only_named(code, "zero_grad")
     for step in (part for part in code.in_function() if part.is_call("step") and code.precedes(part)):
         line = f"{step.arguments[-1]}.zero_grad()" if step.arguments else f"{step.callee.parts()[1]}.zero_grad()"
@@ -202,7 +205,7 @@ def models_at(code: Code) -> list[str]:
 
 @trains_in_eval_mode.mend
 def _train_before_the_loop(code: Code) -> Iterator[Edit]:
-    """Or at its top, if the loop itself validates."""
+    """Call `train` before the loop, or at its top if the loop itself validates."""
     for backward in (part for part in code.in_file() if part.is_call("backward")):
         if loop := backward.inside(ast.For, ast.While):
             top = next(each for each in (backward, *backward.ancestors()) if each.parent == loop).block[0]
