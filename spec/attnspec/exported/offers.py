@@ -48,8 +48,6 @@ class GraphComponent(TorchComponent):
         subject.parts = [(kind, part) for kind, part in subject.parts if kind not in _KINDS_NOT_SHOWN]
         for run in (part for part in subject.of("run") if isinstance(part, Run)):
             run.gpus = None
-        for stage in (stage for table in subject.shapes for stage in table.stages):
-            stage.file = stage.line = None
         subject.notes.append(NOTE)
         return subject
 

@@ -16,8 +16,8 @@ from attnspec.observe.projections import is_scaling, observe_projections
 from attnspec.observe.replays import Replays
 from attnspec.observe.rotary import TableOf
 from attnspec.observe.scores import Scores
-from attnspec.observe.shapes import stages
 from attnspec.observe.sites import Site
+from attnspec.observe.stages import stages
 from attnspec.paper.cases import Scenario
 from attnspec.paper.oracle import Array, merge, split
 from attnspec.paper.tolerance import close

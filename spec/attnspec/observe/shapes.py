@@ -1,36 +1,13 @@
-"""The shape table: each stage of an attention, with the shape and the line that it has in the code."""
-
-from dataclasses import replace
+"""The tables that `attnspec shapes` prints: the stages and the sizes of each attention that runs."""
 
 from attnspec.observe.observation import Stopped, built
 from attnspec.observe.scores import Scores
 from attnspec.observe.sites import Site
 from attnspec.observe.specimen import Recipe
+from attnspec.observe.stages import stages
 from attnspec.observe.stops import reason
-from attnspec.result import ShapeTable, Stage
+from attnspec.result import ShapeTable
 from attnspec.trace.errors import Unreadable
-from attnspec.trace.tape import Node
-
-
-def stages(site: Site, scores: Scores) -> list[Stage]:
-    def stage(name: str, symbols: str, node: Node) -> Stage:
-        return Stage(name, symbols, node.shape, node.place.file, node.place.line)
-
-    found = [replace(stage("input", "(B, L, d_model)", site.feeds[0].source), file=None, line=None)]
-    for name, width, feed in zip("qkv", ("d_k", "d_k", "d_v"), site.feeds, strict=True):
-        found += [stage(f"{name} projected", f"(B, L, h·{width})", dense) for dense in feed.denses[:1]]
-    for name, width, rows in zip("qkv", ("d_k", "d_k", "d_v"), site.rows, strict=True):
-        node, last = rows.nodes[0], rows.index.shape[-1]
-        if node.shape[-1] != last and node.live_parents:  # K, before it is transposed for the product
-            node = node.live_parents[0]
-        found.append(stage(f"{name} split", f"(B, h, L, {width})", node))
-    found += [
-        stage("scores", "(B, h, L, L)", site.products[0]),
-        stage("weights", "(B, h, L, L)", scores.softmax.nodes[0]),
-        stage("weights · V", "(B, h, L, d_v)", site.mixes[0]),
-        *(stage("concatenated", "(B, L, h·d_v)", dense.live_parents[0]) for dense in site.w_o[:1]),
-    ]
-    return [*found, stage("output", "(B, L, d_model)", site.out)] if site.w_o else found
 
 
 def shape_tables(recipes: list[Recipe], wanted: dict[str, int]) -> tuple[list[ShapeTable], list[str]]:
