@@ -4,6 +4,8 @@
 
 FOLDER keeps the graphs, since exporting takes most of the time. Each component is exported as its user would: in
 evaluation mode, with the weights that it starts with, and with its own arguments for the graph's inputs.
+
+A fault shows in a graph unless its cause is in NOT_IN_A_GRAPH, or its graphs are just those of the correct program.
 """
 
 import argparse
@@ -16,6 +18,7 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
+import onnx
 import torch
 
 from attnspec.adapter import TorchComponent
@@ -71,6 +74,7 @@ def export(recipe, path, how):
     padding = Specimen(recipe, sizes).record(recipe.call, "open", {}).padding()
     with overridden(recipe.overrides(sizes)):
         tensors = as_tensors(inputs_for(sizes, "masked", padding), wanted_by(recipe.call))
+        torch.manual_seed(0)
         model, inputs = exportable(recipe, recipe.build(sizes), {name: t.detach() for name, t in tensors.items()})
         symbols = {sizes.B: "batch", sizes.L: "length", sizes.S: "source_length"} if how.dynamic else {}
         free = {
@@ -87,8 +91,10 @@ def export(recipe, path, how):
         torch.onnx.export(model.eval(), examples, path, input_names=list(inputs), opset_version=how.opset, **options)
 
 
-def graphs_of(case, folder, how):
+def graphs_of(case, how):
     """One for each way in which the check of its source calls a whole component."""
+    kind = f"{how.exporter}-{how.opset}-{'dynamic' if how.dynamic else 'fixed'}"
+    folder = how.folder / kind / str(case).replace(":", "-")
     if not folder.exists():
         folder.mkdir(parents=True)
         with tempfile.TemporaryDirectory() as scratch, inventory_of(str(case.write(scratch))) as inventory:
@@ -101,6 +107,13 @@ def graphs_of(case, folder, how):
                 except Exception as error:  # an exporter may raise anything
                     (folder / f"{number}.error").write_text(str(error))
     return sorted(folder.glob("*.onnx"))
+
+
+def content(paths):
+    """What the graphs compute, without the source lines that an exporter kept."""
+    graphs = [onnx.load(path).graph for path in paths]
+    nodes = [[(n.op_type, list(n.input), list(n.output), list(n.attribute)) for n in graph.node] for graph in graphs]
+    return nodes, [[(tensor.name, tensor.raw_data) for tensor in graph.initializer] for graph in graphs]
 
 
 def checked(path):
@@ -124,6 +137,21 @@ def marks(case, results, exporter):
     return found
 
 
+def outcome_of(case, correct, how):
+    """The marks of one case, and what was found in it."""
+    if not (paths := graphs_of(case, how)):
+        return {"programs that were exported": False}, ["not exported"]
+    outcome = {"programs that were exported": True}
+    if case.faults:
+        if content(paths) == content(graphs_of(correct, how)):
+            return outcome | {"faults that change the graph": False}, ["the correct program's graph"]
+        outcome["faults that change the graph"] = True
+    results = [checked(path) for path in paths]
+    found = {f"{f.cause}@{f.line}" for result in results for f in result.findings if f.level == "fault"}
+    reasons = {r for result in results for r in (result.reason, *(c.reason for c in result.components)) if r}
+    return outcome | marks(case, results, how.exporter), sorted(found | reasons) or ["nothing"]
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
@@ -133,21 +161,16 @@ def main():
     parser.add_argument("--opset", type=int, default=18)
     parser.add_argument("--every", type=int, default=1, help="take every n-th fault, and every n-th other program")
     how = parser.parse_intermixed_args()
-    shown = [c for c in (*planted.cases("attention"), *planted.cases("models")) if NOT_IN_A_GRAPH.isdisjoint(c.faults)]
+    shown = [case for case in planted.cases() if NOT_IN_A_GRAPH.isdisjoint(case.faults)]
+    correct = {case.program: case for case in shown if not case.plant}
     sample = [c for c in shown if not c.faults][:: how.every] + [c for c in shown if c.faults][:: how.every]
     right, total = Counter(), Counter()
     for case in (case for case in sample if not how.words or any(word in str(case) for word in how.words)):
-        kind = f"{how.exporter}-{how.opset}-{'dynamic' if how.dynamic else 'fixed'}"
-        results = [checked(path) for path in graphs_of(case, how.folder / kind / str(case).replace(":", "-"), how)]
-        outcome = {"programs that were exported": bool(results)} | (
-            marks(case, results, how.exporter) if results else {}
-        )
+        outcome, found = outcome_of(case, correct[case.program], how)
         right.update(mark for mark in outcome if outcome[mark])
         total.update(list(outcome))
         if not all(outcome.values()):
-            found = {f"{f.cause}@{f.line}" for result in results for f in result.findings if f.level == "fault"}
-            reasons = {r for result in results for r in (result.reason, *(c.reason for c in result.components)) if r}
-            print(f"{case}:", *(sorted(found | reasons) or ["nothing" if results else "not exported"]), flush=True)
+            print(f"{case}:", *found, flush=True)
     for mark in sorted(total):
         print(f"{right[mark]:4} of {total[mark]:<4}{right[mark] / total[mark]:5.0%}  {mark}")
 
