@@ -14,7 +14,7 @@ import numpy as np
 from attnspec.account.inventory import Inventory
 from attnspec.loader import LoadError, Program, cite, find, opened
 from attnspec.loader.errors import NothingToLoad, Unparsable
-from attnspec.loader.frameworks import advice_for_code, is_graph
+from attnspec.loader.frameworks import is_graph
 from attnspec.parts.required import Requirement, Sighting
 from attnspec.result import Component, Options, Presence, Result, ShapeTable
 from attnspec.rules import catalogue
@@ -135,8 +135,12 @@ def check_inventory(
     if result.verdict != "pass":
         result.obstacle = inventory.obstacle() or (None if result.components else "empty")
     result.not_run, result.not_covered = inventory.not_run(), inventory.not_covered()
-    if not result.clauses and not inventory.adapted and (advice := advice_for_code(inventory.program.entries)):
-        return Result.unchecked(target, options, f"It is not torch code. {advice}")
+    if advice := inventory.advice_to_export():
+        if not result.clauses:
+            return Result.unchecked(target, options, f"It is not torch code. {advice}")
+        if not inventory.program.name:  # a helper in NumPy was checked, and the model was not
+            result.components = [component for component in result.components if component.checked]
+            result.reason = f"Its model is not torch code. {advice}"
     return result
 
 

@@ -8,9 +8,12 @@ from torch import nn
 
 onnx = pytest.importorskip("onnx")
 
+from attnspec.checker import check_target  # noqa: E402
 from attnspec.comparison.targets import compare_targets  # noqa: E402
 from attnspec.exported.offers import adapter_text  # noqa: E402
 from attnspec.loader import LoadError  # noqa: E402
+from attnspec.report.text import verdict  # noqa: E402
+from attnspec.result import Options  # noqa: E402
 from commands import attnspec, results  # noqa: E402
 from graphs import IDS, check, definitions, exported, faults, translator  # noqa: E402
 
@@ -170,6 +173,11 @@ def test_a_batch_as_large_as_the_length_is_refused(tmp_path):
         check(exported(nn.Sequential(nn.TransformerEncoderLayer(24, 4, 44)), {"x": X[:, :3]}, tmp_path / "m.onnx"))
 
 
+def test_a_graph_shows_its_parts_and_not_who_wrote_them(right):
+    results = (check_target(str(right), Options(require=("model",), by_hand=by_hand)) for by_hand in (False, True))
+    assert [(r.verdict, r.required["model"]) for r in results] == [("pass", "present"), ("incomplete", "not checked")]
+
+
 def test_the_adapter_that_bind_prints_gives_the_same_verdict(wrong, tmp_path):
     (tmp_path / "adapter.py").write_text(adapter_text(wrong), "utf-8")
     assert faults(check(tmp_path / "adapter.py")) == faults(check(wrong)) != []
@@ -177,8 +185,9 @@ def test_the_adapter_that_bind_prints_gives_the_same_verdict(wrong, tmp_path):
 
 def test_two_graphs_are_compared(right, wrong):
     assert compare_targets(str(right), str(right)).verdict == "pass"
-    difference = compare_targets(str(right), str(wrong)).findings[0]
-    assert difference.node == difference.counterpart.node == "/encoder.0/attn/Div"
+    result = compare_targets(str(right), str(wrong))
+    assert result.findings[0].node == result.findings[0].counterpart.node == "/encoder.0/attn/Div"
+    assert "wrong.onnx, node /encoder.0/attn/Div  fault" in verdict(result)
 
 
 def test_a_graph_is_compared_with_its_module_on_either_side(right, wrong):

@@ -10,7 +10,7 @@ onnx = pytest.importorskip("onnx")
 
 from attnspec.exported import files  # noqa: E402
 from attnspec.loader import LoadError  # noqa: E402
-from commands import run  # noqa: E402
+from commands import ROOT, run  # noqa: E402
 from graphs import check, exported  # noqa: E402
 
 
@@ -130,3 +130,19 @@ def test_a_model_of_another_framework_is_told_how_to_export(tmp_path):
     assert 'format="onnx"' in check(tmp_path / "layers.py").reason
     (tmp_path / "modules.py").write_text("def load():\n    import flax\n" + layer.format("object"), "utf-8")
     assert "jax2onnx.to_onnx" in check(tmp_path / "modules.py").reason
+
+
+def test_a_helper_in_numpy_does_not_pass_for_the_model_beside_it(tmp_path):
+    helper = "import numpy as np\n\ndef sinusoids(length):\n"
+    helper += "    angles = np.arange(length)[:, None] / 10000 ** (np.arange(0, 24, 2) / 24)\n"
+    helper += "    return np.stack([np.sin(angles), np.cos(angles)], axis=-1).reshape(length, 24)\n"
+    (tmp_path / "m.py").write_text(f"{helper}\ndef build():\n    import keras\n", "utf-8")
+    result = check(tmp_path / "m.py")
+    assert result.verdict == "incomplete" and 'format="onnx"' in result.reason
+    assert result.clauses["positions.sinusoids"] == "passed"
+    assert check(f"{tmp_path / 'm.py'}:sinusoids").verdict == "pass"
+
+
+def test_a_check_of_torch_code_never_imports_onnx():
+    code = "import sys, attnspec; print(attnspec.check('examples/model.py').verdict, 'onnx' in sys.modules)"
+    assert run(ROOT, sys.executable, "-c", code).stdout.split() == ["fail", "False"]

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from attnspec.loader import Program
+from attnspec.loader.frameworks import advice_for_code
 from attnspec.loader.sources import shown
 from attnspec.result import Obstacle, Stretch, Uncovered
 from attnspec.subject import Offer, Subject
@@ -50,6 +51,12 @@ class Inventory:
         if self.program.has_unparsable_code and self.program.broken:
             return "unparsable"
         return "unfinished" if not self.adapted and self.binder.has_unfinished_code() else None
+
+    def advice_to_export(self) -> str | None:
+        """For code that imports another framework, and has no torch module."""
+        if self.adapted or any(definition.is_module for definition in self.binder.catalogue.definitions.values()):
+            return None
+        return advice_for_code(self.program.entries)
 
     def notes(self) -> list[str]:
         return [*self.program.notes, *([] if self.adapted else self.binder.ledger.notes)]

@@ -22,7 +22,7 @@ _LAYOUTS = {
     "unbatched": "{}[0]",
     "channels last": "{}.permute(0, 2, 3, 1)",
 }
-_USUAL_SIZES = Sizes(H=224, W=224)  # a graph for images of any size has a table of positions for just one
+_IMAGE_SIZES = Sizes(H=224, W=224)  # a graph for images of any size has a table of positions for just one
 _KEEP_IDS = "Cast Clip Expand Flatten Identity Reshape Slice Squeeze Transpose Unsqueeze Where".split()
 _TAKE_IDS_AT = {"Gather": 1, "GatherND": 1, "OneHot": 0, "EmbedLayerNormalization": 0}
 # By their number of axes, and then the likeliest first. The last are for a graph that takes one sample.
@@ -170,7 +170,7 @@ def _sizes(given: dict[Input, str], layout: str) -> Iterator[Sizes]:
                 return
             else:
                 symbols[axis] = dim
-    sizes = replace(_USUAL_SIZES, **fixed)
+    sizes = replace(_IMAGE_SIZES if "images" in given.values() else Sizes(), **fixed)
     if "B" not in fixed:
         sizes = replace(sizes, B=next(batch for batch in (3, 2, 4) if batch not in (sizes.L, sizes.S)))
     if min(sizes.L, sizes.S) < 2 or not all(fixed.values()) or min(sizes.H, sizes.W) < sizes.C:

@@ -38,10 +38,12 @@ class GraphComponent(TorchComponent):
     model: OnnxModel = field(kw_only=True)  # with the weights of the file
 
     def subject(self, options: Options) -> Subject:
+        if options.by_hand:
+            return self._unchecked("A graph does not show whose code computed it. Leave out --by-hand.")
         subject = super().subject(options)
         attentions = [part for part in subject.of("attention") if isinstance(part, Attention)]
         if doubt := next(filter(None, map(_equal_weights, attentions)), None):
-            return Subject([Component(self.recipe.name, "unknown", False, doubt, self.assumed)])
+            return self._unchecked(doubt)
         as_stored = cache(self._attentions_as_stored)
         for number, attention in enumerate(attentions):
             attention.why_scaled_so = partial(_why_unscaled, as_stored, number)
@@ -50,6 +52,9 @@ class GraphComponent(TorchComponent):
             run.gpus = None
         subject.notes.append(NOTE)
         return subject
+
+    def _unchecked(self, reason: str) -> Subject:
+        return Subject([Component(self.recipe.name, "unknown", False, reason, self.assumed)])
 
     def _attentions_as_stored(self) -> list[Attention]:
         return Observation(replace(self.recipe, build=lambda _: self.model.frozen()), self.recipe.sizes).attentions

@@ -39,7 +39,10 @@ def place(file: str | None, cell: int | None, line: int | None) -> str:
 
 
 def where(result: Result, finding: Finding) -> str:
-    return place(finding.file, finding.cell, finding.line) or result.target
+    found = place(finding.file, finding.cell, finding.line) or result.target
+    return (
+        f"{found}, node {finding.node}" if finding.node and finding.counterpart else found
+    )  # a check's message has it
 
 
 def changed_lines(change: Change) -> list[str]:
