@@ -52,6 +52,9 @@ class Settings:
             return []
         matched = {(finding.cause, finding.component) for result in results for finding in result.findings}
         unmatched = [waiver for waiver in self.waivers if (waiver.cause, waiver.component) not in matched]
+        return self._of_checked_code(unmatched, results)
+
+    def _of_checked_code(self, unmatched: list[Waiver], results: Sequence[Result]) -> list[Waiver]:
         components = [component for result in results for component in result.components]
         if self.targets and all(c.checked for c in components) and all(result.clauses for result in results):
             return unmatched  # the whole project was seen, so this takes in components that are gone

@@ -53,6 +53,12 @@ def check(path, strict=False):
     return check_target(str(path), Options(strict=strict))
 
 
+def fully_bound(binder):
+    """The binder, once it has bound every definition."""
+    list(binder.offers(before_each=lambda: None))
+    return binder
+
+
 def lines_of(text, start, length):
     first = text.count("\n", 0, start) + 1
     return range(first, first + text[start : start + length].rstrip("\n").count("\n") + 1)

@@ -10,6 +10,7 @@ from attnspec.bind.choices import alternatives, choices
 from attnspec.bind.slots import Evidence
 from attnspec.bind.trials import Bench
 from attnspec.loader import opened
+from planted import fully_bound
 
 ATTENTION = """
 import torch
@@ -45,7 +46,7 @@ class Attention(nn.Module):
 def bound(folder, source):
     (folder / "model.py").write_text(source, "utf-8")
     with opened(str(folder / "model.py")) as program:
-        yield Binder(program).bind_all().bindings[0]
+        yield fully_bound(Binder(program)).bindings[0]
 
 
 def by_name(binding):

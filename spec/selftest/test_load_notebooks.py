@@ -12,7 +12,7 @@ from attnspec.account.binder import Binder
 from attnspec.loader import Absent, LoadError, cite, opened, path_of
 from commands import run
 from load_helpers import HEAD, notebook, tree, write
-from planted import check
+from planted import check, fully_bound
 from records import BAD, GOOD
 
 NET = HEAD + "class Net(nn.Module):\n    def forward(self):\n        return 7\n"
@@ -137,7 +137,7 @@ def test_a_written_file_does_not_make_a_package_of_the_notebooks_folder(tmp_path
 def test_each_written_model_is_checked_though_nothing_imports_it(tmp_path):
     write(tmp_path, {"n.ipynb": notebook(f"%%writefile v1.py\n{BAD}", f"%%writefile v2.py\n{GOOD}", "!python v1.py")})
     with opened("n.ipynb") as program:
-        write(tmp_path, {"adapter.py": Binder(program).bind_all().adapter()})
+        write(tmp_path, {"adapter.py": fully_bound(Binder(program)).adapter()})
     for target in ("n.ipynb", "adapter.py"):
         faults = [(f.cause, f.file, f.cell, f.line) for f in check(tmp_path / target).findings if f.level == "fault"]
         assert faults == [("scale-d-model", "n.ipynb", 2, 16)]

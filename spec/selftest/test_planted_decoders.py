@@ -3,7 +3,7 @@
 import pytest
 
 from attnspec.checker import inventory_of
-from planted import cases, check, miss, planted, reported
+from planted import cases, check, fully_bound, miss, planted, reported
 
 CASES = {str(case): case for case in cases("decoders")}
 
@@ -124,5 +124,5 @@ def test_a_loop_that_cannot_take_the_result_apart_is_a_crash(tmp_path):
 def test_the_adapter_that_bind_prints_finds_the_same_fault(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with inventory_of(str(CASES["decoders/held:tokens-fed-twice"].write(tmp_path))) as inventory:
-        (tmp_path / "adapter.py").write_text(inventory.binder.bind_all().adapter(), "utf-8")
+        (tmp_path / "adapter.py").write_text(fully_bound(inventory.binder).adapter(), "utf-8")
     assert reported(check(tmp_path / "adapter.py"), "fault") == ["tokens-fed-twice"]

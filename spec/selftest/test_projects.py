@@ -4,7 +4,7 @@ import pytest
 
 from attnspec.account.binder import Binder
 from attnspec.loader import opened
-from planted import PROGRAMS, check, reported
+from planted import PROGRAMS, check, fully_bound, reported
 
 TRANSLATOR = (PROGRAMS / "kinds" / "translator.py").read_text("utf-8")
 WHOLE = """
@@ -120,7 +120,7 @@ def test_the_printed_adapter_gives_the_same_finding(tmp_path):
     script = SCRIPT.replace("copy.deepcopy(layer)", "layer").replace("Reader(table", "Reader(copy.deepcopy(table)")
     folder = project(tmp_path, whole=WHOLE, translator=TRANSLATOR, train=script)
     with opened(str(folder / "whole.py")) as program:
-        (folder / "adapter.py").write_text(Binder(program).bind_all().adapter(), "utf-8")
+        (folder / "adapter.py").write_text(fully_bound(Binder(program)).adapter(), "utf-8")
     assert reported(check(folder / "adapter.py"), "fault") == ["layers-shared"]
 
 

@@ -57,11 +57,6 @@ class Binder:
             before_each()
         yield from map(self.offer_for, self.bindings[done:])
 
-    def bind_all(self) -> "Binder":
-        for _ in self._steps():
-            pass
-        return self
-
     def adapter(self) -> str:
         return adapter_file(self.bindings, {alias: path_of(module) for alias, module in self.catalogue.aliases.items()})
 

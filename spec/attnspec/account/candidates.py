@@ -155,9 +155,13 @@ def is_factory(definition: Definition) -> bool:
     makings = (node for node in nodes if isinstance(node, ast.Assign) and classes & named(ast.walk(node.value)))
     models = {target.id for node in makings for target in node.targets if isinstance(target, ast.Name)}
     runs_one = any(isinstance(n, ast.Call) and isinstance(n.func, ast.Name) and n.func.id in models for n in nodes)
+    return _returns_any(nodes, classes | models) and not runs_one and not _is_busy(definition.trees)
+
+
+def _returns_any(nodes: list[ast.AST], wanted: set[str]) -> bool:
+    """Whether a `return` of a single value mentions one of these names."""
     results = (n.value for n in nodes if isinstance(n, ast.Return) and n.value and not isinstance(n.value, ast.Tuple))
-    returns_one = any((classes | models) & named(ast.walk(result)) for result in results)
-    return returns_one and not runs_one and not _is_busy(definition.trees)
+    return any(wanted & named(ast.walk(result)) for result in results)
 
 
 # Functions for masks and positions

@@ -116,6 +116,12 @@ class Examiner:
             return None
         if is_for_positions and not is_part:
             return unbound_table(definition)
+        return self._unless_another_network(search, tried, definition, named, is_part)
+
+    def _unless_another_network(
+        self, search: Search, tried: TriedCall | None, definition: Definition, named: bool, is_part: bool
+    ) -> Outcome | None:
+        """What to report of a definition that was not bound. None if a run shows it to be no part of a Transformer."""
         run = None if named else _finished_run(tried)
         if not run and not is_part and definition.is_module:
             run = run_as_another_network(search)
@@ -147,17 +153,21 @@ class Examiner:
             ledger.add_checked_lines(search.bench.specimen(trial.guess).built_lines)
         else:
             search.name = type(run.module).__name__ if isinstance(run.module, nn.Module) else definition.name
-            outcomes = list(bindings(search, tried, made))
-            ledger.reported += outcomes
-            if names.says_causal(search.name) and _hides_nothing(trial, outcomes):
-                ledger.notes.append(f"{search.name} is named as causal, but lets every position see every other.")
-            self._run_further(search, [each for each in outcomes if isinstance(each, Binding)], definition)
+            self._enter_bindings(search, tried, made, definition)
         classes = [each for each in ledger.classes_in(run) if not ledger.is_overridden(each)]
         ledger.cover([definition, *classes])
         if unprepared(trial.guess.build).always_caches:
             self.never_alone.update(classes)
         self._note_inner_parts(run, classes, kinds)
         return True
+
+    def _enter_bindings(self, search: Search, tried: TriedCall, made: Definition, definition: Definition) -> None:
+        """`made` is the class of what ran, which differs from the definition if that is a factory."""
+        trial, outcomes = tried.trial, list(bindings(search, tried, made))
+        self.ledger.reported += outcomes
+        if names.says_causal(search.name) and _hides_nothing(trial, outcomes):
+            self.ledger.notes.append(f"{search.name} is named as causal, but lets every position see every other.")
+        self._run_further(search, [each for each in outcomes if isinstance(each, Binding)], definition)
 
     def _accept_table(self, search: Search, definition: Definition) -> bool:
         bench = Bench(self.scope)

@@ -17,13 +17,12 @@ from attnspec.bind.catalogue import Definition
 from attnspec.bind.components import bindings
 from attnspec.bind.constructor_search import run_search
 from attnspec.bind.crashes import raises_on_any_arguments
+from attnspec.bind.mask_fit import grids
 from attnspec.bind.search import Search
 from attnspec.bind.signatures import Argument
 from attnspec.bind.slot_options import FEWER_HEADS, NARROW_WINDOW
 from attnspec.bind.trials import BUDGET, GOOD, Bench, Exhausted, Guess, Trial
-from attnspec.observe.scores import Scores
 from attnspec.observe.specimen import CoverageRun, UnrecordedCall
-from attnspec.paper.oracle import Array
 from attnspec.paper.tolerance import same
 from attnspec.trace.errors import Unreadable, describe, is_refusal, may_lack_an_argument
 from attnspec.trace.frames import raised_at
@@ -113,7 +112,7 @@ class Flags:
         """The name may stand for something else, such as the sequence's length. It counts if it changes the masks."""
         narrow = self._bench().attempt(turn.guess)
         if narrow.rank == GOOD:
-            pairs = zip(_visible_keys(narrow), _visible_keys(self._bench().attempt(self.usual.guess)), strict=False)
+            pairs = zip(grids(narrow), grids(self._bench().attempt(self.usual.guess)), strict=False)
             if any(now.shape == before.shape and (before & ~now).any() for now, before in pairs):
                 self.ledger.lines.add(self._bench().tour(turn.guess).lines)
                 self._report(replace(self.usual, guess=turn.guess), turn)
@@ -184,21 +183,13 @@ class Flags:
         remaining = (node.op for node in usual.run.graph.live)
         if not all(node.op in remaining for node in turned.run.graph.live):  # `in` uses them up, so the order counts
             return False
-        pairs = zip(_visible_keys(turned), _visible_keys(usual), strict=False)
+        pairs = zip(grids(turned), grids(usual), strict=False)
         return any(now.shape == before.shape and (now & ~before).any() for now, before in pairs)
 
     def _hides_the_future(self) -> bool:
         """Whether, without the flag, every attention does so of its own accord."""
-        grids = _visible_keys(self._bench().attempt(self.usual.guess))
-        return bool(grids) and not any(grid[..., 0, -1].any() for grid in grids)
-
-
-def _visible_keys(trial: Trial) -> list[Array]:
-    """For each attention, which keys each query sees. Empty if that cannot be read."""
-    try:
-        return [Scores(site).sees for site in trial.sites or ()]
-    except Unreadable:
-        return []
+        seen = grids(self._bench().attempt(self.usual.guess))
+        return bool(seen) and not any(grid[..., 0, -1].any() for grid in seen)
 
 
 def _shapes(built: object) -> list[object]:

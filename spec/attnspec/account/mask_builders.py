@@ -72,13 +72,23 @@ def bind_mask_builders(
                 binding.options["read_at"] = _mask_applied_at(models, builder.bench)
             ledger.reported.append(binding)
             ledger.add_checked_lines(builder.bench.tour(binding.guess).lines)
-    shapes = {(b.function.__name__, number): shape for b in builders for number, shape in b.shapes.items()}
-    if shapes and (neighbours := ledger.catalogue.program.neighbours):
-        ledger.reported += filter(None, (as_the_project_calls(model, shapes, neighbours) for model in models))
+    ledger.reported += _models_with_built_masks(models, builders, ledger)
+    _report_failures(builders, ledger)
+
+
+def _report_failures(builders: list["_Builder"], ledger: Ledger) -> None:
     for builder in {each.function: each for each in builders}.values():  # one that failed may have run inside another
         is_owed = builder.function.__code__ not in ledger.fully_checked and candidates.must_be_checked(builder.function)
         if is_owed and (outcome := builder.failure()):
             ledger.reported.append(outcome)
+
+
+def _models_with_built_masks(models: list[Binding], builders: list["_Builder"], ledger: Ledger) -> list[Binding]:
+    """Each model again, called with the builders' masks as its project calls it."""
+    shapes = {(b.function.__name__, number): shape for b in builders for number, shape in b.shapes.items()}
+    if not shapes or not (neighbours := ledger.catalogue.program.neighbours):
+        return []
+    return list(filter(None, (as_the_project_calls(model, shapes, neighbours) for model in models)))
 
 
 def _mask_applied_at(models: list[Binding], bench: Bench) -> str | None:

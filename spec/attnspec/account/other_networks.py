@@ -12,13 +12,13 @@ from types import FunctionType
 from torch import nn
 
 from attnspec.bind.search import Search
+from attnspec.bind.signals import COMMON_SIDES
 from attnspec.bind.slots import REQUIRED, is_named, parameters
 from attnspec.bind.trials import BUDGET, Exhausted, Guess
 from attnspec.observe.specimen import Pass
 from attnspec.paper.cases import Sizes
 from attnspec.trace.source import syntax_of
 
-_IMAGE_SIDES = (32, 28, 64, 224)
 _MOST_CALLS = 90  # for each way of building it
 
 
@@ -99,7 +99,7 @@ def _shapes_for(layer: nn.Module) -> list[tuple[int, ...]]:
     """Of one sample that this layer would take."""
     if isinstance(layer, nn.modules.conv._ConvNd):
         axes = len(layer.kernel_size)
-        sides = _IMAGE_SIDES if axes <= 2 else _IMAGE_SIDES[:1]
+        sides = COMMON_SIDES if axes <= 2 else COMMON_SIDES[:1]
         return [(layer.in_channels, *[side] * axes) for side in sides]
     width = getattr(layer, "in_features", None) or getattr(layer, "input_size", None)
     return [(Sizes.L, width), (width,)] if type(width) is int else []

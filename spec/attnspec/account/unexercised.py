@@ -11,6 +11,7 @@ from attnspec.account.unrun import has_run
 from attnspec.bind import names
 from attnspec.bind.binding import Unbound
 from attnspec.bind.catalogue import Definition
+from attnspec.bind.next_tokens import JOINS
 from attnspec.bind.usage import label
 from attnspec.loader import syntax
 from attnspec.loader.sources import place
@@ -20,7 +21,6 @@ _ADVICE = {
     "mask": "Pass it in an adapter: see docs/adapters.md.",
     "cache": "Say how it is called in an adapter: see docs/modern.md.",
 }
-_JOINS = {"cat", "concat", "concatenate"}
 
 
 def unexercised(definition: Definition, lines: Lines) -> Unbound | None:
@@ -130,6 +130,6 @@ def _kind_of_holder(holder: ast.expr, waiting: list[ast.stmt], function: ast.Fun
             continue
         if label(call.func) in MASKED_FILLS and syntax.reads(call.args[0]) == syntax.reads(holder):
             return "mask"
-        if label(call.func) in _JOINS and (is_stored or names.is_about_a_cache(label(holder))):
+        if label(call.func) in JOINS and (is_stored or names.is_about_a_cache(label(holder))):
             return "cache"
     return None

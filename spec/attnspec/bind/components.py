@@ -22,7 +22,7 @@ from attnspec.bind.signatures import Argument
 from attnspec.bind.slots import Slot, parameters
 from attnspec.bind.trials import BUDGET, Bench, Guess, Trial
 from attnspec.observe.scores import Scores
-from attnspec.paper.cases import SOURCE_SIDE
+from attnspec.paper.cases import REAL_IDS, SOURCE_SIDE
 from attnspec.trace.errors import is_refusal
 from attnspec.trace.source import functions_of
 
@@ -143,7 +143,7 @@ def find_masks(search: Search, tried: TriedCall, alone: bool) -> Masks:
     guess, padding = tried.trial.guess, tried.trial.run.padding()
     if (largest := max(padding.values(), default=0)) >= guess.sizes.vocab:
         guess = guess.resized(vocab=largest + 1)
-    if guess is not tried.trial.guess or not {1, 2, 3}.isdisjoint(padding.values()):  # the tokens have these ids
+    if guess is not tried.trial.guess or not REAL_IDS.isdisjoint(padding.values()):
         tried.trial = search.attempt(guess, tried.plan, "open", padding)
     masks = MaskSearch(tried.trial, search.attempts_of(guess, padding), alone).find(tried.plan)
     # The scale can be seen only now that the masks hide no more than they should.

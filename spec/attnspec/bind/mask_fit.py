@@ -38,7 +38,7 @@ def follows_mark(nodes: list[Node], run: Pass) -> bool:
 
 
 def grids(trial: Trial) -> list[Array]:
-    """For each attention, which keys each query sees."""
+    """For each attention, which keys each query sees. The list is empty if that cannot be read."""
     try:
         return [Scores(site).sees for site in trial.sites or ()]
     except Unreadable:

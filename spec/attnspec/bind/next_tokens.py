@@ -9,7 +9,7 @@ from attnspec.huggingface.models import generates
 from attnspec.observe.specimen import Pass
 
 _PICKS = {"multinomial", "argmax"}
-_JOINS = {"cat", "concat", "concatenate"}
+JOINS = {"cat", "concat", "concatenate"}
 
 
 def predicts_next_token(model: Definition, run: Pass) -> bool:
@@ -39,7 +39,7 @@ def _is_growing(loop: ast.AST) -> bool:
     for node in ast.walk(loop):
         match node:
             case ast.Assign([target], ast.Call(join, [ast.List(items) | ast.Tuple(items), *_])) if items:
-                if label(join) in _JOINS and ast.unparse(target) in ast.unparse(items[0]):
+                if label(join) in JOINS and ast.unparse(target) in ast.unparse(items[0]):
                     return True
     return False
 

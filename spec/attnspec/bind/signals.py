@@ -19,7 +19,7 @@ from attnspec.paper.cases import SIGNALS, Sizes
 from attnspec.trace.graph import is_dense
 
 _SIDE = Sizes.H // Sizes.P  # patches along each side of a small image
-_COMMON_SIDES = (32, 28, 64, 224)
+COMMON_SIDES = (32, 28, 64, 224)
 _COMMON_BANDS = (Sizes.F, 40, 64, 128)  # of a spectrogram
 _MOST_PATCHES = 400
 _MOST_NUMBERS = 3 * 384 * 384  # in one image
@@ -159,7 +159,7 @@ def _sides(built: nn.Module, held: dict[str, object], channels: int) -> Iterator
     patches = _patch_sides(built, held, channels)
     grids = [isqrt(count) for count in _table_lengths(built) if isqrt(count) ** 2 == count]
     stated = [_as_pair(value) for name, value in held.items() if names.meaning(name) in ("image", "grid")]
-    squares = [*(grid * patch for grid in grids for patch in patches), *_COMMON_SIDES]
+    squares = [*(grid * patch for grid in grids for patch in patches), *COMMON_SIDES]
     small = [(_SIDE * patch, _SIDE * patch) for patch in patches[:2]]
     for pair in dict.fromkeys([*small, *stated, *zip(squares, squares, strict=True)]):
         if pair and prod(pair) <= _MOST_PATCHES * max(patches) ** 2 and channels * prod(pair) <= _MOST_NUMBERS:

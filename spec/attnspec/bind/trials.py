@@ -10,10 +10,9 @@ from functools import cached_property, lru_cache
 from types import CodeType
 from typing import Any, NamedTuple
 
-from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from attnspec.observe.members import members
+from attnspec.observe.members import tensor_members
 from attnspec.observe.miscalls import MissingReturn
 from attnspec.observe.sites import Site
 from attnspec.observe.specimen import MOST_PARAMETERS, CoverageRun, Pass, Recipe, Specimen
@@ -252,8 +251,7 @@ class Bench:
             specimen = Specimen(recipe, guess.sizes, most)
         except Exception as error:  # a constructor that is given a wrong guess may raise anything
             return error
-        tensors = (member for *_, member in members(specimen.module) if isinstance(member, Tensor))
-        self._weight = sum(tensor.numel() for tensor in tensors if not is_lazy(tensor))
+        self._weight = sum(tensor.numel() for tensor in tensor_members(specimen.module) if not is_lazy(tensor))
         self.left -= self._weight // 200_000
         return specimen
 

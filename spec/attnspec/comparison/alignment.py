@@ -15,9 +15,9 @@ from torch import Tensor
 
 from attnspec.comparison.layouts import Layout, distance, laid_out, ranked
 from attnspec.comparison.matching import Matching
-from attnspec.comparison.steps import behind, core, depths, dominators, is_idle, is_move, weights_of
+from attnspec.comparison.steps import behind, core, depths, is_idle, is_move, weights_of
 from attnspec.trace.errors import Unreadable
-from attnspec.trace.graph import is_dense
+from attnspec.trace.graph import dominators, is_dense
 from attnspec.trace.tape import Node
 
 MOST_ROUNDS = 64
@@ -138,7 +138,7 @@ class Alignment:
     def _add(self, parting: Parting | None, trail: list[tuple[Link, Tensor]]) -> None:
         if parting:
             parting.trail = trail
-            parting.inputs = [self.matching.value(node) for node in dominators(parting.link.b, _LONGEST_STRETCH)]
+            parting.inputs = [self.matching.value(node) for node in _stretch_starts(parting.link.b)]
             self.partings.append(parting)
 
     def _operand_choices(self, a: Node, b: Node) -> list[list[Link]]:
@@ -167,7 +167,7 @@ class Alignment:
 
     def _same_stretch(self, link: Link) -> list[Link]:
         """The same for several steps with one input, as when one side writes a norm out and the other does not."""
-        starts_a, starts_b = (dominators(core(node), _LONGEST_STRETCH) for node in link[:2])
+        starts_a, starts_b = (_stretch_starts(core(node)) for node in link[:2])
         for a, b in product(starts_a, starts_b):
             if self._depths[a] == self._depths[link.a] and self._depths[b] == self._depths[link.b]:
                 for _, start in self._links(a, b)[:2]:
@@ -218,6 +218,11 @@ class Alignment:
         between = matching.a.between([taken], [link.a]) if taken and not has_it_too else []
         skipped = [step for step in between if not is_idle(step)]
         return Parting("taken", link, observed, skipped, [], readers, taken)
+
+
+def _stretch_starts(node: Node) -> list[Node]:
+    """The nearest few values that every path to this one passes through."""
+    return list(islice(dominators(node.live_parents), _LONGEST_STRETCH))
 
 
 def _sources(moves: list[Node]) -> list[Node]:

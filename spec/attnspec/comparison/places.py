@@ -11,12 +11,11 @@ from attnspec.comparison.matching import Matching
 from attnspec.comparison.sides import Side
 from attnspec.comparison.steps import behind, core, is_move, leaves, weights_of
 from attnspec.observe.constructor_lines import factor_set_at
-from attnspec.observe.members import members
+from attnspec.observe.members import stored_at
 from attnspec.subject import Place
 from attnspec.trace.frames import Call, common
 from attnspec.trace.graph import is_dense
 from attnspec.trace.origins import Formula, origin
-from attnspec.trace.source import assignment
 from attnspec.trace.tape import Node, Tape
 from attnspec.trace.vocabulary import FILLS, REARRANGEMENTS, SCALINGS
 
@@ -57,8 +56,7 @@ class Constants:
     def stored_at(self, leaf: Node, others: "Constants") -> Place:
         """As `made_at`, for such a tensor."""
         if not (made := self.maker(leaf)):
-            holders = ((owner, name) for owner, name, held in members(self.side.module) if held is leaf.tensor)
-            return next((assignment(*holder, leaf.place) for holder in holders), leaf.place)
+            return stored_at(self.side.module, leaf.tensor, leaf.place) or leaf.place
         first = _first_computed(behind([made], lambda node: not others.has(node), constants=True) or [made])
         is_from_outside = first.op in ("leaf", "tensor", "as_tensor") or "leaf" in (each.op for each in first.parents)
         if is_from_outside and first.real and first.value.numel() > 1:  # as a table from NumPy is

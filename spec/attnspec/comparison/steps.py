@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 
-from attnspec.trace.graph import dominator, is_product
+from attnspec.trace.graph import is_product
 from attnspec.trace.tape import Node, Tape
 from attnspec.trace.vocabulary import MOVES
 
@@ -41,14 +41,6 @@ def behind(ends: Iterable[Node], keeps: Callable[[Node], bool], constants: bool 
             found.add(node)
             pending += node.parents if constants else node.live_parents
     return sorted(found, key=lambda node: node.number)
-
-
-def dominators(node: Node, most: int) -> list[Node]:
-    """The values that every path to this one passes through, the nearest first."""
-    found: list[Node] = []
-    while len(found) < most and (earlier := dominator(node.live_parents)):
-        found.append(node := earlier)
-    return found
 
 
 def depths(tape: Tape) -> dict[Node, int]:

@@ -76,12 +76,18 @@ def _kind(stored: Tensor, used: Tensor, use: Use) -> Literal["drawn", "kept"] | 
         return "drawn"
     if is_uniform:  # a bias or a gain as it starts, or a mask that hides nothing
         return "kept" if peak == 0 or (use == "factor" and table.dim() == 1) else None
+    return "drawn" if _looks_learned(stored, used, use) else None
+
+
+def _looks_learned(stored: Tensor, used: Tensor, use: Use) -> bool:
+    """Whether a constant whose numbers vary is a weight, and not a mask, a table of positions or the like."""
+    table = stored.squeeze()
     if _has_few_values(table) or bool((table == table.round()).all()):
-        return None
+        return False
     if table.dim() == 1:
-        is_for_each_feature = used.dim() and used.shape[-1] > 1
-        return "drawn" if is_for_each_feature and not _follows_a_formula(table[:, None]) else None
-    return "drawn" if use != "factor" and not _is_a_fixed_table(stored) else None
+        is_for_each_feature = used.dim() > 0 and used.shape[-1] > 1
+        return is_for_each_feature and not _follows_a_formula(table[:, None])
+    return use != "factor" and not _is_a_fixed_table(stored)
 
 
 def _has_few_values(table: Tensor) -> bool:

@@ -44,7 +44,7 @@ def cut_at(operand: Node, row: Array) -> Node | None:
 
 def changed_at(look: Look, operand: Node, lines: Lines) -> Place | None:
     """Where cached rows are computed on after they have been joined to the new ones; or else where they are kept."""
-    made = [node for node in look.tape.nodes[look.since :] if node.roots and operand.follows(node)]
+    made = look.steps_to(operand)
     joins = [node for node in made if any(parent.number < look.since for parent in node.live_parents)]
     joins = [node for node in joins if node.op in ("cat", *_WRITES) and not is_dense(node)]
     if not joins:

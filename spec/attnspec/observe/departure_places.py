@@ -21,8 +21,7 @@ _MOST_HOPS = 8
 
 def positions_chosen(look: Look, operand: Node, count: int, end: int) -> Node | None:
     """The step that picks the positions which go into a query or a key, for `count` tokens that reach up to `end`."""
-    steps = [node for node in look.tape.nodes[look.since :] if node.roots and operand.follows(node)]
-    marked = (node for node in steps if node.op in ("add", "mul", "sub") and not is_dense(node))
+    marked = (node for node in look.steps_to(operand) if node.op in ("add", "mul", "sub") and not is_dense(node))
     return _chooser(look, [constant for node in marked for constant in node.constants], count, end)
 
 

@@ -17,10 +17,10 @@ from attnspec.paper.oracle import Array
 from attnspec.paper.tolerance import same
 from attnspec.parts.embeddings import Embedding
 from attnspec.subject import Place
-from attnspec.trace.configured import setting_of_factor
 from attnspec.trace.errors import Unreadable
 from attnspec.trace.graph import Graph, is_dense, is_of_vectors
 from attnspec.trace.origins import Formula
+from attnspec.trace.settings import setting_of_factor
 from attnspec.trace.source import assignment
 from attnspec.trace.tape import Node
 from attnspec.trace.vocabulary import MOVES, SUMS

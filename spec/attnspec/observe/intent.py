@@ -8,9 +8,8 @@ from functools import cached_property
 from attnspec.observe.construction import Construction
 from attnspec.observe.sites import Site
 from attnspec.parts.attention import Attention
-from attnspec.trace.configured import setting_that_runs
 from attnspec.trace.flow import call_of
-from attnspec.trace.settings import Setting, settings_behind
+from attnspec.trace.settings import Setting, setting_that_runs, settings_behind
 from attnspec.trace.syntax import Written, everything_in, written_at
 from attnspec.trace.tape import Node
 

@@ -12,10 +12,10 @@ from attnspec.observe.wiring import Wiring, scope_of
 from attnspec.paper.tolerance import close
 from attnspec.parts.layers import Fate, Kind, Layer, Residual, Sublayer, SublayerPlaces
 from attnspec.subject import Place
-from attnspec.trace.configured import setting_that_picks_a_term
 from attnspec.trace.errors import Unreadable
 from attnspec.trace.frames import Call, common, is_users
 from attnspec.trace.graph import is_dense, is_product, on_source_side
+from attnspec.trace.settings import setting_that_picks_a_term
 from attnspec.trace.tape import Node
 from attnspec.trace.vocabulary import MOVES, NORMS, REDUCTIONS
 
@@ -93,7 +93,7 @@ def _sublayer(wiring: Wiring, step: TracedSublayer, x: Node, scope: Call, near: 
         input=graph.sequence(step.entry),
         normed_input=graph.sequence(block.start) if step.norm_before else None,
         output=graph.sequence(step.output),
-        outputs_beside=[graph.sequence(_branch(other)) for other in step.beside],
+        outputs_beside=[graph.sequence(other.branch) for other in step.beside],
         normed_output=graph.sequence(step.norm_on_branch.end) if step.norm_on_branch else None,
         residual=_residual(wiring, step, branch),
         has_norm_after_sum=step.norm_after is not None,
@@ -109,11 +109,6 @@ def _sublayer(wiring: Wiring, step: TracedSublayer, x: Node, scope: Call, near: 
         as_given=replaceable_input(wiring.run, step.entry, block.end),
         as_summed=replaceable(wiring.run, _total(step) or step.output),
     )
-
-
-def _branch(step: TracedSublayer) -> Node:
-    """What a sub-layer gives to its sum."""
-    return step.norm_on_branch.end if step.norm_on_branch else step.output
 
 
 def _is_normalised_embeddings(wiring: Wiring, entry: Node) -> bool:

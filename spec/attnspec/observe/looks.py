@@ -51,6 +51,10 @@ class Look:
         """The call of the attention's module."""
         return self.mix.node.call.owner()
 
+    def steps_to(self, operand: Node) -> list[Node]:
+        """The live steps toward one of its operands, since the attention before it."""
+        return [node for node in self.tape.nodes[self.since :] if node.roots and operand.follows(node)]
+
     @cached_property
     def score_steps(self) -> list[Node]:
         return self.tape.between(self.mix.products, [self.mix.form.left])

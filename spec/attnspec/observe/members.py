@@ -31,6 +31,15 @@ def members(root: object) -> Iterator[tuple[nn.Module, str, nn.Module | Tensor]]
                         pending.append(member)
 
 
+def tensor_members(root: object) -> list[Tensor]:
+    return [member for *_, member in members(root) if isinstance(member, Tensor)]
+
+
+def stored_at(root: object, tensor: Tensor, otherwise: Place) -> Place | None:
+    """The line that makes this tensor an attribute. None if no module holds it, and `otherwise` if no line is found."""
+    return next((assignment(owner, name, otherwise) for owner, name, held in members(root) if held is tensor), None)
+
+
 def _held(value: object) -> Iterator[nn.Module | Tensor]:
     if isinstance(value, nn.Module | Tensor):
         yield value

@@ -11,8 +11,8 @@ from attnspec.observe.replacing import replaceable
 from attnspec.observe.specimen import Pass
 from attnspec.parts.norms import Norm
 from attnspec.subject import Place
-from attnspec.trace.configured import setting_that_runs
 from attnspec.trace.graph import Graph, array, dominator, is_dense, is_shift
+from attnspec.trace.settings import setting_that_runs
 from attnspec.trace.tape import Node
 from attnspec.trace.vocabulary import CASTS, NORMS, REDUCTIONS, SCALINGS
 

@@ -15,7 +15,7 @@ from attnspec.observe.sites import Site
 from attnspec.observe.specimen import Pass, Recipe, Specimen, UnrecordedCall
 from attnspec.observe.state import refuse_leftovers
 from attnspec.observe.wiring import Wiring
-from attnspec.paper.cases import SOURCES, VECTORS, Scenario, Sizes
+from attnspec.paper.cases import REAL_IDS, SOURCES, VECTORS, Scenario, Sizes
 from attnspec.paper.oracle import causal
 from attnspec.paper.tolerance import same
 from attnspec.parts.attention import Attention, Role
@@ -72,7 +72,7 @@ class Observation:
         if self.open.error:
             raise Stopped(self.open.error)
         self.padding = self.open.padding()
-        if not {1, 2, 3}.isdisjoint(self.padding.values()):  # it took some of the real tokens for padding
+        if not REAL_IDS.isdisjoint(self.padding.values()):  # it took some of the real tokens for padding
             self.open = self.specimen.record(recipe.call, "open", self.padding)
         self.names = offered(self.open, self.padding)  # its inputs, less any tokens that have no padding id
         self.record = cache(self._record)

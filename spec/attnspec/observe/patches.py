@@ -7,14 +7,13 @@ import numpy as np
 import torch
 
 from attnspec.observe.embedding import missing_at
-from attnspec.observe.members import members
+from attnspec.observe.members import stored_at
 from attnspec.observe.specimen import Pass
 from attnspec.observe.wiring import Wiring
 from attnspec.parts.attention import Attention
 from attnspec.parts.patches import Cut, Patches, Positions
 from attnspec.subject import Place
 from attnspec.trace.graph import Graph, array, is_dense, is_spatial, upstream
-from attnspec.trace.source import assignment
 from attnspec.trace.tape import Node
 from attnspec.trace.vocabulary import CONVOLUTIONS, MOVES, PICKS, RESHAPES
 
@@ -121,9 +120,7 @@ def _made_at(wiring: Wiring, total: Node, table: Node) -> Place:
         if table.op in PICKS | {"embedding"} and table.value.numel() != max(p.value.numel() for p in table.parents):
             return table.place
         table = max(table.parents, key=lambda node: len(node.shape) if node.real else -1)
-    holders = ((owner, name) for owner, name, member in members(wiring.root) if member is table.tensor)
-    made = (assignment(owner, name, total.place) for owner, name in holders)
-    return next(made, table.place if table.parents else total.place)
+    return stored_at(wiring.root, table.tensor, total.place) or (table.place if table.parents else total.place)
 
 
 def _by_other_samples(run: Pass, signal: Node) -> tuple[Place, float] | None:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from attnspec.observe.discovery import find_sites
-from attnspec.observe.members import members
+from attnspec.observe.members import members, tensor_members
 from attnspec.observe.miscalls import missing_return
 from attnspec.observe.noise import QUICK_DRAWS, normal_
 from attnspec.observe.padding import padding_of
@@ -104,7 +104,7 @@ class Modes:
 
 def _randomise_weights(module: object) -> None:
     """Make faults show. At a small initialisation a wrong scale barely does, and at gain 1 all norms look alike."""
-    held = [member for _, _, member in members(module) if isinstance(member, Tensor)]
+    held = tensor_members(module)
     for tensor in (tensor for tensor in held if tensor.dtype in HALVES):
         tensor.data = tensor.data.float()
     for weight in {id(t): t for t in held if t.requires_grad and t.is_leaf and not nn.parameter.is_lazy(t)}.values():
@@ -152,7 +152,7 @@ class Specimen:
         if not torch.accelerator.is_available():  # watching slows a constructor that fills a table in a loop
             with suppress(AssertionError, RuntimeError):
                 built = self.recipe.build(self.sizes)
-                if not any(isinstance(member, Tensor) and member.dtype in HALVES for *_, member in members(built)):
+                if not any(tensor.dtype in HALVES for tensor in tensor_members(built)):
                     return built
         with self.building:
             return self.recipe.build(self.sizes)

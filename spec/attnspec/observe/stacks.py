@@ -13,9 +13,9 @@ from attnspec.paper.cases import SOURCES
 from attnspec.parts.layers import LayerOutput, Memory, Stack, Sublayer
 from attnspec.result import Witness
 from attnspec.subject import Place
-from attnspec.trace.configured import setting_that_runs
 from attnspec.trace.frames import Call, common
 from attnspec.trace.graph import on_source_side
+from attnspec.trace.settings import setting_that_runs
 from attnspec.trace.tape import Node, tensors_in
 from attnspec.trace.vocabulary import MOVES
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 from torch import Tensor, nn
 
-from attnspec.observe.members import members
+from attnspec.observe.members import members, tensor_members
 from attnspec.observe.specimen import Pass, UnrecordedCall
 from attnspec.paper.tolerance import close
 from attnspec.subject import Place
@@ -59,7 +59,7 @@ def refuse_leftovers(run: Pass) -> None:
 
 def keeps_activations(run: Pass) -> bool:
     """Whether the call stores, in its module, a value that it computed from its input. It must be the latest call."""
-    held = [member for *_, member in members(run.module) if isinstance(member, Tensor)]
+    held = tensor_members(run.module)
     return any(node.roots for tensor in held for node in (*run.tape.known(tensor), *writes_to(tensor, run)))
 
 
@@ -109,8 +109,7 @@ def output_difference(run: Pass, again: UnrecordedCall) -> float:
 
 def state_changed_at(run: Pass) -> Place | None:
     """The line that writes to one of the module's tensors during the call, or else one that sets an attribute."""
-    tensors = (member for *_, member in members(run.module) if isinstance(member, Tensor))
-    if writes := [node for tensor in tensors for node in writes_to(tensor, run)]:
+    if writes := [node for tensor in tensor_members(run.module) for node in writes_to(tensor, run)]:
         return min(writes, key=lambda node: node.number).place
     calls = (call for node in run.tape.nodes for call in node.call.chain())
     modules = dict.fromkeys(call.module for call in calls if call.module is not None)

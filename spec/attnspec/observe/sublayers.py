@@ -31,6 +31,11 @@ class TracedSublayer:
         return self.adapter.result if self.adapter else self.block.end
 
     @property
+    def branch(self) -> Node:
+        """What it gives to its sum."""
+        return self.norm_on_branch.end if self.norm_on_branch else self.output
+
+    @property
     def norm(self) -> Block | None:
         return self.norm_before or self.norm_after or self.norm_on_branch
 
@@ -131,7 +136,7 @@ class Sums:
 
     def _shared_sum(self, group: list[TracedSublayer]) -> Node | None:
         """The last of the sums that bring these sub-layers' outputs together, with no further use of the result."""
-        reached = {step.norm_on_branch.end if step.norm_on_branch else step.output for step in group}
+        reached = {step.branch for step in group}
         for node in self.graph.live:
             if node not in self.taken and is_linear_step(node) and not reached.isdisjoint(node.live_parents):
                 reached.add(node)

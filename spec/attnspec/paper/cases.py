@@ -60,6 +60,7 @@ FRAMES = ("frames", "source_frames")  # of a spectrogram, or any other features 
 SIGNALS = (*IMAGES, *FRAMES)
 VECTORS = ("x", "memory", "values", "q", "k", "v", *SIGNALS)
 TOKENS = ("tokens", "source")
+REAL_IDS = frozenset({1, 2, 3})  # the real tokens have those of these ids that are not the padding's
 MASKS = ("mask", "causal", "keep", "lengths", "memory_mask", "source_keep", "source_lengths")
 INPUTS = (*VECTORS, *TOKENS, *MASKS)
 SOURCES = frozenset({"memory", "source", "source_images", "source_frames"})  # what a decoder attends to
@@ -91,7 +92,7 @@ def _case(s: Sizes, scenario: Scenario, padding_ids: tuple[tuple[str, int], ...]
     # Sample 0 is never padded. The two sequences differ in padding, so one's mask cannot pass for the other's.
     keep, source_keep = _keep(s.L, np.resize([0, 1, 3], s.B), scenario), _keep(s.S, np.resize([0, 3, 1], s.B), scenario)
     for name, real in (("tokens", keep), ("source", source_keep)):
-        ids = [i for i in (1, 2, 3) if i not in padding.values()]
+        ids = sorted(REAL_IDS.difference(padding.values()))
         inputs[name] = random.choice(ids, real.shape)
         if name in padding:
             inputs[name][~real] = padding[name]

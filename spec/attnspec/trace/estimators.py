@@ -22,14 +22,18 @@ def straight_through(nodes: list[Node], cuts: Collection[Node]) -> list[Node]:
     steps = [node for node in nodes if node.op in _STEPS or not node.real]
     found: list[Node] = []
     for total in (node for node in nodes if node.op in SUMS and node.tracked):
-        terms = list(_terms(total, cuts, 1, (), _DEPTH))
-        for added, taken in permutations(terms, 2):
-            cancels = added.value is taken.value and (added.sign, taken.sign) == (1, -1)
-            if cancels and taken.cuts and not added.cuts:
-                made = [step for step in steps if step.follows(added.value) and step is not added.value]
-                hard = [term for term in terms if term.value.op not in SUMS and any(map(term.value.follows, made))]
-                found += [cut for term in hard for cut in (*term.cuts, *taken.cuts)]
+        found += _estimating_cuts(list(_terms(total, cuts, 1, (), _DEPTH)), steps)
     return found
+
+
+def _estimating_cuts(terms: list[_Term], steps: list[Node]) -> Iterator[Node]:
+    """The cuts of a sum in which a term is added, and taken away behind a cut. `steps` round, compare or choose."""
+    for added, taken in permutations(terms, 2):
+        cancels = added.value is taken.value and (added.sign, taken.sign) == (1, -1)
+        if cancels and taken.cuts and not added.cuts:
+            made = [step for step in steps if step.follows(added.value) and step is not added.value]
+            hard = [term for term in terms if term.value.op not in SUMS and any(map(term.value.follows, made))]
+            yield from (cut for term in hard for cut in (*term.cuts, *taken.cuts))
 
 
 def _terms(node: Node, cuts: Collection[Node], sign: int, way: tuple[Node, ...], depth: int) -> Iterator[_Term]:

@@ -1,6 +1,6 @@
 """Questions about a tape's graph: which values are sequences, what is a matrix product, where each number went."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import takewhile
@@ -96,13 +96,11 @@ def dominator(nodes: Iterable[Node]) -> Node | None:
     return frontier.pop() if frontier else None
 
 
-def _dominators(nodes: Iterable[Node]) -> list[Node]:
-    """All the live values that every path to these nodes passes through, in order."""
-    found = []
+def dominators(nodes: Iterable[Node]) -> Iterator[Node]:
+    """All the live values that every path to these nodes passes through, the nearest first."""
     while node := dominator(nodes):
-        found.append(node)
+        yield node
         nodes = node.live_parents
-    return found[::-1]
 
 
 def on_source_side(node: Node) -> bool:
@@ -154,13 +152,16 @@ class Graph:
         }
         return steps - set(self.signal_starts.values())
 
+    def _way_to_first_attention(self, signal: Node) -> list[Node]:
+        """The values, in order, that every path from an image or its frames to the first projections goes through."""
+        scores = next((node for node in self.live if is_product(node) and signal.roots <= node.roots), None)
+        reached = upstream(scores.live_parents if scores else (), is_dense)
+        maps = [node for node in reached if node.roots == signal.roots]
+        return list(dominators(parent for node in maps for parent in node.live_parents or [node]))[::-1]
+
     def _end_of_front(self, signal: Node) -> Node | None:
         """The sequence after the last convolution or linear map that all ways to the first attention go through."""
-        scores = next((node for node in self.live if is_product(node) and signal.roots <= node.roots), None)
-        maps = [
-            node for node in upstream(scores.live_parents if scores else (), is_dense) if node.roots == signal.roots
-        ]
-        way = _dominators(parent for node in maps for parent in node.live_parents or [node])
+        way = self._way_to_first_attention(signal)
         steps = self.between([signal], way[-1:])
         done = [*filter(is_spatial, steps), *(with_bias(node) for node in way if is_dense(node))]
         if not done and self._layout(signal):

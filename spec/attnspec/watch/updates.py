@@ -96,7 +96,11 @@ class Updating:
         self._latest = [(weight, _sample(weight)) for weight in weights[-4:] if isinstance(weight, nn.Parameter)]
         self._is_for_weights_alone = all(isinstance(weight, nn.Parameter) for weight in weights)
         self._models += [call.module for call in calls if call.module not in self._models]
-        dropouts = [dropout_of(value) for value in values]
+        self._note_evaluation_mode(values, weights)
+
+    def _note_evaluation_mode(self, values: list[Value], weights: list[Tensor]) -> None:
+        """Note the first call that is trained though it ran in evaluation mode, with all its dropouts idle."""
+        calls, dropouts = [value.call for value in values if value.call], list(map(dropout_of, values))
         is_idle = any(rate for rate, _ in dropouts) and not any(drops for _, drops in dropouts)
         if is_idle and calls and not any(call.is_training for call in calls):
             own = {id(weight) for weight in calls[-1].module.parameters()}

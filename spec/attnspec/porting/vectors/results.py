@@ -79,6 +79,29 @@ class Results:
     not_finite: list[str]  # ids
 
 
+def _answers(
+    cases: list[Case], results: dict[str, Any], ids: Collection[str], place: Place
+) -> tuple[dict[Case, Answer], list[str]]:
+    """The answer to each case whose result can be read, and a sentence on each of the others."""
+    answers: dict[Case, Answer] = {}
+    problems = []
+    for case in cases:
+        try:
+            if case.id not in results:
+                raise VectorError("is missing" if case.id in ids else "is missing, as is its vector: export again")
+            answer = _answer(case, results[case.id], place)
+            if isinstance(answer, Failure) and not case.optional:
+                raise VectorError(answer.text)
+            answers[case] = answer
+        except VectorError as error:
+            problems.append(f"the result for {case.id} {error}")
+    return answers, problems
+
+
+def _is_not_finite(answer: Answer) -> bool:
+    return not isinstance(answer, Failure) and not np.isfinite(answer).all()
+
+
 def read_results(folder: Path, path: Path, only: Collection[str] = ()) -> Results:
     """Each of the paper's functions must have all its results, unless `only` names the functions to verify."""
     ids, results = _vector_ids(folder), _read(path, "results", dict)
@@ -94,21 +117,8 @@ def read_results(folder: Path, path: Path, only: Collection[str] = ()) -> Result
             reason = "there are no results for it: add them, or name the functions to verify with --only"
             read.subject.components.append(Component(name, "function", False, reason))
             continue
-        answers: dict[Case, Answer] = {}
-        problems = []
-        for case in cases:
-            try:
-                if case.id not in results:
-                    raise VectorError("is missing" if case.id in ids else "is missing, as is its vector: export again")
-                answer = _answer(case, results[case.id], place)
-                if isinstance(answer, Failure) and not case.optional:
-                    raise VectorError(answer.text)
-            except VectorError as error:
-                problems.append(f"the result for {case.id} {error}")
-                continue
-            answers[case] = answer
-            if not isinstance(answer, Failure) and not np.isfinite(answer).all():
-                read.not_finite.append(case.id)
+        answers, problems = _answers(cases, results, ids, place)
+        read.not_finite += [case.id for case, answer in answers.items() if _is_not_finite(answer)]
         read.subject.components.append(Component(name, "function", not problems, "; ".join(problems) or None))
         port.append(Function(place, name, answers.copy, beside=port))
         read.subject.parts.append(("function", port[-1]))
