@@ -1,8 +1,10 @@
 """An error in attnspec's own observers says whose it is, and is neither a fault of the user's nor a pass."""
 
 import pytest
+from torch.nn.functional import scaled_dot_product_attention
 
-from attnspec.observe import assembly, observation
+from attnspec.observe import assembly, observation, shapes
+from attnspec.observe.specimen import Recipe
 from planted import PROGRAMS, check, reported
 
 
@@ -19,3 +21,10 @@ def test_an_observers_error_is_reported_as_ours(module, name, monkeypatch):
     assert result.verdict == "incomplete" and reported(result, "fault") == []
     (reason,) = (component.reason for component in result.components if not component.checked)
     assert reason.startswith("attnspec stopped on an error of its own") and "IndexError: a slip" in reason
+
+
+def test_an_error_in_the_shape_table_is_reported_as_ours(monkeypatch):
+    monkeypatch.setattr(shapes, "_table", broken)
+    recipe = Recipe("Attention", lambda s: scaled_dot_product_attention, lambda module, q, k, v: module(q, k, v))
+    tables, (reason,) = shapes.shape_tables([recipe], {})
+    assert tables == [] and reason.startswith("Attention: attnspec stopped on an error of its own")

@@ -80,7 +80,7 @@ def project_value(known_as: list[str], project: Mapping[str, object]) -> Known:
 
 
 def with_numbers(text: str, sizes: Sizes, fields: str = r"\w+") -> str:
-    """With `s.d_model` and the like written out."""
+    """The text with `s.d_model` and the like written out as numbers."""
     return re.sub(rf"\bs\.({fields})\b", lambda match: str(getattr(sizes, match[1])), text)
 
 

@@ -85,7 +85,7 @@ class Trial:
 
     @cached_property
     def sites(self) -> list[Site] | None:
-        """Its attentions. None if it raised or cannot be read; `error` then says why."""
+        """The attentions that ran. None if the call raised or cannot be read, and `error` then says why."""
         try:
             return self.run.sites if self.run and not self.error and self.run.output else None
         except Unreadable as error:

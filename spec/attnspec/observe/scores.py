@@ -37,7 +37,10 @@ class Scores:
             raise Unreadable(f"the weights at {site.mixes[0].place.cited} come from no softmax that it knows")
 
     def _ends_of_the_softmax(self) -> tuple[list[Node], list[Node]]:
-        """Its first steps and its last steps. A softmax by hand ends with a division, and each head may have one."""
+        """The softmax's first steps and last steps.
+
+        One by hand ends with a division, and each head may have its own.
+        """
         steps = self.softmaxes + [node for node in self.site.path if self._is_quotient(node)]
         firsts = [n for n in self.softmaxes if not any(n.follows(m) and n is not m for m in self.softmaxes)]
         return firsts, [n for n in steps if not any(m.follows(n) and n is not m for m in steps)]
