@@ -33,18 +33,21 @@ def compute_the_same(original, adapter, others):
         Path("adapter.py").write_text(adapter, "utf-8")
         answers = [True] * len(others)
         for resize in (lambda sizes: sizes, lambda sizes: sizes.unequal_widths()[0]):
-            weights = {}
-            if expected := attempt(original, resize, weights):
-                found = (attempt(source, resize, weights) for source in others)
-                answers = [was and agrees(each, expected) for was, each in zip(answers, found, strict=True)]
+            for has_gradients in (True, False):  # `flex_attention` gives none on a CPU
+                weights = {}
+                if expected := attempt(original, resize, weights, has_gradients):
+                    found = (attempt(source, resize, weights, has_gradients) for source in others)
+                    answers = [was and agrees(each, expected) for was, each in zip(answers, found, strict=True)]
+                    break
             else:  # few programs take d_v apart from d_k
                 assert resize(Sizes()) != Sizes(), "the original computes nothing"
         return answers
 
 
-def attempt(source, resize, weights):
+def attempt(source, resize, weights, has_gradients):
     try:
-        return behaviour(source, resize, weights)
+        with torch.set_grad_enabled(has_gradients):
+            return behaviour(source, resize, weights)
     except Exception:  # a program may raise anything
         return []
 
