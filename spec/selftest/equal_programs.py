@@ -1,5 +1,6 @@
 """Whether two programs compute the same, found by running both in plain torch. No clause has a part in it."""
 
+from collections.abc import Iterator
 from contextlib import chdir
 from dataclasses import replace
 from pathlib import Path
@@ -104,6 +105,7 @@ def decodings(decoder, built):
     for generate in [*decoder.generate] * 2:
         torch.manual_seed(0)
         made = generate(built, **{name: inputs[name][:1, :3] for name in wanted_by(generate)})
+        made = list(made) if isinstance(made, Iterator) else made
         found += list(tensors_in(made)) or [torch.tensor(made)]
     return found
 

@@ -72,5 +72,12 @@ def test_an_edit_that_shows_another_fault_holds_only_if_that_is_mended_too():
     assert search(checked(view(1)), checked(view(2)), checked(view(2))) == ([], 2)
 
 
+def test_a_mask_is_not_made_to_work_while_it_hides_the_wrong_keys(tmp_path):
+    (tmp_path / "model.py").write_text(source := "s = s.masked_fill(mask, 1e-4)")
+    fill = finding("mask-fill-near-zero", line=1, source=source, traced=("model.py", 1, None))
+    for other, mended in ((finding("mask-inverted", line=1), []), (finding("scale-missing", line=1), [1])):
+        assert search(checked(fill, other), checked(other)) == (mended, 1)
+
+
 def test_a_file_that_has_changed_since_the_check_gets_no_edit():
     assert search(checked(replace(view(1), source="a = other.view(n)"))) == ([], 0)

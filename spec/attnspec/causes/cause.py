@@ -78,6 +78,7 @@ class Cause:
     defect: bool = False  # nobody means it, so it counts even where a flag asks for it
     published: str = ""  # for a departure, the models that do it on purpose; with evidence of that it is a variant
     explains: tuple[str, ...] = ()  # causes that follow from this one, and are not reported beside it
+    worsens: tuple[str, ...] = ()  # faults that do more harm once this one is mended, so they must be mended with it
     waivable_in_code: bool = True  # by a comment, which anyone who edits the code can write
     recognisers: list[Recogniser] = field(default_factory=list, repr=False)
     deviations: list[tuple[str, Deviation | Family]] = field(default_factory=list, repr=False)

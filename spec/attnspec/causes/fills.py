@@ -11,7 +11,7 @@ import numpy as np
 from attnspec.causes.attention_witnesses import changing_keys
 from attnspec.causes.cause import ANY_FAULT, Cause, Sign
 from attnspec.causes.general import unexplained
-from attnspec.causes.grids import is_named_as_a_mask, pictured
+from attnspec.causes.grids import WRONG_KEYS, is_named_as_a_mask, pictured
 from attnspec.causes.kernels import kernel_sign
 from attnspec.paper.oracle import Array
 from attnspec.parts.attention import Attention
@@ -75,6 +75,7 @@ mask_after_softmax = Cause(
     wrong="weights = scores.softmax(dim=-1).masked_fill(~may_see, 0)",
     right="weights = scores.masked_fill(~may_see, -math.inf).softmax(dim=-1)",
     defect=True,
+    worsens=WRONG_KEYS,
 )
 
 
@@ -121,6 +122,7 @@ mask_multiplied = Cause(
     wrong="scores = scores * may_see",
     right="scores = scores.masked_fill(~may_see, -math.inf)",
     defect=True,
+    worsens=WRONG_KEYS,
 )
 
 
@@ -152,6 +154,7 @@ mask_fill_near_zero = Cause(
     wrong="scores = scores.masked_fill(~may_see, -1e-9)",
     right="scores = scores.masked_fill(~may_see, -math.inf)",
     defect=True,
+    worsens=WRONG_KEYS,
 )
 
 

@@ -23,6 +23,15 @@ if TYPE_CHECKING:
     from attnspec.mending.code import Code, Edit
 
 TRIANGLE_CLAUSES = ("mask.built-in", "mask.given", "mask.builder")
+# A mask that hides the wrong keys does less harm while it has little or no effect.
+WRONG_KEYS = (
+    "mask-inverted",
+    "masks-swapped",
+    "mask-wrong-sample",
+    "causal-flipped",
+    "cross-attention-mask",
+    "padding-id-wrong",
+)
 
 
 def pictured(expected: Array, observed: Array) -> Picture:

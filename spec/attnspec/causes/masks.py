@@ -14,6 +14,7 @@ from attnspec.causes.causality import complement_of, is_triangle
 from attnspec.causes.cause import Cause, Sign
 from attnspec.causes.general import unexplained
 from attnspec.causes.grids import (
+    WRONG_KEYS,
     Breach,
     builder_sign,
     given_masks,
@@ -115,6 +116,7 @@ mask_ignored = Cause(
     wrong="scores.masked_fill(~may_see, -math.inf)",
     right="scores = scores.masked_fill(~may_see, -math.inf)",
     defect=True,
+    worsens=WRONG_KEYS,
 )
 
 

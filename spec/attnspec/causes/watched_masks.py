@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from attnspec.causes.causality import complement_of, is_triangle
 from attnspec.causes.cause import ANY_FAULT, Cause, Sign
 from attnspec.causes.general import unexplained
+from attnspec.causes.grids import WRONG_KEYS
 from attnspec.causes.watched_signs import ON_REAL_MASKS, changing, mended, padding_ids, unmended
 from attnspec.parts.watched import Batch, Sentence
 
@@ -22,6 +23,7 @@ mask_added = Cause(
     wrong="mask = torch.triu(torch.ones(n, n), 1)",
     right="mask = torch.triu(torch.ones(n, n), 1).bool()",
     explains=("mask-fill-near-zero", "mask-fill-positive"),
+    worsens=WRONG_KEYS,
 )
 
 

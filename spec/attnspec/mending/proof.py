@@ -64,6 +64,10 @@ def has_run_its_edits(before: State, after: State) -> bool:
 
 
 def new_findings(before: State, after: State) -> Iterator[Finding]:
+    """A fault that the edits have made worse counts as new."""
+    gone = (causes()[fault.cause] for key, fault in before.faults.items() if key not in after.faults)
+    worsened = {name for cause in gone for name in cause.worsens}
+    yield from (fault for fault in after.faults.values() if fault.cause in worsened)
     for old, new in zip(before.results, after.results, strict=True):
         faults, others = {before.key(f) for f in old.findings}, {f.cause for f in old.findings if f.level != "fault"}
         for finding in new.findings:
