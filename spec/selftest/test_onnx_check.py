@@ -173,6 +173,22 @@ def test_a_batch_as_large_as_the_length_is_refused(tmp_path):
         check(exported(nn.Sequential(nn.TransformerEncoderLayer(24, 4, 44)), {"x": X[:, :3]}, tmp_path / "m.onnx"))
 
 
+def test_a_feature_map_is_not_taken_for_an_image_with_its_channels_last(tmp_path):
+    attend = definitions("images/feature_map", ("GroupNorm(4, ", "BatchNorm2d("))["SpatialAttention"]
+    assert check(exported(attend(8), {"x": torch.ones(3, 8, 10, 10)}, tmp_path / "plain.onnx")).verdict == "pass"
+    with pytest.raises(LoadError, match="knows no call"):
+        check(exported(attend(24), {"x": torch.ones(3, 24, 6, 5)}, tmp_path / "either.onnx"))
+
+
+def test_a_rotation_is_judged_and_its_precision_is_not(tmp_path):
+    model = definitions("decoders/set_up")["Transformer"](37, 24, 4, 1)
+    model.setup_caches(3, 16)
+    for layer in model.layers:
+        layer.attention.slots = None
+    result = check(exported(model, {"tokens": IDS, "input_pos": torch.arange(5)}, tmp_path / "m.onnx"))
+    assert result.clauses["rotary.distance"] == "passed" and "rotary.precision" not in result.clauses
+
+
 def test_a_graph_shows_its_parts_and_not_who_wrote_them(right):
     results = (check_target(str(right), Options(require=("model",), by_hand=by_hand)) for by_hand in (False, True))
     assert [(r.verdict, r.required["model"]) for r in results] == [("pass", "present"), ("incomplete", "not checked")]

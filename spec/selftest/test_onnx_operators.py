@@ -83,7 +83,7 @@ CASES = [
     case("Gelu", X, approximate="tanh"),
     case("Gemm", X[0], Y[0], real(3), alpha=0.5, beta=2.0, transB=1),
     case("Gemm", X[0], Y[0], transA=1),
-    case("InstanceNormalization", X, real(3), real(3)),
+    case("GroupNormalization", real(2, 4, 3), real(4), real(4), num_groups=2),
     case("IsInf", ODD, detect_positive=0),
     case("IsNaN", ODD),
     case("LayerNormalization", X, GAIN, SHIFT, epsilon=0.1),

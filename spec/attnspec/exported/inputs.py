@@ -173,12 +173,19 @@ def _sizes(given: dict[Input, str], layout: str) -> Iterator[Sizes]:
     sizes = replace(_IMAGE_SIZES if "images" in given.values() else Sizes(), **fixed)
     if "B" not in fixed:
         sizes = replace(sizes, B=next(batch for batch in (3, 2, 4) if batch not in (sizes.L, sizes.S)))
-    if min(sizes.L, sizes.S) < 2 or not all(fixed.values()) or min(sizes.H, sizes.W) < sizes.C:
+    if min(sizes.L, sizes.S) < 2 or not all(fixed.values()):
+        return
+    if "images" in given.values() and not _is_an_image(sizes, is_a_guess=layout != USUAL_LAYOUT and "C" not in fixed):
         return
     if not symbols.get("S") or symbols["S"] != symbols.get("L"):
         yield sizes
     if "S" in symbols:
         yield replace(sizes, S=sizes.L)
+
+
+def _is_an_image(sizes: Sizes, is_a_guess: bool) -> bool:
+    """A graph runs in either layout, so only the shape tells which axis has the channels. A feature map's may not."""
+    return not is_a_guess and min(sizes.H, sizes.W) > sizes.C and (sizes.C <= 4 or sizes.H == sizes.W)
 
 
 def _text(declared: Input, role: Role, given: dict[Input, str], layout: str, sizes: Sizes) -> str | None:

@@ -276,8 +276,11 @@ def _batch_norm(
     return functional.batch_norm(x, mean.detach(), variance.detach().abs(), gain, bias, eps=epsilon)
 
 
-def _instance_norm(x: Tensor, gain: Tensor, bias: Tensor, *, epsilon: float = 1e-5) -> Tensor:
-    return functional.instance_norm(x, weight=gain, bias=bias, eps=epsilon)
+def _group_norm(
+    x: Tensor, gain: Tensor, bias: Tensor, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1
+) -> Tensor:
+    """Before opset 21, exporters spell it with InstanceNormalization, which a tape would not read as one norm."""
+    return functional.group_norm(x, num_groups, gain, bias, epsilon)
 
 
 def _dropout(x: Tensor, ratio: Any = None, training_mode: Any = None, *, seed: int = 0) -> Sequence[Tensor]:
@@ -351,8 +354,8 @@ OPERATORS: dict[str, Operator] = {
     "GatherND": _gather_nd,
     "Gelu": lambda x, *, approximate="none": functional.gelu(x, approximate=approximate),
     "Gemm": _gemm,
+    "GroupNormalization": _group_norm,
     "Identity": lambda x: x,
-    "InstanceNormalization": _instance_norm,
     "IsInf": _is_infinite,
     "LayerNormalization": _layer_norm,
     "LeakyRelu": lambda x, *, alpha=0.01: functional.leaky_relu(x, alpha),

@@ -6,8 +6,10 @@ from pathlib import Path
 from attnspec.loader.sources import shown
 from attnspec.subject import Place
 
-# An exporter merges equal weights and copies shared ones, folds tables and fills, and keeps one mode.
-NOT_SHOWN = frozenset({"embedding.tied", "mask.half", "mask.training", "positions.buffer", "stack.own-parameters"})
+# An exporter merges equal weights and copies shared ones, folds tables and fills, and keeps one mode and one type.
+NOT_SHOWN = frozenset(
+    {"embedding.tied", "mask.half", "mask.training", "positions.buffer", "rotary.precision", "stack.own-parameters"}
+)
 
 
 @dataclass(frozen=True)
