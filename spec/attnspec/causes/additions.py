@@ -3,11 +3,8 @@
 from collections.abc import Iterator
 
 from attnspec.causes.cause import Cause, Sign
-from attnspec.causes.general import unexplained
-from attnspec.causes.norms import norm_axis
+from attnspec.causes.general import SCRAMBLES, unexplained
 from attnspec.parts.attention import AdditionKind, Attention
-
-SCRAMBLES = ("heads-split", "heads-merge", "groups-mix-positions")
 
 
 def signs_of(attention: Attention, kind: AdditionKind, says: str) -> Iterator[Sign]:
@@ -135,13 +132,6 @@ heads_normalised = Cause(
 @heads_normalised.recogniser("heads.plain-output", alongside=True)
 def _normalises_its_heads(attention: Attention) -> Iterator[Sign]:
     return signs_of(attention, "output norm", "normalises its heads before W^O.")
-
-
-@norm_axis.recogniser("heads.position-wise")
-def _normalises_across_positions(attention: Attention) -> Iterator[Sign]:
-    says = "takes the statistics of a norm inside its attention across positions or samples."
-    for norm in (a for a in attention.additions if a.mixes_positions and a.kind != "gate"):
-        yield Sign(norm.place, says, unless=SCRAMBLES, is_never_meant=True)
 
 
 @unexplained.recogniser("heads.position-wise")

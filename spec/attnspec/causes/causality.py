@@ -11,14 +11,24 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from attnspec.causes.cause import ANY_FAULT, Cause, Sign
-from attnspec.causes.grids import TRIANGLE_CLAUSES, Breach, builder_sign, mask_sign, pass_an_unused_mask, wrong_triangle
+from attnspec.causes.grids import (
+    TRIANGLE_CLAUSES,
+    Breach,
+    builder_sign,
+    looking_ahead,
+    mask_sign,
+    pass_an_unused_mask,
+    wrong_triangle,
+)
 from attnspec.causes.kernels import ON_OUTPUTS, kernel_leak
+from attnspec.causes.stepping_signs import CACHED, SEES, symptom_sign
 from attnspec.causes.watched_signs import sees_later, unmended
 from attnspec.paper import oracle
 from attnspec.paper.masks import other_triangle
 from attnspec.parts.attention import Attention
 from attnspec.parts.masks import MaskBuilder
 from attnspec.parts.model import NOTHING, Dependence
+from attnspec.parts.steppings import Stepping
 from attnspec.parts.watched import Batch, Sentence
 
 if TYPE_CHECKING:
@@ -169,6 +179,12 @@ def _sees_to_the_end(part: Batch | Sentence) -> Sign | None:
     return sees_later(part, sight) if sight and sight.mask in ("none", "no triangle") else None
 
 
+@causal_missing.recogniser(*CACHED)
+def _steps_have_no_mask(stepping: Stepping) -> Sign | None:
+    says = f"passes no causal mask when it decodes: {SEES}."
+    return symptom_sign(stepping, "unmasked", says)
+
+
 causal_missing.mend(pass_an_unused_mask)
 
 
@@ -236,6 +252,13 @@ def _kernel_sees_a_later_key(kernel: Kernel) -> Sign | None:
 def _sees_past_its_triangle(part: Batch | Sentence) -> Sign | None:
     sight = unmended(part)
     return sees_later(part, sight) if sight and sight.mask == "high triangle" else None
+
+
+@causal_sees_future.recogniser("mask.built-in")
+def _has_a_window_that_ends_late(attention: Attention) -> Iterator[Sign]:
+    window = attention.window
+    if window and 0 < window.ahead < window.behind:
+        yield looking_ahead(attention, f"has a window that lets position i see position i+{window.ahead}.")
 
 
 causal_sees_future.mend(partial(_move_the_diagonal, step=-1))

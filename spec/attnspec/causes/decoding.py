@@ -14,9 +14,11 @@ from attnspec.causes.caching import cached_per_part
 from attnspec.causes.causality import is_triangle
 from attnspec.causes.cause import Cause, Sign
 from attnspec.causes.rotary import do_as_for_the_queries
+from attnspec.causes.stepping_signs import CACHED, SEES, symptom_sign
 from attnspec.paper import decoding as paper
 from attnspec.paper.decoding import Score, Words, divided_by, papers_scores
 from attnspec.paper.oracle import Array, causal
+from attnspec.parts.steppings import Stepping
 from attnspec.parts.watched import Sentence
 from attnspec.result import Picture
 
@@ -60,6 +62,12 @@ def _sees_only_the_first_keys(cache: Cache) -> Iterator[Sign]:
 def _misses_the_cached_token(sentence: Sentence) -> Sign | None:
     says = "hides the token of the step before, which is in the cache: the gradient from the logits to it is 0."
     return None if sentence.sees_previous else Sign(sentence.attention_at or sentence.place, says)
+
+
+@cache_causal_top_left.recogniser(*CACHED)
+def _steps_see_the_first_keys(stepping: Stepping) -> Sign | None:
+    says = f"aligns its causal mask to the first key: with a cache, {SEES}."
+    return symptom_sign(stepping, "top-left", says)
 
 
 @cache_causal_top_left.mend
@@ -107,6 +115,12 @@ def _puts_the_second_token_first(cache: Cache) -> Sign | None:
 def _repeats_a_position(sentence: Sentence) -> Sign | None:
     says = "gives 2 cached steps in a row the same position: the cached tokens are not counted."
     return Sign(sentence.same_position_at, says) if sentence.same_position_at else None
+
+
+@cache_position_offset.recogniser(*CACHED)
+def _steps_have_other_positions(stepping: Stepping) -> Sign | None:
+    says = "gives the token at position {position} another position."
+    return symptom_sign(stepping, "position", says)
 
 
 cache_position_offset.mend(do_as_for_the_queries)

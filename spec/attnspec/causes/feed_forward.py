@@ -137,6 +137,11 @@ def _is_gated_or_elementwise(network: FeedForward) -> Sign | None:
     return None
 
 
+@ffn_other_activation.recogniser("ffn.gate")
+def _joins_its_branches_otherwise(network: FeedForward) -> Sign:
+    return Sign(network.place, "has another activation than ReLU.")
+
+
 ffn_mixture = Cause(
     "ffn-mixture",
     "variant",

@@ -13,9 +13,11 @@ from attnspec.causes.cause import ANY_FAULT, Cause, Sign
 from attnspec.causes.general import unexplained
 from attnspec.causes.grids import WRONG_KEYS, is_named_as_a_mask, pictured
 from attnspec.causes.kernels import kernel_sign
+from attnspec.causes.stepping_signs import PADDED, symptom_sign
 from attnspec.paper.oracle import Array
 from attnspec.parts.attention import Attention
 from attnspec.parts.masks import NO_WEIGHT, Masking
+from attnspec.parts.steppings import Stepping
 from attnspec.subject import Place
 
 if TYPE_CHECKING:
@@ -257,6 +259,12 @@ empty_row_nan = Cause(
     wrong="scores = scores.masked_fill(~may_see, -math.inf)",
     right="scores = scores.masked_fill(~may_see, torch.finfo(scores.dtype).min)",
 )
+
+
+@empty_row_nan.recogniser(*PADDED)
+def _steps_give_nan_after_padding(stepping: Stepping) -> Sign | None:
+    says = "gives NaN after padding on the left, whose queries see no key."
+    return symptom_sign(stepping, "nan", says)
 
 
 @empty_row_nan.recogniser("mask.empty-row")

@@ -87,11 +87,6 @@ def _activates_more_than_a_branch(network: FeedForward) -> Sign | None:
     return None
 
 
-@ffn_other_activation.recogniser("ffn.gate")
-def _joins_its_branches_otherwise(network: FeedForward) -> Sign:
-    return Sign(network.place, "has another activation than ReLU.")
-
-
 @gate_activation_misplaced.mend
 def _activate_the_gate_alone(code: Code) -> Iterator[Edit]:
     if is_activation(code) and (inner := code.arguments[0]).is_operation(ast.Mult):

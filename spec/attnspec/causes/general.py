@@ -2,6 +2,8 @@
 
 from attnspec.causes.cause import Cause
 
+SCRAMBLES = ("heads-split", "heads-merge", "groups-mix-positions")  # each also mixes the positions
+
 crash = Cause(
     "crash",
     "fault",

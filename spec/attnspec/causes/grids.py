@@ -55,6 +55,11 @@ def own_mask_sign(attention: Attention, place: Place, says: str) -> Sign:
     return mask_sign(attention.masking("open"), expected, place, says)
 
 
+def looking_ahead(attention: Attention, says: str) -> Sign:
+    masking = attention.masking("open")
+    return mask_sign(masking, np.tril(masking.sees), masking.places.built(), says)
+
+
 def builder_sign(builder: MaskBuilder, says: str) -> Sign:
     """The sign for a mask builder. One that calls others may have its mistake from them, so any fault explains it."""
     is_for_padding = (builder.allows[0] == builder.allows[0, 0, 0]).all() and not builder.has_triangle

@@ -11,12 +11,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from attnspec.causes.cause import ANY_FAULT, Cause, Sign
-from attnspec.causes.general import unexplained
+from attnspec.causes.general import SCRAMBLES, unexplained
 from attnspec.causes.layer_signs import chosen_by
 from attnspec.causes.scores import reduced_over_the_last_axis
 from attnspec.paper import oracle
 from attnspec.paper.oracle import Array, Map
 from attnspec.paper.tolerance import close
+from attnspec.parts.attention import Attention
 from attnspec.parts.norms import Norm, root_mean_square, standardised
 from attnspec.result import Witness
 from attnspec.subject import Part
@@ -108,6 +109,13 @@ def _mixes_positions(norm: Norm) -> Sign | None:
             norm.statistics_at, says, experiment=experiment, meant=meant, is_never_meant=norm.op != "batch_norm"
         )
     return None
+
+
+@norm_axis.recogniser("heads.position-wise")
+def _normalises_across_positions(attention: Attention) -> Iterator[Sign]:
+    says = "takes the statistics of a norm inside its attention across positions or samples."
+    for norm in (a for a in attention.additions if a.mixes_positions and a.kind != "gate"):
+        yield Sign(norm.place, says, unless=SCRAMBLES, is_never_meant=True)
 
 
 @norm_axis.mend

@@ -12,10 +12,12 @@ from attnspec.causes.cause import ANY_FAULT, Cause, Sign
 from attnspec.causes.general import unexplained
 from attnspec.causes.grids import Breach, builder_sign, mask_sign, pass_an_unused_mask
 from attnspec.causes.kernels import ON_OUTPUTS, kernel_leak
+from attnspec.causes.stepping_signs import PADDED, symptom_sign
 from attnspec.causes.watched_signs import sees_padding
 from attnspec.parts.attention import Attention
 from attnspec.parts.masks import MaskBuilder
 from attnspec.parts.model import Dependence
+from attnspec.parts.steppings import Stepping
 from attnspec.parts.watched import Batch
 
 if TYPE_CHECKING:
@@ -92,6 +94,12 @@ def _kernel_sees_padding(kernel: Kernel) -> Sign | None:
 def _leaks_past_its_mask(batch: Batch) -> Iterator[Sign]:
     leaking = (each for each in batch.padding if each.seen and each.is_masked and not each.mend)
     return (sees_padding(each, "has an attention that the padding mask does not reach") for each in leaking)
+
+
+@padding_leaks.recogniser(*PADDED)
+def _steps_see_the_padding(stepping: Stepping) -> Sign | None:
+    says = "lets real positions see the padding when it decodes."
+    return symptom_sign(stepping, "padding", says)
 
 
 padding_leaks.mend(pass_an_unused_mask)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from attnspec.causes.cause import ANY_FAULT, Cause, Sign
-from attnspec.causes.positions import TABLE_CLAUSES, pe_batch_axis, pe_not_added, table_sign
+from attnspec.causes.positions import TABLE_CLAUSES, pe_batch_axis, table_sign
 from attnspec.paper.oracle import Array
 from attnspec.paper.tolerance import close, same
 from attnspec.parts.embeddings import Embedding
@@ -45,15 +45,6 @@ def _worst_row(cut: Cut) -> str:
     if (origins[:, 0] == sample).all():
         del spans[0]
     return f"position {position} of sample {sample} takes its {len(origins)} numbers from {', '.join(spans)}"
-
-
-@pe_not_added.recogniser("patches.positions")
-def _adds_no_positions(patches: Patches) -> Sign | None:
-    if not patches.positions or patches.positions.is_added:
-        return None
-    return Sign(
-        patches.positions.place, "gives its patches no positions, so it cannot tell where in the image each is."
-    )
 
 
 @patches_scrambled.mend

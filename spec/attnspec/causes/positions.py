@@ -15,6 +15,7 @@ from attnspec.paper.tolerance import close
 from attnspec.parts.embeddings import Embedding
 from attnspec.parts.layers import Stack
 from attnspec.parts.model import Resizable
+from attnspec.parts.patches import Patches
 from attnspec.result import Picture
 from attnspec.subject import Part, Place
 
@@ -47,6 +48,15 @@ pe_not_added.deviation("positions", "returns its input with no positions added",
 def _has_no_positions(embedding: Embedding) -> Sign:
     says = "gives a stack no positions, so it cannot tell the order of its tokens."
     return Sign(embedding.table_place, says, experiment=embedding.with_papers_table)
+
+
+@pe_not_added.recogniser("patches.positions")
+def _adds_no_positions(patches: Patches) -> Sign | None:
+    if not patches.positions or patches.positions.is_added:
+        return None
+    return Sign(
+        patches.positions.place, "gives its patches no positions, so it cannot tell where in the image each is."
+    )
 
 
 @pe_not_added.mend

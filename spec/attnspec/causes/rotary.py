@@ -149,7 +149,8 @@ rope_one_sided = Cause(
 def _turns_only_one(attention: Attention) -> Iterator[Sign]:
     for turned, other in permutations(attention.projections[:2]):
         if turned.turn and not other.turn:
-            says = f"turns {turned.name} by position, and not {other.name}."
+            and_v = " and V" if attention.projections[2].turn else ""
+            says = f"turns {turned.name}{and_v} by position, and not {other.name}."
             yield Sign(turned.turn.places.beside(), says, experiment=_moving_both(attention))
 
 
@@ -176,7 +177,9 @@ rope_on_values = Cause(
 @rope_on_values.recogniser("rotary.values")
 def _turns_v(attention: Attention) -> Iterator[Sign]:
     if turn := attention.projections[2].turn:
-        yield Sign(turn.places.call, "turns V by position.", experiment=with_papers_step(attention, "V"))
+        experiment = with_papers_step(attention, "V")
+        # If V is turned in the place of Q or K, that is one mistake.
+        yield Sign(turn.places.call, "turns V by position.", unless=("rope-one-sided",), experiment=experiment)
 
 
 @rope_on_values.mend

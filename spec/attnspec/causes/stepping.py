@@ -7,49 +7,24 @@ import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from attnspec.causes.causality import causal_missing
 from attnspec.causes.cause import Cause, Sign
-from attnspec.causes.decoding import be_causal_for_several_queries, cache_causal_top_left, cache_position_offset
-from attnspec.causes.fills import empty_row_nan
+from attnspec.causes.decoding import be_causal_for_several_queries
 from attnspec.causes.general import unexplained
-from attnspec.causes.padding import padding_leaks
 from attnspec.causes.stacks import build_each_anew
-from attnspec.causes.watched_decoding import context_lost
+from attnspec.causes.stepping_signs import CACHED, PADDED, SEES, stepping_sign, symptom_sign
 from attnspec.parts.steppings import Stepping, Symptom, Way
-from attnspec.result import Witness
-from attnspec.subject import Place
 
 if TYPE_CHECKING:
     from attnspec.mending.code import Code, Edit
 
-CACHED = ("cache.steps", "decoding.whole-pass")
-PADDED = ("decoding.left-padding",)
-SEES = "position {position} sees {sees}, and should see {should_see}"
-
-
-def _sign(stepping: Stepping, place: Place, says: str) -> Sign:
-    moved = stepping.error if stepping.error < float("inf") else None
-    return Sign(place, says, experiment=lambda: Witness(stepping.measured, moved))
-
 
 def _shows(cause: Cause, clauses: tuple[str, ...], symptom: Symptom, says: str, way: Way | None = None) -> None:
-    """Declare that this symptom is a sign of the cause. `says` may name the fields of a Departure."""
+    """Declare that this symptom is a sign of the cause, in any way of decoding or only in the given one."""
 
+    @cause.recogniser(*clauses)
     def recognise(stepping: Stepping) -> Sign | None:
-        departure = stepping.departure()
-        if not departure or departure.symptom != symptom or way not in (None, stepping.way):
-            return None
-        return _sign(stepping, departure.place, says.format(**vars(departure)))
+        return symptom_sign(stepping, symptom, says) if way in (None, stepping.way) else None
 
-    cause.recogniser(*clauses)(recognise)
-
-
-_shows(cache_causal_top_left, CACHED, "top-left", f"aligns its causal mask to the first key: with a cache, {SEES}.")
-_shows(cache_position_offset, CACHED, "position", "gives the token at position {position} another position.")
-_shows(causal_missing, CACHED, "unmasked", f"passes no causal mask when it decodes: {SEES}.")
-_shows(context_lost, CACHED, "not kept", f"gives the model neither the earlier tokens nor their cache: {SEES}.")
-_shows(padding_leaks, PADDED, "padding", "lets real positions see the padding when it decodes.")
-_shows(empty_row_nan, PADDED, "nan", "gives NaN after padding on the left, whose queries see no key.")
 
 cache_sees_future = Cause(
     "cache-sees-future",
@@ -135,7 +110,7 @@ _shows(cache_not_reset, CACHED, "stale", "starts a sequence with keys and values
 
 @cache_not_reset.recogniser("cache.reset")
 def _remembers_the_last_sequence(stepping: Stepping) -> Sign:
-    return _sign(stepping, stepping.place, "starts a sequence with what the one before has left in its cache.")
+    return stepping_sign(stepping, stepping.place, "starts a sequence with what the one before has left in its cache.")
 
 
 @cache_not_reset.mend
@@ -209,4 +184,5 @@ def _is_wrong_in_chunks(stepping: Stepping) -> Sign:
 @unexplained.recogniser(*CACHED, *PADDED)
 def _departs_otherwise(stepping: Stepping) -> Sign | None:
     departure = stepping.departure()
-    return _sign(stepping, departure.place, "computes something else here than its whole pass.") if departure else None
+    says = "computes something else here than its whole pass."
+    return stepping_sign(stepping, departure.place, says) if departure else None

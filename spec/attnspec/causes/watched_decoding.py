@@ -7,7 +7,9 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from attnspec.causes.cause import ANY_FAULT, Cause, Sign
+from attnspec.causes.stepping_signs import CACHED, SEES, symptom_sign
 from attnspec.causes.watched_training import models_at
+from attnspec.parts.steppings import Stepping
 from attnspec.parts.watched import Sentence
 
 if TYPE_CHECKING:
@@ -101,6 +103,12 @@ def _is_not_given_its_tokens(sentence: Sentence) -> Sign:
     if sentence.loses == "newest":
         return Sign(sentence.place, "gives the model the same tokens 3 steps in a row: the newest are cropped off.")
     return Sign(sentence.place, "gives the model one token and no cache: after 3 steps its attention has 1 key.")
+
+
+@context_lost.recogniser(*CACHED)
+def _steps_lack_the_earlier_tokens(stepping: Stepping) -> Sign | None:
+    says = f"gives the model neither the earlier tokens nor their cache: {SEES}."
+    return symptom_sign(stepping, "not kept", says)
 
 
 decoding_differs = Cause(

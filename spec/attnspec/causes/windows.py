@@ -5,20 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-import numpy as np
-
-from attnspec.causes.causality import causal_sees_future
 from attnspec.causes.cause import Cause, Sign
-from attnspec.causes.grids import mask_sign
+from attnspec.causes.grids import looking_ahead
 from attnspec.parts.attention import Attention
 
 if TYPE_CHECKING:
     from attnspec.mending.code import Code, Edit
-
-
-def _looking_ahead(attention: Attention, says: str) -> Sign:
-    masking = attention.masking("open")
-    return mask_sign(masking, np.tril(masking.sees), masking.places.built(), says)
 
 
 window_two_sided = Cause(
@@ -37,14 +29,7 @@ window_two_sided = Cause(
 def _sees_both_sides(attention: Attention) -> Iterator[Sign]:
     window = attention.window
     if window and window.ahead == window.behind > 0:
-        yield _looking_ahead(attention, f"has a window on both sides, so position i sees position i+{window.ahead}.")
-
-
-@causal_sees_future.recogniser("mask.built-in")
-def _has_a_window_that_ends_late(attention: Attention) -> Iterator[Sign]:
-    window = attention.window
-    if window and 0 < window.ahead < window.behind:
-        yield _looking_ahead(attention, f"has a window that lets position i see position i+{window.ahead}.")
+        yield looking_ahead(attention, f"has a window on both sides, so position i sees position i+{window.ahead}.")
 
 
 @window_two_sided.mend
