@@ -180,6 +180,31 @@ def test_a_feature_map_is_not_taken_for_an_image_with_its_channels_last(tmp_path
         check(exported(attend(24), {"x": torch.ones(3, 24, 6, 5)}, tmp_path / "either.onnx"))
 
 
+@pytest.mark.parametrize("for_each_sample", [False, True])
+def test_a_class_token_that_is_stored_for_each_sample_is_one_weight(tmp_path, for_each_sample):
+    model = definitions("images/convolved")["VisionTransformer"](20, 4, 3, 24, 1, 4)
+    model.cls = nn.Parameter(torch.randn(3 if for_each_sample else 1, 1, 24).expand(3, 1, 24).clone())
+    result = check(exported(model, {"x": torch.ones(3, 3, 20, 20)}, tmp_path / "m.onnx"))
+    assert [fault.cause for fault in faults(result)] == ["pe-per-sample"] * for_each_sample
+    assert result.verdict == ("fail" if for_each_sample else "pass")
+
+
+def test_experts_are_not_passed_over(tmp_path):
+    class Routed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.attention, self.router, self.experts = attention(), nn.Linear(24, 4), nn.Linear(24, 4 * 24)
+
+        def forward(self, x):
+            x = x + self.attention(x, x, x)
+            scores, chosen = self.router(x).topk(2)
+            outputs = self.experts(x).unflatten(-1, (4, 24)).gather(2, chosen[..., None].expand(-1, -1, -1, 24))
+            return x + (outputs * scores.softmax(-1)[..., None]).sum(2)
+
+    result = check(exported(Routed(), {"x": X}, tmp_path / "m.onnx"))
+    assert result.verdict == "incomplete" and "chooses experts at node `/TopK`" in result.components[0].reason
+
+
 def test_a_rotation_is_judged_and_its_precision_is_not(tmp_path):
     model = definitions("decoders/set_up")["Transformer"](37, 24, 4, 1)
     model.setup_caches(3, 16)

@@ -76,6 +76,7 @@ class OnnxModel(Interpreter):
         }
         for step in self.body.every_step():
             step.numbers = {at: n for at, n in step.numbers.items() if step.inputs[at] not in self.learned_numbers}
+        self.repeated: dict[str, torch.Size] = {}  # weights that the file has once for each sample, with that shape
         self.place = Place(type(self).__name__)
         types = {tensor.data_type for tensor in graph.initializer}
         self.precision = next((name for code, name in _PRECISIONS.items() if code in types), "float32")
@@ -92,6 +93,7 @@ class OnnxModel(Interpreter):
         if len(inputs) != len(self.inputs):
             raise NodeFailed(f"it takes {', '.join(map(str, self.inputs))}, in that order")
         values: dict[str, Any] = {**self._buffers, **self._parameters}
+        values |= {name: values[name].expand(shape) for name, shape in self.repeated.items()}
         for declared, tensor in zip(self.inputs, inputs, strict=True):
             if not (isinstance(tensor, Tensor) and declared.takes(tensor.shape)):
                 raise NodeFailed(f"the input {declared} cannot have the shape {tuple(getattr(tensor, 'shape', ()))}")

@@ -25,6 +25,8 @@ from attnspec.parts.attention import Attention
 from attnspec.parts.model import Run
 from attnspec.result import Component, Options
 from attnspec.subject import Subject
+from attnspec.trace.graph import is_dense, is_product, upstream
+from attnspec.trace.tape import Node
 
 _KINDS_NOT_SHOWN = ("model", "resizable")  # they are about the module and its constructor
 NOTE = (
@@ -40,6 +42,10 @@ class GraphComponent(TorchComponent):
     def subject(self, options: Options) -> Subject:
         if options.by_hand:
             return self._unchecked("A graph does not show whose code computed it. Leave out --by-hand.")
+        if router := self._router():
+            return self._unchecked(
+                f"It chooses experts at {router.place.cited}, and those are read only in torch code."
+            )
         subject = super().subject(options)
         attentions = [part for part in subject.of("attention") if isinstance(part, Attention)]
         if doubt := next(filter(None, map(_equal_weights, attentions)), None):
@@ -55,6 +61,16 @@ class GraphComponent(TorchComponent):
 
     def _unchecked(self, reason: str) -> Subject:
         return Subject([Component(self.recipe.name, "unknown", False, reason, self.assumed)])
+
+    def _router(self) -> Node | None:
+        """A ranking of what a linear map gave. A graph has no module around it to show where its experts end."""
+        if not any(step.op in ("TopK", "ArgMax") for step in self.model.body.every_step()):
+            return None
+        run = Specimen(self.recipe, self.recipe.sizes).record(self.recipe.call, "open", {})
+        for choice in () if run.error else run.graph.choices:
+            if any(map(is_dense, upstream(choice.parents[:1], lambda node: is_dense(node) or is_product(node)))):
+                return choice
+        return None
 
     def _attentions_as_stored(self) -> list[Attention]:
         return Observation(replace(self.recipe, build=lambda _: self.model.frozen()), self.recipe.sizes).attentions

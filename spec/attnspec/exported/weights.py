@@ -28,10 +28,19 @@ def sort_constants(model: OnnxModel, tape: Tape) -> None:
     for constant, use in ((constant, use) for node, use in uses.items() for constant in node.constants):
         for leaf in _stored_behind(constant):
             name = names.get(id(leaf.tensor), "")
-            if name in model._buffers and (kind := _kind(leaf.tensor, constant.value, use)):
+            stored = _for_one_sample(leaf.tensor) if use in ("embeddings", "term") else leaf.tensor
+            if name in model._buffers and (kind := _kind(stored, constant.value, use)):
+                if stored is not leaf.tensor:
+                    model._buffers[name], model.repeated[name] = stored, leaf.tensor.shape
                 _make_parameter(model, name, is_drawn=kind == "drawn")
     for name in model.learned_numbers & model._buffers.keys():
         _make_parameter(model, name, is_drawn=True)
+
+
+def _for_one_sample(stored: Tensor) -> Tensor:
+    """At a fixed batch size, an exporter may store a class token once for each sample. It is still one weight."""
+    is_repeated = stored.dim() > 2 and len(stored) > 1 and bool((stored == stored[0]).all())
+    return stored[:1] if is_repeated else stored
 
 
 def _make_parameter(model: OnnxModel, name: str, is_drawn: bool) -> None:
