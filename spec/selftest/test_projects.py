@@ -68,6 +68,34 @@ def test_a_part_that_the_script_passes_twice_is_one_object(tmp_path):
     assert reported(result, "fault") == ["layers-shared"]
 
 
+STACKED = (
+    WHOLE.replace("self.upper(self.middle(self.first(ids), None), None)", "self.stack(self.first(ids))")
+    + """
+    def stack(self, x):
+        for layer in [*self.middle, self.upper]:
+            x = layer(x, None)
+        return x
+"""
+)
+LAYER = "EncoderLayer(args.d_model, args.n_heads, args.d_ff, 0.1)"
+
+
+@pytest.mark.parametrize(
+    ("empty", "body", "verdict", "faults"),
+    [
+        ("[]", f"block = {LAYER}; layers.append(block)", "pass", []),
+        ("nn.ModuleList()", f"layers.append({LAYER})", "pass", []),
+        ("[]", "layers.append(layer)", "fail", ["layers-shared"]),
+        ("[]", f"layers.append({LAYER}); layers.pop()", "incomplete", []),
+    ],
+)
+def test_a_list_that_a_loop_fills_is_followed(empty, body, verdict, faults, tmp_path):
+    loop = f"    layers = {empty}\n    for _ in range(args.n_layers):\n        {body}\n".replace("; ", "\n        ")
+    script = SCRIPT.replace("    return Reader(table, layer,", f"{loop}    return Reader(table, nn.ModuleList(layers),")
+    result = check(project(tmp_path, whole=STACKED, translator=TRANSLATOR, train=script) / "whole.py")
+    assert (result.verdict, reported(result, "fault")) == (verdict, faults)
+
+
 def test_a_fault_in_a_part_that_only_the_script_imports_is_found(tmp_path):
     parts = edited((" / math.sqrt(self.d_k)", ""))
     result = check(project(tmp_path, whole=WHOLE, translator=parts, train=SCRIPT) / "whole.py")

@@ -61,7 +61,8 @@ class _Reader:
     called: list[Definition] = field(default_factory=list)
     variables: dict[ast.AST, _Variable] = field(default_factory=dict)
     in_branch: bool = False  # a part was taken from a branch that the project may not take
-    repeats: bool = False  # inside a comprehension
+    loop: ast.ListComp | None = None  # the comprehension that is being followed
+    filled: dict[ast.expr, ast.expr] = field(default_factory=dict)  # for each list that a loop fills, a comprehension
 
     def __post_init__(self) -> None:
         self.project = self.definition.catalogue.project_values
@@ -136,8 +137,10 @@ class _Reader:
             node = node.func.value
         known_as = [*known_as, label(node)]
         if assigned := self._assigned(node):
+            if _is_empty_list(assigned) and (whole := _filled_by_a_loop(assigned, node, self.source.tree)):
+                assigned = self.filled.setdefault(assigned, whole)
             return self._variable(assigned, known_as)
-        if isinstance(node, ast.List) and not node.elts:  # it is filled later
+        if _is_empty_list(node):  # it is filled later, in a way that cannot be followed
             return None
         name = names.most_telling(known_as)
         try:
@@ -158,15 +161,18 @@ class _Reader:
 
     def _variable(self, assigned: ast.expr, known_as: list[str]) -> Slot | None:
         """The slot for a name that was assigned this expression."""
+        is_made_in_the_loop = bool(self.loop and self.loop.lineno < assigned.lineno <= (self.loop.end_lineno or 0))
+        if is_made_in_the_loop and assigned in self.variables:  # no comprehension can use it twice in each round
+            return None
         if assigned not in self.variables:
-            repeats, self.repeats = self.repeats, False
-            slot, self.repeats = self._slot(assigned, known_as), repeats
+            outer, self.loop = self.loop, self.loop if is_made_in_the_loop else None
+            slot, self.loop = self._slot(assigned, known_as), outer
             if not slot or slot.meaning != "project part":
                 return slot
             self.variables[assigned] = _Variable(f"part_{len(self.variables) + 1}", [slot])
         ifs = (n for n in ast.walk(self.source.tree) if isinstance(n, ast.If) and not syntax.is_main_guard(n))
         self.in_branch |= any(n.lineno < assigned.lineno <= (n.end_lineno or 0) for n in ifs)
-        self.variables[assigned].uses += 2 if self.repeats else 1
+        self.variables[assigned].uses += 2 if self.loop and not is_made_in_the_loop else 1
         return Slot(known_as[0], [self.variables[assigned]], "project part")
 
     def _text(self, value: object) -> str | None:
@@ -186,9 +192,9 @@ class _Reader:
                 form = "[{}]" if isinstance(node, ast.List) else "({},)"
                 return self._phrase(name, form.format(", ".join(["{}"] * len(items))), [(item, "") for item in items])
             case ast.ListComp(item, [ast.comprehension(_, ast.Call(ast.Name("range"), [count]), [])]):
-                repeats, self.repeats = self.repeats, True
+                outer, self.loop = self.loop, node
                 slot = self._phrase(name, "[{} for _ in range({})]", [(item, ""), (count, "n_layers")])
-                self.repeats = repeats
+                self.loop = outer
                 return slot
             case ast.BinOp(left, operator, right):
                 form = ast.unparse(ast.BinOp(ast.Name("{}"), operator, ast.Name("{}")))
@@ -223,6 +229,33 @@ def _merged(passed: Slot, guessed: Slot) -> Slot:
     options = passed.options + [option for option in guessed.options if option not in passed.options and not is_part]
     evidence = Evidence.PROJECT if is_part or passed.evidence else None
     return replace(passed, name=guessed.name, positional=guessed.positional, options=options, evidence=evidence)
+
+
+def _is_empty_list(node: ast.expr) -> bool:
+    match node:
+        case ast.List([]):
+            return True
+        case ast.Call(callee, [] | [ast.List([])], []):
+            return label(callee) == "ModuleList"
+    return False
+
+
+def _filled_by_a_loop(empty: ast.expr, use: ast.expr, tree: ast.Module) -> ast.expr | None:
+    """The list as a comprehension, if all that touches it before this use is one `append` in each round of a loop."""
+    name = ast.unparse(use)
+    between = [n for n in ast.walk(tree) if empty.lineno < getattr(n, "lineno", 0) < use.lineno]
+    if sum(isinstance(n, type(use)) and ast.unparse(n) == name for n in between) != 1:
+        return None
+    for loop in (n for n in between if isinstance(n, ast.For)):
+        for statement in loop.body:
+            match statement:
+                case ast.Expr(ast.Call(ast.Attribute(holder, "append"), [item])) if ast.unparse(holder) == name:
+                    whole: ast.expr = ast.ListComp(item, [ast.comprehension(loop.target, loop.iter, [], 0)])
+                    ast.copy_location(whole, loop)
+                    if isinstance(empty, ast.Call):
+                        return ast.copy_location(ast.Call(empty.func, [whole], []), loop)
+                    return whole
+    return None
 
 
 def _assignments(statement: ast.stmt) -> Iterator[tuple[ast.expr, ast.expr]]:
