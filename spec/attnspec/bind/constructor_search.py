@@ -47,10 +47,10 @@ def run_search(search: Search, thorough: bool) -> TriedCall | None:
 def _try_calls(search: Search, picks: Picks, guess: Guess, built: object, thorough: bool) -> None:
     """Try the calls on one built instance.
 
-    Images and frames come first if something suggests them. Otherwise they are tried last, and with the first
-    constructor only.
+    Images and frames come first if something suggests them. Otherwise they are tried last, and only with the first
+    constructor that runs.
     """
-    is_first, is_suggested = not search.best, thorough and suggests_signals(search, guess, built)
+    is_first, is_suggested = not (search.best and search.best.plan), thorough and suggests_signals(search, guess, built)
     tried = search_signals(search, picks, guess, built) if is_suggested else None
     if not tried or not tried.trial.rank.complete:
         _try_sequences(search, picks, guess, built, thorough)
