@@ -47,8 +47,7 @@ def compute_the_same(original, adapter, others):
 
 def attempt(source, resize, weights, has_gradients):
     try:
-        with torch.set_grad_enabled(has_gradients):
-            return behaviour(source, resize, weights)
+        return behaviour(source, resize, weights, has_gradients)
     except Exception:  # a program may raise anything
         return []
 
@@ -64,7 +63,7 @@ def is_close(found, expected):
     return torch.allclose(found.float(), expected.float(), rtol=1e-4, atol=1e-4 * float(size) + 1e-4, equal_nan=True)
 
 
-def behaviour(source, resize, weights):
+def behaviour(source, resize, weights, has_gradients):
     Path("model.py").write_text(source, "utf-8")
     seen = []
     with inventory_of("adapter.py") as inventory:
@@ -73,7 +72,7 @@ def behaviour(source, resize, weights):
                 continue
             recipe = offer.recipe if isinstance(offer, TorchComponent) else offer.decoder.recipe
             recipe.sizes = resize(replace(recipe.sizes, vocab=max(recipe.sizes.vocab, 64)))  # for a top-k of 50
-            with overridden(recipe.overrides(recipe.sizes)):
+            with overridden(recipe.overrides(recipe.sizes)), torch.set_grad_enabled(has_gradients):
                 built = recipe.build(recipe.sizes)
                 parameters = given_weights(built, weights.setdefault(number, {}))
                 is_whole = isinstance(offer, TorchComponent)

@@ -66,6 +66,21 @@ EDITS = [
         "for i in range(0, d, 2):\n    a = p / 1e4 ** («2 * i» / d)\n    b = p / 1e4 ** (2 * (i + 1) / d)",
         "for i in range(0, d, 2):\n    a = p / 1e4 ** (i / d)\n    b = p / 1e4 ** (i / d)",
     ),
+    (
+        "layers-not-chained",
+        "for layer in self.layers:\n    y = «layer(x)»\ny = self.norm(y)\nreturn x + y",
+        "y = x\nfor layer in self.layers:\n    y = layer(y)\ny = self.norm(y)\nreturn x + y",
+    ),
+    (
+        "layers-not-chained",
+        "for layer in self.layers:\n    y = «layer(x)»\nreturn x",
+        "for layer in self.layers:\n    x = layer(x)\nreturn x",
+    ),
+    (
+        "decodes-in-training-mode",
+        "memory = self.encode(memory)\nwhile len(x) < 9:\n    x = «self.decode(x, memory)»",
+        "self.eval()\nmemory = self.encode(memory)\nwhile len(x) < 9:\n    x = self.decode(x, memory)",
+    ),
     ("rope-one-sided", "xq = «turn(xq, phase)»", "xq = turn(xq, phase)\nxk = turn(xk, phase)"),
     ("rope-sign", "return «torch.cat((b, a), -1)»", "return torch.cat((-b, a), -1)"),
     (

@@ -102,7 +102,8 @@ def _skips_a_layer(stack: Stack) -> Iterator[Sign]:
 
 @layers_not_chained.mend
 def _pass_on_each_output(code: Code) -> Iterator[Edit]:
-    if not (code.is_call() and code.inside(ast.For)):
+    """Nothing after the loop is edited, so what follows reads the names that it did."""
+    if not (code.is_call() and (loop := code.inside(ast.For))):
         return
     if not isinstance(code.statement.node, ast.Assign):
         yield from code.results_kept()
@@ -111,8 +112,11 @@ def _pass_on_each_output(code: Code) -> Iterator[Edit]:
     inputs = [each for each in code.arguments if each not in given_masks(code)]
     if code.value_of(str(output)):
         yield from (each.becomes(output) for each in inputs)
-    later = [output, *(read for read in code.uses_of(str(output)) if code.precedes(read))]
-    yield from (code.together(part.becomes(each) for part in later) for each in inputs if each.is_variable)
+    for each in (each for each in inputs if each.is_variable):
+        if any(map(code.precedes, code.uses_of(str(output)))):
+            yield loop.with_line_before(f"{output} = {each}") + each.becomes(output)
+        else:
+            yield output.becomes(each)
 
 
 dropout_placement = Cause(

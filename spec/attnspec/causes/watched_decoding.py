@@ -37,7 +37,16 @@ def _evaluate_before_the_loop(code: Code) -> Iterator[Edit]:
     if (loop := code.inside(ast.For, ast.While)) and not _trains_on_without_switching_back(code, loop):
         is_a_method = code.has_self and "forward" in (getattr(part.node, "name", "") for part in code.in_class())
         models = ["self"] if is_a_method else models_at(code)
-        yield from (loop.with_line_before(f"{model}.eval()") for model in models)
+        for model in models:
+            yield from (start.with_line_before(f"{model}.eval()") for start in (_first_call_of(model, loop), loop))
+
+
+def _first_call_of(model: str, loop: Code) -> Code:
+    """In a function that only decodes, the model may be called before the loop, as its encoder is."""
+    if not loop.inside(ast.FunctionDef) or any(part.is_call("backward") for part in loop.in_function()):
+        return loop
+    calls = (part for part in loop.in_function() if part.is_call() and f"{part.callee}.".startswith(f"{model}."))
+    return next((call for call in calls if call.precedes(loop) and call.statement in loop.block), loop)
 
 
 def _trains_on_without_switching_back(code: Code, loop: Code) -> bool:
