@@ -115,6 +115,7 @@ TILED = {
     [
         ({"10000.0": "500000.0"}, "The rotary base is 10000 in A and 500000 in B.", "500000.0"),
         ({"triu(-6)": "triu(-7)"}, "is 7 positions in A and 8 positions in B", "triu(-7)"),
+        ({"** -(": "** ("}, "frequencies grow from pair to pair only in B", "** ("),
         (NEIGHBOURS, "`q.weight` with its rows in the order 0, 3, 1, 4, 2, 5, 6,", "0::2"),
         (TILED, "`q.weight` with its blocks of 6 rows in the order 0, 2, 1, 3", ".repeat("),
     ],
@@ -124,11 +125,62 @@ def test_a_choice_is_named_with_the_permutation_that_undoes_it(edits, says, at, 
     assert says in finding.message and at in finding.source
 
 
+def test_a_mask_is_not_blamed_for_what_comes_before_it(tmp_path):
+    findings = against_itself(tmp_path, ROPE, {"10000.0": "500.0", "triu(-6)": "triu(-2)"}).findings
+    assert sorted(finding.cause for finding in findings) == ["other-design", "other-mask"]
+
+
 def test_with_other_names_the_permutation_is_made(tmp_path):
     renamed = {"self.q, self.o = ": "self.wq, self.wo = ", "self.k, self.v = ": "self.wk, self.wv = "}
     renamed |= {"(self.q, self.k, self.v)": "(self.wq, self.wk, self.wv)", "self.o(": "self.wo("}
     result = against_itself(tmp_path, ROPE, renamed | NEIGHBOURS | TILED)
     assert result.verdict == "pass" and "in the order 0, 3, 1, 4, 2, 5, 12," in " ".join(result.notes)
+
+
+def test_a_weight_that_was_renamed_is_not_blamed_beside_a_difference(tmp_path):
+    edits = {"self.q, self.o = ": "self.q, self.out = ", "self.o(": "self.out(", "10000.0": "500.0"}
+    assert [finding.cause for finding in against_itself(tmp_path, ROPE, edits).findings] == ["other-design"]
+
+
+OPTIONALLY_GROUPED = {
+    "d_model, n_heads):": "d_model, n_heads, n_kv_heads=None):",
+    "self.k, self.v = nn.Linear(d_model, d_model // 2), nn.Linear(d_model, d_model // 2)": (
+        "self.n = n_heads // (n_kv_heads or n_heads); "
+        "self.wk, self.wv = nn.Linear(d_model, d_model // self.n), nn.Linear(d_model, d_model // self.n)"
+    ),
+    "(self.q, self.k, self.v)": "(self.q, self.wk, self.wv)",
+    "turned(k).repeat_interleave(2, 1)": "turned(k).repeat_interleave(self.n, 1)",
+}
+
+
+@pytest.mark.parametrize(
+    ("values", "verdict"), [("v.repeat_interleave(self.n, 1)", "pass"), ("v.repeat(1, self.n, 1, 1)", "fail")]
+)
+def test_key_heads_are_shared_in_both_if_they_are_in_one(values, verdict, tmp_path):
+    result = against_itself(tmp_path, ROPE, OPTIONALLY_GROUPED | {"v.repeat_interleave(2, 1)": values})
+    assert result.verdict == verdict
+
+
+def test_a_library_class_is_built_with_the_key_heads_of_the_other():
+    result = compare_targets("transformers:LlamaForCausalLM", "transformers:MistralForCausalLM")
+    (finding,) = result.findings
+    assert finding.cause == "other-mask" and "none in A and 4 positions in B" in finding.message
+
+
+def test_a_last_position_that_is_padding_does_not_count(tmp_path):
+    source = (ROOT / "spec" / "selftest" / "compared" / "short_gpt2.py").read_text("utf-8")
+    padded = {
+        "def forward(self, x):": "def forward(self, x, mask):",
+        "is_causal=True": "mask",
+        "def forward(self, tokens):": "def forward(self, tokens, attention_mask):",
+        "block(x)": "block(x, attention_mask.bool()[:, None, None].expand(-1, 1, x.size(1), -1).tril())",
+    }
+    original = source
+    for old, new in padded.items():
+        original = original.replace(old, new)
+    port = source.replace("self.last(x)", "self.last(x[:, -1:])")
+    result = compare_targets(written(tmp_path, "a.py", original), written(tmp_path, "b.py", port))
+    assert result.verdict == "pass" and "only the last position" in " ".join(result.notes)
 
 
 def test_a_rewrite_is_the_same(tmp_path):

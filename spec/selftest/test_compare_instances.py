@@ -70,6 +70,29 @@ def test_rounding_is_no_difference_and_hides_none(original):
     assert [finding.cause for finding in attnspec.compare(original, port).findings] == ["weight-transposed"]
 
 
+def test_weights_that_were_rounded_and_widened_again_are_the_same(original):
+    result = attnspec.compare(original, deepcopy(original).bfloat16().float())
+    assert result.verdict == "pass" and "bfloat16" in " ".join(result.notes)
+
+
+def test_two_weights_that_have_changed_places_are_told_once_for_all_layers(original):
+    port = deepcopy(original)
+    for block in port.blocks:
+        block.q, block.k = block.k, block.q
+    findings = attnspec.compare(original, port).findings
+    assert [finding.cause for finding in findings] == ["weight-misplaced"] * 2
+    assert "`blocks.0.q.weight` holds A's `blocks.0.k.weight`" in findings[0].message
+    assert "`blocks.1.q.weight`" in findings[0].message
+
+
+def test_nan_is_never_the_same(original):
+    late, everywhere = deepcopy(original), deepcopy(original)
+    late.register_forward_hook(lambda _, __, logits: logits * torch.nan if logits.size(1) > 20 else logits)
+    everywhere.last.weight.data[0] = torch.nan
+    assert attnspec.compare(original, late).verdict == "fail"
+    assert attnspec.compare(everywhere, original).verdict == "incomplete"
+
+
 def test_code_is_built_at_the_sizes_of_an_instance_and_given_its_weights():
     model = ShortGPT2(50, 30, 3, 3, 48)
     assert attnspec.compare(SOURCE, model).verdict == "pass"

@@ -153,12 +153,13 @@ def empty_caches(module: object, catalogue: Catalogue, count: int) -> list[str]:
     """Expressions for what to pass at first, for `count` parameters that take a cache."""
     if count > 1:
         return [f"[None] * {count}"]
-    inside = module.modules() if isinstance(module, nn.Module) else []
-    layers = next((len(inner) for inner in inside if isinstance(inner, nn.ModuleList)), 2)
+    inside = module.named_modules() if isinstance(module, nn.Module) else []
+    path, stack = next((each for each in inside if isinstance(each[1], nn.ModuleList)), ("", range(2)))
+    layers = f"module.{path}" if all(map(str.isidentifier, path.split("."))) else f"range({len(stack)})"
     classes = filter(_may_be_a_cache, catalogue.definitions.values())
     own = [f"{each.text}({given})" for each in classes for given in argument_lists(each.value, module)]
     single = ["None", *own, "{}", "[]"]
-    return [*single, *(f"[{one} for _ in range({layers})]" for one in single)]
+    return [*single, *(f"[{one} for _ in {layers}]" for one in single)]
 
 
 def _may_be_a_cache(definition: Definition) -> bool:

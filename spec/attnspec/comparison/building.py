@@ -7,13 +7,15 @@ from functools import cached_property
 
 from attnspec.comparison.difference import Difference
 from attnspec.comparison.entries import Entry
-from attnspec.comparison.roles import Roles
+from attnspec.comparison.lending import rounded_to
+from attnspec.comparison.roles import Key, Roles
 from attnspec.comparison.sides import Side
 from attnspec.comparison.trials import LARGE, Trials
 from attnspec.comparison.weights import Conversion, copy_by_name, shapes
 from attnspec.observe.members import made_twice, members
 from attnspec.observe.observation import Stopped
 from attnspec.paper.cases import Sizes
+from attnspec.paper.tolerance import BITS
 from attnspec.subject import Place
 from attnspec.trace.errors import Unreadable
 from attnspec.trace.source import assignment
@@ -40,6 +42,13 @@ class Pair:
     @property
     def count(self) -> int:
         return max(self.a.count, self.b.count)
+
+    @cached_property
+    def precision(self) -> str:
+        """The lower one. It also counts that the weights of one side alone were rounded before they were loaded."""
+        a, b = self.a, self.b
+        rounded = {rounded_to(side.module) for side in (a, b) if side.is_trained}
+        return min(a.precision, b.precision, *(rounded if len(rounded) > 1 else ()), key=BITS.__getitem__)
 
     def conversion(self, source: Side, goal: Side) -> Conversion:
         return Conversion(self._roles(source), self._roles(goal))
@@ -95,24 +104,30 @@ class Pair:
         conversion = self.conversion(source, goal)
         if conversion.misfits:
             key = conversion.misfits[0]
-            theirs, ours = conversion.source.found[key], conversion.goal.found[key]
-            shaped = f"{theirs.shape} at {theirs.node.place.cited}, and {ours.shape} at {ours.node.place.cited}"
-            raise Unreadable(f"they could not be built at the same sizes: one weight is {shaped}. {_ADVICE}")
+            shaped = f"{_sized(source, conversion.source, key)}, and {_sized(goal, conversion.goal, key)}"
+            raise Unreadable(f"they could not be built at the same sizes: {shaped}. {_ADVICE}")
         self.is_by_role, self.unpaired = True, conversion.unpaired()
         changes = conversion.changes(source, goal) if self.count <= LARGE else []
-        self.notes = [
-            f"{source.letter}'s weights were given to {goal.letter} by role" + "".join(f";\n{c}" for c in changes) + "."
-        ]
+        self.notes = [f"{source.letter}'s weights were given to {goal.letter} by role.", *(f"{c}." for c in changes)]
         if not (clashes := conversion.apply()):
             return []
         in_source, in_goal = (roles.found[clashes[0]].node for roles in (conversion.source, conversion.goal))
         if not source.is_trained:
             Conversion(conversion.goal, conversion.source).apply()
-        says = f"{goal.letter} uses a weight again here, where {source.letter} has another."
+        name = _name_in(goal, conversion.goal, clashes[0])
+        says = f"{goal.letter} uses `{name}` for two jobs, and {source.letter} has a weight for each."
         return [self._shared(says, *((in_source, in_goal) if source is self.a else (in_goal, in_source)))]
 
     def _shared(self, says: str, in_a: Node | None, in_b: Node | None) -> Difference:
         return Difference("weight-shared", says, _used_again_at(self.a, in_a), _used_again_at(self.b, in_b))
+
+
+def _sized(side: Side, roles: Roles, key: Key) -> str:
+    return f"{side.letter} has {' × '.join(map(str, roles.found[key].shape))} numbers in `{_name_in(side, roles, key)}`"
+
+
+def _name_in(side: Side, roles: Roles, key: Key) -> str | None:
+    return side.name_of(roles.weights_at(roles.found[key].cells())[0])
 
 
 def _used_again_at(side: Side, use: Node | None) -> Place:
@@ -133,9 +148,9 @@ def _made_at(side: Side, name: str) -> Place:
 
 
 def _have_common_names(a: Side, b: Side) -> bool:
-    """For at least half of the weights, or for all of those of one side."""
-    common, counts = len(a.weights.keys() & b.weights.keys()), (len(a.weights), len(b.weights))
-    return 2 * common >= max(counts) or 0 < common == min(counts)
+    """One may have more weights than the other. Where each has a name of its own, a weight may have been renamed."""
+    fewer, more = sorted((a.weights.keys(), b.weights.keys()), key=len)
+    return fewer <= more and bool(fewer or not more)
 
 
 def drop_in(a: Side, entry: Entry) -> Pair | None:
@@ -153,19 +168,26 @@ def at_the_same_sizes(a: Side, b: Side) -> Pair:
     if a.first.error or b.first.error or (a.is_trained and b.is_trained):
         return Pair(a, b, is_drop_in=False)
     try:
-        theirs, ours = _measured(a), _measured(b)
+        nearest, unequal = (a, b), _unequal(a, b)
     except Unreadable:
         if shapes(a) != shapes(b):
             raise
         return Pair(a, b, is_drop_in=False)  # their weights go by name
     for one, other in _candidates(a, b):
-        if not one.first.error and not other.first.error and _measured(one) == _measured(other, _measured(one)):
+        if one.first.error or other.first.error:
+            continue
+        if _measured(one) == _measured(other, _measured(one)):
             return Pair(one, other, is_drop_in=False)
-    unequal = [name for name in _SIZES if getattr(theirs, name) != getattr(ours, name)]
-    if not unequal:
-        return Pair(a, b, is_drop_in=False)
-    values = f"{unequal[0]} is {getattr(theirs, unequal[0])} in A and {getattr(ours, unequal[0])} in B"
-    raise Unreadable(f"they could not be built at the same sizes: {values}. {_ADVICE}")
+        if len(_unequal(one, other)) < len(unequal):
+            nearest, unequal = (one, other), _unequal(one, other)
+    if unequal:
+        raise Unreadable(f"they could not be built at the same sizes: {unequal[0]}. {_ADVICE}")
+    return Pair(*nearest, is_drop_in=False)
+
+
+def _unequal(a: Side, b: Side) -> list[str]:
+    in_a, in_b = vars(_measured(a)), vars(_measured(b))
+    return [f"{name} is {in_a[name]} in A and {in_b[name]} in B" for name in _SIZES if in_a[name] != in_b[name]]
 
 
 def _candidates(a: Side, b: Side) -> Iterator[tuple[Side, Side]]:

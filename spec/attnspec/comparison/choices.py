@@ -56,6 +56,8 @@ def _is_softmax_or_map(node: Node) -> bool:
 def _of_rotations(a: Turn, b: Turn) -> Iterator[str]:
     if a.turned != b.turned:
         yield f"The rotation turns {a.turned} features of a head in A, and {b.turned} in B."
+    if a.has_growing_frequencies != b.has_growing_frequencies:  # the angles that were measured lack whole turns
+        yield f"The rotation's frequencies grow from pair to pair only in {'A' if a.has_growing_frequencies else 'B'}."
     if a.base and b.base and a.base != b.base:
         yield f"The rotary base is {a.base:.0f} in A and {b.base:.0f} in B."
     if a.pairing != b.pairing:

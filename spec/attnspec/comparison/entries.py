@@ -13,16 +13,18 @@ from torch import nn
 
 from attnspec.account.inventory import Inventory
 from attnspec.adapter import TorchComponent, unchecked
+from attnspec.bind.names import meaning
 from attnspec.checker import SHIPPED, inventory_around, inventory_of
 from attnspec.comparison.lending import borrowed, unwritten
 from attnspec.decoder_offer import DecoderOffer
-from attnspec.huggingface.models import small
+from attnspec.huggingface.models import is_model, small
 from attnspec.observe.decoders import Decoder
 from attnspec.observe.specimen import Recipe, wanted_by
 from attnspec.paper.cases import MASKS, Sizes
 from attnspec.subject import Offer
 
 Source = str | type | FunctionType | nn.Module
+_KEY_HEADS = "num_key_value_heads"
 
 
 @dataclass
@@ -35,6 +37,7 @@ class Entry:
     is_guessed: bool = False  # nobody has said how to call it
     makes_masks: bool = False
     decoder: Decoder | None = None  # if it has a cache
+    fields: dict[str, int] = field(default_factory=dict)  # for a Hugging Face config, unless the target gives them
 
     @property
     def sequences(self) -> set[str]:
@@ -42,9 +45,9 @@ class Entry:
 
     def recipe_at(self, sizes: Sizes) -> Recipe:
         """A guessed adapter builds a Hugging Face model at sizes of its own, whichever it is given."""
-        if not self.is_guessed or sizes == self.recipe.sizes:
+        if not self.is_guessed or (sizes == self.recipe.sizes and not self.fields):
             return self.recipe
-        package = _Attnspec(small=lambda model, **fields: small(model, sizes, **fields))
+        package = _Attnspec(small=lambda model, **fields: small(model, sizes, **(self.fields | fields)))
         return replace(self.recipe, build=_with({"attnspec": package}, self.recipe.build))
 
     @property
@@ -71,6 +74,17 @@ class Target:
         earlier = takewhile(lambda other: other is not entry, self.entries)
         alike = (each for each in earlier if each.recipe.name == entry.recipe.name and each.is_main)
         return entry.sequences, sum(each.sequences == entry.sequences for each in alike)
+
+    def grouped(self, entry: Entry, built: object) -> Entry | None:
+        """The same component with half as many key heads as query heads, if it may have a setting for that."""
+        if entry.trained:
+            return None
+        if is_model(built):
+            flag = f"{_KEY_HEADS}={entry.recipe.sizes.h // 2}"
+            recipe, assumed = replace(entry.recipe, flag=flag), entry.assumed and f"{entry.assumed}; {flag}"
+            return replace(entry, recipe=recipe, assumed=assumed, fields={_KEY_HEADS: entry.recipe.sizes.h // 2})
+        alike = (e for e in self.entries if e.recipe.name == entry.recipe.name and e.sequences == entry.sequences)
+        return next((e for e in alike if meaning((e.recipe.flag or "").partition("=")[0]) == "kv_heads"), None)
 
     def as_built_in(self, entry: Entry, other: "Target") -> Entry | None:
         """The entry's own words, with the other target's files in the place of this one's."""

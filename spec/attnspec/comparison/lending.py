@@ -39,6 +39,15 @@ def precision_of(module: nn.Module) -> str:
     return min(["float32", *known], key=BITS.__getitem__)
 
 
+def rounded_to(module: nn.Module) -> str:
+    """The least precise type that holds the numbers of most of its matrices, whichever type they have now."""
+    rows = [weight.detach()[0].float() for weight in module.parameters() if weight.dim() > 1 and weight.numel()]
+    for name in ("bfloat16", "float16"):
+        if 2 * sum(row.equal(row.to(getattr(torch, name)).float()) for row in rows) > len(rows):
+            return name
+    return "float32"
+
+
 @contextmanager
 def unwritten(originals: list[nn.Module]) -> Iterator[None]:
     """Stops any operation that would write to the weights that these have lent."""

@@ -1,13 +1,17 @@
 """Find the weights that a trained model holds wrongly: transposed, in another's place, or not at all."""
 
+import re
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from attnspec.comparison.alignment import Parting
+from attnspec.comparison.building import Pair
 from attnspec.comparison.difference import Difference
 from attnspec.comparison.matching import Matching
+from attnspec.comparison.roles import Key
 from attnspec.comparison.sides import Side
 from attnspec.comparison.steps import core, leaves, weights_of
 from attnspec.subject import Place
@@ -15,9 +19,11 @@ from attnspec.trace.graph import is_dense
 from attnspec.trace.tape import Node, Tape
 
 _SAMPLES, _ROWS = 8, 1024  # the numbers by which a weight is known; the rows of a table that are compared at a time
+_NAMED = 5
 
 
-def misloaded(parting: Parting, matching: Matching, a: Side, b: Side) -> Difference | None:
+def misloaded(parting: Parting, matching: Matching, pair: Pair) -> Difference | None:
+    a, b = pair.a, pair.b
     if not (a.is_trained and b.is_trained):
         return None
     steps_a, steps_b = parting.steps_a, parting.steps_b
@@ -26,14 +32,14 @@ def misloaded(parting: Parting, matching: Matching, a: Side, b: Side) -> Differe
     theirs = _with_leaves(steps_a)
     for step, leaf in _with_leaves(steps_b):
         alike = [each for each in theirs if _is_matrix(each[1]) == _is_matrix(leaf)]
-        in_place = [each for each in alike if _holds(each[1].value, leaf.value, a, b)]
+        in_place = [each for each in alike if _holds(each[1].value, leaf.value, pair.precision)]
         if not alike or (in_place and not (is_dense(step) and _is_transposed(leaf, parting, matching))):
             continue
         its_step, its_leaf = in_place[0] if in_place else alike[: _leaves_like(step, leaf).index(leaf) + 1][-1]
         name, expected = b.name_of(leaf.tensor), f"A's `{a.name_of(its_leaf.tensor)}`"
         if in_place:
             kind, says = "weight-transposed", f"holds {expected}, but needs its transpose."
-        elif other := _held_by(a, leaf.value, b):
+        elif other := _held_by(a, leaf.value, pair.precision):
             kind, says = "weight-misplaced", f"holds A's `{other}`, and should hold {expected}."
         else:
             kind, says = "weight-differs", f"does not hold {expected}. {_state(leaf.value)}"
@@ -41,8 +47,46 @@ def misloaded(parting: Parting, matching: Matching, a: Side, b: Side) -> Differe
     return None
 
 
-def _held_by(a: Side, weight: Tensor, b: Side) -> str | None:
-    names = (name for name, own in a.weights.items() if _holds(own, weight, a, b))
+def in_other_roles(pair: Pair) -> Iterator[Difference]:
+    """B's matrices that hold what A has in another role. Under A's own name, that is the code's doing."""
+    a, b = pair.a, pair.b
+    theirs = _matrices(a)
+    for key, (step, ours) in _matrices(b).items():
+        if key not in theirs or _holds(theirs[key][1], ours, pair.precision):
+            continue
+        its_step, expected = theirs[key]
+        name, others = b.name_of(ours), (w for k, (_, w) in theirs.items() if k != key and w is not expected)
+        held = next((a.name_of(other) for other in others if _holds(other, ours, pair.precision)), None)
+        if held and held != name:
+            says = f"B's `{name}` holds A's `{held}`, and should hold A's `{a.name_of(expected)}`."
+            yield Difference("weight-misplaced", says, its_step.place, step.place, weight=name)
+
+
+def _matrices(side: Side) -> dict[Key, tuple[Node, Tensor]]:
+    steps = {key: role.node for key, role in side.first_roles.found.items() if len(role.shape) == 2}
+    matrices = ((key, step, leaf) for key, step in steps.items() for leaf in _leaves(step) if _is_matrix(leaf))
+    return {key: (step, leaf.tensor) for key, step, leaf in matrices if is_dense(step) and _is_varied(leaf.value)}
+
+
+def told_once(differences: list[Difference]) -> list[Difference]:
+    """A loop that loads a weight wrongly does so in every layer."""
+    alike: dict[object, list[Difference]] = {}
+    for each in differences:
+        key = (each.kind, re.sub(r"\.\d+", "", each.weight, count=1)) if each.weight else id(each)
+        alike.setdefault(key, []).append(each)
+    return [_with_others(*group) for group in alike.values()]
+
+
+def _with_others(first: Difference, *others: Difference) -> Difference:
+    if not others:
+        return first
+    names = ", ".join(f"`{each.weight}`" for each in others[:_NAMED])
+    more = f" and {len(others) - _NAMED} more" if len(others) > _NAMED else ""
+    return replace(first, says=f"{first.says}\nThe same kind of mistake is in {names}{more}.")
+
+
+def _held_by(a: Side, weight: Tensor, precision: str) -> str | None:
+    names = (name for name, own in a.weights.items() if _holds(own, weight, precision))
     return next(names, None) if _is_varied(weight) else None
 
 
@@ -72,13 +116,12 @@ def _state(weight: Tensor) -> str:
     return f"It is {float(weight.min()):g} throughout, as if it was never loaded."
 
 
-def _holds(one: Tensor, other: Tensor, a: Side, b: Side) -> bool:
+def _holds(one: Tensor, other: Tensor, precision: str) -> bool:
     """Whether the smaller of two weights is part of the larger, in any order, going by a few of its numbers."""
     part, whole = sorted((one.detach(), other.detach()), key=Tensor.numel)
     if whole.numel() % part.numel() or whole.numel() > 4 * part.numel():
         return False
-    for dtype in {getattr(torch, side.precision) for side in (a, b)} - {torch.float32}:
-        part, whole = part.to(dtype).float(), whole.to(dtype).float()
+    part, whole = (each.to(getattr(torch, precision)).float() for each in (part, whole))
     if part.numel() == whole.numel() and not part.abs().max().isclose(whole.abs().max()):
         return False
     samples = part.flatten()[:: -(-part.numel() // _SAMPLES)]
@@ -130,5 +173,5 @@ def unused(side: Side, used: set[int]) -> dict[str, Tensor]:
     return {name: weight for name, weight in side.weights.items() if weight.dim() > 1 and id(weight) not in used}
 
 
-def has_twin(weight: Tensor, others: dict[str, Tensor], a: Side, b: Side) -> bool:
-    return any(_holds(other, weight, a, b) for other in others.values())
+def has_twin(weight: Tensor, others: dict[str, Tensor], precision: str) -> bool:
+    return any(_holds(other, weight, precision) for other in others.values())

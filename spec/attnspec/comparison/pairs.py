@@ -7,16 +7,17 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from attnspec.comparison import caches, loaded
-from attnspec.comparison.alignment import Alignment, Link, Parting
+from attnspec.comparison.alignment import Alignment, Parting
 from attnspec.comparison.building import Pair
 from attnspec.comparison.choices import other_choice
 from attnspec.comparison.difference import Difference
 from attnspec.comparison.layouts import laid_out
 from attnspec.comparison.matching import Matching
 from attnspec.comparison.norms import epsilons
+from attnspec.comparison.outputs import Outputs
 from attnspec.comparison.places import Constants
 from attnspec.comparison.stages import stage_errors
-from attnspec.comparison.trials import LARGE, Trial, outputs
+from attnspec.comparison.trials import LARGE, Trial
 from attnspec.comparison.weights import shapes
 from attnspec.comparison.words import Account
 from attnspec.observe.specimen import Pass
@@ -49,7 +50,7 @@ class Outcome:
 class Comparison:
     def __init__(self, pair: Pair) -> None:
         self.pair, self.a, self.b = pair, pair.a, pair.b
-        self.tolerance = max(bound(side.precision) for side in (self.a, self.b))
+        self.tolerance = bound(pair.precision)
         self.outcome = Outcome()
         self._used: set[int] = set()  # the tensors that some run has read
 
@@ -60,7 +61,11 @@ class Comparison:
                 self._run()
         except Unreadable as error:
             outcome.obstacle = sentence(error)
+        outcome.differences = loaded.told_once(outcome.differences)
         outcome.notes += pair.notes
+        if pair.precision != "float32":
+            limit = f"Weights are in {pair.precision}, so a stage differs only if it is off by {self.tolerance:.1g}."
+            outcome.notes.append(f"{limit} With the same float32 weights in both, smaller differences show.")
         return outcome
 
     def _run(self) -> None:
@@ -78,6 +83,7 @@ class Comparison:
         if not outcome.differences:  # or they would be found again
             self._try_caches()
         if self.a.is_trained and self.b.is_trained:
+            self._find_swaps()
             self._compare_what_was_not_read()
         if any(each.kind != "weight-shared" for each in outcome.differences):
             self._try_reordering()
@@ -105,8 +111,8 @@ class Comparison:
         for trial in self.pair.trials:
             runs = self._record(trial)
             if not any(run.error for run in runs):
-                links, _ = outputs(*runs, self.pair.is_drop_in)
-                if max(map(trial.error, links)) > self.tolerance:
+                outputs = Outputs(trial, *runs, self.pair.is_drop_in)
+                if not (trial.may_hide_all and outputs.with_nan) and outputs.error() > self.tolerance:
                     return False
             elif not trial.is_optional:
                 return False
@@ -134,7 +140,7 @@ class Comparison:
             self._try(trial, sides[0].record(trial.inputs, trial.sizes), sides[1].record(trial.inputs, trial.sizes))
             return
         for side in (side for side in (self.a, self.b) if side.entry.decoder):
-            self.outcome.notes.append(f"Only {side.letter}'s {side.name} has a cache, so that was not compared.")
+            self.outcome.notes.append(f"A cache was found only in {side.letter}'s {side.name}, and was not compared.")
 
     def _try(self, trial: Trial, a: Pass, b: Pass, is_first: bool = False) -> None:
         if self._has_raised(a, b, trial):
@@ -143,20 +149,23 @@ class Comparison:
         for letter, run in (("A", a), ("B", b)):
             self.outcome.ran.setdefault(letter, set()).update(call.name for call in run.tape.stack.calls)
         try:
-            links, notes = outputs(a, b, self.pair.is_drop_in)
+            outputs = Outputs(trial, a, b, self.pair.is_drop_in)
         except Unreadable as mismatch:
             if not self.pair.is_drop_in:
                 raise
             self._add(Difference("other-output", f"{mismatch}.", a.place(), b.place()))
             return
-        if trial.is_optional and any(link.b.value.isnan().any() or link.a.value.isnan().any() for link in links):
-            return  # a query that sees no key has no agreed result
-        error = max(map(trial.error, links))
+        with_nan = outputs.with_nan
+        if is_first and "A" in with_nan:
+            raise Unreadable(f"A's {self.a.name} gives NaN, so there is nothing to compare with")
+        if with_nan and trial.may_hide_all:
+            self.outcome.notes.append(f"They were not compared {trial.words}, where {with_nan[0]} gives NaN.")
+            return
         if is_first:
-            self.outcome.notes += notes
+            self.outcome.notes += outputs.notes
             self._compare_dropout(a, b)
-        if is_first or error > self.tolerance:
-            self._align(trial, a, b, links, error)
+        if is_first or outputs.error() > self.tolerance:
+            self._align(outputs, a, b)
 
     def _compare_dropout(self, a: Pass, b: Pass) -> None:
         """A tape drops nothing, but knows where the code would."""
@@ -166,7 +175,8 @@ class Comparison:
             at_a, at_b = (own[0].place if own else run.place() for own, run in ((in_a, a), (in_b, b)))
             self._add(Difference("other-dropout", says, at_a, at_b))
 
-    def _align(self, trial: Trial, a: Pass, b: Pass, links: list[Link], error: float) -> None:
+    def _align(self, outputs: Outputs, a: Pass, b: Pass) -> None:
+        trial, links, error = outputs.trial, outputs.links, outputs.error()
         matching = Matching(a.tape, b.tape, self.tolerance)
         alignment = Alignment(matching, links)
         partings = alignment.partings if error > self.tolerance else []
@@ -177,7 +187,7 @@ class Comparison:
             partings = [parting for parting in partings if not any(parting is each for each in explained)]
         if trial.words:
             partings = [p for p in partings if p.error > self.tolerance and not self._is_explained(p)]
-        found = list(self._told(partings, trial, a, b, matching, links))
+        found = list(self._told(partings, outputs, a, b, matching))
         moving = [each for each in found if each.witness and (each.witness.moved or 0) > self.tolerance / 8]
         moving = moving[:1] if trial.is_stepped else moving
         for difference in moving or ([] if self.outcome.differences else found[:1]):
@@ -195,19 +205,18 @@ class Comparison:
         return parting.error < 0.05 and any(each.kind == "other-epsilon" for each in self.outcome.differences)
 
     def _told(
-        self, partings: list[Parting], trial: Trial, a: Pass, b: Pass, matching: Matching, links: list[Link]
+        self, partings: list[Parting], outputs: Outputs, a: Pass, b: Pass, matching: Matching
     ) -> Iterator[Difference]:
         """Each in words, with how far it alone moves A's output. The same line in a later layer is not told again."""
-        constants, told = (
-            (Constants(self.a, a.tape), Constants(self.b, b.tape)),
-            {each.identity for each in self.outcome.differences},
-        )
+        trial, constants = outputs.trial, (Constants(self.a, a.tape), Constants(self.b, b.tape))
+        told = {each.identity for each in self.outcome.differences}
         earlier = {(each.kind, each.a) for each in self.outcome.differences if not each.weight}  # in another trial
+        grids = [each.picture for each in self.outcome.differences if each.picture]
         for parting in partings:
-            difference = Account(parting, matching, *constants, self.pair.unpaired).difference()
-            if difference.identity in told or (difference.kind, difference.a) in earlier:
+            difference = Account(parting, matching, *constants, self.pair).difference()
+            if difference.identity in told or (difference.kind, difference.a) in earlier or difference.picture in grids:
                 continue
-            moved = _moved(parting, trial, a, links)
+            moved = _moved(parting, a, outputs)
             if moved > self.tolerance / 8:
                 told.add(difference.identity)
             if difference.kind not in _MEASURED and (
@@ -224,12 +233,23 @@ class Comparison:
         if difference.identity not in (each.identity for each in self.outcome.differences):
             self.outcome.differences.append(difference)
 
+    def _find_swaps(self) -> None:
+        """Where two weights have changed places, B has all of A's values, and only the steps after them seem wrong."""
+        differences = self.outcome.differences
+        steps = [each for each in differences if not each.weight and each.kind != "other-epsilon"]
+        with suppress(Unreadable):
+            if steps and (swapped := list(loaded.in_other_roles(self.pair))):
+                differences[:] = [each for each in differences if each not in steps]
+                for difference in swapped:
+                    self._add(difference)
+                self.outcome.notes.append("There may be more differences: load the weights rightly, and compare again.")
+
     def _compare_what_was_not_read(self) -> None:
         a, b = self.a, self.b
         if not any(each.kind.startswith("weight") for each in self.outcome.differences):
             self.outcome.differences += loaded.unseen_rows(a, b, (a.first.tape, b.first.tape), self.tolerance)
         theirs, ours = loaded.unused(a, self._used), loaded.unused(b, self._used)
-        lone = [name for name, weight in ours.items() if not loaded.has_twin(weight, theirs, a, b)]
+        lone = [name for name, weight in ours.items() if not loaded.has_twin(weight, theirs, self.pair.precision)]
         if theirs and lone:
             raise Unreadable(f"no run read B's `{lone[0]}`, and A has no such weight among those that it left unread")
 
@@ -254,10 +274,10 @@ def sentence(error: Exception) -> str:
     return f"{str(error)[:1].upper()}{str(error)[1:].rstrip('.')}."
 
 
-def _moved(parting: Parting, trial: Trial, a: Pass, links: list[Link]) -> float:
-    node, layout = parting.link.a, parting.link.layout
+def _moved(parting: Parting, a: Pass, outputs: Outputs) -> float:
+    node, layout, links = parting.link.a, parting.link.layout, outputs.links
     changed = node.value.flatten().clone()
     changed[layout] = parting.observed.to(changed.dtype)
     results = a.tape.replay({node: changed.view(node.shape)}, [link.a for link in links])
     pairs = zip(links, results, strict=True)
-    return max(trial.error(link, laid_out(result, link.layout).to(link.b.value.dtype)) for link, result in pairs)
+    return outputs.error([laid_out(result, link.layout).to(link.b.value.dtype) for link, result in pairs])

@@ -121,6 +121,8 @@ def _computed_at(step: Node, other: Node, own: Constants, others: Constants) -> 
         if any(_is_equal(table.value, source.value) for source in _sources(theirs)):  # the other goes on from it
             return table.place
         return _passed_at(step, _sources(tables[0]), other, _sources(tables[1]))
+    if tables_of(other) and not tables_of(step) and (place := _switched_off_at(other, step)):
+        return place
     if step.op in SCALINGS and len(step.live_parents) == 1:
         return factor_set_at(step)
     return origin(step) if step.op in FILLS else step.place
@@ -196,9 +198,13 @@ def _switched_off_at(missing: Node, reader: Node) -> Place | None:
     place = None
     for call, its_call in zip(reader.call.chain(), missing.call.chain(), strict=False):
         given = [name for name, value in its_call.arguments.items() if isinstance(value, Tensor) or value is True]
-        if any(call.arguments.get(name, True) is None or call.arguments.get(name) is False for name in given):
+        if any(_is_off(call.arguments.get(name, True)) for name in given):
             place = call.made_at if call.made_at.file else place
     return place
+
+
+def _is_off(argument: object) -> bool:
+    return argument is None or (isinstance(argument, int | float) and not argument)
 
 
 def _missing_at(step: Node, readers: tuple[Node, Node], makers: tuple[Node, Node], matching: Matching) -> Place:

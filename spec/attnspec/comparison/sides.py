@@ -90,6 +90,15 @@ class Side:
         return bool(self.first.graph.choices)
 
     @cached_property
+    def is_grouped(self) -> bool:
+        """Whether some query heads share their keys."""
+        try:
+            heads = [] if self.first.error else self.first_roles.features.heads.values()
+        except Unreadable:
+            return False
+        return len({tuple(head.keys) for head in heads}) < len({tuple(head.queries) for head in heads})
+
+    @cached_property
     def tensors(self) -> dict[str, Tensor]:
         return dict(named_tensors(self.module))
 

@@ -2,7 +2,8 @@
 
 import linecache
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from itertools import product
 
 from attnspec.bind.slot_options import OPTIONS
 from attnspec.checker import quietly
@@ -126,7 +127,8 @@ class _Targets:
         for sequences in dict.fromkeys(frozenset(entry.sequences) for entry in entries):
             try:
                 if sides := self._counterparts([entry for entry in entries if entry.sequences == sequences]):
-                    self._enter(at_the_same_sizes(*sides))
+                    for each in self._groupings(*sides):
+                        self._enter(at_the_same_sizes(*each))
             except (Stopped, Unreadable) as error:
                 self.done["B"].add(name)
                 self._not_compared(name, sentence(error))
@@ -143,26 +145,32 @@ class _Targets:
             fitting.sort(key=lambda sides: (sides[0].name != sides[1].name, _only_one_is_causal(*sides)))
         return fitting[0] if fitting else None
 
+    def _groupings(self, a: Side, b: Side) -> list[tuple[Side, Side]]:
+        """With a key head for each query head, and with fewer, as far as both can be built so."""
+        if a.is_trained and b.is_trained:
+            return [(a, b)]
+        ways = product(_with_grouped(a, self.a), _with_grouped(b, self.b))
+        return [(one, other) for one, other in ways if one.is_grouped == other.is_grouped] or [(a, b)]
+
     def _enter(self, pair: Pair) -> Outcome:
-        outcome, result, flag = Comparison(pair).run(), self.result, pair.a.entry.recipe.flag
+        outcome, result, recipes = Comparison(pair).run(), self.result, (pair.a.entry.recipe, pair.b.entry.recipe)
         for difference in [each for each in outcome.differences if self._rests_on_a_guess(each, pair)]:
             outcome.differences.remove(difference)
             said = difference.says.partition(". ")[0].rstrip(".")
             outcome.obstacle = f"{said}, but one of those was a guess. Give it, as in `model.py:Class(arguments)`."
         for side in (pair.a, pair.b):
             self.done[side.letter] |= {side.name, *outcome.ran.get(side.letter, ())}
-        self.flags.add((pair.b.name, flag))
-        self._tell(outcome.differences, flag)
-        if pair.a.entry.is_main or pair.b.entry.is_main:
+        self.flags.add((pair.b.name, recipes[1].flag))
+        self._tell(outcome.differences, recipes[1].flag or recipes[0].flag)
+        if pair.a.entry.is_main or pair.b.entry.is_main or not pair.is_drop_in:
             result.notes += outcome.notes
             if all(each.component != pair.b.name for each in result.errors):
                 result.errors += outcome.errors
         if outcome.obstacle:
             self._not_compared(pair.b.name, outcome.obstacle)
         elif all(component.name != pair.b.name for component in result.components):
-            result.components.append(
-                Component(pair.b.name, "compared", True, assumed=_assumed(pair) if pair.a.entry.is_main else None)
-            )
+            assumed = None if recipes[0].partial else _assumed(pair)
+            result.components.append(Component(pair.b.name, "compared", True, assumed=assumed))
         return outcome
 
     def _rests_on_a_guess(self, difference: Difference, pair: Pair) -> bool:
@@ -187,6 +195,14 @@ class _Targets:
         for recipe in (entry.recipe for entry in self.b.entries if entry.recipe.flag):
             if (recipe.name, recipe.flag) not in self.flags:
                 self.result.notes.append(f"B's {recipe.name} was not compared with {recipe.flag}.")
+
+
+def _with_grouped(side: Side, target: Target) -> Iterator[Side]:
+    yield side
+    if (entry := target.grouped(side.entry, side.module)) and not side.is_grouped:
+        with suppress(Stopped):
+            if (grouped := Side(side.letter, entry, entry.recipe.sizes)).is_grouped:
+                yield grouped
 
 
 def _left(target: Target, done: set[str]) -> Iterator[str]:

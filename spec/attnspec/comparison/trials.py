@@ -1,20 +1,13 @@
-"""The inputs that both sides are given, and which of their outputs should then agree."""
+"""The inputs that both sides are given."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from attnspec.comparison.alignment import Link
-from attnspec.comparison.layouts import distance, laid_out, ranked
 from attnspec.comparison.sides import Side
-from attnspec.observe.specimen import Pass
 from attnspec.paper.cases import TOKENS, Scenario, Sizes, case
 from attnspec.paper.oracle import Array, causal
-from attnspec.trace.errors import Unreadable
-from attnspec.trace.tape import Node
 
 ORDER = {"mask", "causal"}
 _PADDING = {"tokens": {"mask", "keep", "lengths"}, "source": {"memory_mask", "source_keep", "source_lengths"}}
@@ -28,31 +21,14 @@ class Trial:
     words: str  # completes "They differ …"
     sizes: Sizes
     inputs: dict[str, Array]  # with any token at the padding
-    is_optional: bool = False  # correct code may refuse it, or give NaN
+    is_optional: bool = False  # correct code may refuse it
+    may_hide_all: bool = False  # a query that sees no key has no agreed result, and may give NaN
     is_stepped: bool = False  # a wrong value stays in the cache, so only the first difference is one for certain
 
     def inputs_for(self, side: Side, other: Side) -> dict[str, Array]:
         """Each pads with its own id."""
         ids = other.padding | side.padding
         return self.inputs | {name: np.where(self.inputs[_KEEP[name]], self.inputs[name], ids[name]) for name in ids}
-
-    def real(self, output: Node) -> Tensor:
-        """Where an output is not at a padded position, and is finite."""
-        real, shape, s = output.value.isfinite(), output.shape, self.sizes
-        for length, name in ((s.L, "keep"), (s.S, "source_keep")):
-            keep = torch.from_numpy(self.inputs[name])
-            if shape[:1] == (s.B * length,):
-                return real & keep.view(-1, *[1] * (len(shape) - 1))
-            if s.B in shape and length in shape:
-                batch, time = shape.index(s.B), shape.index(length)
-                spread = [size if axis in (batch, time) else 1 for axis, size in enumerate(shape)]
-                return real & (keep if batch < time else keep.T).reshape(spread)
-        return real
-
-    def error(self, link: Link, observed: Tensor | None = None) -> float:
-        """Of B's output, or of another value in its place."""
-        observed = link.b.value if observed is None else observed
-        return distance(torch.where(laid_out(self.real(link.a), link.layout), observed, link.expected), link.expected)
 
 
 class Trials:
@@ -69,10 +45,10 @@ class Trials:
             words = "with padding" if self.padded else "with a causal mask"
             yield self._trial(words, self.sizes, "masked", orders[-1])
         if self._pads_on_the_left:
-            yield replace(self._trial("with padding on the left", self.sizes, "left", orders[0]), is_optional=True)
+            yield _unusual(self._trial("with padding on the left", self.sizes, "left", orders[0]))
         a, b = (side.told & {"mask", "memory_mask"} for side in self.sides)
         if a and a == b and not orders[0]:
-            yield replace(self._trial("with any mask", self.sizes, "pattern", False), is_optional=True)
+            yield _unusual(self._trial("with any mask", self.sizes, "pattern", False))
         yield self.long
 
     @property
@@ -145,41 +121,5 @@ class Trials:
         return drawn
 
 
-def outputs(a: Pass, b: Pass, is_drop_in: bool) -> tuple[list[Link], list[str]]:
-    """The outputs that correspond, and notes on those that only one has. Raises Unreadable if the main ones do not."""
-    own_a, own_b = _outputs(a, is_drop_in), _outputs(b, is_drop_in)
-    mains, links = own_a[:1] + own_b[:1], []
-    for node in own_a[:]:
-        fitting = [each for other in own_b if (each := _link(node, other))]
-        if fitting:
-            links.append(min(fitting, key=lambda link: distance(link.b.value, link.expected) > 1e-3))
-            own_a.remove(node)
-            own_b.remove(links[-1].b)
-    if not links and len(mains) == 2:
-        last_a, last_b = _last_position(a, mains[0]), _last_position(b, mains[1])
-        if bool(last_a) != bool(last_b) and (link := _link(last_a or mains[0], last_b or mains[1])):
-            return [link], [f"{'B' if last_a else 'A'} returns only the last position, so only that was compared."]
-    if not any(link.a in mains or link.b in mains for link in links):
-        shapes = [" and ".join(str(node.shape) for node in own) or "no tensor" for own in (own_a, own_b)]
-        raise Unreadable("A returns {}, and B {}".format(*shapes))
-    extras = (("A", own_a), ("B", own_b))
-    return links, [f"Only {side} returns a tensor of shape {node.shape}." for side, own in extras for node in own]
-
-
-def _outputs(run: Pass, everything: bool) -> list[Node]:
-    """That with the most work behind it comes first. Attention weights and caches have no agreed form."""
-    nodes = [node for node in dict.fromkeys(run.results) if node.value.numel()]
-    usual = [node for node in nodes if node.roots and len(node.shape) in (2, 3)]
-    usual = [node for node in usual if len(node.shape) == 2 or run.graph.sizes.B in node.shape]
-    return sorted(nodes if everything or not usual else usual, key=lambda node: -node.ancestry.bit_count())
-
-
-def _link(a: Node, b: Node) -> Link | None:
-    return next((Link(a, b, layout) for _, layout in ranked(a.value, b.value)), None)
-
-
-def _last_position(run: Pass, node: Node) -> Node | None:
-    """One more step on the tape."""
-    if not (axes := run.graph.axes(node)) or len(node.shape) != 3:
-        return None
-    return run.tape.record(lambda: node.tensor.permute(axes)[:, -1]).results[0]
+def _unusual(trial: Trial) -> Trial:
+    return replace(trial, is_optional=True, may_hide_all=True)

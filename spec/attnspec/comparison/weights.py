@@ -77,9 +77,9 @@ class Conversion:
         for key in reversed([key for key in self.keys if key not in self.misfits]):
             there, here = self._cells(key)
             origins[here] = there
-        found: dict[tuple[str, ...], str] = {}
+        found: dict[str, str] = {}
         for name, weight in goal.weights.items():
-            if (kind := tuple(re.sub(r"\.\d+", "", name).split(".")[-2:])) not in found:  # one layer stands for all
+            if not found.get(kind := re.sub(r"\.\d+", "", name)):  # one layer stands for all
                 cells = origins[self.goal.starts[id(weight)] :][: weight.numel()].view(weight.shape)
                 found[kind] = self._made(name, cells, source, goal.letter) if (cells >= 0).all() else ""
         return list(filter(None, found.values()))

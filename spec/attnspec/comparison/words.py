@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from attnspec.comparison.alignment import Parting
+from attnspec.comparison.building import Pair
 from attnspec.comparison.difference import Difference
 from attnspec.comparison.layouts import plain
 from attnspec.comparison.loaded import misloaded
@@ -44,11 +45,11 @@ class Account:
     matching: Matching
     a: Constants
     b: Constants
-    unpaired: set[int]  # the weights that the other side has nothing for
+    pair: Pair
 
     def difference(self) -> Difference:
         in_a, in_b = places(self.parting, self.matching, self.a, self.b)
-        if found := misloaded(self.parting, self.matching, self.a.side, self.b.side):
+        if found := misloaded(self.parting, self.matching, self.pair):
             return found
         if said := self._activation() or self._factor():
             return Difference(*said, in_a, in_b)
@@ -87,7 +88,7 @@ class Account:
     def _lone_weight(self) -> str | None:
         for step, own, other in ((self._step_b, self.b, "A"), (self._step_a, self.a, "B")):
             for leaf in (leaf for weight in weights_of(step) for leaf in leaves(weight)):
-                if id(leaf.tensor) in self.unpaired:
+                if id(leaf.tensor) in self.pair.unpaired:
                     name = own.side.name_of(leaf.tensor)
                     return f"{own.side.letter} has the weight `{name}` here, and {other} has none for that job."
         return None
@@ -97,6 +98,8 @@ class Account:
         readers = self.parting.readers
         stages = [(e, o) for step, e, o in self._stages() if step.op == "softmax" and _has_keys_last(e)]
         if not stages or not readers or self.parting.kind == "rearranged":
+            return None
+        if self.parting.observed.numel() != stages[0][0].numel():  # it lies before the scores, so before any mask
             return None
         in_a, in_b = ((weights > 0).reshape(-1, *weights.shape[-2:]) for weights in stages[0])
         grids = ((one, other) for one, other in zip(in_a, in_b, strict=True) if not one.equal(other))
