@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from attnspec.comparison import caches, loaded
-from attnspec.comparison.alignment import Alignment, Parting
+from attnspec.comparison.alignment import Alignment, Link, Parting
 from attnspec.comparison.building import Pair
 from attnspec.comparison.choices import other_choice
 from attnspec.comparison.difference import Difference
@@ -182,23 +182,36 @@ class Comparison:
         partings = alignment.partings if error > self.tolerance else []
         if not self.outcome.errors or (partings and not any(each.differs for each in self.outcome.errors)):
             self.outcome.errors = stage_errors(alignment, self.b)
-        for difference, explained in () if trial.words else epsilons(a.graph, b.graph, matching, partings):
-            self._add(difference)
-            partings = [parting for parting in partings if not any(parting is each for each in explained)]
         if trial.words:
             partings = [p for p in partings if p.error > self.tolerance and not self._is_explained(p)]
-        found = list(self._told(partings, outputs, a, b, matching))
+        else:
+            partings = self._add_epsilons(a, b, matching, partings)
+        self._add_those_that_matter(list(self._told(partings, outputs, a, b, matching)), trial)
+        self._account_for_the_output(alignment, links[0], error)
+
+    def _add_epsilons(self, a: Pass, b: Pass, matching: Matching, partings: list[Parting]) -> list[Parting]:
+        """Add each difference between two norms' epsilons, and return the partings that those do not explain."""
+        for difference, explained in epsilons(a.graph, b.graph, matching, partings):
+            self._add(difference)
+            partings = [parting for parting in partings if not any(parting is each for each in explained)]
+        return partings
+
+    def _add_those_that_matter(self, found: list[Difference], trial: Trial) -> None:
+        """Add those that move the output. If none does and nothing else is known, add the first."""
         moving = [each for each in found if each.witness and (each.witness.moved or 0) > self.tolerance / 8]
         moving = moving[:1] if trial.is_stepped else moving
         for difference in moving or ([] if self.outcome.differences else found[:1]):
             self._add(difference)
+
+    def _account_for_the_output(self, alignment: Alignment, link: Link, error: float) -> None:
+        """Say so if the alignment stopped early, or if the outputs differ and no step does."""
         if alignment.stopped and self.outcome.differences:
             self.outcome.notes.append(f"There may be more differences: {alignment.stopped}.")
         elif error > _PILED_UP * self.tolerance and not self.outcome.differences:
             says = f"The outputs are {error:.2g} of their size apart, but {alignment.stopped or 'no step differs'}."
             if self.a.has_experts and not alignment.stopped:  # rounding may have tipped the choice of an expert
                 raise Unreadable(says)
-            self._add(Difference("other-output", says, links[0].a.place, links[0].b.place))
+            self._add(Difference("other-output", says, link.a.place, link.b.place))
 
     def _is_explained(self, parting: Parting) -> bool:
         """By an epsilon, which only the first trial measures."""

@@ -75,8 +75,7 @@ class _Targets:
         name = entry.recipe.name
         if not entry.is_guessed or (not entry.is_main and entry.trained):
             return
-        own = [each for each in self.b.entries if each.is_main and self.b.use_of(each) == self.a.use_of(entry)]
-        own = [each for each in own if entry.is_main and self._may_stand_for(each.recipe.name, name)]
+        own = self._alike_in_b(entry) if entry.is_main else []
         candidates = list(filter(None, [self.a.as_built_in(entry, self.b), *own]))
         try:
             a = Side("A", entry, entry.recipe.sizes) if candidates else None
@@ -92,6 +91,11 @@ class _Targets:
                 return
         if a and entry.is_main:
             self._blame_constructor(a, candidates[0])
+
+    def _alike_in_b(self, entry: Entry) -> list[Entry]:
+        """B's main entries that are used as this one of A's is, and whose names may stand for its name."""
+        alike = (each for each in self.b.entries if each.is_main and self.b.use_of(each) == self.a.use_of(entry))
+        return [each for each in alike if self._may_stand_for(each.recipe.name, entry.recipe.name)]
 
     def _blame_constructor(self, a: Side, entry: Entry) -> None:
         """If B's raises on A's arguments, and on any others."""
@@ -135,8 +139,7 @@ class _Targets:
 
     def _counterparts(self, entries: list[Entry]) -> tuple[Side, Side] | None:
         """Of the ways to use A's components and one of B's, the first two that do the same kind of work."""
-        alike = (e for e in self.a.entries if e.sequences == entries[0].sequences and not e.recipe.flag)
-        options = sorted((e for e in alike if e.makes_masks == entries[0].makes_masks), key=lambda e: not e.is_main)
+        options = self._alike_in_a(entries[0])
         has_one_pair = _has_one(self.a, self.b) and any(entry.is_main for entry in options)
         in_a = [Side("A", entry, entry.recipe.sizes) for entry in options if entry.is_main or not has_one_pair]
         in_b = [Side("B", entry, entry.recipe.sizes) for entry in entries if in_a]
@@ -151,6 +154,11 @@ class _Targets:
             return [(a, b)]
         ways = product(_with_grouped(a, self.a), _with_grouped(b, self.b))
         return [(one, other) for one, other in ways if one.is_grouped == other.is_grouped] or [(a, b)]
+
+    def _alike_in_a(self, entry: Entry) -> list[Entry]:
+        """A's entries with no flag that take the same sequences as this one of B's, the main ones first."""
+        alike = (e for e in self.a.entries if e.sequences == entry.sequences and not e.recipe.flag)
+        return sorted((e for e in alike if e.makes_masks == entry.makes_masks), key=lambda e: not e.is_main)
 
     def _enter(self, pair: Pair) -> Outcome:
         outcome, result, recipes = Comparison(pair).run(), self.result, (pair.a.entry.recipe, pair.b.entry.recipe)
