@@ -66,3 +66,38 @@ def test_the_callers_names_say_which_input_is_the_source(arguments, verdict, tmp
     model = model.replace("forward(self, src, tgt):", "forward(self, one, two):\n        src, tgt = one, two")
     script = f"from model import Translator\nmodel = Translator(50)\nsrc, tgt = read()\nmodel({arguments})\n"
     assert checked(tmp_path, model, script).verdict == verdict
+
+
+CONFIGURED = """
+from dataclasses import dataclass
+
+@dataclass
+class Config:
+    d_model: int
+    n_heads: int
+    vocab_size: int
+    norm_eps: float
+
+class Model(nn.Module):
+    def __init__(self, config: Config):
+        super().__init__()
+        assert config.d_model not in REFUSED
+        self.embedding = nn.Embedding(config.vocab_size, config.d_model)
+        self.positions = nn.Embedding(64, config.d_model)
+        self.block = Block(config.d_model, config.n_heads, 4 * config.d_model)
+        self.norm = nn.LayerNorm(config.d_model, eps=config.norm_eps)
+
+    def forward(self, tokens):
+        return self.norm(self.block(self.embedding(tokens) + self.positions.weight[: tokens.size(1)]))
+"""
+
+
+def test_a_table_that_renames_fields_gives_them_no_values(tmp_path):
+    model = BATCH_FIRST.partition("class Series")[0] + CONFIGURED.replace("not in REFUSED", "> 0")
+    script = "import model\nNAMES = {'vocab_size': 'vocab_size', 'norm_eps': 'epsilon'}\nprint(model.Model)\n"
+    assert checked(tmp_path, model, script).verdict == "pass"
+
+
+def test_a_config_that_cannot_be_built_is_not_replaced_by_a_vocabulary(tmp_path):
+    model = BATCH_FIRST.partition("class Series")[0] + CONFIGURED.replace("not in REFUSED", "% 2")
+    assert checked(tmp_path, model, "").verdict == "incomplete"

@@ -226,3 +226,10 @@ def test_only_the_authors_own_raise_is_a_refusal(size, refused):
     with pytest.raises((ValueError, RuntimeError)) as caught:
         program()
     assert is_refusal(caught.value) == refused
+
+
+def test_a_later_write_to_a_buffer_leaves_the_record_as_it_was():
+    bias = torch.zeros(3)
+    (result,) = Tape("code").record(lambda x: x + bias, x=torch.ones(3)).results
+    bias += 1  # as a router's balancing does, in a later call in training mode
+    assert torch.equal(result.again(lambda node: node.value), result.value)

@@ -104,7 +104,9 @@ class _Parameter:
         if parts and (called or not configs):
             return Slot(self.name, [*parts, *slot.options], "part")
         if configs:
-            return Slot(self.name, list(dict.fromkeys([*configs, *slot.options, VOCABULARY])), "config")
+            # A stand-in for a vocabulary answers every field with its size, so it would pass for any config.
+            vocabulary = [] if names.is_config(self.name) or self._reads(*WIDTHS, "hidden") else [VOCABULARY]
+            return Slot(self.name, list(dict.fromkeys([*configs, *slot.options, *vocabulary])), "config")
         return slot
 
     def _by_name(self, parameter: inspect.Parameter) -> Slot:
@@ -144,9 +146,12 @@ class _Parameter:
 
     def _holds_sizes(self) -> bool:
         """Whether the code reads sizes out of it. A tensor's `size` and a vocabulary's do not count."""
+        return self.required and self._reads(*WIDTHS, "hidden", "vocab") and names.meaning(self.name) != "vocab"
+
+    def _reads(self, *meanings: str) -> bool:
+        """Whether the code reads a field of it that has one of these meanings."""
         fields = {path[-1].name for path in paths(self.definition.trees, {self.name})} - {"size"}
-        has_sizes = any(names.meaning(field) in (*WIDTHS, "hidden", "vocab") for field in fields)
-        return self.required and has_sizes and names.meaning(self.name) != "vocab"
+        return any(names.meaning(field) in meanings for field in fields)
 
     def _config_names(self) -> set[str]:
         """The names under which it and its parts may receive this config."""

@@ -27,6 +27,7 @@ _FILLERS = {
     "none": ["None"],
 }
 _NUMBERS = {"batch": ["SEQUENCE.size(0)"], "max_len": ["SEQUENCE.size(1)", "1"], "ratio": ["1.0"], "N": ["1"]}
+_OPTIONAL_NUMBER = r"(typing\.)?(Optional\[)?(int|float)(\]| \| None)?"  # an annotation
 _SETTINGS = ("dropout", "scale", "d_k", "h", "device")  # a function takes these where a class would keep them
 
 
@@ -75,7 +76,7 @@ class Signature:
             self._add_filled(argument, meaning)
         elif argument.required or names.side(name):
             self.sequences.append(argument)
-        else:
+        elif not re.fullmatch(_OPTIONAL_NUMBER, hint):
             self.masks.append(argument)
 
     def set_aside_leading_positions(self) -> None:

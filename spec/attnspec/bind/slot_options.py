@@ -111,7 +111,9 @@ def slot_for(name: str, known: Known, hint: str = "") -> Slot:
 def slot_with_project_value(name: str, known: Known, project: Mapping[str, object], hint: str = "") -> Slot:
     """The slot for a name. Where the code has no value of its own, the project's value is the first guess."""
     slot, given = slot_for(name, known, hint), project_value([name], project)
-    if known.exists or not given.exists:
+    # A table that renames fields gives each a name, and no value.
+    is_a_name = isinstance(given.value, str) and (given.value == name or hint in ("int", "float", "bool"))
+    if known.exists or not given.exists or is_a_name:
         return slot
     better = slot_for(name, given, hint)
     options = list(dict.fromkeys(better.options + slot.options))
@@ -128,7 +130,7 @@ def _slot_with_value(name: str, known: Known) -> Slot:
         others = OPTIONS[meaning]
     elif isinstance(value, bool) and names.switches_causality(name):
         meaning, others = "flag", [str(not value)]
-    elif value is None and meaning in ("padding", "marker", "d_model", "hidden", "d_ff", "h", "N"):
+    elif value is None and meaning in ("padding", "marker", "d_model", "hidden", "d_ff", "h", "N", "experts", "top_k"):
         meaning, others = "optional", OPTIONS[meaning]  # the code may need it all the same
     else:
         meaning = "none" if value is None else None

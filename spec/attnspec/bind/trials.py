@@ -178,6 +178,8 @@ class Trial:
         from_source = [[on_source_side(feed.source) for feed in site.feeds] for site in sites]
         sides = {side for feeds in from_source for side in feeds}
         complete = len(sides) == 2 or (sides == {False} and len(sites) > 1 and self.needs_memory)
+        if len(sites) == 1 and len(sites[0].feeds[1].source.roots) > 1:
+            complete = False  # its keys join both sequences, so the one that asks would pass for either
         last = run.graph.last_sequence(run.output)
         has_targets_length = last is None or run.graph.sequence(last).shape[1] <= self.guess.sizes.L
         source_asks_target = any(query and not key for query, key, _ in from_source)

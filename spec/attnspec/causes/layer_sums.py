@@ -77,7 +77,7 @@ residual_wrong_input = Cause(
     help="add the tensor that entered this sub-layer, as it was before any pre-norm.",
     wrong="y = self.norm_1(x + self.attention(x))\nz = self.norm_2(x + self.feed_forward(y))\n",
     right="y = self.norm_1(x + self.attention(x))\nz = self.norm_2(y + self.feed_forward(y))\n",
-    published="Megatron's normalised skip",
+    published="the normalised skip of Megatron and CCT",
 )
 residual_wrong_input.deviation("layer", "adds the layer's input at every skip", skip=lambda inputs: inputs[0])
 residual_wrong_input.deviation("layer", "adds the previous sub-layer's input", skip=lambda inputs: inputs[-2:][0])

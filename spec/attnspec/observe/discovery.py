@@ -13,7 +13,7 @@ from attnspec.trace.frames import Call, common
 from attnspec.trace.graph import Graph, is_dense, is_product, on_source_side, upstream, with_bias
 from attnspec.trace.products import contraction
 from attnspec.trace.tape import Node
-from attnspec.trace.vocabulary import ACTIVATIONS, MOVES
+from attnspec.trace.vocabulary import ACTIVATIONS, MOVES, NORMS
 
 
 def find_sites(graph: Graph, results: list[Node]) -> list[Site]:
@@ -126,6 +126,24 @@ def _refuse_additions(site: Site, earlier: list[Site]) -> None:
         raise Unreadable(f"{attention} takes the latent of its values for its keys, so W^K lies elsewhere")
     if _has_further_maps(site):
         raise Unreadable(f"{attention} takes Q, K or V through further maps of its own")
+    if any(node.op == "gumbel_softmax" for node in site.path):
+        raise Unreadable(f"{attention} samples its weights")
+    if _normalises_mixed_heads(site):
+        raise Unreadable(f"{attention} normalises its weights or scores after mixing its heads")
+    if _is_several_sublayers(site):
+        raise Unreadable(f"{attention} is one of several side by side, each with a norm of its own")
+
+
+def _normalises_mixed_heads(site: Site) -> bool:
+    """Whether a norm follows talking heads, as in DeepViT's re-attention."""
+    mixings = [step.node for step in site.added_steps if step.kind == "talking heads"]
+    return any(node.op in NORMS and any(map(node.follows, mixings)) for node in site.path)
+
+
+def _is_several_sublayers(site: Site) -> bool:
+    """Whether its heads read different norms of one sequence. Without those, a sum of attentions is a wider one."""
+    norms = [bypass for bypass in site.bypasses if bypass.kind == "norm" and bypass.start in site.sources]
+    return len({frozenset(mix for mix in site.mixes if mix.follows(norm.end)) for norm in norms}) > 1
 
 
 def _has_learned_keys(site: Site) -> bool:
@@ -183,7 +201,9 @@ def _has_further_maps(site: Site) -> bool:
     for source in site.sources:
         maps = [node for node in upstream([source], is_dense) if is_dense(node) and owner in node.call.chain()]
         has_other_weights = all(c.tensor.data_ptr() not in weights for node in maps for c in node.constants)
-        if maps and (has_other_weights or source not in map(with_bias, maps)):
+        inputs = (dense.live_parents[0] for feed in site.feeds if feed.source is source for dense in feed.denses)
+        reads_a_part = all(each.value.numel() < source.value.numel() for each in inputs)  # as of a latent and a key
+        if maps and (has_other_weights or reads_a_part or source not in map(with_bias, maps)):
             return _is_only_attention(site, owner)
     return False
 

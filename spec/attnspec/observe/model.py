@@ -61,7 +61,7 @@ def observe_model(observation: Observation) -> Model:
         later = UnrecordedCall(specimen, recipe.call, training=True)
         return _rates((training if later.error else later).mode.dropouts)
 
-    draws = (node for node in run.tape.nodes if node.op in RANDOM and run.output.follows(node))
+    draws = [node for node in run.tape.nodes if node.op in RANDOM]  # one may only decide which layers run
     return Model(
         place=run.place(),
         has_weights=bool(parameters.weights_read(run)),
@@ -78,7 +78,7 @@ def observe_model(observation: Observation) -> Model:
         resets_state=partial(state.resetting_method, run),
         state_changed_at=partial(state.state_changed_at, run),
         output_at=lambda: run.output.place,
-        random_at=cache(lambda: next(draws, run.output).place),
+        random_at=cache(lambda: [*filter(run.output.follows, draws), *draws, run.output][0].place),
         dropout_in_evaluation=_rates(run.tape.dropouts),
         dropout_in_training=_rates(training.mode.dropouts),
         dropout_in_later_training=cache(dropout_in_later_training),

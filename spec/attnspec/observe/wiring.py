@@ -153,7 +153,9 @@ def _layers(steps: list[TracedSublayer]) -> list[LayerSteps]:
     layers: list[LayerSteps] = []
     for step in steps:
         layer = layers[-1] if layers else []
-        if not layer or (step.is_attention and not layer[-1].is_attention) or any(_repeats(step, s) for s in layer):
+        is_beside = bool(layer) and not step.is_attention and not step.block.start.follows(layer[-1].block.end)
+        runs_again = not is_beside and any(_repeats(step, earlier) for earlier in layer)
+        if not layer or (step.is_attention and not layer[-1].is_attention) or runs_again:
             layers.append([])
         layers[-1].append(step)
     return layers

@@ -61,10 +61,13 @@ def is_sparse(sees: Array) -> bool:
     """Whether it has the regular form of a strided, blocked or global mask, which no slip gives.
 
     It is the same for every sample. A query sees itself and some others, but not all that a plain mask would show.
-    Either it sees only the past, or any two positions see each other or neither does.
+    Either it sees only the past, or any two positions see each other or neither does. Or it sees every
+    position but its own.
     """
     size = sees.shape[-1]
     own, order = np.eye(size, dtype=bool), causal(size)
+    if sees.shape[-2] == size > 2 and (sees != own).all():
+        return True
     if sees.shape[-2] != size or (sees != sees[0]).any() or not sees[..., own].all() or not sees[..., ~own].any():
         return False
     if sees[..., ~order].any():

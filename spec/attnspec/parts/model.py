@@ -91,7 +91,7 @@ class Model:
     resets_state: Callable[[], str | None]  # a method, other than those of a call, that sets what a call sets
     state_changed_at: Callable[[], Place | None]  # a line of the forward pass that sets an attribute or a buffer
     output_at: Callable[[], Place]
-    random_at: Callable[[], Place]  # the first draw of random numbers that reaches the output
+    random_at: Callable[[], Place]  # the first draw of random numbers that reaches the output, or else the first
     # For each dropout whose rate is not 0: the rate at which it really drops.
     dropout_in_evaluation: dict[Place, float]
     dropout_in_training: dict[Place, float]

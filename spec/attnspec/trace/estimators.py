@@ -18,12 +18,28 @@ class _Term(NamedTuple):
 
 
 def straight_through(nodes: list[Node], cuts: Collection[Node]) -> list[Node]:
-    """The cuts in sums like `a + (b - a).detach()`, where b is made from a by rounding, comparing or choosing."""
+    """The cuts in sums like `a + (b - a).detach()`, where b is made from a by rounding, comparing or choosing.
+
+    Also those in a factor whose value is always 1.
+    """
     steps = [node for node in nodes if node.op in _STEPS or not node.real]
     found: list[Node] = []
     for total in (node for node in nodes if node.op in SUMS and node.tracked):
         found += _estimating_cuts(list(_terms(total, cuts, 1, (), _DEPTH)), steps)
-    return found
+    return found + [cut for node in nodes if _is_a_unit_factor(node) for cut in _cuts_near(node, cuts, _DEPTH)]
+
+
+def _is_a_unit_factor(node: Node) -> bool:
+    """Whether it is 1 and has a gradient, as `w / w.detach()` has. An expert that was not chosen may get 0."""
+    if not node.tracked or node.op not in SUMS | {"div"}:
+        return False
+    is_one = (node.value - 1).abs() < 1e-3
+    return bool(is_one.any() and (is_one | (node.value == 0)).all())
+
+
+def _cuts_near(node: Node, cuts: Collection[Node], depth: int) -> Iterator[Node]:
+    for parent in node.parents if depth else ():
+        yield from [parent] if parent in cuts else _cuts_near(parent, cuts, depth - 1)
 
 
 def _estimating_cuts(terms: list[_Term], steps: list[Node]) -> Iterator[Node]:

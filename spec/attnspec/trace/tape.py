@@ -213,7 +213,10 @@ class Tape(Lenient):
         node = self._add("detach", tensor, [same]) if same else self._add("leaf", tensor, [])
         if same:
             node.func, node.args, node.ids = torch.clone, (same,), same.ids
-        self._copy_later(node)
+        if not node.learned and tensor.numel() < _LARGE:  # a later call may write to a buffer, off this tape
+            node.value = node.value.clone()
+        else:
+            self._copy_later(node)
         return node
 
     def _copy_later(self, node: Node) -> None:
