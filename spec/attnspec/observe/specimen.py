@@ -89,11 +89,15 @@ class Modes:
     def __init__(self, component: object) -> None:
         unregistered = [member for owner, name, member in members(component) if name in vars(owner)]
         self._roots = [module for module in (component, *unregistered) if isinstance(module, nn.Module)]
-        own = (m.train for root in self._roots for m in root.modules() if type(m).train is not nn.Module.train)
+        self._modules = [module for root in self._roots for module in root.modules()]
+        own = [module.train for module in self._modules if type(module).train is not nn.Module.train]
+        self._is_plain = not own
         # A `train` that takes no `mode` is the user's training loop, and is never called.
         self._can_call_train = all("mode" in inspect.signature(train).parameters for train in own)
 
     def set(self, training: bool) -> None:
+        if self._is_plain and all(module.training == training for module in self._modules):
+            return
         for root in self._roots:
             if self._can_call_train:
                 root.train(training)
@@ -170,7 +174,7 @@ class Specimen:
     def resized(self, sizes: Sizes) -> "Specimen":
         """The same instance, to be called on inputs of other sizes."""
         other = copy(self)
-        other.sizes = sizes
+        other.sizes, other._modes = sizes, self._modes
         return other
 
     def record(
