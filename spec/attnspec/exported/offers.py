@@ -42,10 +42,8 @@ class GraphComponent(TorchComponent):
     def subject(self, options: Options) -> Subject:
         if options.by_hand:
             return self._unchecked("A graph does not show whose code computed it. Leave out --by-hand.")
-        if router := self._router():
-            return self._unchecked(
-                f"It chooses experts at {router.place.cited}, and those are read only in torch code."
-            )
+        if router := self._unread_router():
+            return self._unchecked(f"It chooses experts at {router.place.cited}. Export their mixture by itself.")
         subject = super().subject(options)
         attentions = [part for part in subject.of("attention") if isinstance(part, Attention)]
         if doubt := next(filter(None, map(_equal_weights, attentions)), None):
@@ -62,12 +60,12 @@ class GraphComponent(TorchComponent):
     def _unchecked(self, reason: str) -> Subject:
         return Subject([Component(self.recipe.name, "unknown", False, reason, self.assumed)])
 
-    def _router(self) -> Node | None:
-        """A ranking of what a linear map gave. A graph has no module around it to show where its experts end."""
+    def _unread_router(self) -> Node | None:
+        """One whose experts are not read: unless they are the whole graph, no module shows where they end."""
         if not any(step.op in ("TopK", "ArgMax") for step in self.model.body.every_step()):
             return None
         run = Specimen(self.recipe, self.recipe.sizes).record(self.recipe.call, "open", {})
-        for choice in () if run.error else run.graph.choices:
+        for choice in () if run.error or run.graph.routers else run.graph.choices:
             if any(map(is_dense, upstream(choice.parents[:1], lambda node: is_dense(node) or is_product(node)))):
                 return choice
         return None
