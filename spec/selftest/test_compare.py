@@ -55,6 +55,7 @@ def reasons(result):
         ("models/gpt:layers-shared", ["weight-shared"]),
         ("models/bert:residual-wrong-input", ["other-input"]),
         ("models/bert:ffn-no-activation", ["other-activation"]),
+        ("models/gpt:ffn-activation-last", ["other-activation"]),  # its weights have other numbers in a Sequential
         ("decoders/held:cache-mask-wrong", ["other-mask"]),
     ],
 )
@@ -79,6 +80,11 @@ def test_a_difference_is_found_across_layouts(tmp_path):
     (finding,) = compare_targets("attnref", str(case.write(tmp_path))).findings
     assert "scores are 2.449 times" in finding.message and finding.line in case.lines["scale-missing"]
     assert "math.sqrt(d_k)" in finding.counterpart.source
+
+
+def test_a_missing_bias_does_not_hide_a_norm_before_it():
+    finding = compare_targets("attnref", program("models/factory")).findings[0]
+    assert "B applies several steps, from `mean`" in finding.message and "x.mean" in finding.source
 
 
 ROPE = """

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
@@ -78,6 +79,20 @@ class Roles:
             if what in first:
                 sizes[size] = first[what][0]
         return replace(built, **sizes)
+
+    def named_like(self, other: "Roles") -> "Roles":
+        """Where only one of them has an activation, maps of the same shapes are paired in their order."""
+        names: dict[Key | None, Key] = {}
+        for where in {key.where for key in self.found}:
+            ours, theirs = self._maps_at(where), other._maps_at(where)
+            if ours != theirs and list(ours.values()) == list(theirs.values()):
+                names.update(zip(ours, theirs, strict=True))
+        twin = copy(self)
+        twin.found = {names.get(k, k._replace(of=names.get(k.of, k.of))): role for k, role in self.found.items()}
+        return twin
+
+    def _maps_at(self, where: Where) -> dict[Key, tuple[int, ...]]:
+        return {k: role.shape for k, role in self.found.items() if k.where == where and k.what in ("activated", "map")}
 
     def weights_at(self, addresses: Tensor) -> list[Tensor]:
         starts = torch.tensor(list(self.starts.values()))

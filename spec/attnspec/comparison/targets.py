@@ -190,7 +190,8 @@ class _Targets:
         return sum(not target.has_arguments and made_up in (side.entry.assumed or "") for target, side in sides) == 1
 
     def _not_compared(self, name: str, reason: str) -> None:
-        self.result.components.append(Component(name, "unknown", False, reason))
+        if (component := Component(name, "unknown", False, reason)) not in self.result.components:
+            self.result.components.append(component)
 
     def _account_for_the_rest(self) -> None:
         failed = any(not component.checked for component in self.result.components)

@@ -37,6 +37,7 @@ class Conversion:
     goal: Roles
 
     def __post_init__(self) -> None:
+        self.goal = self.goal.named_like(self.source)
         self.keys = [key for key in self.goal.found if key in self.source.found]
         self.misfits = [key for key in self.keys if not self._fits(key)]
 

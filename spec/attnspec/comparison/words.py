@@ -86,7 +86,11 @@ class Account:
         return "other-factor", f"From the same input, B's {what} {factor:.4g} times A's."
 
     def _lone_weight(self) -> str | None:
-        for step, own, other in ((self._step_b, self.b, "A"), (self._step_a, self.a, "B")):
+        """Unless the other side has several steps there, so that the weight is only part of the difference."""
+        steps_a, steps_b = self.parting.steps_a, self.parting.steps_b
+        for step, own, other, its_steps in ((self._step_b, self.b, "A", steps_a), (self._step_a, self.a, "B", steps_b)):
+            if is_dense(step) and len([each for each in its_steps if not is_move(each)]) > 2:
+                continue
             for leaf in (leaf for weight in weights_of(step) for leaf in leaves(weight)):
                 if id(leaf.tensor) in self.pair.unpaired:
                     name = own.side.name_of(leaf.tensor)
