@@ -12,7 +12,7 @@ from attnspec.account.binder import Binder
 from attnspec.loader import Absent, LoadError, cite, opened, path_of
 from commands import run
 from load_helpers import HEAD, notebook, tree, write
-from planted import check, fully_bound
+from planted import PROGRAMS, check, fully_bound
 from records import BAD, GOOD
 
 NET = HEAD + "class Net(nn.Module):\n    def forward(self):\n        return 7\n"
@@ -183,3 +183,16 @@ def test_a_folder_finds_a_model_behind_prompts(tmp_path):
     write(tmp_path, {"n.ipynb": notebook(HEAD, ">>> class Net(nn.Module):\n...     def forward(self): pass")})
     with opened(".") as program:
         assert issubclass(program.entries[0].Net, program.entries[0].nn.Module)
+
+
+def test_a_cell_is_not_blamed_for_a_definition_that_a_later_cell_replaces(tmp_path):
+    later = "class Norm(nn.LayerNorm):\n    def __init__(self, d_model, eps):\n        super().__init__(d_model, eps)\n"
+    write(tmp_path, {"model.ipynb": notebook((PROGRAMS / "kinds" / "translator.py").read_text("utf-8"), later)})
+    result = check("model.ipynb:EncoderLayer")
+    assert (result.verdict, result.findings) == ("incomplete", [])
+
+
+def test_an_endless_execution_count_is_no_notebook(tmp_path):
+    write(tmp_path, {"model.ipynb": notebook((NET, float("inf")))})
+    with pytest.raises(LoadError, match="not a notebook"), opened("model.ipynb"):
+        pass

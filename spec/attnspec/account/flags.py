@@ -16,7 +16,7 @@ from attnspec.bind.binding import Binding
 from attnspec.bind.catalogue import Definition
 from attnspec.bind.components import bindings
 from attnspec.bind.constructor_search import run_search
-from attnspec.bind.crashes import raises_on_any_arguments
+from attnspec.bind.crashes import raises_on_any_arguments, shows_a_stated_size
 from attnspec.bind.mask_fit import grids
 from attnspec.bind.search import Search
 from attnspec.bind.signatures import Argument
@@ -149,19 +149,18 @@ class Flags:
             return
         is_crash = raises_on_any_arguments(self.search, trial, self.definition.catalogue)
         if is_crash is None and trial.run and type(error) in (RuntimeError, IndexError, UnboundLocalError):
-            is_crash = not looked_for_an_input(self.definition, lines) and not self._has_doubtful_mask()
+            is_crash = not looked_for_an_input(self.definition, lines) and not self._may_come_from_a_guess(trial, error)
         if is_crash and not may_lack_an_argument(error) and raised_at(error, "").file:
             self.ledger.reported.append(Binding(turn.guess, options={"certain": True, "flag": turn.text}))
         else:
             why = str(error) if isinstance(error, Unreadable) else f"it raised {describe(error).rstrip('.')}"
             self.ledger.notes.append(f"With {turn.text}, {turn.guess.name} was not checked: {why}.")
 
-    def _has_doubtful_mask(self) -> bool:
-        """Whether a mask is passed for a parameter that is not named as one, and that the flag may put to use."""
-        plan = self.usual.plan
-        assert plan
-        given = (argument for argument in (*plan.masks, *plan.spare) if plan.values[argument] not in (None, "None"))
-        return any(not names.is_a_mask(argument.name) for argument in given)
+    def _may_come_from_a_guess(self, trial: Trial, error: BaseException) -> bool:
+        """Whether the flag may put a guessed argument to use, or be meant for an input of one size."""
+        assert self.usual.plan
+        has_unknowns = bool(self.usual.plan.unknowns) or self.search.has_meaning("unknown")
+        return has_unknowns or shows_a_stated_size(self.search, trial.guess.sizes, error)
 
     def _report(self, binding: Binding, turn: Turn) -> None:
         options = binding.options | {"flag": turn.text, "partial": self.usual.options.get("partial", False)}

@@ -86,6 +86,12 @@ class Plan:
     def passes_masks(self) -> bool:
         return any(self.values[argument] not in (None, "None") for argument in self.masks)
 
+    @property
+    def unknowns(self) -> list[Argument]:
+        """The parameters that are passed a mask or None only because nothing shows what they take."""
+        passed = (argument for argument in (*self.masks, *self.spare) if self.values[argument])
+        return [a for a in passed if names.meaning_in_call(a.name) != "mask" and not a.passed_as]
+
     def given(self, argument: Argument, value: str | None) -> "Plan":
         return replace(self, values={**self.values, argument: value})
 

@@ -46,7 +46,12 @@ def bindings(search: Search, tried: TriedCall, definition: Definition) -> Iterat
     masks_by_use[0] = as_named(search, uses[0].tried, masks_by_use[0]) or masks_by_use[0]
     understood = {argument for masks in masks_by_use for argument in (*masks.forms, *masks.switches)}
     unexplained = [argument for argument in masks_by_use[0].unexplained if argument not in understood]
-    yield from (_for_unexplained_mask(search, tried, masks_by_use[0].plan, a, definition) for a in unexplained)
+    plan = masks_by_use[0].plan
+    if fillers := [a for a in plan.unknowns if plan.values[a] != "None" and a not in (*understood, *unexplained)]:
+        reason = f"It runs with a mask for `{fillers[0].name}`, but does not use it as one."
+        yield Unbound(definition.name, f"{reason} Pass what it takes in an adapter: see docs/adapters.md.")
+        return
+    yield from (_for_unexplained_mask(search, tried, plan, a, definition) for a in unexplained)
     has_mask_flag = any(slot.meaning == "flag" and names.says_mask(slot.name) for slot in search.slots)
     for use, masks in zip(uses, masks_by_use, strict=True):
         if has_mask_flag and not masks.hides and any(other.hides for other in masks_by_use):

@@ -37,9 +37,10 @@ from attnspec.observe.specimen import Pass
 from attnspec.paper.cases import TOKENS, Sizes
 from attnspec.subject import Place
 from attnspec.trace.errors import is_obstacle, is_refusal
-from attnspec.trace.frames import raised_at
+from attnspec.trace.frames import is_users, raised_at
 from attnspec.trace.graph import is_dense
 from attnspec.trace.source import text_at
+from attnspec.trace.syntax import parsed
 
 _REGISTERING = {
     method.__code__
@@ -56,7 +57,7 @@ _CALLS = (
 def raises_on_any_arguments(search: Search, trial: Trial, catalogue: Catalogue) -> bool | None:
     """Whether the code would raise this error whatever a caller passed. None if the kind of error does not tell."""
     error, step = trial.error, users_step(trial.error)
-    if not error or not step or is_obstacle(error) or is_refusal(error):
+    if not error or not step or is_obstacle(error) or is_refusal(error) or _uses_a_later_cell(error):
         return False
     if (verdict := _by_kind_of_error(search, trial, error, step, catalogue)) is not None:
         return verdict
@@ -99,6 +100,20 @@ def uses_an_unknown_name(error: BaseException) -> bool:
             return not hasattr(Tensor, name)
         case AttributeError(), ast.Attribute(base):
             return isinstance(step.value(base), ModuleType)
+    return False
+
+
+def _uses_a_later_cell(error: BaseException) -> bool:
+    """Whether a notebook's cell was written for a definition that a later cell replaces."""
+    for step in steps_of(error):
+        file, line = step.frame.f_code.co_filename, step.frame.f_code.co_firstlineno
+        if file.endswith(".ipynb") and step.node:
+            definitions = [each for each in parsed(file).body if isinstance(each, ast.ClassDef | ast.FunctionDef)]
+            # The loader marks a replaced class with an underscore.
+            earlier = {each.name.removesuffix("_") for each in definitions if (each.end_lineno or 0) < line}
+            later = {each.name for each in definitions if each.lineno > line}
+            if earlier & later & {node.id for node in ast.walk(step.node) if isinstance(node, ast.Name)}:
+                return True
     return False
 
 
@@ -271,7 +286,7 @@ def _shows_any(error: BaseException, numbers: Container[object]) -> bool:
 
 def _is_a_plain_call(search: Search, trial: Trial, plan: Plan, run: Pass) -> bool:
     """Whether nothing in the call was guessed, and the search was not cut short."""
-    if _has_guessed_objects(search) or plan.layout != USUAL_LAYOUT or search.bench.left < 0:
+    if _has_guessed_objects(search) or plan.layout != USUAL_LAYOUT or search.bench.left < 0 or plan.unknowns:
         return False
     # Segments are filled with zeros, which are always valid.
     if any(names.meaning_in_call(argument.name) != "segments" for argument in plan.options):
@@ -304,12 +319,26 @@ def _may_come_from_sizes(search: Search, tried: TriedCall, error: BaseException)
     sizes = tried.trial.guess.sizes
     if not sizes.d_k == sizes.d_v == sizes.d_model // sizes.h:  # the code's own, perhaps left from a scratch cell
         return True
-    if search.slots and _shows_any(error, {*search.globals.literals} - sizes.of_sequences):
+    if (search.slots and shows_a_stated_size(search, sizes, error)) or _keeps_a_part(search, tried.trial):
         return True
     widths = [slot for slot in search.slots if slot.meaning in ("d_model", "hidden")]
     if len(widths) < 2 or isinstance(error, TypeError | UnboundLocalError):
         return False
     return sum(_may_matter(search, tried, slot) for slot in widths) > 1
+
+
+def shows_a_stated_size(search: Search, sizes: Sizes, error: BaseException) -> bool:
+    """Whether the error has a number that is written in the code, which the input may have to agree with."""
+    return _shows_any(error, search.globals.literals - sizes.of_sequences)
+
+
+def _keeps_a_part(search: Search, trial: Trial) -> bool:
+    """Whether a new instance holds a module that it did not build, such as a singleton made for an earlier guess."""
+    fresh = search.restarted().bench.build(trial.guess)
+    if isinstance(fresh, Exception) or not isinstance(fresh.module, nn.Module):
+        return False
+    constructors = (getattr(type(part).__init__, "__code__", None) for part in fresh.module.modules())
+    return any(code and is_users(code.co_filename) and code not in fresh.built_lines.entered for code in constructors)
 
 
 def _may_come_from_masks(search: Search, trial: Trial, plan: Plan, run: Pass, error: BaseException) -> bool:

@@ -50,7 +50,7 @@ def fit_of(form: Form, trial: Trial, usual: list[Site], before: list[Array], ope
 
     `usual` and `before` are the attentions and their grids without it. `opened` gives the grids when it hides nothing.
     """
-    if not trial.sites or not trial.run or [site.h for site in trial.sites] != [site.h for site in usual]:
+    if not trial.sites or not trial.run or [(s.h, s.L) for s in trial.sites] != [(s.h, s.L) for s in usual]:
         return Fit.RAISES
     best = Fit.NO_EFFECT
     for number, site in enumerate(trial.sites):

@@ -4,8 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cache, partial
 
+from torch import Tensor
+
 from attnspec.bind import names
 from attnspec.bind.calls import Plan
+from attnspec.bind.failed_steps import operands
 from attnspec.bind.mask_fit import Fit, fit_of, follows_mark, grids, marked
 from attnspec.bind.mask_forms import Attempt, Form, tried_forms
 from attnspec.bind.signatures import Argument
@@ -13,7 +16,8 @@ from attnspec.bind.slots import Evidence
 from attnspec.bind.trials import Trial
 from attnspec.paper.cases import SOURCE_SIDE, Scenario
 from attnspec.paper.oracle import Array
-from attnspec.trace.errors import Unreadable
+from attnspec.trace.errors import Unreadable, is_refusal
+from attnspec.trace.frames import raised_at
 from attnspec.trace.vocabulary import FILLS
 
 
@@ -131,13 +135,26 @@ class MaskSearch:
         """Deal with a mask that no form makes work. If it is clear how it is meant, pass it so, to show its fault."""
         wrong = [form for form, fit in fits.items() if fit is Fit.OTHER]
         idle = [form for form, fit in fits.items() if fit is Fit.NO_EFFECT and (form.by_name or not form.is_lengths)]
+        is_lone = self.usual.guess.sizes.B == 1  # a lone sample has no padding to hide
         if twins := [form for form in wrong if any(_is_twin(form, other) for other in fitting)]:
             masks.take(argument, twins[0])
-        elif wrong or not idle or self.usual.guess.sizes.B == 1:  # a lone sample has no padding to hide
+        elif wrong or not idle or is_lone or self._has_a_way_for_other_forms(masks.plan, argument, idle[0], fits):
             masks.unexplained.append(argument)
         elif self.alone or all(other.is_for_source != idle[0].is_for_source for other in fitting):
             masks.idle = True
             masks.take(argument, self._as_padding(masks.plan, argument, idle[0]) or idle[0])
+
+    def _has_a_way_for_other_forms(self, plan: Plan, argument: Argument, idle: Form, fits: dict[Form, Fit]) -> bool:
+        """Whether some form raises in a computation that the idle form skips. Then the code takes one not tried."""
+        run = self.attempt(plan.given(argument, idle.text), "masked").run
+        lines = {(node.place.file, node.place.line) for node in (run.tape.nodes if run else ())}
+        for form in {form.shape: form for form, fit in fits.items() if fit is Fit.RAISES}.values():
+            error = self.attempt(plan.given(argument, form.text), "masked").error
+            if error and any(isinstance(value, Tensor) and value.requires_grad for value in operands(error)):
+                place = raised_at(error, "")
+                if (place.file, place.line) not in lines and not is_refusal(error):
+                    return True
+        return False
 
     def _as_padding(self, plan: Plan, argument: Argument, form: Form) -> Form | None:
         """The form as a mask of padding, if the component is an encoder.

@@ -78,7 +78,7 @@ _ARGUMENTS: Table = {
     "positions": [r"(^|_)pos(ition)?s?(_ids?)?$(?<!start_pos)", r"^time_?steps$"],
     "segments": [r"seg|type"],
     "zero": [r"start|offset|(layer|step)_?(idx|id|index)?$"],  # 0 is a safe value for these
-    "none": [r"cache|past|^prev|^state(?!s$)|label|freqs|^(cos|sin)$|rope|rotary"],  # and None for these
+    "none": [r"cache|past|^prev|^mems$|^state(?!s$)|label|freqs|^(cos|sin)$|rope|rotary"],  # and None for these
 }
 _SIDES: Table = {
     "value": [r"^(v|val|values?)(_|$)|_(v|values?)$"],

@@ -79,7 +79,7 @@ def _code_cells(notebook: str, data: bytes) -> list[tuple[int, str]]:
             for number, cell in enumerate(json.loads(data)["cells"], 1)
             if _IS_CODE[cell["cell_type"]]
         ]
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError, OverflowError) as error:
         raise Unparsable(
             f"{notebook} is not a notebook in format 4 ({type(error).__name__}: {error}). "
             "Open it in Jupyter and save it again."
