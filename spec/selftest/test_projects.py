@@ -231,3 +231,12 @@ def test_a_project_may_import_itself_by_the_name_that_its_folder_once_had(tmp_pa
     result = check(project(folder, layers=layers, model=imports + start + model) / "model.py")
     assert result.verdict == "pass"
     assert "Translator" in {component.name for component in result.components}
+
+
+@pytest.mark.parametrize(("member", "faults"), [("head", []), ("other", ["parameters-unused"])])
+def test_a_member_that_only_another_file_calls_is_in_use(member, faults, tmp_path):
+    built = "self.attention = Attention(d_model, n_heads)"
+    (tmp_path / "parts.py").write_text(TRANSLATOR.replace(built, f"{built}; self.head = nn.Linear(d_model, 2)"))
+    caller = f"from parts import EncoderLayer\n\ndef score(model, x):\n    return model.{member}(model(x, None))\n"
+    (tmp_path / "model.py").write_text(caller)
+    assert reported(check(f"{tmp_path}/model.py:EncoderLayer"), "fault") == faults

@@ -10,6 +10,7 @@ import numpy as np
 
 from attnspec.causes.cause import Cause, Sign
 from attnspec.causes.general import unexplained
+from attnspec.causes.layer_signs import chosen_by
 from attnspec.paper.oracle import Map, relu
 from attnspec.paper.tolerance import is_affine
 from attnspec.parts.feed_forwards import FeedForward
@@ -41,6 +42,7 @@ ffn_activation_last = Cause(
     wrong="out = F.relu(self.w_2(self.w_1(x)))",
     right="out = self.w_2(F.relu(self.w_1(x)))",
     explains=("ffn-other-activation",),
+    published="the Molecule Attention Transformer",
 )
 ffn_activation_last.deviation("feed_forward", "applies ReLU after both maps", finish=relu)
 ffn_activation_last.deviation(
@@ -55,6 +57,7 @@ def _ends_in_activation(network: FeedForward) -> Sign | None:
             network.after_maps.place,
             "applies an activation after its last linear map.",
             experiment=lambda: witness("no activation there", network.moved_by_a_plain_end()),
+            meant=lambda: chosen_by(network.setting_of_end),
         )
     return None
 

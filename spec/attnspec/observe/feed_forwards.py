@@ -16,6 +16,7 @@ from attnspec.parts.feed_forwards import GATE_INPUTS, FeedForward, Gate, Stage
 from attnspec.subject import Place
 from attnspec.trace.frames import common
 from attnspec.trace.graph import Gather, Graph, array, dominator, is_dense, upstream, with_bias
+from attnspec.trace.settings import setting_that_runs
 from attnspec.trace.tape import Node
 from attnspec.trace.vocabulary import ACTIVATIONS, MOVES, PRODUCTS
 
@@ -129,7 +130,8 @@ def observe_feed_forward(run: Pass, block: Block) -> FeedForward:
     graph, key = block.graph, block.key
     first_maps = [with_bias(node) for node in upstream(key.live_parents, is_dense)]
     hidden = key.live_parents[0] if is_dense(key) else key
-    activation = _stage(block, first_maps, hidden)
+    activation, last_steps = _stage(block, first_maps, hidden), graph.between([with_bias(key)], [block.end])
+    last_activations = [node for node in last_steps if node.op in ACTIVATIONS]
     is_gated = activation.width > hidden.value.numel()
     return FeedForward(
         input=graph.random.standard_normal(graph.sequence(block.start).shape),
@@ -139,8 +141,9 @@ def observe_feed_forward(run: Pass, block: Block) -> FeedForward:
         is_gated=is_gated,
         gate=cache(lambda: _gate(block, first_maps, hidden) if is_gated else None),
         has_norm=any(norm_input(graph, node) for node in graph.between(first_maps, [hidden])),
+        setting_of_end=lambda: setting_that_runs(last_activations[0].place) if last_activations else None,
         moved_by_a_relu=lambda: output_moves(run, {node: node.value.relu() for node in first_maps}),
-        moved_by_a_plain_end=lambda: _moved_without(run, graph.between([with_bias(key)], [block.end])),
+        moved_by_a_plain_end=lambda: _moved_without(run, last_steps),
     )
 
 

@@ -12,7 +12,7 @@ from attnspec.observe.specimen import Pass
 from attnspec.parts.norms import Norm
 from attnspec.subject import Place
 from attnspec.trace.graph import Graph, array, dominator, is_dense, is_shift
-from attnspec.trace.settings import setting_that_runs
+from attnspec.trace.settings import setting_that_picks_the_callee, setting_that_runs
 from attnspec.trace.tape import Node
 from attnspec.trace.vocabulary import CASTS, NORMS, REDUCTIONS, SCALINGS
 
@@ -106,7 +106,7 @@ def observe_norm(run: Pass, block: Block) -> Norm:
         statistics_at=_built_at(block) if is_built_for_several_axes else statistic.place,
         root_at=next((node for node in block.inside if node.op in ("sqrt", "rsqrt", "reciprocal")), block.key).place,
         built_at=partial(_built_at, block),
-        setting=lambda: setting_that_runs(_built_at(block)),
+        setting=lambda: setting_that_runs(_built_at(block)) or setting_that_picks_the_callee(_built_at(block)),
         recorded_input=graph.sequence(block.start),
         recorded_output=replaceable(run, block.end),
     )

@@ -1,9 +1,11 @@
 """Which weights a module has registered, and what its forward pass does with each."""
 
 import ast
+import sys
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from types import ModuleType
 
 from torch import Tensor, nn
 
@@ -13,6 +15,7 @@ from attnspec.observe.specimen import Pass
 from attnspec.observe.state import is_left_by_a_call
 from attnspec.parts.model import Member, Weight
 from attnspec.subject import Place
+from attnspec.trace.frames import is_users
 from attnspec.trace.source import assignment, early_exit, is_handed_on, is_read, methods
 from attnspec.trace.syntax import parsed
 from attnspec.trace.tape import Node
@@ -100,10 +103,16 @@ class Usage:
             return None
         if run_at := self._run_at(member):
             return None if _may_keep_result(owner, run_at) else Member(run_at, name, "discarded")
-        if is_read(owner, name) or _is_read_from_outside(set_at.file, name):
+        if is_read(owner, name) or any(_is_read_from_outside(f, name) for f in self._files(owner, set_at.file)):
             return None
         is_copied = self._has_used_twin(owner, member) and is_handed_on(owner, name)
         return Member(set_at, name, "copied" if is_copied else "unread")
+
+    def _files(self, owner: nn.Module, own: str) -> set[str]:
+        """Those that may read a module's members. What calls the outermost module has not run, and may be anywhere."""
+        modules = list(sys.modules.values()) if owner is self.run.module else []
+        loaded = (vars(module).get("__file__") for module in modules if type(module) is ModuleType)
+        return {own, *(file for file in loaded if file and "site-packages" not in file and is_users(file))}
 
     def _is_output_projection(self, owner: nn.Module, member: nn.Module | Tensor) -> bool:
         """Whether a member maps to the vocabulary. The training loop often applies that map itself."""

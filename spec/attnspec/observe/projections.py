@@ -37,19 +37,20 @@ def map_results(feed: Feed) -> list[Node]:
 
 
 def observe_projections(site: Site, inputs: Inputs, table_of: TableOf) -> tuple[Projection, Projection, Projection]:
-    uniform = _under_a_uniform_input(site)
+    biases = site.read(site.fed(lambda zeros: zeros), *site.vectors)
+    uniform = _under_a_uniform_input(site, biases)
     first_feature_spoiled = site.fed(lambda zeros: np.where(np.arange(zeros.shape[2]), zeros, np.nan))
     spoiled = site.read(first_feature_spoiled, *site.rows)
-    q, k, v = (_ProjectionPath(site, i).projection(inputs, uniform[i], spoiled[i], table_of) for i in range(3))
+    paths = [_ProjectionPath(site, i) for i in range(3)]
+    q, k, v = (paths[i].projection(inputs, biases[i], uniform[i], spoiled[i], table_of) for i in range(3))
     return q, k, v
 
 
-def _under_a_uniform_input(site: Site) -> list[Array]:
+def _under_a_uniform_input(site: Site, biases: list[Array]) -> list[Array]:
     """Every vector of Q, of K and of V, less its bias, when every position holds the same random input."""
     width = max(site.graph.sequence(source).shape[2] for source in site.sources)
     vector = site.graph.random.standard_normal(width)
     vectors = site.read(site.fed(lambda zeros: zeros + vector[: zeros.shape[2]]), *site.vectors)
-    biases = site.read(site.fed(lambda zeros: zeros), *site.vectors)
     return [vector - bias for vector, bias in zip(vectors, biases, strict=True)]
 
 
@@ -65,7 +66,7 @@ class _ProjectionPath:
         self.map = self.feed.denses[0] if self.feed.denses else self.consumer
         self.width = sum(node.value.numel() for node in self.starts)
 
-    def projection(self, inputs: Inputs, uniform: Array, spoiled: Array, table_of: TableOf) -> Projection:
+    def projection(self, inputs: Inputs, bias: Array, uniform: Array, spoiled: Array, table_of: TableOf) -> Projection:
         site, index, projected = self.site, self.index, bool(self.feed.denses)
         after_map = self._after_map()
         measured_gain = self._gain(after_map)
@@ -88,6 +89,7 @@ class _ProjectionPath:
             positions=site.labels[index],
             uniform=uniform[rows] / (gain or 1),
             uniform_norms=np.linalg.norm(uniform, axis=-1)[picks],
+            has_a_bias_by_position=bool(np.ptp(bias[rows], axis=2).max() > 1e-4),
             reads_whole_width=bool(np.isnan(spoiled).any(-1).all()) or feeds_another,
             is_split_before_repeat=self._is_split_before_repeat,
         )

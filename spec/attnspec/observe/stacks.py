@@ -13,6 +13,7 @@ from attnspec.paper.cases import SOURCES
 from attnspec.parts.layers import LayerOutput, Memory, Stack, Sublayer
 from attnspec.result import Witness
 from attnspec.subject import Place
+from attnspec.trace.errors import Unreadable
 from attnspec.trace.frames import Call, common
 from attnspec.trace.graph import on_source_side
 from attnspec.trace.settings import setting_that_runs
@@ -55,6 +56,8 @@ def observe_stack(wiring: Wiring, stack: StackSteps) -> Stack:
 
 def _output(wiring: Wiring, result: Node, following: LayerSteps, next_call: Place) -> LayerOutput:
     run, entry = wiring.run, following[0].entry
+    if run.output.follows(result) and not following[-1].result.follows(result) and len(wiring.stacks) == 1:
+        raise Unreadable(f"the layers at {next_call.cited} run side by side, and the output is made of them all")
     changes = (node.place for node in wiring.graph.between([result], [entry]) if node.op not in MOVES)
 
     def passed_on() -> Witness | None:

@@ -167,7 +167,8 @@ class Attention:
     @property
     def has_positions(self) -> bool:
         is_handed_positions = any(addition.tells_positions_apart for addition in self.additions)
-        return any(p.turn for p in self.projections) or not self.is_unbiased or is_handed_positions
+        are_in_projections = any(p.turn for p in self.projections) or self.projections[1].has_a_bias_by_position
+        return are_in_projections or not self.is_unbiased or is_handed_positions
 
     @property
     def rotary(self) -> Turn | None:

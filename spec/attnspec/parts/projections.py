@@ -41,6 +41,7 @@ class Projection:
     positions: Array  # the (sample, position) of each query, (B, h, L, 2), or of its keys, (B, h, L, keys, 2)
     uniform: Array  # (B, h, length, ·): the vectors, less the bias, when every position holds the same input
     uniform_norms: Array  # of those vectors, for each query or for each of its keys
+    has_a_bias_by_position: bool  # what is added to the vectors differs from one position to the next
     reads_whole_width: bool  # every head depends on every feature of the input
     is_split_before_repeat: Callable[[], bool]  # until its heads are copied, one axis holds the positions
     turn: Turn | None = None  # what rotary positions do to it, rightly or wrongly

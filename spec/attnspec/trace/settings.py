@@ -71,6 +71,16 @@ def setting_that_runs(place: Place) -> str | None:
     return next(filter(None, map(_setting_tested, around)), None)
 
 
+def setting_that_picks_the_callee(place: Place) -> str | None:
+    """The setting by which the class that is called at this line is looked up in a table."""
+    on_the_line = (each for each in everything_in(place.file or "") if each.node.lineno == place.line)
+    for callee in (trail(each.at(each.node.func))[-1] for each in on_the_line if isinstance(each.node, ast.Call)):
+        match callee.node:
+            case ast.Subscript(_, key) | ast.Call(ast.Attribute(_, "get"), [key, *_]):
+                return _copied_setting(callee.at(key))
+    return None
+
+
 def setting_that_picks_a_term(place: Place) -> str | None:
     """The setting that makes a variable of this line one tensor or another, as `skip = a if self.flag else b` does."""
     statements = [each for each in statements_in(place.file or "") if place.line in each.lines]
