@@ -19,6 +19,7 @@ from attnspec.bind.slot_options import OF_IMAGES, WIDTHS, Known, reconciled, slo
 from attnspec.bind.slots import Picks, Template, combined_picks
 from attnspec.bind.trials import GOOD, Exhausted, Guess, Trial
 from attnspec.loader import as_absent_error
+from attnspec.observe.specimen import TooLarge
 from attnspec.paper.cases import Sizes
 
 _COMMON_WIDTHS = ((96, 4), (128, 4), (512, 8), (768, 12))  # each with its number of heads
@@ -27,13 +28,16 @@ _MOST_CONSTRUCTORS = 120  # for each way of varying them
 
 def run_search(search: Search, thorough: bool) -> TriedCall | None:
     """The first guess that is good, or else the best. A search that is not thorough tries one constructor."""
-    seen = set()
+    seen: set[Guess] = set()
+    too_large: list[Picks] = []  # to find that out takes long, so no constructor with these picks is built again
     with suppress(Exhausted):
         for picks, guess in islice(_constructors(search), None if thorough else 1):
-            if guess in seen:
+            if guess in seen or any(large.items() <= picks.items() for large in too_large):
                 continue
             seen.add(guess)
             if isinstance(specimen := search.bench.build(guess), Exception):
+                if picks and isinstance(specimen, TooLarge):
+                    too_large.append(picks)
                 search.note(TriedCall(None, Trial(guess, specimen), picks))
                 continue
             if not entry_points(specimen.module, guess.sizes):

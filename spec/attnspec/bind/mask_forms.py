@@ -115,7 +115,12 @@ def likeliest_form(argument: Argument, trial: Trial, alone: bool) -> Form:
 
 
 def tried_forms(
-    argument: Argument, trial: Trial, alone: bool, run: Callable[[Form], Trial], without: object = None
+    argument: Argument,
+    trial: Trial,
+    alone: bool,
+    run: Callable[[Form], Trial],
+    without: object = None,
+    is_worth_trying: Callable[[Form], bool] = bool,
 ) -> Iterator[tuple[Form, Trial]]:
     """Each form of the mask with its trial. A shape's other dtypes are tried only while the error may be about the
     dtype.
@@ -125,7 +130,7 @@ def tried_forms(
     """
     for forms in _forms_by_shape(argument, trial, alone):
         obstacles: dict[type, object] = {}
-        for form in (form for form in forms if form.polarity.dtype not in obstacles):
+        for form in (form for form in forms if form.polarity.dtype not in obstacles and is_worth_trying(form)):
             yield form, (tried := run(form))
             if not tried.error:
                 continue

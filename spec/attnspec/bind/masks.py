@@ -100,14 +100,15 @@ class MaskSearch:
         def opened(form: Form) -> list[Array]:
             return grids(run(form, "open"))
 
-        for form, tried in tried_forms(argument, self.usual, self.alone, run):
+        fits: dict[Form, Fit] = {}
+        for form, tried in tried_forms(argument, self.usual, self.alone, run, is_worth_trying=partial(_may_fit, fits)):
             # Required lengths are in `before` already, and a slice that they bound leaves no mark on the tape.
             without = grids(self.usual) if form.is_lengths and form.text == plan.values[argument] else before
             try:
-                fit = fit_of(form, tried, self.usual.sites or [], without, cache(partial(opened, form)))
+                fits[form] = fit_of(form, tried, self.usual.sites or [], without, cache(partial(opened, form)))
             except Unreadable:
-                fit = Fit.RAISES
-            yield form, fit
+                fits[form] = Fit.RAISES
+            yield form, fits[form]
 
     def _is_a_switch(self, plan: Plan, argument: Argument) -> bool:
         """Whether plain True makes it hide something that None does not. If False hides everything, it is a mask."""
@@ -168,13 +169,25 @@ class MaskSearch:
         return padding if self.attempt(plan.given(argument, padding.text), "masked").sites else None
 
 
+def _may_fit(fits: dict[Form, Fit], form: Form) -> bool:
+    """Whether this form could be exact, given how those before it fit.
+
+    A polarity and a fill do not depend on the shape. So once one shape has hidden the right cells, only its exact
+    polarities are left. And a mask that has no effect in three shapes has none in any.
+    """
+    of_other_shapes = {each: fit for each, fit in fits.items() if each.shape != form.shape}
+    if any(fit >= Fit.LEAKY for fit in of_other_shapes.values()):
+        return any(fit is Fit.EXACT and each.polarity == form.polarity for each, fit in of_other_shapes.items())
+    ran = {(each.shape, fit) for each, fit in fits.items() if fit is not Fit.RAISES}
+    return len(ran) < 3 or any(fit is not Fit.NO_EFFECT for _, fit in ran)
+
+
 def _until_decided(tried: Iterator[tuple[Form, Fit]]) -> dict[Form, Fit]:
-    """The fits up to the first form that is exact, or up to the third shape that runs to no effect."""
+    """The fits up to the first form that is exact."""
     fits: dict[Form, Fit] = {}
     for form, fit in tried:
         fits[form] = fit
-        ran = {(each.shape, outcome) for each, outcome in fits.items() if outcome is not Fit.RAISES}
-        if fit is Fit.EXACT or (len(ran) == 3 and all(outcome is Fit.NO_EFFECT for _, outcome in ran)):
+        if fit is Fit.EXACT:
             break
     return fits
 
