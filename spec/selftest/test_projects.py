@@ -240,3 +240,40 @@ def test_a_member_that_only_another_file_calls_is_in_use(member, faults, tmp_pat
     caller = f"from parts import EncoderLayer\n\ndef score(model, x):\n    return model.{member}(model(x, None))\n"
     (tmp_path / "model.py").write_text(caller)
     assert reported(check(f"{tmp_path}/model.py:EncoderLayer"), "fault") == faults
+
+
+SCORERS = """
+class Scorer(nn.Module):
+    def __init__(self, vocab_size, d_model):
+        super().__init__()
+        self.embedding, self.positions = nn.Embedding(vocab_size, d_model), Positions(d_model, 64)
+        self.layer, self.head = EncoderLayer(d_model, 4, 32, 0.0), nn.Linear(d_model, vocab_size)
+
+    def forward(self, tokens):
+        return self.head(self.layer(self.positions(self.embedding(tokens)), None))
+"""
+BATCHES = """
+def window(ids, i):
+    return ids[i : i + 8], ids[i + 1 : i + 9]
+
+def shifted(ids):
+    return [window(ids, i) for i in range(4)]
+
+def blanked(ids):
+    return [(ids * (ids % 7 > 0), ids)]
+"""
+
+
+@pytest.mark.parametrize(
+    ("models", "batches", "faults"),
+    [("Scorer", "shifted", ["causal-missing"]), ("Scorer", "blanked", []), ("Scorer, Translator", "shifted", [])],
+)
+def test_labels_count_for_the_one_model_whose_script_uses_them(models, batches, faults, tmp_path):
+    (tmp_path / "model.py").write_text(TRANSLATOR + SCORERS)
+    (tmp_path / "data.py").write_text(BATCHES)
+    script = (
+        f"from data import {batches}\nfrom model import {models}\n\ndef main(ids):\n    fit({models}, {batches}(ids))\n"
+    )
+    (tmp_path / "train.py").write_text(f"{script}\nmain(load())\n")
+    (tmp_path / "translate.py").write_text("from model import Translator\n\ndef main():\n    fit(Translator)\n")
+    assert reported(check(f"{tmp_path}/model.py:Scorer"), "fault") == faults

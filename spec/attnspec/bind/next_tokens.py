@@ -7,6 +7,7 @@ from attnspec.bind.catalogue import Definition
 from attnspec.bind.usage import label
 from attnspec.huggingface.models import generates
 from attnspec.observe.specimen import Pass
+from attnspec.trace.syntax import names_in
 
 _PICKS = {"multinomial", "argmax"}
 JOINS = {"cat", "concat", "concatenate"}
@@ -20,7 +21,7 @@ def predicts_next_token(model: Definition, run: Pass) -> bool:
         return True
     if not _scores_words(run):
         return False
-    code: list[ast.AST] = [*model.trees, *_files_that_build(model)]
+    code: list[ast.AST] = [*model.trees, *_code_around(model)]
     return any(any(_generating_loops(tree)) or _shifts_by_one(tree) for tree in code)
 
 
@@ -70,20 +71,28 @@ def _scores_words(run: Pass) -> bool:
     return any(result.value.numel() == positions * count for result in run.results for count in words)
 
 
-def _files_that_build(model: Definition) -> list[ast.Module]:
-    """The project's files that name the model.
+def _code_around(model: Definition) -> Iterator[ast.AST]:
+    """The project's files that name the model, and the definitions that they use.
 
-    There are none if the project has another model of tokens, since their loops and labels may be for that one.
+    A file that also uses another model of tokens is left out, since its loops and labels may be for that one.
     """
     neighbours = model.catalogue.program.neighbours
     if not neighbours:
-        return []
+        return
     parts = {part.name for part in model.reach}
-    classes = (n for source in neighbours.sources() for n in ast.walk(source.tree) if isinstance(n, ast.ClassDef))
-    others = (other for other in classes if other.name not in parts)
-    if any(_called(other) & {"Embedding", model.name} for other in others):
-        return []
-    return [source.tree for source in neighbours.sources(mentioning=model.name)]
+    nodes = (node for source in neighbours.sources() for node in ast.walk(source.tree))
+    classes = [node for node in nodes if isinstance(node, ast.ClassDef) and node.name not in parts]
+    others = {other.name for other in classes if _called(other) & {"Embedding", model.name}}
+    outermost = (node for source in neighbours.sources() for node in source.tree.body)
+    definitions = [n for n in outermost if isinstance(n, ast.ClassDef | ast.FunctionDef) and n.name not in parts]
+    for source in neighbours.sources(mentioning=model.name):
+        own = {node.name for node in ast.walk(source.tree) if isinstance(node, ast.ClassDef | ast.FunctionDef)}
+        used: list[ast.AST] = [source.tree]
+        for tree in used:  # it also visits what it adds
+            named = names_in(tree) - own
+            used += [each for each in definitions if each.name in named and each not in used]
+        if not others & own.union(*map(names_in, used)):
+            yield from used
 
 
 def _shifts_by_one(tree: ast.AST) -> bool:
