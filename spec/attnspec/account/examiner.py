@@ -75,6 +75,8 @@ class Examiner:
         search.bench.left //= 4
         with suppress(Exhausted, Unreadable):
             tried = run_search(search, thorough=bool(attends))
+            if tried and tried.trial.guessed_turns:
+                return  # its model has given it the true table
             if tried and tried.trial.sites is not None and attends in (None, bool(tried.trial.sites)):
                 runnable = (each for each in bindings(search, tried, definition) if isinstance(each, Binding))
                 partial = [replace(b, options=b.options | {"partial": True, "causal": False}) for b in runnable]

@@ -68,6 +68,8 @@ class Search:
         ran_before = self.best and self.best.trial.sites
         if plan.is_transposed and not ran_before and trial.sites and not trial.rank.along_time:
             return Trial(trial.guess, ValueError("it ran by chance, since in this layout it attends across the batch"))
+        if trial.takes_turns_for_angles:
+            return Trial(trial.guess, ValueError("it takes a table of angles, whose layout is not known"))
         if plan.is_transposed and trial.drops_batch:
             return Trial(trial.guess, ValueError("it ran by chance, since in this layout it pools the samples"))
         return trial

@@ -26,6 +26,8 @@ _FILLERS = {
     "padding": ["0"],
     "none": ["None"],
 }
+# Rotary angles as complex numbers. A table of real angles is never guessed, since its layout would decide a verdict.
+_TURNS = "(1j * torch.outer(torch.arange(SEQUENCE.size(1)), 10000 ** -(torch.arange(0, {d_k}, 2) / {d_k}))).exp()"
 _NUMBERS = {"batch": ["SEQUENCE.size(0)"], "max_len": ["SEQUENCE.size(1)", "1"], "ratio": ["1.0"], "N": ["1"]}
 _OPTIONAL_NUMBER = r"(typing\.)?(Optional\[)?(int|float)(\]| \| None)?"  # an annotation
 _SETTINGS = ("dropout", "scale", "d_k", "h", "device")  # a function takes these where a class would keep them
@@ -97,6 +99,8 @@ class Signature:
             values: list[str | None] = [filler.format(**blanks) for filler in _FILLERS[meaning]]
         else:
             values = self._values_of_setting(argument.name)
+        if names.is_a_table_of_turns(argument.name):
+            values += [_TURNS.format(d_k=self.sizes.d_k), f"torch.view_as_real({_TURNS.format(d_k=self.sizes.d_k)})"]
         if argument.required:
             self.others[argument] = [*values, "SEQUENCE" if names.is_labels(argument.name) else "None"]
         elif meaning in ("positions", "segments"):

@@ -21,6 +21,7 @@ from attnspec.paper.cases import INPUTS, SOURCES, Scenario, Sizes
 from attnspec.trace.errors import Opaque, Unreadable
 from attnspec.trace.frames import GENERATED, users_frames
 from attnspec.trace.graph import on_source_side
+from attnspec.trace.tape import Node
 
 BUDGET = 1200  # guesses for one class; a call that fails costs about a millisecond
 _HEAVY = 5_000_000  # parameters
@@ -91,6 +92,17 @@ class Trial:
         except Unreadable as error:
             self.error = error
             return None
+
+    @property
+    def guessed_turns(self) -> list[Node]:
+        """The complex tables of rotary positions that the call made up."""
+        nodes = self.run.tape.nodes if self.run and "1j" in "".join(self.guess.body) else []
+        return [node for node in nodes if node.value.is_complex() and not node.call.caller]
+
+    @property
+    def takes_turns_for_angles(self) -> bool:
+        cosines = (node for node in self.run.tape.nodes if node.op == "cos") if self.run else ()
+        return bool(turns := self.guessed_turns) and any(node.follows(turns[-1]) for node in cosines)
 
     @cached_property
     def wiring(self) -> Wiring:

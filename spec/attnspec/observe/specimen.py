@@ -31,6 +31,7 @@ from attnspec.trace.stand_ins import stand_ins
 from attnspec.trace.tape import Node, Tape, tensors_in
 
 Override = tuple[Any, str, object]  # an object or dict, a name in it, and the value that it is to have
+_STATISTIC = 4096  # numbers, at most; a larger buffer is a table or a mask
 MOST_PARAMETERS = 250_000_000
 _UNSET = object()
 
@@ -149,7 +150,9 @@ class Specimen:
             with Lines().noting() as self.built_lines:
                 self.module = self.build()
             _randomise_weights(self.module)
-        self._is_lazy = any(isinstance(member, nn.UninitializedParameter) for *_, member in members(self.module))
+        held = tensor_members(self.module)
+        self._is_lazy = any(isinstance(tensor, nn.UninitializedParameter) for tensor in held)
+        self._tensors_as_built = len(held)
 
     def build(self) -> Any:
         """A new instance, with the weights that the code gives it."""
@@ -166,6 +169,21 @@ class Specimen:
 
     def train(self, mode: bool) -> None:
         self._modes.set(mode)
+
+    @contextmanager
+    def in_mode(self, training: bool) -> Iterator[None]:
+        """Training may update statistics in place, such as a router's balancing bias. They are put back afterwards."""
+        self.train(training)
+        buffers = self.module.buffers() if training and isinstance(self.module, nn.Module) else ()
+        kept = [(b, b.detach().clone()) for b in buffers if not nn.parameter.is_lazy(b) and b.numel() <= _STATISTIC]
+        yield
+        for buffer, numbers in kept:
+            buffer.data = numbers
+
+    @property
+    def has_made_tensors(self) -> bool:
+        """Whether a call has left it new ones, such as a table that is made when it is first needed."""
+        return len(tensor_members(self.module)) > self._tensors_as_built
 
     @cached_property
     def _modes(self) -> Modes:
@@ -189,8 +207,8 @@ class Specimen:
             self._is_lazy = False
             with self.conditions():
                 _randomise_weights(self.module)
-        self.train(training)
-        return Pass(self, call, case(self.sizes, scenario, padding), seed)
+        with self.in_mode(training):
+            return Pass(self, call, case(self.sizes, scenario, padding), seed)
 
 
 def wanted_by(call: Callable[..., Any]) -> list[str]:
@@ -217,8 +235,7 @@ class UnrecordedCall:
     ) -> None:
         self.mode, self.error = Lenient(specimen.name).start(call), None
         self.results: list[Tensor] = []
-        specimen.train(training)
-        with specimen.conditions(seed):
+        with specimen.in_mode(training), specimen.conditions(seed):
             tensors = as_tensors(case(specimen.sizes, scenario, padding or {}), wanted_by(call))
             try:
                 with self.mode:
@@ -231,6 +248,8 @@ class CoverageRun:
     """A specimen's call in both modes, with its masks at work, and the lines that this and its building ran."""
 
     def __init__(self, specimen: Specimen, call: Callable[..., Any]) -> None:
+        if specimen.has_made_tensors:  # the lines that made them would not run again
+            specimen = Specimen(specimen.recipe, specimen.sizes)
         with Lines().noting() as self.lines:
             self.evaluation = UnrecordedCall(specimen, call, scenario="masked")
             self.training = UnrecordedCall(specimen, call, training=True, scenario="masked")
