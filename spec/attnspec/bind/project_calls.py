@@ -64,6 +64,20 @@ class _File:
     def _calls(self) -> list[tuple[ast.Call, Scope]]:
         return [(node, scope) for scope, nodes in self._nodes.items() for node in nodes if isinstance(node, ast.Call)]
 
+    @cached_property
+    def _given(self) -> dict[tuple[str, Scope], list[Origin]]:
+        """All that is assigned to each variable in each scope."""
+        found: dict[tuple[str, Scope], list[Origin]] = {}
+        for scope, nodes in self._nodes.items():
+            given = {target: value for node in nodes for target, value in _assignments(node)}
+            for store in (node for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)):
+                found.setdefault((store.id, scope), []).append(given.get(store))
+        return found
+
+    @cached_property
+    def _turned_in_place(self) -> set[tuple[str | None, Scope]]:
+        return {(syntax.root(c.func), scope) for c, scope in self._calls if label(c.func) in ("t_", "transpose_")}
+
     def calls_of(self, definition: Definition) -> Iterator[ProjectCall]:
         for call, scope in self._calls:
             callee = call.func.value if label(call.func) == "forward" and hasattr(call.func, "value") else call.func
@@ -114,11 +128,8 @@ class _File:
 
     def _values(self, name: str, scope: Scope) -> list[tuple[Origin, Scope]]:
         """All that a variable is given, each with the scope in which to read it."""
-        nodes = self._nodes[scope]
-        given = {target: value for node in nodes for target, value in _assignments(node)}
-        stores = (n for n in nodes if isinstance(n, ast.Name) and n.id == name and isinstance(n.ctx, ast.Store))
-        values: list[tuple[Origin, Scope]] = [(given.get(store), scope) for store in stores]
-        if any(_changes_in_place(node, name) for node in nodes):
+        values = [(value, scope) for value in self._given.get((name, scope), ())]
+        if (name, scope) in self._turned_in_place:
             return [(None, scope)]
         if isinstance(scope, ast.Module):
             return values or [(None, scope)]
@@ -161,10 +172,6 @@ def _assignments(node: ast.AST) -> Iterator[tuple[ast.expr, Origin]]:
             yield target, value
         case ast.For(ast.Tuple([_, target]), ast.Call(ast.Name("enumerate"), [items, *_])) | ast.For(target, items):
             yield from ((each, _Item(items)) for each in getattr(target, "elts", [target]))
-
-
-def _changes_in_place(node: ast.AST, name: str) -> bool:
-    return isinstance(node, ast.Attribute) and syntax.root(node) == name and node.attr in ("t_", "transpose_")
 
 
 def _is_a_plain_loader(origin: Origin) -> bool:
