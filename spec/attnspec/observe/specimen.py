@@ -29,6 +29,7 @@ from attnspec.trace.lines import Lines
 from attnspec.trace.remedies import HALVES, Lenient
 from attnspec.trace.stand_ins import stand_ins
 from attnspec.trace.tape import Node, Tape, tensors_in
+from attnspec.trace.vocabulary import PRODUCTS
 
 Override = tuple[Any, str, object]  # an object or dict, a name in it, and the value that it is to have
 _STATISTIC = 4096  # numbers, at most; a larger buffer is a table or a mask
@@ -284,12 +285,18 @@ class Pass:
     def output(self) -> Node:
         """Of all that the call returned, the value that the most work went into."""
         live = [node for node in self.results if node.roots and node.shape]
-        if not live:  # it returns just a loss or ids, so take what they are computed from
-            live = list(filter(None, map(self.graph.last_sequence, self.results)))
+        if not any(map(self._may_be_the_output, live)):  # so take what its loss is computed from
+            live = list(filter(None, map(self.graph.last_sequence, self.results))) or live
         if not live:
             raise Unreadable("it returned no tensor that is computed from its input")
         sequences = [node for node in live if self.graph.axes(node) or _is_for_one_position(node)] or live
         return max(sequences, key=lambda node: node.ancestry.bit_count())
+
+    def _may_be_the_output(self, result: Node) -> bool:
+        """Beside a loss, a value from before the last attention's weights · V is only for show, as its weights are."""
+        losses = [node for node in self.results if node.roots and not node.shape]
+        products = (node for node in self.graph.live if node.op in PRODUCTS and len(node.live_parents) > 1)
+        return all(result.follows(product) for product in products if any(loss.follows(product) for loss in losses))
 
     @cached_property
     def sites(self) -> list[Site]:
