@@ -108,6 +108,17 @@ def test_a_call_of_another_class_of_the_same_name_is_no_precedent(tmp_path):
     assert result.verdict == "incomplete"
 
 
+def test_a_call_with_an_argument_too_many_does_not_shift_the_others(tmp_path):
+    whole = WHOLE.replace("first, middle, upper, last):", "first, middle: EncoderLayer, upper: EncoderLayer, last):")
+    whole = whole.replace("first, middle:", "first: nn.Embedding, middle:")
+    script = SCRIPT.replace("Reader(table,", "Reader(args.d_model, table,")
+    folder = project(
+        tmp_path, whole=f"from translator import EncoderLayer\n{whole}", translator=TRANSLATOR, train=script
+    )
+    components = check(folder / "whole.py").components
+    assert not any("middle=torch.nn.Sequential" in f"{each.assumed} {each.reason}" for each in components)
+
+
 def test_a_tuple_of_sizes_is_taken_from_the_call(tmp_path):
     model = edited(
         ("vocab_size, d_model=64, n_heads=4", "vocab_size, form, n_heads=4"),

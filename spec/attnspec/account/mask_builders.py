@@ -8,6 +8,7 @@ from types import FunctionType
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from attnspec.account import candidates
 from attnspec.account.arguments import argument_lists
@@ -157,9 +158,9 @@ class _Builder:
         return None
 
     def failure(self) -> Binding | Unbound | None:
-        """None if it returns tensors with more than two values, and so is something else than a mask builder."""
+        """None if what it returns shows that it is something else than a mask builder."""
         runs = [trial.run for trial in self.trials if trial.run and not trial.run.error]
-        if any(run.results and all(len(node.value.unique()) > 2 for node in run.results) for run in runs):
+        if any(run.results and all(_is_no_mask(node.value) for node in run.results) for run in runs):
             return None
         name, remedy = self.guess.name, f"To check it, {ADAPTER}"
         if runs:
@@ -169,6 +170,11 @@ class _Builder:
         if uses_an_unknown_name(best.error):
             return as_crash(best.guess, best.error)
         return Unbound(name, f"The best guess, {Binding(best.guess).assumed}, {stopped_by(best.error, remedy)}")
+
+
+def _is_no_mask(value: Tensor) -> bool:
+    """A mask has two values at most, and is no single number, as a loss is."""
+    return len(value.unique()) > 2 or (value.dim() == 0 and value.is_floating_point())
 
 
 def _steps(trial: Trial) -> int:

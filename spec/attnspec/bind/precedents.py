@@ -120,7 +120,8 @@ class _Reader:
         self.called.append(definition)
         template, followed = constructor(definition, self.project), True
         given = dict(zip((p.name for p in definition.parameters if is_named(p)), call.args, strict=False))
-        given = {} if any(isinstance(node, ast.Starred) for node in call.args) else given
+        if any(isinstance(node, ast.Starred) for node in call.args) or _passes_too_many(call, definition):
+            given = {}  # the positions do not show which argument is for which parameter
         given |= {keyword.arg: keyword.value for keyword in call.keywords if keyword.arg}
         for number, guessed in enumerate(template.slots):
             if guessed.name in given and guessed.meaning not in ("config", "spread"):
@@ -229,6 +230,11 @@ def _merged(passed: Slot, guessed: Slot) -> Slot:
     options = passed.options + [option for option in guessed.options if option not in passed.options and not is_part]
     evidence = Evidence.PROJECT if is_part or passed.evidence else None
     return replace(passed, name=guessed.name, positional=guessed.positional, options=options, evidence=evidence)
+
+
+def _passes_too_many(call: ast.Call, definition: Definition) -> bool:
+    takes_any_number = any(p.kind is p.VAR_POSITIONAL for p in definition.parameters)
+    return not takes_any_number and len(call.args) > len(definition.parameters)
 
 
 def _is_empty_list(node: ast.expr) -> bool:
