@@ -6,6 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from attnspec.observe.snapshots import Snapshot
 from attnspec.trace.errors import Unreadable, is_refusal
 from attnspec.trace.graph import array
 from attnspec.trace.products import contraction
@@ -233,3 +234,16 @@ def test_a_later_write_to_a_buffer_leaves_the_record_as_it_was():
     (result,) = Tape("code").record(lambda x: x + bias, x=torch.ones(3)).results
     bias += 1  # as a router's balancing does, in a later call in training mode
     assert torch.equal(result.again(lambda node: node.value), result.value)
+
+
+def test_a_snapshot_restores_a_record_that_refuses_update():
+    class Record(dict):
+        def update(self, other):
+            raise TypeError
+
+    module = torch.nn.Identity()
+    module.record = Record(steps=0)
+    snapshot = Snapshot(module)
+    module.record["steps"], module.record["scores"] = 1, torch.ones(2)
+    snapshot.restore()
+    assert module.record == {"steps": 0}

@@ -48,7 +48,7 @@ def _parts(wiring: Wiring) -> Iterator[tuple[Call, str]]:
 
 def _adds_positions(node: Node, wiring: Wiring) -> bool:
     """Whether it adds a table of several rows to a sequence that no attention has read yet."""
-    if node.op != "add" or node in wiring.taken:
+    if node.op != "add" or not node.shape or node in wiring.taken:
         return False
     is_table = any(constant.real and constant.value.numel() > node.shape[-1] for constant in node.constants)
     return is_table and not any(node.follows(site.out) for site in wiring.run.sites if site.out.roots == node.roots)

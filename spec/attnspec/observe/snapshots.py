@@ -61,7 +61,8 @@ class Snapshot:
                 container[:] = saved
             elif container.keys() != saved.keys() or any(container[key] is not saved[key] for key in saved):
                 container.clear()
-                container.update(saved)
+                for key, value in saved.items():  # a model's output record refuses `update`
+                    container[key] = value
         for tensor, numbers in self._tensors:
             if not torch.equal(tensor, numbers):
                 tensor.data = numbers.clone()
