@@ -101,8 +101,7 @@ def _mixes_positions(norm: Norm) -> Sign | None:
     if norm.op in ("batch_norm", "instance_norm") or not close(norm.run(x), expected):
         says = "normalises across positions or samples, not over each position's features."
         experiment = partial(_with_layer_norm, norm)
-        if norm.is_of_a_feature_map:
-            why = "it is given a feature map, which convolutional networks normalise so"
+        if why := norm.why_across():
             return Sign(norm.statistics_at, says, experiment=experiment, meant=lambda: why)
         meant = partial(chosen_by, norm.setting)
         return Sign(

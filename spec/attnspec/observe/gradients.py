@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from attnspec.observe.parameters import weights_read
+from attnspec.observe.raw_data import data_inputs, preparation
 from attnspec.observe.specimen import Pass
 from attnspec.observe.state import writes_to
 from attnspec.parts.model import GRADIENT_TOLERANCE
@@ -25,7 +26,8 @@ def gradient_errors(run: Pass) -> dict[Place, float]:
     cuts, estimators = _cuts_and_estimators(run)
     if not cuts:
         return {}
-    starts = weights_read(run) + [node for node in run.tape.inputs.values() if node.roots]
+    data = data_inputs(run)
+    starts = weights_read(run) + [node for node in run.tape.inputs.values() if node.roots and node not in data]
     direction = run.graph.noise(run.output)
 
     def gradient(output: Tensor, inputs: list[Tensor]) -> Tensor:
@@ -93,4 +95,6 @@ def overwrite_before_backward(record: Callable[[], Pass]) -> Place | None:
         return None
     tensor, count = stale[0]
     since_saved = writes_to(tensor, run)[-count:]
-    return since_saved[0].place if since_saved else run.place()
+    if not since_saved:
+        return run.place()
+    return None if since_saved[0] in preparation(run) else since_saved[0].place  # real data takes no gradient

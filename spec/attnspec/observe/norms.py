@@ -7,11 +7,13 @@ from torch import nn
 
 from attnspec.observe.blocks import Block, has_learned_factor
 from attnspec.observe.constructor_lines import module_built_at
+from attnspec.observe.raw_data import data_inputs, preparation
 from attnspec.observe.replacing import replaceable
+from attnspec.observe.scores import Scores
 from attnspec.observe.specimen import Pass
 from attnspec.parts.norms import Norm
 from attnspec.subject import Place
-from attnspec.trace.graph import Graph, array, dominator, is_dense, is_shift
+from attnspec.trace.graph import Graph, array, dominator, is_dense, is_shift, is_spatial
 from attnspec.trace.settings import setting_that_picks_the_callee, setting_that_runs
 from attnspec.trace.tape import Node
 from attnspec.trace.vocabulary import CASTS, NORMS, REDUCTIONS, SCALINGS
@@ -99,7 +101,7 @@ def observe_norm(run: Pass, block: Block) -> Norm:
         place=block.key.place,
         op=block.key.op,
         centres=block.key.op in NORMS - {"rms_norm", "normalize"} or any(map(is_shift, block.inside)),
-        is_of_a_feature_map=_is_given_a_feature_map(block),
+        why_across=partial(_why_across, run, block),
         input=graph.random.standard_normal(graph.sequence(block.start).shape),
         run=graph.function(block.start, block.end),
         parameters=[array(parameter.value).ravel() for parameter in block.weights],
@@ -112,11 +114,28 @@ def observe_norm(run: Pass, block: Block) -> Norm:
     )
 
 
-def _is_given_a_feature_map(norm: Block) -> bool:
+def _why_across(run: Pass, norm: Block) -> str | None:
+    """Evidence that statistics across positions or samples are meant. A model of tokens has none."""
+    if run.tape.lookups:
+        return None
+    is_for_channels = norm.key.op in ("group_norm", "instance_norm", "batch_norm")
+    if is_for_channels and (is_spatial(norm.key.live_parents[0]) or _is_given_a_feature_map(norm.graph)):
+        return "it is given a feature map, which convolutional networks normalise so"
+    if norm.start in preparation(run):
+        return "it standardises the data before that is embedded"
+    if is_for_channels and norm.graph.axes(norm.key) == (0, 2, 1) and data_inputs(run) and _hides_nothing(run):
+        return "the features are moved to its channels, in a model of raw data that hides no position"
+    return None
+
+
+def _hides_nothing(run: Pass) -> bool:
+    """Whether no mask is passed or made. Statistics across positions would get around one."""
+    takes_masks = any(not node.roots for node in run.tape.inputs.values())
+    return not takes_masks and all(Scores(site).sees.all() for site in run.sites)
+
+
+def _is_given_a_feature_map(graph: Graph) -> bool:
     """Whether the component's own input has its channels first, and still has them so here."""
-    graph = norm.graph
-    if graph.tape.lookups or norm.key.op not in ("group_norm", "instance_norm", "batch_norm"):
-        return False
     handed = (
         parent for node in graph.live if node.call.caller for parent in node.live_parents if not parent.call.caller
     )

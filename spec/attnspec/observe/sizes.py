@@ -70,12 +70,13 @@ class Resized:
         return [length - (sizes.S if on_source_side(feed.source) else sizes.L) for feed, length in lengths] or [0]
 
     def shortens(self) -> bool:
-        """Whether the code drops or pools positions, and so needs more than one."""
-        if _squeezes_its_input(self.usual.open):
+        """Whether the code drops, pools or normalises across positions, and so needs more than one."""
+        usual = self.usual.open
+        if _squeezes_its_input(usual) or any(node.op == "instance_norm" for node in usual.graph.live):
             return True
         shortest = self._specimen(replace(self.usual.sizes, L=1, S=1))
         run = shortest.record(self.recipe.call, "open", self.usual.padding)
-        return min(self._added_positions()) < 0 or (_has_empty_value(run) and not _has_empty_value(self.usual.open))
+        return min(self._added_positions()) < 0 or (_has_empty_value(run) and not _has_empty_value(usual))
 
     def longest(self) -> Sizes | None:
         """The sizes at which the attentions get the longest sequence that the code states."""

@@ -38,7 +38,7 @@ class Norm:
     place: Place
     op: str  # its key operation, such as "layer_norm" or "div"
     centres: bool  # it takes a mean off
-    is_of_a_feature_map: bool  # its input has the channels first, as in a convolutional network
+    why_across: Callable[[], str | None]  # the evidence that statistics across positions or samples are meant
     input: Array  # random, and of the shape that `run` takes: (B, L, d_model)
     run: Map
     parameters: list[Array]

@@ -267,7 +267,9 @@ class Graph:
             return None
         batch = shape.index(s.B)
         first, second = (axis for axis in range(3) if axis != batch)
-        if shape[second] in self.lengths and shape[first] not in self.lengths and node.op != "input":
+        has_a_class_token = shape[first] == s.d_model and shape[second] - 1 in self.lengths
+        is_last = shape[second] in self.lengths or has_a_class_token
+        if is_last and shape[first] not in self.lengths and node.op != "input":
             first, second = second, first
         is_one_vector = s.S == 1 and node.roots == {"source_frames"}
         return (batch, first, second) if shape[first] > 1 or is_one_vector else None
