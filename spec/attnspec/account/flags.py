@@ -16,9 +16,9 @@ from attnspec.bind.binding import Binding
 from attnspec.bind.catalogue import Definition
 from attnspec.bind.components import bindings
 from attnspec.bind.constructor_search import run_search
-from attnspec.bind.crashes import raises_on_any_arguments, shows_a_stated_size
+from attnspec.bind.crashes import raises_on_any_arguments, raises_on_valid_input, shows_a_stated_size
 from attnspec.bind.mask_fit import grids
-from attnspec.bind.search import Search
+from attnspec.bind.search import Search, TriedCall
 from attnspec.bind.signatures import Argument
 from attnspec.bind.slot_options import FEWER_HEADS, NARROW_WINDOW
 from attnspec.bind.trials import BUDGET, GOOD, Bench, Exhausted, Guess, Trial
@@ -70,6 +70,22 @@ class Flags:
                 self._try_window(turn)
             elif turn.guess != self.usual.guess:
                 self._try(turn)
+        with suppress(Exhausted):
+            self._try_parts_left_out()
+
+    def _try_parts_left_out(self) -> None:
+        """The search turns a part off to get past an error, which may be the part's own.
+
+        That error is then the fault. The run without the part counts as one under a flag, so the part is not missed.
+        """
+        guess, picks, search = self.usual.guess, self.usual.picks, self.search.restarted()
+        for slot in (slot for slot in picks if slot.meaning == "flag" and slot.text({}) == "True"):
+            others = {other: option for other, option in picks.items() if other is not slot}
+            trial = search.bench.attempt(search.rebuilt(guess, others))
+            tried, catalogue = TriedCall(self.usual.plan, trial, others), self.definition.catalogue
+            if trial.run and trial.error and raises_on_valid_input(search, tried, trial.error, catalogue):
+                self.ledger.reported.append(Binding(trial.guess, options={"certain": True}))
+                self.usual.options["flag"] = f"{slot.name}={slot.text(picks)}"
 
     def _bench(self) -> Bench:
         return Bench(self.search.bench.scope, self.search.bench.needs_attention)

@@ -44,6 +44,9 @@ def bindings(search: Search, tried: TriedCall, definition: Definition) -> Iterat
     alone, uses = tried.trial.is_one_attention, _uses(search, tried, definition)
     masks_by_use = [find_masks(search, use.tried, alone) for use in uses]
     masks_by_use[0] = as_named(search, uses[0].tried, masks_by_use[0]) or masks_by_use[0]
+    has_mask_flag = any(slot.meaning == "flag" and names.says_mask(slot.name) for slot in search.slots)
+    if has_mask_flag:
+        masks_by_use = _without_masks_turned_off(uses, masks_by_use)
     understood = {argument for masks in masks_by_use for argument in (*masks.forms, *masks.switches)}
     unexplained = [argument for argument in masks_by_use[0].unexplained if argument not in understood]
     plan = masks_by_use[0].plan
@@ -52,7 +55,6 @@ def bindings(search: Search, tried: TriedCall, definition: Definition) -> Iterat
         yield Unbound(definition.name, f"{reason} Pass what it takes in an adapter: see docs/adapters.md.")
         return
     yield from (_for_unexplained_mask(search, tried, plan, a, definition) for a in unexplained)
-    has_mask_flag = any(slot.meaning == "flag" and names.says_mask(slot.name) for slot in search.slots)
     for use, masks in zip(uses, masks_by_use, strict=True):
         if has_mask_flag and not masks.hides and any(other.hides for other in masks_by_use):
             continue  # the flag has turned its masking off
@@ -64,6 +66,15 @@ def bindings(search: Search, tried: TriedCall, definition: Definition) -> Iterat
             if masks.forms and use.turned:
                 binding.options["trains"] = False  # with dropout, torch refuses a mask beside its causal flag
             yield binding
+
+
+def _without_masks_turned_off(uses: list[_Use], masks_by_use: list[Masks]) -> list[Masks]:
+    """A flag that decides whether it hides keys of its own accord may turn all its masking off. Then pass no mask."""
+    hiding = [_hides(use.tried.trial) for use in uses]
+    return [
+        Masks(masks.plan.without_masks()) if masks.idle and any(hiding) and not hides else masks
+        for masks, hides in zip(masks_by_use, hiding, strict=True)
+    ]
 
 
 def _with_distinct_axes(search: Search, tried: TriedCall) -> TriedCall:

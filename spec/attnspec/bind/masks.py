@@ -59,7 +59,10 @@ class MaskSearch:
                 for each in plan.masks:
                     masks.take(each, shared)
                 break
-            if best := _best(fits):
+            best = _best(fits)
+            if best and self._is_something_else(plan, argument):
+                continue
+            if best:
                 masks.take(argument, best)
             elif names.is_a_mask(argument.name) or self._is_put_on_scores(masks.plan, argument, fits):
                 misfits[argument] = fits
@@ -67,6 +70,14 @@ class MaskSearch:
         for argument, fits in misfits.items():
             self._judge_misfit(masks, argument, fits, fitting)
         return masks
+
+    def _is_something_else(self, plan: Plan, argument: Argument) -> bool:
+        """Beside a parameter that is named a mask, an optional one that is not must be an exact mask by itself."""
+        named = [each for each in plan.masks if names.is_a_mask(each.name) or each.passed_as]
+        if argument.required or argument in named or not named:
+            return False
+        before = self._seen_so_far(plan, Masks(plan))
+        return before is not None and all(fit is not Fit.EXACT for _, fit in self.fits(plan, argument, before))
 
     def _seen_so_far(self, plan: Plan, masks: Masks) -> list[Array] | None:
         """What each attention sees under the masks found so far. None if the attentions cannot be read with them."""

@@ -146,6 +146,10 @@ def _signature(method: str, function: object, sizes: Sizes) -> Signature:
     for rest in (parameter.name for parameter in found if parameter.kind is parameter.VAR_POSITIONAL):
         if named and signature.sequences and tree and f"*{rest})" in "".join(map(ast.unparse, tree.body)):
             signature.add(Argument(method, rest, False, True), None)  # it may hand on a mask
+    for rest in (parameter.name for parameter in found if parameter.kind is parameter.VAR_KEYWORD):
+        if named and tree:  # what it looks up there is left out, but a cache may need it
+            keys = dict.fromkeys(path[0].name for path in paths([tree], {rest}) if path[0].by_key)
+            signature.arguments += [Argument(method, key, False, False) for key in keys if key.isidentifier()]
     if found and not signature.arguments:
         signature.add(Argument(method, "x", True, True))
     signature.set_aside_leading_positions()
