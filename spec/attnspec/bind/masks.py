@@ -88,7 +88,7 @@ class MaskSearch:
     def _form_for_all(self, plan: Plan, first: Argument, fits: dict[Form, Fit], before: list[Array]) -> Form | None:
         """The form that is exact only when every mask is given it, as where each mask is for some of the heads."""
         others = [argument for argument in plan.masks if argument is not first]
-        form = next((form for form, fit in fits.items() if fit is Fit.MISPLACED), None)
+        form = next((form for near in (Fit.MISPLACED, Fit.OTHER) for form, fit in fits.items() if fit is near), None)
         if not self.alone or not form or not others or Fit.EXACT in fits.values():
             return None
 

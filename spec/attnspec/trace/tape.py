@@ -213,7 +213,8 @@ class Tape(Lenient):
         node = self._add("detach", tensor, [same]) if same else self._add("leaf", tensor, [])
         if same:
             node.func, node.args, node.ids = torch.clone, (same,), same.ids
-        if not node.learned and tensor.numel() < _LARGE:  # a later call may write to a buffer, off this tape
+        is_mapped = torch._C._are_functorch_transforms_active()  # then it has no memory, which stops the recording
+        if not (node.learned or is_mapped) and tensor.numel() < _LARGE:  # a later call may write to it, off this tape
             node.value = node.value.clone()
         else:
             self._copy_later(node)
