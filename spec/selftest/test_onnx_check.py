@@ -10,6 +10,7 @@ onnx = pytest.importorskip("onnx")
 
 from attnspec.checker import check_target  # noqa: E402
 from attnspec.comparison.targets import compare_targets  # noqa: E402
+from attnspec.exported.model import OnnxModel  # noqa: E402
 from attnspec.exported.offers import adapter_text  # noqa: E402
 from attnspec.loader import LoadError  # noqa: E402
 from attnspec.report.text import verdict  # noqa: E402
@@ -160,6 +161,13 @@ def test_a_decoder_with_a_cache_is_run_from_an_empty_one(tmp_path, options, caus
     assert result.verdict == ("fail" if causes else "pass")
 
 
+@pytest.mark.parametrize(("position", "expected"), [("[-1]", "pass"), ("[0]", "incomplete")])
+def test_the_logits_of_a_causal_models_first_position_do_not_pass(tmp_path, position, expected):
+    program = definitions("models/gpt", ("x[:, [-1]]), None", f"x[:, {position}])"))
+    model = program["GPT"](program["GPTConfig"](16, 37, 1, 4, 24))
+    assert check(exported(model, {"ids": IDS}, tmp_path / "m.onnx")).verdict == expected
+
+
 @pytest.mark.parametrize("shape", [(1, 8), (4, 6), (2, 24)])
 def test_a_graph_is_run_at_its_fixed_sizes(tmp_path, shape):
     model, _ = translator()
@@ -177,7 +185,93 @@ def test_a_feature_map_is_not_taken_for_an_image_with_its_channels_last(tmp_path
     attend = definitions("images/feature_map", ("GroupNorm(4, ", "BatchNorm2d("))["SpatialAttention"]
     assert check(exported(attend(8), {"x": torch.ones(3, 8, 10, 10)}, tmp_path / "plain.onnx")).verdict == "pass"
     with pytest.raises(LoadError, match="knows no call"):
-        check(exported(attend(24), {"x": torch.ones(3, 24, 6, 5)}, tmp_path / "either.onnx"))
+        check(exported(nn.Sequential(nn.ReLU(), attend(24)), {"x": torch.ones(3, 24, 6, 5)}, tmp_path / "either.onnx"))
+
+
+@pytest.mark.parametrize(
+    ("edits", "causes"), [([], []), ([("mixed.transpose(1, 2).reshape", "mixed.reshape")], ["heads-merge"])]
+)
+def test_a_group_norm_is_one_step_and_shows_where_the_channels_are(tmp_path, edits, causes):
+    attend, x = definitions("images/feature_map", *edits)["SpatialAttention"](24), X.view(3, 24, 5, 1) * torch.arange(7)
+    result = check(path := exported(attend, {"x": x}, tmp_path / "m.onnx"))
+    assert [fault.cause for fault in faults(result)] == causes
+    assert result.verdict == ("fail" if causes else "pass")
+    torch.testing.assert_close(OnnxModel(onnx.load(path), path)(x)[0], attend(x))
+
+
+def test_another_instance_norm_between_reshapes_is_not_taken_for_a_group_norm(tmp_path):
+    norm = nn.Sequential(nn.Flatten(2), nn.InstanceNorm1d(8, affine=True), nn.Unflatten(2, (10, 10)))
+    nn.init.normal_(norm[1].weight)
+    with pytest.raises(LoadError, match="InstanceNormalization"):
+        check(exported(norm, {"x": torch.ones(3, 8, 10, 10)}, tmp_path / "m.onnx"))
+
+
+@pytest.mark.parametrize("activation", [nn.GELU(), nn.GELU("tanh"), nn.SiLU()], ids=str)
+def test_an_activation_that_is_written_out_is_no_gate(tmp_path, activation):
+    block = definitions("images/convolved")["Block"](24, 4)
+    block.mlp[1] = activation
+    path = exported(block, {"x": X}, tmp_path / "between.onnx")
+    assert check(path).verdict == "pass"
+    torch.testing.assert_close(OnnxModel(onnx.load(path), path)(X)[0], block(X))
+    block.mlp.append(activation)
+    assert [f.cause for f in faults(check(exported(block, {"x": X}, tmp_path / "m.onnx")))] == ["ffn-activation-last"]
+    model = attention()
+    model.w_o = nn.Sequential(model.w_o, activation)
+    assert [fault.cause for fault in faults(check(lone(model, tmp_path / "lone.onnx")))] == ["projection-nonlinear"]
+
+
+@pytest.mark.parametrize(
+    ("edit", "causes"),
+    [
+        (("layer(y, memory, src_mask, tgt_mask)", "layer(y, memory, tgt_mask, src_mask)"), ["masks-swapped"]),
+        (("(x, memory, memory, src_mask)", "(memory, memory, x, src_mask)"), ["cross-attention-wiring"]),
+        (("self.w_v(v)", "self.w_v(self.query)"), ["qkv-mixed-up"]),
+    ],
+)
+def test_swapped_arguments_are_known_by_their_values(tmp_path, edit, causes):
+    """The last edit is no swap, though it gives a cross-attention a wrong sequence too."""
+    model, _ = translator(edit, ("mask=None):\n", "mask=None):\n        self.query = q\n"))
+    result = check(exported(model, {"src": IDS, "tgt": IDS.clone()}, tmp_path / "m.onnx"))
+    assert sorted(fault.cause for fault in faults(result)) == causes
+
+
+@pytest.mark.parametrize(
+    ("edits", "causes"), [([], []), ([(", memory_key_padding_mask=padding", "")], ["padding-leaks"])]
+)
+def test_frames_are_padded_by_their_lengths(tmp_path, edits, causes):
+    model = definitions("images/speech", *edits)["Recogniser"](37, 24, 4)
+    inputs = {"mels": torch.ones(3, 52, 40), "mel_lengths": torch.tensor([52, 34, 46]), "text": IDS}
+    result = check(exported(model, inputs, tmp_path / "m.onnx"))
+    assert [fault.cause for fault in faults(result)] == causes
+    assert result.verdict == ("fail" if causes else "pass")
+
+
+@pytest.mark.parametrize(
+    ("edits", "causes"),
+    [([], []), ([("scores.masked_fill(attn_mask == 0, -math.inf)", "scores * attn_mask")], ["mask-multiplied"])],
+)
+def test_a_mask_in_which_true_hides_does_not_cover_another(tmp_path, edits, causes):
+    attend = nn.Module()
+    attend.forward = definitions("kinds/functions", *edits)["masked_attention"]
+    inputs = {name: torch.ones(3, 5 if name == "q" else 7, 4, 6) for name in "qkv"}
+    inputs |= {"attn_mask": torch.ones(3, 1, 5, 7).bool(), "key_padding_mask": torch.zeros(3, 7).bool()}
+    result = check(exported(attend, inputs, tmp_path / "m.onnx"))
+    assert [fault.cause for fault in faults(result)] == causes
+    assert result.verdict == ("fail" if causes else "pass")
+
+
+@pytest.mark.parametrize("lengths", [(5, 7), (5, 5), (4, 4)])
+@pytest.mark.parametrize(("power", "causes"), [(-0.5, []), (0, ["scale-missing"])])
+def test_heads_may_come_after_the_positions(tmp_path, lengths, power, causes):
+    class Attend(nn.Module):
+        def forward(self, q, k, v):
+            weights = (torch.einsum("bqhd,bkhd->bhqk", q, k) * 6**power).softmax(-1)
+            return torch.einsum("bhqk,bkhd->bqhd", weights, v)
+
+    inputs = {name: torch.ones(3, lengths[name != "q"], 4, 6) for name in "qkv"}
+    result = check(exported(Attend(), inputs, tmp_path / "m.onnx"))
+    assert [fault.cause for fault in faults(result)] == causes
+    assert result.verdict == ("fail" if causes else "pass")
 
 
 @pytest.mark.parametrize("for_each_sample", [False, True])

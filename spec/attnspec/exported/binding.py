@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import product
 
 import torch
 
 from attnspec.bind.binding import Binding
 from attnspec.bind.calls import Plan
 from attnspec.bind.mask_fit import grids
+from attnspec.bind.mask_forms import Attempt
 from attnspec.bind.masks import MaskSearch
 from attnspec.bind.trials import GOOD, Bench, Exhausted, Guess, Trial
 from attnspec.exported.citations import COMPONENT
@@ -15,7 +17,10 @@ from attnspec.exported.files import BadGraph
 from attnspec.exported.inputs import IN_AN_ADAPTER, Call, calls
 from attnspec.exported.model import OnnxModel
 from attnspec.exported.weights import sort_constants
+from attnspec.observe.sites import Site
 from attnspec.paper.cases import SOURCE_SIDE, Scenario, Sizes
+
+_MOST_MASKS = 4  # whose polarities are tried together
 
 
 def bench_for(model: OnnxModel) -> Bench:
@@ -37,13 +42,16 @@ def bind(model: OnnxModel) -> Binding:
 
 
 def _with_masks(bench: Bench, call: Call, trial: Trial) -> Binding:
+    if "q" in call.plan.inputs and not all(map(_runs_along_positions, trial.sites or ())):
+        raise BadGraph(f"takes Q, K and V in a layout that attnspec does not know. {IN_AN_ADAPTER}")
     padding = trial.run.padding() if trial.run else {}
 
     def attempt(plan: Plan, scenario: Scenario) -> Trial:
         return bench.attempt(replace(trial.guess, body=plan.body()), scenario, padding)
 
-    usual = attempt(call.plan, "open") if padding and call.plan.masks else trial
-    masks = MaskSearch(usual, attempt, usual.is_one_attention).find(call.plan)
+    start = _hiding_nothing(call.plan, attempt)
+    usual = attempt(start, "open") if (padding and start.masks) or start != call.plan else trial
+    masks = MaskSearch(usual, attempt, usual.is_one_attention).find(start)
     if masks.unexplained:
         raise BadGraph(f"takes `{masks.unexplained[0].name}`, which in no form hid what a mask should. {IN_AN_ADAPTER}")
     _require_telling_sizes(trial)
@@ -55,6 +63,22 @@ def _with_masks(bench: Bench, call: Call, trial: Trial) -> Binding:
     decodes = call.has_cache and not call.plan.inputs & SOURCE_SIDE and not masks.forms
     guess = replace(trial.guess, body=masks.plan.body())
     return Binding(guess, options={"causal": decodes}, remarks=remarks, plan=masks.plan)
+
+
+def _runs_along_positions(site: Site) -> bool:
+    """If the first query's keys are all from one position, the axis of the heads was taken for that of positions."""
+    return len(set(site.labels[1][0, 0, 0, :, 1].tolist())) > 1
+
+
+def _hiding_nothing(plan: Plan, attempt: Attempt) -> Plan:
+    """A graph needs all its masks. While one of them hides every key, the form of another cannot be seen."""
+    if not 1 < len(plan.masks) <= _MOST_MASKS:
+        return plan
+    for texts in product(*((f"{plan.values[mask]}", f"~{plan.values[mask]}") for mask in plan.masks)):
+        each = plan.pinned(dict(zip(plan.masks, texts, strict=True)))
+        if (seen := grids(attempt(each, "open"))) and all(grid.any() for grid in seen):
+            return each
+    return plan
 
 
 def _require_telling_sizes(trial: Trial) -> None:

@@ -13,7 +13,7 @@ from attnspec.bind.signatures import Argument
 from attnspec.exported.files import BadGraph
 from attnspec.exported.model import Input, OnnxModel
 from attnspec.exported.steps import Step
-from attnspec.paper.cases import MASKS, SOURCE_SIDE, TOKENS, Sizes, case
+from attnspec.paper.cases import FRAMES, MASKS, SOURCE_SIDE, TOKENS, Sizes, case
 
 Role = Literal["ids", "vectors", "heads", "images", "mask", "positions", "segments", "cache", "zeros"]
 _LAYOUTS = {
@@ -21,9 +21,11 @@ _LAYOUTS = {
     "time-first": "{}.transpose(0, 1)",
     "unbatched": "{}[0]",
     "channels last": "{}.permute(0, 2, 3, 1)",
+    "heads after positions": "{}.transpose(1, 2)",
 }
 _IMAGE_SIZES = Sizes(H=224, W=224)  # a graph for images of any size has a table of positions for just one
 _KEEP_IDS = "Cast Clip Expand Flatten Identity Reshape Slice Squeeze Transpose Unsqueeze Where".split()
+_TAKE_CHANNELS_FIRST = ("BatchNormalization", "Conv", "GroupNorm", "GroupNormalization")
 _TAKE_IDS_AT = {"Gather": 1, "GatherND": 1, "OneHot": 0, "EmbedLayerNormalization": 0}
 # By their number of axes, and then the likeliest first. The last are for a graph that takes one sample.
 _OF_THE_TARGET = [
@@ -47,9 +49,10 @@ class Call:
 def calls(model: OnnxModel) -> list[Call]:
     """The likeliest first. Raises BadGraph if there is none."""
     roles = _roles(model)
+    is_convolved = any(_is_convolved(each.name, model.body.steps) for each in roles)
     found: list[Call] = []
     for given, layout in product(_assignments(roles), _LAYOUTS):
-        found += filter(None, (_call(roles, given, layout, sizes) for sizes in _sizes(given, layout)))
+        found += filter(None, (_call(roles, given, layout, sizes) for sizes in _sizes(given, layout, is_convolved)))
     if not found:
         listed = ", ".join(map(str, model.inputs)) or "nothing"
         raise BadGraph(f"takes {listed}, and attnspec knows no call with those shapes. {IN_AN_ADAPTER}")
@@ -98,12 +101,17 @@ def _is_looked_up(name: str, steps: list[Step]) -> bool:
     return False
 
 
+def _is_convolved(name: str, steps: list[Step]) -> bool:
+    return any(step.op in _TAKE_CHANNELS_FIRST and name in step.inputs[:1] for step in steps)
+
+
 def _assignments(roles: dict[Input, Role]) -> Iterator[dict[Input, str]]:
     """Which of the fixed cases' sequences each input gets. Ids that get none are taken for segments."""
     takers = [each for each in roles if roles[each] in ("vectors", "heads", "images")]
     ids = [each for each in roles if roles[each] == "ids"]
     if ids and takers:
         yield {ids[0]: "tokens", takers[0]: "memory"}
+        yield {ids[0]: "tokens", takers[0]: "source_frames"}
     elif ids:
         yield from _orders(ids[:2], ("source", "tokens")) if len(ids) > 1 else ()
         yield {ids[0]: "tokens"}
@@ -152,12 +160,14 @@ def _axes(sequence: str, layout: str) -> list[str]:
     if sequence == "images":
         return {USUAL_LAYOUT: ["B", "C", "H", "W"], "channels last": ["B", "H", "W", "C"]}.get(layout, [])
     if sequence in ("q", "k", "v"):
-        return ["B", "h", length, "d_v" if sequence == "v" else "d_k"] if layout == USUAL_LAYOUT else []
+        width = "d_v" if sequence == "v" else "d_k"
+        orders = {USUAL_LAYOUT: ["B", "h", length, width], "heads after positions": ["B", length, "h", width]}
+        return orders.get(layout, [])
     leading = {USUAL_LAYOUT: ["B", length], "time-first": [length, "B"], "unbatched": [length]}.get(layout, [])
-    return [*leading, "d_model"] if leading and sequence not in TOKENS else leading
+    return [*leading, "F" if sequence in FRAMES else "d_model"] if leading and sequence not in TOKENS else leading
 
 
-def _sizes(given: dict[Input, str], layout: str) -> Iterator[Sizes]:
+def _sizes(given: dict[Input, str], layout: str, is_convolved: bool) -> Iterator[Sizes]:
     """Those that the declared shapes allow. A graph may need equal lengths and not say so."""
     fixed, symbols = {"B": 1} if layout == "unbatched" else {}, {}
     for declared, sequence in given.items():
@@ -175,7 +185,7 @@ def _sizes(given: dict[Input, str], layout: str) -> Iterator[Sizes]:
         sizes = replace(sizes, B=next(batch for batch in (3, 2, 4) if batch not in (sizes.L, sizes.S)))
     if min(sizes.L, sizes.S) < 2 or not all(fixed.values()):
         return
-    if "images" in given.values() and not _is_an_image(sizes, is_a_guess=layout != USUAL_LAYOUT and "C" not in fixed):
+    if "images" in given.values() and not _is_an_image(sizes, layout, "C" in fixed, is_convolved):
         return
     if not symbols.get("S") or symbols["S"] != symbols.get("L"):
         yield sizes
@@ -183,8 +193,11 @@ def _sizes(given: dict[Input, str], layout: str) -> Iterator[Sizes]:
         yield replace(sizes, S=sizes.L)
 
 
-def _is_an_image(sizes: Sizes, is_a_guess: bool) -> bool:
-    """A graph runs in either layout, so only the shape tells which axis has the channels. A feature map's may not."""
+def _is_an_image(sizes: Sizes, layout: str, has_fixed_channels: bool, is_convolved: bool) -> bool:
+    """A graph runs in either layout. Unless its first step tells which axis has the channels, only the shape can."""
+    if is_convolved:
+        return layout == USUAL_LAYOUT
+    is_a_guess = layout != USUAL_LAYOUT and not has_fixed_channels
     return not is_a_guess and min(sizes.H, sizes.W) > sizes.C and (sizes.C <= 4 or sizes.H == sizes.W)
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from attnspec.adapter import Call, TorchComponent, component
 from attnspec.bind.binding import Binding
+from attnspec.exported.arguments import infer_arguments
 from attnspec.exported.binding import bench_for, bind, described
 from attnspec.exported.citations import COMPONENT
 from attnspec.exported.files import BadGraph, read_model
@@ -21,11 +22,12 @@ from attnspec.loader.sources import shown
 from attnspec.observe.observation import Observation
 from attnspec.observe.specimen import Specimen
 from attnspec.paper.cases import Sizes
+from attnspec.paper.tolerance import close
 from attnspec.parts.attention import Attention
 from attnspec.parts.model import Run
 from attnspec.result import Component, Options
 from attnspec.subject import Subject
-from attnspec.trace.graph import is_dense, is_product, upstream
+from attnspec.trace.graph import array, is_dense, is_product, on_source_side, upstream
 from attnspec.trace.tape import Node
 
 _KINDS_NOT_SHOWN = ("model", "resizable")  # they are about the module and its constructor
@@ -51,9 +53,15 @@ class GraphComponent(TorchComponent):
         as_stored = cache(self._attentions_as_stored)
         for number, attention in enumerate(attentions):
             attention.why_scaled_so = partial(_why_unscaled, as_stored, number)
+            infer_arguments(attention)
         subject.parts = [(kind, part) for kind, part in subject.parts if kind not in _KINDS_NOT_SHOWN]
         for run in (part for part in subject.of("run") if isinstance(part, Run)):
             run.gpus = None
+        if any(a.from_tokens and a.predicts_tokens for a in attentions) and (
+            stale := self._output_of_the_first_token()
+        ):
+            doubt = f"No token but the first moves its output at {stale.place.cited}. Does it read the wrong position?"
+            subject.components += self._unchecked(doubt).components
         subject.notes.append(NOTE)
         return subject
 
@@ -69,6 +77,21 @@ class GraphComponent(TorchComponent):
             if any(map(is_dense, upstream(choice.parents[:1], lambda node: is_dense(node) or is_product(node)))):
                 return choice
         return None
+
+    def _output_of_the_first_token(self) -> Node | None:
+        """As `logits[:, 0]` of a causal model is. Only a decoding loop would show that to be a fault."""
+        run = Specimen(self.recipe, self.recipe.sizes).record(self.recipe.call, "open", {})
+        graph, batch = run.graph, self.recipe.sizes.B
+
+        def moves(output: Node, positions: slice) -> bool:
+            given = {start: graph.sequence(start).copy() for start in graph.starts if not on_source_side(start)}
+            for x in given.values():
+                x[:, positions] += graph.random.standard_normal(x[:, positions].shape)
+            (other,) = graph.replay({start: graph.native(start, x) for start, x in given.items()}, [output])
+            return not close(array(other), array(output.value))
+
+        single = (node for node in run.results if node.roots and node.shape[:-1] in ((batch,), (batch, 1)))
+        return next((node for node in single if not moves(node, slice(1, None)) and moves(node, slice(1))), None)
 
     def _attentions_as_stored(self) -> list[Attention]:
         return Observation(replace(self.recipe, build=lambda _: self.model.frozen()), self.recipe.sizes).attentions

@@ -10,7 +10,7 @@ import torch
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, OperatorSetIdProto, TensorProto, defs, helper
 from torch import Tensor
 
-from attnspec.exported import fused, operators
+from attnspec.exported import fused, idioms, operators
 from attnspec.exported.citations import place_of
 from attnspec.exported.files import BadGraph, tensor_of
 from attnspec.exported.operators import Operator
@@ -36,6 +36,10 @@ class Step:
     attributes: dict[str, Any]
     numbers: dict[int, float] = field(default_factory=dict)  # by position, the inputs to pass as Python numbers
     branches: tuple["Body", ...] = ()  # of an If: for false, and for true
+
+    def reads(self) -> set[str]:
+        inner = (keys for body in self.branches for keys in (body.outputs, *(step.reads() for step in body.steps)))
+        return set(self.inputs).union(*inner)
 
 
 @dataclass
@@ -74,7 +78,7 @@ class Translator:
         for tensor in graph.initializer:
             keys[tensor.name] = f"{prefix}{tensor.name}"
             self.stored[keys[tensor.name]] = tensor_of(tensor, self.path)
-        for node in graph.node:
+        for node in idioms.with_group_norms(graph):
             step = self._step(node, keys, prefix)
             if step.op == "Constant" and step.outputs and step.attributes:
                 self.stored[step.outputs[0]] = step.function(**step.attributes)
@@ -83,7 +87,7 @@ class Translator:
             keys |= zip(node.output, step.outputs, strict=True)
         if missing := [output.name for output in graph.output if output.name not in keys]:
             raise BadGraph(f"is damaged: no node makes its output `{missing[0]}`.")
-        return Body(steps, [keys[output.name] for output in graph.output])
+        return _with_activations(Body(steps, [keys[output.name] for output in graph.output]), self.stored)
 
     def _step(self, node: NodeProto, keys: Mapping[str, str], prefix: str) -> Step:
         self.count += 1
@@ -122,7 +126,7 @@ class Translator:
     def _operator(self, node: NodeProto) -> Operator | None:
         name = node.op_type
         if node.domain not in ("", "ai.onnx"):
-            return fused.OPERATORS.get(name) if node.domain == fused.DOMAIN else None
+            return {fused.DOMAIN: fused.OPERATORS, idioms.DOMAIN: idioms.OPERATORS}.get(node.domain, {}).get(name)
         if self.opset < 13 and name in operators.BEFORE_OPSET_13:
             return operators.BEFORE_OPSET_13[name]
         return operators.OPERATORS.get(name) or fused.IN_THE_STANDARD_DOMAIN.get(name)
@@ -134,6 +138,25 @@ class Translator:
         if isinstance(value, TensorProto):
             return tensor_of(value, self.path)
         return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+
+def _with_activations(body: Body, stored: Mapping[str, Tensor]) -> Body:
+    """With one step for each activation that is written out. Its product would otherwise pass for a gate."""
+    curves: dict[str, idioms.Curve] = {}
+    activated = set()
+    for step in body.steps:
+        if step.outputs and (curve := idioms.curve_of(step.op, step.function, step.inputs, curves, stored)):
+            curves[step.outputs[0]] = curve
+            if activation := curve.activation:
+                step.op, step.function, step.inputs, step.numbers = "activation", activation, [curve.source], {}
+                activated.add(curve.source)
+    inner = {key for key, curve in curves.items() if curve.source in activated}
+    kept, read = [], set(body.outputs)
+    for step in reversed(body.steps):
+        if inner.isdisjoint(step.outputs) or not read.isdisjoint(step.outputs):
+            kept.append(step)
+            read |= step.reads()
+    return Body(kept[::-1], body.outputs)
 
 
 class Expansion:
