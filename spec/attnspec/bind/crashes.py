@@ -158,7 +158,8 @@ def _lacks_an_attribute(search: Search, trial: Trial, error: AttributeError, cat
     if isinstance(owner, Tensor) and _is_ours(owner, trial) and not _is_misspelt(error.name or ""):
         return False  # the code may want a record, a dict or a list where it was given a tensor
     if isinstance(owner, Tensor | tuple | list):
-        return trial.progress > 0 and not guessed
+        is_a_slip = isinstance(owner, Tensor) and not _is_ours(owner, trial) and _is_misspelt(error.name or "")
+        return (trial.progress > 0 or is_a_slip) and not guessed
     is_the_codes = type(owner).__name__ == place.component or (isinstance(owner, nn.Module) and not guessed)
     return is_the_codes and not _may_be_set(type(owner), error.name or "", place, catalogue)
 
@@ -229,10 +230,14 @@ def _miscalls_torch(step: FailedStep, call: ast.Call, run: Pass) -> bool:
 
 
 def _is_on_a_wrong_object(step: FailedStep, catalogue: Catalogue) -> bool:
-    """Whether it calls a shape or a tuple; or indexes, loops over or computes with a method or one of its modules."""
+    """Whether it calls a shape or a tuple, or gives a method as a dtype.
+
+    Or whether it indexes, loops over or computes with a method or one of its modules.
+    """
     match step.node:
-        case ast.Call(callee):
-            return isinstance(step.value(callee), tuple | ModuleType)
+        case ast.Call(callee, _, keywords):
+            has_no_type = any(k.arg == "dtype" and isinstance(step.value(k.value), _NEVER_GUESSED) for k in keywords)
+            return has_no_type or isinstance(step.value(callee), tuple | ModuleType)
         case ast.Subscript(base) if not hasattr(step.value(base), "__getitem__"):
             used = [base]
         case ast.BinOp(left, _, right):
