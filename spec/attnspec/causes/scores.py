@@ -377,6 +377,34 @@ def _normalise_over_the_keys(code: Code) -> Iterator[Edit]:
         yield reduced_over_the_last_axis(code, "sum", "max", "amax")
 
 
+softmax_one_total = Cause(
+    "softmax-one-total",
+    "fault",
+    summary="A hand-written softmax divides by one total for all the queries, as when its sum is given no axis.",
+    help="give each query a total of its own: sum over the keys alone, and keep that axis.",
+    wrong="weights = e / e.sum()",
+    right="weights = e / e.sum(dim=-1, keepdim=True)",
+    defect=True,
+    explains=("gradient-cut",),  # detaching each row's maximum is harmless only while each row has its own total
+)
+
+
+@softmax_one_total.recogniser("attention.softmax")
+def _shares_a_total_among_queries(attention: Attention) -> Iterator[Sign]:
+    """Each query's weights are in the right proportions, but it takes all the queries' weights to make up 1."""
+    sums = attention.softmax.sum(-1, keepdims=True)  # (B, h, L_q, 1)
+    has_right_proportions = close(attention.softmax, sums * oracle.softmax(attention.logits, axis=-1))
+    if has_right_proportions and any(close(sums.sum(axes), 1) for axes in ((2,), (0, 2), (1, 2), (0, 1, 2))):
+        says = f"divides all its queries' weights by one total: a query's weights sum to {sums.max():.2g} at most."
+        yield Sign(attention.places.softmax, says, experiment=with_papers_step(attention, "softmax"))
+
+
+@softmax_one_total.mend
+def _sum_over_the_keys(code: Code) -> Iterator[Edit]:
+    for total in (part for part in code.in_function() if part.is_call("sum") and part.arguments):
+        yield total.called_as("sum(dim=-1, keepdim=True)")
+
+
 scale_after_softmax = Cause(
     "scale-after-softmax",
     "fault",
