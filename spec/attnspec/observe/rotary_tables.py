@@ -1,10 +1,11 @@
 """How a table of sines and cosines is made. No tape shows a constructor, so the model is built and called once more."""
 
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import takewhile
+from traceback import walk_tb
 from typing import Any
 
 import torch
@@ -40,7 +41,7 @@ class _History:
 
 
 class _Reached(BaseException):
-    """Ends the run, past any `except Exception` of the user's."""
+    """Ends the run at the step that was sought. It is no `Exception`, so the user's code does not catch it."""
 
 
 class _Historian(Portable):
@@ -49,7 +50,7 @@ class _Historian(Portable):
     def __init__(self, name: str, step: Node, keeps_halves: bool = False) -> None:
         super().__init__(name)
         self.step, self.keeps_halves = step, keeps_halves
-        self.histories: dict[int, tuple[Tensor, _History]] = {}  # by id, which the tensor keeps taken
+        self.histories: dict[int, tuple[Tensor, _History]] = {}  # by id; keeping the tensor stops its id being reused
         self.found = _History()
         self.sines = 0
 
@@ -60,29 +61,28 @@ class _Historian(Portable):
         else:
             result = super().__torch_function__(func, types, args, kwargs)
         outputs = [args[0]] if op == "setitem" else result if isinstance(result, tuple | list) else [result]
-        if made := [tensor for tensor in outputs if isinstance(tensor, Tensor)]:
-            self._note(op, args, made, asked=[_HALF_CASTS.get(spelling(func)), *args, *kwargs.values()])
+        if made := [tensor for tensor in outputs if isinstance(tensor, Tensor) and not tensor.is_meta]:
+            given = [*args, *(value for name, value in kwargs.items() if name != "out")]
+            self.note(op, given, made, cast_to=_HALF_CASTS.get(spelling(func)))
         return result
 
-    def _note(self, op: str, args: Any, made: list[Tensor], asked: list[object]) -> None:
-        """Give each tensor that a step has made its history. `asked` holds any dtype that the step was asked for."""
-        given = args[:1] if op == "to" else [arg for arg in args if isinstance(arg, Tensor | list | tuple)]
-        operands = list(tensors_in(given))
+    def note(self, op: str, given: list[object], made: list[Tensor], cast_to: torch.dtype | None) -> None:
+        """Give each tensor that a step has made its history. `cast_to` is the type of a `half()` or `bfloat16()`."""
+        read = given[:1] if op == "to" else [each for each in given if isinstance(each, Tensor | list | tuple)]
+        operands = list(tensors_in(read))
         histories = [self.histories[id(tensor)][1] for tensor in operands if id(tensor) in self.histories]
         if op == self.step.op and made[0].shape == self.step.shape and self.stack.here()[1] == self.step.place:
             self.found = _joined([history for history in histories if history.has_sine])
             raise _Reached
         for tensor in (tensor for tensor in made if not tensor.requires_grad):
-            halves = (each for each in (*asked, tensor.dtype) if isinstance(each, torch.dtype) and each in HALVES)
-            self.histories[id(tensor)] = (
-                tensor,
-                self._after(op, _joined(histories), operands, tensor, next(halves, None)),
-            )
+            dtypes = (each for each in (cast_to, *given, tensor.dtype) if isinstance(each, torch.dtype))
+            half = next((dtype for dtype in dtypes if dtype in HALVES), None)
+            self.histories[id(tensor)] = tensor, self._with_step(op, _joined(histories), operands, tensor, half)
 
     def _usable(self, argument: object) -> object:
         return argument if self.keeps_halves and isinstance(argument, torch.dtype) else super()._usable(argument)
 
-    def _after(
+    def _with_step(
         self, op: str, history: _History, operands: list[Tensor], result: Tensor, half: torch.dtype | None
     ) -> _History:
         place = self.stack.here()[1]
@@ -93,15 +93,35 @@ class _Historian(Portable):
         history.steps[op, place] = None
         if history.has_sine:
             return history
-        if op in _POWERS:  # rounded frequencies are only other frequencies
+        if op in _POWERS:  # this makes the frequencies, and rounding those does no harm
             history.rounded = None
-        elif half and not history.rounded and result.numel() > 1 and result.abs().max() >= 2:  # no frequency is so high
+        elif (
+            half and not history.rounded and result.numel() > 1 and result.abs().max() >= 2
+        ):  # too large for frequencies
             history.rounded = HalfPrecision(place, str(half).removeprefix("torch."))
         return history
 
 
+@contextmanager
+def _until_the_code_stops() -> Iterator[None]:
+    """Run the user's code as far as it gets. An error in the historian's own notes is ours, and is raised."""
+    try:
+        yield
+    except _Reached:
+        pass
+    except Exception as error:  # a constructor may work only once, and a model may not run in half precision
+        if any(frame.f_code is _Historian.note.__code__ for frame, _ in walk_tb(error.__traceback__)):
+            raise
+
+
 def _grows(angles: Tensor) -> bool:
-    """Whether, along an axis on which they rise evenly, the first rises by at most 1 and a later one by more."""
+    """Whether the first frequency is at most 1 and a later one is higher.
+
+    A frequency is how much an angle rises from one position to the next. The positions' axis is one on which the angles
+    rise evenly.
+    """
+    if angles.dim() < 2 or not angles.numel():
+        return False
     for axis in (axis for axis, size in enumerate(angles.shape) if size > 3):
         rises = angles.detach().movedim(axis, 0)[:4].double().diff(dim=0).flatten(1).abs()
         if 0 < rises[0, 0] < 1 + TABLE_ROUNDING < rises[0].max() and torch.allclose(rises, rises[0], rtol=1e-3):
@@ -128,16 +148,15 @@ class Tables:
 
     def _table(self, step: Node) -> Table:
         historian, module, recipe = _Historian(self.specimen.name, step), None, self.specimen.recipe
-        # A constructor may work only once.
-        with self.specimen.conditions(), suppress(Exception, _Reached), historian.start(recipe.build):
+        with self.specimen.conditions(), _until_the_code_stops(), historian.start(recipe.build):
             module = recipe.build(self.specimen.sizes)
         sines_when_built = historian.sines
-        history = self._called(module, historian) if module is not None else _History()
+        history = self._history_in_a_call(module, historian) if module is not None else _History()
 
         def rounded_in_a_half_model() -> HalfPrecision | None:
             if historian.sines == sines_when_built:  # casting a finished table does no harm
                 return None
-            return self._called(module, _Historian(self.specimen.name, step, keeps_halves=True)).rounded
+            return self._history_in_a_call(module, _Historian(self.specimen.name, step, keeps_halves=True)).rounded
 
         return Table(
             places=lambda: self._places(step, history),
@@ -152,25 +171,27 @@ class Tables:
 
         What ran when the file was loaded has no history, and is sought in the source.
         """
-        early = _History(dict.fromkeys(takewhile(lambda each: each[0] != "sine", history.steps)))
-        power, doubling = early.last(_POWERS), history.last(_DOUBLINGS)
-        angles = early.last(_PRODUCTS) or history.last(("sine",))
+        before_sine = _History(dict.fromkeys(takewhile(lambda each: each[0] != "sine", history.steps)))
+        power, doubling = before_sine.last(_POWERS), history.last(_DOUBLINGS)
+        angles = before_sine.last(_PRODUCTS) or history.last(("sine",))
         if not power:
             stored = (node for node in self.run.tape.nodes if node.op == "leaf" and not node.learned)
             read_at = next((n.place for n in stored if any(c.follows(n) for c in step.constants)), step.place)
             formula = Formula(read_at, self.specimen.module, self.run.tape.stack.calls)
             power, angles = formula.exponent, angles or formula.sines
             doubling = doubling or nearest(read_at, call_of(*_DOUBLINGS))
-        return TablePlaces(power, early.last(_FLOORS), doubling, angles or power)
+        return TablePlaces(power, before_sine.last(_FLOORS), doubling, angles or power)
 
-    def _called(self, module: Any, historian: _Historian) -> _History:
-        call: Callable[..., Any] = self.specimen.recipe.call
-        with self.specimen.conditions(), suppress(Exception, _Reached):  # it may not run in half precision
+    def _history_in_a_call(self, module: Any, historian: _Historian) -> _History:
+        call, modes = self.specimen.recipe.call, Modes(module)
+        with self.specimen.conditions():
             tensors = as_tensors(self.run.inputs, wanted_by(call))
             if historian.keeps_halves:
                 tensors = {name: t.bfloat16() if t.is_floating_point() else t for name, t in tensors.items()}
-                module = module.bfloat16() if isinstance(module, nn.Module) else module
-            Modes(module).set(False)
-            with historian.start(call):
-                call(module, **tensors)
+            with _until_the_code_stops():
+                if historian.keeps_halves and isinstance(module, nn.Module):
+                    module.bfloat16()
+                modes.set(False)
+                with historian.start(call):
+                    call(module, **tensors)
         return historian.found
