@@ -22,7 +22,7 @@ class AddedStep:
     without: dict[Node, Tensor]  # given these values, the step changes nothing
 
 
-def square_weights(node: Node) -> Node | None:
+def head_mixing_matrix(node: Node) -> Node | None:
     """The matrix of a step that could mix the heads of (B, h, L, L) scores."""
     if len(node.shape) != 4 or len(node.live_parents) != 1 or node.op not in PRODUCTS | {"conv2d"}:
         return None
@@ -34,7 +34,7 @@ def find_added_steps(
     graph: Graph, products: list[Node], path: list[Node], weights: list[Node], h: int
 ) -> list[AddedStep]:
     """`path` leads from the products QKᵀ to the weights."""
-    mixings = [_talking_heads(node, matrix, h) for node in path if (matrix := square_weights(node))]
+    mixings = [_talking_heads(node, matrix, h) for node in path if (matrix := head_mixing_matrix(node))]
     rankings = (child for node in (*products, *path) for child in node.children if child.op in ("topk", "kthvalue"))
     choices = (_top_k(graph, ranking, weights) for ranking in rankings)
     return [*mixings, *filter(None, choices), *filter(None, (_sink(graph, products, node) for node in path))]
@@ -89,12 +89,12 @@ def _top_k(graph: Graph, ranking: Node, weights: list[Node]) -> AddedStep | None
     return AddedStep("top-k", ranking, {marks[0]: at_the_best.expand(scores.shape)})
 
 
-def idle_shifts(graph: Graph, steps: list[Node], out: Node) -> dict[Node, Tensor]:
+def zeros_for_cancelled_shifts(graph: Graph, steps: list[Node], out: Node) -> dict[Node, Tensor]:
     """Zeros for each statistic whose subtraction the softmax cancels, such as the mean of the keys."""
-    idle: dict[Node, Tensor] = {}
-    for whole, statistic in (node.live_parents for node in steps if is_shift(node)):
-        if statistic.value.numel() < whole.value.numel():
-            trial = idle | {statistic: torch.zeros_like(statistic.value)}
+    zeros: dict[Node, Tensor] = {}
+    for operand, statistic in (node.live_parents for node in steps if is_shift(node)):
+        if statistic.value.numel() < operand.value.numel():
+            trial = zeros | {statistic: torch.zeros_like(statistic.value)}
             if same(array(out.value), array(graph.replay(trial, [out])[0])):
-                idle = trial
-    return idle
+                zeros = trial
+    return zeros

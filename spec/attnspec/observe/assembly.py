@@ -56,8 +56,8 @@ def observe(recipe: Recipe, assumed: str | None, options: Options) -> Subject:
 
 
 def _readers(recipe: Recipe, options: Options) -> list[Reader]:
-    """The readers to run. A component that is also checked inside a model gets those that the model does not cover."""
-    readers: list[Reader] = [_attentions, _embeddings_and_logits, _whole]
+    """The readers to run. Those that would repeat the work are left out for a component that a model also holds."""
+    readers: list[Reader] = [_attentions, _embeddings_and_logits, _model_and_run]
     if not recipe.partial:
         readers += [_blocks, _mixtures, _patches, _stacks, _dependence]
     if options.dtype or options.device != "cpu":
@@ -70,7 +70,7 @@ def _attentions(observation: Observation, resizable: Resizable) -> Parts:
     yield from (("rotary", a) for a in observation.attentions if any(projection.turn for projection in a.projections))
     if not resizable.takes_widths:
         return
-    # Once more with d_k ≠ d_v, if the code allows that and takes them for the widths of one head.
+    # Observe it again with d_k ≠ d_v. That counts only if its heads then really have those widths.
     for sizes in observation.sizes.unequal_widths():
         if found := [a for a in resizable.attentions(sizes) if (a.sizes.d_k, a.sizes.d_v) == (sizes.d_k, sizes.d_v)]:
             yield from (("attention", attention) for attention in found)
@@ -91,7 +91,7 @@ def _embeddings_and_logits(observation: Observation, resizable: Resizable) -> Pa
         yield "logits", logits
 
 
-def _whole(observation: Observation, resizable: Resizable) -> Parts:
+def _model_and_run(observation: Observation, resizable: Resizable) -> Parts:
     yield "model", observe_model(observation)
     yield "resizable", resizable
     yield "run", observe_run(observation)

@@ -81,15 +81,15 @@ def observe_attention(
     )
     intent = Intent(attention, site, construction)
     attention.moved_by = cache(Experiments(attention, scores, replays, inputs.right).moved_by)
-    attention.why_scaled_so = cache(lambda: intent.of_scale(list(filter(is_scaling, _steps_to_logits(site, scores)))))
+    attention.why_scaled_so = cache(lambda: intent.of_scale(_scalings_before_the_softmax(site, scores)))
     attention.why_twins = intent.of_shared_map
-    attention.why_weights_are_scaled = lambda: intent.of_factor(list(filter(is_scaling, _late_steps(site, scores))))
+    attention.why_weights_are_scaled = lambda: intent.of_factor(_scalings_after_the_softmax(site, scores))
     return attention
 
 
 def _additions(site: Site) -> list[Addition]:
     additions = [Addition(step.kind, step.node.place) for step in site.added_steps]
-    additions += [_bypassed(site, bypass) for bypass in site.bypasses]
+    additions += [_addition_of(site, bypass) for bypass in site.bypasses]
     if site.stems.kind:
         graph, stem, keys = site.graph, site.stems.nodes[1], site.feeds[1].source
         of_equal_inputs = graph.function(stem, keys)(np.ones(graph.sequence(stem).shape))
@@ -98,7 +98,7 @@ def _additions(site: Site) -> list[Addition]:
     return additions
 
 
-def _bypassed(site: Site, bypass: Bypass) -> Addition:
+def _addition_of(site: Site, bypass: Bypass) -> Addition:
     statistic = next((node for node in reversed(bypass.inside) if node.op in REDUCTIONS), bypass.key)
     size = float(np.sqrt(np.mean(array(bypass.key.value) ** 2)))
     return Addition(
@@ -142,7 +142,7 @@ def _predicts_tokens(site: Site) -> bool:
     return last_map.shape[-1:] in vocabularies
 
 
-def _late_steps(site: Site, scores: Scores) -> list[Node]:
+def _steps_after_the_softmax(site: Site, scores: Scores) -> list[Node]:
     """The steps that change the weights after the softmax."""
     added = [step.node for step in site.added_steps]
     steps = site.graph.between(scores.softmax.nodes, site.weights.nodes)
@@ -155,24 +155,32 @@ def _steps_to_logits(site: Site, scores: Scores) -> list[Node]:
     return [*ways[0], *ways[1], *scores.before]
 
 
+def _scalings_before_the_softmax(site: Site, scores: Scores) -> list[Node]:
+    return list(filter(is_scaling, _steps_to_logits(site, scores)))
+
+
+def _scalings_after_the_softmax(site: Site, scores: Scores) -> list[Node]:
+    return list(filter(is_scaling, _steps_after_the_softmax(site, scores)))
+
+
 def _scoring(site: Site, scores: Scores, replays: Replays, is_rotary: bool) -> Scoring:
     factors = scores.factor[scores.sees] * replays.gains[0] * replays.gains[1]
     scalings = [node for node in _steps_to_logits(site, scores) if node.op in ("mul", "div")]
-    if is_rotary:  # its table may be a parameter, and is no factor
+    if is_rotary:  # a rotary table may be a parameter, and must not be taken for a learned scale
         scalings = [node for node in scalings if is_scaling(node) or node in scores.before]
     adds_live_terms = any(node.op == "add" and len(node.live_parents) > 1 for node in scores.before)
     softmaxes_in_a_row = len(scores.softmaxes) // len(scores.logits.nodes)
     return Scoring(
         run=replays.scores,
         factor=float(np.median(factors)) if factors.size else 0.0,
-        factor_is_learned=_takes_weights(scalings),
-        bias_is_learned=_takes_weights(scores.maskings) or adds_live_terms,
+        factor_is_learned=_has_learned_operand(scalings),
+        bias_is_learned=_has_learned_operand(scores.maskings) or adds_live_terms,
         has_tanh=any(node.op == "tanh" for node in scores.before),
         softmax_steps=sorted({node.op for node in scores.softmaxes}) * softmaxes_in_a_row,
     )
 
 
-def _takes_weights(steps: list[Node]) -> bool:
+def _has_learned_operand(steps: list[Node]) -> bool:
     return any(constant.learned for node in steps for constant in node.constants)
 
 
@@ -183,11 +191,11 @@ def _joining(site: Site, replays: Replays) -> Joining:
         heads = split(site.spoiled(merge(any_heads), chosen), site.h)
         return [np.isnan(replays.joined(heads).sum(-1))]
 
-    sources = site.sample_and_position(site.where_from(spoiled_outputs)[0])
+    sources = site.sample_and_position(site.positions_behind(spoiled_outputs)[0])
     return Joining(replays.joined, any_heads, sources, has_w_o=bool(site.w_o))
 
 
-def _nan_made(site: Site, scores: Scores) -> Place | None:
+def _nan_made_at(site: Site, scores: Scores) -> Place | None:
     masks = [constant for step in scores.maskings for constant in step.constants if constant.value.isnan().any()]
     products = (node for node in site.graph.tape.nodes if node.op == "mul" and any(m.follows(node) for m in masks))
     return next((node.place for node in products if not node.roots and node.value.isnan().any()), None)
@@ -202,15 +210,15 @@ def _own_place(site: Site) -> Place:
     return replace(site.products[0].place, component=site.call.owner().name)
 
 
-def _dropped_scalings(site: Site, scores: Scores) -> list[Node]:
-    """The factors that are put on the scores beside the way to the softmax, so that their results go nowhere."""
+def _scalings_of_the_scores(site: Site, scores: Scores) -> list[Node]:
+    """The steps that scale the scores. If none is on the way to the softmax, their results are dropped."""
     return [child for node in (*site.products, *scores.before) for child in node.children if is_scaling(child)]
 
 
 def _places(site: Site, scores: Scores, inputs_passed: Place | None) -> AttentionPlaces:
     graph, product, mix, called = site.graph, site.products[0], site.mixes[0], site.call.owner().made_at
-    scalings = list(filter(is_scaling, _steps_to_logits(site, scores)))
-    scales = scalings or _dropped_scalings(site, scores) or site.products
+    scalings = _scalings_before_the_softmax(site, scores)
+    scales = scalings or _scalings_of_the_scores(site, scores) or site.products
     others = [node for node in scores.before if node.op not in MOVES and node not in scalings + scores.maskings]
     joining = site.steps(site.mixes, [site.out])
     return AttentionPlaces(
@@ -224,9 +232,9 @@ def _places(site: Site, scores: Scores, inputs_passed: Place | None) -> Attentio
         scale=scales[-1].place,
         scale_set=lambda: factor_set_at(scales[-1]) if scales[0].place == scales[-1].place else scales[-1].place,
         scores=(others or scores.maskings or site.products)[-1].place,
-        nan_made=lambda: _nan_made(site, scores),
+        nan_made=lambda: _nan_made_at(site, scores),
         softmax=(scores.softmaxes or site.weights.nodes)[0].place,
-        weights=next(iter(_late_steps(site, scores)), mix).place,
+        weights=next(iter(_steps_after_the_softmax(site, scores)), mix).place,
         mix=mix.place,
         merge=next((node for node in joining if node.op in RESHAPES | {"cat", "sum", "mean"}), site.out).place,
         output=next((node for node in joining if node.op in ACTIVATIONS), site.out).place,

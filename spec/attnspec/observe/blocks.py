@@ -51,7 +51,13 @@ def attention_block(site: Site) -> Block:
     return block
 
 
-def end_of_run(node: Node, ops: Collection[str]) -> Node:
+def norm_that_gives(value: Node, norms: list[Block]) -> Block | None:
+    """The last of these norms whose result is this value, in whatever layout."""
+    earlier = (norm for norm in reversed(norms) if value.follows(norm.end))
+    return next((norm for norm in earlier if norm.graph.equal(norm.end, value)), None)
+
+
+def end_of_chain(node: Node, ops: Collection[str]) -> Node:
     """Follow a value through steps of these kinds, for as long as nothing branches off."""
     while len(node.children) == 1 and node.children[0].op in ops:
         node = node.children[0]

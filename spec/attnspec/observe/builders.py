@@ -27,7 +27,7 @@ def observe_builder(recipe: Recipe, padding: int, assumed: str | None, read_at: 
     return Subject([Component(recipe.name, "mask", True, None, assumed)], [("mask_builder", builder)])
 
 
-def _grid(run: Pass) -> Array:
+def _returned_mask(run: Pass) -> Array:
     """What the builder returned, as (B, L, L)."""
     s = run.graph.sizes
     if not run.results:
@@ -40,7 +40,7 @@ def _grid(run: Pass) -> Array:
 
 
 def read_builder(run: Pass) -> MaskBuilder:
-    allows = _grid(run)
+    allows = _returned_mask(run)
     steps = [node for node in run.tape.nodes if node.place.file]
     triangles = [node for node in steps if node.op in TRIANGLES]
     orderings = [node for node in steps if node.op in TRIANGLES | ORDERINGS]

@@ -12,7 +12,7 @@ from attnspec.trace.vocabulary import CASTS, MOVES, NORMS, SCALINGS
 
 @dataclass(eq=False)
 class Bypass:
-    """A stretch whose `end` a replay takes to be its `start`. The two have one shape."""
+    """A stretch that a replay skips, by using the value of `start` for `end`. The two have the same shape."""
 
     kind: Literal["norm", "gate"]
     start: Node
@@ -22,11 +22,11 @@ class Bypass:
 
 
 def norms_among(graph: Graph, steps: list[Node]) -> Iterator[Bypass]:
-    """Each stretch of these steps that makes vectors forget their size, with its gain and bias."""
+    """Each norm among these steps, with its gain and bias. A norm gives the same result for a larger input."""
     for key in steps:
         start = _normalised_by(graph, key)
-        if start and start.shape == key.shape and _forgets_size(graph, start, key):
-            end = _after_gain_and_bias(key)
+        if start and start.shape == key.shape and _ignores_input_size(graph, start, key):
+            end = _last_learned_step(key)
             yield Bypass("norm", start, end, key, graph.between([start], [end]))
 
 
@@ -40,13 +40,13 @@ def _normalised_by(graph: Graph, key: Node) -> Node | None:
     return (dominator(start.live_parents) or start) if is_shift(start) else start
 
 
-def _forgets_size(graph: Graph, start: Node, end: Node) -> bool:
+def _ignores_input_size(graph: Graph, start: Node, end: Node) -> bool:
     large = 50 * graph.noise(start)
     usual, tripled = (array(graph.replay({start: factor * large}, [end])[0]) for factor in (1, 3))
     return close(usual, tripled, 1e-2)
 
 
-def _after_gain_and_bias(key: Node) -> Node:
+def _last_learned_step(key: Node) -> Node:
     """The last learned factor or term after a norm. A constant factor after that may be the scale of the scores."""
     node = end = key
     while len(node.children) == 1 and (node := node.children[0]).op in CASTS | {"mul", "add"}:
@@ -58,7 +58,7 @@ def _after_gain_and_bias(key: Node) -> Node:
 
 
 def _gates_among(steps: list[Node], mixes: list[Node], products: list[Node]) -> Iterator[Bypass]:
-    """Each product of the heads with another live value. A softmax's sum, if it is divided by late, is no gate."""
+    """Each product of the heads with another live value. Dividing them by the softmax's sum is no gate."""
     for node in steps:
         heads = [parent for parent in node.live_parents if any(map(parent.follows, mixes))]
         factors = [parent for parent in node.live_parents if parent not in heads]

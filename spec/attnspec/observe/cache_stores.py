@@ -22,7 +22,7 @@ from attnspec.trace.vocabulary import MOVES
 _WRITES = ("setitem", "overwrite", "index_copy", "index_put", "scatter")  # like the moves, they change no number
 
 
-def _carriers(operand: Node) -> list[Node]:
+def _earlier_forms(operand: Node) -> list[Node]:
     """The operand and the values of which it is only a rearrangement, the latest first."""
     found = [operand]
     for node in found:
@@ -38,12 +38,12 @@ def cut_at(operand: Node, row: Array) -> Node | None:
         numbers = array(node.value).reshape(-1, 1)
         return bool(np.isclose(numbers[numbers[:, 0] != 0], row, rtol=1e-4, atol=1e-6).any(axis=0).all())
 
-    steps = (node for node in _carriers(operand) if node.op in MOVES or node.op in _WRITES)
+    steps = (node for node in _earlier_forms(operand) if node.op in MOVES or node.op in _WRITES)
     return next((node for node in steps if any(map(holds, node.live_parents)) and not holds(node)), None)
 
 
 def changed_at(look: Look, operand: Node, lines: Lines) -> Place | None:
-    """Where cached rows are computed on after they have been joined to the new ones; or else where they are kept."""
+    """The line that changes cached rows after they are joined to the new ones. Otherwise the line that stores them."""
     made = look.steps_to(operand)
     joins = [node for node in made if any(parent.number < look.since for parent in node.live_parents)]
     joins = [node for node in joins if node.op in ("cat", *_WRITES) and not is_dense(node)]
@@ -82,15 +82,15 @@ def _stores_a_tensor(statement: ast.stmt, call: Call) -> bool:
     """Whether it puts a variable that holds a tensor into an attribute, or into a container that is no tensor."""
     variables = call.frame.f_locals
 
-    def outlives(holder: ast.AST) -> bool:
+    def is_no_tensor(holder: ast.AST) -> bool:
         return not isinstance(variables.get(ast.unparse(holder)), Tensor)
 
     match statement:
         case ast.Assign(targets, value):
             parts = (part for target in targets for part in getattr(target, "elts", [target]))
-            stores = any(isinstance(part, ast.Subscript | ast.Attribute) and outlives(part.value) for part in parts)
+            stores = any(isinstance(part, ast.Subscript | ast.Attribute) and is_no_tensor(part.value) for part in parts)
         case ast.Expr(ast.Call(ast.Attribute(holder, "append" | "extend" | "update")) as value):
-            stores = outlives(holder)
+            stores = is_no_tensor(holder)
         case _:
             return False
     names = (node.id for node in ast.walk(value) if isinstance(node, ast.Name))
@@ -112,7 +112,7 @@ def _returned_at(call: Call, lines: Lines) -> Place | None:
 
 
 def shared_at(look: Look, other: Look, lines: Lines) -> Place | None:
-    """Where one object is repeated for all layers, is handed to two of them, or is indexed alike by both."""
+    """The line that makes two layers share a cache: it repeats one object, hands it to both, or uses one index."""
     if found := _repeated_at(look.call, lines) or _kept_by_both(look.call, other.call):
         return found
     holders = (
@@ -151,12 +151,14 @@ def _repeated_at(call: Call, lines: Lines) -> Place | None:
     found = [each for file in files for each in everything_in(file) if _is_repetition(each.node)]
     made = [each for each in found if (each.file, each.node.lineno) in lines.ran]
     for module in (each.module for each in call.chain() if each.module is not None):
-        repeating = {name for name, value in vars(module).items() if isinstance(value, list) and _repeats(value)}
+        repeating = {
+            name for name, value in vars(module).items() if isinstance(value, list) and _holds_one_item_twice(value)
+        }
         made += [each for each in found if any(name in text_at(each.place("")) for name in repeating)]
     return made[0].place(call.name) if made else None
 
 
-def _repeats(items: list[object]) -> bool:
+def _holds_one_item_twice(items: list[object]) -> bool:
     holders = [id(item) for item in items if tensors_held(item)]
     return len(set(holders)) < len(holders)
 

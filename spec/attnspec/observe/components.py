@@ -20,7 +20,7 @@ def components_of(wiring: Wiring, name: str) -> list[Component]:
     if not contents:
         raise Unreadable("it holds no attention, feed-forward, norm, embedding or positional encoding")
 
-    # A class is named for the most that any of its calls holds. A wrapper around one part is a sub-layer.
+    # A class gets its kind from the call that holds the most parts. A wrapper around one part is a sub-layer.
     root = wiring.run.tape.stack.root
     owners = {site.call.owner() for site in wiring.run.sites} | {block.call.owner() for block in wiring.networks}
     kinds = {name: _kind(contents[root])}

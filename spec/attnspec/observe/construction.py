@@ -1,4 +1,4 @@
-"""A component built once more, for what a check's own instance has lost: its arguments and its first weights."""
+"""Build a component once more, to see its constructors' arguments and the weights that it starts with."""
 
 import sys
 from types import FrameType
@@ -23,7 +23,7 @@ class Construction:
             except Exception:  # the user's constructor may work only once, and then gives no evidence
                 self.module = None
             finally:
-                sys.setprofile(profiler if callable(profiler) else None)  # one written in C cannot be put back
+                sys.setprofile(profiler if callable(profiler) else None)  # a profiler in C cannot be put back
 
     def _note_constructor(self, frame: FrameType, event: str, _: object) -> None:
         if event == "call" and frame.f_code.co_name == "__init__" and is_users(frame.f_code.co_filename):

@@ -26,7 +26,7 @@ FIRST_WORD = 4  # lower ids often mark padding, a start or an end
 
 
 class Failed(Exception):
-    """The user's code raised, or returned no output. The error is the cause, if there is one."""
+    """The user's code raised, or returned no output. What it raised is in `__cause__`."""
 
 
 @dataclass
@@ -75,9 +75,9 @@ class Decoder:
 
 
 def _cut(inputs: Inputs, names: list[str], start: int, end: int, cache: object = None) -> dict[str, Any]:
-    """The named inputs, cut to these positions as queries, and to all up to the last of them as keys."""
+    """The named inputs for one call, whose queries are the positions `start:end` and whose keys are `:end`."""
 
-    def one(name: str) -> object:
+    def cut(name: str) -> object:
         match name:
             case "cache":
                 return cache
@@ -97,7 +97,7 @@ def _cut(inputs: Inputs, names: list[str], start: int, end: int, cache: object =
                 return inputs[name].clamp(max=end)
         return inputs[name].clone()
 
-    return {name: one(name) for name in names}
+    return {name: cut(name) for name in names}
 
 
 def output_in(result: object) -> Tensor:
@@ -121,7 +121,7 @@ def asks_for(call: Call | None, name: str) -> bool:
 
 
 class Instance:
-    """One built model, which each run finds in evaluation mode and as it was built. Raises Failed."""
+    """One built model. Each run starts in evaluation mode, from the state as built. Raises Failed if the code does."""
 
     def __init__(self, recipe: Recipe) -> None:
         try:

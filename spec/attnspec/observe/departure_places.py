@@ -19,24 +19,24 @@ _MOST_HOPS = 8
 # Positions
 
 
-def positions_chosen(look: Look, operand: Node, count: int, end: int) -> Node | None:
+def position_step(look: Look, operand: Node, count: int, end: int) -> Node | None:
     """The step that picks the positions which go into a query or a key, for `count` tokens that reach up to `end`."""
     marked = (node for node in look.steps_to(operand) if node.op in ("add", "mul", "sub") and not is_dense(node))
-    return _chooser(look, [constant for node in marked for constant in node.constants], count, end)
+    return _step_that_picks_positions(look, [constant for node in marked for constant in node.constants], count, end)
 
 
-def bias_chosen(look: Look, count: int, end: int) -> Node | None:
+def bias_position_step(look: Look, count: int, end: int) -> Node | None:
     """The step that picks the positions for a bias on the scores, as ALiBi has."""
     constants = (constant for node in look.score_steps if node.op in ("add", "sub") for constant in node.constants)
-    return _chooser(look, [each for each in constants if len(each.value.unique()) > 2], count, end)
+    return _step_that_picks_positions(look, [each for each in constants if len(each.value.unique()) > 2], count, end)
 
 
-def _chooser(look: Look, constants: list[Node], count: int, end: int) -> Node | None:
+def _step_that_picks_positions(look: Look, constants: list[Node], count: int, end: int) -> Node | None:
     """The step that most likely picks the positions in these constants.
 
     A range of `count` numbers comes first, then a slice of a table, and then any other whole numbers.
     """
-    making = [node for node in _making(look, constants) if node.place.file]
+    making = [node for node in _steps_that_make(look, constants) if node.place.file]
     one_each = [node for node in reversed(making) if node.value.numel() == count]
     ranges = [node for node in one_each if node.op in ("arange", "tensor", "full")]
     slices = [node for node in making if node.op == "getitem" and _takes_rows(node, count, end)]
@@ -49,7 +49,7 @@ def _is_a_slice(node: Node) -> bool:
     return node.op == "getitem" and node.value.numel() < node.parents[0].value.numel()
 
 
-def _making(look: Look, constants: list[Node]) -> list[Node]:
+def _steps_that_make(look: Look, constants: list[Node]) -> list[Node]:
     return [node for node in look.tape.nodes if not node.roots and any(each.follows(node) for each in constants)]
 
 
@@ -67,7 +67,7 @@ def offset_at(node: Node) -> Place:
     if not written or not offset:
         return node.place
     call = next((call for call in node.call.chain() if call.code.co_filename == written.file), node.call)
-    return _origin(written.at(offset), call) or node.place
+    return _computed_at(written.at(offset), call) or node.place
 
 
 def _offset_in(node: ast.AST) -> ast.expr | None:
@@ -82,7 +82,7 @@ def _offset_in(node: ast.AST) -> ast.expr | None:
     return None
 
 
-def _origin(use: Written, call: Call) -> Place | None:
+def _computed_at(use: Written, call: Call) -> Place | None:
     """Follow a variable back through assignments and calls, to the line that computes it or fails to pass it."""
     for _ in range(_MOST_HOPS):
         if isinstance(use.node, ast.IfExp):  # one of the two is the 0 of a call without a cache
@@ -135,21 +135,21 @@ def tokens_chosen_at(line: Place) -> Place:
 # Masks
 
 
-def mask_made(look: Look) -> Node | None:
+def mask_step(look: Look) -> Node | None:
     """The last step of the user's that shapes its mask: a triangle, a comparison or a slice."""
 
-    def shapes(node: Node) -> bool:
+    def shapes_the_mask(node: Node) -> bool:
         return bool(node.place.file) and not node.learned and (_is_a_slice(node) or node.op in TRIANGLES | ORDERINGS)
 
-    making = _making(look, [constant for node in look.score_steps for constant in node.constants])
-    return next(filter(shapes, reversed(making)), None)
+    making = _steps_that_make(look, [constant for node in look.score_steps for constant in node.constants])
+    return next(filter(shapes_the_mask, reversed(making)), None)
 
 
 def mask_at(look: Look, whole: Look, lines: Lines) -> Place | None:
     """Where an attention's mask is made. If it has none, where it leaves out the mask that the whole pass has."""
-    if made := mask_made(look):
-        return _flag_at(made.place) or made.place
-    if not (usual := mask_made(whole)):
+    if made := mask_step(look):
+        return _is_causal_set_at(made.place) or made.place
+    if not (usual := mask_step(whole)):
         return look.mix.node.place
     applied = next(node for node in whole.score_steps if node.follows(usual))
     reached = {node.place for node in look.tape.nodes[look.since : look.mix.node.number + 1]}
@@ -158,11 +158,11 @@ def mask_at(look: Look, whole: Look, lines: Lines) -> Place | None:
         reached.add(usual.place)
     skipped = next((node.place for node in (usual, applied) if node.place not in reached), None)
     if not skipped or (skipped.file, skipped.line) in lines.ran:
-        return _flag_at(usual.place) or (skipped and _innermost(skipped, ast.If)) or usual.place
+        return _is_causal_set_at(usual.place) or (skipped and _innermost(skipped, ast.If)) or usual.place
     return _innermost(skipped, ast.If) or skipped
 
 
-def _flag_at(place: Place) -> Place | None:
+def _is_causal_set_at(place: Place) -> Place | None:
     """For a call of torch's attention, where its `is_causal` is decided."""
     written = written_at(place)
     if not written or not isinstance(written.node, ast.Call):

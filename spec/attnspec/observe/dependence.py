@@ -8,7 +8,7 @@ import torch
 
 from attnspec.observe.given_masks import asked, is_padded
 from attnspec.observe.observation import Observation, lookups_of_made_ids
-from attnspec.observe.replacing import BANNED
+from attnspec.observe.replacing import BANNED_LOGIT
 from attnspec.observe.specimen import Pass
 from attnspec.observe.wiring import Wiring
 from attnspec.paper.cases import Scenario
@@ -21,7 +21,7 @@ from attnspec.trace.graph import is_of_vectors, is_product, on_source_side
 from attnspec.trace.tape import Node
 from attnspec.trace.vocabulary import PICKS, POOLS
 
-_MOST_POSITIONS = 8  # to try, in a sequence whose length is fixed in the code
+_MOST_POSITIONS = 8  # only so many are tried, since the code may fix a long sequence
 
 Choice = Callable[[Side, Array, Array], Array]  # from a side, and grids of samples and positions, to the chosen cells
 
@@ -42,7 +42,7 @@ class Probe:
         given = {node: graph.native(node, change(side, graph.sequence(node))) for node, side in self.starts.items()}
         torch.default_generator.manual_seed(0)  # so that any noise is the same in each replay
         values = graph.sequence(self.end, graph.replay(given, [self.end])[0])
-        return np.where((values < BANNED).all((0, 1)), 0, values)
+        return np.where((values < BANNED_LOGIT).all((0, 1)), 0, values)
 
     @cached_property
     def usual(self) -> Array:
@@ -161,7 +161,7 @@ def _real_positions(run: Pass, names: set[str]) -> tuple[dict[str, Array], set[S
 def observe_dependence(observation: Observation) -> Dependence | None:
     is_causal, only_in_training = _causality(_self_attentions(observation))
 
-    # The sides whose padding the code is told of. A causal mask in training hides the target's where that matters.
+    # The sides whose padding must be hidden. The target is left out if only training has a causal mask to hide it.
     padded = {_side(site.feeds[1].source) for site in observation.open.sites if is_padded(site, observation.names)}
     if only_in_training:
         padded.discard("target")
@@ -185,7 +185,7 @@ def observe_dependence(observation: Observation) -> Dependence | None:
     def probe(mode: Mode) -> Probe:
         return (in_training() or masked) if mode == "training" else masked
 
-    def pads(side: Side, sample: Array, position: Array) -> Array:
+    def is_padding(side: Side, sample: Array, position: Array) -> Array:
         return ~keep[side][sample, position] if side in padded else np.zeros(sample.shape, bool)
 
     def real_outputs(scenario: Scenario) -> Array:
@@ -197,7 +197,7 @@ def observe_dependence(observation: Observation) -> Dependence | None:
         causal_modes=causal_modes,
         reach=cache(lambda side, mode: probe(mode).reach(side)),
         looks_ahead_in_training_at=lambda: probe("training").looks_ahead_at(),
-        by_padding=lambda: float(masked.moved(pads)[real].max()) if padded else None,
+        by_padding=lambda: float(masked.moved(is_padding)[real].max()) if padded else None,
         by_other_samples=lambda: float(masked.moved(lambda side, sample, position: sample > 0)[0].max()),
         by_order=unmasked.by_order,
         real_outputs=real_outputs,

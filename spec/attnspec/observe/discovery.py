@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import nn
 
-from attnspec.observe.additions import square_weights
+from attnspec.observe.additions import head_mixing_matrix
 from attnspec.observe.bypasses import Bypass, bypasses_before_w_o
 from attnspec.observe.sites import Mix, Site
 from attnspec.paper.tolerance import same
@@ -27,7 +27,7 @@ def find_sites(graph: Graph, results: list[Node]) -> list[Site]:
             break
         _refuse_scores_in_two_parts(graph, heads[0])
         site = Site(graph, heads, joining, taken={dense for earlier in sites for dense in earlier.w_o})
-        _refuse_additions(site, sites)
+        _refuse_other_designs(site, sites)
         _refuse_one_input_for_both_sides(site, sites)
         site.keys_are_stack_input = _keys_are_stack_input(site, sites)
         sites.append(site)
@@ -67,7 +67,7 @@ def as_mix(node: Node, earlier: set[Node]) -> Mix | None:
     form = contraction(node)
     for oriented in (form, form.swapped()):
         reached = upstream(
-            [oriented.left], lambda other: is_product(other) or (is_dense(other) and not square_weights(other))
+            [oriented.left], lambda other: is_product(other) or (is_dense(other) and not head_mixing_matrix(other))
         )
         if scores := [other for other in reached if is_product(other) and other not in earlier]:
             return Mix(node, oriented, scores)
@@ -96,7 +96,7 @@ def _through_gates_and_norms(graph: Graph, mix: Mix, side_by_side: list[Node]) -
 
 
 def _is_a_pointer(mix: Mix, earlier: list[Site]) -> bool:
-    """Whether it follows a decoder's last layer, and weighs the very memory that the cross-attentions project."""
+    """Whether this last product belongs to a pointer network: its values are the memory itself, with no W^V."""
     crosses = [site for site in earlier if site.crosses and site.feeds[2].denses]
     values = crosses and crosses[-1].graph.origin(mix.form.right)
     elsewhere = all(site.mixes[0].place != mix.node.place for site in earlier)
@@ -111,7 +111,7 @@ def _refuse_scores_in_two_parts(graph: Graph, mix: Mix) -> None:
             raise Unreadable(f"the scores at {total.place.cited} are a sum of products of different widths")
 
 
-def _refuse_additions(site: Site, earlier: list[Site]) -> None:
+def _refuse_other_designs(site: Site, earlier: list[Site]) -> None:
     """Refuse the designs that add to Eq. 1 in ways whose stages would be misread as mistakes."""
     attention = f"the attention at {site.mixes[0].place.cited}"
     if _has_learned_keys(site):
@@ -120,7 +120,7 @@ def _refuse_additions(site: Site, earlier: list[Site]) -> None:
         raise Unreadable(f"{attention} shares its scores or values with an earlier one")
     if _has_a_side_softmax(site):
         raise Unreadable(f"{attention} changes its scores by another softmax of them")
-    if _is_an_alignment(site):
+    if _weighs_its_own_keys(site):
         raise Unreadable(f"{attention} weighs its own keys and has no W^V or W^O, so it is not multi-head attention")
     if _attends_to_its_latent(site):
         raise Unreadable(f"{attention} takes the latent of its values for its keys, so W^K lies elsewhere")
@@ -171,7 +171,7 @@ def _shares_with(site: Site, earlier: list[Site]) -> bool:
     return not theirs.isdisjoint(site.products if site.crosses else (*site.products, *site.feeds[2].denses))
 
 
-def _is_an_alignment(site: Site) -> bool:
+def _weighs_its_own_keys(site: Site) -> bool:
     """Whether its values are its projected keys, and its module has no matrix but those of Q and K."""
     queries, keys, values = (feed.denses for feed in site.feeds)
     module = site.call.owner().module
@@ -232,18 +232,18 @@ def _is_after_the_layers(graph: Graph, product: Node, mixes: list[Mix]) -> bool:
 def _refuse_one_input_for_both_sides(site: Site, earlier: list[Site]) -> None:
     """Refuse an encoder and a decoder that start from the same input, since their inputs are what tells them apart."""
     tape, (queries, keys, _) = site.graph.tape, (feed.source for feed in site.feeds)
-    ways = {(queries.follows(other.out), keys.follows(other.out)) for other in earlier}
-    if queries.roots != keys.roots or not {(True, False), (False, True)} <= ways:
+    follows_pairs = {(queries.follows(other.out), keys.follows(other.out)) for other in earlier}
+    if queries.roots != keys.roots or not {(True, False), (False, True)} <= follows_pairs:
         return
     own = [node for node in tape.lookups if queries.follows(node) and not keys.follows(node)]
     # If the decoder's mask is made from the input that is never embedded, that input is the target.
     target = tape.inputs.get("tokens")
     if own and target and queries.follows(target) and on_source_side(queries):
         raise Mismatch(own[0].place, "the decoder embeds the source, and the target is never embedded")
-    raise _one_sequence(site)
+    raise _one_sequence_error(site)
 
 
-def _one_sequence(site: Site) -> Unreadable:
+def _one_sequence_error(site: Site) -> Unreadable:
     return Unreadable(f"its decoder and its encoder, which meet at {site.mixes[0].place.cited}, read the same sequence")
 
 
@@ -254,13 +254,14 @@ def _keys_are_stack_input(site: Site, earlier: list[Site]) -> bool:
         return False
     last = earlier[-1]
     lines = [[call.made_at for call in each.call.chain()] for each in (last, site)]
-    apart = lines[0] != lines[1] or isinstance(common(last.call, site.call).module, nn.TransformerDecoderLayer)
+    is_in_torchs_layer = isinstance(common(last.call, site.call).module, nn.TransformerDecoderLayer)
+    is_called_elsewhere = lines[0] != lines[1] or is_in_torchs_layer
     is_next = queries.follows(last.out) and not any(map(is_dense, graph.between([last.out], [queries])))
-    if not (is_next and apart and all(graph.equal(last.sources[0], other) for other in last.sources)):
+    if not (is_next and is_called_elsewhere and all(graph.equal(last.sources[0], other) for other in last.sources)):
         return False
     is_encoded = any(keys.follows(other.out) for other in earlier)
     if is_encoded and not any(map(on_source_side, graph.live)):
-        raise _one_sequence(site)
+        raise _one_sequence_error(site)
     return not is_encoded
 
 

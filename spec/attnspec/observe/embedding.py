@@ -1,4 +1,4 @@
-"""The bottom of a stack: how the tokens' embeddings and their positions are combined."""
+"""The start of a stack: how the tokens' embeddings and their positions are combined."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -73,12 +73,12 @@ class EmbeddingStage:
 
 def observe_embeddings(wiring: Wiring, has_fixed_length: Callable[[], bool]) -> Iterator[Embedding]:
     for entry in _entries(wiring):
-        if not (bottom := _find_bottom(wiring, entry)):
+        if not (stage := _find_stage(wiring, entry)):
             continue
-        if gain := _measure_gain(bottom, may_rotate=bool(wiring.stacks)):
-            yield _embedding(wiring, bottom, entry, *gain, has_fixed_length)
+        if gain := _measure_gain(stage, may_rotate=bool(wiring.stacks)):
+            yield _embedding(wiring, stage, entry, *gain, has_fixed_length)
         elif wiring.stacks:  # with no stack it may be a rotation, which is judged in the attention that uses it
-            raise Unreadable(f"what is done to the embeddings up to {bottom.end.place.cited} is no scaling and sum")
+            raise Unreadable(f"what is done to the embeddings up to {stage.end.place.cited} is no scaling and sum")
 
 
 def _entries(wiring: Wiring) -> list[Node]:
@@ -90,24 +90,25 @@ def _entries(wiring: Wiring) -> list[Node]:
     return [entry for entry in entries if not any(entry.follows(site.out) for site in run.sites)]
 
 
-def _find_bottom(wiring: Wiring, entry: Node) -> EmbeddingStage | None:
+def _find_stage(wiring: Wiring, entry: Node) -> EmbeddingStage | None:
     """The stage in which the sequence that enters a stack here gets its positions."""
     graph = wiring.graph
     if not (tokens := next(filter(entry.follows, graph.starts), None)):
         return None
     way = graph.between([tokens], [entry])
-    free = [node for node in way if node not in wiring.taken]
-    sums = list(filter(_brings_in_a_table, free))
+    outside_blocks = [node for node in way if node not in wiring.taken]
+    sums = list(filter(_brings_in_a_table, outside_blocks))
     if is_of_vectors(tokens) and not sums:
         return None
     results, operands = _maps_and_norms(wiring, way, entry)
     starts, ends = [tokens, *results], [entry, *operands]
     if sums:
-        ends += [node.live_parents[0] for node in filter(has_learned_factor, free)]
+        ends += [node.live_parents[0] for node in filter(has_learned_factor, outside_blocks)]
     if len(sums) > 1 and sums[-2].op != "cat" and _adds_class_token(graph, sums[-1], sums[-1].live_parents[0]):
         ends += sums.pop().live_parents  # the tokens have their positions before the class token joins them
     last_sum = sums[-1] if sums else tokens
-    start = _after_class_token(graph, max(filter(last_sum.follows, starts), key=lambda node: node.number), sums, free)
+    last_start = max(filter(last_sum.follows, starts), key=lambda node: node.number)
+    start = _after_class_token(graph, last_start, sums, outside_blocks)
     end = _first_end(graph, tokens, last_sum, ends)
     if not graph.axes(start) or not graph.axes(end) or graph.sequence(start).shape != graph.sequence(end).shape:
         raise Unreadable(f"the embeddings at {end.place.cited} are not laid out as the tokens are")
@@ -145,23 +146,23 @@ def _adds_class_token(graph: Graph, step: Node, before: Node) -> bool:
     return len(graph.sequence(step)[0]) > len(graph.sequence(before)[0])
 
 
-def _measure_gain(bottom: EmbeddingStage, may_rotate: bool) -> tuple[float, bool] | None:
+def _measure_gain(stage: EmbeddingStage, may_rotate: bool) -> tuple[float, bool] | None:
     """The factor on the embeddings, and whether they are also rotated by position. None if more is done to them."""
-    embedded = bottom.graph.random.standard_normal(bottom.added.shape)
-    result = bottom.run(embedded) - bottom.added
+    embedded = stage.graph.random.standard_normal(stage.added.shape)
+    result = stage.run(embedded) - stage.added
     gain = float((result * embedded).sum() / (embedded * embedded).sum())
     growth = np.linalg.norm(result, axis=-1) / np.linalg.norm(embedded, axis=-1)
     only_turns = same(growth, np.full_like(growth, growth.mean())) and not same(result, gain * embedded)
-    if may_rotate and only_turns and _all_differ((bottom.run(embedded[0, 0]) - bottom.added)[0]):
+    if may_rotate and only_turns and _all_differ((stage.run(embedded[0, 0]) - stage.added)[0]):
         return float(growth.mean()), True
-    rounding = 1e-4 * np.abs(result).max() + 1e-5 * np.abs(bottom.added).max()
+    rounding = 1e-4 * np.abs(result).max() + 1e-5 * np.abs(stage.added).max()
     return None if np.abs(result - gain * embedded).max() > rounding else (gain, False)
 
 
 def _learned_weights(graph: Graph) -> list[Node]:
     """The weights that are learned, or that were before the model was frozen.
 
-    In a frozen model sinusoids, right or wrong, are told from weights by their peak of 1.
+    A frozen model tracks no gradients. There, a table whose largest number is about 1 is taken for sinusoids.
     """
     weights = [node for node in graph.tape.nodes if not node.parents and (node.tracked or node.learned)]
     lookups = graph.tape.lookups
@@ -169,22 +170,22 @@ def _learned_weights(graph: Graph) -> list[Node]:
     return [node for node in weights if node.tracked or (is_frozen and not 0.99 < node.value.abs().max() <= 1)]
 
 
-def _measure_table(bottom: EmbeddingStage) -> tuple[Array, bool]:
+def _measure_table(stage: EmbeddingStage) -> tuple[Array, bool]:
     """The positions' table, and whether it is learned. A learned table of segments is left out."""
-    parameters = _learned_weights(bottom.graph)
-    fixed = bottom.run(0, without=[table for table in bottom.tables if any(map(table.follows, parameters))])
-    learned = bottom.added - fixed
+    parameters = _learned_weights(stage.graph)
+    fixed = stage.run(0, without=[table for table in stage.tables if any(map(table.follows, parameters))])
+    learned = stage.added - fixed
     holds_segments = _all_differ(fixed[0]) and not _all_differ(learned[0])
     if holds_segments or same(learned, np.broadcast_to(learned[:1, :1], learned.shape)):
         return fixed, False
-    return bottom.added, True
+    return stage.added, True
 
 
-def _measure_shift(bottom: EmbeddingStage) -> tuple[float, Node | None]:
+def _measure_shift(stage: EmbeddingStage) -> tuple[float, Node | None]:
     """A Python number that is added to every feature of the embeddings, and the step that adds it."""
-    steps = [node for node in bottom.other_steps if node.op in SUMS and len(node.parents) == 1]
-    if steps and bottom.starts_at_lookup:
-        rest = bottom.run(0, without=bottom.tables)
+    steps = [node for node in stage.other_steps if node.op in SUMS and len(node.parents) == 1]
+    if steps and stage.starts_at_lookup:
+        rest = stage.run(0, without=stage.tables)
         if np.ptp(rest) < 1e-4 < abs(rest.mean()):
             return float(rest.mean()), steps[0]
     return 0.0, None
@@ -196,17 +197,17 @@ def _all_differ(rows: Array) -> bool:
 
 def _embedding(
     wiring: Wiring,
-    bottom: EmbeddingStage,
+    stage: EmbeddingStage,
     entry: Node,
     gain: float,
     rotated: bool,
     has_fixed_length: Callable[[], bool],
 ) -> Embedding:
-    (table, learned), (shift, shifting) = _measure_table(bottom), _measure_shift(bottom)
-    scaling = next(iter(bottom.other_steps), bottom.tokens if bottom.has_lookup else bottom.last_sum)
-    has_fixed_gain = bottom.starts_at_lookup and not any(map(has_learned_factor, bottom.other_steps))
-    table_place = _added_at(wiring, bottom.last_sum) if bottom.sums else missing_at(wiring, bottom.tokens)
-    norms = (norm for norm in wiring.norms if entry.follows(norm.end) and norm.start.follows(bottom.tokens))
+    (table, learned), (shift, shifting) = _measure_table(stage), _measure_shift(stage)
+    scaling = next(iter(stage.other_steps), stage.tokens if stage.has_lookup else stage.last_sum)
+    has_fixed_gain = stage.starts_at_lookup and not any(map(has_learned_factor, stage.other_steps))
+    table_place = _added_at(wiring, stage.last_sum) if stage.sums else missing_at(wiring, stage.tokens)
+    norms = (norm for norm in wiring.norms if entry.follows(norm.end) and norm.start.follows(stage.tokens))
     return Embedding(
         place=(shifting or scaling).place,
         gain=gain if has_fixed_gain else None,
@@ -215,28 +216,29 @@ def _embedding(
         shift=shift,
         table=table - shift,
         table_place=table_place,
-        sums=[line if (line := node.call.owner().made_at).file else node.place for node in bottom.sums],
+        sums=[line if (line := node.call.owner().made_at).file else node.place for node in stage.sums],
         formula=Formula(table_place, wiring.root, wiring.run.tape.stack.calls),
-        has_table=bool(bottom.tables),
+        has_table=bool(stage.tables),
         learned=learned,
         rotated=rotated,
-        plain_attribute=_plain_attribute(wiring, bottom.tables),
+        plain_attribute=_plain_attribute_at(wiring, stage.tables),
         norm=next((norm.key.place for norm in norms), None),
-        dropped=_is_dropped_out(wiring, bottom, entry),
+        dropped=_is_dropped_out(wiring, stage, entry),
         feeds_stack=bool(wiring.stacks),
-        from_tokens=bottom.has_lookup,
+        from_tokens=stage.has_lookup,
         has_fixed_length=has_fixed_length,
         attention_at=lambda: next((layout_set_at(site) for site in wiring.run.sites if site.out.follows(entry)), None),
-        embedded=wiring.graph.sequence(bottom.start),
-        total=replaceable(wiring.run, bottom.end),
+        embedded=wiring.graph.sequence(stage.start),
+        total=replaceable(wiring.run, stage.end),
     )
 
 
-def _is_dropped_out(wiring: Wiring, bottom: EmbeddingStage, entry: Node) -> bool | None:
-    if not (wiring.stacks and bottom.has_lookup and any(dropout.rate for dropout in wiring.run.tape.dropouts)):
+def _is_dropped_out(wiring: Wiring, stage: EmbeddingStage, entry: Node) -> bool | None:
+    """Whether dropout follows the sum. None if there is no stack, no lookup or no dropout anywhere."""
+    if not (wiring.stacks and stage.has_lookup and any(dropout.rate for dropout in wiring.run.tape.dropouts)):
         return None
     readers = [stack[0][0].block.key for stack in wiring.stacks if stack[0][0].entry is entry]
-    dropouts = (node for node in wiring.graph.between([bottom.last_sum], readers) if node.rate)
+    dropouts = (node for node in wiring.graph.between([stage.last_sum], readers) if node.rate)
     return any(entry.follows(node) or wiring.graph.origin(node) is entry for node in dropouts)
 
 
@@ -260,7 +262,7 @@ def missing_at(wiring: Wiring, tokens: Node) -> Place:
     return place
 
 
-def _plain_attribute(wiring: Wiring, tables: list[Node]) -> Place | None:
+def _plain_attribute_at(wiring: Wiring, tables: list[Node]) -> Place | None:
     """Where a table is stored as neither buffer nor parameter, unless the forward pass moves it to its device."""
     nodes = [node for node in wiring.graph.tape.nodes if any(table.follows(node) for table in tables)]
     if any(node.op == "to" for node in nodes):

@@ -18,7 +18,7 @@ from attnspec.parts.attention import Attention, Step
 from attnspec.trace.graph import Gather
 from attnspec.trace.tape import Node
 
-_MOST_KEYS = 8  # to try, in a sequence whose length is fixed in the code
+_MOST_KEYS = 8  # only so many are tried, since the code may fix a long sequence
 
 
 class Experiments:
@@ -33,10 +33,10 @@ class Experiments:
         if step == "inputs":
             return self._by_right_inputs()
         given = self.replays.fed(*self.attention.inputs)
-        papers = self._papers(step, given)
-        return _distance(self.attention.output, self.replays.output(given | papers)) if papers else np.inf
+        expected = self._values_by_the_paper(step, given)
+        return _distance(self.attention.output, self.replays.output(given | expected)) if expected else np.inf
 
-    def _papers(self, step: Step, given: dict[Node, Tensor]) -> dict[Node, Tensor]:
+    def _values_by_the_paper(self, step: Step, given: dict[Node, Tensor]) -> dict[Node, Tensor]:
         """The values that the paper's step gives from the attention's own previous stage."""
         a, site, scores = self.attention, self.site, self.scores
         match step:
@@ -62,7 +62,7 @@ class Experiments:
         return self.site.steps(self.site.mixes, [last])
 
     def _only_rearranged(self, index: int, given: dict[Node, Tensor]) -> dict[Node, Tensor]:
-        """Q, K or V, if nothing but its constant factor changed the numbers that its linear map gives."""
+        """What Q, K or V would be if the results of its linear map were only rearranged and scaled by its gain."""
         starts, operands = map_results(self.site.feeds[index]), self.site.rows[index].nodes
         count = sum(node.value.numel() for node in starts)
         results = Gather(starts, np.arange(count))
@@ -101,17 +101,17 @@ class Experiments:
 
 
 def _shuffled(x: Array) -> Array:
-    """The positions in an order that commutes with no shift or reversal: the second comes first, the first last."""
+    """The positions in an order that is neither a shift nor a reversal, so that code which does either is noticed."""
     length = x.shape[1]
     return x[:, [1, *range(length - 1, 1, -1), 0]] if length > 1 else x
 
 
-def _distance(observed: Array, papers: Array) -> float:
+def _distance(observed: Array, expected: Array) -> float:
     """The error between two outputs. NaN in both, as for a query that sees no key, is no difference."""
-    is_known = np.isfinite(papers)
+    is_known = np.isfinite(expected)
     if not is_known.any() or not np.array_equal(is_known, np.isfinite(observed)):
         return np.inf
-    return error(observed, papers)
+    return error(observed, expected)
 
 
 def moved_by_keys(site: Site, cells: Array) -> float:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from attnspec.observe.blocks import Block, end_of_run
+from attnspec.observe.blocks import Block, end_of_chain
 from attnspec.observe.constructor_lines import network_built_at
 from attnspec.observe.norms import norm_input
 from attnspec.observe.replacing import output_moves
@@ -52,7 +52,7 @@ def _networks(graph: Graph, taken: set[Node]) -> Iterator[Block]:
     starts: dict[Node, Node | None] = {}  # for each map of an unfinished network, the sequence where that began
     finished: set[Node] = set()
     for node in graph.live:
-        if node in taken or node in finished or not _may_be_a_key(graph, node):
+        if node in taken or node in finished or not _is_a_map_or_gate(graph, node):
             continue
         earlier = upstream(node.live_parents, lambda other: is_dense(other) or other in taken)
         if not all(other in starts for other in earlier):
@@ -71,7 +71,7 @@ def _networks(graph: Graph, taken: set[Node]) -> Iterator[Block]:
                     yield Block(graph, "feed-forward", start, end, node, call)
 
 
-def _may_be_a_key(graph: Graph, node: Node) -> bool:
+def _is_a_map_or_gate(graph: Graph, node: Node) -> bool:
     return not graph.is_routed(node) and (is_dense(node) or _is_final_gate(node))
 
 
@@ -89,13 +89,13 @@ def _end(graph: Graph, start: Node, last: Node, taken: set[Node]) -> Node | None
 
 
 def _last_step(key: Node, taken: set[Node]) -> Node:
-    """Go past any activation, and past any square map that follows at once, since two linear maps are one."""
+    """The network's last step. That takes in any square map right after `key`, and any activation after that."""
     last = with_bias(key)
-    match end_of_run(last, {"dropout"}).children:
+    match end_of_chain(last, {"dropout"}).children:
         case [child] if is_dense(child) and child not in taken and child.shape == last.shape:
             if not _leads_to_gate(child, taken):
                 return _last_step(child, taken)
-    last = end_of_run(last, ACTIVATIONS | {"dropout"})
+    last = end_of_chain(last, ACTIVATIONS | {"dropout"})
     while last.op == "dropout":
         last = last.live_parents[0]
     return last
@@ -122,7 +122,7 @@ def _is_final_gate(node: Node) -> bool:
     """Whether a step is a product of two branches that goes into a sum, with no map after it."""
     if node.op != "mul" or len(node.live_parents) < 2:
         return False
-    readers = end_of_run(node, {"dropout"}).children
+    readers = end_of_chain(node, {"dropout"}).children
     return bool(readers) and all(reader.op == "add" and len(reader.live_parents) > 1 for reader in readers)
 
 

@@ -1,4 +1,4 @@
-"""Hold each token of the code's own decoding loop against the whole pass on its prefix."""
+"""Compare each step of the code's own decoding loop with the whole pass on the same prefix."""
 
 import ast
 import inspect
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from attnspec.observe.decoders import FIRST_WORD, Call, Decoder, Failed, Instance, asks_for, last_rows_error
 from attnspec.observe.departures import Recording, Turn, first_departure
-from attnspec.observe.steering import MOST_CALLS, EndFinder, Endless, Ends, RecordedSteering, Steering
+from attnspec.observe.steering import MOST_CALLS, RecordedSteering, Steering, TooManyCalls, Vocabulary, VocabularyFinder
 from attnspec.observe.steppings import PADS, first_error, reset_at, whole_tape
 from attnspec.parts.model import Failure, Run
 from attnspec.parts.steppings import SAME, Departure, Stepping, Way
@@ -28,7 +28,7 @@ from attnspec.trace.vocabulary import PICKS
 
 PROMPT, OTHER_PROMPT = [FIRST_WORD + 1, FIRST_WORD + 3, FIRST_WORD], [FIRST_WORD + 2, FIRST_WORD + 5, FIRST_WORD + 4]
 MOST_CHOICES = 3
-_FEWEST_WORDS = 20  # that leave a token for each row
+_FEWEST_WORDS = 20  # a smaller vocabulary has too few tokens to give each row of logits its own
 
 
 @dataclass
@@ -36,7 +36,7 @@ class Choice:
     """One token that the loop has chosen."""
 
     number: int  # of the call whose logits it read
-    row: int
+    row: int  # of those logits
     prefix: list[int]  # the tokens that it follows
 
 
@@ -45,12 +45,12 @@ class LanguageModel:
 
     def __init__(self, instance: Instance, decoder: Decoder) -> None:
         self.instance, self.decoder = instance, decoder
-        finder = EndFinder(instance.name, PROMPT)
+        finder = VocabularyFinder(instance.name, PROMPT)
         with instance.running(finder) as module:
             decoder.whole(module, instance.inputs_for(PROMPT), len(PROMPT))
-        if not finder.ends or finder.ends.words < _FEWEST_WORDS:
+        if not finder.vocabulary or finder.vocabulary.words < _FEWEST_WORDS:
             raise Failed("its whole pass does not score the words of its table of tokens")
-        self.ends: Ends = finder.ends
+        self.vocabulary: Vocabulary = finder.vocabulary
         self.scores_every_position = finder.rows == len(PROMPT)
         self.own_dropouts = {dropout.place for dropout in finder.dropouts if dropout.active}
         self.logits_after = cache(self._logits_after)
@@ -64,7 +64,7 @@ class LanguageModel:
         return last_rows_error(shorter, longer, 1) < SAME
 
     def _logits_after(self, prefix: tuple[int, ...]) -> Tensor:
-        steering, inputs = Steering(self.instance.name, self.ends, []), self.instance.inputs_for(list(prefix))
+        steering, inputs = Steering(self.instance.name, self.vocabulary, []), self.instance.inputs_for(list(prefix))
         with self.instance.running(steering) as module:
             self.decoder.whole(module, inputs, len(prefix))
         logits = steering.calls[-1].logits
@@ -86,26 +86,26 @@ class Generation:
         mode: type[Steering] = Steering,
     ) -> None:
         self.model, self.generate, self.prompt, self.pads = model, generate, prompt, pads
-        self.steering = mode(model.instance.name, model.ends, prompt)
+        self.steering = mode(model.instance.name, model.vocabulary, prompt)
         self.has_ended = False
         self.raised: BaseException | None = None
         inputs = model.instance.inputs_for(prompt, pads)
         given = {name: inputs[name] for name in ("tokens", "keep") if asks_for(generate, name)}
         self.calls = self.steering.calls
         try:
-            with suppress(Endless), model.instance.running(self.steering.start(generate), again) as module:
+            with suppress(TooManyCalls), model.instance.running(self.steering.start(generate), again) as module:
                 result = generate(module, **given)
                 if inspect.isgenerator(result):
                     list(islice(result, MOST_CALLS))
                 self.has_ended = True
         except Failed as failure:  # what it did before may still be judged, as when it only fails to print
             self.raised = failure.__cause__
-        if not self.calls or not any(call.named for call in self.calls):
+        if not self.calls or not any(call.winners for call in self.calls):
             raise Failed("it does not call the model") from self.raised
 
     @cached_property
     def crash(self) -> Failure | None:
-        """The loop's error in taking the model's first result apart, if no guessed argument has a part in it."""
+        """The error, if the loop fails to unpack the model's first result. No guessed argument can cause that."""
         if not isinstance(self.raised, AttributeError | ValueError) or len(self.calls) > 1 or is_refusal(self.raised):
             return None
         place, line = raised_at(self.raised, self.model.instance.name), self.steering.loop_line(self.calls[0])
@@ -127,9 +127,9 @@ class Generation:
             fresh = [token for token in following.fed if token not in seen]
             if not fresh and not choices:
                 continue  # the prompt is fed in several calls
-            if len(fresh) != 1 or call.named.count(fresh[0]) != 1 or len(choices) == MOST_CHOICES:
+            if len(fresh) != 1 or call.winners.count(fresh[0]) != 1 or len(choices) == MOST_CHOICES:
                 break
-            row = call.named.index(fresh[0])
+            row = call.winners.index(fresh[0])
             prefix = prefix or self._first_prefix(number, row)
             if not prefix or not self._is_plainly_fed(number, prefix):
                 break
@@ -138,15 +138,15 @@ class Generation:
         return choices
 
     def _first_prefix(self, number: int, row: int) -> list[int]:
-        """The prompt, with any marks that the loop has put around it. Empty if it is not fed in one piece."""
+        """The prompt, with any start or end token that the loop adds. Empty if it is not fed in one piece."""
         call = self.calls[number]
         fed = [token for each in self.calls[:number] for token in each.fed] + call.fed
         if self.prompt[-1] not in fed or call.fed.count(self.prompt[-1]) > 1:
             return []
-        unread = len(call.named) - 1 - row
-        marks = fed[len(fed) - fed[::-1].index(self.prompt[-1]) : len(fed) - unread]
+        unread = len(call.winners) - 1 - row
+        behind = fed[len(fed) - fed[::-1].index(self.prompt[-1]) : len(fed) - unread]
         front = list(takewhile(lambda token: token not in self.prompt, fed))[self.pads :]
-        return front + self.prompt + marks if len(front) < 2 and len(marks) < 2 else []
+        return front + self.prompt + behind if len(front) < 2 and len(behind) < 2 else []
 
     def _is_plainly_fed(self, number: int, prefix: list[int]) -> bool:
         """Whether this call gets the whole prefix, or its last few tokens after a prompt.
@@ -161,7 +161,7 @@ class Generation:
     @property
     def repeats_itself(self) -> bool:
         """Whether it feeds the prompt over and over, and none of the tokens that it is told to choose."""
-        return len(self.calls) > 2 and all(call.fed == self.prompt and call.named for call in self.calls)
+        return len(self.calls) > 2 and all(call.fed == self.prompt and call.winners for call in self.calls)
 
     @property
     def is_understood(self) -> bool:
@@ -190,9 +190,9 @@ class Generation:
         return last_rows_error(self.model.logits_after(tuple(choice.prefix[: position + 1]))[-1:], read, 1)
 
     def position_read(self, choice: Choice) -> int:
-        """The position whose logits the loop read. The row's place among the others tells, or else its numbers do."""
+        """The position whose logits the loop read. It is known from the row's index, or else by comparing logits."""
         call, newest = self.calls[choice.number], len(choice.prefix) - 1
-        if len(call.named) == len(call.fed) and (token := call.fed[choice.row]) in choice.prefix:
+        if len(call.winners) == len(call.fed) and (token := call.fed[choice.row]) in choice.prefix:
             return choice.prefix.index(token)
         order = range(newest + 1) if self.model.ignores_the_newest else range(newest, -1, -1)
         equal = (position for position in order if self._error(choice, position) < SAME)
@@ -203,12 +203,13 @@ class Generation:
         return first_error([self._error(choice, self.position_read(choice)) for choice in self.choices])
 
     def _recorded(self) -> "Generation":
+        """The same run once more, with a tape."""
         return Generation(self.model, self.generate, self.prompt, self.pads, mode=RecordedSteering)
 
     def departure(self, blames_loop: bool) -> Departure | None:
         """How the loop's calls depart from the whole pass.
 
-        That of training mode is used for a model that leaves its mask out in evaluation.
+        A model may leave its mask out in evaluation mode, so the whole pass is tried in training mode too.
         """
         if found := self._departure(blames_loop, training=False):
             return found
@@ -246,8 +247,8 @@ class Generation:
         picks = [
             n for n in tape.nodes if n.op in PICKS and n.parents[0].value.numel() == n.value.numel() * len(call.fed)
         ]
-        logits = tape.known(tape.steered[sum(bool(earlier.named) for earlier in self.calls[:number])])
-        if len(call.named) > 1:
+        logits = tape.known(tape.steered[sum(bool(earlier.winners) for earlier in self.calls[:number])])
+        if len(call.winners) > 1:
             return next((node.place for node in picks if any(map(node.follows, logits))), self.place)
         earlier = [node for node in picks if node.roots and logits and node.number < logits[0].number]
         return earlier[-1].place if earlier else self.place

@@ -13,7 +13,7 @@ from attnspec.paper.oracle import Array
 from attnspec.trace.errors import Unreadable
 from attnspec.trace.graph import on_source_side
 
-_STRADDLING = 2  # positions
+_SLACK = 2  # by how many positions implementations may differ on where merged frames end
 
 
 def padding_inputs(of_source: bool) -> set[str]:
@@ -42,7 +42,7 @@ def asked(site: Site, inputs: dict[str, Array], names: set[str]) -> tuple[Array,
             return np.ones((site.B, length), bool)
         keep = inputs["source_keep" if of_source else "keep"]
         if feed.source.roots <= set(FRAMES) and length < keep.shape[1]:
-            return _merged(keep, length, site)
+            return _real_after_merging(keep, length, site)
         if length > keep.shape[1]:  # a class token, in front
             keep = np.pad(keep, ((0, 0), (1, 0)), constant_values=True)
         return _cropped(keep, (length,))
@@ -54,14 +54,14 @@ def asked(site: Site, inputs: dict[str, Array], names: set[str]) -> tuple[Array,
     return allowed[:, None], real(site.feeds[0], site.L)
 
 
-def _merged(keep: Array, length: int, site: Site) -> Array:
+def _real_after_merging(keep: Array, length: int, site: Site) -> Array:
     """Which positions are real once the frames have been merged into fewer.
 
-    Implementations differ on the positions that straddle the end, so the attention's own count holds if it is near.
+    A position at the end may cover both frames and padding, so the attention's own count is used if it is near.
     """
     share = length * keep.mean(1)
     own = Scores(site).sees.any((1, 2)).sum(1)
-    counts = own if (np.abs(own - share) <= _STRADDLING).all() and not keep.all() else np.ceil(share)
+    counts = own if (np.abs(own - share) <= _SLACK).all() and not keep.all() else np.ceil(share)
     real: Array = np.arange(length) < counts[:, None]
     return real
 

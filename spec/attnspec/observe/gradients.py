@@ -44,14 +44,14 @@ def gradient_errors(run: Pass) -> dict[Place, float]:
         (output,) = run.graph.replay(variables | constants, [run.output])
         return gradient(output, list(variables.values()))
 
-    whole = replayed(None)
+    uncut = replayed(None)
 
     def error(observed: Tensor) -> float:
-        return float(((observed - whole).norm() / whole.norm()).nan_to_num())
+        return float(((observed - uncut).norm() / uncut.norm()).nan_to_num())
 
     try:
         own = gradient(run.output.tensor, [node.tensor for node in starts])
-    except RuntimeError:  # the backward pass is another clause's concern
+    except RuntimeError:  # another clause reports a backward pass that fails
         own = None
     if own is not None and own.isfinite().all() and error(own) <= GRADIENT_TOLERANCE:
         return {}  # an autograd.Function makes up for the cuts

@@ -14,7 +14,7 @@ from attnspec.trace.vocabulary import NORMS, PRODUCTS, REDUCTIONS
 
 @dataclass
 class Inputs:
-    """Sequences by name, for Q, K and V."""
+    """What Q, K and V read, in that order. Each sequence has a name, such as "memory 2"."""
 
     reads: list[str]
     should_read: list[str]
@@ -34,8 +34,8 @@ def observe_inputs(site: Site, role: Role) -> Inputs:
     if len(arguments) < 3 or not _has_no_other_softmax(site):  # then they need not be its q, k and v
         arguments = []
     memories = [name for name in (*reads[1:], *arguments) if name.startswith("memory")]
-    recalled = reads[1] if role == "stack" and site.keys_are_stack_input else reads[0]
-    keys = memories[0] if memories else recalled
+    without_a_memory = reads[1] if role == "stack" and site.keys_are_stack_input else reads[0]
+    keys = memories[0] if memories else without_a_memory
     passed_at = site.call.owner().made_at if sorted(arguments) == sorted(reads) else None
     wanted = [names.of(names.own), keys, keys]
     right = [next(node for node in names.distinct if names.of(node) == name) for name in wanted]

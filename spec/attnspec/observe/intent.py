@@ -21,15 +21,15 @@ class Intent:
     def of_scale(self, scalings: list[Node]) -> str | None:
         """Evidence that the scale is meant. `scalings` are the constant factors on the way to the softmax."""
         steps = [*scalings, *self.site.products]  # a product may take a factor too
-        return self.of_factor(steps) or self._switched_off() or self._made_up_for()
+        return self.of_factor(steps) or self._switched_off() or self._made_up_for_by_weights()
 
     def of_factor(self, scalings: list[Node]) -> str | None:
         factors = (factor for node in scalings for factor in _factors(node))
         settings = (setting for factor in factors for setting in self._settings(factor))
-        return next((f"`{name}` sets it" for name, value in settings if self._is_a_choice(value)), None)
+        return next((f"`{name}` sets it" for name, value in settings if self._shows_intent(value)), None)
 
     def of_shared_map(self) -> str | None:
-        """Evidence that Q and K share a map on purpose: a flag decides on the line of one of them, and not on V's."""
+        """Evidence that Q and K share a map on purpose: a flag decides whether Q's or K's line runs, but not V's."""
         q, k, v = (setting_that_runs(projection.places.map) for projection in self.attention.projections)
         return next((f"`{flag}` chooses it" for flag in (q, k) if flag and flag != v), None)
 
@@ -42,7 +42,7 @@ class Intent:
         numbers = (*astuple(s), *astuple(self.site.graph.sizes), s.h * s.d_k, s.h * s.d_v)
         return {number for number in numbers if isinstance(number, int)}
 
-    def _is_a_choice(self, value: object) -> bool:
+    def _shows_intent(self, value: object) -> bool:
         """Whether a setting's value shows that the factor is meant.
 
         A size does not, since the wrong size is the usual mistake. Nor does a factor of 1 beside a wrong factor.
@@ -56,11 +56,11 @@ class Intent:
         if not (product := written_at(self.site.products[0].place)):
             return None
         for choice in (each for each in everything_in(product.file) if each.around[:1] == product.around[:1]):
-            if (flag := self._flag_against_a_root(choice)) and product.node not in ast.walk(choice.node):
+            if (flag := self._flag_that_skips_a_root(choice)) and product.node not in ast.walk(choice.node):
                 return f"`{flag.name}={flag.value}` turns the paper's scale off"
         return None
 
-    def _flag_against_a_root(self, choice: Written) -> Setting | None:
+    def _flag_that_skips_a_root(self, choice: Written) -> Setting | None:
         node = choice.node
         if not isinstance(node, ast.If | ast.IfExp):
             return None
@@ -71,7 +71,7 @@ class Intent:
             return None
         return next((flag for flag in self._settings(choice.at(test)) if flag.value is if_false), None)
 
-    def _made_up_for(self) -> str | None:
+    def _made_up_for_by_weights(self) -> str | None:
         """Evidence that W^Q and W^K start so much smaller or larger than W^V that the scores have the paper's size."""
         a, site = self.attention, self.site
         excess = a.scoring.factor**2 * a.sizes.d_k  # the scores' variance, over the paper's

@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import takewhile
 
-from attnspec.observe.blocks import Block, has_learned_factor, is_linear_step
+from attnspec.observe.blocks import Block, has_learned_factor, is_linear_step, norm_that_gives
 from attnspec.observe.members import made_twice
 from attnspec.observe.replacing import replaceable, replaceable_input
 from attnspec.observe.sublayers import LayerSteps, TracedSublayer
@@ -107,13 +107,13 @@ def _sublayer(wiring: Wiring, step: TracedSublayer, x: Node, scope: Call, near: 
         parameter_count=sum(weight.value.numel() for weight in block.weights),
         norm_parameters=norm.identity if norm else frozenset(),
         as_given=replaceable_input(wiring.run, step.entry, block.end),
-        as_summed=replaceable(wiring.run, _total(step) or step.output),
+        as_summed=replaceable(wiring.run, _finished_sum(step) or step.output),
     )
 
 
 def _is_normalised_embeddings(wiring: Wiring, entry: Node) -> bool:
     is_first = not any(entry.follows(site.out) for site in wiring.run.sites)
-    return is_first and any(entry.follows(norm.end) and wiring.graph.equal(norm.end, entry) for norm in wiring.norms)
+    return is_first and norm_that_gives(entry, wiring.norms) is not None
 
 
 def _normalises_q_and_k(block: Block) -> bool:
@@ -139,13 +139,13 @@ def _steps_around_block(wiring: Wiring, step: TracedSublayer, x: Node) -> list[N
     return graph.between([block.start], [*factors, step.skip] if step.skip else factors)
 
 
-def _total(step: TracedSublayer) -> Node | None:
+def _finished_sum(step: TracedSublayer) -> Node | None:
     """The residual sum, with all that is done to it before the norm."""
     return step.norm_after.start if step.sum and step.norm_after else step.second_sum or step.sum
 
 
 def _residual(wiring: Wiring, step: TracedSublayer, branch: list[Node]) -> Residual | None:
-    graph, total = wiring.graph, _total(step)
+    graph, total = wiring.graph, _finished_sum(step)
     if not (total and step.sum and step.skip):
         return None
     factors = [*branch, step.skip, *graph.between([step.skip], [total])] if step.beside else [*branch, step.skip]
@@ -175,7 +175,7 @@ def _skip_setting(total: Node) -> str | None:
 def _dropouts_on_sum(wiring: Wiring, step: TracedSublayer) -> list[Node]:
     """The dropouts on the residual sum, on either side of the norm."""
     after_norm = step.result.children if step.norm_after else []
-    before_norm = wiring.graph.between([step.sum], [total]) if step.sum and (total := _total(step)) else []
+    before_norm = wiring.graph.between([step.sum], [total]) if step.sum and (total := _finished_sum(step)) else []
     return [node for node in (*after_norm, *before_norm) if node.rate]
 
 
@@ -199,7 +199,7 @@ def _places(wiring: Wiring, step: TracedSublayer, x: Node, scope: Call, near: Ca
 
 def _sum_at(wiring: Wiring, step: TracedSublayer, scope: Call) -> Place | None:
     """The line of the residual sum. If the sum is missing, a better line for it than the sub-layer's call, or None."""
-    if total := _total(step):
+    if total := _finished_sum(step):
         return total.place
     if step.norm_after:
         return step.norm_after.key.place

@@ -12,10 +12,10 @@ from attnspec.trace.vocabulary import NORMS, SCALINGS
 def observe_logits(wiring: Wiring) -> Logits | None:
     """The last linear map after the stacks, if it has the size of an embedding's vocabulary."""
     run, weights = wiring.run, weights_read(wiring.run)
-    embeddings, head = _read_by(run.tape.lookups, weights), _last_map(wiring)
+    embeddings, head = _weights_used_by(run.tape.lookups, weights), _last_map(wiring)
     if not (head and wiring.stacks and any(len(embedding.value) in head.shape for embedding in embeddings)):
         return None
-    matrices = [weight for weight in _read_by(head.constants, weights) if len(weight.shape) == 2]
+    matrices = [weight for weight in _weights_used_by(head.constants, weights) if len(weight.shape) == 2]
     way = run.graph.between([wiring.stacks[-1][-1][-1].result], [run.output])
     return Logits(
         place=head.place,
@@ -26,7 +26,7 @@ def observe_logits(wiring: Wiring) -> Logits | None:
     )
 
 
-def _read_by(steps: list[Node], weights: list[Node]) -> list[Node]:
+def _weights_used_by(steps: list[Node], weights: list[Node]) -> list[Node]:
     return [weight for weight in weights if any(step.follows(weight) for step in steps)]
 
 

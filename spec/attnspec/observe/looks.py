@@ -14,7 +14,7 @@ from attnspec.trace.graph import array, is_product
 from attnspec.trace.products import contraction
 from attnspec.trace.tape import Node, Tape
 
-NONE = -1  # the index of a row that equals no other
+NO_MATCH = -1  # the index of a row that equals no other
 _ALIKE = 0.03  # relative to a row's length; a cache that is kept in 8 bits stays within it
 
 
@@ -61,6 +61,7 @@ class Look:
 
 
 def _first_group(node: Node, index: Array) -> Array:
+    """The rows of the first head of the first sample."""
     rows: Array = array(node.value).reshape(-1)[index[0]]
     return rows
 
@@ -77,11 +78,11 @@ def looks_on(tape: Tape) -> list[Look]:
 def matches(rows: Array, others: Array, tolerance: float = _ALIKE) -> Array:
     """For each row, the index of the one among the others that it equals, or NONE. A row of zeros equals none."""
     if rows.shape[1] != others.shape[1]:
-        return np.full(len(rows), NONE)
+        return np.full(len(rows), NO_MATCH)
     distances = np.nan_to_num(np.linalg.norm(rows[:, None] - others, axis=2), nan=np.inf)
     is_equal = distances.min(axis=1) < tolerance * np.linalg.norm(rows, axis=1)
-    return np.where(is_equal, distances.argmin(axis=1), NONE)
+    return np.where(is_equal, distances.argmin(axis=1), NO_MATCH)
 
 
 def are_among(rows: Array, others: Array, tolerance: float = _ALIKE) -> bool:
-    return bool((matches(rows, others, tolerance) != NONE).all())
+    return bool((matches(rows, others, tolerance) != NO_MATCH).all())

@@ -23,7 +23,7 @@ from attnspec.trace.vocabulary import MOVES
 class MaskTrail:
     """Follows one attention's mask back to where it is made.
 
-    `steps` apply it to the scores or the weights, and `blamed` is the step to cite.
+    `steps` apply it to the scores or the weights, `making` are the steps that make it, and `blamed` is the one to cite.
     """
 
     def __init__(self, run: Pass, scores: Scores, steps: list[Node], blamed: Node) -> None:
@@ -38,7 +38,9 @@ class MaskTrail:
         return MaskPlaces(
             applied=applied,
             padding_test=next(tests, self.blamed).place,
-            spread=self._last("repeat", "cat") or self._last("view", "reshape", "getitem", "expand") or applied,
+            spread=self._last_line_with("repeat", "cat")
+            or self._last_line_with("view", "reshape", "getitem", "expand")
+            or applied,
             made_for_it_alone=self._made_for_it_alone(),
             built=self._built,
             fill_set=self._fill_set,
@@ -80,20 +82,21 @@ class MaskTrail:
     def _reads_scores(self, node: Node) -> bool:
         return bool(node.live_parents) and node.live_parents[0] in (*self.site.products, *self.site.path)
 
-    def _last(self, *ops: str) -> Place | None:
+    def _last_line_with(self, *ops: str) -> Place | None:
         return next((node.place for node in reversed(self.making) if node.op in ops and node.place.file), None)
 
     def _built(self) -> Place:
-        if traced := self._last("tril", "triu", "tril_indices", "triu_indices", "le", "lt", "ge") or self._as_column:
-            return traced
+        triangle = self._last_line_with("tril", "triu", "tril_indices", "triu_indices", "le", "lt", "ge")
+        if place := triangle or self._made_a_column_at:
+            return place
         stored = [node.place for node in self.making if node.op == "leaf" and node.value.numel() > 1]
         triangles = filter(None, map(triangle_behind, (*stored, self.blamed.place)))
-        return next(triangles, self._last("eq", "ne") or self.blamed.place)
+        return next(triangles, self._last_line_with("eq", "ne") or self.blamed.place)
 
     def _fill_set(self) -> Place:
         """Where the value for hidden cells is chosen.
 
-        In a mask that is added, one of the steps that make it does that.
+        If the mask is added to the scores, that value comes from one of the steps that make the mask.
         """
         fills = [node for node in self.making if node.real and node.op in ("masked_fill", "where", "mul", "setitem")]
         adds = self.blamed.op in ("add", "sub") and fills and fills[-1].place.file
@@ -109,7 +112,7 @@ class MaskTrail:
         return test.call.line_in(common(test.call, self.site.call), test.place)
 
     @cached_property
-    def _as_column(self) -> Place | None:
+    def _made_a_column_at(self) -> Place | None:
         """Where the only mask becomes a column. Added to the scores, it shifts whole rows, which a softmax undoes."""
         maskings, length = self.scores.maskings, self.site.L
         if [node.op for node in maskings] not in (["add"], ["sub"]) or length == 1:
@@ -123,7 +126,7 @@ class MaskTrail:
     def _swapped(self) -> Place | None:
         made_of = {id(node.tensor) for node in self.making}
         calls = (call for call in self.site.call.chain() if call.made_at.file)
-        return next((call.made_at for call in calls if not made_of.isdisjoint(map(id, _swapped_in(call)))), None)
+        return next((call.made_at for call in calls if not made_of.isdisjoint(map(id, _swapped_values(call)))), None)
 
     def _is_mask(self, node: Node, kind: MaskKind) -> bool:
         if node.roots or node.learned or node.ids or not node.shape:
@@ -136,7 +139,7 @@ class MaskTrail:
 
     def _lost(self, kind: MaskKind) -> MaskLostAt:
         """Follow a mask that had no effect, to the line that lets go of it."""
-        if place := self._dropped_result() or self._as_column:
+        if place := self._dropped_result() or self._made_a_column_at:
             return MaskLostAt(place, inside=True)
         masks = [node for node in self.run.tape.nodes[: self.site.out.number] if self._is_mask(node, kind)]
         if place := self._lost_in_the_making(kind, masks):
@@ -188,7 +191,7 @@ def _tests_a_dtype(place: Place) -> bool:
     return any(getattr(node, "attr", "") in ("float16", "half", "float32") for test in tests for node in ast.walk(test))
 
 
-def _swapped_in(call: Call) -> list[object]:
+def _swapped_values(call: Call) -> list[object]:
     """The values of a call's parameters `a` and `b`, if its caller passes its own `b` for `a` and `a` for `b`."""
     ours = {name: value for name, value in call.arguments.items() if isinstance(value, torch.Tensor)}
     theirs = call.caller.frame.f_locals if call.caller else {}

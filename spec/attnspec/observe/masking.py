@@ -26,7 +26,7 @@ def observe_masking(run: Pass, site: Site, names: set[str]) -> Masking:
     _refuse_a_ranking_of_hidden_keys(site, scores)
     given, real = asked(site, run.inputs, names)
     early = [node for node in scores.maskings if node in scores.before]
-    how, steps, blamed = _method(scores, early)
+    how, steps, blamed = _how_it_hides(scores, early)
     trail = MaskTrail(run, scores, steps, blamed)
     return Masking(
         places=trail.places(),
@@ -64,7 +64,7 @@ def _refuse_a_ranking_of_hidden_keys(site: Site, scores: Scores) -> None:
             raise Unreadable(f"hidden keys compete with visible ones in the ranking at {step.node.place.cited}")
 
 
-def _method(scores: Scores, early: list[Node]) -> tuple[How, list[Node], Node]:
+def _how_it_hides(scores: Scores, early: list[Node]) -> tuple[How, list[Node], Node]:
     """How keys are hidden, the steps that do it, and the one to cite. `early` are the steps before the softmax."""
     if not scores.maskings:
         return "none", [], scores.first_step

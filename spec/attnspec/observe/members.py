@@ -63,7 +63,7 @@ def made_twice(call: Call, otherwise: Place) -> Place:
             while isinstance(owner, nn.ModuleList | nn.Sequential) and holders(owner):
                 owner, name = holders(owner)[0]
             place = assignment(owner, name, otherwise)
-            return nearest(place, _repeats) or place
+            return nearest(place, _is_repetition) or place
     return otherwise
 
 
@@ -71,7 +71,7 @@ def _holds(outer: nn.Module, inner: nn.Module) -> bool:
     return outer is inner or any(member is inner for *_, member in members(outer))
 
 
-def _repeats(node: ast.AST) -> bool:
+def _is_repetition(node: ast.AST) -> bool:
     """Whether it is `[layer] * n` or a comprehension."""
     if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult):
         return isinstance(node.left, ast.List) or isinstance(node.right, ast.List)

@@ -19,7 +19,7 @@ from attnspec.trace.frames import Stack, is_users, users_frames
 from attnspec.trace.source import functions_of, syntax_of
 
 _TAKE_NO_MASK = {kind.forward.__code__ for kind in (nn.Linear, nn.Embedding, nn.LayerNorm)}
-# Names of variables.
+# These match the names of variables.
 _MASK = re.compile(r"mask(?!ed)|pad(?!ded)|keep|valid|causal", re.IGNORECASE)
 _VECTORS = re.compile(r"(q|k|v|kv|query|key|value|memory|context|enc\w*)s?", re.IGNORECASE)
 
@@ -72,7 +72,7 @@ def _nodes_of(code: CodeType) -> Iterator[ast.AST]:
 
 
 def miscall_behind(error: BaseException) -> Miscall | None:
-    """The wrong call that led to a crash. Names only find a better line here: the crash is certain without them."""
+    """The wrong call that led to a crash. It is guessed from names, which is safe since it only picks the line."""
     if isinstance(error, NameError):  # no argument can have caused it
         return None
     return _projected_mask(error) or _mask_for_vectors(error) or _swapped_arguments(error)
@@ -128,7 +128,7 @@ def _swapped_arguments(error: BaseException) -> Miscall | None:
     for code in [frame.f_code for frame in frames] + methods:
         for call in (node for node in _nodes_of(code) if isinstance(node, ast.Call)):
             home, _, callee = ast.unparse(call.func).rpartition(".")
-            parameters = [] if home in ("nn", "torch.nn") else signatures.get(callee, [])  # it may be a namesake
+            parameters = [] if home in ("nn", "torch.nn") else signatures.get(callee, [])  # torch has these names too
             arguments = [ast.unparse(argument).removeprefix("self.") for argument in call.args]
             for argument, parameter in zip(arguments, parameters, strict=False):
                 if argument != parameter and argument in parameters and parameter in arguments:

@@ -28,7 +28,7 @@ _ASSIGNMENTS = frozenset({"setitem", "index_put", "index_copy"})
 _WRITES = _ASSIGNMENTS | {"scatter", "masked_scatter", "where", "overwrite"}
 
 
-def _is_a_map(node: Node) -> bool:
+def _is_an_experts_map(node: Node) -> bool:
     """Whether a step is a linear map, which may take the router's weights as a further factor."""
     return is_dense(node) or (node.op in PRODUCTS | {"grouped_mm"} and any(c.learned for c in node.constants))
 
@@ -42,12 +42,12 @@ class Experts:
         self.steps = [node for node in graph.live if block.call in node.call.chain() or node in inside]
         self.scores = upstream([block.key], is_dense)[0]
         self.choice = self._choice_of_experts()
-        self.maps = [node for node in self.steps if _is_a_map(node) and not block.key.follows(node)]
-        self.tokens, width = graph.sequence(block.start).shape[:2], graph.sequence(block.start).shape[2]
-        inner = {earlier for node in self.maps for earlier in upstream(node.live_parents, _is_a_map)}
+        self.maps = [node for node in self.steps if _is_an_experts_map(node) and not block.key.follows(node)]
+        self.token_grid, width = graph.sequence(block.start).shape[:2], graph.sequence(block.start).shape[2]
+        inner = {earlier for node in self.maps for earlier in upstream(node.live_parents, _is_an_experts_map)}
         self.outputs = [node for node in self.maps if node not in inner and _rows(node.value).shape[1] == width]
         comparisons = (node for node in graph.tape.nodes if node.op in ORDERINGS and block.call in node.call.chain())
-        self._choices = {node: node.value for node in comparisons}
+        self._recorded_comparisons = {node: node.value for node in comparisons}
 
     def _choice_of_experts(self) -> Node:
         """The ranking that picks the experts. A router may choose groups before it, or fill each expert after it."""
@@ -61,7 +61,7 @@ class Experts:
         weighings = [node for node in routing if node in results]
         weighing = next((node for node in weighings if node in self.block.inside), None)
         normalisings = [node for node in routing if node not in results and node.op in _NORMALISINGS]
-        combining = next((node for node in (*weighings, *filter(_gathers, results))), self.block.end)
+        combining = next((node for node in (*weighings, *filter(_combines_outputs, results))), self.block.end)
         return Mixture(
             place=self.choice.place,
             chosen=self.chosen,
@@ -87,7 +87,7 @@ class Experts:
     @property
     def chosen(self) -> int:
         if self.choice.op in ("sort", "argsort"):
-            return max(1, sum(len(_rows(node.value)) for node in self.outputs) // np.prod(self.tokens).item())
+            return max(1, sum(len(_rows(node.value)) for node in self.outputs) // np.prod(self.token_grid).item())
         return self.choice.shape[-1] if self.choice.op == "topk" else 1
 
     def _made_of(self, starts: list[Node]) -> list[Node]:
@@ -111,12 +111,12 @@ class Experts:
         return next((node for node in picks if node.call is weighing.call), weighing).place
 
     def _replay(self, given: dict[Node, Tensor], wanted: list[Node]) -> list[Tensor]:
-        return self.graph.replay(self._choices | given, wanted)
+        return self.graph.replay(self._recorded_comparisons | given, wanted)
 
     @cached_property
     def _routes_tokens(self) -> bool:
         """Whether the router chooses for each token, and not for a whole sample."""
-        return len(_rows(self.scores.value)) == np.prod(self.tokens)
+        return len(_rows(self.scores.value)) == np.prod(self.token_grid)
 
     def _by_other_tokens(self) -> tuple[Place, float]:
         """Where, and how far, a token's output moves with other tokens.
@@ -127,9 +127,9 @@ class Experts:
         x, usual = graph.sequence(block.start), graph.sequence(block.end)
         if usual.shape != x.shape:
             raise Unchecked(f"The mixture at {self.choice.place.cited} gives another shape than it takes.")
-        half = np.random.default_rng(0).permutation(x[..., 0].size).reshape(self.tokens) % 2 == 0
+        half = np.random.default_rng(0).permutation(x[..., 0].size).reshape(self.token_grid) % 2 == 0
         if not self._routes_tokens:
-            half = np.indices(self.tokens)[0] == 0
+            half = np.indices(self.token_grid)[0] == 0
         moved, replays = 0.0, []
         for chosen in (half, ~half):
             changed = graph.native(block.start, x + chosen[..., None] * graph.random.standard_normal(x.shape))
@@ -138,11 +138,11 @@ class Experts:
             moved = max(moved, float(distance.max(initial=0) / np.abs(usual).max()))
         triples = zip(block.inside, *replays, strict=True)
         mixes = (node for node, one, other in triples if (_differ(one, node) & _differ(other, node)).any())
-        first = next(mixes, None)  # a sum may only be where a misplaced token meets its shared expert
+        first = next(mixes, None)  # a sum is not blamed: it may only add a shared expert to misplaced tokens
         return (first if first and first.op != "add" else self._last_reordering()).place, moved
 
     def _last_reordering(self) -> Node:
-        """Where tokens that are never mixed are most likely to be put in each other's places."""
+        """The step that most likely puts tokens in each other's places."""
         after = [self.block.end, *(child for child in self.block.end.children if child in self.steps)]
         flips = [n for n in (*self.block.inside, *after) if n.op == "transpose" and self.graph.axes(n)]
         indexed = [node for node in self.block.inside if any(not parent.real for parent in node.parents)]
@@ -151,7 +151,7 @@ class Experts:
     def _router_gradient(self) -> float | None:
         """The size of the gradient that reaches the router's scores.
 
-        None if its path is cut, which is another clause's concern or a straight-through estimator.
+        None if the router has no weights or is detached. Another clause judges a detached path.
         """
         end, way = self.block.end, self._made_of([self.scores])
         if not any(constant.learned for constant in self.scores.constants) or any(n.op == "detach" for n in way):
@@ -183,7 +183,7 @@ class Experts:
             (slopes,) = torch.autograd.grad(weight, given[self.scores], retain_graph=True, materialize_grads=True)
             if slopes.max() > TOLERANCE:
                 score = divmod(int(slopes.argmax()), self.scores.shape[-1])
-                network = self._matrices_of(node) if has_several else None
+                network = self._fingerprint_of(node) if has_several else None
                 yield Share(float(weight.detach()), score, network, self._own_line(node))
 
     def _outputs_before_weighing(self) -> list[Node]:
@@ -192,11 +192,10 @@ class Experts:
         weighted = self._made_of([self.scores])
         return used if used and self._routes_tokens and not any(node in weighted for node in used) else []
 
-    def _matrices_of(self, output: Node) -> object:
-        """What tells one expert's matrices from another's: their first numbers, since each call may copy them out of a
-        stack.
+    def _fingerprint_of(self, output: Node) -> object:
+        """The first number of each of an expert's matrices. None if all experts' matrices are one stacked tensor.
 
-        None if all the experts' are one stack.
+        Numbers tell the experts apart where addresses would not, since each call may copy its matrices.
         """
         maps = [node for node in self.graph.between([self.block.start], [output]) if node in self.maps]
         matrices = [constant.value for node in maps for constant in node.constants if constant.value.dim() > 1]
@@ -212,7 +211,7 @@ class Experts:
                 yield Loss(ends[-1].place, len(_rows(output.value)))
 
     def _overwritten(self) -> Iterator[Loss]:
-        """Outputs that a later write replaces. With one expert for each token, such a value can only be a default."""
+        """Outputs that a later write replaces. That is no loss if each token has only one expert."""
         results = [node for node in self._made_of(self.outputs) if node in self.block.inside]
         writes = [node for node in results if node.op in _WRITES]
         if self.chosen == 1 or not writes:
@@ -246,7 +245,7 @@ def _differ(value: Tensor, node: Node) -> Tensor:
     return (value - node.value).abs() > 1e-6 * (1 + node.value.abs())
 
 
-def _gathers(node: Node) -> bool:
+def _combines_outputs(node: Node) -> bool:
     is_a_sum = node.op == "add" and not any(constant.learned for constant in node.constants)
     return is_a_sum or node.op in _WRITES | PRODUCTS | {"index_add", "scatter_add", "sum", "mean"}
 

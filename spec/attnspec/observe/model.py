@@ -17,11 +17,11 @@ from attnspec.trace.vocabulary import RANDOM
 
 def observe_run(observation: Observation) -> Run:
     run = observation.open
-    watchers = (observation.specimen.building, run.tape, observation.record("masked").tape)
+    recorders = (observation.specimen.building, run.tape, observation.record("masked").tape)
     views = {node.place: True for node in run.tape.nodes if node.op == "view"}
-    views |= {place: False for watcher in watchers for place in watcher.views}
+    views |= {place: False for recorder in recorders for place in recorder.views}
     # With a GPU at hand, code that asks for one only if there is one looks like code that always does.
-    gpus = None if torch.accelerator.is_available() else [place for watcher in watchers for place in watcher.devices]
+    gpus = None if torch.accelerator.is_available() else [place for recorder in recorders for place in recorder.devices]
     return Run(run.place(), has_attention=bool(run.sites), views=views, gpus=gpus)
 
 
@@ -61,7 +61,7 @@ def observe_model(observation: Observation) -> Model:
         later = UnrecordedCall(specimen, recipe.call, training=True)
         return _rates((training if later.error else later).mode.dropouts)
 
-    draws = [node for node in run.tape.nodes if node.op in RANDOM]  # one may only decide which layers run
+    draws = [node for node in run.tape.nodes if node.op in RANDOM]  # some may not reach the output
     return Model(
         place=run.place(),
         has_weights=bool(parameters.weights_read(run)),

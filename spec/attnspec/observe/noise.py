@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_STOCK = 262_139  # numbers that are drawn once. It is a prime, so that a matrix does not repeat its rows
+_STOCK = 262_139  # how many numbers are drawn. It is a prime, so that a matrix does not repeat its rows
 _LARGE = 16_384  # a tensor with fewer numbers is drawn in the usual way
 _normal, _uniform = Tensor.normal_, Tensor.uniform_
 

@@ -135,7 +135,7 @@ def _hides_nothing(run: Pass) -> bool:
 
 
 def _is_given_a_feature_map(graph: Graph) -> bool:
-    """Whether the component's own input has its channels first, and still has them so here."""
+    """Whether the adapter hands the component a value with its channels first."""
     handed = (
         parent for node in graph.live if node.call.caller for parent in node.live_parents if not parent.call.caller
     )

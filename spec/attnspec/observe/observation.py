@@ -64,7 +64,7 @@ class Observation:
 
     def __init__(self, recipe: Recipe, sizes: Sizes) -> None:
         self.recipe, self.sizes = recipe, sizes
-        self.sizes_read: set[str] = set()  # by `recipe.build`
+        self.sizes_read: set[str] = set()  # the names of the sizes that `recipe.build` reads
         watched = replace(recipe, build=lambda s: recipe.build(cast(Sizes, _WatchedSizes(s, self.sizes_read))))
         self.specimen = built(watched, sizes)
         self.first_training = UnrecordedCall(self.specimen, recipe.call, training=True)  # before any evaluation
@@ -74,7 +74,7 @@ class Observation:
         self.padding = self.open.padding()
         if not REAL_IDS.isdisjoint(self.padding.values()):  # it took some of the real tokens for padding
             self.open = self.specimen.record(recipe.call, "open", self.padding)
-        self.names = offered(self.open, self.padding)  # its inputs, less any tokens that have no padding id
+        self.names = offered(self.open, self.padding)  # the inputs through which the caller can hide something
         self.record = cache(self._record)
         self.construction = cache(partial(Construction, self.specimen))
         self.tables = Tables(self.specimen, self.open)
@@ -202,12 +202,12 @@ class Observation:
     def _masking_in_training(self, usual: Site) -> Masking | None:
         try:
             run = self.other_pass_in_training
-            twin = run and self._twin(usual, run)
+            twin = run and self._twin_in(usual, run)
             return observe_masking(run, twin, self.names) if run and twin else None
         except Unreadable as error:
             raise Unchecked(f"Its masks could not be read in training mode: {error}.") from error
 
-    def _twin(self, usual: Site, run: Pass) -> Site | None:
+    def _twin_in(self, usual: Site, run: Pass) -> Site | None:
         """The attention of another pass that the same modules and lines compute."""
 
         def route(site: Site) -> list[object]:

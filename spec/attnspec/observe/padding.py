@@ -19,7 +19,7 @@ _PADDING_ATTRIBUTE = re.compile(r"pad(ding)?(_?(token_)?i(d|dx|ndex)|_token)?$",
 
 def padding_of(tape: Tape, modules: list[nn.Module]) -> dict[str, int]:
     """For each token input: the id that the code compares it with to make a mask."""
-    found = _compared_outside_torch(tape) | _compared(tape)
+    found = _ids_compared_outside_torch(tape) | _ids_compared_in_torch(tape)
     # A mask that compares with 0 although the model is told of another id hides no padding, so pad with that id.
     if 0 in found.values() and (stated := _stated_ids(modules)) and 0 not in stated:
         found = {name: id_ or stated[0] for name, id_ in found.items()}
@@ -30,7 +30,7 @@ def padding_of(tape: Tape, modules: list[nn.Module]) -> dict[str, int]:
     return {name: found.get(name, first) for name in TOKENS}
 
 
-def _compared(tape: Tape) -> dict[str, int]:
+def _ids_compared_in_torch(tape: Tape) -> dict[str, int]:
     found: dict[str, int] = {}
     for node in tape.nodes:
         tokens = node.parents[0].ids if node.parents else None
@@ -53,7 +53,7 @@ def _compared_with(comparison: Node) -> int | None:
 def _is_meant_as_mask(comparison: Node, tape: Tape) -> bool:
     """Whether a comparison reaches a softmax or is applied to scores.
 
-    One that is lost before that can be known only by its name.
+    One that is dropped before that counts if its line or its function mentions padding or a mask.
     """
     if any(node.follows(comparison) and _takes_scores(node) for node in tape.nodes):
         return True
@@ -67,7 +67,7 @@ def _takes_scores(node: Node) -> bool:
     return node.op == "softmax" and bool(node.roots)
 
 
-def _compared_outside_torch(tape: Tape) -> dict[str, int]:
+def _ids_compared_outside_torch(tape: Tape) -> dict[str, int]:
     """The padding ids of masks made in NumPy or in a loop, which arrive as constants that mark where one id stands."""
     constants = [node for node in tape.nodes if node.op == "leaf" and not node.learned and len(node.shape) > 1]
     found: dict[str, int] = {}
@@ -95,12 +95,12 @@ def _stated_ids(modules: list[nn.Module]) -> list[int]:
         if isinstance(value, int) and not isinstance(value, bool) and _PADDING_ATTRIBUTE.search(name)
     ]
     one_of_each_class = {type(module): module for module in modules}.values()
-    if any(id_ for _, id_ in stated) and any(map(_types_in_a_padding_id, one_of_each_class)):
+    if any(id_ for _, id_ in stated) and any(map(_has_a_literal_padding_idx, one_of_each_class)):
         return [id_ for module, id_ in stated if not isinstance(module, nn.Embedding)]
     return [id_ for _, id_ in stated]
 
 
-def _types_in_a_padding_id(module: nn.Module) -> bool:
+def _has_a_literal_padding_idx(module: nn.Module) -> bool:
     keywords = (node for _, method in methods(module) for node in ast.walk(method) if isinstance(node, ast.keyword))
     numbers = (node for node in keywords if isinstance(node.value, ast.Constant) and node.value.value is not None)
     return any(node.arg == "padding_idx" for node in numbers)

@@ -109,7 +109,7 @@ class Usage:
         return Member(set_at, name, "copied" if is_copied else "unread")
 
     def _files(self, owner: nn.Module, own: str) -> set[str]:
-        """Those that may read a module's members. What calls the outermost module has not run, and may be anywhere."""
+        """The files that may read a module's members. For the outermost module, that is any file of the user's."""
         modules = list(sys.modules.values()) if owner is self.run.module else []
         loaded = (vars(module).get("__file__") for module in modules if type(module) is ModuleType)
         return {own, *(file for file in loaded if file and "site-packages" not in file and is_users(file))}

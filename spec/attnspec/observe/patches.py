@@ -34,7 +34,7 @@ def observe_patches(wiring: Wiring, attentions: list[Attention]) -> Iterator[Pat
 
 
 def _overlaps(node: Node) -> bool:
-    """Whether neighbouring results read some of the same pixels. Then the padding at the edges gives positions."""
+    """Whether neighbouring results share pixels. The padding at the edges then gives positions, with no table."""
     if node.op not in CONVOLUTIONS:
         return is_spatial(node) or (node.op == "unfold" and node.value.numel() > node.parents[0].value.numel())
     given, weight = node.parents[:2]
@@ -89,7 +89,7 @@ def _positions(wiring: Wiring, image: Node, start: Node) -> Positions | None:
     table = blank[:, np.isnan(spoiled).any((0, 2))]
     if table.shape[1] < 2 or not np.isfinite(table).all():
         return None
-    last_map = next(filter(_is_a_map, reversed(graph.between([image], [start]))), image)
+    last_map = next(filter(_is_a_map_or_convolution, reversed(graph.between([image], [start]))), image)
     joined = _constants_brought_in(wiring, last_map, entry)
     added = [(node, constant) for node, constant in joined if node.op == "add"]
     if not added:
@@ -110,7 +110,7 @@ def _differs_by_sample(constant: Node, batch: int) -> bool:
     return len(constant.shape) > 2 and constant.shape[0] == batch and not constant.value[0].equal(constant.value[-1])
 
 
-def _is_a_map(node: Node) -> bool:
+def _is_a_map_or_convolution(node: Node) -> bool:
     return is_dense(node) or node.op in CONVOLUTIONS
 
 

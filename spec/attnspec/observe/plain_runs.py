@@ -37,7 +37,7 @@ class Crash:
 def confirmed(recipe: Recipe, error: Exception, *steps: PlainCall) -> Crash | None:
     """The crash, if a new instance, taken through these steps, raises the same kind of error at the same expression.
 
-    Plain torch may stop sooner, at a GPU that is not there or at a `view`. Then only such things are remedied.
+    Plain torch may stop sooner, at a GPU that is not there or at a `view`. Then it runs again with just those remedied.
     """
     if is_obstacle(error):  # a run without the recorder is confined too, so it could not tell
         return None

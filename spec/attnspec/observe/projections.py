@@ -73,7 +73,7 @@ class _ProjectionPath:
         gain = self.feed.gain * measured_gain * (_weight_gain(self.map) if projected else 1)
         picks = site.picks[index]
         rows = picks if index == 0 else picks[:, :, 0]
-        feeds_another = projected and self.starts[0] in site.sources  # so the spoiled input was put in its place
+        feeds_another = projected and self.starts[0] in site.sources  # then a replay overwrites its result
         projection = Projection(
             name=("Q", "K", "V")[index],
             places=self._places(),
@@ -95,7 +95,7 @@ class _ProjectionPath:
         )
         factor = measured_gain / (constant_gain(self.steps) or 1)
         projection.turn = RotationSteps(site, index, self.starts, self.steps).turn(projection, factor, table_of)
-        if projection.turn and 0.8 < factor < 2:  # as YaRN's is. A smaller one is the scale, folded into the table
+        if projection.turn and 0.8 < factor < 2:  # YaRN's factor; a smaller one is 1/√d_k, folded into the table
             projection.gain /= factor
         return projection
 
@@ -154,6 +154,7 @@ class _ProjectionPath:
         )
 
     def _weights_named_for(self) -> set[str]:
+        """Which of Q, K and V the names of its weights mention, as `w_q` and `key_proj` do."""
         module = self.site.call.owner().module
         parameters = module.named_parameters(remove_duplicate=False) if isinstance(module, nn.Module) else ()
         names = " ".join(name for name, tensor in parameters if any(c.tensor is tensor for c in self.map.constants))

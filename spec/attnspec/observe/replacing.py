@@ -11,7 +11,7 @@ from attnspec.parts.replaceable import Replaceable
 from attnspec.trace.graph import array
 from attnspec.trace.tape import Node
 
-BANNED = -1e3  # a logit below this is set by hand, and would swamp the others
+BANNED_LOGIT = -1e3  # a logit below this bans its word, and would swamp the others in a measure
 
 
 def output_moves(run: Pass, given: Mapping[Node, Tensor]) -> float:
@@ -21,9 +21,9 @@ def output_moves(run: Pass, given: Mapping[Node, Tensor]) -> float:
     """
     end = run.output if any(map(run.output.follows, given)) else max(given, key=lambda node: node.number)
     before, after = array(end.value), array(run.graph.replay(given, [end])[0])
-    counts = ~(before < BANNED)
+    is_counted = ~(before < BANNED_LOGIT)
     with np.errstate(all="ignore"):
-        return float(np.linalg.norm((after - before)[counts]) / np.linalg.norm(before[counts]))
+        return float(np.linalg.norm((after - before)[is_counted]) / np.linalg.norm(before[is_counted]))
 
 
 def replaceable(run: Pass, node: Node) -> Replaceable:

@@ -17,11 +17,11 @@ from attnspec.trace.graph import array
 from attnspec.trace.tape import Node, tensors_in
 from attnspec.trace.vocabulary import MOVES, SUMS
 
-_FEW = 2  # measurements for the laws
-_SPARE = 6  # measurements beyond a head's width, so that its matrices are well determined
+_FEW = 2  # how many measurements are made of all heads
+_SPARE = 6  # the first head gets so many more than it has features, so that its matrices are well determined
 _MOST_POSITIONS = 64
 
-TableOf = Callable[[Node], Table]  # from a step that multiplies by a table
+TableOf = Callable[[Node], Table]  # gives the table that a step multiplies by
 
 
 class RotationSteps:
@@ -37,7 +37,7 @@ class RotationSteps:
             return None
         measure = self._measurer()
         vectors = np.array([measure(seed) for seed in range(_FEW)])
-        if not (along := _axis(vectors, projection.image_of_ones)):
+        if not (along := _turning_axis(vectors, projection.image_of_ones)):
             return None
 
         def first_head() -> Array:
@@ -62,7 +62,7 @@ class RotationSteps:
         """A function from a seed to the turned vectors, less any offset, for one random input at every position."""
         site, operand = self.site, self.site.rows[self.index]
         uniform = site.replay(site.fed(lambda zeros: zeros + np.cos(np.arange(zeros.shape[2]))), self.starts)
-        shapes = [_without_constant_axes(array(value)) for value in uniform]
+        shapes = [_shape_of_what_varies(array(value)) for value in uniform]
         (offset,) = site.read({node: torch.zeros_like(node.value) for node in self.starts}, operand)
 
         def measure(seed: int) -> Array:
@@ -109,7 +109,7 @@ class RotationSteps:
         return None
 
 
-def _without_constant_axes(values: Array) -> tuple[int, ...]:
+def _shape_of_what_varies(values: Array) -> tuple[int, ...]:
     return tuple(size if _varies(values, axis) else 1 for axis, size in enumerate(values.shape))
 
 
@@ -117,7 +117,7 @@ def _varies(values: Array, axis: int) -> bool:
     return bool(values.size) and not close(values, np.broadcast_to(values.take([0], axis), values.shape))
 
 
-def _axis(vectors: Array, image_of_ones: Array) -> Literal["positions", "heads", "samples"] | None:
+def _turning_axis(vectors: Array, image_of_ones: Array) -> Literal["positions", "heads", "samples"] | None:
     """The axis along which the vectors change direction. A gain for each position, head or feature turns nothing."""
     lengths = np.linalg.norm(vectors, axis=-1, keepdims=True)
     if _varies(vectors / np.where(lengths, lengths, 1), axis=3):

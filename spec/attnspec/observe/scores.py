@@ -28,8 +28,8 @@ class Scores:
         self.without_key_terms = self._zeros_for_key_terms()
 
         # With every q·k at 0 the logits are the bias, and with every q·k at 1 they are the bias and the factor.
-        (self.bias,) = site.read(self._products(0), self.logits)
-        at_one, self.weights_at_equal_scores = site.read(self._products(1), self.logits, site.weights)
+        (self.bias,) = site.read(self._operands_for_products_of(0), self.logits)
+        at_one, self.weights_at_equal_scores = site.read(self._operands_for_products_of(1), self.logits, site.weights)
         with np.errstate(invalid="ignore"):
             self.factor = np.nan_to_num(at_one - self.bias, nan=0, posinf=0, neginf=0)
         weights = self.weights_at_equal_scores
@@ -39,7 +39,7 @@ class Scores:
     def _ends_of_the_softmax(self) -> tuple[list[Node], list[Node]]:
         """The softmax's first steps and last steps.
 
-        One by hand ends with a division, and each head may have its own.
+        A softmax that is written by hand ends with a division. Each head may have its own softmax.
         """
         steps = self.softmaxes + [node for node in self.site.path if self._is_quotient(node)]
         firsts = [n for n in self.softmaxes if not any(n.follows(m) and n is not m for m in self.softmaxes)]
@@ -64,7 +64,7 @@ class Scores:
         of_keys = terms(site.rows[1])
         return {node: torch.zeros_like(node.value) for node in of_keys} if of_keys and terms(site.rows[0]) else {}
 
-    def _products(self, value: float) -> dict[Node, torch.Tensor]:
+    def _operands_for_products_of(self, value: float) -> dict[Node, torch.Tensor]:
         """Operands that make every q·k equal `value`."""
         queries, keys, _ = self.site.rows
         given = {node: torch.ones_like(node.value) for node in queries.nodes} | self.without_key_terms

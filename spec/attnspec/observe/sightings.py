@@ -1,4 +1,7 @@
-"""Which kinds of part a recorded pass holds, and whose code computed each: the user's own, or a library's on loan."""
+"""Which kinds of part a recorded pass holds, and whose code computed each: the user's own, or a library's.
+
+A part that a library computes is a *loan*, and that library is its *lender*.
+"""
 
 from collections.abc import Iterable, Iterator
 from functools import cache
@@ -20,7 +23,7 @@ from attnspec.trace.frames import Call, is_users
 from attnspec.trace.tape import Node, Tape
 from attnspec.trace.vocabulary import NORMS
 
-# Torch's other layers, such as Linear and Sequential, are what a part is made of by hand.
+# Torch's other layers, such as Linear and Sequential, are no loans: parts that are written by hand use them too.
 _READY_MADE = (
     *(nn.MultiheadAttention, nn.Transformer, nn.TransformerEncoder, nn.TransformerDecoder),
     *(nn.TransformerEncoderLayer, nn.TransformerDecoderLayer),
@@ -67,10 +70,10 @@ def _kinds_of(site: Site, observation: Observation, attentions: list[Attention])
 
 
 def _positions(subject: Subject, attentions: list[Attention], tape: Tape) -> Iterator[Sighting]:
-    for bottom in subject.of("embedding"):
-        if isinstance(bottom, Embedding) and (bottom.has_table or bottom.rotated):
-            sums = [node for node in tape.nodes if node.place == bottom.table_place and node.roots]
-            yield Sighting("positions", bottom.table_place, _loan(sums[:1], sums[0].call) if sums else None)
+    for embedding in subject.of("embedding"):
+        if isinstance(embedding, Embedding) and (embedding.has_table or embedding.rotated):
+            sums = [node for node in tape.nodes if node.place == embedding.table_place and node.roots]
+            yield Sighting("positions", embedding.table_place, _loan(sums[:1], sums[0].call) if sums else None)
     yield from (Sighting("positions", attention.place) for attention in attentions if attention.has_positions)
 
 
@@ -84,8 +87,8 @@ def _loan_of_layers(tape: Tape, layers: list[LayerSteps], holder: Call) -> Loan 
 def _loan_of_attention(tape: Tape, products: list[Node]) -> Loan | None:
     """The loan behind an attention's products.
 
-    Any installed library counts as a lender here, though elsewhere it may give no more than a decorator or an
-    activation.
+    Here any installed library counts as a lender. For other parts it does not, since it may only give a decorator or
+    an activation.
     """
     for node in products:
         if loan := _loan([node], node.call):

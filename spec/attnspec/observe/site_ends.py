@@ -40,11 +40,11 @@ def _extend_backwards(graph: Graph, feeds: list[Feed], operands: list[Node], tak
     for feed in feeds:
         if feed.denses and inside.issuperset(feed.source.children):
             feed.source = _before_an_earlier_map(graph, feed.source, taken, weights)
-            _take_in_a_factor(graph, feed, sources)
+            _move_factor_into_feed(graph, feed, sources)
 
 
 def _before_a_latent(graph: Graph, source: Node, owner: Call) -> Node:
-    """The sequence of which the attention's own module makes this one, by a linear map and a norm."""
+    """What `source` is made from, if the attention's own module makes it by a linear map and a norm."""
     down, *others = upstream([source], is_dense)
     if others or not is_dense(down) or owner not in down.call.chain():
         return source
@@ -59,7 +59,7 @@ def _before_a_latent(graph: Graph, source: Node, owner: Call) -> Node:
     return source
 
 
-def _take_in_a_factor(graph: Graph, feed: Feed, sources: set[Node]) -> None:
+def _move_factor_into_feed(graph: Graph, feed: Feed, sources: set[Node]) -> None:
     """In `w_q(x * scale)` the factor is the projection's own, if x is an input or another projection reads it."""
     scaled = feed.source
     if scaled.op not in ("mul", "div") or len(scaled.live_parents) != 1:
@@ -143,7 +143,7 @@ def find_output(graph: Graph, mixes: list[Node], joining: list[Node]) -> Node:
         raise Unreadable(f"the heads at {mixes[0].place.cited} are never joined")
     out = _with_activation(graph, with_bias(next((node for node in whole if graph.axes(node)), whole[-1])))
     out = graph.origin(out) or out
-    if not w_o and (_is_gated(out) or _is_mapped_late(graph, mixes[0], out)):
+    if not w_o and (_is_gated(out) or _has_a_late_w_o(graph, mixes[0], out)):
         raise Unreadable(f"the heads at {out.place.cited} go through more than a concatenation and W^O")
     return out
 
@@ -163,7 +163,7 @@ def _is_gated(out: Node) -> bool:
     return any(not factor.follows(out) for node in products for factor in node.live_parents)
 
 
-def _is_mapped_late(graph: Graph, mix: Node, out: Node) -> bool:
+def _has_a_late_w_o(graph: Graph, mix: Node, out: Node) -> bool:
     """Whether a W^O comes after something else, such as a norm, with no residual sum on the way."""
     if not graph.axes(out) and any(map(is_dense, graph.between([out], graph.live[-1:]))):
         return True

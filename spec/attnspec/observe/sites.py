@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from attnspec.observe.additions import find_added_steps, idle_shifts
+from attnspec.observe.additions import find_added_steps, zeros_for_cancelled_shifts
 from attnspec.observe.bypasses import bypasses_before_w_o, norms_among
 from attnspec.observe.site_ends import find_feeds, find_output
 from attnspec.observe.stems import find_stems
@@ -37,15 +37,16 @@ class Mix:
     products: list[Node]
 
 
-def positions(coded: Callable[[Array], list[Array]], count: int) -> list[Array]:
+def _positions_behind(spoil: Callable[[Array], list[Array]], count: int) -> list[Array]:
     """Which of `count` positions each result depends on, or NOWHERE.
 
-    `coded` gets a choice of positions to spoil, and says which results are then spoiled. Each round finds one bit.
+    `spoil` puts NaN at the chosen positions, and says which results are then NaN. Each round finds one bit of each
+    position's number.
     """
     labels: list[Array] = []
     for bit in range(max(count - 1, 1).bit_length()):
         chosen = np.arange(count) >> bit & 1 == 1
-        ones, zeros = coded(chosen), coded(~chosen)
+        ones, zeros = spoil(chosen), spoil(~chosen)
         labels = labels or [np.zeros(one.shape, int) for one in ones]
         for label, one, zero in zip(labels, ones, zeros, strict=True):
             label[...] = np.where((one == zero) | (label == NOWHERE), NOWHERE, label | one.astype(int) << bit)
@@ -55,8 +56,8 @@ def positions(coded: Callable[[Array], list[Array]], count: int) -> list[Array]:
 class Operand(NamedTuple):
     """Q, K or V."""
 
-    vectors: Gather  # every one, as (count, width)
-    picks: Array  # which of them each row has
+    vectors: Gather  # all its vectors, as (count, width)
+    picks: Array  # for each row, the indices of the vectors that it uses
 
 
 def _as_rows(index: Array) -> Array:
@@ -115,7 +116,7 @@ class Site:
 
         # Replays leave out what a design adds to Eq. 1, and what has no effect.
         self.added_steps = find_added_steps(graph, self.products, self.path, weights.nodes, self.h)
-        self.left_out = idle_shifts(graph, graph.between(self.sources, self.vectors[1].nodes), self.out)
+        self.left_out = zeros_for_cancelled_shifts(graph, graph.between(self.sources, self.vectors[1].nodes), self.out)
         for step in self.added_steps:
             self.left_out |= step.without
         to_operands = graph.between(self.sources, [node for vectors in self.vectors for node in vectors.nodes])
@@ -124,7 +125,7 @@ class Site:
         self._bypassed = {bypass.end: bypass.start for bypass in self.bypasses}
 
         labels = self._vector_labels()
-        order = self._order(labels[0][operands[0].picks], square=mixes[0].form.in_left.shape[1] == self.L)
+        order = self._order(labels[0][operands[0].picks], has_a_row_per_query=mixes[0].form.in_left.shape[1] == self.L)
         self.picks = [operand.picks[order] for operand in operands]  # (B, h, L) for Q; (B, h, L, keys) for K and V
         self.labels = [self.sample_and_position(label[picks]) for label, picks in zip(labels, self.picks, strict=True)]
         firsts = (self.picks[0], self.picks[1][:, :, 0], self.picks[2][:, :, 0])
@@ -144,7 +145,7 @@ class Site:
         self.stems = find_stems(graph, [feed.source for feed in self.feeds], self.out)
         self.B, self.L, self.d_model = graph.sequence(self.feeds[0].source).shape
         self.S = graph.sequence(self.feeds[1].source).shape[1]
-        self._stride = max(graph.sequence(source).shape[1] for source in self.sources)
+        self._longest = max(graph.sequence(source).shape[1] for source in self.sources)
 
     def _vector_labels(self) -> list[Array]:
         """The position of each vector of Q, K and V. Layers and scenarios that do the same steps share the answer."""
@@ -152,7 +153,7 @@ class Site:
         layout = [vectors.index[:, 0].tobytes() for vectors in self.vectors]
         steps = (graph.tape.form(self.sources, ends), len(self.left_out), *layout, *map(graph.axes, self.sources))
         if steps not in graph.located:
-            graph.located[steps] = self._locate()
+            graph.located[steps] = self._measure_vector_labels()
         return graph.located[steps]
 
     @cached_property
@@ -171,14 +172,14 @@ class Site:
         return set(self.graph.between(self.stems.nodes, [self.out]))
 
     @cached_property
-    def _unshifted(self) -> dict[Node, Tensor]:
+    def _zeros_for_row_shifts(self) -> dict[Node, Tensor]:
         """Zeros for each row's maximum or mean, where that is subtracted from the scores. No weight depends on it."""
         pairs = (node.live_parents for node in self.path if is_shift(node))
         return {
-            top: torch.zeros_like(top.value)
-            for scores, top in pairs
-            if top.shape in ((), (*scores.shape[:-1], 1))
-            and {node.op for node in self.graph.between([scores], [top])} - MOVES in ({"max"}, {"mean"})
+            shift: torch.zeros_like(shift.value)
+            for scores, shift in pairs
+            if shift.shape in ((), (*scores.shape[:-1], 1))
+            and {node.op for node in self.graph.between([scores], [shift])} - MOVES in ({"max"}, {"mean"})
         }
 
     @cached_property
@@ -186,14 +187,14 @@ class Site:
         return {node: np.zeros(self.graph.sequence(node).shape) for node in self.sources}
 
     def sample_and_position(self, label: Array) -> Array:
-        return np.where(label[..., None] == NOWHERE, NOWHERE, np.stack(np.divmod(label, self._stride), -1))
+        return np.where(label[..., None] == NOWHERE, NOWHERE, np.stack(np.divmod(label, self._longest), -1))
 
     def spoiled(self, sequence: Array, chosen: Array) -> Array:
-        """A (B, length, ·) array with NaN at the chosen positions, which are counted as `positions` counts them."""
-        return np.where(chosen.reshape(self.B, self._stride)[:, : sequence.shape[1], None], np.nan, sequence)
+        """A (B, length, ·) array with NaN at the chosen positions, which are numbered sample after sample."""
+        return np.where(chosen.reshape(self.B, self._longest)[:, : sequence.shape[1], None], np.nan, sequence)
 
-    def where_from(self, coded: Callable[[Array], list[Array]]) -> list[Array]:
-        return positions(coded, self.B * self._stride)
+    def positions_behind(self, spoil: Callable[[Array], list[Array]]) -> list[Array]:
+        return _positions_behind(spoil, self.B * self._longest)
 
     def fed(self, make: Callable[[Array], Array]) -> dict[Node, Tensor]:
         """New values for the sources. `make` is given zeros of each source's shape, (B, length, width)."""
@@ -212,7 +213,7 @@ class Site:
 
     def read(self, given: dict[Node, Tensor], *gathers: Gather) -> list[Array]:
         wanted = [node for gather in gathers for node in gather.nodes]
-        values = iter(self.replay(given | self._unshifted, wanted))
+        values = iter(self.replay(given | self._zeros_for_row_shifts, wanted))
         return [gather([next(values) for _ in gather.nodes]) for gather in gathers]
 
     def cells(self, nodes: list[Node]) -> Gather:
@@ -237,24 +238,24 @@ class Site:
                 return Operand(queries.vectors, queries.picks[:, 0]), keys
         raise Unreadable(f"the rows of the weights at {self.mixes[0].place.cited} belong to no one query")
 
-    def _locate(self) -> list[Array]:
+    def _measure_vector_labels(self) -> list[Array]:
         firsts = [vectors[:, 0] for vectors in self.vectors]
-        numbers = np.arange(self.B * self._stride).reshape(self.B, -1, 1)
+        numbers = np.arange(self.B * self._longest).reshape(self.B, -1, 1)
         labels = self.fed(lambda zeros: zeros + numbers[:, : zeros.shape[1]])
         ramps = self.fed(lambda zeros: zeros + np.arange(zeros.shape[2]))
         sources = {node: (ramps[node], labels[node].long()) for node in self.sources}
 
-        def coded(chosen: Array) -> list[Array]:
+        def spoil(chosen: Array) -> list[Array]:
             marks = torch.tensor(np.where(chosen, np.nan, 0))
             given = {node: (ramp + marks[label]).to(ramp.dtype) for node, (ramp, label) in sources.items()}
             return [np.isnan(numbers) for numbers in self.read(given, *firsts)]
 
-        return self.where_from(coded)
+        return self.positions_behind(spoil)
 
-    def _order(self, query: Array, square: bool) -> Array:
-        """The rows as (B, h, L). Where the split has scrambled them, the code's own order is all there is."""
+    def _order(self, query: Array, has_a_row_per_query: bool) -> Array:
+        """The rows' indices as (B, h, L). If a wrong split has scrambled them, the code's own order is kept."""
         natural = np.arange(len(query)).reshape(self.B, self.h, self.L)
         measured = np.argsort(query, kind="stable").reshape(self.B, self.L, self.h).swapaxes(1, 2)
-        expected = np.arange(self.B)[:, None, None] * self._stride + np.arange(self.L)
-        whole_rows = (np.diff(measured, axis=2) == 1).all() or not square
+        expected = np.arange(self.B)[:, None, None] * self._longest + np.arange(self.L)
+        whole_rows = (np.diff(measured, axis=2) == 1).all() or not has_a_row_per_query
         return measured if (query[measured] == expected).all() and whole_rows else natural

@@ -64,7 +64,7 @@ class Resized:
         return replace(crash.failure, place=Place(self.recipe.name)) if in_adapter else crash.failure
 
     def _added_positions(self) -> list[int]:
-        """How many more positions than its input has each attention gets, as queries and as keys."""
+        """For the queries and the keys of each attention: how many more positions they have than the input."""
         sizes, sites = self.usual.sizes, self.usual.open.sites
         lengths = [pair for site in sites for pair in zip(site.feeds[:2], (site.L, site.S), strict=True)]
         return [length - (sizes.S if on_source_side(feed.source) else sizes.L) for feed, length in lengths] or [0]

@@ -36,7 +36,7 @@ def tensors_held(root: object) -> list[Tensor]:
     return [value for value in reachable(root) if isinstance(value, Tensor)]
 
 
-def _outside(module: object) -> Iterator[object]:
+def _shared_state(module: object) -> Iterator[object]:
     """What its classes hold for all their instances, and the default values of the functions in their files."""
     classes = {type(each) for each in module.modules()} if isinstance(module, nn.Module) else set()
     methods = [method for cls in classes if not cls.__module__.startswith("torch.") for method in functions_of(cls)]
@@ -50,7 +50,7 @@ class Snapshot:
     """The state of a module. Parameters are left out, since no call changes them."""
 
     def __init__(self, module: object) -> None:
-        held = list(reachable([module, *_outside(module)]))
+        held = list(reachable([module, *_shared_state(module)]))
         self._containers = [(value, value.copy()) for value in held if not isinstance(value, Tensor)]
         tensors = (value for value in held if isinstance(value, Tensor) and not nn.parameter.is_lazy(value))
         self._tensors = [(tensor, tensor.detach().clone()) for tensor in tensors if tensor.layout == torch.strided]

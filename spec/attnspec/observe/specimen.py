@@ -32,7 +32,7 @@ from attnspec.trace.tape import Node, Tape, tensors_in
 from attnspec.trace.vocabulary import PRODUCTS
 
 Override = tuple[Any, str, object]  # an object or dict, a name in it, and the value that it is to have
-_STATISTIC = 4096  # numbers, at most; a larger buffer is a table or a mask
+_LARGEST_STATISTIC = 4096  # a buffer with more numbers is a table or a mask
 MOST_PARAMETERS = 250_000_000
 _UNSET = object()
 
@@ -57,9 +57,9 @@ class Recipe:
 
 
 @contextmanager
-def _set(holder: Any, name: str, value: object) -> Iterator[None]:
+def _set_for_a_while(holder: Any, name: str, value: object) -> Iterator[None]:
     """Give an attribute or an item a value for a while."""
-    holder = vars(holder) if isinstance(holder, ModuleType) else holder  # asking a module may import a package
+    holder = vars(holder) if isinstance(holder, ModuleType) else holder  # `getattr` on a module may import
     if isinstance(holder, dict):
         old, put, remove = holder.get(name, _UNSET), setitem, delitem
     else:
@@ -79,7 +79,7 @@ def overridden(overrides: list[Override], seed: int = 0) -> Iterator[None]:
     """Run the block with these overrides and this seed, and with gradients on."""
     with ExitStack() as stack:
         for override in overrides:
-            stack.enter_context(_set(*override))
+            stack.enter_context(_set_for_a_while(*override))
         torch.default_generator.manual_seed(seed)
         stack.enter_context(torch.enable_grad())
         yield
@@ -109,7 +109,7 @@ class Modes:
 
 
 def _randomise_weights(module: object) -> None:
-    """Make faults show. At a small initialisation a wrong scale barely does, and at gain 1 all norms look alike."""
+    """Draw weights under which faults show. Small weights hide a wrong scale, and gains of 1 make norms look alike."""
     held = tensor_members(module)
     for tensor in (tensor for tensor in held if tensor.dtype in HALVES):
         tensor.data = tensor.data.float()
@@ -126,7 +126,7 @@ class TooLarge(Exception):
 
 
 @contextmanager
-def _at_most(most: int) -> Iterator[None]:
+def _parameters_limited_to(most: int) -> Iterator[None]:
     """Stops a constructor before it fills more memory than this many parameters take."""
     total = 0
 
@@ -147,7 +147,7 @@ class Specimen:
         self.recipe, self.sizes, self.name = recipe, sizes, recipe.name
         self.located: dict[object, list[Array]] = {}  # where the rows of each form of attention come from
         self.building = Lenient(recipe.name).start(recipe.build)
-        with self.conditions(), overridden([*QUICK_DRAWS]), _at_most(most):
+        with self.conditions(), overridden([*QUICK_DRAWS]), _parameters_limited_to(most):
             with Lines().noting() as self.built_lines:
                 self.module = self.build()
             _randomise_weights(self.module)
@@ -156,8 +156,11 @@ class Specimen:
         self._tensors_as_built = len(held)
 
     def build(self) -> Any:
-        """A new instance, with the weights that the code gives it."""
-        if not torch.accelerator.is_available():  # watching slows a constructor that fills a table in a loop
+        """A new instance, with the weights that the code gives it.
+
+        It is first built without the remedies, which slow down a constructor that fills a table in a loop.
+        """
+        if not torch.accelerator.is_available():
             with suppress(AssertionError, RuntimeError):
                 built = self.recipe.build(self.sizes)
                 if not any(tensor.dtype in HALVES for tensor in tensor_members(built)):
@@ -176,7 +179,8 @@ class Specimen:
         """Training may update statistics in place, such as a router's balancing bias. They are put back afterwards."""
         self.train(training)
         buffers = self.module.buffers() if training and isinstance(self.module, nn.Module) else ()
-        kept = [(b, b.detach().clone()) for b in buffers if not nn.parameter.is_lazy(b) and b.numel() <= _STATISTIC]
+        small = (each for each in buffers if not nn.parameter.is_lazy(each) and each.numel() <= _LARGEST_STATISTIC)
+        kept = [(buffer, buffer.detach().clone()) for buffer in small]
         yield
         for buffer, numbers in kept:
             buffer.data = numbers
@@ -218,7 +222,7 @@ def wanted_by(call: Callable[..., Any]) -> list[str]:
 
 
 def as_tensors(inputs: dict[str, Array], names: list[str]) -> dict[str, Tensor]:
-    """The named inputs as tensors. Vectors take gradients, and are no leaves, which torch would not change in place."""
+    """The named inputs as tensors. Vectors take gradients, and are cloned so that code may change them in place."""
     return {name: torch.tensor(inputs[name], requires_grad=name in VECTORS).clone() for name in names}
 
 
@@ -246,7 +250,7 @@ class UnrecordedCall:
 
 
 class CoverageRun:
-    """A specimen's call in both modes, with its masks at work, and the lines that this and its building ran."""
+    """A masked call in each mode. `lines` are those that these calls and the constructor ran."""
 
     def __init__(self, specimen: Specimen, call: Callable[..., Any]) -> None:
         if specimen.has_made_tensors:  # the lines that made them would not run again
@@ -277,8 +281,8 @@ class Pass:
                 self.results = self.tape.record(call, specimen.module, **self.tensors).results
             except Exception as error:  # the user's code may raise anything
                 self.error = as_seen(error)
-        may_have_met_none = isinstance(self.error, TypeError | AttributeError) if self.error else not self.results
-        if may_have_met_none:
+        may_lack_a_return = isinstance(self.error, TypeError | AttributeError) if self.error else not self.results
+        if may_lack_a_return:
             self.error = missing_return(self.tape.stack, self.error) or self.error
 
     @cached_property
@@ -293,7 +297,7 @@ class Pass:
         return max(sequences, key=lambda node: node.ancestry.bit_count())
 
     def _may_be_the_output(self, result: Node) -> bool:
-        """Beside a loss, a value from before the last attention's weights · V is only for show, as its weights are."""
+        """Whether it follows every product that a returned loss follows. Returned attention weights do not."""
         losses = [node for node in self.results if node.roots and not node.shape]
         products = (node for node in self.graph.live if node.op in PRODUCTS and len(node.live_parents) > 1)
         return all(result.follows(product) for product in products if any(loss.follows(product) for loss in losses))

@@ -80,10 +80,9 @@ def _last_output(wiring: Wiring, layer: LayerSteps, call: Place) -> LayerOutput:
 
 
 def _why_shared(wiring: Wiring, first: TracedSublayer, second: TracedSublayer) -> str | None:
-    """Evidence that two sub-layers share weights on purpose: a setting chooses it, or one line calls one module again
-    and again.
+    """Evidence that two sub-layers share weights on purpose: a setting chooses it, or a loop calls one module.
 
-    A list that holds one module several times is a slip.
+    A list that holds one module several times, with no such setting, is a slip.
     """
     nowhere = Place("")
     if (listed_at := made_twice(second.block.call, nowhere)) != nowhere:

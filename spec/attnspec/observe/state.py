@@ -27,7 +27,7 @@ def _is_held(tensor: Tensor, run: Pass) -> bool:
     return any(member is tensor for *_, member in members(run.module))
 
 
-def _trained_through(tensor: Tensor) -> set[int]:
+def _gradient_targets(tensor: Tensor) -> set[int]:
     """The ids of the tensors that a gradient on this one would end in."""
     pending, seen = [tensor.grad_fn], set()
     while pending:
@@ -40,12 +40,12 @@ def _trained_through(tensor: Tensor) -> set[int]:
 def is_left_by_a_call(node: Node, run: Pass) -> bool:
     """Whether a tensor that takes gradients is a result, as a cache is, and no weight that training would miss.
 
-    `nn.Parameter(w) * 0.1` is computed too; but from no registered weight, and no call writes to it or replaces it.
+    A stored `nn.Parameter(w) * 0.1` counts as a weight: it comes from no registered one, and no call changes it.
     """
     tensor = node.tensor
     if tensor.is_leaf or not isinstance(run.module, nn.Module):
         return False
-    reaches_a_parameter = not _trained_through(tensor).isdisjoint(map(id, run.module.parameters()))
+    reaches_a_parameter = not _gradient_targets(tensor).isdisjoint(map(id, run.module.parameters()))
     return reaches_a_parameter or bool(writes_to(tensor, run)) or not _is_held(tensor, run)
 
 

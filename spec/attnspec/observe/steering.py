@@ -1,6 +1,6 @@
 """Watch the code's own decoding loop, and tell it which tokens to choose.
 
-Each row of logits is replaced by one that names a token of its own. Any way of sampling takes that token, so what the
+Each row of logits is replaced by one in which a different token wins. Any way of sampling takes that token, so what the
 loop feeds next shows which row it read. The true logits are kept, to be compared with the whole pass's.
 """
 
@@ -24,17 +24,17 @@ _MOST_WORDS = 37
 _CHOSEN, _OTHERS = 10.0, -1e4
 
 
-class Endless(BaseException):
-    """Not an Exception, so that no handler in a user's loop swallows it."""
+class TooManyCalls(BaseException):
+    """Ends a long loop. It is no `Exception`, so the user's code does not catch it."""
 
 
 @dataclass
-class Ends:
-    """A language model's table of tokens and its projection to the vocabulary, each known by its memory."""
+class Vocabulary:
+    """A language model's table of tokens and its projection to the vocabulary, each known by its address."""
 
     table: int
     projection: int
-    words: int
+    words: int  # how many there are
 
 
 class _Lookup(NamedTuple):
@@ -52,14 +52,14 @@ def _lookup(op: str, args: Any) -> _Lookup | None:
     return None
 
 
-class EndFinder(Lenient):
-    """Finds a language model's `Ends` in a whole pass on these tokens."""
+class VocabularyFinder(Lenient):
+    """Finds a language model's `Vocabulary` in a whole pass on these tokens."""
 
     def __init__(self, name: str, tokens: list[int]) -> None:
         super().__init__(name)
         self._tokens = tokens
         self._table: Tensor | None = None
-        self.ends: Ends | None = None
+        self.vocabulary: Vocabulary | None = None
         self.rows = 0  # of the logits
 
     def run(self, op: str, func: Any, args: Any, kwargs: Any) -> Any:
@@ -70,7 +70,7 @@ class EndFinder(Lenient):
         elif op in PRODUCTS and self._table is not None and result.size(-1) == len(self._table):
             matrices = [arg for arg in args if isinstance(arg, Tensor) and arg.dim() == 2]
             if matrices:
-                self.ends = Ends(memory_of(self._table), memory_of(matrices[-1]), len(self._table))
+                self.vocabulary = Vocabulary(memory_of(self._table), memory_of(matrices[-1]), len(self._table))
                 self.rows = result.numel() // result.size(-1)
         return result
 
@@ -82,49 +82,51 @@ class ModelCall:
     fed: list[int]
     calls: list[Call]  # those that lead to it, from the outermost
     logits: Tensor | None = None  # (rows, words)
-    named: list[int] = field(default_factory=list)  # the token that each row was made to name
+    winners: list[int] = field(default_factory=list)  # for each row, the token that was given the highest logit
 
 
 class Steering(Lenient):
-    def __init__(self, name: str, ends: Ends, prompt: list[int]) -> None:
+    """Notes each call of the model, and replaces its logits."""
+
+    def __init__(self, name: str, vocabulary: Vocabulary, prompt: list[int]) -> None:
         super().__init__(name)
-        self.ends, self.prompt = ends, prompt
+        self.vocabulary, self.prompt = vocabulary, prompt
         self.calls: list[ModelCall] = []
         self.steered: list[Tensor] = []
 
     def run(self, op: str, func: Any, args: Any, kwargs: Any) -> Any:
         lookup = _lookup(op, args)
-        if lookup and memory_of(lookup.table) == self.ends.table:
+        if lookup and memory_of(lookup.table) == self.vocabulary.table:
             self.note_tokens(lookup.ids)
         elif op == "topk":
             args, kwargs = _within_the_vocabulary(args, kwargs)
         result = super().run(op, func, args, kwargs)
-        if op in PRODUCTS and self.calls and result.size(-1) == self.ends.words:
+        if op in PRODUCTS and self.calls and result.size(-1) == self.vocabulary.words:
             memories = (memory_of(arg) for arg in args if isinstance(arg, Tensor))
-            if self.ends.projection in memories:
+            if self.vocabulary.projection in memories:
                 return self._steered(result)
         return result
 
     def note_tokens(self, ids: Tensor) -> None:
         if len(self.calls) == MOST_CALLS:
-            raise Endless
+            raise TooManyCalls
         chain = list(self.stack.here()[0].chain())
         self.calls.append(ModelCall(ids.flatten().tolist(), chain[-2::-1]))
 
     def _steered(self, logits: Tensor) -> Tensor:
         call = self.calls[-1]
-        call.logits = logits.reshape(-1, self.ends.words).clone()
+        call.logits = logits.reshape(-1, self.vocabulary.words).clone()
         unused = list(self._unused_words()) or [FIRST_WORD]
-        call.named = [unused[row % len(unused)] for row in range(len(call.logits))]
+        call.winners = [unused[row % len(unused)] for row in range(len(call.logits))]
         steered = torch.full_like(call.logits, _OTHERS)
-        steered[range(len(steered)), call.named] = _CHOSEN
+        steered[range(len(steered)), call.winners] = _CHOSEN
         self.steered.append(steered.reshape(logits.shape))
         return self.steered[-1]
 
     def _unused_words(self) -> Iterator[int]:
         """The ids that the loop has not seen, shuffled so that a shift of ids is not taken for another row."""
         used = {*self.prompt, *(token for call in self.calls for token in call.fed)}
-        words = range(FIRST_WORD, min(self.ends.words, _MOST_WORDS))
+        words = range(FIRST_WORD, min(self.vocabulary.words, _MOST_WORDS))
         return (word for word in sorted(words, key=lambda word: -word * 11 % _MOST_WORDS) if word not in used)
 
     def loop_line(self, call: ModelCall) -> Place:
@@ -136,7 +138,7 @@ class Steering(Lenient):
 class RecordedSteering(Steering, Tape):
     def note_tokens(self, ids: Tensor) -> None:
         super().note_tokens(ids)
-        self.node(ids).ids = "tokens"  # a tape does not know chosen ids for tokens
+        self.node(ids).ids = "tokens"  # the tape cannot tell by itself that these ids are tokens
 
 
 def _within_the_vocabulary(args: Any, kwargs: Any) -> tuple[Any, Any]:

@@ -1,4 +1,4 @@
-"""Hold a prompt and then steps, or chunks, against the whole pass."""
+"""Feed a model through its cache, in single steps or in chunks, and compare that with the whole pass."""
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -22,7 +22,7 @@ class Steps:
     """The runs of one instance through its cache. Each raises Failed if the code raises."""
 
     def __init__(self, instance: Instance, whole: Decoder) -> None:
-        """`whole` has the call without a cache."""
+        """`whole` is the decoder whose whole pass gives the expected outputs."""
         self.instance, self.inputs = instance, whole.inputs(instance.sizes)
         self.length = instance.sizes.L
         self.whole = whole

@@ -41,7 +41,7 @@ def stopped_subject(recipe: Recipe, assumed: str | None, stop: Exception) -> Sub
 def unchecked_part(recipe: Recipe, assumed: str | None, stop: Exception) -> Subject:
     """The subject of a component that could not be checked.
 
-    If its model has shown it already, only an error of ours is noted.
+    If it is also checked inside a model, nothing is said of it, unless the error is ours.
     """
     if not recipe.partial or recipe.flag:
         return Subject([Component(recipe.name, "unknown", False, reason(stop), assumed)])

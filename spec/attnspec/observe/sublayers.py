@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from itertools import pairwise
 
-from attnspec.observe.blocks import Block, end_of_run, is_linear_step
+from attnspec.observe.blocks import Block, end_of_chain, is_linear_step, norm_that_gives
 from attnspec.trace.graph import Graph, is_dense, upstream
 from attnspec.trace.tape import Node
 from attnspec.trace.vocabulary import MOVES, SUMS
@@ -58,6 +58,8 @@ StackSteps = list[LayerSteps]
 
 @dataclass
 class Sums:
+    """Finds the residual sums of sub-layers."""
+
     graph: Graph
     norms: list[Block]
     taken: set[Node]  # all that is inside a block
@@ -130,12 +132,11 @@ class Sums:
         return not is_chained and self.graph.equal(self._input_before_norm(first), self._input_before_norm(second))
 
     def _input_before_norm(self, step: TracedSublayer) -> Node:
-        start = step.block.start
-        norm = next((n for n in reversed(self.norms) if start.follows(n.end) and self.graph.equal(n.end, start)), None)
-        return norm.start if norm else start
+        norm = norm_that_gives(step.block.start, self.norms)
+        return norm.start if norm else step.block.start
 
     def _shared_sum(self, group: list[TracedSublayer]) -> Node | None:
-        """The last of the sums that bring these sub-layers' outputs together, with no further use of the result."""
+        """The sum that first holds all these sub-layers' outputs, or the last sum in an unbranched chain after it."""
         reached = {step.branch for step in group}
         for node in self.graph.live:
             if node not in self.taken and is_linear_step(node) and not reached.isdisjoint(node.live_parents):
@@ -152,7 +153,7 @@ class Sums:
 
     def _second_sum(self, total: Node, skip: Node) -> Node | None:
         normed = next((norm.end for norm in self.norms if norm.start is total), total)
-        match end_of_run(normed, MOVES).children:
+        match end_of_chain(normed, MOVES).children:
             case [node] if node.op == "add" and any(self.graph.equal(term, skip) for term in node.live_parents):
                 return node
         return None

@@ -2,7 +2,7 @@
 
 from itertools import pairwise
 
-from attnspec.observe.blocks import Block, attention_block
+from attnspec.observe.blocks import Block, attention_block, norm_that_gives
 from attnspec.observe.feed_forwards import find_feed_forwards, find_mixtures
 from attnspec.observe.norms import find_norms
 from attnspec.observe.sites import Site
@@ -40,7 +40,7 @@ class Wiring:
         for step in steps:
             sums.find_sum(step, steps)
         steps = sums.attentions_first(sums.without_adapters(steps))
-        sides = [_sublayers(steps, source_side) for source_side in (True, False)]
+        sides = [_on_one_side(steps, source_side) for source_side in (True, False)]
         if run.sites:
             self.networks = [step.block for side in sides for step in side if not step.is_attention]
         else:
@@ -79,16 +79,16 @@ class Wiring:
     def _assign_norms(self, layer: LayerSteps, stack: list[TracedSublayer]) -> None:
         """Give each sub-layer its norm. One that stands between two sub-layers could belong to either."""
         equal, scope = self.graph.equal, scope_of(layer)
-        free = [norm for norm in self.norms if len(layer) == 1 or scope in norm.call.chain()]
-        free = [n for n in free if all(n is not step.norm_after for step in stack) and not self.is_unused(n)]
-        ends_in_norm = _next_norm(layer[-1], stack, free) is not None
+        owned = [step.norm_after for step in stack]
+        in_scope = (norm for norm in self.norms if len(layer) == 1 or scope in norm.call.chain())
+        unowned = [norm for norm in in_scope if norm not in owned and not self.is_unused(norm)]
+        ends_in_norm = _next_norm(layer[-1], stack, unowned) is not None
         for step, following in zip(layer, [*layer[1:], None], strict=True):
-            start = step.block.start
-            step.norm_before = next((n for n in reversed(free) if start.follows(n.end) and equal(n.end, start)), None)
-            after = _next_norm(step, stack, free)
+            step.norm_before = norm_that_gives(step.block.start, unowned)
+            after = _next_norm(step, stack, unowned)
             if after and self._is_post_norm(after, step, following, ends_in_norm):
                 step.norm_before, step.norm_after = None, after
-                free = [norm for norm in free if not (norm.start is after.start and equal(norm.end, after.end))]
+                unowned = [n for n in unowned if not (n.start is after.start and equal(n.end, after.end))]
                 for other in step.beside:
                     other.norm_before, other.norm_after = None, after
 
@@ -138,7 +138,7 @@ def _memory(site: Site) -> Node | None:
     return None if all(map(on_source_side, sources)) else next(filter(on_source_side, sources), None)
 
 
-def _sublayers(steps: list[TracedSublayer], source_side: bool) -> list[TracedSublayer]:
+def _on_one_side(steps: list[TracedSublayer], source_side: bool) -> list[TracedSublayer]:
     """One side's steps, without the networks that are heads or lie before the stack."""
     side = [step for step in steps if on_source_side(step.block.start) is source_side]
     return [
@@ -154,14 +154,14 @@ def _layers(steps: list[TracedSublayer]) -> list[LayerSteps]:
     for step in steps:
         layer = layers[-1] if layers else []
         is_beside = bool(layer) and not step.is_attention and not step.block.start.follows(layer[-1].block.end)
-        runs_again = not is_beside and any(_repeats(step, earlier) for earlier in layer)
+        runs_again = not is_beside and any(_runs_the_same_lines(step, earlier) for earlier in layer)
         if not layer or (step.is_attention and not layer[-1].is_attention) or runs_again:
             layers.append([])
         layers[-1].append(step)
     return layers
 
 
-def _repeats(step: TracedSublayer, earlier: TracedSublayer) -> bool:
+def _runs_the_same_lines(step: TracedSublayer, earlier: TracedSublayer) -> bool:
     """Whether the same lines of the user's run both, in the same role."""
     lines, earlier_lines = (
         [key.place, *(call.made_at for call in key.call.chain())] for key in (step.block.key, earlier.block.key)
