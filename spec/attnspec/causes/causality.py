@@ -11,16 +11,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from attnspec.causes.cause import ANY_FAULT, Cause, Sign
-from attnspec.causes.grids import (
-    TRIANGLE_CLAUSES,
-    Breach,
-    builder_sign,
-    looking_ahead,
-    mask_sign,
-    pass_an_unused_mask,
-    wrong_triangle,
-)
 from attnspec.causes.kernels import ON_OUTPUTS, kernel_leak
+from attnspec.causes.mask_code import diagonal_of, is_triangle, pass_an_unused_mask, with_diagonal, with_other_half
+from attnspec.causes.mask_signs import TRIANGLE_CLAUSES, Breach, builder_sign, looking_ahead, mask_sign, wrong_triangle
 from attnspec.causes.stepping_signs import CACHED, SEES, symptom_sign
 from attnspec.causes.watched_signs import sees_later, unmended
 from attnspec.paper import oracle
@@ -41,45 +34,14 @@ def _open_future(attention: Attention, says: str, unless: tuple[str, ...] = ()) 
     return mask_sign(masking, oracle.causal(attention.sizes.S), masking.places.lost("causal").place, says, unless)
 
 
-_TRIANGLES = ("tril", "triu", "tril_", "triu_", "tril_indices", "triu_indices")
-
-
-def is_triangle(code: Code) -> bool:
-    return code.is_call(*_TRIANGLES)
-
-
-def _diagonal_of(triangle: Code) -> Code | None:
-    return triangle.argument(2 if triangle.name.endswith("indices") else 1, "diagonal", "offset", "k")
-
-
-def _with_diagonal(triangle: Code, value: str) -> Edit:
-    if diagonal := _diagonal_of(triangle):
-        return triangle.without(diagonal) if value == "0" and "tril" in triangle.name else diagonal.becomes(value)
-    keyword = "offset" if triangle.name.endswith("indices") else "diagonal"
-    is_numpys = str(triangle.callee) == triangle.spelt(f"numpy.{triangle.name}")
-    return triangle.with_argument(None, "k" if is_numpys else keyword, value) if value != "0" else ()
-
-
-def _other_half(triangle: Code) -> Edit:
-    old, new = ("tril", "triu") if "tril" in triangle.name else ("triu", "tril")
-    return triangle.renamed(triangle.name.replace(old, new))
-
-
-def complement_of(triangle: Code) -> Edit:
-    diagonal, step = _diagonal_of(triangle), 1 if "tril" in triangle.name else -1
-    if diagonal and diagonal.plus(step) == "0":
-        return _other_half(triangle) + triangle.without(diagonal)
-    return _other_half(triangle) + _with_diagonal(triangle, diagonal.plus(step) if diagonal else str(step))
-
-
 def _move_the_diagonal(code: Code, step: int) -> Iterator[Edit]:
     """Edits that move a causal mask's diagonal. A step of 1 shows more, unless the triangle is then transposed."""
     if is_triangle(code):
-        diagonal = _diagonal_of(code)
+        diagonal = diagonal_of(code)
         if diagonal and diagonal.number is None:
             yield from (diagonal.becomes(diagonal.plus(each)) for each in (step, -step))
         else:
-            yield from (_with_diagonal(code, value) for value in (("0", "-1") if "tril" in code.name else ("1", "0")))
+            yield from (with_diagonal(code, value) for value in (("0", "-1") if "tril" in code.name else ("1", "0")))
     elif sign := code.comparison:
         for side in (side for test in code.statement.parts() if test.comparison for side in test.sides):
             if side.is_operation(ast.Add, ast.Sub) and side.sides[1].number is not None:
@@ -308,7 +270,7 @@ causal_flipped.deviation("causal", "shows a position the future and not the past
 @causal_flipped.mend
 def _transpose_the_triangle(code: Code) -> Iterator[Edit]:
     if is_triangle(code):
-        diagonal = _diagonal_of(code)
-        yield _other_half(code) + (diagonal.becomes(-diagonal.number) if diagonal and diagonal.number else ())
+        diagonal = diagonal_of(code)
+        yield with_other_half(code) + (diagonal.becomes(-diagonal.number) if diagonal and diagonal.number else ())
     elif sign := code.comparison:
         yield code.with_operator(sign, sign.translate(str.maketrans("<>", "><")))

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from attnspec.causes.cause import Cause, Sign
 from attnspec.causes.functions import wrong_cases
 from attnspec.causes.general import crash, unexplained
-from attnspec.causes.scores import head_counts
+from attnspec.causes.size_code import head_counts
 from attnspec.parts.model import Failure, Model, Resizable, Run
 from attnspec.result import Witness
 

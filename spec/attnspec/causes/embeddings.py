@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from attnspec.causes.cause import Cause, Sign
 from attnspec.causes.positions import TABLE_CLAUSES, table_sign
-from attnspec.causes.scores import root_of, roots_at
+from attnspec.causes.size_code import root_of, square_roots_at
 from attnspec.parts.embeddings import Embedding, Logits
 from attnspec.result import Witness
 
@@ -89,11 +89,11 @@ def _scales_the_positions_too(embedding: Embedding) -> Sign | None:
 
 @embedding_scale_wrong.mend
 def _multiply_by_the_root(code: Code) -> Iterator[Edit]:
-    if code.is_operation(ast.Div) and roots_at(code):
+    if code.is_operation(ast.Div) and square_roots_at(code):
         yield code.with_operator("/", "*")
     elif code.is_variable:
         yield code.becomes(root_of(code, str(code)))
-    elif code.is_operation(ast.Mult) and not roots_at(code):
+    elif code.is_operation(ast.Mult) and not square_roots_at(code):
         yield code.sides[1].becomes(root_of(code, str(code.sides[1])))
 
 

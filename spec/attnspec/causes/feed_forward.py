@@ -11,6 +11,7 @@ import numpy as np
 from attnspec.causes.cause import Cause, Sign
 from attnspec.causes.general import unexplained
 from attnspec.causes.layer_signs import chosen_by
+from attnspec.causes.module_code import is_activation
 from attnspec.paper.oracle import Map, relu
 from attnspec.paper.tolerance import is_affine
 from attnspec.parts.feed_forwards import FeedForward
@@ -19,11 +20,6 @@ from attnspec.parts.replaceable import witness
 
 if TYPE_CHECKING:
     from attnspec.mending.code import Code, Edit
-
-
-def is_activation(code: Code) -> bool:
-    names = ("relu", "gelu", "silu", "elu", "leaky_relu", "tanh", "sigmoid")
-    return code.is_call(code.name) and (code.built_as or code.name).lower() in names
 
 
 def _is_map(code: Code) -> bool:

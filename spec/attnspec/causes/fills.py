@@ -11,8 +11,9 @@ import numpy as np
 from attnspec.causes.attention_witnesses import changing_keys
 from attnspec.causes.cause import ANY_FAULT, Cause, Sign
 from attnspec.causes.general import unexplained
-from attnspec.causes.grids import WRONG_KEYS, is_named_as_a_mask, pictured
 from attnspec.causes.kernels import kernel_sign
+from attnspec.causes.mask_code import is_named_as_a_mask
+from attnspec.causes.mask_signs import WRONG_KEYS, pictured
 from attnspec.causes.stepping_signs import PADDED, symptom_sign
 from attnspec.paper.oracle import Array
 from attnspec.parts.attention import Attention

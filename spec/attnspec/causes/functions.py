@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from attnspec.causes.caching import cached_per_part
 from attnspec.causes.cause import ANY_FAULT, Diagnosis, Sign, fitter
 from attnspec.causes.deviations import applied, deviations, families
 from attnspec.causes.fitting import Comparison, Theory, best_theories, has_fault, named, predicted, sign_at, unnamed
 from attnspec.causes.general import crash, unexplained
+from attnspec.causes.once_per_part import once_per_part
 
 if TYPE_CHECKING:
     from attnspec.callables import Failure
@@ -62,7 +62,7 @@ def wrong_cases(function: Function) -> dict[Case, Comparison]:
     return {case: found for case, found in _comparisons(function).items() if found.misfit() > function.tolerance}
 
 
-@cached_per_part
+@once_per_part
 def _theories(function: Function) -> list[Theory]:
     inner = [_theories(other) for other in function.built_from]
     inherited = None

@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from attnspec.causes.cause import Cause, Sign
-from attnspec.causes.feed_forward import ffn_other_activation, is_activation
+from attnspec.causes.feed_forward import ACTIVATIONS, ffn_other_activation
+from attnspec.causes.module_code import is_activation
+from attnspec.paper import oracle
 from attnspec.paper.tolerance import close
 from attnspec.parts.feed_forwards import FeedForward
 
@@ -37,6 +39,9 @@ def _gates_a_branch_by_itself(network: FeedForward) -> Sign | None:
     return None
 
 
+gate_one_branch.deviation("gate", "multiplies the gate by itself", gate=lambda gate, up, f: f(gate) * gate)
+
+
 @gate_one_branch.mend
 def _use_the_other_branch(code: Code) -> Iterator[Edit]:
     return code.with_unused_names()
@@ -57,6 +62,9 @@ def _adds_its_branches(network: FeedForward) -> Sign | None:
     if (gate := network.gate()) and gate.is_a_sum and gate.linear_branches == 1:
         return Sign(gate.place, "adds the two branches of its gate, where it should multiply them.")
     return None
+
+
+gate_added.deviation("gate", "adds the gate to the other branch", gate=lambda gate, up, f: f(gate) + up)
 
 
 @gate_added.mend
@@ -87,9 +95,38 @@ def _activates_more_than_a_branch(network: FeedForward) -> Sign | None:
     return None
 
 
+gate_activation_misplaced.deviation(
+    "gate", "applies the activation to the product", gate=lambda gate, up, f: f(gate * up)
+)
+
+
 @gate_activation_misplaced.mend
 def _activate_the_gate_alone(code: Code) -> Iterator[Edit]:
     if is_activation(code) and (inner := code.arguments[0]).is_operation(ast.Mult):
         yield code.becomes(f"{code.callee}({inner.sides[0]}) * {inner.sides[1].operand}")
     elif is_activation(code):
         yield code.becomes(code.arguments[0])
+
+
+gate_swapped = Cause(
+    "gate-swapped",
+    "fault",
+    summary="A gated function applies the activation to the branch of W_up, so trained weights give other outputs.",
+    help="apply the activation to the branch of W_gate.",
+    wrong="hidden = (x @ w_gate) * silu(x @ w_up)",
+    right="hidden = silu(x @ w_gate) * (x @ w_up)",
+)
+gate_swapped.deviation("gate", "applies the activation to the branch of w_up", gate=lambda gate, up, f: gate * f(up))
+
+gate_other_activation = Cause(
+    "gate-other-activation",
+    "variant",
+    summary="A gated function has another activation than SiLU, as GEGLU and ReGLU do.",
+    help="to match SwiGLU, use SiLU.",
+    wrong="hidden = gelu(x @ w_gate) * (x @ w_up)",
+    right="hidden = silu(x @ w_gate) * (x @ w_up)",
+)
+_OTHER_GATES = {"ReLU": oracle.relu, "a sigmoid": lambda x: 1 / (1 + np.exp(-x)), "no activation": np.asarray}
+for name, activation in (ACTIVATIONS | _OTHER_GATES).items():
+    if name != "SiLU":
+        gate_other_activation.deviation("gate", f"has {name} on its gate", gate_activation=activation)

@@ -6,11 +6,14 @@ import ast
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from attnspec.causes.attention_witnesses import in_another_order
 from attnspec.causes.cause import Cause, Sign
 from attnspec.causes.general import unexplained
-from attnspec.causes.scores import head_counts
+from attnspec.causes.size_code import head_counts
 from attnspec.causes.watched_signs import changing
+from attnspec.paper import oracle
 from attnspec.paper.oracle import Array, Steps
 from attnspec.parts.attention import Attention
 from attnspec.parts.projections import Projection
@@ -92,6 +95,19 @@ def _repeats_along_the_positions(attention: Attention) -> Iterator[Sign]:
         measured = f"the first head's rows of {wrong.name} come from positions {rows[:8, 1].tolist()}"
         says = f"mixes positions with heads when it repeats a group: {measured}."
         yield Sign(wrong.places.repeat, says, experiment=in_another_order(attention))
+
+
+def _repeat_after_positions(groups: Array, h: int) -> Array:
+    batch, count, length, width = groups.shape
+    return np.repeat(groups[:, :, :, None], h // count, axis=3).reshape(batch, h, length, width)
+
+
+groups_mix_positions.deviation(
+    "groups",
+    "repeats each position, and reshapes that into heads",
+    share_keys=_repeat_after_positions,
+    share_values=_repeat_after_positions,
+)
 
 
 @groups_mix_positions.mend
@@ -244,6 +260,10 @@ def _repeats_k_and_v_differently(attention: Attention) -> Sign:
     odd = v if list(k.groups) == sorted(k.groups) else k
     says = f"gives its query heads the keys of groups {list(k.groups)}, and the values of groups {list(v.groups)}."
     return Sign(odd.places.repeat or odd.places.split, says)
+
+
+groups_differ.deviation("groups", "tiles its keys and repeats its values", share_keys=oracle.tile_groups)
+groups_differ.deviation("groups", "repeats its keys and tiles its values", share_values=oracle.tile_groups)
 
 
 @groups_differ.mend

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from attnspec.causes.caching import cached_per_part
 from attnspec.causes.cause import ANY_FAULT, Cause, Diagnosis, Sign, fitter
 from attnspec.causes.deviations import deviations, families
 from attnspec.causes.fitting import Comparison, Theory, best_theories, named, unnamed
 from attnspec.causes.general import crash, unexplained
+from attnspec.causes.once_per_part import once_per_part
 from attnspec.paper import oracle
 from attnspec.paper.tolerance import bound, epsilon
 
@@ -31,7 +31,7 @@ def _comparison(kernel: Kernel, trial: Trial) -> Comparison:
     return Comparison(str(trial), partial(kernel.predict, trial), kernel.outputs[trial])
 
 
-@cached_per_part
+@once_per_part
 def _wrong_trials(kernel: Kernel) -> dict[Trial, float]:
     """The trials whose outputs are wrong, each with its worst row's error."""
     errors = {trial: _comparison(kernel, trial).misfit() for trial in kernel.outputs}
@@ -42,7 +42,7 @@ def _first_wrong(kernel: Kernel) -> Comparison:
     return _comparison(kernel, next(iter(_wrong_trials(kernel))))
 
 
-@cached_per_part
+@once_per_part
 def _theories(kernel: Kernel) -> list[Theory]:
     """The theories that fit the short trials. The oracle is too slow on long ones."""
     if not any(trial.short for trial in _wrong_trials(kernel)):

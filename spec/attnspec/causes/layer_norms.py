@@ -12,14 +12,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from attnspec.causes.cause import Cause, Sign
-from attnspec.causes.layer_signs import (
-    SUBLAYERS,
-    calls_a_norm,
-    is_adapter,
-    is_sum,
-    normed_branches,
-    with_papers_sum,
-)
+from attnspec.causes.layer_code import calls_a_norm, is_sum
+from attnspec.causes.layer_signs import SUBLAYERS, is_adapter, normed_branches, with_papers_sum
 from attnspec.paper.oracle import Map
 from attnspec.parts.feed_forwards import FeedForward
 from attnspec.parts.layers import Layer, Stack, Sublayer

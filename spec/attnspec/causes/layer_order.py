@@ -13,7 +13,6 @@ import numpy as np
 
 from attnspec.causes.cause import ANY_FAULT, Cause, Sign
 from attnspec.causes.general import unexplained
-from attnspec.causes.grids import given_masks
 from attnspec.causes.layer_signs import (
     is_adapter,
     is_given_a_wrong_sum,
@@ -21,6 +20,7 @@ from attnspec.causes.layer_signs import (
     with_own_sum,
     wrong_input,
 )
+from attnspec.causes.mask_code import given_masks
 from attnspec.parts.embeddings import Embedding
 from attnspec.parts.layers import Layer, Stack
 

@@ -1,12 +1,7 @@
 """What the causes about layers share: how a sub-layer's sum is made, and the paper's sum as an experiment."""
 
-from __future__ import annotations
-
-import ast
-import re
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -15,9 +10,6 @@ from attnspec.paper.tolerance import close
 from attnspec.parts.layers import Layer, Residual, Sublayer
 from attnspec.parts.norms import standardised
 from attnspec.result import Witness
-
-if TYPE_CHECKING:
-    from attnspec.mending.code import Code
 
 SUBLAYERS = {"any sub-layer": (1, 2, 3), "sub-layer 1": (1,), "sub-layer 2": (2,), "sub-layer 3": (3,)}
 
@@ -103,41 +95,3 @@ def is_adapter(sublayer: Sublayer, layer: Layer) -> bool:
         return False
     networks = (other for other in layer.sublayers if other.kind == "feed-forward" and other.has_norm)
     return any(network.parameter_count != sublayer.parameter_count for network in networks)
-
-
-def calls_a_norm(code: Code) -> bool:
-    is_named_so = re.search(r"norm|(?<![a-z])ln(?![a-z])", f"{code.callee} {code.built_as}", re.I)
-    return code.is_call() and bool(is_named_so and code.arguments)
-
-
-def is_sum(code: Code) -> bool:
-    return code.is_operation(ast.Add)
-
-
-def skip_and_branch(total: Code) -> tuple[Code, Code] | None:
-    """The two sides of a residual sum. The skip is the one that is a plain name, and the older if both are."""
-
-    def age(side: Code) -> tuple[bool, int]:
-        return not side.is_variable, side.definition.span.line if side.is_variable and side.definition else 0
-
-    skip, branch = sorted(total.sides, key=age) if is_sum(total) else (total, total)
-    return (skip, branch) if is_sum(total) and skip.is_variable else None
-
-
-def _inputs_of(branch: Code) -> list[str]:
-    """The variables that a branch is computed from and that still hold what they did then, the nearest first."""
-    reads = (part for part in branch.upstream() if str(part) in branch.variables and part in branch.in_function())
-    return list(dict.fromkeys(str(read) for read in reads if read.is_variable and read.is_still_so_at(branch)))
-
-
-def streams_of(branch: Code) -> list[str]:
-    """The inputs of a branch that may have entered its sub-layer: what a sum gave, or else a parameter."""
-    inputs = _inputs_of(branch)
-    untouched = [name for name in branch.parameters if not branch.value_of(name)]
-    return [name for name in [*reversed(sums_before(branch)), *untouched] if name in inputs]
-
-
-def sums_before(code: Code) -> list[str]:
-    """The variables that hold the result of a residual sum here, in the order in which they got it."""
-    values = {name: value for name in code.variables if (value := code.value_of(name))}
-    return sorted((n for n in values if any(map(is_sum, values[n].parts()))), key=lambda name: values[name].span)

@@ -11,15 +11,13 @@ from typing import TYPE_CHECKING
 
 from attnspec.causes.cause import Cause, Sign
 from attnspec.causes.general import unexplained
+from attnspec.causes.layer_code import calls_a_norm, skip_and_branch, streams_of
 from attnspec.causes.layer_signs import (
     SUBLAYERS,
-    calls_a_norm,
     chosen_by,
     is_given_a_wrong_sum,
     lacks_only_a_callers_sum,
     other_sums,
-    skip_and_branch,
-    streams_of,
     weighting,
     with_own_sum,
     with_papers_sum,

@@ -10,21 +10,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from attnspec.causes.causality import complement_of, is_triangle
 from attnspec.causes.cause import Cause, Sign
 from attnspec.causes.general import unexplained
-from attnspec.causes.grids import (
-    WRONG_KEYS,
-    Breach,
-    builder_sign,
-    given_masks,
-    mask_sign,
-    own_mask_sign,
-    pass_an_unused_mask,
-    unused_masks,
-    wrong_triangle,
-)
 from attnspec.causes.kernels import ON_OUTPUTS, kernel_leak
+from attnspec.causes.mask_code import complement_of, given_masks, is_triangle, pass_an_unused_mask, unused_masks
+from attnspec.causes.mask_signs import WRONG_KEYS, Breach, builder_sign, mask_sign, own_mask_sign, wrong_triangle
 from attnspec.causes.watched_signs import ON_REAL_MASKS, mended
 from attnspec.paper import oracle
 from attnspec.paper.masks import is_borrowed, is_causal_or_padding, other_triangle

@@ -13,7 +13,7 @@ import numpy as np
 from attnspec.causes.cause import ANY_FAULT, Cause, Sign
 from attnspec.causes.general import SCRAMBLES, unexplained
 from attnspec.causes.layer_signs import chosen_by
-from attnspec.causes.scores import reduced_over_the_last_axis
+from attnspec.causes.softmax import reduced_over_the_last_axis
 from attnspec.paper import oracle
 from attnspec.paper.oracle import Array, Map
 from attnspec.paper.tolerance import close
@@ -47,6 +47,11 @@ def _with_in_its_place(norm: Norm, name: str, normalised: Array) -> Witness | No
 def _unbiased_factor(norm: Norm) -> float:
     """The biased standard deviation over the unbiased one."""
     return sqrt(1 - 1 / norm.input.shape[-1])
+
+
+def _mean_square(x: Array, axis: int = -1) -> Array:
+    mean: Array = np.square(x).mean(axis, keepdims=True) + 1e-6
+    return mean
 
 
 norm_tanh = Cause(
@@ -91,6 +96,11 @@ OTHER_AXES: dict[str, int | tuple[int, ...]] = {
 for name, axis in OTHER_AXES.items():
     says = f"normalises across {name}, not over one position's features"
     norm_axis.deviation("norm", says, norm=partial(_norm_over, axis))
+
+
+norm_axis.deviation(
+    "rms_norm", "takes its mean square across positions", over_rms=lambda x: x / _mean_square(x, axis=1) ** 0.5
+)
 
 
 @norm_axis.recogniser("norm.value", "norm.rms")
@@ -168,6 +178,16 @@ WRONG_FACTORS: dict[str, tuple[Map, bool]] = {
     ),
     "divides by the standard deviation, and takes no mean off": (lambda x: 1 / x.std(-1, keepdims=True), True),
 }
+
+
+rms_wrong.deviation("rms_norm", "multiplies by the root mean square", over_rms=lambda x: x * _mean_square(x) ** 0.5)
+rms_wrong.deviation("rms_norm", "divides by the mean square, with no root", over_rms=lambda x: x / _mean_square(x))
+rms_wrong.deviation(
+    "rms_norm", "sums the squares in place of their mean", over_rms=lambda x: oracle.over_rms(x) / x.shape[-1] ** 0.5
+)
+rms_wrong.deviation(
+    "rms_norm", "subtracts the mean first", over_rms=lambda x: oracle.over_rms(x - x.mean(-1, keepdims=True))
+)
 
 
 @rms_wrong.recogniser("norm.value", "norm.rms")

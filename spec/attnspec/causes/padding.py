@@ -10,8 +10,9 @@ import numpy as np
 
 from attnspec.causes.cause import ANY_FAULT, Cause, Sign
 from attnspec.causes.general import unexplained
-from attnspec.causes.grids import Breach, builder_sign, mask_sign, pass_an_unused_mask
 from attnspec.causes.kernels import ON_OUTPUTS, kernel_leak
+from attnspec.causes.mask_code import pass_an_unused_mask
+from attnspec.causes.mask_signs import Breach, builder_sign, mask_sign
 from attnspec.causes.stepping_signs import PADDED, symptom_sign
 from attnspec.causes.watched_signs import sees_padding
 from attnspec.parts.attention import Attention

@@ -13,9 +13,8 @@ import numpy as np
 from attnspec.causes.additions import signs_of
 from attnspec.causes.attention_witnesses import with_papers_step
 from attnspec.causes.cause import Cause, Sign
-from attnspec.causes.feed_forward import is_activation
 from attnspec.causes.general import unexplained
-from attnspec.causes.stacks import build_each_anew
+from attnspec.causes.module_code import build_each_anew, is_activation
 from attnspec.paper import oracle
 from attnspec.paper.oracle import Array, Weights, relu
 from attnspec.paper.tolerance import close, is_affine

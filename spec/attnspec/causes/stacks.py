@@ -1,4 +1,4 @@
-"""Causes in a whole stack: shared parameters, a final norm, and a decoder that misses the encoder's output."""
+"""Causes in a whole stack: shared parameters, and a final norm."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from itertools import combinations, combinations_with_replacement, product
 from typing import TYPE_CHECKING
 
 from attnspec.causes.cause import Cause, Sign
+from attnspec.causes.module_code import build_each_anew
 from attnspec.parts.layers import Layer, Stack, Sublayer
 from attnspec.result import Witness
 
@@ -32,20 +33,6 @@ def _pairs(first: Layer, second: Layer) -> Iterator[tuple[Sublayer, Sublayer]]:
 def _same_memory(twin: Sublayer) -> Witness:
     count = f"{twin.parameter_count:,}"
     return Witness(f"Both read the same {count} weights from the same memory, so training cannot make them differ.")
-
-
-def build_each_anew(code: Code) -> Iterator[Edit]:
-    """Build a module for each place, where the code has `[layer] * n` or `[layer for _ in range(n)]`."""
-    for part in code.statement.upstream() if code.is_call() else code.parts():
-        match part.node:
-            case ast.BinOp(ast.List([item]), ast.Mult(), count) | ast.BinOp(count, ast.Mult(), ast.List([item])):
-                yield part.becomes(f"[{_another(code.at(item))} for _ in range({code.at(count)})]")
-            case ast.ListComp(item) | ast.GeneratorExp(item) if code.at(item).is_variable:
-                yield code.at(item).becomes(_another(code.at(item)))
-
-
-def _another(module: Code) -> str:
-    return str(module) if module.is_call() else f"{module.spelt('copy.deepcopy')}({module})"
 
 
 def _give_it_its_own(code: Code) -> Iterator[Edit]:

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from attnspec.causes.cause import Cause, Sign
-from attnspec.causes.decoding import be_causal_for_several_queries
+from attnspec.causes.decoding_caches import be_causal_for_several_queries
 from attnspec.causes.general import unexplained
-from attnspec.causes.stacks import build_each_anew
+from attnspec.causes.module_code import build_each_anew
 from attnspec.causes.stepping_signs import CACHED, PADDED, SEES, stepping_sign, symptom_sign
 from attnspec.parts.steppings import Stepping, Symptom, Way
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from attnspec.causes.causality import complement_of, is_triangle
 from attnspec.causes.cause import ANY_FAULT, Cause, Sign
 from attnspec.causes.general import unexplained
-from attnspec.causes.grids import WRONG_KEYS
-from attnspec.causes.watched_signs import ON_REAL_MASKS, changing, mended, padding_ids, unmended
+from attnspec.causes.mask_code import complement_of, is_triangle, padding_ids
+from attnspec.causes.mask_signs import WRONG_KEYS
+from attnspec.causes.watched_signs import ON_REAL_MASKS, changing, mended, unmended
 from attnspec.parts.watched import Batch, Sentence
 
 if TYPE_CHECKING:

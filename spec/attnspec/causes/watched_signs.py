@@ -1,18 +1,10 @@
 """What the recognisers of several causes say of the masks of a real run."""
 
-from __future__ import annotations
-
-import ast
-import re
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
 
 from attnspec.causes.cause import Sign
 from attnspec.parts.watched import Batch, Mend, MendKind, Padding, Sentence, Sight
 from attnspec.result import Witness
-
-if TYPE_CHECKING:
-    from attnspec.mending.code import Code
 
 ON_REAL_MASKS = ("batch.finite", "batch.future", "batch.padding", "decoding.causal")
 # Faults inside an attention, which the model's own clauses name, and which let through what a right mask hides.
@@ -59,11 +51,3 @@ def sees_later(part: Batch | Sentence, sight: Sight) -> Sign:
 def sees_padding(padding: Padding, says: str) -> Sign:
     seen = f"{padding.seen} of {padding.cells} padded positions, of id {padding.id}, reach the scored logits."
     return Sign(padding.place, f"{says}: {seen}", unless=IN_THE_ATTENTION, experiment=changing("them", padding.moved))
-
-
-def padding_ids(code: Code) -> list[str]:
-    """The names for the padding's id that can be used here. A number would hold only for this vocabulary."""
-    stores = (part for part in code.in_file() if part.is_set and not part.inside(ast.FunctionDef, ast.ClassDef))
-    known = (store.name for store in stores if code.inside(ast.FunctionDef) or store.precedes(code))
-    names = dict.fromkeys([*code.variables, *code.attributes, *known])
-    return [name for name in names if re.search(r"(?i)(pad|blank)(ding)?(_?(token|id|idx|index))*$", name)]

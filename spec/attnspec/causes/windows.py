@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from attnspec.causes.cause import Cause, Sign
-from attnspec.causes.grids import looking_ahead
+from attnspec.causes.mask_signs import looking_ahead
 from attnspec.parts.attention import Attention
 
 if TYPE_CHECKING:

@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 from attnspec.causes.cause import Cause, Sign
-from attnspec.causes.grids import given_masks, unused_masks
-from attnspec.causes.layer_signs import is_given_a_wrong_sum, sums_before, wrong_input
+from attnspec.causes.layer_code import sums_before
+from attnspec.causes.layer_signs import is_given_a_wrong_sum, wrong_input
+from attnspec.causes.mask_code import given_masks, unused_masks
 from attnspec.causes.projections import misread
 from attnspec.paper import oracle
 from attnspec.paper.oracle import Array, Weights

@@ -1,12 +1,7 @@
 """What the causes about masks share: how a grid differs from the right one, and a picture of the two."""
 
-from __future__ import annotations
-
-import ast
-import re
 from collections.abc import Iterator
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -18,9 +13,6 @@ from attnspec.parts.attention import Attention
 from attnspec.parts.masks import MaskBuilder, Masking, MaskLostAt
 from attnspec.result import Picture
 from attnspec.subject import Place
-
-if TYPE_CHECKING:
-    from attnspec.mending.code import Code, Edit
 
 TRIANGLE_CLAUSES = ("mask.built-in", "mask.given", "mask.builder")
 # A mask that hides the wrong keys does less harm while it has little or no effect.
@@ -102,43 +94,3 @@ def wrong_triangle(part: Attention | MaskBuilder, kind: str, says: str) -> Itera
             yield breach.sign(
                 places.applied if part.role == "alone" else places.built(), says.format(ahead=found.ahead)
             )
-
-
-_MASK = re.compile("mask|pad|causal|future|ahead|peek", re.I)
-_MASKS_OF_TORCH = {
-    "scaled_dot_product_attention": ("attn_mask", "is_causal"),
-    "MultiheadAttention": ("key_padding_mask", "attn_mask"),
-    "TransformerEncoderLayer": ("src_key_padding_mask", "src_mask"),
-    "TransformerEncoder": ("src_key_padding_mask", "mask"),
-    "TransformerDecoderLayer": ("memory_key_padding_mask", "tgt_key_padding_mask", "tgt_mask"),
-    "TransformerDecoder": ("memory_key_padding_mask", "tgt_key_padding_mask", "tgt_mask"),
-    "Transformer": ("memory_key_padding_mask", "src_key_padding_mask", "tgt_key_padding_mask", "tgt_mask"),
-}
-
-
-def is_named_as_a_mask(code: Code) -> bool:
-    return bool(_MASK.search(str(code)))
-
-
-def unused_masks(code: Code) -> list[str]:
-    return [name for name in code.unused if _MASK.search(name) and name in code.variables]
-
-
-def given_masks(call: Code) -> list[Code]:
-    given = (*call.arguments, *call.keywords.values())
-    return [each for each in given if each.is_variable and is_named_as_a_mask(each)]
-
-
-def pass_an_unused_mask(code: Code) -> Iterator[Edit]:
-    """Pass on a mask that the function has and does nothing with, as its author must have meant to."""
-    for call in (part for part in reversed(code.parts()) if part.is_call()):
-        keywords = _MASKS_OF_TORCH.get(call.built_as or call.name)
-        for mask in unused_masks(code):
-            given = (*call.arguments, *call.keywords.values())
-            yield from (each.becomes(mask) for each in given if str(each) == "None")
-            if keywords:
-                free = [keyword for keyword in keywords if keyword not in call.keywords]
-                yield from (call.with_argument(None, keyword, mask) for keyword in call.most_like(mask, free))
-            elif call.callee.is_variable or not isinstance(call.callee.node, ast.Attribute):
-                yield call.with_argument(None, "mask" if call.keywords else None, mask)
-                yield from (each.becomes(mask) for each in given_masks(call))
