@@ -1,4 +1,8 @@
-"""All that is known of each cause, in one module for each topic. Importing them does not import torch."""
+"""All that is known of each cause, in one module for each topic. Importing them does not import torch.
+
+A module named `*_signs` declares no cause, and holds what the recognisers of several causes share. One named `*_code`
+does the same for their mends.
+"""
 
 from functools import cache
 from importlib import import_module

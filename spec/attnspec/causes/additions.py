@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 
 from attnspec.causes.cause import Cause, Sign
-from attnspec.causes.general import SCRAMBLES, unexplained
+from attnspec.causes.general import FAULTS_THAT_MIX_POSITIONS, unexplained
 from attnspec.parts.attention import AdditionKind, Attention
 
 
-def signs_of(attention: Attention, kind: AdditionKind, says: str) -> Iterator[Sign]:
+def addition_signs(attention: Attention, kind: AdditionKind, says: str) -> Iterator[Sign]:
     return (Sign(addition.place, says) for addition in attention.additions if addition.kind == kind)
 
 
@@ -23,7 +23,7 @@ attention_top_k = Cause(
 
 @attention_top_k.recogniser("attention.weights", before=("scale-after-softmax",), alongside=True)
 def _keeps_the_best_keys(attention: Attention) -> Iterator[Sign]:
-    return signs_of(attention, "top-k", "keeps only each query's highest scores.")
+    return addition_signs(attention, "top-k", "keeps only each query's highest scores.")
 
 
 talking_heads = Cause(
@@ -38,7 +38,7 @@ talking_heads = Cause(
 
 @talking_heads.recogniser("attention.weights", before=("scale-after-softmax",), alongside=True)
 def _mixes_its_heads(attention: Attention) -> Iterator[Sign]:
-    return signs_of(attention, "talking heads", "mixes its heads' scores or weights with a learned matrix.")
+    return addition_signs(attention, "talking heads", "mixes its heads' scores or weights with a learned matrix.")
 
 
 pe_on_queries_and_keys = Cause(
@@ -53,7 +53,7 @@ pe_on_queries_and_keys = Cause(
 
 @pe_on_queries_and_keys.recogniser("heads.inputs", before=("qkv-mixed-up",), alongside=True)
 def _adds_positions_to_its_keys(attention: Attention) -> Iterator[Sign]:
-    return signs_of(attention, "positions", "adds positions to the input of its keys, and not of its values.")
+    return addition_signs(attention, "positions", "adds positions to the input of its keys, and not of its values.")
 
 
 projections_stacked = Cause(
@@ -69,7 +69,9 @@ projections_stacked = Cause(
 
 @projections_stacked.recogniser("heads.inputs", before=("qkv-mixed-up",), alongside=True)
 def _is_handed_projections(attention: Attention) -> Iterator[Sign]:
-    return signs_of(attention, "own maps", "takes Q, K and V through maps of their own before they are projected.")
+    return addition_signs(
+        attention, "own maps", "takes Q, K and V through maps of their own before they are projected."
+    )
 
 
 attention_sink = Cause(
@@ -85,7 +87,7 @@ attention_sink = Cause(
 
 @attention_sink.recogniser("attention.weights", before=("scale-after-softmax",), alongside=True)
 def _has_a_sink(attention: Attention) -> Iterator[Sign]:
-    return signs_of(attention, "sink", "gives a share of each query's weight to a sink.")
+    return addition_signs(attention, "sink", "gives a share of each query's weight to a sink.")
 
 
 latent_attention = Cause(
@@ -101,7 +103,7 @@ latent_attention = Cause(
 
 @latent_attention.recogniser("heads.projections", before=("projection-missing",), alongside=True)
 def _projects_from_a_latent(attention: Attention) -> Iterator[Sign]:
-    return signs_of(attention, "latent", "projects from a normalised latent.")
+    return addition_signs(attention, "latent", "projects from a normalised latent.")
 
 
 heads_gated = Cause(
@@ -116,7 +118,7 @@ heads_gated = Cause(
 
 @heads_gated.recogniser("heads.plain-output", alongside=True)
 def _gates_its_heads(attention: Attention) -> Iterator[Sign]:
-    return signs_of(attention, "gate", "multiplies its heads by a gate before W^O.")
+    return addition_signs(attention, "gate", "multiplies its heads by a gate before W^O.")
 
 
 heads_normalised = Cause(
@@ -131,10 +133,12 @@ heads_normalised = Cause(
 
 @heads_normalised.recogniser("heads.plain-output", alongside=True)
 def _normalises_its_heads(attention: Attention) -> Iterator[Sign]:
-    return signs_of(attention, "output norm", "normalises its heads before W^O.")
+    return addition_signs(attention, "output norm", "normalises its heads before W^O.")
 
 
 @unexplained.recogniser("heads.position-wise")
 def _gates_by_other_positions(attention: Attention) -> Iterator[Sign]:
     says = "first differs at the gate: a position's heads are gated by other positions."
-    return (Sign(gate.place, says, unless=SCRAMBLES) for gate in attention.additions if gate.mixes_positions)
+    return (
+        Sign(gate.place, says, unless=FAULTS_THAT_MIX_POSITIONS) for gate in attention.additions if gate.mixes_positions
+    )

@@ -11,7 +11,7 @@ from attnspec.result import Witness
 
 Experiment = Callable[[], Witness | None]  # None if nothing could be measured, and then the fault stands
 
-_PUT_IN: dict[Step, str] = {
+_WITH_PAPERS_STEP: dict[Step, str] = {
     "inputs": "With the right sequences",
     "Q": "With Q as its map gives it",
     "K": "With K as its map gives it",
@@ -26,15 +26,15 @@ _PUT_IN: dict[Step, str] = {
 def with_papers_step(attention: Attention, step: Step) -> Experiment:
     def experiment() -> Witness | None:
         moved = attention.moved_by(step)
-        return _witness(f"{_PUT_IN[step]}, its output moves by {moved:.2g} of its size.", moved)
+        return _witness(f"{_WITH_PAPERS_STEP[step]}, its output moves by {moved:.2g} of its size.", moved)
 
     return experiment
 
 
 def in_another_order(attention: Attention) -> Experiment:
-    """The experiment for rows that are out of place.
+    """The experiment for rows of Q, K or V that are at the wrong position or in the wrong sample.
 
-    That is harmless only if they are put back, and no mask meets them meanwhile.
+    That is harmless only if a later step puts them back, and no mask is applied to them in between.
     """
 
     def experiment() -> Witness | None:

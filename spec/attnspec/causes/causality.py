@@ -11,11 +11,18 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from attnspec.causes.cause import ANY_FAULT, Cause, Sign
-from attnspec.causes.kernels import ON_OUTPUTS, kernel_leak
+from attnspec.causes.kernels import KERNEL_CLAUSES, kernel_leak_sign
 from attnspec.causes.mask_code import diagonal_of, is_triangle, pass_an_unused_mask, with_diagonal, with_other_half
-from attnspec.causes.mask_signs import TRIANGLE_CLAUSES, Breach, builder_sign, looking_ahead, mask_sign, wrong_triangle
-from attnspec.causes.stepping_signs import CACHED, SEES, symptom_sign
-from attnspec.causes.watched_signs import sees_later, unmended
+from attnspec.causes.mask_signs import (
+    TRIANGLE_CLAUSES,
+    Breach,
+    builder_sign,
+    looking_ahead_sign,
+    mask_sign,
+    wrong_triangle_signs,
+)
+from attnspec.causes.stepping_signs import CACHE_CLAUSES, WHAT_IT_SEES, symptom_sign
+from attnspec.causes.watched_signs import sees_later_sign, uncured_look_ahead
 from attnspec.paper import oracle
 from attnspec.paper.masks import other_triangle
 from attnspec.parts.attention import Attention
@@ -29,13 +36,16 @@ if TYPE_CHECKING:
     from attnspec.porting.kernel import Kernel
 
 
-def _open_future(attention: Attention, says: str, unless: tuple[str, ...] = ()) -> Sign:
+def _open_future_sign(attention: Attention, says: str, unless: tuple[str, ...] = ()) -> Sign:
     masking = attention.masking("masked")
     return mask_sign(masking, oracle.causal(attention.sizes.S), masking.places.lost("causal").place, says, unless)
 
 
 def _move_the_diagonal(code: Code, step: int) -> Iterator[Edit]:
-    """Edits that move a causal mask's diagonal. A step of 1 shows more, unless the triangle is then transposed."""
+    """Edits that move a causal mask's diagonal by `step`: 1 shows more, and −1 less.
+
+    The other direction is tried too, since the triangle may be transposed later.
+    """
     if is_triangle(code):
         diagonal = diagonal_of(code)
         if diagonal and diagonal.number is None:
@@ -69,7 +79,7 @@ ONLY_IN_TRAINING = "hides the future in training mode, and not in evaluation mod
 def _is_causal_in_training_alone(attention: Attention) -> Iterator[Sign]:
     """Code that decodes one token at a time needs no mask in evaluation, and may apply it in training alone."""
     if attention.masking("masked").sees[0].all() and attention.is_causal_in_training():
-        yield _open_future(attention, ONLY_IN_TRAINING)
+        yield _open_future_sign(attention, ONLY_IN_TRAINING)
 
 
 @causal_only_in_training.recogniser("mask.given")
@@ -97,7 +107,7 @@ WHOLE_FUTURE = "lets every position see the whole future."
 @causal_missing.recogniser("mask.causal")
 def _has_no_causal_mask(attention: Attention) -> Iterator[Sign]:
     if attention.masking("masked").sees[0].all():
-        yield _open_future(attention, WHOLE_FUTURE, unless=("cross-attention-wiring",))
+        yield _open_future_sign(attention, WHOLE_FUTURE, unless=("cross-attention-wiring",))
 
 
 @causal_missing.recogniser("mask.given")
@@ -137,13 +147,13 @@ causal_missing.deviation("causal", "lets every position see the whole future", c
 
 @causal_missing.recogniser("batch.future", "decoding.causal")
 def _sees_to_the_end(part: Batch | Sentence) -> Sign | None:
-    sight = unmended(part)
-    return sees_later(part, sight) if sight and sight.mask in ("none", "no triangle") else None
+    sight = uncured_look_ahead(part)
+    return sees_later_sign(part, sight) if sight and sight.mask in ("none", "no triangle") else None
 
 
-@causal_missing.recogniser(*CACHED)
+@causal_missing.recogniser(*CACHE_CLAUSES)
 def _steps_have_no_mask(stepping: Stepping) -> Sign | None:
-    says = f"passes no causal mask when it decodes: {SEES}."
+    says = f"passes no causal mask when it decodes: {WHAT_IT_SEES}."
     return symptom_sign(stepping, "unmasked", says)
 
 
@@ -152,6 +162,7 @@ causal_missing.mend(pass_an_unused_mask)
 
 @causal_missing.mend
 def _use_the_triangle(code: Code) -> Iterator[Edit]:
+    """Join the triangle by the other operator, ask the kernel to be causal, or join in a triangle that is unused."""
     if code.is_operation(ast.BitAnd, ast.BitOr):
         yield code.with_operator("&", "|") if code.is_operation(ast.BitAnd) else code.with_operator("|", "&")
     elif code.is_call("scaled_dot_product_attention") and not code.argument(3, "attn_mask"):
@@ -179,7 +190,7 @@ causal_sees_future = Cause(
 
 @causal_sees_future.recogniser(*TRIANGLE_CLAUSES)
 def _has_too_wide_a_triangle(part: Attention | MaskBuilder) -> Iterator[Sign]:
-    return wrong_triangle(part, "too wide", "lets position i see position i+{ahead}.")
+    return wrong_triangle_signs(part, "too wide", "lets position i see position i+{ahead}.")
 
 
 @causal_sees_future.recogniser("mask.causal")
@@ -187,7 +198,7 @@ def _sees_some_of_the_future(attention: Attention) -> Iterator[Sign]:
     masking = attention.masking("masked")
     sees = masking.sees[0]
     ahead = max(int(key - query) for query, key in np.argwhere(sees.any(0)))
-    # A wrong triangle, or a mask that is disobeyed, is reported by the clause that it breaks.
+    # A wrong triangle and a disobeyed mask each have a clause of their own, whose finding explains this one.
     is_own_pattern = (sees == attention.own_mask[0]).all() and not other_triangle(sees)
     says = f"lets position i see position i+{ahead}."
     yield mask_sign(masking, np.tril(masking.sees), masking.places.built(), says, () if is_own_pattern else ANY_FAULT)
@@ -205,22 +216,22 @@ def _looks_ahead_in_training(dependence: Dependence) -> Sign | None:
     return None
 
 
-@causal_sees_future.recogniser(*ON_OUTPUTS)
+@causal_sees_future.recogniser(*KERNEL_CLAUSES)
 def _kernel_sees_a_later_key(kernel: Kernel) -> Sign | None:
-    return kernel_leak(kernel, "causal")
+    return kernel_leak_sign(kernel, "causal")
 
 
 @causal_sees_future.recogniser("batch.future", "decoding.causal")
 def _sees_past_its_triangle(part: Batch | Sentence) -> Sign | None:
-    sight = unmended(part)
-    return sees_later(part, sight) if sight and sight.mask == "high triangle" else None
+    sight = uncured_look_ahead(part)
+    return sees_later_sign(part, sight) if sight and sight.mask == "high triangle" else None
 
 
 @causal_sees_future.recogniser("mask.built-in")
 def _has_a_window_that_ends_late(attention: Attention) -> Iterator[Sign]:
     window = attention.window
     if window and 0 < window.ahead < window.behind:
-        yield looking_ahead(attention, f"has a window that lets position i see position i+{window.ahead}.")
+        yield looking_ahead_sign(attention, f"has a window that lets position i see position i+{window.ahead}.")
 
 
 causal_sees_future.mend(partial(_move_the_diagonal, step=-1))
@@ -239,7 +250,7 @@ causal_hides_self = Cause(
 
 @causal_hides_self.recogniser(*TRIANGLE_CLAUSES)
 def _has_too_narrow_a_triangle(part: Attention | MaskBuilder) -> Iterator[Sign]:
-    return wrong_triangle(part, "too narrow", "hides each position from itself, so the first one sees nothing.")
+    return wrong_triangle_signs(part, "too narrow", "hides each position from itself, so the first one sees nothing.")
 
 
 causal_hides_self.deviation("causal", "hides each position from itself", causal=lambda n: np.tri(n, k=-1, dtype=bool))
@@ -261,7 +272,7 @@ causal_flipped = Cause(
 
 @causal_flipped.recogniser(*TRIANGLE_CLAUSES)
 def _has_the_upper_triangle(part: Attention | MaskBuilder) -> Iterator[Sign]:
-    return wrong_triangle(part, "flipped", "lets each position see the later ones and not the earlier.")
+    return wrong_triangle_signs(part, "flipped", "lets each position see the later ones and not the earlier.")
 
 
 causal_flipped.deviation("causal", "shows a position the future and not the past", causal=lambda n: oracle.causal(n).T)

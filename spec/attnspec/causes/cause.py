@@ -29,7 +29,7 @@ class Sign:
     # For a fault. Both are called only once the sign has been seen, so a correct model pays nothing for them.
     experiment: Callable[[], Witness | None] | None = None  # the fault is dropped if this moves nothing
     meant: Callable[[], str | None] | None = None  # for a published departure, the evidence that it is meant
-    is_never_meant: bool = False  # this form of it is not the published one
+    is_never_meant: bool = False  # no published model has this form of the cause, so it is always a fault
 
 
 Recognise = Callable[[Any], Sign | Iterable[Sign] | None]
@@ -85,8 +85,8 @@ class Cause:
     mends: list[Mend] = field(default_factory=list, repr=False)
 
     def __post_init__(self) -> None:
-        writer = sys._getframe(2)
-        self.written_at = writer.f_code.co_filename, writer.f_lineno
+        declaration = sys._getframe(2)  # the caller of __init__
+        self.written_at = declaration.f_code.co_filename, declaration.f_lineno
 
     def recogniser(self, *clauses: str, before: tuple[str, ...] = (), alongside: bool = False) -> Callable[[R], R]:
         """Declare a function that gets a part which broke one of these clauses, and returns its signs of this cause.
@@ -122,6 +122,8 @@ class Cause:
 
 @dataclass(frozen=True)
 class Diagnosis:
+    """A cause that was recognised, with its sign and the evidence that was gathered for it."""
+
     cause: Cause
     sign: Sign
     flag: str | None = None  # the flag, if it was seen only with one that is not the default

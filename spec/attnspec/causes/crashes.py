@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from attnspec.causes.cause import Cause, Sign
 from attnspec.causes.functions import wrong_cases
 from attnspec.causes.general import crash, unexplained
+from attnspec.causes.module_code import unused_attributes
 from attnspec.causes.size_code import head_counts
 from attnspec.parts.model import Failure, Model, Resizable, Run
 from attnspec.result import Witness
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
     from attnspec.porting.function import Function
 
 
-def _sign(failure: Failure | None, says: str, unless: tuple[str, ...] = ()) -> Sign | None:
+def _failure_sign(failure: Failure | None, says: str, unless: tuple[str, ...] = ()) -> Sign | None:
     if not failure:
         return None
     witness = Witness(failure.witness) if failure.witness else None
@@ -91,7 +92,7 @@ dk_dv_confused = Cause(
 @dk_dv_confused.recogniser("heads.widths")
 def _fails_at_unequal_widths(resizable: Resizable) -> Sign | None:
     s = resizable.sizes.unequal_widths()[0]
-    return _sign(resizable.failure(s), f"takes d_k and d_v, and fails when they differ ({s.d_k} and {s.d_v})")
+    return _failure_sign(resizable.failure(s), f"takes d_k and d_v, and fails when they differ ({s.d_k} and {s.d_v})")
 
 
 @dk_dv_confused.recogniser("function.attention")
@@ -102,17 +103,17 @@ def _is_wrong_only_with_wide_values(function: Function) -> Sign | None:
     return Sign(function.place, f"is right only while d_v is d_k: {wrong['attention/wide-values'].difference}.")
 
 
-_WIDTHS = {"d_k": "d_v", "dk": "dv", "dim_k": "dim_v", "key_dim": "value_dim", "k_dim": "v_dim"}
+_D_V_FOR_D_K = {"d_k": "d_v", "dk": "dv", "dim_k": "dim_v", "key_dim": "value_dim", "k_dim": "v_dim"}
 
 
 @dk_dv_confused.mend
 def _size_each_by_its_own_width(code: Code) -> Iterator[Edit]:
     """The name that a statement sets tells whether it is about V and W^O, or about Q and K."""
-    for_keys = {value: key for key, value in _WIDTHS.items()}
+    d_k_for_d_v = {d_v: d_k for d_k, d_v in _D_V_FOR_D_K.items()}
     for width in (part for part in code.in_class() if part.is_variable and part.parent != part.statement):
         words = set(width.target.lower().split("_"))
-        others = for_keys if words & {"q", "k", "query", "key", "queries", "keys"} else {}
-        others = _WIDTHS if words & {"v", "value", "values", "o", "out"} else others
+        others = d_k_for_d_v if words & {"q", "k", "query", "key", "queries", "keys"} else {}
+        others = _D_V_FOR_D_K if words & {"v", "value", "values", "o", "out"} else others
         if width.name in others:
             yield width.renamed(others[width.name])
 
@@ -129,12 +130,12 @@ length_hard_coded = Cause(
 
 @length_hard_coded.recogniser("model.any-length")
 def _fails_at_another_length(resizable: Resizable) -> Sign | None:
-    return _sign(resizable.failure(resizable.sizes.other_length()), "works at one length only")
+    return _failure_sign(resizable.failure(resizable.sizes.other_length()), "works at one length only")
 
 
 @length_hard_coded.recogniser("model.any-batch")
 def _fails_at_another_batch_size(resizable: Resizable) -> Sign | None:
-    return _sign(resizable.failure(resizable.sizes.other_batch()), "works at one batch size only")
+    return _failure_sign(resizable.failure(resizable.sizes.other_batch()), "works at one batch size only")
 
 
 device_hard_coded = Cause(
@@ -159,17 +160,19 @@ def _raises(run: Run) -> Sign | None:
     text = f"{failure.text.rstrip('.')}. What runs after it was out of reach, so check again once this is mended."
     if call := run.miscall:
         text = f"it passes {call.argument} as `{call.parameter}`. At {failure.place.cited}, {text}"
-    return _sign(replace(failure, place=call.place if call else failure.place, text=text), "raises on valid input")
+    return _failure_sign(
+        replace(failure, place=call.place if call else failure.place, text=text), "raises on valid input"
+    )
 
 
 @crash.recogniser("model.trains")
 def _raises_in_training(model: Model) -> Sign | None:
-    return _sign(model.training_crash, "raises in training mode")
+    return _failure_sign(model.training_crash, "raises in training mode")
 
 
 @crash.recogniser("gradients.backward")
 def _raises_in_the_backward_pass(model: Model) -> Sign | None:
-    return _sign(model.overwrite_before_backward(), "cannot be trained", unless=("state-mutated",))
+    return _failure_sign(model.overwrite_before_backward(), "cannot be trained", unless=("state-mutated",))
 
 
 # These faults give wrong numbers at the usual sizes, and may raise at others. The crash then adds nothing.
@@ -179,24 +182,26 @@ _MIX_UP_AXES = (*_MIX_UP_SEQUENCES, "attention-batch-axis", "pe-batch-axis", "ma
 
 @crash.recogniser("model.one-sample")
 def _raises_on_one_sample(resizable: Resizable) -> Sign | None:
-    return _sign(resizable.failure(resizable.at(B=1)), "raises on a batch of one", _MIX_UP_AXES)
+    return _failure_sign(resizable.failure(resizable.at(B=1)), "raises on a batch of one", _MIX_UP_AXES)
 
 
 @crash.recogniser("model.one-position")
 def _raises_on_one_position(resizable: Resizable) -> Sign | None:
-    return _sign(resizable.failure(resizable.at(L=1, S=1)), "raises on a sequence of one position", _MIX_UP_AXES)
+    return _failure_sign(
+        resizable.failure(resizable.at(L=1, S=1)), "raises on a sequence of one position", _MIX_UP_AXES
+    )
 
 
 @crash.recogniser("model.longest")
 def _raises_at_the_longest_length(resizable: Resizable) -> Sign | None:
     s = resizable.longest or resizable.sizes
-    return _sign(resizable.failure(s), f"raises on {s.L} positions, which it says that it takes", _MIX_UP_AXES)
+    return _failure_sign(resizable.failure(s), f"raises on {s.L} positions, which it says that it takes", _MIX_UP_AXES)
 
 
 @crash.recogniser("heads.lengths")
 def _raises_on_unequal_lengths(resizable: Resizable) -> Sign | None:
     says = "raises when the keys' sequence has another length than the queries'"
-    return _sign(resizable.failure(resizable.unequal_lengths), says, _MIX_UP_SEQUENCES)
+    return _failure_sign(resizable.failure(resizable.unequal_lengths), says, _MIX_UP_SEQUENCES)
 
 
 @unexplained.recogniser("model.products")
@@ -205,19 +210,19 @@ def _has_operands_that_do_not_fit(run: Run) -> Sign | None:
 
 
 @crash.mend
-def _correct_a_slip_of_the_pen(code: Code) -> Iterator[Edit]:
-    """An attribute that the class never sets is taken for one with the same letters, or a like one that is unused."""
+def _correct_a_misspelt_attribute(code: Code) -> Iterator[Edit]:
+    """Replace an attribute that is never set by one with the same letters, or by a similar one that is unused."""
     known = {part.name for part in code.in_class() if part.is_set}
     known |= {part.node.name for part in code.in_class() if isinstance(part.node, ast.FunctionDef)}
     for read in (part for part in code.parts() if part.is_variable and str(part).startswith("self.")):
         if read.name not in known:
             yield from (read.becomes(name) for name in code.attributes if sorted(name) == sorted(str(read)))
-            spares = [name.removeprefix("self.") for name in code.unused if name in code.attributes]
+            spares = [name.removeprefix("self.") for name in unused_attributes(code)]
             yield from (read.renamed(name) for name in get_close_matches(read.name, spares, n=1))
 
 
 @crash.mend
-def _set_up_the_module_first(code: Code) -> Iterator[Edit]:
+def _call_super_init(code: Code) -> Iterator[Edit]:
     function = code.inside(ast.FunctionDef)
     if function and isinstance(function.node, ast.FunctionDef) and function.node.name == "__init__":
         calls = [part for part in function.parts() if part.is_call("__init__")]

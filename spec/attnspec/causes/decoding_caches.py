@@ -12,7 +12,7 @@ import numpy as np
 from attnspec.causes.cause import Cause, Sign
 from attnspec.causes.mask_code import is_triangle
 from attnspec.causes.rotary_code import do_as_for_the_queries
-from attnspec.causes.stepping_signs import CACHED, SEES, symptom_sign
+from attnspec.causes.stepping_signs import CACHE_CLAUSES, WHAT_IT_SEES, symptom_sign
 from attnspec.paper.oracle import Array, causal
 from attnspec.parts.steppings import Stepping
 from attnspec.parts.watched import Sentence
@@ -57,9 +57,9 @@ def _misses_the_cached_token(sentence: Sentence) -> Sign | None:
     return None if sentence.sees_previous else Sign(sentence.attention_at or sentence.place, says)
 
 
-@cache_causal_top_left.recogniser(*CACHED)
+@cache_causal_top_left.recogniser(*CACHE_CLAUSES)
 def _steps_see_the_first_keys(stepping: Stepping) -> Sign | None:
-    says = f"aligns its causal mask to the first key: with a cache, {SEES}."
+    says = f"aligns its causal mask to the first key: with a cache, {WHAT_IT_SEES}."
     return symptom_sign(stepping, "top-left", says)
 
 
@@ -89,7 +89,7 @@ cache_position_offset = Cause(
 
 @cache_position_offset.recogniser("cache.equals-uncached")
 def _puts_the_second_token_first(cache: Cache) -> Sign | None:
-    """One token at position 0, however often it is attended to, gives what it gives alone."""
+    """Repeat one token. If the second copy gets position 0 too, its logits are the same as the first one's."""
     singly = cache.feeds[0]
     seen = cache.dependence[singly]
     if not np.array_equal(seen, causal(len(seen))) and not _is_top_left(seen, singly):
@@ -110,7 +110,7 @@ def _repeats_a_position(sentence: Sentence) -> Sign | None:
     return Sign(sentence.same_position_at, says) if sentence.same_position_at else None
 
 
-@cache_position_offset.recogniser(*CACHED)
+@cache_position_offset.recogniser(*CACHE_CLAUSES)
 def _steps_have_other_positions(stepping: Stepping) -> Sign | None:
     says = "gives the token at position {position} another position."
     return symptom_sign(stepping, "position", says)

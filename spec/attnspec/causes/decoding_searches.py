@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from attnspec.loops.searches import Run, Search
 
 # The clauses that a beam search breaks by returning another ending than the best.
-ON_ENDINGS = ("search.beam", "search.not-too-early", "search.many-endings")
+ENDING_CLAUSES = ("search.beam", "search.not-too-early", "search.many-endings")
 
 cache_not_reordered = Cause(
     "cache-not-reordered",
@@ -41,7 +41,7 @@ def _keeps_its_old_past(cache: Cache) -> Sign | None:
     return None
 
 
-@cache_not_reordered.recogniser(*ON_ENDINGS, "search.length-penalty")
+@cache_not_reordered.recogniser(*ENDING_CLAUSES, "search.length-penalty")
 def _returns_what_the_model_never_saw(search: Search) -> Sign | None:
     for found, toy in map(search.run, paper.MAZES):
         if found and toy.rows_never_moved and not toy.asked(found):
@@ -60,18 +60,18 @@ beam_stops_early = Cause(
 )
 
 
-@beam_stops_early.recogniser(*ON_ENDINGS, "search.length-penalty")
+@beam_stops_early.recogniser(*ENDING_CLAUSES, "search.length-penalty")
 def _stops_before_its_own_best(search: Search) -> Sign | None:
-    """A search is held to its own score where that is known, so that a wrong penalty is not taken for an early stop."""
-    rankings = _rankings(search)
+    """Judge a search by its own score if that is known, so that a wrong penalty is not taken for an early stop."""
+    rankings = _fitting_rankings(search)
     score = rankings[0].score if rankings else papers_scores(search.alpha)[0]
     for script in paper.fork(*paper.FORKS[0], 0.3, 0.6), paper.OVERTAKE:
-        if says := _abandoning(search.run(script), paper.exhaustive(script, score)):
+        if says := _early_stop_words(search.run(script), paper.exhaustive(script, score)):
             return Sign(search.place, f"{says}.")
     return None
 
 
-def _abandoning(run: Run, best: Words) -> str | None:
+def _early_stop_words(run: Run, best: Words) -> str | None:
     """What to say, if the search stopped while it was still following the best ending."""
     found, toy = run
     if found is None or found == best or toy.steps > len(best) or not toy.asked(best[: toy.steps - 1]):
@@ -109,10 +109,10 @@ def _misapplied_penalties(alpha: float) -> dict[str, list[Score]]:
     }
 
 
-@length_penalty.recogniser(*ON_ENDINGS)
+@length_penalty.recogniser(*ENDING_CLAUSES)
 @length_penalty.recogniser("search.length-penalty", before=("cache-not-reordered",))
 def _misapplies_the_penalty(search: Search) -> Sign | None:
-    return _ranks_only_as(search, length_penalty)
+    return _penalty_sign(search, length_penalty)
 
 
 length_penalty_other = Cause(
@@ -137,7 +137,7 @@ def _other_penalties(alpha: float) -> dict[str, list[Score]]:
 
 @length_penalty_other.recogniser("search.length-penalty", before=("cache-not-reordered",))
 def _has_another_penalty(search: Search) -> Sign | None:
-    return _ranks_only_as(search, length_penalty_other)
+    return _penalty_sign(search, length_penalty_other)
 
 
 class Ranking(NamedTuple):
@@ -147,8 +147,8 @@ class Ranking(NamedTuple):
 
 
 @once_per_part
-def _rankings(search: Search) -> list[Ranking]:
-    """The scores that give the subject's choices: the paper's if it does, and otherwise any known one."""
+def _fitting_rankings(search: Search) -> list[Ranking]:
+    """The scores under which the subject's choices are the best: the paper's, or else any that a cause knows."""
     if right := [Ranking(None, "", score) for score in papers_scores(search.alpha) if search.ranks_by(score)]:
         return right
     known = {length_penalty: _misapplied_penalties(search.alpha), length_penalty_other: _other_penalties(search.alpha)}
@@ -160,13 +160,14 @@ def _rankings(search: Search) -> list[Ranking]:
     ]
 
 
-def _ranks_only_as(search: Search, cause: Cause) -> Sign | None:
-    if search.penalty is None or {ranking.cause for ranking in _rankings(search)} != {cause}:
+def _penalty_sign(search: Search, cause: Cause) -> Sign | None:
+    """A sign, if every score that gives the subject's choices belongs to this cause."""
+    if search.penalty is None or {ranking.cause for ranking in _fitting_rankings(search)} != {cause}:
         return None
     right = paper.length_penalty(6, search.alpha) / paper.length_penalty(2, search.alpha)
     measured = f"It penalises 6 tokens {search.penalty[0]:.2f} times as much as 2"
     expected = f"((5+length)/6)^{search.alpha:g} gives {right:.2f}"
-    return Sign(search.place, f"{_rankings(search)[0].says}. {measured}; {expected}.")
+    return Sign(search.place, f"{_fitting_rankings(search)[0].says}. {measured}; {expected}.")
 
 
 beam_stops_when_full = Cause(
@@ -182,8 +183,8 @@ beam_stops_when_full = Cause(
 @beam_stops_when_full.recogniser("search.many-endings")
 def _stops_after_a_beam_of_endings(search: Search) -> Sign | None:
     run = search.run(paper.EXITS)
-    says, ended = _abandoning(run, paper.LONG), run.toy.steps - 1
-    if says and ended >= 4:
+    says, ended = _early_stop_words(run, paper.LONG), run.toy.steps - 1
+    if says and ended >= 4:  # the narrowest beam that an adapter may offer
         return Sign(search.place, f"{says}. By then {ended} hypotheses had ended.")
     return None
 

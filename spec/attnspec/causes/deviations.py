@@ -51,9 +51,11 @@ def families(*formulas: str) -> tuple[Family, ...]:
 
 
 def open_softmax(x: Array, axis: int = -1) -> Array:
+    """A softmax that leaves the result open, as NaN, where every score is hidden."""
     return np.where(np.isneginf(x).all(axis, keepdims=True), np.nan, oracle.softmax(x, axis))
 
 
 def applied(deviations: Iterable[Deviation]) -> Steps:
+    """The paper's steps, with those of these deviations in their places."""
     start = PAPER._replace(softmax=open_softmax)
     return reduce(lambda steps, deviation: steps._replace(**deviation.steps), deviations, start)

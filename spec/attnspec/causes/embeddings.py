@@ -72,7 +72,7 @@ def _with_papers_gain(embedding: Embedding) -> Witness | None:
 
 
 def _why_another_gain(embedding: Embedding) -> str | None:
-    """The setting that gives the gain. A power of d_model does not count, since the wrong one is the usual slip."""
+    """The evidence that the gain is meant: a setting gives it. A wrong power of d_model is a slip even then."""
     if any(isclose(embedding.gain or 0, embedding.d_model**power, rel_tol=1e-4) for power in (1, -0.5, -1)):
         return None
     setting = embedding.gain_setting()

@@ -16,10 +16,10 @@ def recognisers(clause: str) -> list[Recogniser]:
 
     Those of `unexplained` come last, unless they ask to go before others.
     """
-    ordered: list[Recogniser] = []
-    everyone = [cause for cause in causes().values() if cause is not unexplained] + [unexplained]
-    theirs = [recogniser for cause in everyone for recogniser in cause.recognisers if clause in recogniser.clauses]
-    for recogniser in sorted(theirs, key=lambda recogniser: bool(recogniser.before)):
+    all_causes = [cause for cause in causes().values() if cause is not unexplained] + [unexplained]
+    declared = [recogniser for cause in all_causes for recogniser in cause.recognisers if clause in recogniser.clauses]
+    ordered = [recogniser for recogniser in declared if not recogniser.before]
+    for recogniser in (recogniser for recogniser in declared if recogniser.before):
         ahead_of = [at for at, other in enumerate(ordered) if other.cause.name in recogniser.before]
         ordered.insert(min(ahead_of, default=len(ordered)), recogniser)
     return ordered
@@ -52,9 +52,9 @@ def diagnose(clause: Clause, part: Part, measured: str) -> list[Diagnosis]:
         found += [Diagnosis(recogniser.cause, sign) for sign in signs]
         if signs and not recogniser.alongside:
             break
-    return found or [Diagnosis(unexplained, _broken(clause, part, measured))]
+    return found or [Diagnosis(unexplained, _broken_rule_sign(clause, part, measured))]
 
 
-def _broken(clause: Clause, part: Part, measured: str) -> Sign:
+def _broken_rule_sign(clause: Clause, part: Part, measured: str) -> Sign:
     says = f"breaks this rule: {clause.statement} {measured}".strip()
     return Sign(part.place, says, unless=ANY_FAULT if clause.overall else ())

@@ -10,8 +10,8 @@ import numpy as np
 
 from attnspec.causes.cause import Cause, Sign
 from attnspec.causes.general import unexplained
-from attnspec.causes.layer_signs import chosen_by
-from attnspec.causes.module_code import is_activation
+from attnspec.causes.layer_signs import why_chosen
+from attnspec.causes.module_code import applies_an_activation, is_activation, unused_attributes
 from attnspec.paper.oracle import Map, relu
 from attnspec.paper.tolerance import is_affine
 from attnspec.parts.feed_forwards import FeedForward
@@ -22,12 +22,13 @@ if TYPE_CHECKING:
     from attnspec.mending.code import Code, Edit
 
 
-def _is_map(code: Code) -> bool:
+def _is_linear_map(code: Code) -> bool:
     return code.is_call() and (code.built_as or code.name) in ("Linear", "Conv1d")
 
 
 def _first_map(second: Code) -> Code | None:
-    return next((part for part in second.upstream() if part != second and _is_map(part)), None)
+    """The nearest linear map whose result goes into this call."""
+    return next((part for part in second.upstream() if part != second and _is_linear_map(part)), None)
 
 
 ffn_activation_last = Cause(
@@ -53,7 +54,7 @@ def _ends_in_activation(network: FeedForward) -> Sign | None:
             network.after_maps.place,
             "applies an activation after its last linear map.",
             experiment=lambda: witness("no activation there", network.moved_by_a_plain_end()),
-            meant=lambda: chosen_by(network.setting_of_end),
+            meant=lambda: why_chosen(network.setting_of_end),
         )
     return None
 
@@ -61,11 +62,11 @@ def _ends_in_activation(network: FeedForward) -> Sign | None:
 @ffn_activation_last.mend
 def _activate_between_the_maps(code: Code) -> Iterator[Edit]:
     if code.is_call("Sequential"):
-        maps, activations = (list(filter(test, code.arguments)) for test in (_is_map, is_activation))
+        maps, activations = (list(filter(test, code.arguments)) for test in (_is_linear_map, is_activation))
         if maps and activations:
             moved = maps[0].followed_by(f", {activations[0]}") if len(activations) == 1 else ()
             yield moved + code.without(activations[-1])
-    elif is_activation(code) and (second := code.arguments[0]).is_call() and (first := _first_map(second)):
+    elif applies_an_activation(code) and (second := code.arguments[0]).is_call() and (first := _first_map(second)):
         if any(map(is_activation, second.upstream())):
             yield code.becomes(second)
         elif first in code.parts() and code.callee.precedes(second):
@@ -98,11 +99,11 @@ def _is_linear(network: FeedForward) -> Sign | None:
 def _activate_the_hidden_units(code: Code) -> Iterator[Edit]:
     """Put in the activation that the class has and does not use, or else the paper's."""
     yield from code.results_kept()
-    if code.is_call("Sequential") and (first := next(filter(_is_map, code.arguments), None)):
+    if code.is_call("Sequential") and (first := next(filter(_is_linear_map, code.arguments), None)):
         yield first.followed_by(f", {code.spelt('torch.nn.ReLU')}()")
     elif first := _first_map(code):
-        spares = [name for name, place in code.attributes.items() if name in code.unused and place.assigned]
-        own = [name for name in spares if is_activation(code.attributes[name].assigned or code)]
+        spares = unused_attributes(code).items()
+        own = [name for name, place in spares if place.assigned and is_activation(place.assigned)]
         yield first.becomes(f"{own[0] if own else code.spelt('torch.relu')}({first})")
 
 

@@ -13,8 +13,8 @@ from attnspec.causes.cause import ANY_FAULT, Cause, Sign
 from attnspec.causes.general import unexplained
 from attnspec.causes.kernels import kernel_sign
 from attnspec.causes.mask_code import is_named_as_a_mask
-from attnspec.causes.mask_signs import WRONG_KEYS, pictured
-from attnspec.causes.stepping_signs import PADDED, symptom_sign
+from attnspec.causes.mask_signs import FAULTS_THAT_HIDE_WRONG_KEYS, pictured
+from attnspec.causes.stepping_signs import LEFT_PADDING_CLAUSES, symptom_sign
 from attnspec.paper.oracle import Array
 from attnspec.parts.attention import Attention
 from attnspec.parts.masks import NO_WEIGHT, Masking
@@ -34,25 +34,29 @@ def _hidden_score(masking: Masking) -> float:
     return float(masking.bias[masking.hidden].max())
 
 
-def _leak(masking: Masking, place: Place, says: str, unless: tuple[str, ...] = ()) -> Sign:
+def _leak_sign(masking: Masking, place: Place, says: str, unless: tuple[str, ...] = ()) -> Sign:
     weighted = masking.sees | (np.abs(masking.weights) > NO_WEIGHT)
     return Sign(place, says, pictured(masking.sees, weighted), unless, changing_keys(masking, masking.sees))
 
 
-def _lowest(scores: Code) -> str:
+def _lowest_number(scores: Code) -> str:
     """The text of the lowest number of the scores' type. It fits any type, and gives no NaN in a wholly hidden row."""
     name = next((str(part) for part in scores.parts() if str(part) in scores.variables), None)
     return f"{scores.spelt('torch.finfo')}({name}.dtype).min" if name else 'float("-inf")'
 
 
+def _filled(scores: Code, hidden: Code | str) -> str:
+    return f"{scores.operand}.masked_fill({hidden}, {_lowest_number(scores)})"
+
+
 def _hidden_where_zero(scores: Code, mask: Code) -> str:
     is_test = isinstance(mask.node, ast.Compare) and isinstance(mask.node.ops[0], ast.NotEq)
     hidden = " == ".join(map(str, mask.sides)) if is_test else f"{mask.term} == 0"
-    return f"{scores.operand}.masked_fill({hidden}, {_lowest(scores)})"
+    return _filled(scores, hidden)
 
 
 def _fill_far_below_zero(code: Code) -> Iterator[Edit]:
-    """Only a number that is written out is changed. Without one, the mask may just have been given in another form."""
+    """Change a fill that is written as a number. If there is none, the mask may only have come in another form."""
     statement = code.statement.node
     if code.is_call("masked_fill", "masked_fill_"):
         scores, fills = code.arguments[0], [code.argument(2, "value")]
@@ -62,12 +66,12 @@ def _fill_far_below_zero(code: Code) -> Iterator[Edit]:
         scores, fills = None, [code, *code.sides, *code.arguments]
     for fill in (fill for fill in fills if fill and fill.number is not None):
         size = abs(fill.number or 0)
-        if size >= 1e4:
+        if size >= 1e4:  # 1e9 for −1e9
             yield fill.becomes(f"-{fill}")
-        elif size == 1e-4 or (0 < size < 1e-4 and not scores):
+        elif size == 1e-4 or (0 < size < 1e-4 and not scores):  # −1e-9 for −1e9
             yield fill.becomes(f"-1e{round(-np.log10(size))}")
         elif scores:
-            yield fill.becomes(_lowest(scores))
+            yield fill.becomes(_lowest_number(scores))
 
 
 mask_after_softmax = Cause(
@@ -78,7 +82,7 @@ mask_after_softmax = Cause(
     wrong="weights = scores.softmax(dim=-1).masked_fill(~may_see, 0)",
     right="weights = scores.masked_fill(~may_see, -math.inf).softmax(dim=-1)",
     defect=True,
-    worsens=WRONG_KEYS,
+    worsens=FAULTS_THAT_HIDE_WRONG_KEYS,
 )
 
 
@@ -87,7 +91,9 @@ def _masks_its_weights(attention: Attention) -> Iterator[Sign]:
     masking = _first_leak(attention)
     if masking.how == "after the softmax":
         least = masking.weights.sum(-1)[masking.hidden.any(-1)].min()
-        yield _leak(masking, masking.places.applied, f"masks after the softmax: a row's weights sum to {least:.2g}.")
+        yield _leak_sign(
+            masking, masking.places.applied, f"masks after the softmax: a row's weights sum to {least:.2g}."
+        )
 
 
 mask_after_softmax.deviation(
@@ -107,8 +113,7 @@ def _mask_before_the_softmax(code: Code) -> Iterator[Edit]:
     if not softmax.is_call("softmax"):
         return
     scores = softmax.arguments[0]
-    filled = f"{scores.operand}.masked_fill({mask}, {_lowest(scores)})"
-    masked = _hidden_where_zero(scores, mask) if is_product else filled
+    masked = _hidden_where_zero(scores, mask) if is_product else _filled(scores, mask)
     if softmax == weights:
         yield code.becomes(str(softmax).replace(str(scores), masked, 1))
     elif scores.is_variable and softmax.parent == softmax.statement:
@@ -125,7 +130,7 @@ mask_multiplied = Cause(
     wrong="scores = scores * may_see",
     right="scores = scores.masked_fill(~may_see, -math.inf)",
     defect=True,
-    worsens=WRONG_KEYS,
+    worsens=FAULTS_THAT_HIDE_WRONG_KEYS,
 )
 
 
@@ -134,7 +139,7 @@ def _multiplies_by_the_mask(attention: Attention) -> Iterator[Sign]:
     masking = _first_leak(attention)
     if masking.how == "product":
         measured = f"a score of 0 is not hidden, and gets weight {masking.hidden_weight:.2f}."
-        yield _leak(masking, masking.places.applied, f"multiplies its scores by the mask; {measured}")
+        yield _leak_sign(masking, masking.places.applied, f"multiplies its scores by the mask; {measured}")
 
 
 mask_multiplied.deviation("attention", "gives hidden keys a score of 0, which still gets weight", hide=np.multiply)
@@ -157,7 +162,7 @@ mask_fill_near_zero = Cause(
     wrong="scores = scores.masked_fill(~may_see, -1e-9)",
     right="scores = scores.masked_fill(~may_see, -math.inf)",
     defect=True,
-    worsens=WRONG_KEYS,
+    worsens=FAULTS_THAT_HIDE_WRONG_KEYS,
 )
 
 
@@ -166,7 +171,9 @@ def _fills_with_a_small_number(attention: Attention) -> Iterator[Sign]:
     masking = _first_leak(attention)
     if abs(score := _hidden_score(masking)) < 50:
         measured = f"a hidden key still gets weight {masking.hidden_weight:.2g}."
-        yield _leak(masking, masking.places.fill_set(), f"sets hidden scores to {score:.3g}, not −∞, so {measured}")
+        yield _leak_sign(
+            masking, masking.places.fill_set(), f"sets hidden scores to {score:.3g}, not −∞, so {measured}"
+        )
 
 
 def _filling_with(fill: float) -> Callable[[Array, Array], Array]:
@@ -198,7 +205,7 @@ def _fills_with_a_large_number(attention: Attention) -> Iterator[Sign]:
     masking = _first_leak(attention)
     if (score := _hidden_score(masking)) > 0:
         says = f"sets hidden scores to {score:+.3g}, not −∞, so the hidden keys take all the weight."
-        yield _leak(masking, masking.places.fill_set(), says)
+        yield _leak_sign(masking, masking.places.fill_set(), says)
 
 
 mask_fill_positive.mend(_fill_far_below_zero)
@@ -262,14 +269,14 @@ empty_row_nan = Cause(
 )
 
 
-@empty_row_nan.recogniser(*PADDED)
+@empty_row_nan.recogniser(*LEFT_PADDING_CLAUSES)
 def _steps_give_nan_after_padding(stepping: Stepping) -> Sign | None:
     says = "gives NaN after padding on the left, whose queries see no key."
     return symptom_sign(stepping, "nan", says)
 
 
 @empty_row_nan.recogniser("mask.empty-row")
-def _divides_nothing_by_nothing(attention: Attention) -> Iterator[Sign]:
+def _gives_nan_for_an_empty_row(attention: Attention) -> Iterator[Sign]:
     says = "gives NaN for a query that may see no key, as left padding makes one."
     yield Sign(attention.masking("masked").places.applied, says)
 
@@ -278,4 +285,4 @@ def _divides_nothing_by_nothing(attention: Attention) -> Iterator[Sign]:
 def _leaks_in_another_way(attention: Attention) -> Iterator[Sign]:
     masking = _first_leak(attention)
     says = f"first differs at the mask: hidden scores become {_hidden_score(masking):.3g}."
-    yield _leak(masking, masking.places.applied, says, ANY_FAULT)
+    yield _leak_sign(masking, masking.places.applied, says, ANY_FAULT)

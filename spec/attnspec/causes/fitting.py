@@ -15,11 +15,11 @@ from attnspec.causes.cause import Deviation, Diagnosis, Family, Sign
 from attnspec.causes.deviations import applied
 from attnspec.paper.oracle import PAPER, Array, Steps
 from attnspec.paper.tolerance import difference, error
-from attnspec.subject import Place
 
 Theory = tuple[Deviation, ...]
 Predict = Callable[[Steps], Array]
-FAR_CLOSER = 100  # float64 tells a fill of −1e-9 from a fill of 0, though both are within the tolerance
+# A theory that fits this many times better beats its rivals. That is how a fill of −1e-9 is told from one of 0.
+FAR_CLOSER = 100
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,7 @@ class Comparison:
     observed: Array
 
     def misfit(self, steps: Steps = PAPER) -> float:
+        """How far the subject's output is from the oracle's under these steps."""
         expected = predicted(self.predict, steps)
         return np.inf if expected is None else error(self.observed, expected)
 
@@ -64,28 +65,29 @@ def best_theories(
     wrong = [comparison for comparison, misfit in zip(comparisons, misfits, strict=True) if misfit > tolerance]
     if not wrong:
         return [()]
-    # Rounding that just passes the tolerance must not be taken for a deviation that is just within it.
+    # A theory must at least halve the error, or rounding a little above the tolerance could pass for a deviation.
     limit = min(tolerance, max(misfits) / 2)
 
-    def worst_misfit(theory: Theory) -> float:
-        steps, worst = applied(theory), 0.0
-        for comparison in (wrong[0], *comparisons):  # a wrong one rules out most theories at once
-            worst = max(worst, comparison.misfit(steps))
-            if worst > limit:
-                return np.inf
-        predicts_something = any(np.isfinite(comparison.predict(steps)).any() for comparison in wrong)
-        return worst if predicts_something else np.inf
-
-    first = [inherited] if inherited and is_coherent(inherited) else []
+    first = [inherited] if inherited and replaces_no_step_twice(inherited) else []
     for tier in chain([first], _tiers(deviations, families, wrong[0], thorough=inherited is not None)):
-        fits = {theory: worst_misfit(theory) for theory in tier}
+        fits = {theory: _worst_misfit(theory, comparisons, wrong, limit) for theory in tier}
         if min(fits.values(), default=np.inf) <= limit:
             return _closest(fits)
     return []
 
 
-def is_coherent(theory: Theory) -> bool:
-    """Whether no step is replaced twice."""
+def _worst_misfit(theory: Theory, comparisons: Sequence[Comparison], wrong: list[Comparison], limit: float) -> float:
+    """It is infinite if it passes the limit, or if the theory leaves every wrong output open."""
+    steps, worst = applied(theory), 0.0
+    for comparison in (wrong[0], *comparisons):  # a wrong one rules out most theories at once
+        worst = max(worst, comparison.misfit(steps))
+        if worst > limit:
+            return np.inf
+    predicts_something = any(np.isfinite(comparison.predict(steps)).any() for comparison in wrong)
+    return worst if predicts_something else np.inf
+
+
+def replaces_no_step_twice(theory: Theory) -> bool:
     steps = [step for deviation in theory for step in deviation.steps]
     return len(steps) == len(set(steps))
 
@@ -104,8 +106,8 @@ def _tiers(
 
     def with_counts(n_faults: int, n_variants: int) -> Iterator[list[Theory]]:
         theories = [a + b for a in combinations(faults, n_faults) for b in combinations(variants, n_variants)]
-        yield list(filter(is_coherent, theories))
-        yield list(filter(is_coherent, ((*theory, choice) for theory in theories for choice in choices)))
+        yield list(filter(replaces_no_step_twice, theories))
+        yield list(filter(replaces_no_step_twice, ((*theory, choice) for theory in theories for choice in choices)))
 
     for n_variants in range(5):
         yield from with_counts(0, n_variants)
@@ -141,18 +143,14 @@ def one_for_each_set_of_causes(theories: Sequence[Theory]) -> list[Theory]:
     return list(rivals.values())
 
 
-def named(theories: Sequence[Theory], sign: Callable[[str], Sign]) -> list[Diagnosis]:
-    """The causes of the one theory. Rivals are not chosen between, unless the choice accuses of no fault."""
+def diagnoses_of(theories: Sequence[Theory], sign: Callable[[str], Sign]) -> list[Diagnosis]:
+    """The causes of the first theory. There are none if it has rivals and would accuse the code of a fault."""
     if not theories or (len(theories) > 1 and has_fault(theories[0])):
         return []
     return [Diagnosis(causes()[d.cause], sign(d.says)) for d in theories[0] if d.cause]
 
 
-def sign_at(place: Place) -> Callable[[str], Sign]:
-    return lambda says: Sign(place, f"{says}.")
-
-
-def unnamed(wrong: Comparison, rivals: Sequence[Theory]) -> str:
+def undecided_words(wrong: Comparison, rivals: Sequence[Theory]) -> str:
     """What can be said when no one theory gives the outputs."""
     says = f"differs from the paper: {wrong.difference}"
     if not rivals:

@@ -7,7 +7,15 @@ from typing import TYPE_CHECKING
 
 from attnspec.causes.cause import ANY_FAULT, Diagnosis, Sign, fitter
 from attnspec.causes.deviations import applied, deviations, families
-from attnspec.causes.fitting import Comparison, Theory, best_theories, has_fault, named, predicted, sign_at, unnamed
+from attnspec.causes.fitting import (
+    Comparison,
+    Theory,
+    best_theories,
+    diagnoses_of,
+    has_fault,
+    predicted,
+    undecided_words,
+)
 from attnspec.causes.general import crash, unexplained
 from attnspec.causes.once_per_part import once_per_part
 
@@ -73,9 +81,10 @@ def _theories(function: Function) -> list[Theory]:
 
 
 def _deviations_of(function: Function) -> list[Diagnosis]:
-    """A mistake that it inherits from a function that it is built from is that function's."""
+    """A mistake that is also in a function that this one is built from is reported there."""
     inherited = {found.cause: found for other in reversed(function.built_from) for found in _deviations_of(other)}
-    return [inherited.get(found.cause, found) for found in named(_theories(function), sign_at(function.place))]
+    own = diagnoses_of(_theories(function), lambda says: Sign(function.place, f"{says}."))
+    return [inherited.get(found.cause, found) for found in own]
 
 
 for clause, name in _FUNCTION_JUDGED_BY.items():
@@ -86,13 +95,14 @@ for clause, name in _FUNCTION_JUDGED_BY.items():
 def _raises_on_a_valid_case(function: Function) -> Iterator[Sign]:
     for case, failure in function.failures.items():
         if not failure.in_doubt:
+            # A mistake that is already named may give shapes that do not fit in this case.
             is_foreseen = any(predicted(case.predict, applied(theory)) is None for theory in _theories(function))
             says = f"fails on {case.id}: it {failure.text}."
             yield Sign(_owner_of_the_line(function, failure), says, unless=ANY_FAULT if is_foreseen else ())
 
 
 def _owner_of_the_line(function: Function, failure: Failure) -> Place:
-    """A line that also raises in a function that this one is built from is that function's."""
+    """If the same line raises in a function that this one is built from, the crash is reported there."""
     line = failure.place.file, failure.place.line
     theirs = (other.place for inner in function.built_from for other in inner.failures.values())
     return next((place for place in theirs if (place.file, place.line) == line), failure.place)
@@ -105,5 +115,5 @@ def _differs(function: Function) -> Sign | None:
         return None
     inner = map(_theories, function.built_from)
     may_be_inherited = any(not theories or has_fault(theories[0]) for theories in inner)
-    says = f"{unnamed(wrong[0], _theories(function))}."
+    says = f"{undecided_words(wrong[0], _theories(function))}."
     return Sign(function.place, says, unless=ANY_FAULT if may_be_inherited else ())

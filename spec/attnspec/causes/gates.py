@@ -10,7 +10,7 @@ import numpy as np
 
 from attnspec.causes.cause import Cause, Sign
 from attnspec.causes.feed_forward import ACTIVATIONS, ffn_other_activation
-from attnspec.causes.module_code import is_activation
+from attnspec.causes.module_code import applies_an_activation
 from attnspec.paper import oracle
 from attnspec.paper.tolerance import close
 from attnspec.parts.feed_forwards import FeedForward
@@ -85,12 +85,13 @@ gate_activation_misplaced = Cause(
 
 @gate_activation_misplaced.recogniser("ffn.gate", before=_BEFORE_THE_VARIANT)
 def _activates_more_than_a_branch(network: FeedForward) -> Sign | None:
+    """Both mistakes treat the two branches alike. Two different activations are a design, as in WaveNet."""
     gate = network.gate()
-    if not gate or not close(gate.table, gate.table.T):  # two different activations are a design, as in WaveNet
+    if not gate or not close(gate.table, gate.table.T):
         return None
-    if close(gate.table[0, 0], gate.table[1, 2]):  # −1 · −1 = ½ · 2
+    if close(gate.table[0, 0], gate.table[1, 2]):  # these inputs, (−1, −1) and (½, 2), have the same product
         return Sign(gate.activation_at, "applies its activation to the product of the two branches, and not to one.")
-    if close(gate.table * gate.table[2, 2], np.outer(gate.table[2], gate.table[2])):
+    if close(gate.table * gate.table[2, 2], np.outer(gate.table[2], gate.table[2])):  # the table is f(a) · f(b)
         return Sign(gate.activation_at, "applies its activation to both branches of its gate, and not to one.")
     return None
 
@@ -102,9 +103,9 @@ gate_activation_misplaced.deviation(
 
 @gate_activation_misplaced.mend
 def _activate_the_gate_alone(code: Code) -> Iterator[Edit]:
-    if is_activation(code) and (inner := code.arguments[0]).is_operation(ast.Mult):
+    if applies_an_activation(code) and (inner := code.arguments[0]).is_operation(ast.Mult):
         yield code.becomes(f"{code.callee}({inner.sides[0]}) * {inner.sides[1].operand}")
-    elif is_activation(code):
+    elif applies_an_activation(code):
         yield code.becomes(code.arguments[0])
 
 

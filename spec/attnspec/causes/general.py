@@ -2,7 +2,7 @@
 
 from attnspec.causes.cause import Cause
 
-SCRAMBLES = ("heads-split", "heads-merge", "groups-mix-positions")  # each also mixes the positions
+FAULTS_THAT_MIX_POSITIONS = ("heads-split", "heads-merge", "groups-mix-positions")
 
 crash = Cause(
     "crash",

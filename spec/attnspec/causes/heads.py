@@ -11,8 +11,9 @@ import numpy as np
 from attnspec.causes.attention_witnesses import in_another_order
 from attnspec.causes.cause import Cause, Sign
 from attnspec.causes.general import unexplained
+from attnspec.causes.module_code import unused_attributes
 from attnspec.causes.size_code import head_counts
-from attnspec.causes.watched_signs import changing
+from attnspec.causes.watched_signs import changing_in_the_real_pass
 from attnspec.paper import oracle
 from attnspec.paper.oracle import Array, Steps
 from attnspec.parts.attention import Attention
@@ -30,7 +31,7 @@ def _wrongly_split(attention: Attention) -> tuple[Projection, Array]:
     return wrong, wrong.positions[0, 0] if wrong is q else wrong.positions[0, 0, 0]
 
 
-def _reshaped(code: Code) -> list[Code]:
+def _reshape_arguments(code: Code) -> list[Code]:
     """The tensor and the sizes, for a `view` or a `reshape`."""
     return code.arguments if code.is_call("view", "reshape") else []
 
@@ -74,7 +75,7 @@ def _attends_along_the_batch(batch: Batch) -> Sign | None:
         f"attends along the batch: position {sight.position} sees that position of {sight.other_samples} other "
         "samples, and nothing else of its own. The layers take batch and time in the other order than the data has."
     )
-    return Sign(sight.attention_at, says, experiment=changing("the other samples", sight.moved))
+    return Sign(sight.attention_at, says, experiment=changing_in_the_real_pass("the other samples", sight.moved))
 
 
 groups_mix_positions = Cause(
@@ -151,31 +152,32 @@ heads_split.deviation(
 @heads_split.mend
 def _split_and_then_transpose(code: Code) -> Iterator[Edit]:
     """Q, K and V are often split alike, each on a line of its own."""
-    view = next((part for part in code.upstream() if len(_reshaped(part)) > 3), None)
+    view = next((part for part in code.upstream() if len(_reshape_arguments(part)) > 3), None)
     if not view:
         return
-    alike = [part for part in view.in_function() if _head_sizes(part) == _head_sizes(view)]
+    alike = [part for part in view.in_function() if _head_count_in_each_size(part) == _head_count_in_each_size(view)]
     for views in (alike, [view]):
         for split in (_with_heads_unfolded, _with_heads_after_positions, _with_heads_transposed):
             yield view.together(map(split, views))
 
 
-def _head_sizes(code: Code) -> list[str | None]:
-    """The sizes of a reshape, with None for each that is not the number of heads."""
-    counts = head_counts(code) if _reshaped(code) else []
-    return [next((str(p) for p in size.parts() if str(p) in counts), None) for size in _reshaped(code)[1:]]
+def _head_count_in_each_size(code: Code) -> list[str | None]:
+    """For each size of a reshape, the name for the number of heads that it holds, or None."""
+    counts = head_counts(code) if _reshape_arguments(code) else []
+    return [next((str(p) for p in size.parts() if str(p) in counts), None) for size in _reshape_arguments(code)[1:]]
 
 
 def _with_heads_after_positions(view: Code) -> Edit:
-    _, *sizes = _reshaped(view)
-    if _head_sizes(view)[-2] or _transposition_after(view):
+    """The edit for `view(B, h, L, d_k)`, which has the heads before the positions."""
+    _, *sizes = _reshape_arguments(view)
+    if _head_count_in_each_size(view)[-2] or _transposition_after(view):
         return ()
     return sizes[-3].swapped_with(sizes[-2]) + view.followed_by(f".transpose({len(sizes) - 3}, {len(sizes) - 2})")
 
 
 def _with_heads_unfolded(view: Code) -> Edit:
     """The edit for `view(B * h, -1, d_k)`, which has the heads folded into the batch."""
-    _, folded, *rest = _reshaped(view)
+    _, folded, *rest = _reshape_arguments(view)
     if len(rest) != 2 or not folded.is_operation(ast.Mult):
         return ()
     batch, heads = sorted(folded.sides, key=lambda side: str(side) in head_counts(view))
@@ -184,6 +186,7 @@ def _with_heads_unfolded(view: Code) -> Edit:
 
 
 def _with_heads_transposed(view: Code) -> Edit:
+    """The edit for `view(B, L, h, d_k)` that is followed by a wrong transposition, or by none."""
     if wrong := _transposition_after(view):
         return wrong.called_as("transpose(1, 2)")
     return view.followed_by(".transpose(1, 2)")
@@ -255,7 +258,7 @@ groups_differ = Cause(
 
 @groups_differ.recogniser("heads.groups")
 def _repeats_k_and_v_differently(attention: Attention) -> Sign:
-    """Either order will do. Neighbours usually share a group, so the other is the one to change."""
+    """Either order of the groups is right. Most code gives neighbours one group, so the other order is blamed."""
     _, k, v = attention.projections
     odd = v if list(k.groups) == sorted(k.groups) else k
     says = f"gives its query heads the keys of groups {list(k.groups)}, and the values of groups {list(v.groups)}."
@@ -300,10 +303,11 @@ heads_merge.deviation(
 
 @heads_merge.mend
 def _transpose_and_then_join(code: Code) -> Iterator[Edit]:
-    if not _reshaped(code):
+    if not _reshape_arguments(code):
         return
-    heads = _reshaped(code)[0]
-    copied = () if heads.is_call("contiguous") else code.renamed("reshape")
+    heads = _reshape_arguments(code)[0]
+    # `view` raises on a transposed tensor, unless that has been made contiguous.
+    as_reshape = () if heads.is_call("contiguous") else code.renamed("reshape")
     heads = heads.arguments[0] if heads.is_call("contiguous") else heads
     if heads.is_call("stack"):
         yield code.becomes(f"{code.spelt('torch.cat')}({heads.arguments[0]}, dim=-1)")
@@ -315,7 +319,7 @@ def _transpose_and_then_join(code: Code) -> Iterator[Edit]:
         steps = ["transpose(1, 2)", "transpose(0, 1)"]
         is_folded = any(part.is_call("bmm") for part in heads.upstream())
         for step in unfolded + steps if is_folded else steps + unfolded:
-            yield heads.becomes(f"{heads.operand}.{step}") + copied
+            yield heads.becomes(f"{heads.operand}.{step}") + as_reshape
 
 
 output_projection_missing = Cause(
@@ -339,8 +343,10 @@ output_projection_missing.deviation("heads", "returns the concatenated heads wit
 
 @output_projection_missing.mend
 def _use_the_map_that_is_left_over(code: Code) -> Iterator[Edit]:
-    spares = (name for name, place in code.attributes.items() if name in code.unused and place.built_as == "Linear")
-    yield from (code.becomes(f"{name}({code})") for name in spares if _reshaped(code) or code.is_call("flatten", "cat"))
+    spares = (name for name, place in unused_attributes(code).items() if place.built_as == "Linear")
+    yield from (
+        code.becomes(f"{name}({code})") for name in spares if _reshape_arguments(code) or code.is_call("flatten", "cat")
+    )
 
 
 @unexplained.recogniser("heads.split")

@@ -9,7 +9,7 @@ import numpy as np
 
 from attnspec.causes.cause import ANY_FAULT, Cause, Diagnosis, Sign, fitter
 from attnspec.causes.deviations import deviations, families
-from attnspec.causes.fitting import Comparison, Theory, best_theories, named, unnamed
+from attnspec.causes.fitting import Comparison, Theory, best_theories, diagnoses_of, undecided_words
 from attnspec.causes.general import crash, unexplained
 from attnspec.causes.once_per_part import once_per_part
 from attnspec.paper import oracle
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from attnspec.porting.kernel_cases import Trial
     from attnspec.subject import Place
 
-ON_OUTPUTS = ("kernel.rows", "kernel.dependence")
+KERNEL_CLAUSES = ("kernel.rows", "kernel.dependence")
 
 
 def kernel_sign(kernel: Kernel, says: str, place: Place | None = None) -> Sign:
@@ -56,13 +56,13 @@ def _theories(kernel: Kernel) -> list[Theory]:
     return best_theories(comparisons, possible, families("attention"), bound(kernel.dtype))
 
 
-@fitter(*ON_OUTPUTS, formulas=("attention", "heads", "inputs", "causal"))
+@fitter(*KERNEL_CLAUSES, formulas=("attention", "heads", "inputs", "causal"))
 def _deviations_of(kernel: Kernel) -> list[Diagnosis]:
-    return named(_theories(kernel), partial(kernel_sign, kernel))
+    return diagnoses_of(_theories(kernel), partial(kernel_sign, kernel))
 
 
 def _wrong_probe(kernel: Kernel) -> Probe | None:
-    """The first key that moves the wrong rows. Rival theories would say more, so it is not sought if there are any."""
+    """The first probe whose key moves the wrong queries. None if some theory fits, since that says more."""
     if _theories(kernel):
         return None
     wrong = (probe for probe in kernel.probes() if probe.moved_though_hidden.any() or probe.still_though_visible.any())
@@ -85,7 +85,7 @@ key_dropped.deviation(
 )
 
 
-@key_dropped.recogniser(*ON_OUTPUTS)
+@key_dropped.recogniser(*KERNEL_CLAUSES)
 def _ignores_a_visible_key(kernel: Kernel) -> Sign | None:
     probe = _wrong_probe(kernel)
     if probe is None or probe.moved_though_hidden.any():
@@ -116,12 +116,13 @@ def _is_only_as_precise_as_half(kernel: Kernel) -> Sign | None:
     return kernel_sign(kernel, says)
 
 
-def kernel_leak(kernel: Kernel, masking: str) -> Sign | None:
+def kernel_leak_sign(kernel: Kernel, masking: str) -> Sign | None:
     """A sign, if the first wrong probe shows a key that gets through a mask of this kind."""
     probe = _wrong_probe(kernel)
     if probe is None or not probe.moved_though_hidden.any():
         return None
-    hidden_by = "causal" if probe.trial.masking == "none" else probe.trial.masking  # its own, when it is given none
+    # A kernel that is given no mask hides keys only by its own causal one.
+    hidden_by = "causal" if probe.trial.masking == "none" else probe.trial.masking
     query = np.argwhere(probe.moved_though_hidden)[0][-1]
     says = f"lets the hidden key {probe.key} move query {query}, at {probe.trial}"
     return kernel_sign(kernel, says) if hidden_by == masking else None
@@ -135,6 +136,8 @@ def _raises_between_lengths_that_work(kernel: Kernel) -> Sign | None:
     return None
 
 
-@unexplained.recogniser(*ON_OUTPUTS)
+@unexplained.recogniser(*KERNEL_CLAUSES)
 def _differs(kernel: Kernel) -> Sign | None:
-    return kernel_sign(kernel, unnamed(_first_wrong(kernel), _theories(kernel))) if _wrong_trials(kernel) else None
+    return (
+        kernel_sign(kernel, undecided_words(_first_wrong(kernel), _theories(kernel))) if _wrong_trials(kernel) else None
+    )

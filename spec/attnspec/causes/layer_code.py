@@ -25,8 +25,10 @@ def skip_and_branch(total: Code) -> tuple[Code, Code] | None:
     def age(side: Code) -> tuple[bool, int]:
         return not side.is_variable, side.definition.span.line if side.is_variable and side.definition else 0
 
-    skip, branch = sorted(total.sides, key=age) if is_sum(total) else (total, total)
-    return (skip, branch) if is_sum(total) and skip.is_variable else None
+    if not is_sum(total):
+        return None
+    skip, branch = sorted(total.sides, key=age)
+    return (skip, branch) if skip.is_variable else None
 
 
 def _inputs_of(branch: Code) -> list[str]:
@@ -35,14 +37,14 @@ def _inputs_of(branch: Code) -> list[str]:
     return list(dict.fromkeys(str(read) for read in reads if read.is_variable and read.is_still_so_at(branch)))
 
 
-def streams_of(branch: Code) -> list[str]:
-    """The inputs of a branch that may have entered its sub-layer: what a sum gave, or else a parameter."""
+def possible_skips(branch: Code) -> list[str]:
+    """The variables that may be a branch's skip: results of earlier sums, the latest first, and then parameters."""
     inputs = _inputs_of(branch)
     untouched = [name for name in branch.parameters if not branch.value_of(name)]
-    return [name for name in [*reversed(sums_before(branch)), *untouched] if name in inputs]
+    return [name for name in [*reversed(residual_sums_before(branch)), *untouched] if name in inputs]
 
 
-def sums_before(code: Code) -> list[str]:
+def residual_sums_before(code: Code) -> list[str]:
     """The variables that hold the result of a residual sum here, in the order in which they got it."""
     values = {name: value for name in code.variables if (value := code.value_of(name))}
     return sorted((n for n in values if any(map(is_sum, values[n].parts()))), key=lambda name: values[name].span)

@@ -13,7 +13,8 @@ import numpy as np
 
 from attnspec.causes.cause import Cause, Sign
 from attnspec.causes.layer_code import calls_a_norm, is_sum
-from attnspec.causes.layer_signs import SUBLAYERS, is_adapter, normed_branches, with_papers_sum
+from attnspec.causes.layer_signs import SUBLAYER_NUMBERS, is_adapter, normed_branches, with_papers_sum
+from attnspec.causes.module_code import unused_attributes
 from attnspec.paper.oracle import Map
 from attnspec.parts.feed_forwards import FeedForward
 from attnspec.parts.layers import Layer, Stack, Sublayer
@@ -85,7 +86,7 @@ def _no_norm_at(numbers: tuple[int, ...], norms: list[Map]) -> list[Map]:
 
 
 norm_missing.deviation("norm", "applies the gain and the bias, and does not normalise", norm=lambda x, g, b: g * x + b)
-for where, numbers in SUBLAYERS.items():
+for where, numbers in SUBLAYER_NUMBERS.items():
     norm_missing.deviation("layer", f"has no norm for {where}", norms=partial(_no_norm_at, numbers))
 
 
@@ -118,10 +119,10 @@ def _why_no_norm(sublayer: Sublayer, layer: Layer) -> str | None:
 
 @norm_missing.mend
 def _use_the_norm(code: Code) -> Iterator[Edit]:
-    """Keep a norm's dropped result, or call a norm that is never called where the layer's other sums have theirs."""
+    """Keep a norm's dropped result. Or, if other sums here are normalised, put an unused norm around this one."""
     yield from code.results_kept()
     if is_sum(code) and any(calls_a_norm(part) and is_sum(part.arguments[0]) for part in code.in_function()):
-        spares = (name for name in code.unused if name in code.attributes and "Norm" in code.attributes[name].built_as)
+        spares = (name for name, place in unused_attributes(code).items() if "Norm" in place.built_as)
         yield from (code.becomes(f"{spare}({code})") for spare in spares)
 
 

@@ -15,10 +15,10 @@ from attnspec.causes.cause import ANY_FAULT, Cause, Sign
 from attnspec.causes.general import unexplained
 from attnspec.causes.layer_signs import (
     is_adapter,
-    is_given_a_wrong_sum,
     lacks_only_a_callers_sum,
-    with_own_sum,
-    wrong_input,
+    misfed_sublayers,
+    sublayers_with_own_sum,
+    wrong_input_sign,
 )
 from attnspec.causes.mask_code import given_masks
 from attnspec.parts.embeddings import Embedding
@@ -66,7 +66,7 @@ def _has_adapters(layer: Layer) -> Iterator[Sign]:
         elif is_adapter(sublayer, layer):
             yield Sign(sublayer.places.in_layer, "has an adapter: a further network with a residual and no norm.")
     if layer.is_parallel and not _is_parallel(layer):
-        yield Sign(with_own_sum(layer)[-1].places.in_layer, "runs a further network beside its feed-forward.")
+        yield Sign(sublayers_with_own_sum(layer)[-1].places.in_layer, "runs a further network beside its feed-forward.")
 
 
 layers_not_chained = Cause(
@@ -81,8 +81,7 @@ layers_not_chained = Cause(
 
 @layers_not_chained.recogniser("layer.order", alongside=True)
 def _skips_a_sub_layer(layer: Layer) -> list[Sign]:
-    misfed = (s for s in layer.sublayers if not s.reads_x and not is_given_a_wrong_sum(s))
-    return [wrong_input(sublayer) for sublayer in misfed if sublayer.kind != "cross-attention"]
+    return [wrong_input_sign(sublayer) for sublayer in misfed_sublayers(layer) if sublayer.kind != "cross-attention"]
 
 
 @layers_not_chained.recogniser("stack.chained", alongside=True)
@@ -102,7 +101,7 @@ def _skips_a_layer(stack: Stack) -> Iterator[Sign]:
 
 @layers_not_chained.mend
 def _pass_on_each_output(code: Code) -> Iterator[Edit]:
-    """Nothing after the loop is edited, so what follows reads the names that it did."""
+    """Edit only the loop, and keep its result under the name that the code after it reads."""
     if not (code.is_call() and (loop := code.inside(ast.For))):
         return
     if not isinstance(code.statement.node, ast.Assign):

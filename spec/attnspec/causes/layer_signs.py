@@ -11,15 +11,16 @@ from attnspec.parts.layers import Layer, Residual, Sublayer
 from attnspec.parts.norms import standardised
 from attnspec.result import Witness
 
-SUBLAYERS = {"any sub-layer": (1, 2, 3), "sub-layer 1": (1,), "sub-layer 2": (2,), "sub-layer 3": (3,)}
+SUBLAYER_NUMBERS = {"any sub-layer": (1, 2, 3), "sub-layer 1": (1,), "sub-layer 2": (2,), "sub-layer 3": (3,)}
 
 
-def chosen_by(find_setting: Callable[[], str | None]) -> str | None:
+def why_chosen(find_setting: Callable[[], str | None]) -> str | None:
+    """The evidence that a departure is meant, if one of the user's settings chooses it."""
     setting = find_setting()
     return f"`{setting}` chooses it" if setting else None
 
 
-def with_own_sum(layer: Layer) -> list[Sublayer]:
+def sublayers_with_own_sum(layer: Layer) -> list[Sublayer]:
     """A layer's sub-layers. Of those that stand side by side and share one sum, only the last is given."""
     side_by_side = [sublayer for sublayer in layer.sublayers if sublayer.outputs_beside]
     return [sublayer for sublayer in layer.sublayers if not sublayer.outputs_beside or sublayer is side_by_side[-1]]
@@ -27,13 +28,13 @@ def with_own_sum(layer: Layer) -> list[Sublayer]:
 
 def other_sums(layer: Layer) -> Iterator[tuple[Sublayer, Residual]]:
     """The sub-layers that have a residual sum, but not x + Sublayer(x)."""
-    for sublayer in with_own_sum(layer):
+    for sublayer in sublayers_with_own_sum(layer):
         if sublayer.residual and not sublayer.adds_to_x(sublayer.output):
             yield sublayer, sublayer.residual
 
 
-def weighting(sublayer: Sublayer, residual: Residual) -> str | None:
-    """The kind of factor, if the sum is a · x + b · Sublayer(x)."""
+def kind_of_factor(sublayer: Sublayer, residual: Residual) -> str | None:
+    """Whether the factors are "learned" or "constant", if the sum is a · x + b · Sublayer(x)."""
     if residual.has_learned_factor:
         return "learned"
     terms, total = [sublayer.x, sublayer.output, *sublayer.outputs_beside], residual.sum
@@ -56,14 +57,16 @@ def with_papers_sum(sublayer: Sublayer, normalised: bool = False) -> Witness | N
 
 def normed_branches(layer: Layer) -> Iterator[Sublayer]:
     """The sub-layers whose sum is x + LayerNorm(Sublayer(x))."""
-    return (s for s, residual in other_sums(layer) if s.adds_to_x(s.normed_output) and not weighting(s, residual))
+    return (s for s, residual in other_sums(layer) if s.adds_to_x(s.normed_output) and not kind_of_factor(s, residual))
 
 
 def wrong_sums(layer: Layer) -> Iterator[tuple[Sublayer, Residual]]:
     """The sums that are not x + Sublayer(x), and that no factor, norm on the branch or wrong input accounts for."""
     for sublayer, residual in other_sums(layer):
         follows_wrong_input = not sublayer.reads_x and residual.skips_from(sublayer.input)
-        if not (weighting(sublayer, residual) or sublayer.adds_to_x(sublayer.normed_output) or follows_wrong_input):
+        if not (
+            kind_of_factor(sublayer, residual) or sublayer.adds_to_x(sublayer.normed_output) or follows_wrong_input
+        ):
             yield sublayer, residual
 
 
@@ -73,7 +76,12 @@ def is_given_a_wrong_sum(sublayer: Sublayer) -> bool:
     return sublayer.input_depends_on_x and skip is not None and not close(skip, sublayer.x)
 
 
-def wrong_input(sublayer: Sublayer) -> Sign:
+def misfed_sublayers(layer: Layer) -> list[Sublayer]:
+    """The sub-layers that read another tensor than x, where a wrong sum before them is not the reason."""
+    return [sublayer for sublayer in layer.sublayers if not sublayer.reads_x and not is_given_a_wrong_sum(sublayer)]
+
+
+def wrong_input_sign(sublayer: Sublayer) -> Sign:
     says = f"gives its {sublayer.kind} another tensor than the previous sub-layer's result."
     return Sign(
         sublayer.places.call,
@@ -85,7 +93,7 @@ def wrong_input(sublayer: Sublayer) -> Sign:
 
 
 def lacks_only_a_callers_sum(layer: Layer) -> bool:
-    """Whether it is a parallel block with no sum. Such a block has just one, which a wrapper out of view may make."""
+    """Whether the whole component is a parallel block with no sum. It needs only one, which its caller may make."""
     return layer.is_whole_component and all(s.outputs_beside and not s.residual for s in layer.sublayers)
 
 

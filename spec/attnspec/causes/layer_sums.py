@@ -11,17 +11,17 @@ from typing import TYPE_CHECKING
 
 from attnspec.causes.cause import Cause, Sign
 from attnspec.causes.general import unexplained
-from attnspec.causes.layer_code import calls_a_norm, skip_and_branch, streams_of
+from attnspec.causes.layer_code import calls_a_norm, possible_skips, skip_and_branch
 from attnspec.causes.layer_signs import (
-    SUBLAYERS,
-    chosen_by,
+    SUBLAYER_NUMBERS,
     is_given_a_wrong_sum,
+    kind_of_factor,
     lacks_only_a_callers_sum,
     other_sums,
-    weighting,
-    with_own_sum,
+    sublayers_with_own_sum,
+    why_chosen,
     with_papers_sum,
-    wrong_input,
+    wrong_input_sign,
     wrong_sums,
 )
 from attnspec.paper.oracle import Array
@@ -44,13 +44,13 @@ def _no_skip_at(numbers: tuple[int, ...], inputs: list[Array]) -> Array:
     return 0 * inputs[-1] if len(inputs) in numbers else inputs[-1]
 
 
-for where, numbers in SUBLAYERS.items():
+for where, numbers in SUBLAYER_NUMBERS.items():
     residual_missing.deviation("layer", f"has no skip around {where}", skip=partial(_no_skip_at, numbers))
 
 
 @residual_missing.recogniser("layer.residual", alongside=True)
 def _has_no_sum(layer: Layer) -> Iterator[Sign]:
-    for sublayer in with_own_sum(layer):
+    for sublayer in sublayers_with_own_sum(layer):
         if not sublayer.residual and not lacks_only_a_callers_sum(layer):
             kind = "sub-layers" if sublayer.outputs_beside else sublayer.kind
             says = f"does not add the input of its {kind} to the output."
@@ -65,7 +65,7 @@ def _add_the_input(code: Code) -> Iterator[Edit]:
     branch = code.arguments[0] if calls_a_norm(code) else code
     while branch.parent.is_call() and not calls_a_norm(branch.parent):
         branch = branch.parent
-    yield from (branch.becomes(f"{skip} + {branch}") for skip in streams_of(branch)[:2])
+    yield from (branch.becomes(f"{skip} + {branch}") for skip in possible_skips(branch)[:2])
 
 
 residual_wrong_input = Cause(
@@ -96,7 +96,7 @@ def _adds_another_tensor(layer: Layer) -> Iterator[Sign]:
         elif residual.skips_from(sublayer.x):
             continue
         elif residual.skips_from(sublayer.normed_input):
-            yield _normalised_skip(sublayer, residual)
+            yield _normalised_skip_sign(sublayer, residual)
             continue
         else:
             added = "another tensor than its input"
@@ -107,20 +107,20 @@ def _adds_another_tensor(layer: Layer) -> Iterator[Sign]:
         yield Sign(sublayer.places.sum, says, unless=unless, experiment=experiment, is_never_meant=True)
 
 
-def _normalised_skip(sublayer: Sublayer, residual: Residual) -> Sign:
-    """`x = norm(x)` before the sum is the usual slip of those who mean pre-norm, so the form alone proves nothing."""
+def _normalised_skip_sign(sublayer: Sublayer, residual: Residual) -> Sign:
+    """People who mean pre-norm often write `x = norm(x)` by mistake, so only a setting shows that it is meant."""
     says = f"adds the normalised input to the output of its {sublayer.kind}."
     return Sign(
         sublayer.places.sum,
         says,
         experiment=partial(with_papers_sum, sublayer),
-        meant=partial(chosen_by, residual.skip_setting),
+        meant=partial(why_chosen, residual.skip_setting),
     )
 
 
 @residual_wrong_input.recogniser("layer.order", alongside=True)
 def _passes_on_a_wrong_sum(layer: Layer) -> list[Sign]:
-    return [wrong_input(s) for s in layer.sublayers if not s.reads_x and is_given_a_wrong_sum(s)]
+    return [wrong_input_sign(s) for s in layer.sublayers if not s.reads_x and is_given_a_wrong_sum(s)]
 
 
 @residual_wrong_input.recogniser("stack.chained", alongside=True)
@@ -136,15 +136,16 @@ def _add_what_entered(code: Code) -> Iterator[Edit]:
     if not (sides := skip_and_branch(code)):
         return
     skip, branch = sides
-    was = skip.definition
-    if was and calls_a_norm(was) and str(was.arguments[0]) == str(skip):  # `x = norm(x)` has overwritten it
-        name = "residual" if code.variables.count("residual") else code.fresh("residual")
-        yield was.with_line_before(f"{name} = {skip}") + skip.becomes(name)
+    origin = skip.definition
+    if origin and calls_a_norm(origin) and str(origin.arguments[0]) == str(skip):  # `x = norm(x)` has overwritten it
+        name = "residual" if "residual" in code.variables else code.fresh("residual")
+        yield origin.with_line_before(f"{name} = {skip}") + skip.becomes(name)
         return
-    if was and was.is_variable:  # `residual = x` was done for an earlier sub-layer only
-        starts = (p for p in branch.upstream() if str(p) == str(was) and p.statement in code.block and was.precedes(p))
-        yield from (start.with_line_before(str(was.statement)) for start in starts if start.statement != code.statement)
-    yield from (skip.becomes(name) for name in streams_of(branch) if name != str(skip))
+    if origin and origin.is_variable:  # `residual = x` was done for an earlier sub-layer only
+        reads = (part for part in branch.upstream() if str(part) == str(origin) and origin.precedes(part))
+        starts = (read for read in reads if read.statement in code.block and read.statement != code.statement)
+        yield from (start.with_line_before(str(origin.statement)) for start in starts)
+    yield from (skip.becomes(name) for name in possible_skips(branch) if name != str(skip))
 
 
 residual_scaled = Cause(
@@ -160,7 +161,7 @@ residual_scaled = Cause(
 @residual_scaled.recogniser("layer.residual", "layer.norm", alongside=True)
 def _weights_its_sum(layer: Layer) -> Iterator[Sign]:
     for sublayer, residual in other_sums(layer):
-        if kind := weighting(sublayer, residual):
+        if kind := kind_of_factor(sublayer, residual):
             yield Sign(sublayer.places.sum, f"weights its residual sum with a {kind} factor.")
 
 

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from attnspec.mending.code import Code, Edit
 
 _MASK = re.compile("mask|pad|causal|future|ahead|peek", re.I)
+# The keywords under which each of torch's attentions takes a mask.
 _MASKS_OF_TORCH = {
     "scaled_dot_product_attention": ("attn_mask", "is_causal"),
     "MultiheadAttention": ("key_padding_mask", "attn_mask"),
@@ -30,9 +31,12 @@ def unused_masks(code: Code) -> list[str]:
     return [name for name in code.unused if _MASK.search(name) and name in code.variables]
 
 
+def all_arguments(call: Code) -> list[Code]:
+    return [*call.arguments, *call.keywords.values()]
+
+
 def given_masks(call: Code) -> list[Code]:
-    given = (*call.arguments, *call.keywords.values())
-    return [each for each in given if each.is_variable and is_named_as_a_mask(each)]
+    return [each for each in all_arguments(call) if each.is_variable and is_named_as_a_mask(each)]
 
 
 def pass_an_unused_mask(code: Code) -> Iterator[Edit]:
@@ -40,8 +44,7 @@ def pass_an_unused_mask(code: Code) -> Iterator[Edit]:
     for call in (part for part in reversed(code.parts()) if part.is_call()):
         keywords = _MASKS_OF_TORCH.get(call.built_as or call.name)
         for mask in unused_masks(code):
-            given = (*call.arguments, *call.keywords.values())
-            yield from (each.becomes(mask) for each in given if str(each) == "None")
+            yield from (each.becomes(mask) for each in all_arguments(call) if str(each) == "None")
             if keywords:
                 free = [keyword for keyword in keywords if keyword not in call.keywords]
                 yield from (call.with_argument(None, keyword, mask) for keyword in call.most_like(mask, free))
@@ -51,7 +54,7 @@ def pass_an_unused_mask(code: Code) -> Iterator[Edit]:
 
 
 def padding_ids(code: Code) -> list[str]:
-    """The names for the padding's id that can be used here. A number would hold only for this vocabulary."""
+    """The names for the padding's id that can be used here. A plain number would suit only one vocabulary."""
     stores = (part for part in code.in_file() if part.is_set and not part.inside(ast.FunctionDef, ast.ClassDef))
     known = (store.name for store in stores if code.inside(ast.FunctionDef) or store.precedes(code))
     names = dict.fromkeys([*code.variables, *code.attributes, *known])
@@ -78,11 +81,13 @@ def with_diagonal(triangle: Code, value: str) -> Edit:
 
 
 def with_other_half(triangle: Code) -> Edit:
+    """The edit that swaps `tril` and `triu`."""
     old, new = ("tril", "triu") if "tril" in triangle.name else ("triu", "tril")
     return triangle.renamed(triangle.name.replace(old, new))
 
 
 def complement_of(triangle: Code) -> Edit:
+    """The edit that keeps just the cells which this triangle drops: `tril()` becomes `triu(1)`."""
     diagonal, step = diagonal_of(triangle), 1 if "tril" in triangle.name else -1
     if diagonal and diagonal.plus(step) == "0":
         return with_other_half(triangle) + triangle.without(diagonal)

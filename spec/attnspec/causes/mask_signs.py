@@ -1,4 +1,4 @@
-"""What the causes about masks share: how a grid differs from the right one, and a picture of the two."""
+"""What the causes about masks share: how the keys that a query sees differ from those that it should see."""
 
 from collections.abc import Iterator
 from functools import cached_property
@@ -15,8 +15,8 @@ from attnspec.result import Picture
 from attnspec.subject import Place
 
 TRIANGLE_CLAUSES = ("mask.built-in", "mask.given", "mask.builder")
-# A mask that hides the wrong keys does less harm while it has little or no effect.
-WRONG_KEYS = (
+# These do less harm while another fault keeps the mask from working, so mending that fault makes them worse.
+FAULTS_THAT_HIDE_WRONG_KEYS = (
     "mask-inverted",
     "masks-swapped",
     "mask-wrong-sample",
@@ -27,7 +27,7 @@ WRONG_KEYS = (
 
 
 def pictured(expected: Array, observed: Array) -> Picture:
-    """The grids of the first head and sample in which they differ."""
+    """A picture of who sees whom, for the first head and sample in which the two differ."""
     expected, observed = (grid.reshape(-1, *grid.shape[-2:]) for grid in np.broadcast_arrays(expected, observed))
     first = int((expected != observed).any((1, 2)).argmax())
     grids = (grid[first, :12, :12].astype(float).tolist() for grid in (expected, observed))
@@ -47,13 +47,13 @@ def own_mask_sign(attention: Attention, place: Place, says: str) -> Sign:
     return mask_sign(attention.masking("open"), expected, place, says)
 
 
-def looking_ahead(attention: Attention, says: str) -> Sign:
+def looking_ahead_sign(attention: Attention, says: str) -> Sign:
     masking = attention.masking("open")
     return mask_sign(masking, np.tril(masking.sees), masking.places.built(), says)
 
 
 def builder_sign(builder: MaskBuilder, says: str) -> Sign:
-    """The sign for a mask builder. One that calls others may have its mistake from them, so any fault explains it."""
+    """The sign for a mask builder. If it calls other builders the mistake may be theirs, so any fault explains it."""
     is_for_padding = (builder.allows[0] == builder.allows[0, 0, 0]).all() and not builder.has_triangle
     expected = builder.keep[:, None, :] if is_for_padding else causal(builder.keep.shape[1])
     return Sign(builder.place, says, pictured(expected, builder.allows), ANY_FAULT if builder.composite else ())
@@ -73,13 +73,14 @@ class Breach:
 
     @cached_property
     def loss(self) -> MaskLostAt:
+        """Where the mask that would have hidden those keys is lost."""
         return self.masking.places.lost("causal" if self.shows_future and self.attention.role != "alone" else "padding")
 
     def sign(self, place: Place, says: str, unless: tuple[str, ...] = ()) -> Sign:
         return mask_sign(self.masking, self.expected, place, says, unless)
 
 
-def wrong_triangle(part: Attention | MaskBuilder, kind: str, says: str) -> Iterator[Sign]:
+def wrong_triangle_signs(part: Attention | MaskBuilder, kind: str, says: str) -> Iterator[Sign]:
     """A sign if the grid that breaks a rule is this kind of triangle. `says` may hold `{ahead}`."""
     if isinstance(part, MaskBuilder):
         if (found := other_triangle(part.allows[0])) and found.kind == kind:
@@ -91,6 +92,5 @@ def wrong_triangle(part: Attention | MaskBuilder, kind: str, says: str) -> Itera
         breach = Breach(part)
         places = breach.masking.places
         if (found := other_triangle(breach.masking.sees[0, 0])) and found.kind == kind:
-            yield breach.sign(
-                places.applied if part.role == "alone" else places.built(), says.format(ahead=found.ahead)
-            )
+            place = places.applied if part.role == "alone" else places.built()
+            yield breach.sign(place, says.format(ahead=found.ahead))

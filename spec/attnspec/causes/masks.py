@@ -12,10 +12,17 @@ import numpy as np
 
 from attnspec.causes.cause import Cause, Sign
 from attnspec.causes.general import unexplained
-from attnspec.causes.kernels import ON_OUTPUTS, kernel_leak
+from attnspec.causes.kernels import KERNEL_CLAUSES, kernel_leak_sign
 from attnspec.causes.mask_code import complement_of, given_masks, is_triangle, pass_an_unused_mask, unused_masks
-from attnspec.causes.mask_signs import WRONG_KEYS, Breach, builder_sign, mask_sign, own_mask_sign, wrong_triangle
-from attnspec.causes.watched_signs import ON_REAL_MASKS, mended
+from attnspec.causes.mask_signs import (
+    FAULTS_THAT_HIDE_WRONG_KEYS,
+    Breach,
+    builder_sign,
+    mask_sign,
+    own_mask_sign,
+    wrong_triangle_signs,
+)
+from attnspec.causes.watched_signs import REAL_MASK_CLAUSES, cured_signs
 from attnspec.paper import oracle
 from attnspec.paper.masks import is_borrowed, is_causal_or_padding, other_triangle
 from attnspec.paper.oracle import Array
@@ -106,7 +113,7 @@ mask_ignored = Cause(
     wrong="scores.masked_fill(~may_see, -math.inf)",
     right="scores = scores.masked_fill(~may_see, -math.inf)",
     defect=True,
-    worsens=WRONG_KEYS,
+    worsens=FAULTS_THAT_HIDE_WRONG_KEYS,
 )
 
 
@@ -128,9 +135,9 @@ def _drops_its_causal_mask(attention: Attention) -> Iterator[Sign]:
 mask_ignored.deviation("attention", "attends to the keys that the mask hides", hide=lambda scores, mask: scores)
 
 
-@mask_ignored.recogniser(*ON_OUTPUTS)
+@mask_ignored.recogniser(*KERNEL_CLAUSES)
 def _kernel_sees_a_hidden_key(kernel: Kernel) -> Sign | None:
-    return kernel_leak(kernel, "any")
+    return kernel_leak_sign(kernel, "any")
 
 
 @mask_ignored.mend
@@ -155,7 +162,7 @@ mask_inverted = Cause(
 INVERTED = "hides what it should show and shows what it should hide."
 
 
-def _inverted(masking: Masking) -> str:
+def _inverted_words(masking: Masking) -> str:
     """Either the line that builds the mask or the one that applies it may be mended, so both are cited."""
     built, applied = masking.places.built(), masking.places.applied
     if (built.file, built.line) == (applied.file, applied.line):
@@ -166,11 +173,15 @@ def _inverted(masking: Masking) -> str:
 @mask_inverted.recogniser("mask.built-in", "mask.whole-source")
 def _has_an_inverse_mask_of_its_own(attention: Attention) -> Iterator[Sign]:
     if other_triangle(attention.own_mask) == ("inverse", 0):
-        yield own_mask_sign(attention, _inverted_at(attention), _inverted(attention.masking("open")))
+        yield own_mask_sign(attention, _inverted_at(attention), _inverted_words(attention.masking("open")))
 
 
 def _inverted_at(attention: Attention) -> Place:
-    """The attention's line if it reads every mask the wrong way round, else the line that builds this one."""
+    """The line to blame for an inverted mask.
+
+    That is the line that applies it, if the attention stands alone, or if it reads masks from several builders and
+    all of them the wrong way round. Otherwise it is the line that builds this one.
+    """
     places = attention.masking("open").places
     maskings = [peer.masking("masked") for peer in attention.peers]
     here = [masking for masking in maskings if masking.places.applied == places.applied and masking.how != "none"]
@@ -181,8 +192,8 @@ def _inverted_at(attention: Attention) -> Place:
 @mask_inverted.recogniser("mask.given")
 def _inverts_a_given_mask(attention: Attention) -> Iterator[Sign]:
     if not attention.reads_source:
-        signs = wrong_triangle(attention, "inverse", INVERTED)
-        yield from (replace(sign, says=_inverted(Breach(attention).masking)) for sign in signs)
+        signs = wrong_triangle_signs(attention, "inverse", INVERTED)
+        yield from (replace(sign, says=_inverted_words(Breach(attention).masking)) for sign in signs)
 
 
 @mask_inverted.recogniser("mask.builder", before=("causal-sees-future",))
@@ -191,7 +202,7 @@ def _builds_an_inverse_mask(builder: MaskBuilder) -> Iterator[Sign]:
         says = "marks the positions the other way round than the attention reads them"
         yield builder_sign(builder, f"{says} at {builder.read_at}." if builder.read_at else f"{says}.")
     else:
-        yield from wrong_triangle(builder, "inverse", INVERTED)
+        yield from wrong_triangle_signs(builder, "inverse", INVERTED)
 
 
 mask_inverted.deviation(
@@ -202,15 +213,18 @@ mask_inverted.deviation(
 mask_inverted.deviation("causal", "marks the keys to hide, not the keys to see", causal=lambda n: ~oracle.causal(n))
 
 
-@mask_inverted.recogniser(*ON_REAL_MASKS, alongside=True)
+@mask_inverted.recogniser(*REAL_MASK_CLAUSES, alongside=True)
 def _works_when_inverted(part: Batch | Sentence) -> Iterator[Sign]:
-    return mended(part, "inverted", "makes a mask that the attention reads the other way round", "the mask inverted")
+    return cured_signs(
+        part, "inverted", "makes a mask that the attention reads the other way round", "the mask inverted"
+    )
 
 
 _OPPOSITES = {"==": "!=", "!=": "==", "<": ">=", ">=": "<", ">": "<=", "<=": ">"}
 
 
 def _is_made_additive(code: Code) -> bool:
+    """Whether it turns a mask into a term for the scores, as `mask * -1e9` does."""
     return code.is_operation(ast.Mult) and (code.sides[1].number or 0) <= -1e4
 
 
@@ -247,7 +261,7 @@ HIDES_SOURCE = "hides real source positions in its cross-attention."
 
 
 @cross_attention_mask.recogniser("mask.whole-source")
-def _masks_the_source_of_itself(attention: Attention) -> Iterator[Sign]:
+def _hides_source_positions_unasked(attention: Attention) -> Iterator[Sign]:
     if attention.role == "cross":
         yield own_mask_sign(attention, attention.places.call, HIDES_SOURCE)
 
@@ -329,13 +343,13 @@ encoder_masked = Cause(
 
 
 @encoder_masked.recogniser("mask.whole-source")
-def _masks_the_encoder_of_itself(attention: Attention) -> Iterator[Sign]:
+def _hides_positions_unasked(attention: Attention) -> Iterator[Sign]:
     if attention.role == "encoder":
         yield own_mask_sign(attention, attention.places.call, "hides real positions from the encoder.")
 
 
 @encoder_masked.recogniser("mask.given", before=("causal-sees-future",))
-def _is_given_a_mask_for_order(attention: Attention) -> Iterator[Sign]:
+def _is_given_a_mask_that_hides_real_positions(attention: Attention) -> Iterator[Sign]:
     breach = Breach(attention)
     if attention.role == "encoder" and breach.hides_too_much and not breach.masking.sees[0].all():
         yield breach.sign(attention.places.call, "hides real positions from the encoder.")

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from attnspec.causes.cause import ANY_FAULT, Cause, Sign
-from attnspec.causes.general import SCRAMBLES, unexplained
-from attnspec.causes.layer_signs import chosen_by
+from attnspec.causes.general import FAULTS_THAT_MIX_POSITIONS, unexplained
+from attnspec.causes.layer_signs import why_chosen
 from attnspec.causes.softmax import reduced_over_the_last_axis
 from attnspec.paper import oracle
 from attnspec.paper.oracle import Array, Map
@@ -33,7 +33,8 @@ def _with_layer_norm(norm: Norm) -> Witness | None:
 def _with_in_its_place(norm: Norm, name: str, normalised: Array) -> Witness | None:
     """The experiment that puts these normalised values in the norm's place.
 
-    They get the gain, of those that its parameters allow, and the bias that come closest to its own output.
+    They are given the gain and the bias that come closest to the norm's own output. The gain is one that its
+    parameters allow.
     """
     output = norm.recorded_output.value
     if norm.recorded_input.shape != output.shape:
@@ -105,6 +106,7 @@ norm_axis.deviation(
 
 @norm_axis.recogniser("norm.value", "norm.rms")
 def _mixes_positions(norm: Norm) -> Sign | None:
+    """Copy one position's input to another. If positions are apart, its output is copied and no other moves."""
     x, expected = norm.input.copy(), norm.run(norm.input).copy()
     x[0, 1], expected[0, 1] = x[-1, 0], expected[-1, 0]
     # In evaluation mode these two use stored statistics, so no run shows that they mix positions.
@@ -113,7 +115,7 @@ def _mixes_positions(norm: Norm) -> Sign | None:
         experiment = partial(_with_layer_norm, norm)
         if why := norm.why_across():
             return Sign(norm.statistics_at, says, experiment=experiment, meant=lambda: why)
-        meant = partial(chosen_by, norm.setting)
+        meant = partial(why_chosen, norm.setting)
         return Sign(
             norm.statistics_at, says, experiment=experiment, meant=meant, is_never_meant=norm.op != "batch_norm"
         )
@@ -124,7 +126,7 @@ def _mixes_positions(norm: Norm) -> Sign | None:
 def _normalises_across_positions(attention: Attention) -> Iterator[Sign]:
     says = "takes the statistics of a norm inside its attention across positions or samples."
     for norm in (a for a in attention.additions if a.mixes_positions and a.kind != "gate"):
-        yield Sign(norm.place, says, unless=SCRAMBLES, is_never_meant=True)
+        yield Sign(norm.place, says, unless=FAULTS_THAT_MIX_POSITIONS, is_never_meant=True)
 
 
 @norm_axis.mend
@@ -167,7 +169,9 @@ rms_wrong = Cause(
     right="y = x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + eps) * gain",
     explains=("rms-norm",),
 )
-# What each multiplies x by, and whether the mistake is in the statistic and not in its root.
+
+
+# For each mistake: what it multiplies x by, and whether it is made in the statistic (True) or in taking its root.
 WRONG_FACTORS: dict[str, tuple[Map, bool]] = {
     "multiplies by the root mean square, where it should divide": (root_mean_square, False),
     "divides by the mean square, and not by its root": (lambda x: root_mean_square(x) ** -2, False),
@@ -252,6 +256,7 @@ norm_epsilon_large = Cause(
 
 @norm_epsilon_large.recogniser("norm.value")
 def _normalises_only_vast_inputs(norm: Norm) -> Sign | None:
+    """It is a right norm for inputs so vast that no ε matters. What it does to ordinary ones then gives its ε."""
     unit, vast = standardised(norm.input), 1e8
     measured = norm.factors(unit, norm.run(vast * unit))
     factor = next((f for f in (1, _unbiased_factor(norm)) if any(close(each, f) for each in measured)), None)

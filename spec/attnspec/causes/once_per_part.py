@@ -10,7 +10,10 @@ T = TypeVar("T")
 
 
 def once_per_part(question: Callable[[P], T]) -> Callable[[P], T]:
-    """Remember the answer for each part. It is forgotten with its part, so it must not refer to the part."""
+    """Remember the answer for each part, until the part is freed.
+
+    An answer must not refer to its part, or the part would never be freed.
+    """
     answers: WeakKeyDictionary[P, T] = WeakKeyDictionary()
 
     @wraps(question)

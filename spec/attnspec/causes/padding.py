@@ -10,11 +10,11 @@ import numpy as np
 
 from attnspec.causes.cause import ANY_FAULT, Cause, Sign
 from attnspec.causes.general import unexplained
-from attnspec.causes.kernels import ON_OUTPUTS, kernel_leak
+from attnspec.causes.kernels import KERNEL_CLAUSES, kernel_leak_sign
 from attnspec.causes.mask_code import pass_an_unused_mask
 from attnspec.causes.mask_signs import Breach, builder_sign, mask_sign
-from attnspec.causes.stepping_signs import PADDED, symptom_sign
-from attnspec.causes.watched_signs import sees_padding
+from attnspec.causes.stepping_signs import LEFT_PADDING_CLAUSES, symptom_sign
+from attnspec.causes.watched_signs import sees_padding_sign
 from attnspec.parts.attention import Attention
 from attnspec.parts.masks import MaskBuilder
 from attnspec.parts.model import Dependence
@@ -86,18 +86,18 @@ def _has_nan_only_with_padding(dependence: Dependence) -> Sign | None:
     return None
 
 
-@padding_leaks.recogniser(*ON_OUTPUTS)
+@padding_leaks.recogniser(*KERNEL_CLAUSES)
 def _kernel_sees_padding(kernel: Kernel) -> Sign | None:
-    return kernel_leak(kernel, "padding")
+    return kernel_leak_sign(kernel, "padding")
 
 
 @padding_leaks.recogniser("batch.padding", alongside=True)
 def _leaks_past_its_mask(batch: Batch) -> Iterator[Sign]:
     leaking = (each for each in batch.padding if each.seen and each.is_masked and not each.mend)
-    return (sees_padding(each, "has an attention that the padding mask does not reach") for each in leaking)
+    return (sees_padding_sign(each, "has an attention that the padding mask does not reach") for each in leaking)
 
 
-@padding_leaks.recogniser(*PADDED)
+@padding_leaks.recogniser(*LEFT_PADDING_CLAUSES)
 def _steps_see_the_padding(stepping: Stepping) -> Sign | None:
     says = "lets real positions see the padding when it decodes."
     return symptom_sign(stepping, "padding", says)
@@ -140,7 +140,7 @@ def _cannot_be_told_of_padding(attention: Attention) -> Iterator[Sign]:
 @no_padding_mask.recogniser("batch.padding", alongside=True)
 def _has_no_mask(batch: Batch) -> Iterator[Sign]:
     unmasked = (each for each in batch.padding if each.seen and not each.is_masked)
-    return (sees_padding(each, "gives a padded batch no padding mask") for each in unmasked)
+    return (sees_padding_sign(each, "gives a padded batch no padding mask") for each in unmasked)
 
 
 padding_on_queries = Cause(

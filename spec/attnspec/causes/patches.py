@@ -33,10 +33,10 @@ patches_scrambled = Cause(
 def _cuts_across_regions(patches: Patches) -> Iterator[Sign]:
     for cut in patches.cuts:
         if cut.scattered_rows.any():
-            yield Sign(cut.place, f"makes its positions of no one region: {_worst_row(cut)}.")
+            yield Sign(cut.place, f"makes its positions of no one region: {_first_scattered_row(cut)}.")
 
 
-def _worst_row(cut: Cut) -> str:
+def _first_scattered_row(cut: Cut) -> str:
     sample, position = np.argwhere(cut.scattered_rows)[0]
     origins = cut.origins[sample, position]
     axes = ("samples", "channels", "rows", "columns") if len(cut.shape) == 4 else ("samples", "channels", "steps")
@@ -98,7 +98,7 @@ def _has_a_table_for_each_sample(patches: Patches) -> Sign | None:
 
 @pe_per_sample.mend
 def _have_one_table_for_all(code: Code) -> Iterator[Edit]:
-    tables = (part for part in code.parts() if part.is_call("zeros", "randn", "rand", "empty") and part.arguments)
+    tables = (part for part in code.parts() if part.is_call("zeros", "randn", "rand", "empty"))
     yield from (table.arguments[0].becomes(1) for table in tables if len(table.arguments) > 2)
 
 
@@ -122,9 +122,9 @@ def _counts_rows_and_columns(embedding: Embedding) -> Sign | None:
 
 
 def _is_a_grid_of_waves(table: Array) -> bool:
-    """Whether half the columns count a grid's rows and half its columns. A table alone may show only the first row."""
+    """Whether half of the features count a grid's rows, and half its columns. The grid may have only one row."""
     length, width = table.shape
-    if not close(np.square(table).sum(-1), width / 2, 1e-3):  # as pairs of a sine and a cosine have it
+    if not close(np.square(table).sum(-1), width / 2, 1e-3):  # sin² + cos² = 1 for each pair of features
         return False
     for columns in (count for count in range(2, length + 1) if length % count == 0):
         cells = table.reshape(-1, columns, width)

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from attnspec.causes.additions import signs_of
+from attnspec.causes.additions import addition_signs
 from attnspec.causes.attention_witnesses import with_papers_step
 from attnspec.causes.cause import Cause, Sign
 from attnspec.causes.general import unexplained
-from attnspec.causes.module_code import build_each_anew, is_activation
+from attnspec.causes.module_code import applies_an_activation, build_each_anew
 from attnspec.paper import oracle
 from attnspec.paper.oracle import Array, Weights, relu
 from attnspec.paper.tolerance import close, is_affine
@@ -25,26 +25,27 @@ if TYPE_CHECKING:
     from attnspec.mending.code import Code, Edit
 
 
-def _unprojected(attention: Attention) -> Iterator[Sign]:
+def _unprojected_signs(attention: Attention) -> Iterator[Sign]:
     missing = [p for p in attention.projections if not p.projected and attention.needs_projections]
     for p in missing[:1]:
         how = "and drops the projection that it computes" if p.places.dropped_map else "with no projection"
         yield Sign(p.places.dropped_map or p.places.map, f"uses its input as {p.name}, {how}.")
 
 
-def _changed(attention: Attention) -> list[Projection]:
+def _changed_projections(attention: Attention) -> list[Projection]:
     """Those of Q, K and V that are changed after their map, by something else than a clip or a rotation."""
     return [p for p in attention.projections if not (p.is_plain or p.is_clipped or p.turn)]
 
 
-def misread(attention: Attention) -> Iterator[Sign]:
+def wrong_sequence_signs(attention: Attention) -> Iterator[Sign]:
     """A sign for the first of Q, K and V that comes from the wrong sequence."""
     _, k, v = projections = attention.projections
     for wrong in [p for p in projections if p.reads != p.should_read][:1]:
         reads = ", ".join(f"{p.name} from {p.reads}" for p in projections)
         place, product = wrong.places.map, attention.places.product
         if attention.role == "cross" and wrong.name == "Q" and place.component != product.component:
-            place = product  # a map that lies with the encoder is right to read the memory, and its result is misused
+            # A map in the encoder is right to read the memory. The mistake is to use its result as Q.
+            place = product
         # A layer's output that is passed on as the memory no longer looks like one.
         unless = ("layers-not-chained",) if attention.role == "decoder" and k.reads == v.reads else ()
         says = f"computes {reads}; {wrong.name} should come from {wrong.should_read}."
@@ -64,13 +65,17 @@ qk_norm = Cause(
 
 @qk_norm.recogniser("heads.projections", alongside=True)
 def _normalises_q_or_k(attention: Attention) -> Iterator[Sign]:
-    return signs_of(attention, "qk-norm", "normalises its queries and keys before their product.")
+    return addition_signs(attention, "qk-norm", "normalises its queries and keys before their product.")
 
 
 @qk_norm.recogniser("attention.scale", "attention.variance")
 def _scales_normalised_vectors(attention: Attention) -> Iterator[Sign]:
-    """Vectors of length 1 need a factor of their own. After an RMSNorm or a LayerNorm, the usual slips still count."""
-    norms, factor, s = [a for a in attention.additions if a.kind == "qk-norm"], attention.other_factor, attention.sizes
+    """Any scale may be meant for vectors of length 1.
+
+    A norm that keeps the variance needs no other scale, so there the usual wrong scales are still faults.
+    """
+    norms = [addition for addition in attention.additions if addition.kind == "qk-norm"]
+    factor, s = attention.other_factor, attention.sizes
     if factor is None or not norms:
         return
     slips = (1, s.d_model**-0.5, (s.h * s.d_k) ** -0.5, 1 / s.d_k, s.d_k**0.5, s.h**-0.5)
@@ -90,16 +95,22 @@ pe_relative = Cause(
 
 @pe_relative.recogniser("attention.no-bias")
 def _has_a_position_bias(attention: Attention) -> Iterator[Sign]:
-    steps = np.diff(attention.uneven_bias, axis=-1)
-    seen = attention.visible[..., :-1] & attention.visible[..., 1:]
-    both = seen[..., :-1, :-1] & seen[..., 1:, 1:]
-    depends_on_distance = close(steps[..., :-1, :-1][both], steps[..., 1:, 1:][both])
-    if np.isfinite(attention.uneven_bias).all() and (attention.scoring.bias_is_learned or depends_on_distance):
+    is_finite = np.isfinite(attention.uneven_bias).all()
+    if is_finite and (attention.scoring.bias_is_learned or _bias_depends_on_distance(attention)):
         yield Sign(attention.places.scores, "adds a position bias to its scores.")
+
+
+def _bias_depends_on_distance(attention: Attention) -> bool:
+    """Whether the bias's step from one key to the next stays the same when query and key both move on by one."""
+    steps = np.diff(attention.uneven_bias, axis=-1)
+    is_visible = attention.visible[..., :-1] & attention.visible[..., 1:]
+    both = is_visible[..., :-1, :-1] & is_visible[..., 1:, 1:]
+    return close(steps[..., :-1, :-1][both], steps[..., 1:, 1:][both])
 
 
 @pe_relative.recogniser("attention.scale", "attention.variance", before=("qk-norm",))
 def _scales_for_position_terms(attention: Attention) -> Iterator[Sign]:
+    """With n terms in a score, one for the content and the rest for positions, DeBERTa divides by √(n·d_k)."""
     factor, d_k = attention.other_factor or 0, attention.sizes.d_k
     if attention.scoring.bias_is_learned and any(isclose(factor, (n * d_k) ** -0.5, rel_tol=1e-4) for n in (2, 3)):
         says = "adds terms for the positions to its scores, and scales for their number."
@@ -119,7 +130,7 @@ projection_missing = Cause(
 @projection_missing.recogniser("heads.projections")
 def _projects_nothing(attention: Attention) -> Iterator[Sign]:
     if not any(p.projected for p in attention.projections):
-        yield from _unprojected(attention)
+        yield from _unprojected_signs(attention)
 
 
 norm_on_queries = Cause(
@@ -169,8 +180,8 @@ qkv_mixed_up = Cause(
 )
 
 
-qkv_mixed_up.recogniser("heads.projections")(_unprojected)
-qkv_mixed_up.recogniser("heads.inputs")(misread)
+qkv_mixed_up.recogniser("heads.projections")(_unprojected_signs)
+qkv_mixed_up.recogniser("heads.inputs")(wrong_sequence_signs)
 
 
 @qkv_mixed_up.recogniser("heads.inputs")
@@ -222,20 +233,20 @@ projection_nonlinear = Cause(
 def _clips_or_normalises(attention: Attention) -> Iterator[Sign]:
     for p in (p for p in attention.projections if p.is_clipped):
         yield Sign(p.places.change, f"clips {p.name}.", meant=lambda: "a clip at both ends is no activation")
-    for sign in signs_of(attention, "v-norm", "normalises V."):
+    for sign in addition_signs(attention, "v-norm", "normalises V."):
         yield replace(sign, meant=lambda: "a norm is no activation")
 
 
 @projection_nonlinear.recogniser("heads.projections")
-def _bends_q_k_or_v(attention: Attention) -> Iterator[Sign]:
-    for p in _changed(attention)[:1]:
+def _has_a_nonlinear_q_k_or_v(attention: Attention) -> Iterator[Sign]:
+    for p in _changed_projections(attention)[:1]:
         if not p.is_linear:
             says = f"passes {p.name} through a function that is not linear."
             yield Sign(p.places.change, says, experiment=with_papers_step(attention, p.name), is_never_meant=True)
 
 
 @projection_nonlinear.recogniser("heads.output", before=("output-projection-missing",))
-def _bends_its_output(attention: Attention) -> Iterator[Sign]:
+def _has_a_nonlinear_output(attention: Attention) -> Iterator[Sign]:
     heads = attention.heads
     if not is_affine(lambda flat: attention.joining.run(flat.reshape(heads.shape)), heads.size):
         yield Sign(
@@ -250,12 +261,12 @@ projection_nonlinear.deviation("heads", "applies ReLU after W^O", output=lambda 
 
 @projection_nonlinear.mend
 def _drop_the_activation(code: Code) -> Iterator[Edit]:
-    if is_activation(code):
+    if applies_an_activation(code):
         yield code.becomes(code.arguments[0])
 
 
 @unexplained.recogniser("heads.projections")
 def _changes_a_projection(attention: Attention) -> Iterator[Sign]:
-    for p in _changed(attention)[:1]:
+    for p in _changed_projections(attention)[:1]:
         says = f"first differs at the projections: {p.name} is changed after its map."
         yield Sign(p.places.change, says, experiment=with_papers_step(attention, p.name))

@@ -7,7 +7,7 @@ from attnspec.parts.required import REQUIRABLE, Requirement
 from attnspec.subject import Place
 
 # A part with one of these faults was written, and does not do its work.
-_WRITTEN_AMISS = {"cross-attention": ("cross-attention-wiring",), "positions": ("pe-not-added",)}
+_FAULTS_THAT_DISABLE = {"cross-attention": ("cross-attention-wiring",), "positions": ("pe-not-added",)}
 
 part_missing = Cause(
     "part-missing",
@@ -27,7 +27,7 @@ def _is_not_there(requirement: Requirement) -> Sign | None:
     seen = [kind for kind in REQUIRABLE if any(sighting.kind == kind for sighting in requirement.sightings)]
     instead = f"These kinds of part ran: {', '.join(seen)}." if seen else "No part of a Transformer ran."
     says = f"({REQUIRABLE[requirement.kind]}) is required, and is missing. {instead}"
-    return Sign(Place(requirement.kind), says, unless=_WRITTEN_AMISS.get(requirement.kind, ()))
+    return Sign(Place(requirement.kind), says, unless=_FAULTS_THAT_DISABLE.get(requirement.kind, ()))
 
 
 not_by_hand = Cause(

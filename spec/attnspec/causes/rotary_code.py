@@ -32,7 +32,7 @@ def with_q_and_k_swapped(text: str) -> str:
 
 
 def do_as_for_the_queries(code: Code) -> Iterator[Edit]:
-    """Rewrite the step that K takes to be like the one that Q takes just before it."""
+    """Replace a step of K by the step that Q takes just before it, with K's names."""
     if code.is_call():
         earlier = [part for part in code.in_function() if part.is_call(code.name) and part.precedes(code)]
     else:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -16,6 +17,7 @@ from attnspec.paper import oracle
 from attnspec.paper.oracle import Array
 from attnspec.paper.tolerance import close
 from attnspec.parts.attention import Attention
+from attnspec.parts.rotary import Turn
 
 if TYPE_CHECKING:
     from attnspec.mending.code import Code, Edit
@@ -25,11 +27,11 @@ ROTATION_CLAUSES = ("rotary.distance", "rotary.lengths")
 Rotate = Callable[[Array, Array], Array]
 TURNS: dict[str, Rotate] = {"neighbours": oracle.turn_neighbours, "halves": oracle.turn_halves}
 # For each pairing, the angle of each column.
-TABLES = {"neighbours": partial(np.repeat, repeats=2, axis=-1), "halves": partial(np.tile, reps=2)}
+_SPREAD_OVER_COLUMNS = {"neighbours": partial(np.repeat, repeats=2, axis=-1), "halves": partial(np.tile, reps=2)}
 
 
 def _partners(turn: Rotate, x: Array) -> Array:
-    """What a column's sine multiplies: a quarter turn takes (a, b) to (−b, a)."""
+    """The features that the sines multiply. They are x after a quarter turn, which takes (a, b) to (−b, a)."""
     return turn(x, np.array(np.pi / 2))
 
 
@@ -50,34 +52,39 @@ rope_pairs = Cause(
 
 
 @rope_pairs.recogniser(*ROTATION_CLAUSES)
-def _pairs_features_wrongly(attention: Attention) -> Iterator[Sign]:
-    turn, moving = (
-        next((t for t in turns_of_q_and_k(attention) if not t.keeps_lengths), None),
-        moving_query_and_key(attention),
-    )
-    if not turn:
-        return
-    places, matrices = turn.places, turn.matrices
+def _pairs_features_wrongly(attention: Attention) -> Sign | None:
+    turn = next((turn for turn in turns_of_q_and_k(attention) if not turn.keeps_lengths), None)
+    sign = _wrong_pair_sign(turn) if turn else None
+    return replace(sign, experiment=moving_query_and_key(attention)) if sign else None
+
+
+def _wrong_pair_sign(turn: Turn) -> Sign | None:
     if not turn.stays_in_its_head:
-        yield Sign(places.call, "pairs features that the split puts in different heads.", experiment=moving)
-    elif strays := [(i, j) for i, j in turn.partners.items() if turn.partners.get(j, i) != i]:
-        i, j = strays[0]
-        says = f"turns feature {i} towards feature {j}, and that one towards feature {turn.partners[j]}."
-        yield Sign(places.swap or places.sum, says, experiment=moving)
-    elif turn.gives_each_feature_an_angle:
-        cosines = matrices.diagonal(axis1=1, axis2=2)
-        for i, j in [(i, j) for i, j in turn.partners.items() if not close(cosines[:, i], cosines[:, j], 1e-2)][:1]:
+        return Sign(turn.places.call, "pairs features that the split puts in different heads.")
+    for i, j in turn.partners.items():
+        if turn.partners.get(j, i) != i:
+            says = f"turns feature {i} towards feature {j}, and that one towards feature {turn.partners[j]}."
+            return Sign(turn.places.swap or turn.places.sum, says)
+    return _two_angles_sign(turn) if turn.gives_each_feature_an_angle else None
+
+
+def _two_angles_sign(turn: Turn) -> Sign | None:
+    """The sign for the first pair whose two features are turned by different angles."""
+    places, cosines = turn.places, turn.matrices.diagonal(axis1=1, axis2=2)
+    for i, j in turn.partners.items():
+        if not close(cosines[:, i], cosines[:, j], 1e-2):
             first, second = np.arccos(cosines[1, [i, j]].clip(-1, 1))
             says = f"pairs features {i} and {j}, and turns one by {first:.3g} and the other by {second:.3g} a position."
             place = turn.table().places().doubling or places.swap or places.sum
             if places.swap and places.swap != place:
                 says += f" They are paired at {places.swap.cited}."
-            yield Sign(place, says, experiment=moving)
+            return Sign(place, says)
+    return None
 
 
 for pairing, other in (("neighbours", "halves"), ("halves", "neighbours")):
     says = f"turns {pairing} by a table that is laid out for {other}"
-    rope_pairs.deviation("rotary", says, turn=partial(_with_table, TURNS[pairing], TABLES[other]))
+    rope_pairs.deviation("rotary", says, turn=partial(_with_table, TURNS[pairing], _SPREAD_OVER_COLUMNS[other]))
 
 
 @rope_pairs.mend
@@ -113,6 +120,7 @@ def _has_lost_a_sign(attention: Attention) -> Iterator[Sign]:
 
 
 def _with_one_sign(turn: Rotate, table: Callable[[Array], Array], sign: int, x: Array, angles: Array) -> Array:
+    """A rotation in which both features of a pair take their partner's term with this sign."""
     unsigned = _partners(turn, x) * _partners(turn, np.ones_like(x))
     stretched: Array = x * np.cos(table(angles)) + sign * unsigned * np.sin(table(angles))
     return stretched
@@ -121,7 +129,9 @@ def _with_one_sign(turn: Rotate, table: Callable[[Array], Array], sign: int, x: 
 for pairing in TURNS:
     for sign, verb in ((1, "adds"), (-1, "subtracts")):
         says = f"{verb} the sine's term in both {pairing}"
-        rope_sign.deviation("rotary", says, turn=partial(_with_one_sign, TURNS[pairing], TABLES[pairing], sign))
+        rope_sign.deviation(
+            "rotary", says, turn=partial(_with_one_sign, TURNS[pairing], _SPREAD_OVER_COLUMNS[pairing], sign)
+        )
 
 
 @rope_sign.mend

@@ -22,7 +22,7 @@ from attnspec.parts.rotary import HalfPrecision, Turn
 if TYPE_CHECKING:
     from attnspec.mending.code import Code, Edit
 
-_LONG = 4096  # positions
+_LONG_SEQUENCE = 4096  # positions
 
 rope_frequencies_equal = Cause(
     "rope-frequencies-equal",
@@ -69,7 +69,7 @@ rope_frequencies_grow = Cause(
 
 @rope_frequencies_grow.recogniser("rotary.frequencies", "rotary.distance")
 def _has_growing_frequencies(attention: Attention) -> Iterator[Sign]:
-    """Angles of many thousands are rounded so coarsely that they break the law of distances too."""
+    """Angles of many thousands are rounded so coarsely that the scores no longer depend on distance alone."""
     turn = turns_of_q_and_k(attention)[0]
     if turn.has_growing_frequencies and (attention.scores_depend_on_distance or close(turn.frequencies[0], 1)):
         says = f"has frequencies that grow. Less whole turns, they are {turn.listed_frequencies}."
@@ -117,10 +117,12 @@ def _has_uneven_angles(attention: Attention) -> Iterator[Sign]:
         )
 
 
-def _held_in_half(turn: Turn, half: HalfPrecision) -> str:
-    angles = np.arange(_LONG)[:, None] * np.append(turn.frequencies, 1)
+def _half_precision_words(turn: Turn, half: HalfPrecision) -> str:
+    angles = np.arange(_LONG_SEQUENCE)[:, None] * np.append(turn.frequencies, 1)
     error = np.abs(rounded(angles, half.dtype) - angles).max()
-    return f"holds its angles in {half.dtype}, which within {_LONG} positions moves one by {error:.2g} radians."
+    return (
+        f"holds its angles in {half.dtype}, which within {_LONG_SEQUENCE} positions moves one by {error:.2g} radians."
+    )
 
 
 rope_angles_half = Cause(
@@ -138,7 +140,7 @@ rope_angles_half = Cause(
 def _rounds_its_angles(attention: Attention) -> Iterator[Sign]:
     turn = turns_of_q_and_k(attention)[0]
     if half := turn.table().rounded:
-        yield Sign(half.place, _held_in_half(turn, half))
+        yield Sign(half.place, _half_precision_words(turn, half))
 
 
 @rope_angles_half.mend
@@ -162,4 +164,4 @@ rope_angles_follow_type = Cause(
 def _rounds_its_angles_in_a_half_model(attention: Attention) -> Iterator[Sign]:
     turn = turns_of_q_and_k(attention)[0]
     if half := turn.table().rounded_in_a_half_model():
-        yield Sign(half.place, f"is right in float32. Cast to half precision, it {_held_in_half(turn, half)}")
+        yield Sign(half.place, f"is right in float32. Cast to half precision, it {_half_precision_words(turn, half)}")

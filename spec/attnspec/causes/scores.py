@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Callable, Iterator
+from itertools import chain
 from math import isclose, sqrt
 from typing import TYPE_CHECKING
 
@@ -12,6 +13,7 @@ import numpy as np
 from attnspec.causes.attention_witnesses import with_papers_step
 from attnspec.causes.cause import Cause, Sign
 from attnspec.causes.general import unexplained
+from attnspec.causes.module_code import unused_attributes
 from attnspec.causes.size_code import (
     HEAD_WIDTH,
     head_widths,
@@ -28,16 +30,16 @@ from attnspec.subject import Place
 if TYPE_CHECKING:
     from attnspec.mending.code import Code, Edit
 
-PAPERS = "the paper divides the scores by √d_k"
+AS_IN_THE_PAPER = "the paper divides the scores by √d_k"
 
-SCALE = ("attention.scale", "attention.variance")
+SCALE_CLAUSES = ("attention.scale", "attention.variance")
 
 
 def _divides_by(attention: Attention, divisor: float) -> bool:
     return attention.other_factor is not None and isclose(attention.other_factor * divisor, 1, rel_tol=1e-4)
 
 
-def _misscaled(attention: Attention, place: Place, says: str, unless: tuple[str, ...] = ()) -> Sign:
+def _scale_sign(attention: Attention, place: Place, says: str, unless: tuple[str, ...] = ()) -> Sign:
     return Sign(
         place,
         f"{says}; the paper divides by √d_k = {sqrt(attention.sizes.d_k):.4g}.",
@@ -53,10 +55,10 @@ def _leave_the_scale_to_the_kernel(code: Code) -> Iterator[Edit]:
 
 
 def _take_the_root_of_d_k(code: Code) -> Iterator[Edit]:
-    """A variable that is named for d_k and has no other use is given the right value; any other is replaced."""
+    """Put d_k under the root. If the variable there is named as d_k and has no other use, mend its definition."""
     for radicand in filter(None, map(under_the_root, square_roots_at(code))):
         is_misdefined = HEAD_WIDTH.fullmatch(str(radicand)) and len(radicand.uses_of(str(radicand))) == 1
-        wrong = radicand.definition or radicand if is_misdefined else radicand
+        wrong = (radicand.definition or radicand) if is_misdefined else radicand
         yield from (wrong.becomes(width) for width in head_widths(wrong) if width != str(radicand))
 
 
@@ -70,7 +72,7 @@ scale_learned = Cause(
 )
 
 
-@scale_learned.recogniser(*SCALE)
+@scale_learned.recogniser(*SCALE_CLAUSES)
 def _has_a_learned_factor(attention: Attention) -> Iterator[Sign]:
     if attention.score_form == "learned multiple":
         yield Sign(attention.places.scale_set(), "multiplies its scores by a learned factor.")
@@ -86,7 +88,7 @@ scores_capped = Cause(
 )
 
 
-@scores_capped.recogniser(*SCALE, before=("qk-norm", "pe-relative"), alongside=True)
+@scores_capped.recogniser(*SCALE_CLAUSES, before=("qk-norm", "pe-relative"), alongside=True)
 def _caps_its_scores(attention: Attention) -> Iterator[Sign]:
     if attention.score_form == "capped":
         yield Sign(attention.places.scores, "caps its scores with tanh.")
@@ -103,18 +105,20 @@ scale_missing = Cause(
 )
 
 
-@scale_missing.recogniser(*SCALE)
+@scale_missing.recogniser(*SCALE_CLAUSES)
 def _has_no_factor(attention: Attention) -> Iterator[Sign]:
     if _divides_by(attention, 1):
-        yield _misscaled(attention, attention.places.scale, "does not scale its scores")
+        yield _scale_sign(attention, attention.places.scale, "does not scale its scores")
 
 
-def dividing_by(divisor: Callable[[int, int, int], float]) -> Callable[[Array, Array], Array]:
-    """The scores, with another divisor. That is a function of h, L_k and d_k."""
+def _dividing_by(divisor: Callable[[int, int, int], float]) -> Callable[[Array, Array], Array]:
+    """The step that gives the scores, with another divisor than √d_k. `divisor` is given h, L_k and d_k."""
     return lambda q, k: q @ k.swapaxes(-1, -2) / divisor(*k.shape[1:])
 
 
-scale_missing.deviation("attention", f"does not scale its scores; {PAPERS}", scores=dividing_by(lambda h, n, d: 1))
+scale_missing.deviation(
+    "attention", f"does not scale its scores; {AS_IN_THE_PAPER}", scores=_dividing_by(lambda h, n, d: 1)
+)
 
 
 scale_missing.mend(_leave_the_scale_to_the_kernel)
@@ -123,8 +127,8 @@ scale_missing.mend(_leave_the_scale_to_the_kernel)
 @scale_missing.mend
 def _divide_by_the_root(code: Code) -> Iterator[Edit]:
     yield from code.results_kept()
-    for name, place in code.attributes.items():
-        if name in code.unused and place.assigned and square_roots_at(place.assigned):
+    for name, place in unused_attributes(code).items():
+        if place.assigned and square_roots_at(place.assigned):
             yield from (code.becomes(f"{code.term} {sign} {name}") for sign in "*/")
     if is_matrix_product(code):
         yield from (code.becomes(f"{code.term} / {root_of(code, width)}") for width in head_widths(code.statement))
@@ -140,17 +144,17 @@ scale_d_model = Cause(
 )
 
 
-@scale_d_model.recogniser(*SCALE)
+@scale_d_model.recogniser(*SCALE_CLAUSES)
 def _divides_by_root_d_model(attention: Attention) -> Iterator[Sign]:
     s = attention.sizes
     for width in {s.d_model, s.h * s.d_k}:
         if _divides_by(attention, sqrt(width)):
             says = f"divides its scores by {sqrt(width):.4g} = √d_model"
-            yield _misscaled(attention, attention.places.scale_set(), says)
+            yield _scale_sign(attention, attention.places.scale_set(), says)
 
 
 scale_d_model.deviation(
-    "attention", f"divides its scores by √d_model; {PAPERS}", scores=dividing_by(lambda h, n, d: sqrt(h * d))
+    "attention", f"divides its scores by √d_model; {AS_IN_THE_PAPER}", scores=_dividing_by(lambda h, n, d: sqrt(h * d))
 )
 
 
@@ -169,7 +173,7 @@ scale_wrong = Cause(
 )
 
 
-@scale_wrong.recogniser(*SCALE)
+@scale_wrong.recogniser(*SCALE_CLAUSES)
 def _has_another_factor(attention: Attention) -> Iterator[Sign]:
     s, factor = attention.sizes, attention.other_factor
     if factor is None:
@@ -179,7 +183,7 @@ def _has_another_factor(attention: Attention) -> Iterator[Sign]:
     divisors = {"d_k": s.d_k} | roots | others
     name = next((f" = {name}" for name, divisor in divisors.items() if _divides_by(attention, divisor)), "")
     says = f"divides its scores by {1 / factor if factor else np.inf:.4g}{name}"
-    yield _misscaled(attention, attention.places.scale_set(), says, unless=("state-mutated",))
+    yield _scale_sign(attention, attention.places.scale_set(), says, unless=("state-mutated",))
 
 
 WRONG_DIVISORS: dict[str, Callable[[int, int, int], float]] = {
@@ -190,7 +194,7 @@ WRONG_DIVISORS: dict[str, Callable[[int, int, int], float]] = {
     "multiplies its scores by √d_k": lambda h, n, d: 1 / sqrt(d),
 }
 for says, divisor in WRONG_DIVISORS.items():
-    scale_wrong.deviation("attention", f"{says}; {PAPERS}", scores=dividing_by(divisor))
+    scale_wrong.deviation("attention", f"{says}; {AS_IN_THE_PAPER}", scores=_dividing_by(divisor))
 scale_wrong.deviation(
     "attention",
     "divides its scores by √d_v; the paper divides by √d_k",
@@ -198,13 +202,19 @@ scale_wrong.deviation(
 )
 scale_wrong.family(
     "attention",
-    lambda c: (f"divides its scores by {c:.3g}·√d_k; {PAPERS}", {"scores": dividing_by(lambda h, n, d: c * sqrt(d))}),
+    lambda c: (
+        f"divides its scores by {c:.3g}·√d_k; {AS_IN_THE_PAPER}",
+        {"scores": _dividing_by(lambda h, n, d: c * sqrt(d))},
+    ),
     low=1 / 64,
     high=64,
 )
 scale_wrong.family(
     "attention",
-    lambda c: (f"divides its scores by {c:.3g} at every width; {PAPERS}", {"scores": dividing_by(lambda h, n, d: c)}),
+    lambda c: (
+        f"divides its scores by {c:.3g} at every width; {AS_IN_THE_PAPER}",
+        {"scores": _dividing_by(lambda h, n, d: c)},
+    ),
     low=1 / 16,
     high=1024,
 )
@@ -214,19 +224,19 @@ scale_wrong.mend(_leave_the_scale_to_the_kernel)
 
 
 @scale_wrong.mend
-def _replace_another_width(code: Code) -> Iterator[Edit]:
-    """Where the width is right, its power is more likely wrong, so that is tried first."""
+def _correct_the_width_or_its_power(code: Code) -> Iterator[Edit]:
+    """If what is under the root looks like d_k, the power is the likelier mistake, so that is tried first."""
     radicands = [under_the_root(root) or root for root in square_roots_at(code)]
     seems_right = all(HEAD_WIDTH.fullmatch(str(each)) or "-1" in str(each) or "//" in str(each) for each in radicands)
-    steps = (_take_the_root_of_d_k, _put_the_power_right, _scale_once)
-    for step in (*steps[1:], steps[0]) if seems_right else steps:
-        yield from step(code)
+    other_width = _take_the_root_of_d_k(code)
+    other_power = chain(_put_the_power_right(code), _scale_once(code))
+    return chain(other_power, other_width) if seems_right else chain(other_width, other_power)
 
 
 def _put_the_power_right(code: Code) -> Iterator[Edit]:
     for root in square_roots_at(code):
         if root.is_operation(ast.Pow) and (exponent := root.sides[1]).number not in (None, -0.5):
-            if exponent.number == 1 and code.is_operation(ast.Div) and code.sides[1].number == 2:
+            if exponent.number == 1 and code.is_operation(ast.Div) and code.sides[1].number == 2:  # d_k ** 1 / 2
                 yield exponent.becomes("1 / 2") + code.only_left_side()
             is_divisor = root.parent.is_operation(ast.Div) and root.parent.sides[1] == root
             yield exponent.becomes(0.5 if is_divisor else -0.5)
@@ -235,6 +245,7 @@ def _put_the_power_right(code: Code) -> Iterator[Edit]:
 
 
 def _scale_once(code: Code) -> Iterator[Edit]:
+    """Take out a second scale, or take the root of a divisor that has none."""
     for scaled in (part for part in code.parts() if part.is_operation(ast.Mult, ast.Div)):
         if set(square_roots_at(scaled)) - set(square_roots_at(scaled.sides[0])):
             yield scaled.only_left_side()
@@ -244,7 +255,7 @@ def _scale_once(code: Code) -> Iterator[Edit]:
         yield from (divisor.becomes(root_of(code, width)) for width in [*widths, *head_widths(code.statement)])
 
 
-@unexplained.recogniser(*SCALE)
+@unexplained.recogniser(*SCALE_CLAUSES)
 def _scores_are_no_multiple(attention: Attention) -> Iterator[Sign]:
     if attention.score_form == "other":
         says = "first differs at the scores: they are no multiple of QKᵀ."

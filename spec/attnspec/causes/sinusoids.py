@@ -62,10 +62,10 @@ def _starts_with(embedding: Embedding, waves: Array) -> bool:
 
 
 def _other_base(frequencies: Frequencies) -> float | None:
-    """The b for which pair i has the frequency 1/b^(2i/d_model), if somebody may have written that number.
+    """The base b for which pair i has the frequency 1/b^(2i/d_model), if it looks like a number that was typed.
 
-    A wrong factor in the exponent also changes b: to 100 if it is a half, to a power of 10000 if it is whole, and
-    otherwise to a number that is not round.
+    A wrong factor in the exponent changes b too, and must not be taken for another base. A factor of ½ makes it 100,
+    a whole one a power of 10000, and any other a number that is not round.
     """
     sines, d_model = frequencies.of_sines, len(frequencies.by_column)
     if len(sines) < 2 or not 1e-9 < sines[1] < 1:
@@ -170,7 +170,7 @@ pe_exponent = Cause(
     wrong="angles = pos / 10000 ** (2 * torch.arange(0, d_model, 2) / d_model)",
     right="angles = pos / 10000 ** (torch.arange(0, d_model, 2) / d_model)",
 )
-# Each takes the columns' numbers, and gives d_model times the power of 10000.
+# Each takes the columns' numbers, and gives the n in their exponents n/d_model.
 WRONG_EXPONENTS: dict[str, Map] = {
     "uses the exponent 4i/d_model": lambda column: 4 * (column // 2),
     "uses the exponent i/d_model": lambda column: column // 2,
@@ -218,8 +218,8 @@ def _count_pairs_of_columns(code: Code) -> Iterator[Edit]:
     parts = [p for each in exponents for p in _exponent_parts(each)]
     ranges = [part for part in code.in_function() if part.is_call("range", "arange") and len(part.arguments) == 3]
     if not ranges:
-        yield code.together(_by_pairs(part) for part in parts if _is_doubled(part))
-    yield _undoubled(parts)
+        yield code.together(_with_index_halved(part) for part in parts if _is_doubled(part))
+    yield _without_doubling(parts)
     for divisor in (part.sides[1] for part in parts if part.is_operation(ast.Div)):
         yield from (divisor.becomes(columns.arguments[1]) for columns in ranges)
 
@@ -239,28 +239,28 @@ def _two_and_index(doubled: Code) -> list[Code]:
     return sorted(doubled.sides, key=lambda side: side.number is None)
 
 
-def _by_pairs(doubled: Code) -> Edit:
+def _with_index_halved(doubled: Code) -> Edit:
     """The edit for an index that counts every column. The index stays in parentheses, so that it is rounded first."""
     index = _two_and_index(doubled)[1]
     return index.becomes(f"{index.term} // 2")
 
 
-def _undoubled(parts: list[Code]) -> Edit:
-    """The edit for an index that counts every second column: it is not doubled, nor moved on by 1 for the cosines."""
+def _without_doubling(parts: list[Code]) -> Edit:
+    """The edit for an index that already goes in steps of 2: drop its factor 2, and the + 1 for the cosines."""
     edit: Edit = ()
     for part in parts:
         if any(_is_doubled(outer) for outer in part.ancestors() if outer in parts):
             continue
         if _is_doubled(part):
             two, index = _two_and_index(part)
-            index = _without_one(index)
+            index = _without_plus_one(index)
             edit += part.becomes(index if two.number == 2 else f"-{index.operand}")
-        elif _without_one(part) != part:
-            edit += part.becomes(_without_one(part))
+        elif _without_plus_one(part) != part:
+            edit += part.becomes(_without_plus_one(part))
     return edit
 
 
-def _without_one(index: Code) -> Code:
+def _without_plus_one(index: Code) -> Code:
     return index.sides[0] if index.is_operation(ast.Add) and index.sides[1].number == 1 else index
 
 
@@ -291,8 +291,8 @@ def _has_other_base(embedding: Embedding) -> Sign | None:
 
 
 @pe_base.mend
-def _raise_ten_thousand(code: Code) -> Iterator[Edit]:
-    """A variable that has no other use is a setting for the base, and stays."""
+def _use_the_papers_base(code: Code) -> Iterator[Edit]:
+    """A variable that has no other use is the user's setting for the base, so it is not replaced."""
     if code.number not in (None, 10000) or (code.is_variable and len(code.uses_of(str(code))) > 1):
         yield code.becomes("10000.0" if isinstance(code.number, float) else "10000")
 

@@ -24,23 +24,26 @@ def head_counts(code: Code) -> list[str]:
 def head_widths(code: Code) -> Iterator[str]:
     """The ways to write d_k here. A global counts only if the class uses it, since a notebook has many stale ones."""
     yield from _names_for_d_k(code)
-    writes_size = sum(part.is_call("size") - (part.name == "shape") for part in code.in_function()) > 0
+    parts = code.in_function()
+    prefers_size = sum(part.is_call("size") for part in parts) > sum(part.name == "shape" for part in parts)
     for name in sorted(name for name in code.variables if re.fullmatch("k|keys?|q|query|queries", name, re.I))[:2]:
-        yield f"{name}.size(-1)" if writes_size else f"{name}.shape[-1]"
+        yield f"{name}.size(-1)" if prefers_size else f"{name}.shape[-1]"
     if code.number is None and not isinstance(code.node, ast.BinOp):
         yield from (f"{code} // {count}" for count in head_counts(code))
 
 
 def _names_for_d_k(code: Code) -> Iterator[str]:
-    """The names that say so, and the attributes that hold a whole quotient."""
-    used = [part for part in code.in_class() if isinstance(part.node, ast.Name) and part.name not in part.variables]
-    names = [*code.variables, *code.attributes, *(part.name for part in used if part.is_variable)]
+    """The names that read like d_k, and then the attributes that are set by a floor division."""
+    plain_names = (part for part in code.in_class() if isinstance(part.node, ast.Name) and part.is_variable)
+    used_globals = [part.name for part in plain_names if part.name not in part.variables]
+    names = [*code.variables, *code.attributes, *used_globals]
     yield from (name for name in dict.fromkeys(names) if HEAD_WIDTH.fullmatch(name))
     quotients = [part for part in code.in_class() if part.is_operation(ast.FloorDiv)]
     yield from (name for name, place in code.attributes.items() if place.assigned in quotients)
 
 
 def root_of(code: Code, number: str) -> str:
+    """The text of a square root, with `math.sqrt` if the file imports `math`."""
     if code.imports("math"):
         return f"{code.spelt('math.sqrt')}({number})"
     return f"({number}) ** 0.5" if " " in number else f"{number} ** 0.5"
@@ -60,6 +63,7 @@ def square_roots_at(code: Code) -> list[Code]:
     """The square roots in this code, and in the definitions of the variables that it multiplies or divides by."""
     factors = (part for part in code.parts() if part.is_variable and part.parent.is_operation(ast.Mult, ast.Div))
     definitions = (factor.definition for factor in factors if factor.definition)
+    # A factor that comes from a product of matrices is the scores, and not their scale.
     numbers = [each for each in definitions if not any(map(is_matrix_product, each.upstream()))]
     return [part for each in (code, *numbers) for part in each.parts() if under_the_root(part)]
 

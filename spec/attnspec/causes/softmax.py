@@ -52,6 +52,9 @@ softmax_axis = Cause(
 )
 
 
+OTHER_AXES = {"queries": 2, "heads": 1, "batch": 0}
+
+
 @softmax_axis.recogniser("attention.softmax")
 def _normalises_over_another_axis(attention: Attention) -> Iterator[Sign]:
     weights, sums = attention.softmax, attention.softmax.sum(-1)
@@ -66,7 +69,6 @@ def _normalises_over_another_axis(attention: Attention) -> Iterator[Sign]:
         yield Sign(attention.places.softmax, says, experiment=with_papers_step(attention, "softmax"))
 
 
-OTHER_AXES = {"queries": 2, "heads": 1, "batch": 0}
 for name, axis in OTHER_AXES.items():
     says = f"takes the softmax over the {name}, not over the keys"
     softmax_axis.deviation("attention", says, softmax=partial(open_softmax, axis=axis))
@@ -80,6 +82,7 @@ def _normalises_another_axis(labels: Labels) -> Sign | None:
 
 
 def _axis_of(call: Code) -> Code | None:
+    """The axis in `x.softmax(-1)` or `nn.Softmax(-1)`. A class is not given the tensor first."""
     return call.argument(0 if call.name[0].isupper() else 1, "dim", "axis")
 
 
@@ -125,7 +128,7 @@ def _shares_a_total_among_queries(attention: Attention) -> Iterator[Sign]:
 
 @softmax_one_total.mend
 def _sum_over_the_keys(code: Code) -> Iterator[Edit]:
-    for total in (part for part in code.in_function() if part.is_call("sum") and part.arguments):
+    for total in (part for part in code.in_function() if part.is_call("sum")):
         yield total.called_as("sum(dim=-1, keepdim=True)")
 
 

@@ -9,7 +9,7 @@ from itertools import combinations, combinations_with_replacement, product
 from typing import TYPE_CHECKING
 
 from attnspec.causes.cause import Cause, Sign
-from attnspec.causes.module_code import build_each_anew
+from attnspec.causes.module_code import build_each_anew, unused_attributes
 from attnspec.parts.layers import Layer, Stack, Sublayer
 from attnspec.result import Witness
 
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from attnspec.mending.code import Code, Edit
 
 
-def _twins(first: Layer, second: Layer) -> list[tuple[Sublayer, Sublayer]]:
+def _sharing_parameters(first: Layer, second: Layer) -> list[tuple[Sublayer, Sublayer]]:
     """The pairs of sub-layers that have the same parameters: within one layer, or of one kind across two."""
     return [
         (a, b)
@@ -30,26 +30,26 @@ def _pairs(first: Layer, second: Layer) -> Iterator[tuple[Sublayer, Sublayer]]:
     return combinations(first.sublayers, 2) if first is second else product(first.sublayers, second.sublayers)
 
 
-def _same_memory(twin: Sublayer) -> Witness:
+def _same_weights_witness(twin: Sublayer) -> Witness:
     count = f"{twin.parameter_count:,}"
     return Witness(f"Both read the same {count} weights from the same memory, so training cannot make them differ.")
 
 
 def _give_it_its_own(code: Code) -> Iterator[Edit]:
-    """Call a module of the same class that the constructor makes and nothing uses, or else a new one."""
+    """In place of the shared module, call an unused one of the same class, or else a new one."""
     shared = code.callee.definition
     if not (code.is_call() and shared and shared.is_call() and code.callee.is_variable):
         return
-    spares = [name for name in code.unused if name in code.attributes and code.attributes[name].built_as == shared.name]
+    spares = [name for name, place in unused_attributes(code).items() if place.built_as == shared.name]
     first = code.uses_of(str(code.callee))[0]
     for spare in spares:
         yield (first if code.attributes[spare].precedes(shared) else code.callee).becomes(spare)
     if not spares:
         name = f"self.{code.fresh(code.name)}"
-        yield code.callee.becomes(name) + _last_like(shared).with_line_after(f"{name} = {shared}")
+        yield code.callee.becomes(name) + _last_built_alike(shared).with_line_after(f"{name} = {shared}")
 
 
-def _last_like(built: Code) -> Code:
+def _last_built_alike(built: Code) -> Code:
     return [part for statement in built.block for part in statement.parts() if str(part) == str(built)][-1]
 
 
@@ -70,9 +70,9 @@ attention_shared.deviation(
 @attention_shared.recogniser("stack.own-parameters", alongside=True)
 def _repeats_within_a_layer(stack: Stack) -> Iterator[Sign]:
     for layer in stack.layers:
-        for a, b in _twins(layer, layer):
+        for a, b in _sharing_parameters(layer, layer):
             says = f"uses one module for its {a.kind} and its {b.kind}."
-            yield Sign(b.places.shared(b.places.call), says, experiment=partial(_same_memory, b))
+            yield Sign(b.places.shared(b.places.call), says, experiment=partial(_same_weights_witness, b))
 
 
 attention_shared.mend(_give_it_its_own)
@@ -98,7 +98,7 @@ layers_shared = Cause(
 @layers_shared.recogniser("stack.own-parameters", alongside=True)
 def _repeats_across_layers(stack: Stack) -> Iterator[Sign]:
     for (i, first), (j, second) in combinations(enumerate(stack.layers, 1), 2):
-        for original, twin in _twins(first, second)[:1]:
+        for original, twin in _sharing_parameters(first, second)[:1]:
             is_whole = all(
                 a.parameters == b.parameters for a, b in zip(first.sublayers, second.sublayers, strict=False)
             )
@@ -106,7 +106,7 @@ def _repeats_across_layers(stack: Stack) -> Iterator[Sign]:
             yield Sign(
                 place,
                 f"has the same parameters in layers {i} and {j}.",
-                experiment=partial(_same_memory, twin),
+                experiment=partial(_same_weights_witness, twin),
                 meant=partial(stack.why_shared, original, twin),
             )
 
@@ -127,10 +127,10 @@ norm_shared.deviation("layer", "uses the first norm for every sub-layer", norms=
 
 @norm_shared.recogniser("stack.own-parameters")
 def _repeats_a_norm(stack: Stack) -> Sign | None:
-    """A norm that is shared along with a sub-layer, or by the same line as one, is no second mistake."""
+    """A shared norm is not reported if a sub-layer is shared with it, or if one line shares both."""
     reported = {sign.place for sign in _repeats_across_layers(stack)}
     for first, second in combinations_with_replacement(stack.layers, 2):
-        if _twins(first, second):
+        if _sharing_parameters(first, second):
             continue
         for a, b in _pairs(first, second):
             are_side_by_side = first is second and a.outputs_beside and b.outputs_beside

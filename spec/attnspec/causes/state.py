@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator
 from functools import partial
 from itertools import islice
+from math import isnan
 from typing import TYPE_CHECKING
 
 from attnspec.causes.cause import Cause, Sign
@@ -41,8 +42,9 @@ def _has_unregistered_weights(model: Model) -> Iterator[Sign]:
 
 
 def _if_trained(weights: list[Weight]) -> Witness | None:
-    """Training misses nothing if no change to them moves the output."""
-    moved = next((moved for weight in weights if not (moved := weight.moves_output()) <= ROUNDING), 0.0)
+    """The experiment that changes the weights. If that moves nothing, training loses nothing by missing them."""
+    moves = (weight.moves_output() for weight in weights)
+    moved = next((move for move in moves if move > ROUNDING or isnan(move)), 0.0)
     count = sum(weight.count for weight in weights)
     return witness(f"a small change to some of the {count:,} weights that `parameters()` leaves out", moved)
 
@@ -69,9 +71,9 @@ def _build_it_once(code: Code) -> Iterator[Edit]:
         return
     moved = code.parent.parent if code.parent.name in ("to", "cuda") else code
     name = "self." + code.fresh(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", code.name).lower())
-    last = next(each for each in attributes[-1].ancestors() if isinstance(each.parent.node, ast.FunctionDef)).block[-1]
+    in_init = next(each for each in attributes[-1].ancestors() if isinstance(each.parent.node, ast.FunctionDef))
     if moved.is_called:
-        yield moved.becomes(name) + last.with_line_after(f"{name} = {code}")
+        yield moved.becomes(name) + in_init.block[-1].with_line_after(f"{name} = {code}")
 
 
 parameters_unused = Cause(
@@ -106,7 +108,7 @@ def _has_unused_members(model: Model) -> Iterator[Sign]:
 
 @parameters_unused.mend
 def _keep_what_it_computes(code: Code) -> Iterator[Edit]:
-    """Keep only a result that is dropped whole. What else the weights were meant for cannot be told."""
+    """Keep a result that a statement drops. In any other case, there is no telling what the weights were for."""
     if isinstance(code.statement.node, ast.Expr) and code.parent != code.statement:
         yield from islice(code.results_kept(), 1)
 
@@ -171,7 +173,7 @@ def _is_random_in_evaluation(model: Model) -> Iterator[Sign]:
     for place, rate in model.dropout_in_evaluation.items():
         if rate:
             yield Sign(place, f"still drops out in evaluation mode, here at rate {rate:g}.")
-    if model.is_random:  # as it also is if each call makes new weights
+    if model.is_random:  # new weights in each call would also make it so
         yield Sign(model.random_at(), "gives random outputs in evaluation mode.", unless=("parameters-unregistered",))
 
 
@@ -187,7 +189,7 @@ def _only_in_training(rate: Code) -> Edit:
 
 @dropout_in_eval.mend
 def _follow_the_mode(code: Code) -> Iterator[Edit]:
-    """Code that passes `training` itself has chosen to."""
+    """A call that already passes `training` is left alone, since its author chose that value."""
     if not code.has_self:
         return
     if code.is_call("dropout") and not code.argument(2, "training", "train"):

@@ -11,14 +11,22 @@ from attnspec.causes.cause import Cause, Sign
 from attnspec.causes.decoding_caches import be_causal_for_several_queries
 from attnspec.causes.general import unexplained
 from attnspec.causes.module_code import build_each_anew
-from attnspec.causes.stepping_signs import CACHED, PADDED, SEES, stepping_sign, symptom_sign
+from attnspec.causes.stepping_signs import (
+    CACHE_CLAUSES,
+    LEFT_PADDING_CLAUSES,
+    WHAT_IT_SEES,
+    stepping_sign,
+    symptom_sign,
+)
 from attnspec.parts.steppings import Stepping, Symptom, Way
 
 if TYPE_CHECKING:
     from attnspec.mending.code import Code, Edit
 
 
-def _shows(cause: Cause, clauses: tuple[str, ...], symptom: Symptom, says: str, way: Way | None = None) -> None:
+def _declare_symptom(
+    cause: Cause, clauses: tuple[str, ...], symptom: Symptom, says: str, way: Way | None = None
+) -> None:
     """Declare that this symptom is a sign of the cause, in any way of decoding or only in the given one."""
 
     @cause.recogniser(*clauses)
@@ -35,7 +43,9 @@ cache_sees_future = Cause(
     right="is_causal = q.size(2) > 1",
     defect=True,
 )
-_shows(cache_sees_future, CACHED, "future", f"lets a prompt see its future when it fills a cache: {SEES}.")
+_declare_symptom(
+    cache_sees_future, CACHE_CLAUSES, "future", f"lets a prompt see its future when it fills a cache: {WHAT_IT_SEES}."
+)
 
 
 cache_sees_future.mend(be_causal_for_several_queries)
@@ -50,8 +60,10 @@ cache_mask_wrong = Cause(
     right="k, v = self.keys[:, :, :end], self.values[:, :, :end]",
     defect=True,
 )
-_shows(cache_mask_wrong, CACHED, "empty", "lets position {position} see slots of the cache that hold no token yet.")
-_shows(cache_mask_wrong, CACHED, "mask", f"has another mask with a cache: {SEES}.")
+_declare_symptom(
+    cache_mask_wrong, CACHE_CLAUSES, "empty", "lets position {position} see slots of the cache that hold no token yet."
+)
+_declare_symptom(cache_mask_wrong, CACHE_CLAUSES, "mask", f"has another mask with a cache: {WHAT_IT_SEES}.")
 
 cache_overwritten = Cause(
     "cache-overwritten",
@@ -62,8 +74,10 @@ cache_overwritten = Cause(
     right="self.keys[:, :, start : start + length] = k",
     defect=True,
 )
-_shows(cache_overwritten, CACHED, "dropped", f"does not keep every token in its cache: {SEES}.")
-_shows(cache_overwritten, CACHED, "cut", f"loses tokens from its cache here: {SEES}.")
+_declare_symptom(
+    cache_overwritten, CACHE_CLAUSES, "dropped", f"does not keep every token in its cache: {WHAT_IT_SEES}."
+)
+_declare_symptom(cache_overwritten, CACHE_CLAUSES, "cut", f"loses tokens from its cache here: {WHAT_IT_SEES}.")
 
 cache_corrupted = Cause(
     "cache-corrupted",
@@ -74,8 +88,11 @@ cache_corrupted = Cause(
     right="k = torch.cat([past_k, rotate(k, start)], 2)\npast_k = k",
     defect=True,
 )
-_shows(
-    cache_corrupted, CACHED, "changed", "reads other keys or values from its cache than it computed for those tokens."
+_declare_symptom(
+    cache_corrupted,
+    CACHE_CLAUSES,
+    "changed",
+    "reads other keys or values from its cache than it computed for those tokens.",
 )
 
 cache_shared = Cause(
@@ -87,7 +104,9 @@ cache_shared = Cause(
     right="caches = [{} for _ in self.layers]",
     defect=True,
 )
-_shows(cache_shared, CACHED, "shared", "gives two layers one cache: the values that one stores, the other reads.")
+_declare_symptom(
+    cache_shared, CACHE_CLAUSES, "shared", "gives two layers one cache: the values that one stores, the other reads."
+)
 
 
 @cache_shared.mend
@@ -105,7 +124,9 @@ cache_not_reset = Cause(
     right="def generate(self, tokens):\n    self.reset_cache()\n    logits = self(tokens, use_cache=True)",
     defect=True,
 )
-_shows(cache_not_reset, CACHED, "stale", "starts a sequence with keys and values that an earlier one has left.")
+_declare_symptom(
+    cache_not_reset, CACHE_CLAUSES, "stale", "starts a sequence with keys and values that an earlier one has left."
+)
 
 
 @cache_not_reset.recogniser("cache.reset")
@@ -131,7 +152,7 @@ tokens_fed_twice = Cause(
     right="logits = self(tokens[:, -1:], cache)",
     defect=True,
 )
-_shows(tokens_fed_twice, CACHED, "fed twice", "feeds the model tokens that its cache already holds.")
+_declare_symptom(tokens_fed_twice, CACHE_CLAUSES, "fed twice", "feeds the model tokens that its cache already holds.")
 
 
 @tokens_fed_twice.mend
@@ -150,7 +171,7 @@ positions_count_padding = Cause(
     defect=True,
 )
 COUNTS_PADDING = "counts padding on the left among the positions."
-_shows(positions_count_padding, PADDED, "position", COUNTS_PADDING, way="generate padded")
+_declare_symptom(positions_count_padding, LEFT_PADDING_CLAUSES, "position", COUNTS_PADDING, way="generate padded")
 
 right_padding_only = Cause(
     "right-padding-only",
@@ -161,7 +182,7 @@ right_padding_only = Cause(
     wrong="positions = torch.arange(length)",
     right="positions = (mask.cumsum(-1) - 1).clamp(min=0)",
 )
-_shows(right_padding_only, PADDED, "position", COUNTS_PADDING, way="padded")
+_declare_symptom(right_padding_only, LEFT_PADDING_CLAUSES, "position", COUNTS_PADDING, way="padded")
 
 cache_single_steps_only = Cause(
     "cache-single-steps-only",
@@ -181,7 +202,7 @@ def _is_wrong_in_chunks(stepping: Stepping) -> Sign:
     return Sign(departure.place if departure else stepping.place, f"{says} {stepping.measured}")
 
 
-@unexplained.recogniser(*CACHED, *PADDED)
+@unexplained.recogniser(*CACHE_CLAUSES, *LEFT_PADDING_CLAUSES)
 def _departs_otherwise(stepping: Stepping) -> Sign | None:
     departure = stepping.departure()
     says = "computes something else here than its whole pass."

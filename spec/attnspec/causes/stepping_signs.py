@@ -5,9 +5,10 @@ from attnspec.parts.steppings import Stepping, Symptom
 from attnspec.result import Witness
 from attnspec.subject import Place
 
-CACHED = ("cache.steps", "decoding.whole-pass")
-PADDED = ("decoding.left-padding",)
-SEES = "position {position} sees {sees}, and should see {should_see}"
+CACHE_CLAUSES = ("cache.steps", "decoding.whole-pass")
+LEFT_PADDING_CLAUSES = ("decoding.left-padding",)
+# For `symptom_sign`, which fills in the fields.
+WHAT_IT_SEES = "position {position} sees {sees}, and should see {should_see}"
 
 
 def stepping_sign(stepping: Stepping, place: Place, says: str) -> Sign:

@@ -13,7 +13,7 @@ import numpy as np
 
 from attnspec.causes.cause import Cause, Deviation, Diagnosis, Sign, fitter
 from attnspec.causes.deviations import deviations
-from attnspec.causes.fitting import Theory, is_coherent, named, one_for_each_set_of_causes
+from attnspec.causes.fitting import Theory, diagnoses_of, one_for_each_set_of_causes, replaces_no_step_twice
 from attnspec.causes.mask_code import padding_ids
 from attnspec.causes.once_per_part import once_per_part
 from attnspec.paper.oracle import softmax
@@ -34,8 +34,8 @@ if TYPE_CHECKING:
     from attnspec.loops.losses import Loss
     from attnspec.mending.code import Code, Edit
 
-ON_LOSS = ("loss.shift", "loss.padding", "loss.smoothed-cross-entropy")
-# No mistake, if the user's model ends in log_softmax. It must not hide the mistakes beside it.
+LOSS_CLAUSES = ("loss.shift", "loss.padding", "loss.smoothed-cross-entropy")
+# A loss is right to do this if the model ends in log_softmax. It is fitted so that real mistakes beside it are found.
 TAKES_LOG_PROBABILITIES = Deviation(None, "takes log-probabilities", {"log_p": np.asarray})
 
 
@@ -52,16 +52,18 @@ def _theories(loss: Loss) -> list[Theory]:
 
     possible = [d for d in deviations("loss") if d.steps != {"epsilon": loss.smoothing}] + [TAKES_LOG_PROBABILITIES]
     for count in range(3):
-        if fitting := [theory for theory in combinations(possible, count) if is_coherent(theory) and fits(theory)]:
+        if fitting := [
+            theory for theory in combinations(possible, count) if replaces_no_step_twice(theory) and fits(theory)
+        ]:
             return one_for_each_set_of_causes(fitting)
     return []
 
 
-@fitter(*ON_LOSS, formulas=("loss",))
+@fitter(*LOSS_CLAUSES, formulas=("loss",))
 def _deviations_of(loss: Loss) -> list[Diagnosis]:
     if len(_theories(loss)) > 1:
         return []
-    return named(_theories(loss), lambda says: Sign(loss.place, f"{says.format(stated=loss.smoothing)}."))
+    return diagnoses_of(_theories(loss), lambda says: Sign(loss.place, f"{says.format(stated=loss.smoothing)}."))
 
 
 softmax_before_loss = Cause(
@@ -90,7 +92,7 @@ def _scores_probabilities(labels: Labels) -> Sign | None:
 
 @softmax_before_loss.mend
 def _give_the_loss_its_logits(code: Code) -> Iterator[Edit]:
-    """Other code may need the probabilities, to sample from or to take their logarithm."""
+    """Drop the softmax or make it a log_softmax, unless other code may sample from its probabilities."""
     if any(part.is_call("multinomial", "Categorical") and not _has_a_softmax(part) for part in code.in_file()):
         return
     if code.is_call("softmax") or code.built_as == "Softmax":
@@ -119,9 +121,9 @@ for shift, says in WRONG_SHIFTS.items():
     target_shift.deviation("loss", says, shift=shift)
 
 
-@target_shift.recogniser(*ON_LOSS, alongside=True)
+@target_shift.recogniser(*LOSS_CLAUSES, alongside=True)
 def _rewards_another_token(loss: Loss) -> Sign | None:
-    """A model that is sure of the token at a wrong distance does far better than any other."""
+    """Try models that are sure of the token 0, 1 and 2 places on. A wrong shift gives one far the lowest loss."""
     values = {ahead: loss.run(ahead=ahead).value for ahead in (0, 1, 2)}
     for shift, says in WRONG_SHIFTS.items():
         if all(0 < 2 * values[shift] < value for ahead, value in values.items() if ahead != shift):
@@ -160,7 +162,7 @@ def _shift_what_both_are_made_of(code: Code) -> Iterator[Edit]:
 
 @target_shift.mend
 def _shift_the_second_window(code: Code) -> Iterator[Edit]:
-    """Move the labels on by one, in a function that cuts them and the inputs from a text with the same slice."""
+    """Where inputs and labels are cut from a text with the same slice, move the second slice on by one."""
     windows = [part for part in code.in_file() if _slice_of(part)]
     for first, second in combinations(windows, 2):
         cut = _slice_of(second) if str(first) == str(second) and second in first.in_function() else None
@@ -199,7 +201,7 @@ padding_in_loss.deviation(
 )
 
 
-@padding_in_loss.recogniser(*ON_LOSS)
+@padding_in_loss.recogniser(*LOSS_CLAUSES)
 def _moves_with_padding(loss: Loss) -> Sign | None:
     less, more = loss.with_more_padding
     if isfinite(less + more) and not same_loss(more, less):

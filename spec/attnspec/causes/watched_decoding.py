@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from attnspec.causes.cause import ANY_FAULT, Cause, Sign
-from attnspec.causes.stepping_signs import CACHED, SEES, symptom_sign
+from attnspec.causes.stepping_signs import CACHE_CLAUSES, WHAT_IT_SEES, symptom_sign
 from attnspec.causes.watched_training import models_at
 from attnspec.parts.steppings import Stepping
 from attnspec.parts.watched import Sentence
@@ -34,7 +34,7 @@ def _drops_in_training_mode(sentence: Sentence) -> Sign:
 @decodes_in_training_mode.mend
 def _evaluate_before_the_loop(code: Code) -> Iterator[Edit]:
     yield from (part.renamed("eval") for part in code.parts() if part.is_call("train") and part.arguments[1:] == [])
-    if (loop := code.inside(ast.For, ast.While)) and not _trains_on_without_switching_back(code, loop):
+    if (loop := code.inside(ast.For, ast.While)) and not _would_train_in_evaluation_mode(code, loop):
         is_a_method = code.has_self and "forward" in (getattr(part.node, "name", "") for part in code.in_class())
         models = ["self"] if is_a_method else models_at(code)
         for model in models:
@@ -42,15 +42,18 @@ def _evaluate_before_the_loop(code: Code) -> Iterator[Edit]:
 
 
 def _first_call_of(model: str, loop: Code) -> Code:
-    """In a function that only decodes, the model may be called before the loop, as its encoder is."""
+    """The loop, or in a function that does not train, an earlier call of the model, such as that of its encoder."""
     if not loop.inside(ast.FunctionDef) or any(part.is_call("backward") for part in loop.in_function()):
         return loop
     calls = (part for part in loop.in_function() if part.is_call() and f"{part.callee}.".startswith(f"{model}."))
     return next((call for call in calls if call.precedes(loop) and call.statement in loop.block), loop)
 
 
-def _trains_on_without_switching_back(code: Code, loop: Code) -> bool:
-    """Whether a loop around the decoding trains, and never calls `train`. A watched run may end before that shows."""
+def _would_train_in_evaluation_mode(code: Code, loop: Code) -> bool:
+    """Whether a loop around the decoding trains, and never calls `train`.
+
+    An `eval` would then be a new fault, and the watched run might end before that shows.
+    """
     function = code.inside(ast.FunctionDef)
     name = getattr(function and function.node, "name", "")
     starts = [loop, *(part for part in code.in_file() if part.is_call(name) and name)]
@@ -114,9 +117,9 @@ def _is_not_given_its_tokens(sentence: Sentence) -> Sign:
     return Sign(sentence.place, "gives the model one token and no cache: after 3 steps its attention has 1 key.")
 
 
-@context_lost.recogniser(*CACHED)
+@context_lost.recogniser(*CACHE_CLAUSES)
 def _steps_lack_the_earlier_tokens(stepping: Stepping) -> Sign | None:
-    says = f"gives the model neither the earlier tokens nor their cache: {SEES}."
+    says = f"gives the model neither the earlier tokens nor their cache: {WHAT_IT_SEES}."
     return symptom_sign(stepping, "not kept", says)
 
 

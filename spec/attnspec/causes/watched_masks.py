@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 from attnspec.causes.cause import ANY_FAULT, Cause, Sign
 from attnspec.causes.general import unexplained
 from attnspec.causes.mask_code import complement_of, is_triangle, padding_ids
-from attnspec.causes.mask_signs import WRONG_KEYS
-from attnspec.causes.watched_signs import ON_REAL_MASKS, changing, mended, unmended
+from attnspec.causes.mask_signs import FAULTS_THAT_HIDE_WRONG_KEYS
+from attnspec.causes.watched_signs import REAL_MASK_CLAUSES, changing_in_the_real_pass, cured_signs, uncured_look_ahead
 from attnspec.parts.watched import Batch, Sentence
 
 if TYPE_CHECKING:
@@ -23,13 +23,15 @@ mask_added = Cause(
     wrong="mask = torch.triu(torch.ones(n, n), 1)",
     right="mask = torch.triu(torch.ones(n, n), 1).bool()",
     explains=("mask-fill-near-zero", "mask-fill-positive"),
-    worsens=WRONG_KEYS,
+    worsens=FAULTS_THAT_HIDE_WRONG_KEYS,
 )
 
 
-@mask_added.recogniser(*ON_REAL_MASKS, alongside=True)
+@mask_added.recogniser(*REAL_MASK_CLAUSES, alongside=True)
 def _works_with_minus_infinity(part: Batch | Sentence) -> Iterator[Sign]:
-    return mended(part, "added", "makes a mask of 0 and 1 that is added to the scores", "0 and −1e9 in their place")
+    return cured_signs(
+        part, "added", "makes a mask of 0 and 1 that is added to the scores", "0 and −1e9 in their place"
+    )
 
 
 @mask_added.mend
@@ -51,7 +53,7 @@ padding_id_wrong = Cause(
 
 @padding_id_wrong.recogniser("batch.padding", alongside=True)
 def _works_with_the_true_id(batch: Batch) -> Iterator[Sign]:
-    return mended(batch, "other id", "masks another id than the padding's", "that id in the comparison")
+    return cured_signs(batch, "other id", "masks another id than the padding's", "that id in the comparison")
 
 
 @padding_id_wrong.mend
@@ -62,16 +64,18 @@ def _compare_with_the_padding(code: Code) -> Iterator[Edit]:
 
 @unexplained.recogniser("batch.future", "decoding.causal")
 def _sees_later_by_another_way(part: Batch | Sentence) -> Sign | None:
-    if not (sight := unmended(part)):
+    if not (sight := uncured_look_ahead(part)):
         return None
     says = "has a causal mask, and yet some other step carries later tokens back."
-    return Sign(sight.attention_at, says, unless=ANY_FAULT, experiment=changing("those tokens", sight.moved))
+    return Sign(
+        sight.attention_at, says, unless=ANY_FAULT, experiment=changing_in_the_real_pass("those tokens", sight.moved)
+    )
 
 
 @unexplained.recogniser("batch.samples")
 def _mixes_samples(batch: Batch) -> Sign | None:
     sight = batch.sight
-    experiment = changing("the other samples", sight.moved) if sight else None
+    experiment = changing_in_the_real_pass("the other samples", sight.moved) if sight else None
     return Sign(batch.place, "mixes the samples of a batch.", unless=ANY_FAULT, experiment=experiment)
 
 

@@ -102,6 +102,7 @@ def _steps_on_nothing(updates: Updates) -> Sign:
 
 
 def _call_what_is_only_named(code: Code, method: str) -> Iterator[Edit]:
+    """Add the missing parentheses to a statement such as `loss.backward`."""
     named = (part for part in code.in_file() if part.name == method and isinstance(part.node, ast.Attribute))
     return (part.followed_by("()") for part in named if isinstance(part.parent.node, ast.Expr))
 
@@ -138,7 +139,7 @@ def _clear_them(code: Code) -> Iterator[Edit]:
     """
     yield from _call_what_is_only_named(code, "zero_grad")
     for step in (part for part in code.in_function() if part.is_call("step") and code.precedes(part)):
-        line = f"{step.arguments[-1]}.zero_grad()" if step.arguments else f"{step.callee.parts()[1]}.zero_grad()"
+        line = f"{step.arguments[-1]}.zero_grad()"  # the optimiser, in `optimizer.step()` or `scaler.step(optimizer)`
         yield code.with_line_before(line) if step.statement in code.block else step.with_line_after(line)
     for loop in (each.parts() for each in code.block if isinstance(each.node, ast.For)):  # an update by hand
         weights = (part for part in loop if part.is_call("parameters") and code.precedes(part))
@@ -195,8 +196,8 @@ def _trains_without_dropout(updates: Updates) -> Sign:
 
 
 def models_at(code: Code) -> list[str]:
-    """What the script switches between the modes, or else what is called here."""
-    switched = [str(part.arguments[0]) for part in code.in_file() if part.is_call("eval", "train") and part.arguments]
+    """The names that may be the model: what is called here, and then whatever the script calls `eval` or `train` on."""
+    switched = [str(part.arguments[0]) for part in code.in_file() if part.is_call("eval", "train")]
     called = re.match(r"(self\.)?\w+", str(code.callee)) if code.is_call() else None
     functions = {part.node.name for part in code.in_file() if isinstance(part.node, ast.FunctionDef)}
     names = dict.fromkeys([called[0], *switched] if called else switched)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from attnspec.causes.cause import Cause, Sign
-from attnspec.causes.mask_signs import looking_ahead
+from attnspec.causes.mask_signs import looking_ahead_sign
 from attnspec.parts.attention import Attention
 
 if TYPE_CHECKING:
@@ -29,7 +29,9 @@ window_two_sided = Cause(
 def _sees_both_sides(attention: Attention) -> Iterator[Sign]:
     window = attention.window
     if window and window.ahead == window.behind > 0:
-        yield looking_ahead(attention, f"has a window on both sides, so position i sees position i+{window.ahead}.")
+        yield looking_ahead_sign(
+            attention, f"has a window on both sides, so position i sees position i+{window.ahead}."
+        )
 
 
 @window_two_sided.mend

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 from attnspec.causes.cause import Cause, Sign
-from attnspec.causes.layer_code import sums_before
-from attnspec.causes.layer_signs import is_given_a_wrong_sum, wrong_input
-from attnspec.causes.mask_code import given_masks, unused_masks
-from attnspec.causes.projections import misread
+from attnspec.causes.layer_code import residual_sums_before
+from attnspec.causes.layer_signs import misfed_sublayers, wrong_input_sign
+from attnspec.causes.mask_code import all_arguments, given_masks, unused_masks
+from attnspec.causes.projections import wrong_sequence_signs
 from attnspec.paper import oracle
 from attnspec.paper.oracle import Array, Weights
 from attnspec.parts.attention import Attention
@@ -33,7 +33,7 @@ def _is_handed_the_wrong_sequences(attention: Attention) -> Iterator[Sign]:
     _, k, v = attention.projections
     takes_a_memory = attention.role == "cross" or (attention.role == "decoder" and k.reads == v.reads)
     if takes_a_memory and attention.places.inputs_passed:
-        yield from misread(attention)
+        yield from wrong_sequence_signs(attention)
 
 
 WRONG_WIRINGS: dict[str, Callable[[Array, Array, Weights, Weights], oracle.Wiring]] = {
@@ -48,8 +48,7 @@ for says, wiring in WRONG_WIRINGS.items():
 
 @cross_attention_wiring.recogniser("layer.order", alongside=True)
 def _takes_other_queries(layer: Layer) -> list[Sign]:
-    misfed = (s for s in layer.sublayers if not s.reads_x and not is_given_a_wrong_sum(s))
-    return [wrong_input(sublayer) for sublayer in misfed if sublayer.kind == "cross-attention"]
+    return [wrong_input_sign(sublayer) for sublayer in misfed_sublayers(layer) if sublayer.kind == "cross-attention"]
 
 
 @cross_attention_wiring.recogniser("stack.cross-attention")
@@ -69,16 +68,16 @@ def _has_no_cross_attention(stack: Stack) -> Sign:
 
 
 @cross_attention_wiring.mend
-def _ask_the_memory(code: Code) -> Iterator[Edit]:
+def _pass_the_right_sequences(code: Code) -> Iterator[Edit]:
     """The memory may be a parameter that nothing uses, the arguments may be swapped, or the queries may be stale."""
-    given = [each for each in (*code.arguments, *code.keywords.values()) if each not in given_masks(code)][:3]
+    given = [each for each in all_arguments(code) if each not in given_masks(code)][:3]
     if len(given) < 3 or not all(each.is_variable for each in given[1:]):
         return
     forgotten = [name for name in code.unused if name in code.parameters and name not in unused_masks(code)]
     for memory in forgotten:
         yield given[1].becomes(memory) + given[2].becomes(memory)
-    for odd in (each for each in given[1:] if [str(other) for other in given].count(str(given[0])) == 2):
-        if str(odd) != str(given[0]):
-            yield given[0].swapped_with(odd)
+    unlike_the_queries = [each for each in given[1:] if str(each) != str(given[0])]
+    if len(unlike_the_queries) == 1:
+        yield given[0].swapped_with(unlike_the_queries[0])
     if given[0].is_variable and str(given[1]) == str(given[2]):
-        yield from (given[0].becomes(name) for name in sums_before(code)[-1:])
+        yield from (given[0].becomes(name) for name in residual_sums_before(code)[-1:])
