@@ -11,7 +11,7 @@ from torch import nn
 from attnspec.bind import names
 from attnspec.bind.calls import Plan
 from attnspec.bind.catalogue import Catalogue, Definition
-from attnspec.bind.fillers import argument_lists
+from attnspec.bind.method_arguments import argument_lists
 from attnspec.bind.signatures import Argument
 from attnspec.observe.decoders import STEP_INPUTS
 from attnspec.paper.cases import INPUTS
@@ -21,14 +21,14 @@ Role = Literal["cache", "switch", "start", "positions"]
 _START = r"start|offset|^(step|pos|t0?|cur\w*_pos|time_?step|n_past)$|(past|cache)\w*_(len|length|pos|index|idx)$"
 _POSITIONS = r"cache_position|input_pos"
 _NOT_FOR_A_CACHE = r"label|target|embed|^(return|need|output)_(?!.*(cache|kv|state|past))|verbose|train|causal|debug"
-_MEMORY = r"mem|history|prev|state"
+_EARLIER_SEGMENTS = r"mem|history|prev|state"
 _MOST_FORMS = 9
-_GUESSED: tuple[Role, ...] = ("cache", "switch", "start")
-_ROWS = "positions.expand(len(SEQUENCE), -1)"
-_VALUES: dict[Role, list[str]] = {
+_ROLES_TO_GUESS: tuple[Role, ...] = ("cache", "switch", "start")
+_POSITIONS_PER_SAMPLE = "positions.expand(len(SEQUENCE), -1)"
+_FORMS_BY_ROLE: dict[Role, list[str]] = {
     "switch": ["True", "start > 0", "start == 0"],
     "start": ["start", "positions", "start or None"],
-    "positions": ["positions", _ROWS, "start"],
+    "positions": ["positions", _POSITIONS_PER_SAMPLE, "start"],
 }
 
 
@@ -60,7 +60,7 @@ class Controls:
         Then the same with one, and with two, other parameters in the roles left free.
         """
         yield self.roles
-        free = [role for role in _GUESSED if role == "switch" or not self.having(role)]
+        free = [role for role in _ROLES_TO_GUESS if role == "switch" or not self.having(role)]
         guesses = [(a, role) for a in self.unknown for role in free if (role == "switch") == self._is_a_flag(a)]
         yield from (self.roles | {argument: role} for argument, role in guesses)
         for (one, first), (other, second) in product(guesses, repeat=2):
@@ -107,8 +107,10 @@ def step_calls(controls: Controls, roles: dict[Argument, Role]) -> Iterator[Step
     forms = islice(product(*others.values()), _MOST_FORMS)
     given = [plan.pinned(held | dict(zip(others, values, strict=True))) for values in forms]
     # Which of two caches goes where is a guess, and a memory of earlier segments need not equal a whole pass.
-    is_plain = roles == controls.roles and len(caches) < 2 and not any(re.search(_MEMORY, a.name) for a in caches)
-    yield from (Step(call_text(each), is_plain) for each in given)
+    can_convict = (
+        roles == controls.roles and len(caches) < 2 and not any(re.search(_EARLIER_SEGMENTS, a.name) for a in caches)
+    )
+    yield from (Step(call_text(each), can_convict) for each in given)
 
     for each in given[:3]:
         yield from (Step(text, can_convict=False, takes_chunks=False) for text in _other_conventions(each, roles))
@@ -136,8 +138,8 @@ def function_text(body: str) -> str:
 
 
 def _forms(argument: Argument, role: Role) -> list[str]:
-    forms = _VALUES[role]
-    return [_ROWS, "positions"] if role == "positions" and argument.name.endswith("ids") else forms
+    forms = _FORMS_BY_ROLE[role]
+    return [_POSITIONS_PER_SAMPLE, "positions"] if role == "positions" and argument.name.endswith("ids") else forms
 
 
 def call_text(plan: Plan) -> str:

@@ -28,7 +28,7 @@ def search_thoroughly(search: Search, picks: Picks, guess: Guess, built: object)
         for resized in lengths(search, guess, built):
             if layout != USUAL_LAYOUT or resized is not guess:
                 try_plans(search, picks, resized, candidates)
-            candidates, best = _like_the_best(search, candidates), search.best
+            candidates, best = _no_larger_than_the_best(search, candidates), search.best
             if not best or not best.plan or best.trial.rank.complete or best.plan.layout != layout:
                 break
         if search.best and (rank := search.best.trial.rank).complete:
@@ -37,7 +37,7 @@ def search_thoroughly(search: Search, picks: Picks, guess: Guess, built: object)
                 return
 
 
-def _like_the_best(search: Search, candidates: list[Plan]) -> list[Plan]:
+def _no_larger_than_the_best(search: Search, candidates: list[Plan]) -> list[Plan]:
     """If the best call got only part of the way, keep the candidates that have no more inputs and masks than it."""
     best = search.best
     if not best or not best.plan or best.trial.rank.complete or best.trial.progress <= 0:
@@ -100,7 +100,7 @@ def try_plan(search: Search, picks: Picks, guess: Guess, plan: Plan) -> TriedCal
         trial = search.attempt(guess, plan)
         may_need_a_mask = trial.progress > 0 or isinstance(trial.error, AssertionError | AttributeError | TypeError)
         if not trial.rank.ran and plan.masks and may_need_a_mask:
-            plan, trial = with_required_masks(plan, trial, search.attempts_of(guess), search.not_from_masks)
+            plan, trial = with_required_masks(plan, trial, search.attempts_of(guess), search.hopeless_obstacles)
         return TriedCall(plan, trial, picks)
 
     tried = with_masks(plan)

@@ -232,10 +232,12 @@ def _orders(arguments: list[Argument], inputs: tuple[str, ...]) -> list[dict[Arg
         return sum(names.side(argument.name) in _SIDES[name] for argument, name in zip(arguments, order, strict=True))
 
     orders = sorted(dict.fromkeys(permutations(inputs)), key=agreement, reverse=True)
-    return [dict(zip(arguments, order, strict=True)) for order in orders[: 1 if are_plain(arguments) else None]]
+    return [
+        dict(zip(arguments, order, strict=True)) for order in orders[: 1 if names_settle_order(arguments) else None]
+    ]
 
 
-def are_plain(arguments: list[Argument]) -> bool:
+def names_settle_order(arguments: list[Argument]) -> bool:
     """Whether the names leave no doubt: src and tgt, or any two of query, key and value among three."""
     spelt = sorted(names.words(argument.name) for argument in arguments)
     if len(spelt) == 2:
@@ -246,7 +248,9 @@ def are_plain(arguments: list[Argument]) -> bool:
 
 def _plan(signatures: list[Signature], sequences: dict[Argument, str], layout: str, form: str) -> Plan:
     """The plan that passes these sequences. Masks start as None, and the other arguments at their first options."""
-    options = {a: _filled_in(a, each, sequences) for signature in signatures for a, each in signature.others.items()}
+    options = {
+        a: _with_sequence_named(a, each, sequences) for signature in signatures for a, each in signature.others.items()
+    }
     values = {a: "None" if a.required else None for signature in signatures for a in signature.arguments}
     values |= {argument: form.format(name) if name in INPUTS else name for argument, name in sequences.items()}
     values |= {argument: each[0] for argument, each in options.items()}
@@ -264,7 +268,9 @@ def _masks_and_spares(
     return masks, [argument for argument in unused if not argument.required]
 
 
-def _filled_in(argument: Argument, options: list[str | None], sequences: dict[Argument, str]) -> list[str | None]:
+def _with_sequence_named(
+    argument: Argument, options: list[str | None], sequences: dict[Argument, str]
+) -> list[str | None]:
     """The options, with SEQUENCE replaced by the name of the input that the argument goes with."""
     own = ["source"] if names.side(argument.name) == "source" else []
     sequence = next((name for name in (*own, "tokens", "x", "q", "frames") if name in sequences.values()), "tokens")

@@ -22,7 +22,7 @@ from attnspec.loader import Absent, Program
 from attnspec.paper.cases import INPUTS
 from attnspec.trace.source import functions_of, syntax_of
 
-_TORCHS = (nn.MultiheadAttention, nn.Transformer, nn.TransformerEncoderLayer, nn.TransformerDecoderLayer)
+_TORCH_ATTENTIONS = (nn.MultiheadAttention, nn.Transformer, nn.TransformerEncoderLayer, nn.TransformerDecoderLayer)
 # The names that an adapter uses, which no module may go by.
 _TAKEN = {"s", "module", "encoded", "torch", "attnspec", "nn", "copy", "instance", *INPUTS}
 _ATTENTION = r"scaled_dot_product_attention\(|MultiheadAttention\(|nn\.Transformer"
@@ -97,12 +97,12 @@ class Definition:
     @cached_property
     def has_attention(self) -> bool:
         """Whether its own code looks like an attention: it has a softmax and two products, or uses torch's."""
-        if (self.is_class and issubclass(self.value, _TORCHS)) or re.search(_ATTENTION, self.source):
+        if (self.is_class and issubclass(self.value, _TORCH_ATTENTIONS)) or re.search(_ATTENTION, self.source):
             return True
-        weighs = re.search(r"(?i)softm(ax|in)|exp2?\(", self.source) or names.is_about_attention(self.name)
+        has_softmax_or_name = re.search(r"(?i)softm(ax|in)|exp2?\(", self.source) or names.is_about_attention(self.name)
         products = len(re.findall(rf"{_PRODUCT}|\.(?:sum|mean)\(", self.source))
         has_matrices = re.search(f"{_PRODUCT}|Linear", self.source)
-        return bool(weighs and products > 1 and has_matrices and not names.says_loss(self.name))
+        return bool(has_softmax_or_name and products > 1 and has_matrices and not names.says_loss(self.name))
 
     @cached_property
     def has_sinusoids(self) -> bool:
@@ -153,9 +153,9 @@ class Catalogue:
         self.modules: list[ModuleType] = []
         self.aliases: dict[str, ModuleType] = {}
         self.definitions: dict[int, Definition] = {}
-        self._take(program.modules)
+        self._add_modules(program.modules)
 
-    def _take(self, modules: list[ModuleType]) -> None:
+    def _add_modules(self, modules: list[ModuleType]) -> None:
         for module in modules:
             alias = self._free_alias(module)
             self.aliases[alias] = module
@@ -195,7 +195,7 @@ class Catalogue:
     def definition_of(self, value: type | FunctionType) -> Definition | None:
         """The definition of a class or function, even one in a file of the project that the target does not import."""
         if id(value) not in self.definitions and self.program.neighbours:
-            self._take([m for m in self.program.neighbours.modules(value.__module__) if m not in self.modules])
+            self._add_modules([m for m in self.program.neighbours.modules(value.__module__) if m not in self.modules])
         return self.definitions.get(id(value))
 
     def add(self, name: str, value: object, text: str) -> Definition:
@@ -218,7 +218,7 @@ class Catalogue:
         held = (value for entry in self.program.entries for value in vars(entry).values())
         members = (member for value in held if id(value) in self.definitions for _, member in _with_members("", value))
         found = list(dict.fromkeys(self.definitions[id(member)] for member in members))
-        homes = tuple(f"{self.alias_of(vars(entry))}." for entry in self.program.entries)
-        own = [definition for definition in found if definition.text.startswith(homes)]
+        own_prefixes = tuple(f"{self.alias_of(vars(entry))}." for entry in self.program.entries)
+        own = [definition for definition in found if definition.text.startswith(own_prefixes)]
         every = list(self.definitions.values())  # `import model` brings in no name of it
         return next((some for some in (own, found) if any(d.is_module or d.has_attention for d in some)), every)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from attnspec.bind import names
 from attnspec.bind.binding import Binding
 from attnspec.bind.call_search import plans_like, try_plan
-from attnspec.bind.calls import Plan, are_plain, layouts
+from attnspec.bind.calls import Plan, layouts, names_settle_order
 from attnspec.bind.components import binding_for, find_masks
 from attnspec.bind.mask_fit import Fit
 from attnspec.bind.masks import Masks, MaskSearch
@@ -74,7 +74,7 @@ def choices(binding: Binding) -> Iterator[Choice]:
         evidence = Evidence.DEFAULT if not argument.required and plan.values[argument] == options[0] else None
         yield Choice("argument", argument.name, _shown(plan.values[argument]), evidence, partial(vary.value, argument))
     if len(plan.sequences) > 1:
-        evidence = Evidence.NAME if are_plain(list(plan.sequences)) else binding.evidence.get("inputs")
+        evidence = Evidence.NAME if names_settle_order(list(plan.sequences)) else binding.evidence.get("inputs")
         yield Choice("inputs", "inputs", _order(plan), evidence, vary.inputs)
     yield Choice("layout", "layout", plan.layout, binding.evidence.get("layout"), vary.layout)
     for argument, form in binding.masks.forms.items():

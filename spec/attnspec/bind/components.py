@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from attnspec.bind import names
 from attnspec.bind.binding import Binding, Unbound
+from attnspec.bind.call_like_project import call_like_project
 from attnspec.bind.call_search import try_plans
 from attnspec.bind.calls import Plan, plans
 from attnspec.bind.catalogue import Definition
@@ -15,7 +16,6 @@ from attnspec.bind.mask_forms import likeliest_form
 from attnspec.bind.masks import Masks, MaskSearch
 from attnspec.bind.named_masks import as_named
 from attnspec.bind.next_tokens import predicts_next_token
-from attnspec.bind.project_reading import project_reading
 from attnspec.bind.scales import with_right_scale
 from attnspec.bind.search import Search, TriedCall
 from attnspec.bind.signatures import Argument
@@ -39,8 +39,8 @@ class _Use:
 def bindings(search: Search, tried: TriedCall, definition: Definition) -> Iterator[Binding | Unbound]:
     """A binding for each way to use the component. `choices.alternatives` ranks the other readings of each."""
     search.bench.left = max(search.bench.left, BUDGET // 2)
-    reading = project_reading(search, _with_distinct_axes(search, tried), definition)
-    tried = reading.tried
+    like_project = call_like_project(search, _with_distinct_axes(search, tried), definition)
+    tried = like_project.tried
     alone, uses = tried.trial.is_one_attention, _uses(search, tried, definition)
     masks_by_use = [find_masks(search, use.tried, alone) for use in uses]
     masks_by_use[0] = as_named(search, uses[0].tried, masks_by_use[0]) or masks_by_use[0]
@@ -50,8 +50,8 @@ def bindings(search: Search, tried: TriedCall, definition: Definition) -> Iterat
     understood = {argument for masks in masks_by_use for argument in (*masks.forms, *masks.switches)}
     unexplained = [argument for argument in masks_by_use[0].unexplained if argument not in understood]
     plan = masks_by_use[0].plan
-    if fillers := [a for a in plan.unknowns if plan.values[a] != "None" and a not in (*understood, *unexplained)]:
-        reason = f"It runs with a mask for `{fillers[0].name}`, but does not use it as one."
+    if not_masks := [a for a in plan.unknowns if plan.values[a] != "None" and a not in (*understood, *unexplained)]:
+        reason = f"It runs with a mask for `{not_masks[0].name}`, but does not use it as one."
         yield Unbound(definition.name, f"{reason} Pass what it takes in an adapter: see docs/adapters.md.")
         return
     yield from (_for_unexplained_mask(search, tried, plan, a, definition) for a in unexplained)
@@ -61,8 +61,8 @@ def bindings(search: Search, tried: TriedCall, definition: Definition) -> Iterat
         for binding in _bindings_for(search, use, masks):
             binding.options["positions"] = not any(map(_is_given_embedding, search.slots))  # its caller may add them
             binding.options["masks"] = not unexplained  # a mask that is left out would look like a fault
-            binding.evidence |= reading.evidence
-            binding.remarks = [*binding.remarks, *reading.remarks]
+            binding.evidence |= like_project.evidence
+            binding.remarks = [*binding.remarks, *like_project.remarks]
             if masks.forms and use.turned:
                 binding.options["trains"] = False  # with dropout, torch refuses a mask beside its causal flag
             yield binding
@@ -70,7 +70,7 @@ def bindings(search: Search, tried: TriedCall, definition: Definition) -> Iterat
 
 def _without_masks_turned_off(uses: list[_Use], masks_by_use: list[Masks]) -> list[Masks]:
     """A flag that decides whether it hides keys of its own accord may turn all its masking off. Then pass no mask."""
-    hiding = [_hides(use.tried.trial) for use in uses]
+    hiding = [_hides_keys(use.tried.trial) for use in uses]
     return [
         Masks(masks.plan.without_masks()) if masks.idle and any(hiding) and not hides else masks
         for masks, hides in zip(masks_by_use, hiding, strict=True)
@@ -205,13 +205,13 @@ def _bindings_for(search: Search, use: _Use, masks: Masks) -> Iterator[Binding]:
     remarks = [plan.layout, "given no mask"]
     if caller_hides_future and use.causal and "True" in f"{trial.guess.build}{trial.guess.body}":  # by a flag
         yield Binding(trial.guess, options={"causal": True}, remarks=remarks)
-    elif _hides(trial) and trial.run:
+    elif _hides_keys(trial) and trial.run:
         with_open_masks = search.attempt(trial.guess, masks.plan, "open", trial.run.padding())
-        if not _hides(with_open_masks):
+        if not _hides_keys(with_open_masks):
             yield Binding(trial.guess, remarks=remarks)
 
 
-def _hides(trial: Trial) -> bool:
+def _hides_keys(trial: Trial) -> bool:
     return any(not Scores(site).sees.all() for site in trial.sites or ())
 
 
@@ -243,7 +243,7 @@ def _for_unexplained_mask(
     mask = likeliest_form(argument, tried.trial, tried.trial.is_one_attention).text
     trial = search.attempt(guess, plan.given(argument, mask))
     if isinstance(trial.error, RuntimeError) and (step := users_step(trial.error)) and step.tests_truth:
-        if _hides(switched := search.attempt(guess.resized(S=guess.sizes.L), plan.given(argument, "True"))):
+        if _hides_keys(switched := search.attempt(guess.resized(S=guess.sizes.L), plan.given(argument, "True"))):
             return Binding(switched.guess, remarks=[plan.layout, f"{argument.name}: a switch"])
         as_lists = (plan.given(argument, text) for text in (f"({mask}).tolist()", f"[{mask}]"))
         if names.says_mask(argument.name) and not any(search.attempt(guess, other).sites for other in as_lists):

@@ -11,11 +11,11 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from attnspec.bind.call_search import search_quickly, search_thoroughly
-from attnspec.bind.lengths import at_its_limit
+from attnspec.bind.lengths import at_full_length
 from attnspec.bind.search import Search, TriedCall
 from attnspec.bind.signals import search_signals, suggests_signals
 from attnspec.bind.signatures import entry_points
-from attnspec.bind.slot_options import OF_IMAGES, WIDTHS, Known, reconciled, slot_for, spare_sizes, unknown_sizes
+from attnspec.bind.slot_options import IMAGE_SIZES, WIDTHS, Known, reconciled, slot_for, spare_sizes, unknown_sizes
 from attnspec.bind.slots import Picks, Template, combined_picks
 from attnspec.bind.trials import GOOD, Exhausted, Guess, Trial
 from attnspec.loader import as_absent_error
@@ -74,8 +74,8 @@ def _try_sequences(search: Search, picks: Picks, guess: Guess, built: object, th
             search_quickly(search, picks, promising, built)
     trial = search.best and search.best.trial
     # A run may show what its name and its source do not: that it attends, or that it adds positions on another axis.
-    is_a_part = trial and trial.sites is not None and (trial.sites or not trial.rank.along_time)
-    if (thorough or is_a_part) and search.best is not before and not search.width_in_error():
+    proved_to_be_a_part = trial and trial.sites is not None and (trial.sites or not trial.rank.along_time)
+    if (thorough or proved_to_be_a_part) and search.best is not before and not search.width_in_error():
         with search.bench.holding_back():  # the constructor may be what is wrong
             search_thoroughly(search, picks, guess, built)
 
@@ -95,7 +95,7 @@ def _sizes_worth_trying(search: Search, guess: Guess) -> list[Guess]:
     # The code may have fixed its length: as well as its width, or by an argument that has only now been given it.
     wider = guess.sizes.d_model != known.d_model and "s.max_len" in guess.build
     is_told_length = guess.build.count("s.max_len") > best.trial.guess.build.count("s.max_len")
-    full = at_its_limit(guess)
+    full = at_full_length(guess)
     return [full] if (wider or is_told_length) and search.attempt(full, best.plan).sites else []
 
 
@@ -149,8 +149,8 @@ def _sizes(d_model: int, h: int) -> Sizes:
 def _with_other_globals(search: Search) -> Iterator[Guess]:
     """The first guess with stand-ins for helpers that could not read their data, and with the code's own numbers."""
     error = search.best and search.best.trial.error
-    if error and (isinstance(error, OSError) or as_absent_error(error)) and search.globals.readers:
-        search.globals.needed += search.globals.readers
+    if error and (isinstance(error, OSError) or as_absent_error(error)) and search.globals.data_stand_ins:
+        search.globals.needed += search.globals.data_stand_ins
         yield search.guess({})
     if search.globals.helpful:
         yield search.guess({}, overrides=tuple(search.globals.needed))
@@ -163,12 +163,16 @@ def _other_arguments(search: Search) -> Iterator[Picks]:
     vocabularies = {slot: slot.options[1] for slot in slots if slot.options[0] == "s.vocab" and slot.options[1]}
     optionals = {slot: slot.options[1] for slot in slots if slot.meaning == "optional"}
     own_widths = {s: s.options[1] for s in slots if s.shrunk and s.meaning in (*WIDTHS, "hidden", "kv_heads")}
-    groups: list[Picks] = [*islice(_dealt_sizes(search), _MOST_CONSTRUCTORS // 2), for_all_heads, vocabularies]
-    own_images = {slot: slot.options[1] for slot in slots if slot.shrunk and slot.meaning in OF_IMAGES}
+    groups: list[Picks] = [
+        *islice(_sizes_for_unknown_names(search), _MOST_CONSTRUCTORS // 2),
+        for_all_heads,
+        vocabularies,
+    ]
+    own_images = {slot: slot.options[1] for slot in slots if slot.shrunk and slot.meaning in IMAGE_SIZES}
     return chain(groups, [optionals], _single_changes(search), [own_widths, own_images])
 
 
-def _dealt_sizes(search: Search) -> Iterator[Picks]:
+def _sizes_for_unknown_names(search: Search) -> Iterator[Picks]:
     """Each way to give the spare sizes to the names that say nothing. The width and the heads are always given."""
     slots, spare = unknown_sizes(search.slots), spare_sizes(search.slots)
     needed = [size for size in spare if size in ("s.d_model", "s.h")]
@@ -182,13 +186,13 @@ def _single_changes(search: Search) -> Iterator[Picks]:
     for _ in range(_MOST_CONSTRUCTORS):
         best = search.best
         picks = best.picks if best else {}
-        if best and _add_missed_field(search, best.trial.error):
+        if best and _add_missing_field(search, best.trial.error):
             search.best = None
             # Empty picks would be skipped, so a first option is spelt out.
             yield picks or {search.slots[0]: search.slots[0].options[0]}
             continue
-        blamed = best.trial.blamed if best else set()
-        slots = sorted(search.slots, key=lambda slot: (slot.name not in blamed, slot.sure))
+        names_near_error = best.trial.names_near_error if best else set()
+        slots = sorted(search.slots, key=lambda slot: (slot.name not in names_near_error, slot.sure))
         changes = ({**picks, slot: option} for slot in slots for option in slot.others(picks))
         for changed in islice(changes, _MOST_CONSTRUCTORS):
             yield changed
@@ -198,7 +202,7 @@ def _single_changes(search: Search) -> Iterator[Picks]:
             return
 
 
-def _add_missed_field(search: Search, error: BaseException | None) -> bool:
+def _add_missing_field(search: Search, error: BaseException | None) -> bool:
     """If the code missed a field in one of our configs, add it to all of them. Returns whether any lacked it."""
     match error:
         case AttributeError(obj=SimpleNamespace(), name=str(field)):

@@ -14,9 +14,9 @@ from attnspec.bind.project_values import ProjectValues
 from attnspec.bind.slot_options import VOCABULARY, WIDTHS, Known, reconciled, slot_with_project_value
 from attnspec.bind.slots import Slot, Template, annotation, is_named
 from attnspec.bind.traits import is_called
-from attnspec.bind.usage import Path, kept_as, label, paths, texts_for
+from attnspec.bind.usage import Path, expected_strings, kept_as, label, paths
 
-_TORCHS_PARTS = {
+_PARTS_FROM_TORCH = {
     "embedding": "torch.nn.Embedding(s.vocab, s.d_model)",
     "norm": "torch.nn.LayerNorm(s.d_model)",
     "output": "torch.nn.Linear(s.d_model, s.vocab)",
@@ -24,7 +24,7 @@ _TORCHS_PARTS = {
     "torch.nn.Linear(s.d_ff, s.d_model))",
 }
 _MAY_BE_KINDS = ("unknown", "activation", "max_len", "d_model")  # `positions` and `embedding` may name a kind
-_DEEPEST = 4  # built parts within built parts
+_DEEPEST_NESTING = 4  # built parts within built parts
 
 
 def constructor(
@@ -96,7 +96,7 @@ class _Parameter:
         if slot.meaning == "padding":  # parts that are built one by one must agree on it
             slot.options = [*self._default_padding(), *slot.options]
         takes_no_object = self.hint in ("int", "float", "bool", "str") or slot.meaning in ("loss", "table")
-        if takes_no_object or len(self.within) > _DEEPEST:
+        if takes_no_object or len(self.within) > _DEEPEST_NESTING:
             return slot
         called = self.required and is_called(self.definition, self.name)
         parts = self._parts(called) if self.required and self._may_be_a_part(called) else []
@@ -125,7 +125,7 @@ class _Parameter:
             return [f"{enum.text}.{name}" for name in enum.value.__members__]
         tables = (scope.get(name) for scope, name in definition.globals if f"{name}[{self.name}]" in definition.source)
         keys = [repr(key) for table in tables if type(table) is dict for key in table if isinstance(key, str)]
-        return keys or texts_for(self.name, [tree for other in definition.reach for tree in other.trees])
+        return keys or expected_strings(self.name, [tree for other in definition.reach for tree in other.trees])
 
     def _default_padding(self) -> list[str]:
         every = (p for d in self.definition.catalogue.definitions.values() if d.is_module for p in _signature(d))
@@ -164,27 +164,29 @@ class _Parameter:
         meaning = names.meaning(self.name)
         is_plain_type = re.search(r"(?i)^(optional\[)?(int|float|list|tuple|tensor)", self.hint)
         has_a_class = self.hint != self.hint.lower() and not is_plain_type
-        says_nothing = meaning is None and not names.is_a_size(self.name)
-        return meaning not in ("dropout", "device", "padding") and (called or has_a_class or says_nothing)
+        name_says_nothing = meaning is None and not names.is_a_size(self.name)
+        return meaning not in ("dropout", "device", "padding") and (called or has_a_class or name_says_nothing)
 
     def _parts(self, called: bool) -> list[Template]:
         """Modules that the caller is to build: the program's two likeliest, and torch's own for that job."""
         modules = [d for d in self.candidates if d.is_module]
-        modules = list(filter(self._is_namesake, modules)) or modules  # another class in its place would prove nothing
+        modules = (
+            list(filter(self._has_same_name, modules)) or modules
+        )  # another class in its place would prove nothing
         likeliest = sorted(modules, key=self._suitability, reverse=True)[:2]
         own = [constructor(d, self.project, self.within) for d in likeliest if self._suitability(d)[0]]
         kind = names.part(self.hint, self.name)
-        torchs = [Template("", [], form=_TORCHS_PARTS[kind])] if kind else []
+        from_torch = [Template("", [], form=_PARTS_FROM_TORCH[kind])] if kind else []
         if re.search("Embedding|Linear|LayerNorm", self.hint) and all(d.name != self.hint for d in modules):
-            parts = torchs + own
+            parts = from_torch + own
         else:
-            parts = own + torchs if called or not names.meaning(self.name) else own
+            parts = own + from_torch if called or not names.meaning(self.name) else own
         is_plural = self.name.endswith("s") and f"self.{self.name}(" not in self.definition.source
         if "ModuleList" in self.hint or is_plural:
             return [replace(part, form=f"torch.nn.ModuleList([{part.form} for _ in range(s.N)])") for part in parts]
         return parts
 
-    def _is_namesake(self, other: Definition) -> bool:
+    def _has_same_name(self, other: Definition) -> bool:
         return other.name == self.hint or other.name.lower() == self.name.lower().replace("_", "")
 
     def _suitability(self, other: Definition) -> tuple[int, int, int]:
@@ -194,7 +196,7 @@ class _Parameter:
             return 0, 0, 0
         if names.is_about_positions(other.name) and not names.asks_for_positions(asked):
             return 0, 0, 0
-        likeness = names.likeness(self.name, other.name) + (2 if self._is_namesake(other) else 0)
+        likeness = names.likeness(self.name, other.name) + (2 if self._has_same_name(other) else 0)
         return likeness, names.likeness(self.definition.name, other.name), len(other.reach)
 
 

@@ -42,12 +42,12 @@ from attnspec.trace.graph import is_dense
 from attnspec.trace.source import text_at
 from attnspec.trace.syntax import parsed
 
-_REGISTERING = {
+_REGISTERING_METHODS = {
     method.__code__
     for method in (nn.Module.add_module, nn.Module.register_buffer, nn.Module.register_parameter, nn.Module.__setattr__)
 }
 _NEVER_GUESSED = (torch.Size, MethodType, BuiltinFunctionType, ModuleType)  # no guess makes an object of these types
-_CALLS = (
+_NESTED_CALLS = (
     "part",
     "project part",
     "config",
@@ -73,7 +73,7 @@ def _by_kind_of_error(
     last = steps_of(error)[-1]
     if isinstance(error, NameError) and not isinstance(error, UnboundLocalError):
         return uses_an_unknown_name(error)
-    if last.frame.f_code in _REGISTERING:
+    if last.frame.f_code in _REGISTERING_METHODS:
         return not isinstance(error, TypeError) or _registers_its_own_value(search, last)
     if isinstance(error, AttributeError):
         return uses_an_unknown_name(error) or _lacks_an_attribute(search, trial, error, catalogue)
@@ -124,8 +124,8 @@ def _has_guessed_objects(search: Search) -> bool:
 def _registers_its_own_value(search: Search, last: FailedStep) -> bool:
     """Whether the value that torch refused as a module, buffer or parameter cannot be one of our guesses."""
     _, _, value = (last.frame.f_locals[name] for name in last.frame.f_code.co_varnames[:3])
-    passes_any = any(slot.meaning in ("activation", "unknown") and slot.text({}) for slot in search.slots)
-    return not (isinstance(value, int | float | str | Absent) or passes_any or _has_guessed_objects(search))
+    passes_a_guessed_value = any(slot.meaning in ("activation", "unknown") and slot.text({}) for slot in search.slots)
+    return not (isinstance(value, int | float | str | Absent) or passes_a_guessed_value or _has_guessed_objects(search))
 
 
 def _misuses_super(last: FailedStep) -> bool:
@@ -146,8 +146,8 @@ def _is_miscalled(step: FailedStep, last: FailedStep) -> bool:
         case ast.Call(ast.Attribute(receiver)) if isinstance(step.value(receiver), Tensor):
             return False
     nodes = ast.walk(step.node or ast.Pass())
-    hands_on = any(isinstance(n, ast.Starred) or (isinstance(n, ast.keyword) and not n.arg) for n in nodes)
-    return not hands_on and last.has_wrong_arguments
+    has_starred_arguments = any(isinstance(n, ast.Starred) or (isinstance(n, ast.keyword) and not n.arg) for n in nodes)
+    return not has_starred_arguments and last.has_wrong_arguments
 
 
 def _lacks_an_attribute(search: Search, trial: Trial, error: AttributeError, catalogue: Catalogue) -> bool:
@@ -155,22 +155,22 @@ def _lacks_an_attribute(search: Search, trial: Trial, error: AttributeError, cat
     owner, place, guessed = error.obj, raised_at(error, ""), _has_guessed_objects(search)
     if isinstance(owner, ModuleType):
         return True
-    if isinstance(owner, Tensor) and _is_ours(owner, trial) and not _is_misspelt(error.name or ""):
+    if isinstance(owner, Tensor) and _is_from_our_call(owner, trial) and not _is_misspelt(error.name or ""):
         return False  # the code may want a record, a dict or a list where it was given a tensor
     if isinstance(owner, Tensor | tuple | list):
-        is_a_slip = isinstance(owner, Tensor) and not _is_ours(owner, trial) and _is_misspelt(error.name or "")
-        return (trial.progress > 0 or is_a_slip) and not guessed
-    is_the_codes = type(owner).__name__ == place.component or (isinstance(owner, nn.Module) and not guessed)
-    return is_the_codes and not _may_be_set(type(owner), error.name or "", place, catalogue)
+        is_a_typo = isinstance(owner, Tensor) and not _is_from_our_call(owner, trial) and _is_misspelt(error.name or "")
+        return (trial.progress > 0 or is_a_typo) and not guessed
+    is_own_object = type(owner).__name__ == place.component or (isinstance(owner, nn.Module) and not guessed)
+    return is_own_object and not _may_be_set(type(owner), error.name or "", place, catalogue)
 
 
 def _is_misspelt(attribute: str) -> bool:
     """Whether it is nearly the name of a tensor's method, and not that of a container's."""
-    is_a_containers = any(hasattr(kind, attribute) for kind in (dict, list, str))
-    return not is_a_containers and bool(get_close_matches(attribute, dir(Tensor), 1, 0.8))
+    is_of_a_container = any(hasattr(kind, attribute) for kind in (dict, list, str))
+    return not is_of_a_container and bool(get_close_matches(attribute, dir(Tensor), 1, 0.8))
 
 
-def _is_ours(tensor: Tensor, trial: Trial) -> bool:
+def _is_from_our_call(tensor: Tensor, trial: Trial) -> bool:
     """Whether the adapter's call made this tensor, and not the user's code."""
     return trial.run is not None and any(not node.call.caller for node in trial.run.tape.known(tensor))
 
@@ -236,8 +236,10 @@ def _is_on_a_wrong_object(step: FailedStep, catalogue: Catalogue) -> bool:
     """
     match step.node:
         case ast.Call(callee, _, keywords):
-            has_no_type = any(k.arg == "dtype" and isinstance(step.value(k.value), _NEVER_GUESSED) for k in keywords)
-            return has_no_type or isinstance(step.value(callee), tuple | ModuleType)
+            has_a_bad_dtype = any(
+                k.arg == "dtype" and isinstance(step.value(k.value), _NEVER_GUESSED) for k in keywords
+            )
+            return has_a_bad_dtype or isinstance(step.value(callee), tuple | ModuleType)
         case ast.Subscript(base) if not hasattr(step.value(base), "__getitem__"):
             used = [base]
         case ast.BinOp(left, _, right):
@@ -270,15 +272,17 @@ def raises_on_valid_input(search: Search, tried: TriedCall, error: BaseException
 
 def _cannot_be_built(search: Search, error: BaseException) -> bool:
     """Whether the constructor is at fault: each argument was a plainly named size, and no other sizes did better."""
-    passed = [(slot.meaning, text) for slot in search.slots if slot.meaning not in _CALLS and (text := slot.text({}))]
+    passed = [
+        (slot.meaning, text) for slot in search.slots if slot.meaning not in _NESTED_CALLS and (text := slot.text({}))
+    ]
     all_plain = all(meaning in SIZES and text.startswith(("s.", "0", '"')) for meaning, text in passed)
     if isinstance(search.template, str) or not all_plain or search.globals.needs_launcher:
         return False
     if met_none(error):  # then it is the code's own None, unless we left one at its default
-        return not search.has_meaning("none", *_CALLS)
+        return not search.has_meaning("none", *_NESTED_CALLS)
     where = f"{text_at(raised_at(error, ''))} {steps_of(error)[-1].frame.f_globals.get('__name__')}"
-    is_of_a_value = type(error) in (ValueError, RuntimeError, IndexError) and not names.needs_this_machine(where)
-    return is_of_a_value and not _shows_any(error, {*search.globals.literals, *search.globals.values.values()})
+    is_a_bad_value = type(error) in (ValueError, RuntimeError, IndexError) and not names.mentions_gpu_or_files(where)
+    return is_a_bad_value and not _shows_any(error, {*search.globals.literals, *search.globals.values.values()})
 
 
 def _shows_any(error: BaseException, numbers: Container[object]) -> bool:
@@ -324,7 +328,7 @@ def _may_come_from_sizes(search: Search, tried: TriedCall, error: BaseException)
     sizes = tried.trial.guess.sizes
     if not sizes.d_k == sizes.d_v == sizes.d_model // sizes.h:  # the code's own, perhaps left from a scratch cell
         return True
-    if (search.slots and shows_a_stated_size(search, sizes, error)) or _keeps_a_part(search, tried.trial):
+    if (search.slots and shows_a_stated_size(search, sizes, error)) or _holds_a_shared_module(search, tried.trial):
         return True
     widths = [slot for slot in search.slots if slot.meaning in ("d_model", "hidden")]
     if len(widths) < 2 or isinstance(error, TypeError | UnboundLocalError):
@@ -337,7 +341,7 @@ def shows_a_stated_size(search: Search, sizes: Sizes, error: BaseException) -> b
     return _shows_any(error, search.globals.literals - sizes.of_sequences)
 
 
-def _keeps_a_part(search: Search, trial: Trial) -> bool:
+def _holds_a_shared_module(search: Search, trial: Trial) -> bool:
     """Whether a new instance holds a module that it did not build, such as a singleton made for an earlier guess."""
     fresh = search.restarted().bench.build(trial.guess)
     if isinstance(fresh, Exception) or not isinstance(fresh.module, nn.Module):

@@ -8,8 +8,8 @@ from attnspec.bind import names
 from attnspec.bind.calls import Plan
 from attnspec.bind.slots import REQUIRED, annotation, is_named
 
-NEW_TOKENS = 4
-LONGEST = 8  # for a limit that may count the prompt too
+_NEW_TOKENS = 4
+_LENGTH_LIMIT = 8  # for a limit that may count the prompt too
 _PROMPTS = ("tokens", "tokens[0].tolist()", "tokens[0]", "tokens.tolist()")
 _TOKENIZER = "attnspec.Numerals()"
 _MODEL = r"model|^(net|lm|llm|m|gpt|llama|decoder|transformer)$"
@@ -82,7 +82,7 @@ def _number(name: str, default: object) -> str | None:
     if usual := next((value for pattern, value in _SAMPLING.items() if re.search(pattern, name)), None):
         return usual if default is REQUIRED else None
     if re.search(_COUNT, name) and (default is REQUIRED or default is None or type(default) is int):
-        return str(NEW_TOKENS)
+        return str(_NEW_TOKENS)
     if re.search(_LIMIT, name) and (default is REQUIRED or type(default) is int):
-        return str(LONGEST)
+        return str(_LENGTH_LIMIT)
     return None

@@ -20,9 +20,9 @@ from attnspec.loader import Absent
 from attnspec.paper.cases import Sizes
 
 _FEWEST_WORDS = 4  # a smaller vocabulary was counted from a corpus that is not there
-_LARGE = {"N": Sizes.N, "vocab": 1000, "max_len": 512}
+_SHRINK_ABOVE = {"N": Sizes.N, "vocab": 1000, "max_len": 512}
 _SET_BY_A_SCRIPT = ("d_model", "h", "N", "hidden", "d_ff", "classes", "batch")  # in a config, None may be meant
-_LAUNCHED = r"environ|getenv|\bdist(ributed)?\.|world_size|get_rank"
+_SET_BY_A_LAUNCHER = r"environ|getenv|\bdist(ributed)?\.|world_size|get_rank"
 
 
 @dataclass
@@ -36,7 +36,9 @@ class GlobalValues:
     needed: list[str] = field(default_factory=list)  # overrides for what the loader could not give a value
     helpful: list[str] = field(default_factory=list)  # overrides that make the model small, and its dropout visible
     lengths: list[str] = field(default_factory=list)  # overrides for a length that the code may have fixed
-    readers: list[str] = field(default_factory=list)  # overrides for its helpers that read data, should that fail
+    data_stand_ins: list[str] = field(
+        default_factory=list
+    )  # overrides for its helpers that read data, should that fail
     needs_launcher: bool = False  # it reads what a script may set first: the environment, or a global that is None
     literals: set[int] = field(default_factory=set)  # the whole numbers in its code, and its global tensors' sides
 
@@ -66,7 +68,7 @@ class GlobalValues:
     def add_reader(self, reader: Definition, used: list[Definition]) -> None:
         """Note the numbers in one definition's code, and each global that it reads."""
         catalogue = reader.catalogue
-        self.needs_launcher |= bool(re.search(_LAUNCHED, reader.source))
+        self.needs_launcher |= bool(re.search(_SET_BY_A_LAUNCHER, reader.source))
         signatures = " ".join(ast.unparse(tree.args) for tree in reader.trees)
         self.literals |= set(map(int, re.findall(r"\b\d+\b", f"{reader.source} {signatures}")))
         for scope, name in reader.globals:
@@ -79,7 +81,7 @@ class GlobalValues:
         """Note one global that `reader` reads. `used` is all the code that may run."""
         read, catalogue = paths(reader.trees, {name}), reader.catalogue
         as_vocabulary = f"({alias}, {name!r}, {VOCABULARY})"
-        if _stands_for_words(name, value, read, reader):
+        if _is_a_vocabulary(name, value, read, reader):
             (self.needed if isinstance(value, Absent) else self.helpful).append(as_vocabulary)
         elif isinstance(value, Absent) and value.package and read:
             pass  # a package under a short name, as L for lightning, is no size
@@ -88,7 +90,7 @@ class GlobalValues:
             self.needed.append(f"({alias}, {name!r}, {config_with(everywhere, catalogue, {}).text({})})")
         else:
             if reader.is_module and (helper := catalogue.definitions.get(id(value))) and has_side_effects(helper):
-                self.readers.append(as_vocabulary)
+                self.data_stand_ins.append(as_vocabulary)
             self._add_value(alias, name, value)
             for path in read:
                 inner = follow(value, path)
@@ -113,11 +115,11 @@ class GlobalValues:
             if meaning == "max_len":
                 self.lengths.append(override)
             uncounted = meaning == "vocab" and value < _FEWEST_WORDS
-            if meaning in ("dropout", "batch") or uncounted or value > _LARGE.get(meaning, value):
+            if meaning in ("dropout", "batch") or uncounted or value > _SHRINK_ABOVE.get(meaning, value):
                 self.helpful.append(override)
 
 
-def _stands_for_words(name: str, value: object, read: list[Path], reader: Definition) -> bool:
+def _is_a_vocabulary(name: str, value: object, read: list[Path], reader: Definition) -> bool:
     """Whether a global is a vocabulary, or makes one, from text or files that a check does not read."""
     if names.is_a_tokenizer(name):
         return True

@@ -22,9 +22,9 @@ from attnspec.loader.saved_models import has_weights
 from attnspec.loader.sources import shown
 from attnspec.paper.cases import TOKENS, VECTORS, Sizes
 
-_MOST_TO_COPY = 2_000_000  # parameters
+_MOST_PARAMETERS_TO_COPY = 2_000_000  # parameters
 _FRAMES = 32  # enough for several positions after a strided front
-_SAMPLES = 80  # of a waveform, for each of those frames
+_SAMPLES_PER_FRAME = 80  # of a waveform, for each of those frames
 
 
 class Source(NamedTuple):
@@ -46,7 +46,7 @@ def source_of(model: object, text: str, arguments: str | None = None) -> Source:
     if not isinstance(model, nn.Module):
         return Source(cls, small, SMALL) if _are_fields(arguments) else Source(cls, f"{text}({arguments})")
     copy = f"attnspec.copied({text})"
-    if _count(model) <= _MOST_TO_COPY or not is_as_built(model):
+    if _parameter_count(model) <= _MOST_PARAMETERS_TO_COPY or not is_as_built(model):
         return Source(cls, copy, trained=copy)
     return Source(cls, small, SMALL, copy)
 
@@ -83,7 +83,7 @@ def _are_fields(arguments: str | None) -> bool:
     return isinstance(call, ast.Call) and not call.args and all(each.arg != "config" for each in call.keywords)
 
 
-def _count(model: nn.Module) -> int:
+def _parameter_count(model: nn.Module) -> int:
     return sum(weight.numel() for weight in model.parameters())
 
 
@@ -128,7 +128,7 @@ def _audio_forms(config: Any) -> list[tuple[str, int, int]]:
     """How the frames are laid out, how wide each is, and how many there are."""
     width = _stated(config, "num_mel_bins", "input_feat_per_channel", "feature_size")
     if not width:
-        return [(".flatten(1)", _SAMPLES, _FRAMES)]
+        return [(".flatten(1)", _SAMPLES_PER_FRAME, _FRAMES)]
     fixed = _stated(config, "max_length") or 2 * (_stated(config, "max_source_positions") or _FRAMES)
     counts = dict.fromkeys([_FRAMES, fixed])
     return [(form, width, count) for count in counts for form in (".transpose(1, 2)", "")]

@@ -16,7 +16,7 @@ from attnspec.trace.errors import is_refusal
 from attnspec.trace.frames import raised_at
 from attnspec.trace.source import text_at
 
-_LIMIT = 9  # the length and the max_len, for code that needs them to be equal
+_FULL_LENGTH = 9  # the length and the max_len, for code that needs them to be equal
 _LONGEST_HELD = 128
 _LONGEST_LITERAL = 256
 _LONGEST_LIMIT = 512
@@ -29,9 +29,9 @@ def lengths(search: Search, guess: Guess, built: object) -> Iterator[Guess]:
         yield lengthened(guess)
     overrides = tuple(dict.fromkeys([*guess.overrides, *search.globals.lengths]))
     if "s.max_len" in f"{guess.build}{overrides}":
-        yield (full := at_its_limit(replace(guess, overrides=overrides)))
+        yield (full := at_full_length(replace(guess, overrides=overrides)))
         if search.best and {"source", "memory"} & set(search.best.trial.guess.inputs):
-            yield full.resized(L=_LIMIT - 1)  # teacher forcing drops one token of the target
+            yield full.resized(L=_FULL_LENGTH - 1)  # teacher forcing drops one token of the target
     yield from (guess.resized(L=length, S=length) for length in _held_lengths(search, guess.sizes, built)[:2])
     for _ in range(2):  # the first error shows one sequence's length, and the next the other's
         yield from _at_lengths_in_error(search, guess)
@@ -52,8 +52,8 @@ def lengthened(guess: Guess) -> Guess:
     return guess.resized(L=17, S=17 if guess.sizes.L == guess.sizes.S else 19)
 
 
-def at_its_limit(guess: Guess) -> Guess:
-    return guess.resized(L=_LIMIT, S=_LIMIT, max_len=_LIMIT)
+def at_full_length(guess: Guess) -> Guess:
+    return guess.resized(L=_FULL_LENGTH, S=_FULL_LENGTH, max_len=_FULL_LENGTH)
 
 
 def _held_lengths(search: Search, sizes: Sizes, built: object) -> list[int]:

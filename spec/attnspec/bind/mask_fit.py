@@ -77,7 +77,7 @@ def _short_of_exact(match: Fit, form: Form, sees: Array, before: Array) -> Fit:
         return min(match, Fit.LEAKY)
     if np.array_equal(sees, before):
         return Fit.NO_EFFECT
-    return Fit.MISPLACED if form.by_name and _cuts_rows(sees, before) else Fit.OTHER
+    return Fit.MISPLACED if form.by_name and _cuts_all_rows_alike(sees, before) else Fit.OTHER
 
 
 def _runs_by_accident(form: Form, scores: Scores, site: Site, usual: Site) -> bool:
@@ -115,7 +115,7 @@ def _match(sees: Array, wanted: Array, real: Array, others: list[Array]) -> Fit:
     return Fit.OTHER
 
 
-def _cuts_rows(sees: Array, before: Array) -> bool:
+def _cuts_all_rows_alike(sees: Array, before: Array) -> bool:
     """Whether all rows are cut at one key, as lengths do.
 
     There is only one way to pass lengths, so it is kept even if it hides the wrong keys.

@@ -35,14 +35,14 @@ _POLARITIES = (
     Polarity("1 hides", "(~{}).float()", float, False),
     Polarity("integer 1 keeps", "{}.long()", int, True),
 )
-_OF_A_GRID = (  # (B, L, S)
+_GRID_SHAPES = (  # (B, L, S)
     "{}[:, None]",
     "{}",
     "{}[:, None].repeat(1, {h}, 1, 1)",
     "{}.repeat_interleave({h}, 0)",
     "{}.repeat({h}, 1, 1)",
 )
-_OF_THE_KEYS = (  # (B, S)
+_KEY_SHAPES = (  # (B, S)
     "{}[:, None, None]",
     "{}[:, None]",
     "{}",
@@ -51,8 +51,8 @@ _OF_THE_KEYS = (  # (B, S)
     "{0}[:, None].repeat(1, {0}.size(1), 1).repeat_interleave({h}, 0)",
 )
 _SHAPES = {
-    **dict.fromkeys(("mask", "memory_mask"), _OF_A_GRID),
-    **dict.fromkeys(("keep", "source_keep"), _OF_THE_KEYS),
+    **dict.fromkeys(("mask", "memory_mask"), _GRID_SHAPES),
+    **dict.fromkeys(("keep", "source_keep"), _KEY_SHAPES),
     **dict.fromkeys(("lengths", "source_lengths"), ("{}",)),
     "causal": ("{}", "{}[None]", "{}[None, None]"),
 }
@@ -78,7 +78,7 @@ class Form:
         return self.polarity.text.format(self.shape)
 
 
-def _contents(name: str, inputs: set[str], alone: bool) -> list[str]:
+def _possible_contents(name: str, inputs: set[str], alone: bool) -> list[str]:
     """What a mask of this name may cover, the likeliest first.
 
     `alone` says that the component is one attention, whose mask is for its keys.
@@ -101,7 +101,9 @@ def _contents(name: str, inputs: set[str], alone: bool) -> list[str]:
 def _forms_by_shape(argument: Argument, trial: Trial, alone: bool) -> Iterator[list[Form]]:
     sizes = trial.guess.sizes
     heads = trial.sites[0].h if trial.sites else sizes.h
-    for number, content in enumerate(_contents(argument.passed_as or argument.name, set(trial.guess.inputs), alone)):
+    for number, content in enumerate(
+        _possible_contents(argument.passed_as or argument.name, set(trial.guess.inputs), alone)
+    ):
         unbatched = ["{}[0]"] if sizes.B == 1 and content != "causal" else []
         for shape in (shape.format(content, h=heads) for shape in (*unbatched, *_SHAPES[content])):
             if content.endswith("lengths"):

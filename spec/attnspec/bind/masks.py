@@ -54,13 +54,13 @@ class MaskSearch:
                 masks.plan = masks.plan.given(argument, "True")
                 masks.switches.append(argument)
                 continue
-            fits = _until_decided(self.fits(masks.plan, argument, before))
+            fits = _up_to_first_exact(self.fits(masks.plan, argument, before))
             if not masks.forms and (shared := self._form_for_all(masks.plan, argument, fits, before)):
                 for each in plan.masks:
                     masks.take(each, shared)
                 break
             best = _best(fits)
-            if best and self._is_something_else(plan, argument):
+            if best and self._is_not_a_mask_after_all(plan, argument):
                 continue
             if best:
                 masks.take(argument, best)
@@ -71,7 +71,7 @@ class MaskSearch:
             self._judge_misfit(masks, argument, fits, fitting)
         return masks
 
-    def _is_something_else(self, plan: Plan, argument: Argument) -> bool:
+    def _is_not_a_mask_after_all(self, plan: Plan, argument: Argument) -> bool:
         """Beside a parameter that is named a mask, an optional one that is not must be an exact mask by itself."""
         named = [each for each in plan.masks if names.is_a_mask(each.name) or each.passed_as]
         if argument.required or argument in named or not named:
@@ -147,16 +147,16 @@ class MaskSearch:
         """Deal with a mask that no form makes work. If it is clear how it is meant, pass it so, to show its fault."""
         wrong = [form for form, fit in fits.items() if fit is Fit.OTHER]
         idle = [form for form, fit in fits.items() if fit is Fit.NO_EFFECT and (form.by_name or not form.is_lengths)]
-        is_lone = self.usual.guess.sizes.B == 1  # a lone sample has no padding to hide
+        is_one_sample = self.usual.guess.sizes.B == 1  # a lone sample has no padding to hide
         if twins := [form for form in wrong if any(_is_twin(form, other) for other in fitting)]:
             masks.take(argument, twins[0])
-        elif wrong or not idle or is_lone or self._has_a_way_for_other_forms(masks.plan, argument, idle[0], fits):
+        elif wrong or not idle or is_one_sample or self._expects_an_untried_form(masks.plan, argument, idle[0], fits):
             masks.unexplained.append(argument)
         elif self.alone or all(other.is_for_source != idle[0].is_for_source for other in fitting):
             masks.idle = True
             masks.take(argument, self._as_padding(masks.plan, argument, idle[0]) or idle[0])
 
-    def _has_a_way_for_other_forms(self, plan: Plan, argument: Argument, idle: Form, fits: dict[Form, Fit]) -> bool:
+    def _expects_an_untried_form(self, plan: Plan, argument: Argument, idle: Form, fits: dict[Form, Fit]) -> bool:
         """Whether some form raises in a computation that the idle form skips. Then the code takes one not tried."""
         run = self.attempt(plan.given(argument, idle.text), "masked").run
         lines = {(node.place.file, node.place.line) for node in (run.tape.nodes if run else ())}
@@ -193,7 +193,7 @@ def _may_fit(fits: dict[Form, Fit], form: Form) -> bool:
     return len(ran) < 3 or any(fit is not Fit.NO_EFFECT for _, fit in ran)
 
 
-def _until_decided(tried: Iterator[tuple[Form, Fit]]) -> dict[Form, Fit]:
+def _up_to_first_exact(tried: Iterator[tuple[Form, Fit]]) -> dict[Form, Fit]:
     """The fits up to the first form that is exact."""
     fits: dict[Form, Fit] = {}
     for form, fit in tried:

@@ -41,6 +41,6 @@ def as_named(search: Search, tried: TriedCall, masks: Masks) -> Masks | None:
 
 def _side(argument: Argument) -> str | None:
     """The sequence that a mask is named for, or None if its name leaves a doubt."""
-    if names.is_plainly_the_sources_mask(argument.name):
+    if names.is_plainly_a_source_mask(argument.name):
         return "source"
-    return "target" if names.is_plainly_the_targets_mask(argument.name) else None
+    return "target" if names.is_plainly_a_target_mask(argument.name) else None

@@ -127,73 +127,73 @@ def part(annotation: str, name: str) -> str | None:
     return _looked_up(_PARTS, f"{annotation.rpartition('.')[2]} {name}")
 
 
-def _like(pattern: str, unless: str | None = None) -> Callable[[str], bool]:
+def _matches(pattern: str, unless: str | None = None) -> Callable[[str], bool]:
     return lambda name: bool(re.search(pattern, words(name))) and not (unless and re.search(unless, words(name)))
 
 
 # Settings
-is_config = _like(r"config|^(cfg|conf|args?|opts?|options|hps?|h?param?s|hyper\w*|settings)$|_(cfg|args|params)$")
-is_surely_d_model = _like(r"model|emb|^(d|dim|size|width|d_in|features|channels|units)$")
-may_be_colours = _like(r"^((in|(n_|num_)?input|img|image|num|n)_?(chan\w*|ch|c)|channels)$")
-is_a_dimension = _like(r"dim")
-is_a_size = _like(r"^(n|d|num|dim)_|_(size|dim|num|count|heads?|len|rate|p|voc\w*)$")
-is_a_count = _like(r"^n$|^(n|num)_")
-is_a_list_of_sizes = _like(r"(size|dim|width|len|length)s$|_list$|_per_layer$")
-is_a_limit_on_length = _like(r"max.*(len|seq)|^(block_size|n_ctx|context_(len|length|size)|seq_len)$")
-is_a_tokenizer = _like(r"tokeni[sz]er(_?fast)?$|^(tiktoken|spm|sentencepiece)$")
-is_a_secret = _like(r"key|token|secret|pass_?w|auth|credential")
+is_config = _matches(r"config|^(cfg|conf|args?|opts?|options|hps?|h?param?s|hyper\w*|settings)$|_(cfg|args|params)$")
+is_surely_d_model = _matches(r"model|emb|^(d|dim|size|width|d_in|features|channels|units)$")
+may_be_colours = _matches(r"^((in|(n_|num_)?input|img|image|num|n)_?(chan\w*|ch|c)|channels)$")
+is_a_dimension = _matches(r"dim")
+is_a_size = _matches(r"^(n|d|num|dim)_|_(size|dim|num|count|heads?|len|rate|p|voc\w*)$")
+is_a_count = _matches(r"^n$|^(n|num)_")
+is_a_list_of_sizes = _matches(r"(size|dim|width|len|length)s$|_list$|_per_layer$")
+is_a_limit_on_length = _matches(r"max.*(len|seq)|^(block_size|n_ctx|context_(len|length|size)|seq_len)$")
+is_a_tokenizer = _matches(r"tokeni[sz]er(_?fast)?$|^(tiktoken|spm|sentencepiece)$")
+is_a_secret = _matches(r"key|token|secret|pass_?w|auth|credential")
 
 # Flags
-_starts_like_a_flag = _like(r"^(is|use|has|with|apply|add|share|tie)_")
-_names_a_design = _like(
+_starts_like_a_flag = _matches(r"^(is|use|has|with|apply|add|share|tie)_")
+_names_a_design = _matches(
     r"bias|mask|causal|^pre|^post|_first|sharing|learn(t|ed|able)|sinusoid", unless=r"dim|size|len|num|drop"
 )
-turns_a_part_on = _like(r"causal|^(is|use|has|with|apply|add)_(?!.*(cache|flash|check|moe|cuda|gpu))")
-says_causal = _like(r"(?<!non)(?<!non_)causal")
-switches_causality = _like(r"causal|mask|decoder|autoregress|future")
+turns_a_part_on = _matches(r"causal|^(is|use|has|with|apply|add)_(?!.*(cache|flash|check|moe|cuda|gpu))")
+says_causal = _matches(r"(?<!non)(?<!non_)causal")
+switches_causality = _matches(r"causal|mask|decoder|autoregress|future")
 
 # Parameters of `forward`
-is_a_number = _like(r"size|len|ratio|max|steps|^(n|bs|bsz)$")  # here `seq` and `context` are sequences, not lengths
-is_a_width = _like(r"^d_|dim|size|depth")
-is_the_batch = _like(r"^(batch(_?size)?|bs|bsz|b)$")
-is_a_signal = _like(r"img|image|pixel|(^|_)mels?(_|$)|audio|spectro")
-is_a_table_of_turns = _like(r"^freqs?_(cis|complex)$")
-is_labels = _like(r"label")
-is_about_a_cache = _like(r"cache|past|^prev|(^|_)kvs?($|_)|^mems$|(incremental|layer)_state|history")
-says_cache = _like(r"cache")
-is_plainly_the_source = _like(r"^s(rc|ource)")
-is_plainly_the_target = _like(r"^t(gt|rg|arget)")
+is_a_number = _matches(r"size|len|ratio|max|steps|^(n|bs|bsz)$")  # here `seq` and `context` are sequences, not lengths
+is_a_width = _matches(r"^d_|dim|size|depth")
+is_the_batch = _matches(r"^(batch(_?size)?|bs|bsz|b)$")
+is_a_signal = _matches(r"img|image|pixel|(^|_)mels?(_|$)|audio|spectro")
+is_a_complex_rotary_table = _matches(r"^freqs?_(cis|complex)$")
+is_labels = _matches(r"label")
+is_about_a_cache = _matches(r"cache|past|^prev|(^|_)kvs?($|_)|^mems$|(incremental|layer)_state|history")
+says_cache = _matches(r"cache")
+is_plainly_the_source = _matches(r"^s(rc|ource)")
+is_plainly_the_target = _matches(r"^t(gt|rg|arget)")
 
 # Masks
-is_one_of_torchs_masks = _like(r"^((src|tgt|memory)_key_padding|tgt)_mask$")
-is_plainly_the_sources_mask = _like(r"^(src|source)_(\w+_)?mask$", unless=r"tgt|trg|tar|dec")
-is_plainly_the_targets_mask = _like(r"^(tgt|trg|target)_(\w+_)?mask$", unless=r"src|source|enc|mem|cross")
+is_a_torch_mask_keyword = _matches(r"^((src|tgt|memory)_key_padding|tgt)_mask$")
+is_plainly_a_source_mask = _matches(r"^(src|source)_(\w+_)?mask$", unless=r"tgt|trg|tar|dec")
+is_plainly_a_target_mask = _matches(r"^(tgt|trg|target)_(\w+_)?mask$", unless=r"src|source|enc|mem|cross")
 _OTHER_MASKS = r"head|layer|token|loss|label|channel|drop|mlm|quer|^q_"
-is_a_mask = _like(r"mask|lens?$|length|pad", unless=_OTHER_MASKS)
-masks_something_else = _like(_OTHER_MASKS)
-says_mask = _like(r"mask")
-says_padding = _like(r"pad")
-says_lengths = _like(r"len")
-mentions_masking = _like(r"mask|pad|len")
-is_a_mask_of_keys = _like(r"pad|key|valid")
+is_a_mask = _matches(r"mask|lens?$|length|pad", unless=_OTHER_MASKS)
+masks_something_else = _matches(_OTHER_MASKS)
+says_mask = _matches(r"mask")
+says_padding = _matches(r"pad")
+says_lengths = _matches(r"len")
+mentions_masking = _matches(r"mask|pad|len")
+is_a_mask_of_keys = _matches(r"pad|key|valid")
 
 # Modules, classes and functions
-is_an_embedding = _like(r"emb|^(src|source|tgt|trg|target)")
-says_embedding = _like(r"embed")
-is_a_norm = _like(r"norm")
-asks_for_a_norm = _like(r"norm|ln")
-is_about_positions = _like(r"pos|seg")
-asks_for_positions = _like(r"pos|seg|pe")
-is_about_attention = _like(r"att")
-is_a_small_part = _like(r"(layer|rms)_?norm|feed_?forward|ffn|position|(^|_)mo_?e_?(mlp|layer|block)?$")
-is_a_wrapper = _like(r"residual|wrapper")
-may_be_a_window = _like(r"window|^win_|sliding|^local_(att|size)")
-works_on_heads = _like(r"rot|rope|rel")  # rotary and relative positions
-says_loss = _like(r"loss|entropy|criterion")
-may_be_the_projection = _like(r"proj|logit|head|out|linear|generator")
-is_the_projection = _like(r"^project(ion)?$")
-is_a_script = _like(r"train|main|eval")
-needs_this_machine = _like(r"cuda|file|serialization")
+is_an_embedding = _matches(r"emb|^(src|source|tgt|trg|target)")
+says_embedding = _matches(r"embed")
+is_a_norm = _matches(r"norm")
+asks_for_a_norm = _matches(r"norm|ln")
+is_about_positions = _matches(r"pos|seg")
+asks_for_positions = _matches(r"pos|seg|pe")
+is_about_attention = _matches(r"att")
+is_a_small_part = _matches(r"(layer|rms)_?norm|feed_?forward|ffn|position|(^|_)mo_?e_?(mlp|layer|block)?$")
+is_a_wrapper = _matches(r"residual|wrapper")
+may_be_a_window = _matches(r"window|^win_|sliding|^local_(att|size)")
+works_on_heads = _matches(r"rot|rope|rel")  # rotary and relative positions
+says_loss = _matches(r"loss|entropy|criterion")
+may_be_the_projection = _matches(r"proj|logit|head|out|linear|generator")
+is_the_projection = _matches(r"^project(ion)?$")
+is_a_script = _matches(r"train|main|eval")
+mentions_gpu_or_files = _matches(r"cuda|file|serialization")
 
 
 def is_flag(name: str) -> bool:

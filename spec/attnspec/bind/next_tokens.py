@@ -9,7 +9,7 @@ from attnspec.huggingface.models import generates
 from attnspec.observe.specimen import Pass
 from attnspec.trace.syntax import names_in
 
-_PICKS = {"multinomial", "argmax"}
+_TOKEN_PICKERS = {"multinomial", "argmax"}
 JOINS = {"cat", "concat", "concatenate"}
 
 
@@ -32,10 +32,14 @@ def _called(tree: ast.AST) -> set[str]:
 def _generating_loops(tree: ast.AST) -> Iterator[ast.AST]:
     """The loops that pick a token and join it to a sequence."""
     loops = (node for node in ast.walk(tree) if isinstance(node, ast.For | ast.While))
-    return (loop for loop in loops if _called(loop) & _PICKS and (_is_growing(loop) or _feeds_back_a_list(loop)))
+    return (
+        loop
+        for loop in loops
+        if _called(loop) & _TOKEN_PICKERS and (_grows_a_sequence(loop) or _feeds_back_a_list(loop))
+    )
 
 
-def _is_growing(loop: ast.AST) -> bool:
+def _grows_a_sequence(loop: ast.AST) -> bool:
     """Whether a variable is joined to something and stored under its own name, as in `x = cat([x, new])`."""
     for node in ast.walk(loop):
         match node:

@@ -12,7 +12,7 @@ from torch import nn
 from attnspec.bind import names
 from attnspec.bind.catalogue import Definition
 from attnspec.bind.constructors import constructor
-from attnspec.bind.project_values import is_plain
+from attnspec.bind.project_values import is_plain_value
 from attnspec.bind.slot_options import Known, project_value, reconciled, slot_for
 from attnspec.bind.slots import Evidence, Phrase, Picks, Slot, Template, is_named
 from attnspec.bind.traits import has_side_effects
@@ -45,13 +45,13 @@ def precedents(definition: Definition, neighbours: Neighbours) -> Iterator[Prece
         functions = [node for node in ast.walk(source.tree) if isinstance(node, syntax.Function)]
         for call in ast.walk(source.tree):
             if isinstance(call, ast.Call) and label(call.func) in spellings:
-                reader = _Reader(definition, neighbours, source, functions)
+                reader = _CallReader(definition, neighbours, source, functions)
                 if reader.value(call.func) is definition.value:
                     yield Precedent(reader.whole(call), reader.called)
 
 
 @dataclass
-class _Reader:
+class _CallReader:
     """Follows the arguments of one call back through the file."""
 
     definition: Definition
@@ -69,7 +69,7 @@ class _Reader:
 
     def whole(self, call: ast.Call) -> Template:
         """The template for the call, after the assignments of the parts that it uses twice."""
-        template = self._overlaid(self.definition, call)[0]
+        template = self._template_for(self.definition, call)[0]
         if self.in_branch:
             template.slots = [
                 replace(slot, meaning="part", evidence=None) if slot.meaning == "project part" else slot
@@ -112,7 +112,7 @@ class _Reader:
         """The functions around a node, from the innermost."""
         return [f for f in self.functions[::-1] if f.lineno <= node.lineno <= (f.end_lineno or 0)]
 
-    def _overlaid(self, definition: Definition, call: ast.Call) -> tuple[Template, bool]:
+    def _template_for(self, definition: Definition, call: ast.Call) -> tuple[Template, bool]:
         """The template that the names suggest, with what this call passes as the first options.
 
         The second result says whether every argument could be followed.
@@ -148,7 +148,7 @@ class _Reader:
             value = ast.literal_eval(node)
         except ValueError:
             value = self.value(node)
-        if is_plain(" ".join(known_as), value):
+        if is_plain_value(" ".join(known_as), value):
             return slot_for(name, Known(value, repr(value)))
         if text := self._text(value):
             return Slot(name, [text], evidence=Evidence.PROJECT)
@@ -208,7 +208,7 @@ class _Reader:
         if not (callee := self._text(value)):
             return None
         if own := self.definition.catalogue.definitions.get(id(value)):
-            template, followed = self._overlaid(own, call)
+            template, followed = self._template_for(own, call)
             makes_modules = any(other.is_module for other in own.reach)
             given = makes_modules or any(slot.meaning == "project part" for slot in template.slots)
             return Slot(name, [template], "project part" if given else None) if followed or makes_modules else None

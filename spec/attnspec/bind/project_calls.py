@@ -29,21 +29,21 @@ class ProjectCall:
 
 
 @dataclass
-class _Item:
+class _LoopItem:
     """What a loop takes from this expression, or a part of that."""
 
     of: ast.expr
 
 
-Origin = ast.expr | _Item | None  # None if it cannot be followed
+Origin = ast.expr | _LoopItem | None  # None if it cannot be followed
 
 
 def project_calls(definition: Definition) -> list[ProjectCall]:
     neighbours, name = definition.catalogue.program.neighbours, definition.name
     if not neighbours or not definition.is_module:
         return []
-    makings = (f"= {name}(", f"={name}(", f".{name}(")  # most files need not be parsed
-    sources = {id(source): source for making in makings for source in neighbours.sources(mentioning=making)}
+    spellings = (f"= {name}(", f"={name}(", f".{name}(")  # most files need not be parsed
+    sources = {id(source): source for spelling in spellings for source in neighbours.sources(mentioning=spelling)}
     return [call for source in sources.values() for call in _File(source, neighbours).calls_of(definition)]
 
 
@@ -75,7 +75,7 @@ class _File:
         return found
 
     @cached_property
-    def _turned_in_place(self) -> set[tuple[str | None, Scope]]:
+    def _transposed_in_place(self) -> set[tuple[str | None, Scope]]:
         return {(syntax.root(c.func), scope) for c, scope in self._calls if label(c.func) in ("t_", "transpose_")}
 
     def calls_of(self, definition: Definition) -> Iterator[ProjectCall]:
@@ -102,7 +102,7 @@ class _File:
         return Passed(label(_unwrapped(argument)), axes.pop() if len(axes) == 1 else None)
 
     def _batch_axis(self, origin: Origin, scope: Scope) -> int | None:
-        if isinstance(origin, _Item):
+        if isinstance(origin, _LoopItem):
             loaders = list(self._origins(origin.of, self._scope_of(origin.of)))
             return 0 if loaders and all(map(_is_a_plain_loader, loaders)) else None
         sizes = [names.is_the_batch(label(size)) for size in _shape(origin)]
@@ -122,14 +122,14 @@ class _File:
             case ast.Name():
                 return  # as in `x = x.to(device)`
             case ast.Subscript(batch, ast.Constant(str())):
-                yield from (each if isinstance(each, _Item) else None for each in self._origins(batch, scope, seen))
+                yield from (each if isinstance(each, _LoopItem) else None for each in self._origins(batch, scope, seen))
             case _:
                 yield node
 
     def _values(self, name: str, scope: Scope) -> list[tuple[Origin, Scope]]:
         """All that a variable is given, each with the scope in which to read it."""
         values = [(value, scope) for value in self._given.get((name, scope), ())]
-        if (name, scope) in self._turned_in_place:
+        if (name, scope) in self._transposed_in_place:
             return [(None, scope)]
         if isinstance(scope, ast.Module):
             return values or [(None, scope)]
@@ -171,7 +171,7 @@ def _assignments(node: ast.AST) -> Iterator[tuple[ast.expr, Origin]]:
         case ast.Assign([target], value):
             yield target, value
         case ast.For(ast.Tuple([_, target]), ast.Call(ast.Name("enumerate"), [items, *_])) | ast.For(target, items):
-            yield from ((each, _Item(items)) for each in getattr(target, "elts", [target]))
+            yield from ((each, _LoopItem(items)) for each in getattr(target, "elts", [target]))
 
 
 def _is_a_plain_loader(origin: Origin) -> bool:

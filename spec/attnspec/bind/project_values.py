@@ -11,11 +11,11 @@ from attnspec.loader import Neighbours
 
 ProjectValues = dict[str, object]  # by the name in snake_case
 _PAIR = re.compile(r"""(?m)\b(\w+)["']? *[:=] *["']?([\w.+-]+)["']? *(?=[,}]|$)""")
-_SPELT = {"true": True, "false": False, "null": None, "none": None}
+_LITERAL_WORDS = {"true": True, "false": False, "null": None, "none": None}
 _WORD = re.compile(r"[A-Za-z][\w-]{0,19}|[\w./-]+\.(json|ya?ml|toml)")
 
 
-def is_plain(name: str, value: object) -> bool:
+def is_plain_value(name: str, value: object) -> bool:
     """Whether a value is a number, a word such as "gelu", or a config's path, and no secret. A report shows these."""
     if isinstance(value, str):
         return bool(_WORD.fullmatch(value)) and not names.is_a_secret(name)
@@ -31,7 +31,7 @@ def project_values(neighbours: Neighbours) -> ProjectValues:
                 with suppress(ValueError, TypeError):
                     pairs.append((name, ast.literal_eval(value)))
     pairs.sort(key=lambda pair: pair[1] is None)
-    pairs = [(names.words(name), value) for name, value in pairs if name and is_plain(name, value)]
+    pairs = [(names.words(name), value) for name, value in pairs if name and is_plain_value(name, value)]
     on, off = ({name for name, value in pairs if value is flag} for flag in (True, False))
     return {name: value for name, value in reversed(pairs) if name not in on & off}
 
@@ -41,7 +41,7 @@ def _in_config(text: str) -> Iterator[tuple[str, object]]:
         try:
             yield name, int(written) if written.isdigit() else float(written)
         except ValueError:
-            yield name, _SPELT.get(written.lower(), written)
+            yield name, _LITERAL_WORDS.get(written.lower(), written)
 
 
 def _in_code(node: ast.AST) -> Iterator[tuple[str, ast.expr]]:

@@ -14,7 +14,7 @@ from attnspec.bind.trials import Bench, Exhausted, Guess, Trial
 from attnspec.paper.cases import Scenario, Sizes
 
 _WIDEST = 1024
-_MOST_WORDS = 100_000
+_LARGEST_VOCABULARY = 100_000
 
 
 @dataclass
@@ -34,15 +34,17 @@ class Search:
         self.sizes = self.fixed_sizes or Sizes()
         self.best: TriedCall | None = None
         self.first: TriedCall | None = None  # the best with the likeliest constructor
-        self.unread: TriedCall | None = None  # one that ran in another layout than the usual, and could not be read
+        self.unreadable_transposed: TriedCall | None = (
+            None  # one that ran in another layout than the usual, and could not be read
+        )
         self.pinned: dict[Argument, str] = {}  # what every call is to pass
-        self.not_from_masks: set[object] = set()  # the obstacles at which trying other masks is of no use
+        self.hopeless_obstacles: set[object] = set()  # the obstacles at which trying other masks is of no use
 
     def restarted(self) -> "Search":
         """The same search with a full budget. It holds no trial and no built module, so it is cheap to keep."""
         other = copy(self)
         other.bench = Bench(self.bench.scope, self.bench.needs_attention)
-        other.best, other.first, other.unread, other.not_from_masks = None, None, None, set()
+        other.best, other.first, other.unreadable_transposed, other.hopeless_obstacles = None, None, None, set()
         return other
 
     def has_meaning(self, *meanings: str) -> bool:
@@ -68,7 +70,7 @@ class Search:
         ran_before = self.best and self.best.trial.sites
         if plan.is_transposed and not ran_before and trial.sites and not trial.rank.along_time:
             return Trial(trial.guess, ValueError("it ran by chance, since in this layout it attends across the batch"))
-        if trial.takes_turns_for_angles:
+        if trial.wants_real_angles:
             return Trial(trial.guess, ValueError("it takes a table of angles, whose layout is not known"))
         if plan.is_transposed and trial.drops_batch:
             return Trial(trial.guess, ValueError("it ran by chance, since in this layout it pools the samples"))
@@ -80,7 +82,7 @@ class Search:
     def note(self, tried: TriedCall) -> None:
         """Keep this call if it is the best so far, and end the search if no other could do better."""
         if tried.plan and tried.plan.is_transposed and tried.trial.sites is None and tried.trial.rank.ran:
-            self.unread = self.unread or tried
+            self.unreadable_transposed = self.unreadable_transposed or tried
         if self.is_improved_by(tried.trial):
             self.best = tried
             if not tried.picks:
@@ -91,7 +93,11 @@ class Search:
     @property
     def outcome(self) -> TriedCall | None:
         """The best call. If that attends only across the batch, a call in another layout that ran is preferred."""
-        return self.unread if self.unread and self.best and self.best.trial.attends_only_across else self.best
+        return (
+            self.unreadable_transposed
+            if self.unreadable_transposed and self.best and self.best.trial.attends_only_across
+            else self.best
+        )
 
     def is_improved_by(self, trial: Trial) -> bool:
         if not self.best:
@@ -114,8 +120,8 @@ class Search:
         if not self.best or not self.best.trial.run or "s.vocab" not in self.best.trial.guess.build:
             return None
         shown = (n for n in numbers_in(self.best.trial.error) if n in self.globals.literals)
-        return next((n for n in shown if _WIDEST < n <= _MOST_WORDS), None)
+        return next((n for n in shown if _WIDEST < n <= _LARGEST_VOCABULARY), None)
 
 
 def _merit(trial: Trial) -> tuple[object, ...]:
-    return trial.rank, trial.has_several_heads, trial.built_up_to
+    return trial.rank, trial.has_several_heads, trial.constructor_lines

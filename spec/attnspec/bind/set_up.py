@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from attnspec.bind import names
 from attnspec.bind.constructor_search import run_search
-from attnspec.bind.fillers import argument_lists, required
+from attnspec.bind.method_arguments import argument_lists, required
 from attnspec.bind.search import Search, TriedCall
 from attnspec.bind.slots import Template
 from attnspec.bind.trials import Bench, Guess

@@ -18,11 +18,11 @@ from attnspec.observe.members import members
 from attnspec.paper.cases import SIGNALS, Sizes
 from attnspec.trace.graph import is_dense
 
-_SIDE = Sizes.H // Sizes.P  # patches along each side of a small image
+_PATCHES_PER_SIDE = Sizes.H // Sizes.P  # patches along each side of a small image
 COMMON_SIDES = (32, 28, 64, 224)
 _COMMON_BANDS = (Sizes.F, 40, 64, 128)  # of a spectrogram
 _MOST_PATCHES = 400
-_MOST_NUMBERS = 3 * 384 * 384  # in one image
+_MOST_VALUES_PER_IMAGE = 3 * 384 * 384  # in one image
 _FRAMES = 52  # enough to be shortened to a quarter, and padded after that
 _MOST_FRAMES = 3000
 _MOST_SHAPES = 12  # of images, and of frames
@@ -52,7 +52,7 @@ def search_signals(search: Search, picks: Picks, guess: Guess, built: object) ->
     if not isinstance(built, nn.Module):
         return None
     best: TriedCall | None = None
-    for resized, plan in _like_the_best(search, _calls(search, guess, built)):
+    for resized, plan in _in_the_best_layout(search, _calls(search, guess, built)):
         tried = try_plan(search, picks, resized, plan)
         if not _is_plausible(tried.trial):
             continue
@@ -66,7 +66,7 @@ def search_signals(search: Search, picks: Picks, guess: Guess, built: object) ->
     return best and _at_attended_length(search, best)
 
 
-def _like_the_best(search: Search, calls: Iterator[tuple[Guess, Plan]]) -> Iterator[tuple[Guess, Plan]]:
+def _in_the_best_layout(search: Search, calls: Iterator[tuple[Guess, Plan]]) -> Iterator[tuple[Guess, Plan]]:
     """A few of the calls in one layout, if an earlier constructor has shown which it takes. Otherwise all of them."""
     known = search.best
     if not (known and known.plan and known.plan.inputs & set(SIGNALS) and known.trial.progress > 0):
@@ -113,7 +113,7 @@ def _calls(search: Search, guess: Guess, built: nn.Module) -> Iterator[tuple[Gue
     takes_audio = any(isinstance(layer, nn.Conv1d) and layer.stride[0] > 1 for layer in built.modules())
     for calls in (frames, images) if takes_audio else (images, frames):
         yield from calls
-    yield from each([CHANNELS_LAST], iter([{"C": guess.sizes.d_model, "H": _SIDE, "W": _SIDE}]))
+    yield from each([CHANNELS_LAST], iter([{"C": guess.sizes.d_model, "H": _PATCHES_PER_SIDE, "W": _PATCHES_PER_SIDE}]))
     yield from each([VECTOR_LAYOUT], ({"S": 1, "F": width} for width in widths))
 
 
@@ -160,9 +160,9 @@ def _sides(built: nn.Module, held: dict[str, object], channels: int) -> Iterator
     grids = [isqrt(count) for count in _table_lengths(built) if isqrt(count) ** 2 == count]
     stated = [_as_pair(value) for name, value in held.items() if names.meaning(name) in ("image", "grid")]
     squares = [*(grid * patch for grid in grids for patch in patches), *COMMON_SIDES]
-    small = [(_SIDE * patch, _SIDE * patch) for patch in patches[:2]]
+    small = [(_PATCHES_PER_SIDE * patch, _PATCHES_PER_SIDE * patch) for patch in patches[:2]]
     for pair in dict.fromkeys([*small, *stated, *zip(squares, squares, strict=True)]):
-        if pair and prod(pair) <= _MOST_PATCHES * max(patches) ** 2 and channels * prod(pair) <= _MOST_NUMBERS:
+        if pair and prod(pair) <= _MOST_PATCHES * max(patches) ** 2 and channels * prod(pair) <= _MOST_VALUES_PER_IMAGE:
             yield pair
 
 
@@ -194,9 +194,9 @@ def _frame_widths(guess: Guess, built: nn.Module) -> list[int]:
     kinds = (nn.Linear, nn.Conv1d)
     maps = [layer.weight for layer in built.modules() if isinstance(layer, kinds) and type(layer) in kinds]
     widths = list(dict.fromkeys(weight.shape[1] for weight in maps))
-    foreign = [width for width in widths if all(len(weight) != width for weight in maps)]  # no map gives them
-    unseen = [guess.sizes.d_model, *_COMMON_BANDS] if _convolutions(built) else []
-    return list(dict.fromkeys([*unseen, *foreign[:2], *widths[:1]]))
+    input_widths = [width for width in widths if all(len(weight) != width for weight in maps)]  # no map gives them
+    common_widths = [guess.sizes.d_model, *_COMMON_BANDS] if _convolutions(built) else []
+    return list(dict.fromkeys([*common_widths, *input_widths[:2], *widths[:1]]))
 
 
 def _frame_counts(built: nn.Module, held: dict[str, object]) -> list[int]:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from attnspec.bind import names
 from attnspec.bind.slot_options import OPTIONS, with_numbers
 from attnspec.bind.slots import REQUIRED, annotation, is_named, parameters
-from attnspec.bind.usage import label, paths, texts_for
+from attnspec.bind.usage import expected_strings, label, paths
 from attnspec.loader import syntax
 from attnspec.paper.cases import Sizes
 from attnspec.trace.source import syntax_of
@@ -27,7 +27,9 @@ _FILLERS = {
     "none": ["None"],
 }
 # Rotary angles as complex numbers. A table of real angles is never guessed, since its layout would decide a verdict.
-_TURNS = "(1j * torch.outer(torch.arange(SEQUENCE.size(1)), 10000 ** -(torch.arange(0, {d_k}, 2) / {d_k}))).exp()"
+_COMPLEX_ROTARY_TABLE = (
+    "(1j * torch.outer(torch.arange(SEQUENCE.size(1)), 10000 ** -(torch.arange(0, {d_k}, 2) / {d_k}))).exp()"
+)
 _NUMBERS = {"batch": ["SEQUENCE.size(0)"], "max_len": ["SEQUENCE.size(1)", "1"], "ratio": ["1.0"], "N": ["1"]}
 _OPTIONAL_NUMBER = r"(typing\.)?(Optional\[)?(int|float)(\]| \| None)?"  # an annotation
 _SETTINGS = ("dropout", "scale", "d_k", "h", "device")  # a function takes these where a class would keep them
@@ -99,8 +101,11 @@ class Signature:
             values: list[str | None] = [filler.format(**blanks) for filler in _FILLERS[meaning]]
         else:
             values = self._values_of_setting(argument.name)
-        if names.is_a_table_of_turns(argument.name):
-            values += [_TURNS.format(d_k=self.sizes.d_k), f"torch.view_as_real({_TURNS.format(d_k=self.sizes.d_k)})"]
+        if names.is_a_complex_rotary_table(argument.name):
+            values += [
+                _COMPLEX_ROTARY_TABLE.format(d_k=self.sizes.d_k),
+                f"torch.view_as_real({_COMPLEX_ROTARY_TABLE.format(d_k=self.sizes.d_k)})",
+            ]
         if argument.required:
             self.others[argument] = [*values, "SEQUENCE" if names.is_labels(argument.name) else "None"]
         elif meaning in ("positions", "segments"):
@@ -170,10 +175,12 @@ def _add_parameter(
         return
     elif tree and meaning == "mask" and not required and _is_for_the_loss(tree, name):
         signature.arguments.append(argument)
-    elif tree and required and (modes := texts_for(name, [tree])):
+    elif tree and required and (modes := expected_strings(name, [tree])):
         signature.arguments.append(argument)
         signature.others[argument] = [*sorted(modes, key=lambda mode: "train" not in mode)]
-    elif tree and parameter.default is None and (modes := texts_for(name, [tree])) and _is_only_tested(tree, name):
+    elif (
+        tree and parameter.default is None and (modes := expected_strings(name, [tree])) and _is_only_tested(tree, name)
+    ):
         signature.arguments.append(argument)
         signature.others[argument] = [None, *modes]
     else:
@@ -185,7 +192,7 @@ def _keyword_for(function: ast.FunctionDef | None, name: str) -> str:
     """The first of torch's own names for masks under which it passes this parameter on."""
     keywords = (node for node in ast.walk(function or ast.Pass()) if isinstance(node, ast.keyword))
     passing = (k.arg for k in keywords if isinstance(k.value, ast.Name) and k.value.id == name)
-    return next((keyword for keyword in passing if keyword and names.is_one_of_torchs_masks(keyword)), "")
+    return next((keyword for keyword in passing if keyword and names.is_a_torch_mask_keyword(keyword)), "")
 
 
 def _simple_statements(function: ast.FunctionDef) -> list[ast.stmt]:
@@ -216,7 +223,7 @@ def _items(holder: Argument, tree: ast.FunctionDef | None, owner: object, is_sta
         packed, in_order = f"{holder.method}.init_{holder.name}({{}})", True
         items = [parameter.name for parameter in parameters(maker) if is_named(parameter)]
     elif tree and meaning != "none" and (holder.required or meaning == "mask"):
-        packed, items = _taken_out(tree, holder.name)
+        packed, items = _packing_of(tree, holder.name)
         in_order = packed == "({})"
     else:
         return []
@@ -227,7 +234,7 @@ def _items(holder: Argument, tree: ast.FunctionDef | None, owner: object, is_sta
 
 
 @lru_cache(maxsize=256)
-def _taken_out(function: ast.FunctionDef, name: str) -> tuple[str, list[str]]:
+def _packing_of(function: ast.FunctionDef, name: str) -> tuple[str, list[str]]:
     """How to write the dict, object or tuple that the code expects here, and what it takes out of it."""
     steps = list(dict.fromkeys(path[0] for path in paths([function], {name})))
     if keys := [step.name for step in steps if step.by_key and step.name.isidentifier()]:

@@ -11,7 +11,7 @@ from attnspec.paper.cases import Sizes
 
 WIDTHS = ("d_model", "h", "d_k", "d_v", "d_ff")
 # For a name that says nothing, these are tried, the most needed first.
-_SPARE = ("d_model", "h", "d_ff", "N", "vocab", "max_len", "dropout")
+_SIZES_FOR_UNKNOWN_NAMES = ("d_model", "h", "d_ff", "N", "vocab", "max_len", "dropout")
 VOCABULARY = "attnspec.Vocabulary(s.vocab)"
 NARROW_WINDOW = "3"  # one that is wider than the sequence hides nothing
 FEWER_HEADS = "s.h // 2"
@@ -58,7 +58,7 @@ OPTIONS: dict[str, list[Option]] = {
 }
 _COUNTS = (*WIDTHS, "hidden", "kv_heads", "N", "max_len", "batch")
 SIZES = (*_COUNTS, "vocab", "dropout", "device", "padding")
-OF_IMAGES = ("image", "patch", "patches")
+IMAGE_SIZES = ("image", "patch", "patches")
 
 
 @dataclass
@@ -160,7 +160,9 @@ def _slot_without_value(name: str, hint: str) -> Slot:
         return Slot(name, [Template("SimpleNamespace", [])], "config")
     if hint == "float":
         return Slot(name, ["s.dropout", "1.0"], "unknown", sure=False)
-    return Slot(name, [*(f"s.{size}" for size in _SPARE), "False", "None", VOCABULARY], "unknown", sure=False)
+    return Slot(
+        name, [*(f"s.{size}" for size in _SIZES_FOR_UNKNOWN_NAMES), "False", "None", VOCABULARY], "unknown", sure=False
+    )
 
 
 def _lists_of(meaning: str, name: str, hint: str) -> list[str]:
@@ -181,7 +183,7 @@ def _evidence_of_name(name: str) -> Evidence | None:
 def spare_sizes(slots: list[Slot]) -> list[str]:
     """The sizes that no name claims, the most needed first."""
     meanings = {"d_model" if slot.meaning == "hidden" else slot.meaning for slot in slots}
-    return [f"s.{size}" for size in _SPARE if size not in meanings]
+    return [f"s.{size}" for size in _SIZES_FOR_UNKNOWN_NAMES if size not in meanings]
 
 
 def unknown_sizes(slots: list[Slot]) -> list[Slot]:
@@ -191,7 +193,7 @@ def unknown_sizes(slots: list[Slot]) -> list[Slot]:
 
 def _fit_to_small_images(slots: list[Slot]) -> None:
     """Shrink the image and its patches together, or not at all."""
-    sizes = {slot: meaning for slot in slots if (meaning := names.meaning(slot.name)) in OF_IMAGES}
+    sizes = {slot: meaning for slot in slots if (meaning := names.meaning(slot.name)) in IMAGE_SIZES}
     if {"image", "patch"} <= set(sizes.values()) and all(slot.usual or slot.meaning for slot in sizes):
         for slot in (slot for slot in sizes if not slot.meaning):
             slot.meaning, slot.shrunk = sizes[slot], True

@@ -17,14 +17,14 @@ from attnspec.bind.trials import BUDGET, Bench, Rank
 
 def best_search(definition: Definition, by_names: Search, thorough: bool) -> tuple[Search, TriedCall | None]:
     """The first search that ran, or the one that got furthest. Parts and flags are first taken from the project."""
-    assembled = takes_parts(definition, by_names.slots)
-    has_open_flag = any(slot.meaning == "flag" and not slot.sure for slot in by_names.slots)
-    project_first = assembled or (thorough and has_open_flag)
-    by_project = _searches_by_project(definition, by_names) if thorough or assembled else ()
+    is_built_from_parts = takes_parts(definition, by_names.slots)
+    has_unsure_flag = any(slot.meaning == "flag" and not slot.sure for slot in by_names.slots)
+    project_first = is_built_from_parts or (thorough and has_unsure_flag)
+    by_project = _searches_by_project(definition, by_names) if thorough or is_built_from_parts else ()
     results: list[tuple[Search, TriedCall | None]] = []
     for search in chain(by_project, [by_names]) if project_first else chain([by_names], by_project):
         if any(tried and tried.trial.progress > 0 for _, tried in results):  # an earlier one took the input
-            if search is by_names and assembled:
+            if search is by_names and is_built_from_parts:
                 break
             search.bench.left = BUDGET if search is by_names else BUDGET // 4
         tried = run_search(search, thorough or search is not by_names)

@@ -100,7 +100,7 @@ class Trial:
         return [node for node in nodes if node.value.is_complex() and not node.call.caller]
 
     @property
-    def takes_turns_for_angles(self) -> bool:
+    def wants_real_angles(self) -> bool:
         cosines = (node for node in self.run.tape.nodes if node.op == "cos") if self.run else ()
         return bool(turns := self.guessed_turns) and any(node.follows(turns[-1]) for node in cosines)
 
@@ -143,12 +143,12 @@ class Trial:
         return self.error and (str(self.error), *self._frames[-1:])
 
     @property
-    def built_up_to(self) -> list[int]:
+    def constructor_lines(self) -> list[int]:
         """How far a constructor that raised got: its line, then that of the one that it called, and so on."""
         return [] if self.run else [line for _, line in self._frames]
 
     @property
-    def blamed(self) -> set[str]:
+    def names_near_error(self) -> set[str]:
         """The names on the lines that led to the error."""
         return {word for frame in self._frames for word in re.findall(r"\w+", linecache.getline(*frame))}
 
@@ -176,7 +176,9 @@ class Trial:
             complete, directed = self._use_of_two_sequences(sites, self.run)
         whole = all(site.labels[1].shape[3] == site.S and site.rows[0].index.shape[-1] > 1 for site in sites)
         along_time = all(map(_is_along_time, sites))
-        return Rank(True, True, complete, whole, along_time if sites else not _marks_samples(self.run), directed)
+        return Rank(
+            True, True, complete, whole, along_time if sites else not _adds_positions_across_batch(self.run), directed
+        )
 
     def _use_of_three_sequences(self, sites: list[Site]) -> tuple[bool, bool]:
         """`complete` and `directed`, for a call with queries, keys and values."""
@@ -203,7 +205,7 @@ def _is_along_time(site: Site) -> bool:
     return bool((site.labels[1][0, 0, 0, :, 0] == 0).all())
 
 
-def _marks_samples(run: Pass) -> bool:
+def _adds_positions_across_batch(run: Pass) -> bool:
     """Whether what it adds to its input differs from sample to sample, and not from position to position."""
     starts = [node for node in run.graph.live if not node.live_parents]
     if not run.graph.axes(run.output):
@@ -224,7 +226,7 @@ class Bench:
 
     def __init__(self, scope: dict[str, Any], needs_attention: bool = False) -> None:
         self.scope, self.needs_attention, self.left = scope, needs_attention, BUDGET
-        self._weight = 0  # the number of parameters that were last built
+        self._parameter_count = 0  # the number of parameters that were last built
         self._recorded = 0  # the numbers on tapes since the last collection
         self._key: object = None
         self._built: Specimen | Exception | None = None
@@ -252,7 +254,7 @@ class Bench:
         if self._built is None or key != self._key:
             most = MOST_PARAMETERS // (2 if self._key else 1)  # only the first guess is worth a long wait
             self._key, self._built = key, None
-            if self._weight > _HEAVY:
+            if self._parameter_count > _HEAVY:
                 gc.collect()  # its tapes hold the last instance in cycles
             self._built = self._build(guess, most)
         return self._built if isinstance(self._built, Exception) else self._built.resized(guess.sizes)
@@ -265,8 +267,8 @@ class Bench:
             specimen = Specimen(recipe, guess.sizes, most)
         except Exception as error:  # a constructor that is given a wrong guess may raise anything
             return error
-        self._weight = sum(tensor.numel() for tensor in tensor_members(specimen.module) if not is_lazy(tensor))
-        self.left -= self._weight // 200_000
+        self._parameter_count = sum(tensor.numel() for tensor in tensor_members(specimen.module) if not is_lazy(tensor))
+        self.left -= self._parameter_count // 200_000
         return specimen
 
     def specimen(self, guess: Guess) -> Specimen:
@@ -281,7 +283,7 @@ class Bench:
 
     def attempt(self, guess: Guess, scenario: Scenario = "open", padding: dict[str, int] | None = None) -> Trial:
         """Run one guess, and charge it to the budget. A large model uses that up sooner."""
-        self.left -= 1 + self._weight // 10_000_000
+        self.left -= 1 + self._parameter_count // 10_000_000
         if self.left < 0:
             raise Exhausted
         if isinstance(specimen := self.build(guess), Exception):

@@ -108,7 +108,7 @@ def kept_as(trees: list[ast.FunctionDef], variables: set[str]) -> set[str]:
     return kept
 
 
-def texts_for(name: str, trees: list[ast.FunctionDef]) -> list[str]:
+def expected_strings(name: str, trees: list[ast.FunctionDef]) -> list[str]:
     """The reprs of the strings with which the code compares a name, or among which it looks that name up."""
     found: list[ast.AST] = []
     for node in _nodes(trees):

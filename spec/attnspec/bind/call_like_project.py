@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from attnspec.bind import names
 from attnspec.bind.call_search import plans_like, try_plan
-from attnspec.bind.calls import USUAL_LAYOUT, Plan, are_plain
+from attnspec.bind.calls import USUAL_LAYOUT, Plan, names_settle_order
 from attnspec.bind.catalogue import Definition
 from attnspec.bind.project_calls import Passed, ProjectCall, project_calls
 from attnspec.bind.search import Search, TriedCall
@@ -15,29 +15,29 @@ _TIME_FIRST = "time-first"
 
 
 @dataclass
-class ProjectReading:
+class CallWithEvidence:
     tried: TriedCall
     evidence: dict[str, Evidence] = field(default_factory=dict)  # the choices that are no longer guesses
     remarks: list[str] = field(default_factory=list)
 
 
-def project_reading(search: Search, tried: TriedCall, definition: Definition) -> ProjectReading:
+def call_like_project(search: Search, tried: TriedCall, definition: Definition) -> CallWithEvidence:
     """The call as the project makes it, if all the project's calls agree and the code runs so.
 
     Otherwise it is unchanged.
     """
     plan = tried.plan
     if not plan or len(plan.methods) > 1 or not tried.trial.sites or not (calls := project_calls(definition)):
-        return ProjectReading(tried)
+        return CallWithEvidence(tried)
     passed = [_sequences_of(call, plan) for call in calls]
     layout, sequences = _layout(plan, passed), _order(plan, passed)
     evidence = {choice: Evidence.PROJECT for choice, shown in (("layout", layout), ("inputs", sequences)) if shown}
     layout, sequences = layout or plan.layout, sequences or dict(plan.sequences)
     if (layout, sequences) == (plan.layout, plan.sequences):
-        return ProjectReading(tried, evidence)
+        return CallWithEvidence(tried, evidence)
     if other := _run_as(search, tried, plan, layout, sequences):
-        return ProjectReading(other, evidence, [f"as {calls[0].place.cited} calls it"])
-    return ProjectReading(tried)
+        return CallWithEvidence(other, evidence, [f"as {calls[0].place.cited} calls it"])
+    return CallWithEvidence(tried)
 
 
 def _sequences_of(call: ProjectCall, plan: Plan) -> dict[Argument, Passed]:
@@ -58,7 +58,7 @@ def _layout(plan: Plan, calls: list[dict[Argument, Passed]]) -> str | None:
 
 def _order(plan: Plan, calls: list[dict[Argument, Passed]]) -> dict[Argument, str] | None:
     """Which argument the project's calls give the source, for a translator whose own parameters do not say."""
-    if sorted(plan.sequences.values()) != ["source", "tokens"] or are_plain(list(plan.sequences)):
+    if sorted(plan.sequences.values()) != ["source", "tokens"] or names_settle_order(list(plan.sequences)):
         return None
     orders = [{argument: _input_named(passed.name) for argument, passed in call.items()} for call in calls]
     is_shown = sorted(orders[0].values()) == ["source", "tokens"] and all(order == orders[0] for order in orders)

@@ -21,7 +21,7 @@ _BY_MEANING = {
     "d_k": "s.d_k",
     "d_v": "s.d_v",
 }
-_MOST = 4
+_MOST_ARGUMENT_LISTS = 4
 
 
 def required(function: object) -> list[inspect.Parameter]:
@@ -31,7 +31,7 @@ def required(function: object) -> list[inspect.Parameter]:
 def argument_lists(function: object, module: object) -> list[str]:
     """Texts of the arguments for a function that takes sizes, the likeliest first. Empty if it needs anything else."""
     options = [[f"{each.name}={value}" for value in _values(each.name, module)] for each in required(function)]
-    return [", ".join(arguments) for arguments in islice(product(*options), _MOST)]
+    return [", ".join(arguments) for arguments in islice(product(*options), _MOST_ARGUMENT_LISTS)]
 
 
 def _values(name: str, module: object) -> list[str]:
