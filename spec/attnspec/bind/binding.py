@@ -30,15 +30,15 @@ class Binding:
     decorator: str = "component"
     options: dict[str, object] = field(default_factory=dict)  # for the decorator
     remarks: list[str] = field(default_factory=list)  # what was assumed, in words
-    keeps: set[bool] = field(default_factory=set)  # for each of its masks, whether True keeps a key
-    stops_at: object = None  # for a crash, the line and the kind of error
+    keeps: set[bool] = field(default_factory=set)  # the polarities of its masks: whether True keeps a key
+    stops_at: object = None  # for a crash, the file, the line and the type of the error
     trained: str | None = None  # an expression for the model with its own weights, if the target has any
     # How it was made, for a binding that can be varied: see `choices`.
     plan: Plan | None = None
     picks: Picks = field(default_factory=dict)
     masks: Masks | None = None
     search: Search | None = None
-    evidence: dict[str, Evidence] = field(default_factory=dict)  # by a choice's name, what shows it to be no guess
+    evidence: dict[str, Evidence] = field(default_factory=dict)  # why a choice is no guess, by its name
 
     @property
     def assumed(self) -> str:
@@ -73,7 +73,7 @@ class Unbound:
 
     name: str
     reason: str
-    crashes: list[Binding] = field(default_factory=list)  # the first guess and the best, if they raised
+    crashes: list[Binding] = field(default_factory=list)  # the first and the best guess, as calls that crash
     assumed = None
 
     def text(self, function: str) -> str:

@@ -16,6 +16,7 @@ from attnspec.bind.signatures import Argument
 from attnspec.observe.decoders import STEP_INPUTS
 from attnspec.paper.cases import INPUTS
 
+# What a parameter takes: the cache, a flag that turns it on, the first new token's position, or all their positions.
 Role = Literal["cache", "switch", "start", "positions"]
 
 _START = r"start|offset|^(step|pos|t0?|cur\w*_pos|time_?step|n_past)$|(past|cache)\w*_(len|length|pos|index|idx)$"
@@ -55,10 +56,7 @@ class Controls:
         return argument.flag is not None or self.plan.values[argument] in ("False", "True")
 
     def readings(self) -> Iterator[dict[Argument, Role]]:
-        """The roles that the names give.
-
-        Then the same with one, and with two, other parameters in the roles left free.
-        """
+        """Ways to assign the roles: by the names alone, then with a guess for one unknown parameter, then for two."""
         yield self.roles
         free = [role for role in _ROLES_TO_GUESS if role == "switch" or not self.having(role)]
         guesses = [(a, role) for a in self.unknown for role in free if (role == "switch") == self._is_a_flag(a)]
@@ -89,11 +87,11 @@ def _may_be_a_control(argument: Argument) -> bool:
 
 @dataclass(frozen=True)
 class Step:
-    """One guess at the call of a step."""
+    """One guess at the call that makes one step of decoding."""
 
     text: str
     can_convict: bool  # it leaves out nothing that the code may need, so a wrong result may be called a fault
-    takes_chunks: bool = True
+    takes_chunks: bool = True  # a step may hold several new tokens
 
 
 def step_calls(controls: Controls, roles: dict[Argument, Role]) -> Iterator[Step]:
@@ -152,7 +150,7 @@ def call_text(plan: Plan) -> str:
 
 
 def empty_caches(module: object, catalogue: Catalogue, count: int) -> list[str]:
-    """Expressions for what to pass at first, for `count` parameters that take a cache."""
+    """Expressions for an empty cache, for `count` parameters that take a cache."""
     if count > 1:
         return [f"[None] * {count}"]
     inside = module.named_modules() if isinstance(module, nn.Module) else []

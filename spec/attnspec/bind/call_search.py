@@ -77,7 +77,7 @@ def try_plans(search: Search, picks: Picks, guess: Guess, candidates: list[Plan]
 
 
 def plans_like(search: Search, guess: Guess, usual: Plan, layout: str) -> Iterator[Plan]:
-    """Every plan in this layout, with the usual one's values for all that is no sequence and no mask."""
+    """Every plan in this layout. Arguments other than sequences and masks keep the values that `usual` gives them."""
     built = search.bench.specimen(guess).module
     kept = {argument: usual.values[argument] for argument in (*usual.options, *search.pinned)}
     for plan in plans(built, guess.sizes, layout) if layout in layouts(built, guess.sizes) else ():

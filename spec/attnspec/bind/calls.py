@@ -46,7 +46,7 @@ _VECTORS: dict[int, list[tuple[str, ...]]] = {
     2: [("x", "memory"), ("x", "x")],
     3: [("x", "memory", "values"), ("x", "memory", "memory"), ("x", "x", "x")],
 }
-# For each input, the sides that its parameter may be named for. `encoded` is what `encode` returned.
+# For each input, what `names.side` may say of the parameter that takes it. `encoded` is what `encode` returned.
 _SIDES = {
     **dict.fromkeys(("x", "q", "tokens", "images", "frames"), ("query", "target")),
     **dict.fromkeys(("memory", "k"), ("key", "source")),
@@ -64,9 +64,9 @@ class Plan:
     values: Mapping[Argument, str | None]  # the expression for each argument; None leaves it out
     sequences: Mapping[Argument, str]  # which input each of these arguments gets
     masks: tuple[Argument, ...]
-    spare: tuple[Argument, ...]  # optional, named like sequences and not given one, so they may be masks
+    spare: tuple[Argument, ...]  # optional parameters that got no sequence, and so may be masks
     options: Mapping[Argument, list[str | None]]  # the values to try for the other arguments
-    around: str = "{}"  # the expression around the last call
+    around: str = "{}"  # wraps the last call, as "module.project({})" does
 
     @property
     def inputs(self) -> set[str]:
@@ -201,17 +201,18 @@ def _with_widths(plan: Plan, widths: list[int]) -> Plan:
 
 
 def _for_one_method(signature: Signature, embeds: bool, per_head: bool) -> Iterator[dict[Argument, str]]:
+    """Ways to give inputs to the parameters. With `per_head`, it may take q, k and v already split into heads."""
     for count in range(min(len(signature.sequences), 3), 0, -1):
         arguments = signature.sequences[:count]
         heads = [("q", "k", "v")] if count == 3 and per_head else []
         likely = [*_TOKENS[count], *_VECTORS[count]] if embeds else [*heads, *_VECTORS[count], _TOKENS[count][0]]
         for inputs in likely:
-            # One input is passed for all only where the last is required, or is to be the keys or the values.
+            # Repeat one input only if the last parameter is required, or is named for the keys or the values.
             repeats, last = count > 1 and len(set(inputs)) == 1, arguments[-1]
             if not repeats or last.required or ("x" in inputs and names.side(last.name) in ("key", "value")):
                 yield from _orders(arguments, inputs)
     if embeds and len(signature.sequences) > 1 and not signature.sequences[1].required:
-        yield dict.fromkeys(signature.sequences[:2], "tokens")  # labels, which it may need after all
+        yield dict.fromkeys(signature.sequences[:2], "tokens")  # the second may be labels that it needs
 
 
 def _for_two_halves(encode: Signature, decode: Signature, *, embeds: bool) -> Iterator[dict[Argument, str]]:
@@ -261,7 +262,10 @@ def _plan(signatures: list[Signature], sequences: dict[Argument, str], layout: s
 def _masks_and_spares(
     signatures: list[Signature], sequences: dict[Argument, str]
 ) -> tuple[list[Argument], list[Argument]]:
-    """A parameter that gets no sequence is taken for a mask if it is required and named for no side."""
+    """The plan's `masks` and `spare`.
+
+    A required parameter that got no sequence counts as a mask, unless its name says which sequence it wants.
+    """
     unused = [a for signature in signatures for a in signature.sequences if a not in sequences]
     masks = [argument for argument in unused if argument.required and not names.side(argument.name)]
     masks += [argument for signature in signatures for argument in signature.masks]

@@ -23,7 +23,7 @@ from attnspec.paper.cases import INPUTS
 from attnspec.trace.source import functions_of, syntax_of
 
 _TORCH_ATTENTIONS = (nn.MultiheadAttention, nn.Transformer, nn.TransformerEncoderLayer, nn.TransformerDecoderLayer)
-# The names that an adapter uses, which no module may go by.
+# An adapter uses these names itself, so they cannot be aliases of the user's modules.
 _TAKEN = {"s", "module", "encoded", "torch", "attnspec", "nn", "copy", "instance", *INPUTS}
 _ATTENTION = r"scaled_dot_product_attention\(|MultiheadAttention\(|nn\.Transformer"
 _PRODUCT = r"matmul|bmm|einsum| @ "
@@ -32,6 +32,8 @@ _SINUSOIDS = r"(?s)^(?=.*\bsin\()(?=.*\bcos\()"
 
 @dataclass(eq=False)
 class Definition:
+    """One class or function of the user's."""
+
     name: str
     value: Any
     text: str  # an expression for it
@@ -148,6 +150,8 @@ def _is_defined_in(module: ModuleType, value: object) -> bool:
 
 
 class Catalogue:
+    """All the classes and functions of a program, by the `id` of each."""
+
     def __init__(self, program: Program) -> None:
         self.program = program
         self.modules: list[ModuleType] = []
@@ -166,7 +170,7 @@ class Catalogue:
                         self.add(path.rpartition(".")[2], member, f"{alias}.{path}")
 
     def _free_alias(self, module: ModuleType) -> str:
-        """The name that an adapter has for a module."""
+        """A name for this module in an adapter, which nothing else has yet."""
         stem = re.sub(r"\W|^(?=\d)", "_", module.__name__.rpartition(".")[2])
         stem = re.sub(r"(__\d+)+$", "", stem).strip("_").lower()
         alias = stem if stem.isidentifier() else "code"
@@ -220,5 +224,5 @@ class Catalogue:
         found = list(dict.fromkeys(self.definitions[id(member)] for member in members))
         own_prefixes = tuple(f"{self.alias_of(vars(entry))}." for entry in self.program.entries)
         own = [definition for definition in found if definition.text.startswith(own_prefixes)]
-        every = list(self.definitions.values())  # `import model` brings in no name of it
+        every = list(self.definitions.values())  # after a plain `import model`, the file holds none of its names
         return next((some for some in (own, found) if any(d.is_module or d.has_attention for d in some)), every)

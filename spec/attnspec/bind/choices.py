@@ -39,7 +39,7 @@ class Choice:
     kind: ChoiceKind
     name: str
     value: str
-    evidence: Evidence | None  # what is known without a run
+    evidence: Evidence | None  # why the value is no guess, or None if it is one
     _vary: Callable[[], Iterator[Alternative]]
 
     @cached_property
@@ -136,7 +136,9 @@ class _Variations:
         others = {form.content for other, form in self.masks.forms.items() if other != argument}
         for form, fit in trying.fits(without, argument, trying.masked_grids(without)):
             if form.content in (others | {"causal"}) - {self.masks.forms[argument].content}:
-                continue  # another mask hides those cells anyway, and one for all samples could not show a mix-up
+                # Another mask already hides those cells, or this is the causal mask. That one is the same for
+                # all samples, so it could not show that a sample gets another's mask.
+                continue
             if fit is not Fit.RAISES and form.text != self.masks.forms[argument].text:
                 masks = replace(self.masks, forms=dict(self.masks.forms))
                 masks.take(argument, form)

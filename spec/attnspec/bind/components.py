@@ -59,7 +59,8 @@ def bindings(search: Search, tried: TriedCall, definition: Definition) -> Iterat
         if has_mask_flag and not masks.hides and any(other.hides for other in masks_by_use):
             continue  # the flag has turned its masking off
         for binding in _bindings_for(search, use, masks):
-            binding.options["positions"] = not any(map(_is_given_embedding, search.slots))  # its caller may add them
+            # A caller that supplies the embedding may have put the positions in it.
+            binding.options["positions"] = not any(map(_is_given_embedding, search.slots))
             binding.options["masks"] = not unexplained  # a mask that is left out would look like a fault
             binding.evidence |= like_project.evidence
             binding.remarks = [*binding.remarks, *like_project.remarks]
@@ -69,7 +70,7 @@ def bindings(search: Search, tried: TriedCall, definition: Definition) -> Iterat
 
 
 def _without_masks_turned_off(uses: list[_Use], masks_by_use: list[Masks]) -> list[Masks]:
-    """A flag that decides whether it hides keys of its own accord may turn all its masking off. Then pass no mask."""
+    """The masks for each use, with none for a use in which the component's mask flag turns all masking off."""
     hiding = [_hides_keys(use.tried.trial) for use in uses]
     return [
         Masks(masks.plan.without_masks()) if masks.idle and any(hiding) and not hides else masks
@@ -127,6 +128,7 @@ def _is_meant_causal(tried: TriedCall, definition: Definition) -> bool:
 
 
 def _on_one_sequence(search: Search, tried: TriedCall, built: object) -> TriedCall | None:
+    """A cross-attention's call as a self-attention, if that runs. This replaces the search's best."""
     guess, search.best = tried.trial.guess, None
     if tried.plan and "memory" in guess.inputs:
         candidates = plans(built, guess.sizes, tried.plan.layout)
@@ -203,7 +205,8 @@ def _bindings_for(search: Search, use: _Use, masks: Masks) -> Iterator[Binding]:
     if plan.passes_masks or not masks.forms:
         return
     remarks = [plan.layout, "given no mask"]
-    if caller_hides_future and use.causal and "True" in f"{trial.guess.build}{trial.guess.body}":  # by a flag
+    has_a_flag_on = "True" in f"{trial.guess.build}{trial.guess.body}"
+    if caller_hides_future and use.causal and has_a_flag_on:
         yield Binding(trial.guess, options={"causal": True}, remarks=remarks)
     elif _hides_keys(trial) and trial.run:
         with_open_masks = search.attempt(trial.guess, masks.plan, "open", trial.run.padding())
@@ -216,9 +219,9 @@ def _hides_keys(trial: Trial) -> bool:
 
 
 def _with_projection(search: Search, guess: Guess, plan: Plan) -> tuple[Plan, Guess | None]:
-    """The plan with the last linear map around it, which a model with `encode` and `decode` keeps in a third method.
+    """The plan followed by the projection to logits, if a model with `encode` and `decode` has a method for that.
 
-    The second result is the call of that method, if it crashes.
+    The second result is the guess that calls this method, if it crashes.
     """
     methods = list(functions_of(type(search.bench.specimen(guess).module))) if len(plan.methods) > 1 else []
     crash = None

@@ -12,14 +12,17 @@ from attnspec.loader import Absent
 
 
 def config_with(read: list[Path], catalogue: Catalogue, project: ProjectValues, prefix: Path = ()) -> Template:
-    """The config at `prefix`. A field that is no size has the value that it has in the program's likeliest config."""
+    """A config with the fields in `read`, or its nested section at `prefix`.
+
+    Sizes are made small. Other fields keep their values from the program's own config that fits best.
+    """
     configs = sorted(catalogue.configs(), key=lambda config: _count_missing(config[1], read))
     read = read + _read_by_methods(configs[0][1], read, catalogue) if configs else read
     steps, slots, methods = _steps_after(prefix, read), [], []
     for step in steps:
         path = (*prefix, step)
         known = _first_known(path, configs)
-        if any(inner.by_key or names.meaning(inner.name) for inner in _steps_after(path, read)):  # a config itself
+        if any(inner.by_key or names.meaning(inner.name) for inner in _steps_after(path, read)):  # a nested section
             whole = read + _keys_at(path, known.value)
             slots.append(Slot(step.name, [config_with(whole, catalogue, project, path)]))
         elif _is_method(known.value):

@@ -29,7 +29,7 @@ _MOST_CONSTRUCTORS = 120  # for each way of varying them
 def run_search(search: Search, thorough: bool) -> TriedCall | None:
     """The first guess that is good, or else the best. A search that is not thorough tries one constructor."""
     seen: set[Guess] = set()
-    too_large: list[Picks] = []  # to find that out takes long, so no constructor with these picks is built again
+    too_large: list[Picks] = []  # these picks made too large a model, which is slow to find out, so they are skipped
     with suppress(Exhausted):
         for picks, guess in islice(_constructors(search), None if thorough else 1):
             if guess in seen or any(large.items() <= picks.items() for large in too_large):
@@ -64,7 +64,7 @@ def _try_calls(search: Search, picks: Picks, guess: Guess, built: object, thorou
     if tried:
         search.note(tried)
         if tried.trial.rank.ran and search.best is tried and not search.has_meaning("unknown"):
-            raise Exhausted  # if it cannot be read, other sizes would only take long
+            raise Exhausted  # it ran, and other sizes would not make it any easier to read
 
 
 def _try_sequences(search: Search, picks: Picks, guess: Guess, built: object, thorough: bool) -> None:
@@ -92,7 +92,7 @@ def _sizes_worth_trying(search: Search, guess: Guess) -> list[Guess]:
     alike = guess.resized(B=known.B, L=known.L, S=known.S, max_len=known.max_len)
     if search.is_improved_by(search.attempt(alike, best.plan)):
         return list(dict.fromkeys([guess, alike]))
-    # The code may have fixed its length: as well as its width, or by an argument that has only now been given it.
+    # The input may have to be exactly max_len long. Try that if this constructor has a new width or a new max_len.
     wider = guess.sizes.d_model != known.d_model and "s.max_len" in guess.build
     is_told_length = guess.build.count("s.max_len") > best.trial.guess.build.count("s.max_len")
     full = at_full_length(guess)
@@ -100,7 +100,11 @@ def _sizes_worth_trying(search: Search, guess: Guess) -> list[Guess]:
 
 
 def _is_done(search: Search) -> bool:
-    """Whether to stop. Where a name said nothing, one head or heads of width 1 may only show a wrong guess."""
+    """Whether to stop.
+
+    If a parameter's meaning is unknown, a call that runs is not enough: a single head, or heads of width 1, may mean
+    that it was given the wrong size.
+    """
     if not search.best or (trial := search.best.trial).sites is None:
         return bool(search.best and search.best.trial.is_final)
     return not search.has_meaning("unknown") or (trial.rank == GOOD and trial.has_several_heads)
@@ -173,7 +177,7 @@ def _other_arguments(search: Search) -> Iterator[Picks]:
 
 
 def _sizes_for_unknown_names(search: Search) -> Iterator[Picks]:
-    """Each way to give the spare sizes to the names that say nothing. The width and the heads are always given."""
+    """Each way to give the unused sizes to the parameters of unknown meaning. d_model and h are never left over."""
     slots, spare = unknown_sizes(search.slots), spare_sizes(search.slots)
     needed = [size for size in spare if size in ("s.d_model", "s.h")]
     rest = sorted((size for size in spare if size not in needed), key=lambda size: size != "s.dropout")
@@ -182,13 +186,16 @@ def _sizes_for_unknown_names(search: Search) -> Iterator[Picks]:
 
 
 def _single_changes(search: Search) -> Iterator[Picks]:
-    """The best picks so far with one argument changed, first those named where it raised, until none helps."""
+    """The best picks so far with one argument changed, again and again until no change helps.
+
+    The arguments that are named on the lines of the error are changed first.
+    """
     for _ in range(_MOST_CONSTRUCTORS):
         best = search.best
         picks = best.picks if best else {}
         if best and _add_missing_field(search, best.trial.error):
             search.best = None
-            # Empty picks would be skipped, so a first option is spelt out.
+            # `_constructors` skips empty picks, so pick the option that the first slot has anyway.
             yield picks or {search.slots[0]: search.slots[0].options[0]}
             continue
         names_near_error = best.trial.names_near_error if best else set()
@@ -203,7 +210,7 @@ def _single_changes(search: Search) -> Iterator[Picks]:
 
 
 def _add_missing_field(search: Search, error: BaseException | None) -> bool:
-    """If the code missed a field in one of our configs, add it to all of them. Returns whether any lacked it."""
+    """If the error is about a field that our made-up configs lack, add it to them. Returns whether it was added."""
     match error:
         case AttributeError(obj=SimpleNamespace(), name=str(field)):
             callee = "SimpleNamespace"

@@ -23,14 +23,15 @@ _PARTS_FROM_TORCH = {
     "feed-forward": "torch.nn.Sequential(torch.nn.Linear(s.d_model, s.d_ff), torch.nn.ReLU(), "
     "torch.nn.Linear(s.d_ff, s.d_model))",
 }
-_MAY_BE_KINDS = ("unknown", "activation", "max_len", "d_model")  # `positions` and `embedding` may name a kind
-_DEEPEST_NESTING = 4  # built parts within built parts
+# A parameter with one of these meanings may choose a kind. `positions` looks like max_len, but may take "rotary".
+_MAY_BE_KINDS = ("unknown", "activation", "max_len", "d_model")
+_DEEPEST_NESTING = 4  # of parts that are built as arguments of other parts
 
 
 def constructor(
     definition: Definition, project: ProjectValues | None = None, within: tuple[Definition, ...] = ()
 ) -> Template:
-    """The template for a call. `within` are the definitions to whose constructors this call is an argument."""
+    """The template for a call. If the call is itself an argument, `within` are the calls around it."""
     slots = []
     for parameter in _signature(definition):
         slot = _Parameter(parameter, definition, project or {}, (*within, definition)).slot()
@@ -170,9 +171,8 @@ class _Parameter:
     def _parts(self, called: bool) -> list[Template]:
         """Modules that the caller is to build: the program's two likeliest, and torch's own for that job."""
         modules = [d for d in self.candidates if d.is_module]
-        modules = (
-            list(filter(self._has_same_name, modules)) or modules
-        )  # another class in its place would prove nothing
+        # If a class has the parameter's name, a result with any other class would prove nothing.
+        modules = list(filter(self._has_same_name, modules)) or modules
         likeliest = sorted(modules, key=self._suitability, reverse=True)[:2]
         own = [constructor(d, self.project, self.within) for d in likeliest if self._suitability(d)[0]]
         kind = names.part(self.hint, self.name)

@@ -47,11 +47,8 @@ _REGISTERING_METHODS = {
     for method in (nn.Module.add_module, nn.Module.register_buffer, nn.Module.register_parameter, nn.Module.__setattr__)
 }
 _NEVER_GUESSED = (torch.Size, MethodType, BuiltinFunctionType, ModuleType)  # no guess makes an object of these types
-_NESTED_CALLS = (
-    "part",
-    "project part",
-    "config",
-)  # the meanings of arguments that are calls, whose own arguments are slots too
+# The meanings of arguments that are calls, whose own arguments are slots too.
+_NESTED_CALLS = ("part", "project part", "config")
 
 
 def raises_on_any_arguments(search: Search, trial: Trial, catalogue: Catalogue) -> bool | None:
@@ -69,7 +66,10 @@ def raises_on_any_arguments(search: Search, trial: Trial, catalogue: Catalogue) 
 def _by_kind_of_error(
     search: Search, trial: Trial, error: BaseException, step: FailedStep, catalogue: Catalogue
 ) -> bool | None:
-    """The answer for a missing name or attribute, a wrong call and a refused member. None for any other error."""
+    """`raises_on_any_arguments` for an error whose kind decides it, and None for any other.
+
+    Those are a missing name or attribute, a wrong call, and a value that torch refuses to register in a module.
+    """
     last = steps_of(error)[-1]
     if isinstance(error, NameError) and not isinstance(error, UnboundLocalError):
         return uses_an_unknown_name(error)
@@ -96,7 +96,7 @@ def uses_an_unknown_name(error: BaseException) -> bool:
             return False
         case NameError(), _:
             return "import *" not in "".join(linecache.getlines(step.frame.f_code.co_filename))
-        case AttributeError(obj=np.ndarray(), name=str(name)), _:  # no guess is an array
+        case AttributeError(obj=np.ndarray(), name=str(name)), _:  # we never pass a NumPy array, so the code made it
             return not hasattr(Tensor, name)
         case AttributeError(), ast.Attribute(base):
             return isinstance(step.value(base), ModuleType)
@@ -230,9 +230,9 @@ def _miscalls_torch(step: FailedStep, call: ast.Call, run: Pass) -> bool:
 
 
 def _is_on_a_wrong_object(step: FailedStep, catalogue: Catalogue) -> bool:
-    """Whether it calls a shape or a tuple, or gives a method as a dtype.
+    """Whether the step uses an object in a way that its type never allows.
 
-    Or whether it indexes, loops over or computes with a method or one of its modules.
+    Examples are `x.shape(0)`, `dtype=x.float`, `x.size[0]`, and arithmetic on one of the code's own modules.
     """
     match step.node:
         case ast.Call(callee, _, keywords):
@@ -278,7 +278,7 @@ def _cannot_be_built(search: Search, error: BaseException) -> bool:
     all_plain = all(meaning in SIZES and text.startswith(("s.", "0", '"')) for meaning, text in passed)
     if isinstance(search.template, str) or not all_plain or search.globals.needs_launcher:
         return False
-    if met_none(error):  # then it is the code's own None, unless we left one at its default
+    if met_none(error):  # the None is the code's own, unless an argument of ours may have held it
         return not search.has_meaning("none", *_NESTED_CALLS)
     where = f"{text_at(raised_at(error, ''))} {steps_of(error)[-1].frame.f_globals.get('__name__')}"
     is_a_bad_value = type(error) in (ValueError, RuntimeError, IndexError) and not names.mentions_gpu_or_files(where)
@@ -307,7 +307,7 @@ def _is_a_plain_call(search: Search, trial: Trial, plan: Plan, run: Pass) -> boo
 def _may_matter(search: Search, tried: TriedCall, slot: Slot) -> bool:
     """Whether this argument may have caused the error.
 
-    It has no part in a clash of shapes if each of its other values gives the very same error.
+    It did not cause a clash of shapes if each of its other values gives the very same error.
     """
     trial, others = tried.trial, slot.others(tried.picks)
     if not tried.plan or not others or slot.meaning not in ("unknown", "d_model", "hidden"):
@@ -326,7 +326,7 @@ def _may_matter(search: Search, tried: TriedCall, slot: Slot) -> bool:
 
 def _may_come_from_sizes(search: Search, tried: TriedCall, error: BaseException) -> bool:
     sizes = tried.trial.guess.sizes
-    if not sizes.d_k == sizes.d_v == sizes.d_model // sizes.h:  # the code's own, perhaps left from a scratch cell
+    if not sizes.d_k == sizes.d_v == sizes.d_model // sizes.h:  # the code's globals gave sizes that disagree
         return True
     if (search.slots and shows_a_stated_size(search, sizes, error)) or _holds_a_shared_module(search, tried.trial):
         return True
@@ -372,9 +372,9 @@ def _took_the_input(run: Pass, sizes: Sizes, error: BaseException) -> bool:
 
 
 def _stops_in_a_part(search: Search, run: Pass, error: BaseException, catalogue: Catalogue) -> bool:
-    """Whether the error is in a part of a model of tokens, where the shape of the input is known.
+    """Whether the error is in a part of a model that takes tokens, so that the shape of the part's input is known.
 
-    Before any linear map has run, no other error counts.
+    This is asked of an error that came before any linear map, which otherwise suggests a wrongly shaped input.
     """
     every, name = catalogue.definitions.values(), raised_at(error, "").component
     home = next((d for d in every if d.name == name and d.is_module), None)

@@ -1,4 +1,7 @@
-"""Which expression raised an error, and on which values. Its wording changes between versions; its frames do not."""
+"""Which expression raised an error, and on which values.
+
+This is read from the traceback, since an error's wording changes between versions.
+"""
 
 import ast
 import dis
@@ -96,7 +99,7 @@ class FailedStep:
         return {name: None for k in call.keywords for name in ([k.arg] if k.arg else self._unpacked(k.value))}
 
     def _unpacked(self, node: ast.expr) -> list[str]:
-        """The items behind `*node`, or the keys behind `**node`."""
+        """The items behind `*node`, or the keys behind `**node`. Raises LookupError if they cannot be read."""
         if not isinstance(items := self.value(node), tuple | list | dict):
             raise LookupError(node)
         return list(items)

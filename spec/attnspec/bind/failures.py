@@ -45,7 +45,7 @@ def failure(search: Search, tried: TriedCall | None, definition: Definition, may
 
 
 def as_crash(guess: Guess, error: BaseException) -> Binding:
-    """A binding that holds the error against the code."""
+    """A binding whose call is declared valid, so that the error is reported as the code's fault."""
     place, whole = raised_at(error, ""), replace(guess, body=guess.body or ("return module",))
     return Binding(whole, options={"certain": True}, stops_at=(place.file, place.line, type(error)))
 

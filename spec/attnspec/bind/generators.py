@@ -15,7 +15,7 @@ _TOKENIZER = "attnspec.Numerals()"
 _MODEL = r"model|^(net|lm|llm|m|gpt|llama|decoder|transformer)$"
 _COUNT = r"new|gen|steps?$|^(n|num|count|n_tokens|num_tokens)$"
 _LIMIT = r"len|max|context|block|size"
-# By a pattern for its name, what a required parameter gets.
+# The value for a required parameter whose name matches the pattern.
 _SAMPLING = {
     r"temp|top_?p|penalty": "1.0",
     r"top_?k|^k$": "5",

@@ -21,7 +21,15 @@ from attnspec.paper.cases import Sizes
 
 _FEWEST_WORDS = 4  # a smaller vocabulary was counted from a corpus that is not there
 _SHRINK_ABOVE = {"N": Sizes.N, "vocab": 1000, "max_len": 512}
-_SET_BY_A_SCRIPT = ("d_model", "h", "N", "hidden", "d_ff", "classes", "batch")  # in a config, None may be meant
+_SET_BY_A_SCRIPT = (
+    "d_model",
+    "h",
+    "N",
+    "hidden",
+    "d_ff",
+    "classes",
+    "batch",
+)  # only as globals; a config may mean its None
 _SET_BY_A_LAUNCHER = r"environ|getenv|\bdist(ributed)?\.|world_size|get_rank"
 
 
@@ -36,11 +44,9 @@ class GlobalValues:
     needed: list[str] = field(default_factory=list)  # overrides for what the loader could not give a value
     helpful: list[str] = field(default_factory=list)  # overrides that make the model small, and its dropout visible
     lengths: list[str] = field(default_factory=list)  # overrides for a length that the code may have fixed
-    data_stand_ins: list[str] = field(
-        default_factory=list
-    )  # overrides for its helpers that read data, should that fail
+    data_stand_ins: list[str] = field(default_factory=list)  # overrides for helpers that read data, used if they fail
     needs_launcher: bool = False  # it reads what a script may set first: the environment, or a global that is None
-    literals: set[int] = field(default_factory=set)  # the whole numbers in its code, and its global tensors' sides
+    literals: set[int] = field(default_factory=set)  # the whole numbers in its code and its global tensors' shapes
 
     @property
     def overrides(self) -> tuple[str, ...]:
@@ -84,7 +90,7 @@ class GlobalValues:
         if _is_a_vocabulary(name, value, read, reader):
             (self.needed if isinstance(value, Absent) else self.helpful).append(as_vocabulary)
         elif isinstance(value, Absent) and value.package and read:
-            pass  # a package under a short name, as L for lightning, is no size
+            pass  # a missing package is not a size, even under a name like one: `import lightning as L`
         elif isinstance(value, Absent) and any(names.meaning(path[-1].name) for path in read):
             everywhere = paths([tree for definition in used for tree in definition.trees], {name})
             self.needed.append(f"({alias}, {name!r}, {config_with(everywhere, catalogue, {}).text({})})")

@@ -22,9 +22,9 @@ from attnspec.loader.saved_models import has_weights
 from attnspec.loader.sources import shown
 from attnspec.paper.cases import TOKENS, VECTORS, Sizes
 
-_MOST_PARAMETERS_TO_COPY = 2_000_000  # parameters
-_FRAMES = 32  # enough for several positions after a strided front
-_SAMPLES_PER_FRAME = 80  # of a waveform, for each of those frames
+_MOST_PARAMETERS_TO_COPY = 2_000_000
+_FRAMES = 32  # enough to leave several positions after strided convolutions
+_SAMPLES_PER_FRAME = 80  # for a model that takes a waveform
 
 
 class Source(NamedTuple):
@@ -56,7 +56,7 @@ def users_source(
 ) -> Source | None:
     """The source for a model of the user's, if that is called as the library's models are.
 
-    A class with a config of its own and one sequence is left to the search, which also turns that config's flags.
+    A class with a config of its own and one sequence is left to the search, which also tries that config's flags.
     """
     cls = definition.value
     if not is_model(cls) or cls.main_input_name not in (takes := inspect.signature(cls.forward).parameters):

@@ -17,9 +17,9 @@ from attnspec.trace.frames import raised_at
 from attnspec.trace.source import text_at
 
 _FULL_LENGTH = 9  # the length and the max_len, for code that needs them to be equal
-_LONGEST_HELD = 128
-_LONGEST_LITERAL = 256
-_LONGEST_LIMIT = 512
+_LONGEST_HELD = 128  # for a length that is found in a global, an attribute or a table
+_LONGEST_LITERAL = 256  # for one that is found in an error
+_LONGEST_LIMIT = 512  # for one that the code states as its limit
 
 
 def lengths(search: Search, guess: Guess, built: object) -> Iterator[Guess]:
@@ -84,7 +84,7 @@ def _at_lengths_in_error(search: Search, guess: Guess) -> Iterator[Guess]:
 
 
 def longest(search: Search, picks: Picks) -> int | None:
-    """The longest sequence that the code says that it takes. Of several limits, the lowest; a long one is shortened."""
+    """The longest sequence that the code says that it takes: the lowest of its limits, after we have shrunk them."""
     shortened = (slot for slot in search.slots if slot.text(picks) == "s.max_len")
     limits = {slot.name: min(slot.usual or Sizes.max_len, Sizes.max_len) for slot in shortened}
     for name, value in search.globals.values.items():

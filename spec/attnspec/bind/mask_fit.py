@@ -27,7 +27,7 @@ class Fit(IntEnum):
 
 
 def marked(form: Form) -> str:
-    """The mask as a copy, by which `follows_mark` finds it on the tape."""
+    """The mask's text with `.clone()` added. That step marks the mask on the tape, for `follows_mark` to find."""
     return f"({form.text}).clone()"
 
 
@@ -82,7 +82,7 @@ def _short_of_exact(match: Fit, form: Form, sees: Array, before: Array) -> Fit:
 
 def _runs_by_accident(form: Form, scores: Scores, site: Site, usual: Site) -> bool:
     """Whether the code takes this form without an error, though it is plainly meant for another."""
-    # A mask meant as 0 and 1 may hide well enough when given −1e9, and shows it in the cells that it leaves.
+    # Code that expects 0 and 1 may hide the right cells when given 0 and −1e9, but it also shifts the visible scores.
     misused = form.polarity == ADDITIVE and scores.looks_like_a_mask and scores.bias[scores.sees].any()
     added_an_axis = len(site.mixes[0].shape) > len(usual.mixes[0].shape)
     return bool(misused or added_an_axis)
@@ -116,7 +116,7 @@ def _match(sees: Array, wanted: Array, real: Array, others: list[Array]) -> Fit:
 
 
 def _cuts_all_rows_alike(sees: Array, before: Array) -> bool:
-    """Whether all rows are cut at one key, as lengths do.
+    """Whether every query's row of keys is cut at the same place, as a length would cut it.
 
     There is only one way to pass lengths, so it is kept even if it hides the wrong keys.
     """

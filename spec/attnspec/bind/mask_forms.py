@@ -35,14 +35,14 @@ _POLARITIES = (
     Polarity("1 hides", "(~{}).float()", float, False),
     Polarity("integer 1 keeps", "{}.long()", int, True),
 )
-_GRID_SHAPES = (  # (B, L, S)
+_GRID_SHAPES = (  # ways to reshape a mask of (B, L, S)
     "{}[:, None]",
     "{}",
     "{}[:, None].repeat(1, {h}, 1, 1)",
     "{}.repeat_interleave({h}, 0)",
     "{}.repeat({h}, 1, 1)",
 )
-_KEY_SHAPES = (  # (B, S)
+_KEY_SHAPES = (  # ways to reshape a mask of (B, S)
     "{}[:, None, None]",
     "{}[:, None]",
     "{}",
@@ -60,6 +60,8 @@ _SHAPES = {
 
 @dataclass(frozen=True)
 class Form:
+    """One way to pass a mask."""
+
     content: str  # the input of `paper.cases` that it is made from
     shape: str
     polarity: Polarity
@@ -124,11 +126,10 @@ def tried_forms(
     without: object = None,
     is_worth_trying: Callable[[Form], bool] = bool,
 ) -> Iterator[tuple[Form, Trial]]:
-    """Each form of the mask with its trial. A shape's other dtypes are tried only while the error may be about the
-    dtype.
+    """Each form of the mask with its trial.
 
-    An error is about something else if it shows sizes, if another dtype gave it too, or if it is `without`, which is
-    the obstacle that the call meets with no mask.
+    After an error, the same shape is tried in other dtypes only if the dtype may be the cause. It is not if the error
+    shows sizes, if another dtype gave it too, or if it is `without`, the obstacle that the call meets with no mask.
     """
     for forms in _forms_by_shape(argument, trial, alone):
         obstacles: dict[type, object] = {}

@@ -23,6 +23,8 @@ from attnspec.trace.vocabulary import FILLS
 
 @dataclass
 class Masks:
+    """What was found out about the mask parameters of one call."""
+
     plan: Plan
     forms: dict[Argument, Form] = field(default_factory=dict)
     unexplained: list[Argument] = field(default_factory=list)  # they have an effect that no form explains
@@ -72,7 +74,10 @@ class MaskSearch:
         return masks
 
     def _is_not_a_mask_after_all(self, plan: Plan, argument: Argument) -> bool:
-        """Beside a parameter that is named a mask, an optional one that is not must be an exact mask by itself."""
+        """Whether to leave out an optional parameter that is not named a mask, when another parameter is.
+
+        It is left out unless it works as an exact mask on its own.
+        """
         named = [each for each in plan.masks if names.is_a_mask(each.name) or each.passed_as]
         if argument.required or argument in named or not named:
             return False
@@ -113,7 +118,8 @@ class MaskSearch:
 
         fits: dict[Form, Fit] = {}
         for form, tried in tried_forms(argument, self.usual, self.alone, run, is_worth_trying=partial(_may_fit, fits)):
-            # Required lengths are in `before` already, and a slice that they bound leaves no mark on the tape.
+            # If the plan passes these lengths already, `before` shows their effect, and a slice such as `[:length]`
+            # leaves no mark on the tape. So compare with the run in which nothing is hidden.
             without = grids(self.usual) if form.is_lengths and form.text == plan.values[argument] else before
             try:
                 fits[form] = fit_of(form, tried, self.usual.sites or [], without, cache(partial(opened, form)))
@@ -157,7 +163,10 @@ class MaskSearch:
             masks.take(argument, self._as_padding(masks.plan, argument, idle[0]) or idle[0])
 
     def _expects_an_untried_form(self, plan: Plan, argument: Argument, idle: Form, fits: dict[Form, Fit]) -> bool:
-        """Whether some form raises in a computation that the idle form skips. Then the code takes one not tried."""
+        """Whether another form raises on a line that the form without effect never reaches.
+
+        Then the code does use the mask, but expects it in a form that was not tried.
+        """
         run = self.attempt(plan.given(argument, idle.text), "masked").run
         lines = {(node.place.file, node.place.line) for node in (run.tape.nodes if run else ())}
         for form in {form.shape: form for form, fit in fits.items() if fit is Fit.RAISES}.values():
@@ -171,7 +180,7 @@ class MaskSearch:
     def _as_padding(self, plan: Plan, argument: Argument, form: Form) -> Form | None:
         """The form as a mask of padding, if the component is an encoder.
 
-        An encoder's mask that has no effect is then not taken for a causal one too.
+        Otherwise an encoder that ignores its mask would also be blamed for not being causal.
         """
         may_decode = self.alone or SOURCE_SIDE & set(self.usual.guess.inputs) or names.side(argument.name) == "target"
         if form.content != "mask" or may_decode:
@@ -183,8 +192,8 @@ class MaskSearch:
 def _may_fit(fits: dict[Form, Fit], form: Form) -> bool:
     """Whether this form could be exact, given how those before it fit.
 
-    A polarity and a fill do not depend on the shape. So once one shape has hidden the right cells, only its exact
-    polarities are left. And a mask that has no effect in three shapes has none in any.
+    Once some shape has hidden the right cells, other shapes are tried only in the polarities that were exact in it,
+    since the polarity does not depend on the shape. And a mask that has no effect in three shapes has none in any.
     """
     of_other_shapes = {each: fit for each, fit in fits.items() if each.shape != form.shape}
     if any(fit >= Fit.LEAKY for fit in of_other_shapes.values()):

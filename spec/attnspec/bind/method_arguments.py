@@ -1,4 +1,4 @@
-"""What to pass to a built model's other methods, and to the classes that it takes a cache from."""
+"""The sizes to pass to a built model's set-up methods, and to the constructors of its cache classes."""
 
 import inspect
 from collections.abc import Iterator

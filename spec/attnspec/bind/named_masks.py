@@ -1,4 +1,4 @@
-"""A mask that is plainly named for one sequence is given that sequence's mask, even if the other's suits the code."""
+"""Give `src_mask` the source's mask and `tgt_mask` the target's, even if the code works only with them swapped."""
 
 from dataclasses import replace
 

@@ -113,12 +113,12 @@ def meaning(name: str) -> str | None:
 
 
 def meaning_in_call(name: str) -> str | None:
-    """What the name of a parameter of `forward` suggests, if that is no sequence: "mask", for example."""
+    """What the name of a parameter of `forward` suggests, such as "mask". None for a name that may be a sequence's."""
     return _looked_up(_ARGUMENTS, name)
 
 
 def side(name: str) -> str | None:
-    """Which sequence a parameter of `forward` belongs to."""
+    """Which sequence a parameter of `forward` is named for: "query", "key", "value", "source" or "target"."""
     return _looked_up(_SIDES, name)
 
 
@@ -128,6 +128,7 @@ def part(annotation: str, name: str) -> str | None:
 
 
 def _matches(pattern: str, unless: str | None = None) -> Callable[[str], bool]:
+    """A test of whether a name has this pattern in it, and not the pattern `unless`."""
     return lambda name: bool(re.search(pattern, words(name))) and not (unless and re.search(unless, words(name)))
 
 

@@ -14,9 +14,7 @@ JOINS = {"cat", "concat", "concatenate"}
 
 
 def predicts_next_token(model: Definition, run: Pass) -> bool:
-    """Whether the model generates from its own output, or scores every word in a project that generates or shifts
-    labels.
-    """
+    """Whether the model generates text itself, or returns logits in a project that generates or shifts its labels."""
     if generates(run.module) or any(_runs_self(loop) for tree in model.trees for loop in _generating_loops(tree)):
         return True
     if not _scores_words(run):

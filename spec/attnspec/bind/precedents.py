@@ -25,7 +25,7 @@ _MOVES = ("to", "cuda", "cpu", "float", "half", "bfloat16", "train", "eval")
 
 @dataclass(eq=False)
 class _Variable(Phrase):
-    """A part that the code keeps under a name. If that is used twice, both uses must get the one object."""
+    """A part that the project keeps in a variable. If it is used twice, both uses must get the same object."""
 
     uses: int = 0
 
@@ -35,8 +35,10 @@ class _Variable(Phrase):
 
 @dataclass
 class Precedent:
+    """One call by which the project builds the class."""
+
     template: Template
-    definitions: list[Definition]  # all that it calls
+    definitions: list[Definition]  # the classes and functions that the template calls
 
 
 def precedents(definition: Definition, neighbours: Neighbours) -> Iterator[Precedent]:
@@ -62,7 +64,7 @@ class _CallReader:
     variables: dict[ast.AST, _Variable] = field(default_factory=dict)
     in_branch: bool = False  # a part was taken from a branch that the project may not take
     loop: ast.ListComp | None = None  # the comprehension that is being followed
-    filled: dict[ast.expr, ast.expr] = field(default_factory=dict)  # for each list that a loop fills, a comprehension
+    filled: dict[ast.expr, ast.expr] = field(default_factory=dict)  # lists that loops fill, as comprehensions
 
     def __post_init__(self) -> None:
         self.project = self.definition.catalogue.project_values
@@ -163,7 +165,7 @@ class _CallReader:
     def _variable(self, assigned: ast.expr, known_as: list[str]) -> Slot | None:
         """The slot for a name that was assigned this expression."""
         is_made_in_the_loop = bool(self.loop and self.loop.lineno < assigned.lineno <= (self.loop.end_lineno or 0))
-        if is_made_in_the_loop and assigned in self.variables:  # no comprehension can use it twice in each round
+        if is_made_in_the_loop and assigned in self.variables:  # a comprehension cannot share it within a round
             return None
         if assigned not in self.variables:
             outer, self.loop = self.loop, self.loop if is_made_in_the_loop else None

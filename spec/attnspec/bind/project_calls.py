@@ -18,6 +18,8 @@ _SHAPE_FIRST = ("rand", "randn", "zeros", "ones", "empty")
 
 @dataclass
 class Passed:
+    """One argument in a call of the project's."""
+
     name: str
     batch_axis: int | None  # None if the file does not show it
 
@@ -30,7 +32,7 @@ class ProjectCall:
 
 @dataclass
 class _LoopItem:
-    """What a loop takes from this expression, or a part of that."""
+    """An item that a `for` loop takes from the expression `of`, or a part of such an item."""
 
     of: ast.expr
 
@@ -42,7 +44,7 @@ def project_calls(definition: Definition) -> list[ProjectCall]:
     neighbours, name = definition.catalogue.program.neighbours, definition.name
     if not neighbours or not definition.is_module:
         return []
-    spellings = (f"= {name}(", f"={name}(", f".{name}(")  # most files need not be parsed
+    spellings = (f"= {name}(", f"={name}(", f".{name}(")  # only a file with one of these is worth parsing
     sources = {id(source): source for spelling in spellings for source in neighbours.sources(mentioning=spelling)}
     return [call for source in sources.values() for call in _File(source, neighbours).calls_of(definition)]
 
@@ -120,7 +122,7 @@ class _File:
                     else:
                         yield value
             case ast.Name():
-                return  # as in `x = x.to(device)`
+                return  # the variable leads back to itself, as in `x = x.to(device)`
             case ast.Subscript(batch, ast.Constant(str())):
                 yield from (each if isinstance(each, _LoopItem) else None for each in self._origins(batch, scope, seen))
             case _:

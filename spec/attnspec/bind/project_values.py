@@ -16,7 +16,7 @@ _WORD = re.compile(r"[A-Za-z][\w-]{0,19}|[\w./-]+\.(json|ya?ml|toml)")
 
 
 def is_plain_value(name: str, value: object) -> bool:
-    """Whether a value is a number, a word such as "gelu", or a config's path, and no secret. A report shows these."""
+    """Whether a value may appear in a report: a number, a word such as "gelu" or a config's path, and no secret."""
     if isinstance(value, str):
         return bool(_WORD.fullmatch(value)) and not names.is_a_secret(name)
     return value is None or type(value) in (bool, int, float)
@@ -57,7 +57,7 @@ def _in_code(node: ast.AST) -> Iterator[tuple[str, ast.expr]]:
         case ast.Call(ast.Attribute(_, "add_argument"), [*_, ast.Constant(str(flag))], keywords):
             given = {keyword.arg: keyword.value for keyword in keywords}
             name = flag.lstrip("-").replace("-", "_")
-            if "store_true" in ast.unparse(node):  # each run chooses
+            if "store_true" in ast.unparse(node):  # a run may set it either way
                 yield from ((name, ast.Constant(value)) for value in (False, True))
             elif "default" in given:
                 yield name, given["default"]

@@ -1,4 +1,4 @@
-"""A scale that the caller supplies is not the attention's to get wrong."""
+"""If an attention takes its scale from the caller, find the right value to pass, so that it is not blamed for ours."""
 
 from contextlib import suppress
 from math import isclose
@@ -18,7 +18,7 @@ def with_right_scale(search: Search, tried: TriedCall, plan: Plan) -> TriedCall 
     sites, guess = tried.trial.sites, tried.trial.guess
     if not sites:
         return None
-    has_projections = sites[0].feeds[0].denses  # then a width is theirs, and is not just there to scale by
+    has_projections = sites[0].feeds[0].denses  # then a width sizes them, and cannot be changed freely
     meanings = ("scale",) if has_projections else ("scale", "d_model", "hidden", "d_k", "unknown")
     slots = [slot for slot in search.slots if slot.meaning in meanings]
     arguments = [argument for argument in plan.options if names.meaning(argument.name) in meanings]

@@ -34,9 +34,7 @@ class Search:
         self.sizes = self.fixed_sizes or Sizes()
         self.best: TriedCall | None = None
         self.first: TriedCall | None = None  # the best with the likeliest constructor
-        self.unreadable_transposed: TriedCall | None = (
-            None  # one that ran in another layout than the usual, and could not be read
-        )
+        self.unreadable_transposed: TriedCall | None = None  # the first transposed call that ran and could not be read
         self.pinned: dict[Argument, str] = {}  # what every call is to pass
         self.hopeless_obstacles: set[object] = set()  # the obstacles at which trying other masks is of no use
 
@@ -110,7 +108,7 @@ class Search:
         return not (rebuilt and trial.error and trial.obstacle == best.obstacle)
 
     def width_in_error(self) -> int | None:
-        """A number in the code that clashed with d_model: some part keeps that width whatever it is told."""
+        """A number that is written in the code, and is beside d_model in the error. It may be a hard-coded width."""
         shown = numbers_in(self.best.trial.error) if self.best and not self.fixed_sizes else []
         widths = (n for n in shown if n in self.globals.literals and n % 8 == 0 and Sizes.d_model < n <= _WIDEST)
         return next(widths, None) if Sizes.d_model in shown else None

@@ -59,7 +59,7 @@ def prepared(search: Search, tried: TriedCall | None, thorough: bool) -> tuple[S
 
 
 def _preparation(search: Search, tried: TriedCall) -> str | None:
-    """The expression to put around its constructor."""
+    """The expression that wraps the constructor to set up or reset the cache, or None if neither is needed."""
     trial = tried.trial
     if not trial.run or trial.is_final:
         return None

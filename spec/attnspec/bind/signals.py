@@ -18,11 +18,11 @@ from attnspec.observe.members import members
 from attnspec.paper.cases import SIGNALS, Sizes
 from attnspec.trace.graph import is_dense
 
-_PATCHES_PER_SIDE = Sizes.H // Sizes.P  # patches along each side of a small image
+_PATCHES_PER_SIDE = Sizes.H // Sizes.P  # of a small image
 COMMON_SIDES = (32, 28, 64, 224)
 _COMMON_BANDS = (Sizes.F, 40, 64, 128)  # of a spectrogram
 _MOST_PATCHES = 400
-_MOST_VALUES_PER_IMAGE = 3 * 384 * 384  # in one image
+_MOST_VALUES_PER_IMAGE = 3 * 384 * 384
 _FRAMES = 52  # enough to be shortened to a quarter, and padded after that
 _MOST_FRAMES = 3000
 _MOST_SHAPES = 12  # of images, and of frames
@@ -78,7 +78,7 @@ def _in_the_best_layout(search: Search, calls: Iterator[tuple[Guess, Plan]]) -> 
 def _is_plausible(trial: Trial) -> bool:
     """Whether the code took the input as images or frames.
 
-    Frames that go straight into an attention are just vectors, and that those run at another width proves nothing.
+    Frames that go straight into an attention do not count: they are only ordinary vectors of another width.
     """
     if not trial.run or trial.sites is None:
         return trial.progress > 0
@@ -129,7 +129,7 @@ def _convolutions(built: nn.Module) -> list[nn.Conv2d]:
 
 
 def _table_lengths(built: nn.Module) -> list[int]:
-    """How many positions each tensor would have rows for, if it were a table with up to two class tokens."""
+    """The numbers of positions that its tensors suggest, if each is a table of positions with 0 to 2 class tokens."""
     tables = (
         member
         for owner, _, member in members(built)
@@ -194,7 +194,7 @@ def _frame_widths(guess: Guess, built: nn.Module) -> list[int]:
     kinds = (nn.Linear, nn.Conv1d)
     maps = [layer.weight for layer in built.modules() if isinstance(layer, kinds) and type(layer) in kinds]
     widths = list(dict.fromkeys(weight.shape[1] for weight in maps))
-    input_widths = [width for width in widths if all(len(weight) != width for weight in maps)]  # no map gives them
+    input_widths = [width for width in widths if all(len(weight) != width for weight in maps)]  # no map outputs them
     common_widths = [guess.sizes.d_model, *_COMMON_BANDS] if _convolutions(built) else []
     return list(dict.fromkeys([*common_widths, *input_widths[:2], *widths[:1]]))
 

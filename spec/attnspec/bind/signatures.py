@@ -37,12 +37,14 @@ _SETTINGS = ("dropout", "scale", "d_k", "h", "device")  # a function takes these
 
 @dataclass(frozen=True)
 class Argument:
+    """A parameter of an entry point, or one item of a parameter that takes a dict or a tuple."""
+
     method: str
     name: str
     required: bool
     positional: bool
     within: "Argument | None" = None  # the dict or tuple of which it is an item; a tuple's items are positional
-    packed: str = ""  # how its own items are written
+    packed: str = ""  # if it has items, the expression around them, such as "dict({})"
     flag: bool | None = None  # its default, if that is True or False
     passed_as: str = ""  # for a mask, the keyword under which the code hands it on, which may say more than its name
 
@@ -113,7 +115,7 @@ class Signature:
 
     def _is_a_setting(self, name: str) -> bool:
         meaning = names.meaning(name)
-        if meaning in ("d_v", "d_model"):  # before the third sequence, such a name may still be one
+        if meaning in ("d_v", "d_model"):  # until there are three sequences, such a name may be a sequence's
             return len(self.sequences) > 2 and names.is_a_width(name)
         return meaning == "d_k" or (meaning in _SETTINGS and not names.side(name))
 
@@ -152,7 +154,7 @@ def _signature(method: str, function: object, sizes: Sizes) -> Signature:
         if named and signature.sequences and tree and f"*{rest})" in "".join(map(ast.unparse, tree.body)):
             signature.add(Argument(method, rest, False, True), None)  # it may hand on a mask
     for rest in (parameter.name for parameter in found if parameter.kind is parameter.VAR_KEYWORD):
-        if named and tree:  # what it looks up there is left out, but a cache may need it
+        if named and tree:  # the keys that it reads get no value here, but may control a cache
             keys = dict.fromkeys(path[0].name for path in paths([tree], {rest}) if path[0].by_key)
             signature.arguments += [Argument(method, key, False, False) for key in keys if key.isidentifier()]
     if found and not signature.arguments:
@@ -227,7 +229,7 @@ def _items(holder: Argument, tree: ast.FunctionDef | None, owner: object, is_sta
         in_order = packed == "({})"
     else:
         return []
-    if in_order and meaning == "mask":  # so that they too are named as masks
+    if in_order and meaning == "mask":  # so that the items' names also say that they are masks
         items = [f"{holder.name}_{item}" for item in items]
     holder = replace(holder, packed="{}" if is_starred else packed)
     return [Argument(holder.method, item, True, in_order, holder) for item in items]

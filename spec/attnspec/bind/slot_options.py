@@ -10,10 +10,10 @@ from attnspec.loader import Absent
 from attnspec.paper.cases import Sizes
 
 WIDTHS = ("d_model", "h", "d_k", "d_v", "d_ff")
-# For a name that says nothing, these are tried, the most needed first.
+# The sizes to try for a parameter whose name says nothing. Those that a model most needs come first.
 _SIZES_FOR_UNKNOWN_NAMES = ("d_model", "h", "d_ff", "N", "vocab", "max_len", "dropout")
 VOCABULARY = "attnspec.Vocabulary(s.vocab)"
-NARROW_WINDOW = "3"  # one that is wider than the sequence hides nothing
+NARROW_WINDOW = "3"  # a window that is wider than the sequence would hide nothing
 FEWER_HEADS = "s.h // 2"
 # For each meaning in `names`, the expressions to try. `s` is the small sizes.
 OPTIONS: dict[str, list[Option]] = {
@@ -138,7 +138,10 @@ def _slot_with_value(name: str, known: Known) -> Slot:
 
 
 def _can_shrink(meaning: str, value: object) -> bool:
-    """Whether a value is of the kind that its name suggests. 10000 is the sinusoids' base, whatever it is called."""
+    """Whether we may replace this value by our own, since it is of the kind that its name suggests.
+
+    10000 is never replaced as a length or a width: it is the sinusoids' base, whatever it is called.
+    """
     if value is None or meaning == "device":
         return meaning in ("device", "d_k", "d_v", "vocab", "max_len", "base")
     if meaning == "dropout":
@@ -166,7 +169,7 @@ def _slot_without_value(name: str, hint: str) -> Slot:
 
 
 def _lists_of(meaning: str, name: str, hint: str) -> list[str]:
-    """Options for a list of sizes. One hidden width makes the paper's feed-forward, and two suit one for each layer."""
+    """Options for a parameter that takes a list of sizes: the feed-forward's one hidden width, or a size per layer."""
     if not names.is_a_list_of_sizes(name) and not re.search(r"(?i)\b(list|tuple|sequence)\b", hint):
         return []
     one = ["[s.d_ff]"] if meaning in ("hidden", "d_ff") else []

@@ -22,10 +22,18 @@ class Evidence(StrEnum):
 class Slot:
     """One argument, with the expressions to try for it.
 
-    Its `meaning` is what its name suggests, as `names.meaning` gives that, or else the kind of value that it takes: a
-    "flag", a "part" that we build, a "project part" that is built as the project does, a "config", a "kind" among a few
-    values, a dict to "spread", "colours", a size that is "optional", "none" for one that is None by default, or
-    "unknown".
+    Its `meaning` is a result of `names.meaning`, or one of these:
+
+        "flag"          True or False
+        "part"          a module that we build
+        "project part"  a module that is built as the project builds it
+        "config"        an object or a dict of settings
+        "kind"          one of a few strings, or a member of an enum
+        "spread"        a dict that the code passes on with `**`
+        "colours"       the number of an image's channels
+        "optional"      a size that is None by default, and that the code may need all the same
+        "none"          any other value that is None by default
+        "unknown"       nothing shows what it takes
     """
 
     name: str
@@ -35,7 +43,7 @@ class Slot:
     sure: bool = True  # it is known what kind of value it takes
     positional: bool = False
     shrunk: bool = False  # the first option is a small size, and the second is the code's own
-    turned: str | None = None  # for a flag, its other value
+    turned: str | None = None  # another value worth checking: a flag's opposite, fewer heads, a narrow window
     usual: int | None = None  # for a size, the code's own
 
     def text(self, picks: Picks) -> str | None:
@@ -48,6 +56,8 @@ class Slot:
 
 @dataclass(eq=False)
 class Template:
+    """A call whose arguments are slots."""
+
     callee: str
     slots: list[Slot]
     given: list[str] = field(default_factory=list)  # the arguments that the user typed
@@ -70,7 +80,7 @@ class Template:
 
 @dataclass(eq=False)
 class Phrase(Template):
-    """An expression that is no call by keywords. Its `form` has a field for each slot."""
+    """An expression of any shape, such as a list or a sum. Its `form` has a `{}` for each slot."""
 
     def text(self, picks: Picks) -> str:
         return self.form.format(*(slot.text(picks) for slot in self.slots))

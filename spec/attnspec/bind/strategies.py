@@ -16,7 +16,10 @@ from attnspec.bind.trials import BUDGET, Bench, Rank
 
 
 def best_search(definition: Definition, by_names: Search, thorough: bool) -> tuple[Search, TriedCall | None]:
-    """The first search that ran, or the one that got furthest. Parts and flags are first taken from the project."""
+    """The first search that ran, or the one that got furthest.
+
+    The project's own calls are tried first if the constructor takes parts, or a flag that has no default.
+    """
     is_built_from_parts = takes_parts(definition, by_names.slots)
     has_unsure_flag = any(slot.meaning == "flag" and not slot.sure for slot in by_names.slots)
     project_first = is_built_from_parts or (thorough and has_unsure_flag)

@@ -15,7 +15,10 @@ _SYSTEM = r"\b(os|shutil|subprocess|pickle|requests|urllib)\b|\b(Popen|run|rmtre
 
 
 def has_side_effects(definition: Definition) -> bool:
-    """Whether calling it may read data, train or touch the system. Building a module runs none of its other methods."""
+    """Whether calling it may read data, train or touch the system.
+
+    Modules count as safe, since building one does not run its methods for training or saving.
+    """
     plain = (other for other in definition.reach if not other.is_module)
     return not definition.is_module and any(re.search(f"{SIDE_EFFECTS}|{_SYSTEM}", other.source) for other in plain)
 

@@ -24,11 +24,11 @@ from attnspec.trace.graph import on_source_side
 from attnspec.trace.tape import Node
 
 BUDGET = 1200  # guesses for one class; a call that fails costs about a millisecond
-_HEAVY = 5_000_000  # parameters
+_HEAVY = 5_000_000  # with more parameters or recorded numbers than this, the garbage is collected at once
 
 
 class Exhausted(Exception):
-    """No more guesses are to be tried."""
+    """Ends a search: its budget is spent, or no other guess could do better."""
 
 
 @dataclass(frozen=True)
@@ -64,11 +64,11 @@ class Rank(NamedTuple):
 
     ran: bool
     readable: bool = False
-    complete: bool = False  # it has the attention that its source promises, and that reads all of its inputs
+    complete: bool = False  # an attention ran if the source has one, and all the inputs were used
     whole: bool = False  # every query meets all the keys, in heads wider than 1
-    along_time: bool = False  # and not along the batch
+    along_time: bool = False  # it works along the sequence, and not across the batch
     directed: bool = False  # the queries and the output belong to the main sequence
-    progress: int = 0
+    progress: int = 0  # for a call that failed, how far the input got
 
 
 GOOD = Rank(True, True, True, True, True, True)
@@ -82,7 +82,7 @@ class Trial:
     error: BaseException | None = None
     run: Pass | None = None
     needs_attention: bool = False
-    needs_memory: bool = False  # the call requires a second sequence, so leaving it unused is the code's doing
+    needs_memory: bool = False  # the code requires a second sequence, so it is no wrong guess if that goes unused
 
     @cached_property
     def sites(self) -> list[Site] | None:
@@ -101,6 +101,7 @@ class Trial:
 
     @property
     def wants_real_angles(self) -> bool:
+        """Whether it took the cosine of our complex rotary table, and so expects a table of angles instead."""
         cosines = (node for node in self.run.tape.nodes if node.op == "cos") if self.run else ()
         return bool(turns := self.guessed_turns) and any(node.follows(turns[-1]) for node in cosines)
 
@@ -225,9 +226,10 @@ class Bench:
     """Evaluates guesses in an adapter's namespace. An instance is built once for all the calls tried on it."""
 
     def __init__(self, scope: dict[str, Any], needs_attention: bool = False) -> None:
-        self.scope, self.needs_attention, self.left = scope, needs_attention, BUDGET
-        self._parameter_count = 0  # the number of parameters that were last built
-        self._recorded = 0  # the numbers on tapes since the last collection
+        self.scope, self.needs_attention = scope, needs_attention
+        self.left = BUDGET  # how many guesses may still be tried
+        self._parameter_count = 0  # of the instance that was last built
+        self._recorded = 0  # how many numbers were recorded since the garbage was last collected
         self._key: object = None
         self._built: Specimen | Exception | None = None
 
@@ -255,7 +257,7 @@ class Bench:
             most = MOST_PARAMETERS // (2 if self._key else 1)  # only the first guess is worth a long wait
             self._key, self._built = key, None
             if self._parameter_count > _HEAVY:
-                gc.collect()  # its tapes hold the last instance in cycles
+                gc.collect()  # the last instance is large, and reference cycles in its tapes keep it alive
             self._built = self._build(guess, most)
         return self._built if isinstance(self._built, Exception) else self._built.resized(guess.sizes)
 
@@ -290,7 +292,7 @@ class Bench:
             return Trial(guess, specimen)
         if self._recorded > _HEAVY:
             self._recorded = 0
-            gc.collect()  # a tape is a cycle, and a few large tensors do not wake the collector
+            gc.collect()  # tapes hold reference cycles, and a few large tensors do not trigger a collection
         run = specimen.record(self.call(guess), scenario, padding or {})
         self._recorded += run.tape.size
         self.left -= run.tape.size // 500_000

@@ -148,7 +148,7 @@ def label(node: ast.AST) -> str:
         case ast.Name(name) | ast.Attribute(_, name) | ast.Subscript(_, ast.Constant(str(name))):
             return name
         case ast.Call(ast.Name("len")):
-            return "vocab_size"  # of all that a model is told, only that is counted from the data
+            return "vocab_size"  # a `len(...)` that is passed to a model is nearly always its vocabulary's
         case ast.Call(ast.Name("int" | "float" | "bool"), [inner]) | ast.Call(ast.Attribute() as inner, []):
             return label(inner)
     return ""
