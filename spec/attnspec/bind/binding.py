@@ -19,6 +19,7 @@ _IMPORTS = {
     "torch": "import torch",
     "attnspec": "import attnspec",
 }
+_MODULE_PREFIX = r"(?<![\w.])(?!torch|attnspec|copy)[a-z_]\w*\.(?=[A-Za-z_])"  # the `model.` in `model.Encoder`
 _ON_BY_DEFAULT = ("masks", "positions", "trains")  # the decorator's options that are true unless given
 
 
@@ -43,8 +44,7 @@ class Binding:
     @property
     def assumed(self) -> str:
         """How it is built and called, for a report: with the sizes as numbers, and without the modules' names."""
-        build = with_numbers(self.guess.build, self.guess.sizes)
-        build = re.sub(r"(?<![\w.])(?!torch|attnspec|copy)[a-z_]\w*\.(?=[A-Za-z_])", "", build)
+        build = re.sub(_MODULE_PREFIX, "", with_numbers(self.guess.build, self.guess.sizes))
         call = re.sub(r"^torch\.as_tensor\((.*).$", r"\1", "; ".join(self.guess.body).replace("return ", ""))
         how = f"{build}, called as {call}" if "(" in build else call.replace("module(", f"{build}(")
         return "; ".join([how, *dict.fromkeys(self.remarks)])
@@ -84,9 +84,8 @@ def named(bindings: list[Binding | Unbound]) -> dict[str, Binding | Unbound]:
     """The bindings by the names of their functions in the adapter. No two have the same name."""
     found: dict[str, Binding | Unbound] = {}
     for binding in bindings:
-        stem = "check_" + re.sub(
-            r"\W", "_", words(binding.name if isinstance(binding, Unbound) else binding.guess.name)
-        )
+        component = binding.name if isinstance(binding, Unbound) else binding.guess.name
+        stem = "check_" + re.sub(r"\W", "_", words(component))
         numbered = chain([stem], (f"{stem}_{number}" for number in count(2)))
         found[next(name for name in numbered if name not in found)] = binding
     return found

@@ -43,10 +43,12 @@ class Controls:
 
     def __post_init__(self) -> None:
         for argument, value in self.plan.values.items():
-            is_idle = value in (None, "None", "False", "0") or "arange" in str(value)
-            if role := _role(argument) if is_idle or value == "True" else None:
+            is_constant = value in (None, "None", "False", "True", "0") or "arange" in str(value)
+            if not is_constant:
+                continue
+            if role := _role(argument):
                 self.roles[argument] = role
-            elif (is_idle or value == "True") and _may_be_a_control(argument):
+            elif _may_be_a_control(argument):
                 self.unknown.append(argument)
 
     def having(self, role: Role) -> list[Argument]:
@@ -91,7 +93,7 @@ class Step:
 
     text: str
     can_convict: bool  # it leaves out nothing that the code may need, so a wrong result may be called a fault
-    takes_chunks: bool = True  # a step may hold several new tokens
+    takes_chunks: bool = True  # a step after the prompt may hold several new tokens
 
 
 def step_calls(controls: Controls, roles: dict[Argument, Role]) -> Iterator[Step]:
@@ -105,9 +107,8 @@ def step_calls(controls: Controls, roles: dict[Argument, Role]) -> Iterator[Step
     forms = islice(product(*others.values()), _MOST_FORMS)
     given = [plan.pinned(held | dict(zip(others, values, strict=True))) for values in forms]
     # Which of two caches goes where is a guess, and a memory of earlier segments need not equal a whole pass.
-    can_convict = (
-        roles == controls.roles and len(caches) < 2 and not any(re.search(_EARLIER_SEGMENTS, a.name) for a in caches)
-    )
+    is_a_memory = any(re.search(_EARLIER_SEGMENTS, argument.name) for argument in caches)
+    can_convict = roles == controls.roles and len(caches) < 2 and not is_a_memory
     yield from (Step(call_text(each), can_convict) for each in given)
 
     for each in given[:3]:
@@ -126,18 +127,24 @@ def _other_conventions(plan: Plan, roles: dict[Argument, Role]) -> Iterator[str]
     if optional := [argument for argument, role in roles.items() if role == "positions" and not argument.required]:
         yield call_text(plan.pinned(dict.fromkeys(optional, "None")))
     if "tokens" in plan.inputs:
-        yield re.sub(r"(?<![\w.])tokens\b(?!=)", "so_far", usual)
+        yield re.sub(_variable("tokens"), "so_far", usual)
+
+
+def _variable(name: str) -> str:
+    """A pattern for the name as a variable, and not as an attribute or a keyword."""
+    return rf"(?<![\w.]){name}\b(?!=)"
 
 
 def function_text(body: str) -> str:
     """A lambda that asks for the inputs which its body names."""
-    asked = [name for name in (*STEP_INPUTS, *INPUTS) if re.search(rf"(?<![\w.]){name}\b(?!=)", body)]
+    asked = [name for name in (*STEP_INPUTS, *INPUTS) if re.search(_variable(name), body)]
     return f"lambda {', '.join(['module', *asked])}: {body}"
 
 
 def _forms(argument: Argument, role: Role) -> list[str]:
-    forms = _FORMS_BY_ROLE[role]
-    return [_POSITIONS_PER_SAMPLE, "positions"] if role == "positions" and argument.name.endswith("ids") else forms
+    if role == "positions" and argument.name.endswith("ids"):
+        return [_POSITIONS_PER_SAMPLE, "positions"]
+    return _FORMS_BY_ROLE[role]
 
 
 def call_text(plan: Plan) -> str:
@@ -145,7 +152,7 @@ def call_text(plan: Plan) -> str:
     *earlier, last = plan.body()
     text = last.removeprefix("return ").replace("SEQUENCE", "tokens" if "tokens" in plan.inputs else "x")
     for line in earlier:
-        text = re.sub(r"(?<![\w.])encoded\b(?!=)", line.removeprefix("encoded = "), text)
+        text = re.sub(_variable("encoded"), line.removeprefix("encoded = "), text)
     return text
 
 

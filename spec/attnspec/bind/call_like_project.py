@@ -4,14 +4,12 @@ from dataclasses import dataclass, field
 
 from attnspec.bind import names
 from attnspec.bind.call_search import plans_like, try_plan
-from attnspec.bind.calls import USUAL_LAYOUT, Plan, names_settle_order
+from attnspec.bind.calls import TIME_FIRST, USUAL_LAYOUT, Plan, names_settle_order
 from attnspec.bind.catalogue import Definition
 from attnspec.bind.project_calls import Passed, ProjectCall, project_calls
 from attnspec.bind.search import Search, TriedCall
 from attnspec.bind.signatures import Argument
 from attnspec.bind.slots import Evidence
-
-_TIME_FIRST = "time-first"
 
 
 @dataclass
@@ -48,11 +46,11 @@ def _sequences_of(call: ProjectCall, plan: Plan) -> dict[Argument, Passed]:
 
 def _layout(plan: Plan, calls: list[dict[Argument, Passed]]) -> str | None:
     shown = [{passed.batch_axis for passed in call.values()} - {None} for call in calls]
-    batch_first = plan.layout.removeprefix(_TIME_FIRST).removeprefix(", ") or USUAL_LAYOUT
+    batch_first = plan.layout.removeprefix(TIME_FIRST).removeprefix(", ") or USUAL_LAYOUT
     if all(axes == {0} for axes in shown):
         return batch_first
     if all(axes == {1} for axes in shown):
-        return _TIME_FIRST if batch_first == USUAL_LAYOUT else f"{_TIME_FIRST}, {batch_first}"
+        return TIME_FIRST if batch_first == USUAL_LAYOUT else f"{TIME_FIRST}, {batch_first}"
     return None
 
 

@@ -12,8 +12,10 @@ from attnspec.bind.signatures import Argument, Signature, entry_points
 from attnspec.paper.cases import INPUTS, Sizes
 
 USUAL_LAYOUT = "batch-first"
+TIME_FIRST = "time-first"
+UNBATCHED = "unbatched"
 _TRANSPOSED = {
-    "time-first": "{}.transpose(0, 1).contiguous()",
+    TIME_FIRST: "{}.transpose(0, 1).contiguous()",
     "with its last two axes swapped": "{}.transpose(1, 2).contiguous()",
 }
 IMAGE_LAYOUT = "images"
@@ -22,7 +24,7 @@ VECTOR_LAYOUT = "one vector for each sample"
 FRAME_LAYOUTS = {
     "frames": "{}",
     "frames with the features first": "{}.transpose(1, 2).contiguous()",
-    "time-first frames": _TRANSPOSED["time-first"],
+    "time-first frames": _TRANSPOSED[TIME_FIRST],
 }
 _SIGNAL_LAYOUTS = {
     IMAGE_LAYOUT: "{}",
@@ -128,12 +130,12 @@ class Plan:
 
 def layouts(built: object, sizes: Sizes) -> dict[str, str]:
     """The forms in which a component may take its inputs, each with the expression that converts an input."""
-    found = {USUAL_LAYOUT: "{}", **_TRANSPOSED, "unbatched": "{}[0]"}
+    found = {USUAL_LAYOUT: "{}", **_TRANSPOSED, UNBATCHED: "{}[0]"}
     if any(not is_lazy(weight) and weight.dim() == 2 and sizes.vocab in weight.shape for weight in _weights(built)):
         found["one-hot"] = f"torch.nn.functional.one_hot({{}}, {sizes.vocab}).float()"
     for width in _narrow_widths(built, sizes)[:1]:
         found[f"with inputs of width {width}"] = narrow = f"{{}}[..., :{width}]"
-        found[f"time-first, with inputs of width {width}"] = _TRANSPOSED["time-first"].format(narrow)
+        found[f"{TIME_FIRST}, with inputs of width {width}"] = _TRANSPOSED[TIME_FIRST].format(narrow)
     return found
 
 
@@ -164,7 +166,7 @@ def plans(built: object, sizes: Sizes, layout: str) -> Iterator[Plan]:
     form = layouts(built, sizes)[layout]
     if len(signatures) == 1:
         has_matrices = any(is_lazy(weight) or weight.dim() > 1 for weight in _weights(built))
-        assignments = _for_one_method(signatures[0], embeds, per_head=not has_matrices and layout != "unbatched")
+        assignments = _for_one_method(signatures[0], embeds, per_head=not has_matrices and layout != UNBATCHED)
     else:
         assignments = _for_two_halves(*signatures, embeds=embeds)
     widths = _narrow_widths(built, sizes) if layout == USUAL_LAYOUT else []
@@ -184,7 +186,7 @@ def _with_signals(signatures: list[Signature], embeds: bool, layout: str) -> Ite
         if first and layout != VECTOR_LAYOUT:
             assignments.append({first[0]: signal})
     for sequences in assignments:
-        plan = _plan(signatures, sequences, layout, _TRANSPOSED["time-first"] if "time-first" in layout else "{}")
+        plan = _plan(signatures, sequences, layout, _TRANSPOSED[TIME_FIRST] if TIME_FIRST in layout else "{}")
         taker = next(argument for argument, name in sequences.items() if name.endswith(signal))
         yield plan.given(taker, _SIGNAL_LAYOUTS[layout].format(sequences[taker]))
 
@@ -233,9 +235,9 @@ def _orders(arguments: list[Argument], inputs: tuple[str, ...]) -> list[dict[Arg
         return sum(names.side(argument.name) in _SIDES[name] for argument, name in zip(arguments, order, strict=True))
 
     orders = sorted(dict.fromkeys(permutations(inputs)), key=agreement, reverse=True)
-    return [
-        dict(zip(arguments, order, strict=True)) for order in orders[: 1 if names_settle_order(arguments) else None]
-    ]
+    if names_settle_order(arguments):
+        orders = orders[:1]
+    return [dict(zip(arguments, order, strict=True)) for order in orders]
 
 
 def names_settle_order(arguments: list[Argument]) -> bool:

@@ -5,7 +5,7 @@ import dis
 import inspect
 import keyword
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from types import CodeType, FunctionType, ModuleType
@@ -115,6 +115,10 @@ class Definition:
         return any(isinstance(scope.get(name), Absent) for scope, name in self.globals)
 
 
+def trees_of(definitions: Iterable[Definition]) -> list[ast.FunctionDef]:
+    return [tree for definition in definitions for tree in definition.trees]
+
+
 def _global_names(code: CodeType) -> Iterator[str]:
     yield from {step.argval: None for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"}
     for constant in code.co_consts:
@@ -184,11 +188,11 @@ class Catalogue:
 
     @cached_property
     def _switches(self) -> set[str]:
-        return switches([tree for definition in self.definitions.values() for tree in definition.trees])
+        return switches(trees_of(self.definitions.values()))
 
     @cached_property
     def _lists(self) -> set[str]:
-        return looped_over([tree for definition in self.definitions.values() for tree in definition.trees])
+        return looped_over(trees_of(self.definitions.values()))
 
     def hint_for(self, name: str) -> str:
         """A hint for a name with no annotation: "list" if the code loops over it, "bool" if it only tests it."""

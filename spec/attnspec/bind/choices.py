@@ -51,7 +51,9 @@ class Choice:
         return sorted(found, key=lambda alternative: alternative.merit, reverse=True)
 
 
-def alternatives(binding: Binding, wanted: Callable[[Choice], bool] = bool) -> Iterator[tuple[Choice, Alternative]]:
+def alternatives(
+    binding: Binding, wanted: Callable[[Choice], bool] = lambda _: True
+) -> Iterator[tuple[Choice, Alternative]]:
     """The alternatives to the binding's guesses. Those as good as it come first, and then the best of the others."""
     worse = []
     for choice in (choice for choice in choices(binding) if not choice.evidence and wanted(choice)):

@@ -167,13 +167,10 @@ def _other_arguments(search: Search) -> Iterator[Picks]:
     vocabularies = {slot: slot.options[1] for slot in slots if slot.options[0] == "s.vocab" and slot.options[1]}
     optionals = {slot: slot.options[1] for slot in slots if slot.meaning == "optional"}
     own_widths = {s: s.options[1] for s in slots if s.shrunk and s.meaning in (*WIDTHS, "hidden", "kv_heads")}
-    groups: list[Picks] = [
-        *islice(_sizes_for_unknown_names(search), _MOST_CONSTRUCTORS // 2),
-        for_all_heads,
-        vocabularies,
-    ]
     own_images = {slot: slot.options[1] for slot in slots if slot.shrunk and slot.meaning in IMAGE_SIZES}
-    return chain(groups, [optionals], _single_changes(search), [own_widths, own_images])
+    for_unknown_names = list(islice(_sizes_for_unknown_names(search), _MOST_CONSTRUCTORS // 2))
+    groups: list[Picks] = [*for_unknown_names, for_all_heads, vocabularies, optionals]
+    return chain(groups, _single_changes(search), [own_widths, own_images])
 
 
 def _sizes_for_unknown_names(search: Search) -> Iterator[Picks]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from enum import EnumType
 
 from attnspec.bind import names
-from attnspec.bind.catalogue import Definition
+from attnspec.bind.catalogue import Definition, trees_of
 from attnspec.bind.configs import config_with
 from attnspec.bind.project_values import ProjectValues
 from attnspec.bind.slot_options import VOCABULARY, WIDTHS, Known, reconciled, slot_with_project_value
@@ -126,7 +126,7 @@ class _Parameter:
             return [f"{enum.text}.{name}" for name in enum.value.__members__]
         tables = (scope.get(name) for scope, name in definition.globals if f"{name}[{self.name}]" in definition.source)
         keys = [repr(key) for table in tables if type(table) is dict for key in table if isinstance(key, str)]
-        return keys or expected_strings(self.name, [tree for other in definition.reach for tree in other.trees])
+        return keys or expected_strings(self.name, trees_of(definition.reach))
 
     def _default_padding(self) -> list[str]:
         every = (p for d in self.definition.catalogue.definitions.values() if d.is_module for p in _signature(d))
@@ -138,7 +138,7 @@ class _Parameter:
         annotated = [d for d in classes if re.search(rf"\b{d.name}\b", self.hint) and len(_signature(d)) > 1]
         if not (names.is_config(self.name) or annotated or self._holds_sizes()):
             return
-        trees = [tree for d in self.definition.reach for tree in d.trees]
+        trees = trees_of(self.definition.reach)
         read = paths(trees, kept_as(trees, self._config_names()))
         fitting = _with_most_fields(classes, read)
         yield from (constructor(other, self.project, self.within) for other in annotated or fitting)

@@ -236,9 +236,8 @@ def _is_on_a_wrong_object(step: FailedStep, catalogue: Catalogue) -> bool:
     """
     match step.node:
         case ast.Call(callee, _, keywords):
-            has_a_bad_dtype = any(
-                k.arg == "dtype" and isinstance(step.value(k.value), _NEVER_GUESSED) for k in keywords
-            )
+            dtypes = [step.value(keyword.value) for keyword in keywords if keyword.arg == "dtype"]
+            has_a_bad_dtype = any(isinstance(dtype, _NEVER_GUESSED) for dtype in dtypes)
             return has_a_bad_dtype or isinstance(step.value(callee), tuple | ModuleType)
         case ast.Subscript(base) if not hasattr(step.value(base), "__getitem__"):
             used = [base]
@@ -272,9 +271,8 @@ def raises_on_valid_input(search: Search, tried: TriedCall, error: BaseException
 
 def _cannot_be_built(search: Search, error: BaseException) -> bool:
     """Whether the constructor is at fault: each argument was a plainly named size, and no other sizes did better."""
-    passed = [
-        (slot.meaning, text) for slot in search.slots if slot.meaning not in _NESTED_CALLS and (text := slot.text({}))
-    ]
+    simple = (slot for slot in search.slots if slot.meaning not in _NESTED_CALLS)
+    passed = [(slot.meaning, text) for slot in simple if (text := slot.text({}))]
     all_plain = all(meaning in SIZES and text.startswith(("s.", "0", '"')) for meaning, text in passed)
     if isinstance(search.template, str) or not all_plain or search.globals.needs_launcher:
         return False
@@ -282,14 +280,16 @@ def _cannot_be_built(search: Search, error: BaseException) -> bool:
         return not search.has_meaning("none", *_NESTED_CALLS)
     where = f"{text_at(raised_at(error, ''))} {steps_of(error)[-1].frame.f_globals.get('__name__')}"
     is_a_bad_value = type(error) in (ValueError, RuntimeError, IndexError) and not names.mentions_gpu_or_files(where)
-    return is_a_bad_value and not _shows_any(error, {*search.globals.literals, *search.globals.values.values()})
+    return is_a_bad_value and not _shows_a_number_of_the_code(search, error)
+
+
+def _shows_a_number_of_the_code(search: Search, error: BaseException) -> bool:
+    """Whether the error shows a literal or a global of the code's, with which our sizes may have to agree."""
+    return _shows_any(error, {*search.globals.literals, *search.globals.values.values()})
 
 
 def _shows_any(error: BaseException, numbers: Container[object]) -> bool:
-    """Whether the error shows one of the code's numbers, with which a size that we chose may have to agree.
-
-    Small numbers do not count, since they are axes.
-    """
+    """Whether the error shows one of these numbers. Small ones do not count, since they are axes."""
     return any(number > Sizes.S and number in numbers for number in numbers_in(error))
 
 
@@ -326,7 +326,7 @@ def _may_matter(search: Search, tried: TriedCall, slot: Slot) -> bool:
 
 def _may_come_from_sizes(search: Search, tried: TriedCall, error: BaseException) -> bool:
     sizes = tried.trial.guess.sizes
-    if not sizes.d_k == sizes.d_v == sizes.d_model // sizes.h:  # the code's globals gave sizes that disagree
+    if not sizes.d_k == sizes.d_v == sizes.d_model // sizes.h:  # the code fixed sizes that do not agree
         return True
     if (search.slots and shows_a_stated_size(search, sizes, error)) or _holds_a_shared_module(search, tried.trial):
         return True
@@ -378,7 +378,7 @@ def _stops_in_a_part(search: Search, run: Pass, error: BaseException, catalogue:
     """
     every, name = catalogue.definitions.values(), raised_at(error, "").component
     home = next((d for d in every if d.name == name and d.is_module), None)
-    if not home or not run.graph.live or _shows_any(error, {*search.globals.literals, *search.globals.values.values()}):
+    if not home or not run.graph.live or _shows_a_number_of_the_code(search, error):
         return False
     if home.has_attention:
         return bool(run.tape.lookups)

@@ -11,7 +11,7 @@ from types import ModuleType
 from torch import Tensor
 
 from attnspec.bind import names
-from attnspec.bind.catalogue import Definition
+from attnspec.bind.catalogue import Definition, trees_of
 from attnspec.bind.configs import config_with
 from attnspec.bind.slot_options import OPTIONS, VOCABULARY, WIDTHS, is_number
 from attnspec.bind.traits import has_side_effects
@@ -21,15 +21,8 @@ from attnspec.paper.cases import Sizes
 
 _FEWEST_WORDS = 4  # a smaller vocabulary was counted from a corpus that is not there
 _SHRINK_ABOVE = {"N": Sizes.N, "vocab": 1000, "max_len": 512}
-_SET_BY_A_SCRIPT = (
-    "d_model",
-    "h",
-    "N",
-    "hidden",
-    "d_ff",
-    "classes",
-    "batch",
-)  # only as globals; a config may mean its None
+# A global with one of these meanings is None only until a script sets it. In a config, None may be intended.
+_SET_BY_A_SCRIPT = ("d_model", "h", "N", "hidden", "d_ff", "classes", "batch")
 _SET_BY_A_LAUNCHER = r"environ|getenv|\bdist(ributed)?\.|world_size|get_rank"
 
 
@@ -92,7 +85,7 @@ class GlobalValues:
         elif isinstance(value, Absent) and value.package and read:
             pass  # a missing package is not a size, even under a name like one: `import lightning as L`
         elif isinstance(value, Absent) and any(names.meaning(path[-1].name) for path in read):
-            everywhere = paths([tree for definition in used for tree in definition.trees], {name})
+            everywhere = paths(trees_of(used), {name})
             self.needed.append(f"({alias}, {name!r}, {config_with(everywhere, catalogue, {}).text({})})")
         else:
             if reader.is_module and (helper := catalogue.definitions.get(id(value))) and has_side_effects(helper):

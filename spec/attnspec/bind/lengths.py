@@ -56,11 +56,16 @@ def at_full_length(guess: Guess) -> Guess:
     return guess.resized(L=_FULL_LENGTH, S=_FULL_LENGTH, max_len=_FULL_LENGTH)
 
 
+def stated_lengths(values: dict[str, object]) -> list[int]:
+    """The whole numbers among these values whose names say that they are lengths."""
+    return [value for name, value in values.items() if names.meaning(name) == "max_len" and type(value) is int]
+
+
 def _held_lengths(search: Search, sizes: Sizes, built: object) -> list[int]:
     """The globals and attributes that are named as lengths, and the sides of the constant tensors."""
     modules = built.modules() if isinstance(built, nn.Module) else ()
     held = search.globals.values | {name: value for module in modules for name, value in vars(module).items()}
-    named = [value for name, value in held.items() if names.meaning(name) == "max_len" and type(value) is int]
+    named = stated_lengths(held)
     sides = [side for *_, t in members(built) if isinstance(t, Tensor) and not t.requires_grad for side in t.shape]
     return [n for n in dict.fromkeys(named + sides) if 1 < n <= _LONGEST_HELD and n not in (sizes.d_model, sizes.B)]
 

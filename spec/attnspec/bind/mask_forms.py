@@ -103,9 +103,8 @@ def _possible_contents(name: str, inputs: set[str], alone: bool) -> list[str]:
 def _forms_by_shape(argument: Argument, trial: Trial, alone: bool) -> Iterator[list[Form]]:
     sizes = trial.guess.sizes
     heads = trial.sites[0].h if trial.sites else sizes.h
-    for number, content in enumerate(
-        _possible_contents(argument.passed_as or argument.name, set(trial.guess.inputs), alone)
-    ):
+    contents = _possible_contents(argument.passed_as or argument.name, set(trial.guess.inputs), alone)
+    for number, content in enumerate(contents):
         unbatched = ["{}[0]"] if sizes.B == 1 and content != "causal" else []
         for shape in (shape.format(content, h=heads) for shape in (*unbatched, *_SHAPES[content])):
             if content.endswith("lengths"):
@@ -124,7 +123,7 @@ def tried_forms(
     alone: bool,
     run: Callable[[Form], Trial],
     without: object = None,
-    is_worth_trying: Callable[[Form], bool] = bool,
+    is_worth_trying: Callable[[Form], bool] = lambda _: True,
 ) -> Iterator[tuple[Form, Trial]]:
     """Each form of the mask with its trial.
 

@@ -30,11 +30,8 @@ def _called(tree: ast.AST) -> set[str]:
 def _generating_loops(tree: ast.AST) -> Iterator[ast.AST]:
     """The loops that pick a token and join it to a sequence."""
     loops = (node for node in ast.walk(tree) if isinstance(node, ast.For | ast.While))
-    return (
-        loop
-        for loop in loops
-        if _called(loop) & _TOKEN_PICKERS and (_grows_a_sequence(loop) or _feeds_back_a_list(loop))
-    )
+    picking = (loop for loop in loops if _called(loop) & _TOKEN_PICKERS)
+    return (loop for loop in picking if _grows_a_sequence(loop) or _feeds_back_a_list(loop))
 
 
 def _grows_a_sequence(loop: ast.AST) -> bool:

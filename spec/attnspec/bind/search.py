@@ -3,7 +3,7 @@
 from copy import copy
 from dataclasses import dataclass, replace
 
-from attnspec.bind.calls import Plan
+from attnspec.bind.calls import UNBATCHED, Plan
 from attnspec.bind.failed_steps import numbers_in
 from attnspec.bind.global_values import GlobalValues
 from attnspec.bind.mask_forms import Attempt
@@ -62,7 +62,7 @@ class Search:
     def attempt(
         self, guess: Guess, plan: Plan, scenario: Scenario = "open", padding: dict[str, int] | None = None
     ) -> Trial:
-        guess = guess.resized(B=1) if plan.layout == "unbatched" else guess
+        guess = guess.resized(B=1) if plan.layout == UNBATCHED else guess
         trial = self.bench.attempt(replace(guess, body=plan.body()), scenario, padding)
         trial.needs_memory = plan.needs_memory
         ran_before = self.best and self.best.trial.sites
@@ -91,11 +91,9 @@ class Search:
     @property
     def outcome(self) -> TriedCall | None:
         """The best call. If that attends only across the batch, a call in another layout that ran is preferred."""
-        return (
-            self.unreadable_transposed
-            if self.unreadable_transposed and self.best and self.best.trial.attends_only_across
-            else self.best
-        )
+        if self.unreadable_transposed and self.best and self.best.trial.attends_only_across:
+            return self.unreadable_transposed
+        return self.best
 
     def is_improved_by(self, trial: Trial) -> bool:
         if not self.best:

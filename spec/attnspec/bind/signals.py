@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from attnspec.bind import names
 from attnspec.bind.call_search import try_plan
 from attnspec.bind.calls import CHANNELS_LAST, FRAME_LAYOUTS, IMAGE_LAYOUT, VECTOR_LAYOUT, Plan, plans
+from attnspec.bind.lengths import stated_lengths
 from attnspec.bind.search import Search, TriedCall
 from attnspec.bind.signatures import entry_points
 from attnspec.bind.slots import Picks
@@ -33,10 +34,14 @@ def suggests_signals(search: Search, guess: Guess, built: object) -> bool:
     """Whether images and frames are worth trying before sequences."""
     if not isinstance(built, nn.Module) or (_has_taken_sequences(search) and "s.H" not in guess.build):
         return False
-    shortens = any(layer.stride[0] > 1 for layer in built.modules() if isinstance(layer, nn.Conv1d))
     firsts = (argument.name for each in entry_points(built, guess.sizes)[:1] for argument in each.sequences[:1])
     is_told_sizes = any(names.meaning(slot.name) in ("image", "patch", "grid") for slot in search.slots)
-    return bool(shortens or _convolutions(built) or is_told_sizes or any(map(names.is_a_signal, firsts)))
+    return bool(_shortens_frames(built) or _convolutions(built) or is_told_sizes or any(map(names.is_a_signal, firsts)))
+
+
+def _shortens_frames(built: nn.Module) -> bool:
+    """Whether it has a strided 1-D convolution, as models of audio do."""
+    return any(isinstance(layer, nn.Conv1d) and layer.stride[0] > 1 for layer in built.modules())
 
 
 def _has_taken_sequences(search: Search) -> bool:
@@ -110,8 +115,7 @@ def _calls(search: Search, guess: Guess, built: nn.Module) -> Iterator[tuple[Gue
     if "s.H" in guess.build:
         yield from images
         return
-    takes_audio = any(isinstance(layer, nn.Conv1d) and layer.stride[0] > 1 for layer in built.modules())
-    for calls in (frames, images) if takes_audio else (images, frames):
+    for calls in (frames, images) if _shortens_frames(built) else (images, frames):
         yield from calls
     yield from each([CHANNELS_LAST], iter([{"C": guess.sizes.d_model, "H": _PATCHES_PER_SIDE, "W": _PATCHES_PER_SIDE}]))
     yield from each([VECTOR_LAYOUT], ({"S": 1, "F": width} for width in widths))
@@ -202,6 +206,5 @@ def _frame_widths(guess: Guess, built: nn.Module) -> list[int]:
 def _frame_counts(built: nn.Module, held: dict[str, object]) -> list[int]:
     """The numbers of frames to try: the usual one, those that the code states, and those that fill its table."""
     hop = prod(layer.stride[0] for layer in built.modules() if isinstance(layer, nn.Conv1d))
-    stated = [value for name, value in held.items() if names.meaning(name) == "max_len" and type(value) is int]
-    counts = [_FRAMES, *(hop * length for length in (*stated, *_table_lengths(built)))]
+    counts = [_FRAMES, *(hop * length for length in (*stated_lengths(held), *_table_lengths(built)))]
     return [count for count in dict.fromkeys(counts) if 1 < count <= min(_MOST_FRAMES, hop * _MOST_PATCHES)]

@@ -104,10 +104,8 @@ class Signature:
         else:
             values = self._values_of_setting(argument.name)
         if names.is_a_complex_rotary_table(argument.name):
-            values += [
-                _COMPLEX_ROTARY_TABLE.format(d_k=self.sizes.d_k),
-                f"torch.view_as_real({_COMPLEX_ROTARY_TABLE.format(d_k=self.sizes.d_k)})",
-            ]
+            table = _COMPLEX_ROTARY_TABLE.format(d_k=self.sizes.d_k)
+            values += [table, f"torch.view_as_real({table})"]
         if argument.required:
             self.others[argument] = [*values, "SEQUENCE" if names.is_labels(argument.name) else "None"]
         elif meaning in ("positions", "segments"):
@@ -168,6 +166,7 @@ def _add_parameter(
 ) -> None:
     method, name, meaning = signature.method, parameter.name, names.meaning_in_call(parameter.name)
     required, positional = parameter.default is REQUIRED, parameter.kind is not parameter.KEYWORD_ONLY
+    is_none = parameter.default is None
     flag = parameter.default if isinstance(parameter.default, bool) else None
     argument = Argument(method, name, required, positional, flag=flag, passed_as=_keyword_for(tree, name))
     if items := _items(argument, tree, owner, is_starred=not is_named(parameter)):
@@ -180,9 +179,7 @@ def _add_parameter(
     elif tree and required and (modes := expected_strings(name, [tree])):
         signature.arguments.append(argument)
         signature.others[argument] = [*sorted(modes, key=lambda mode: "train" not in mode)]
-    elif (
-        tree and parameter.default is None and (modes := expected_strings(name, [tree])) and _is_only_tested(tree, name)
-    ):
+    elif tree and is_none and (modes := expected_strings(name, [tree])) and _is_only_tested(tree, name):
         signature.arguments.append(argument)
         signature.others[argument] = [None, *modes]
     else:

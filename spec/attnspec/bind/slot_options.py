@@ -163,9 +163,8 @@ def _slot_without_value(name: str, hint: str) -> Slot:
         return Slot(name, [Template("SimpleNamespace", [])], "config")
     if hint == "float":
         return Slot(name, ["s.dropout", "1.0"], "unknown", sure=False)
-    return Slot(
-        name, [*(f"s.{size}" for size in _SIZES_FOR_UNKNOWN_NAMES), "False", "None", VOCABULARY], "unknown", sure=False
-    )
+    sizes = [f"s.{size}" for size in _SIZES_FOR_UNKNOWN_NAMES]
+    return Slot(name, [*sizes, "False", "None", VOCABULARY], "unknown", sure=False)
 
 
 def _lists_of(meaning: str, name: str, hint: str) -> list[str]:

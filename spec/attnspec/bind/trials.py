@@ -176,10 +176,8 @@ class Trial:
         elif inputs & SOURCES:
             complete, directed = self._use_of_two_sequences(sites, self.run)
         whole = all(site.labels[1].shape[3] == site.S and site.rows[0].index.shape[-1] > 1 for site in sites)
-        along_time = all(map(_is_along_time, sites))
-        return Rank(
-            True, True, complete, whole, along_time if sites else not _adds_positions_across_batch(self.run), directed
-        )
+        along_time = all(map(_is_along_time, sites)) if sites else not _adds_positions_across_batch(self.run)
+        return Rank(True, True, complete, whole, along_time, directed)
 
     def _use_of_three_sequences(self, sites: list[Site]) -> tuple[bool, bool]:
         """`complete` and `directed`, for a call with queries, keys and values."""
@@ -264,7 +262,8 @@ class Bench:
     def _build(self, guess: Guess, most: int) -> Specimen | Exception:
         self.left -= 4
         overrides = self.evaluate(f"lambda s: [{', '.join(guess.overrides)}]")
-        recipe = Recipe(guess.name, self.evaluate(f"lambda s: {guess.build}"), print, guess.sizes, overrides)
+        build = self.evaluate(f"lambda s: {guess.build}")
+        recipe = Recipe(guess.name, build, print, guess.sizes, overrides)  # `print` stands in for the unused call
         try:
             specimen = Specimen(recipe, guess.sizes, most)
         except Exception as error:  # a constructor that is given a wrong guess may raise anything

@@ -58,10 +58,9 @@ def _paths(trees: tuple[ast.FunctionDef, ...], roots: frozenset[str]) -> list[Pa
     indexed = {ast.unparse(node.value) for node in nodes if isinstance(node, ast.Subscript) and label(node)}
     for node in nodes:
         match node:
-            case ast.Assign([target], value) if (name := ast.unparse(target)) in indexed - roots and (
-                to := path(value)
-            ):
-                sections[name] = to
+            case ast.Assign([target], value) if (name := ast.unparse(target)) in indexed - roots:
+                if section := path(value):
+                    sections[name] = section
     return list(dict.fromkeys(filter(None, map(path, nodes))))
 
 
