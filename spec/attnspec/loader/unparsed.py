@@ -9,7 +9,8 @@ from attnspec.loader.sources import MAX_BYTES, MAX_NOTEBOOK_BYTES, is_notebook
 MAX_CONFIG_BYTES = 100_000
 CONFIG_SUFFIXES = {".json", ".yaml", ".yml", ".toml", ".ini", ".cfg"}
 
-_STARTS_A_LINE = re.compile(r'(?:\\r)?(?:\\n|(?<!\\)")(?:>>> |\.\.\. |In \[\d+\]: )?')  # in a notebook's JSON
+# In a notebook's JSON. Each alternative begins with a literal, which lets the search skip through images quickly.
+_STARTS_A_LINE = re.compile(r'(?:\\r\\n|\\r"|\\n|"(?<!\\"))(?:>>> |\.\.\. |In \[\d+\]: )?')
 _IMPORT = re.compile(r"^[ \t]*(?:from[ \t]+([\w.]+)[ \t]+)?import[ \t]*(\([^)]*|[^#;\n]*)", re.MULTILINE)
 
 

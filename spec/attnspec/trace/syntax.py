@@ -83,8 +83,10 @@ def _everything(tree: ast.Module, file: str) -> list[Written]:
 
 def written_at(place: Place) -> Written | None:
     """The smallest expression or statement that covers a place's span."""
-    if not (place.file and place.span):
-        return None
-    start, end = place.span[:2], place.span[2:]
-    spans = ((each, span_of(each.node)) for each in reversed(everything_in(place.file)))
-    return next((each for each, span in spans if span[:2] <= start and end <= span[2:]), None)
+    return _covering(parsed(place.file), place.file, place.span) if place.file and place.span else None
+
+
+@lru_cache(maxsize=1024)
+def _covering(tree: ast.Module, file: str, inner: Span) -> Written | None:
+    spans = ((each, span_of(each.node)) for each in reversed(_everything(tree, file)))
+    return next((each for each, span in spans if span[:2] <= inner[:2] and inner[2:] <= span[2:]), None)

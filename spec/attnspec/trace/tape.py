@@ -159,6 +159,7 @@ class Tape(Lenient):
         self.exits: list[Place] = []  # where the numbers of a live value leave torch
         self.written: list[Node] = []  # the results of operations in place
         self._latest: dict[int, tuple[Node, int]] = {}  # by the tensor's id; with the count of writes it has seen
+        self._by_shape: dict[tuple[int, ...], list[Node]] = defaultdict(list)
         self._uncopied: dict[int, list[Node]] = defaultdict(list)  # by the memory that their values still share
         self._versions: list[tuple[Node, int]] = []  # as the last turn left them
         self._plans: dict[tuple[int, int, bool], list[Node]] = {}
@@ -208,8 +209,8 @@ class Tape(Lenient):
 
     def _newcomer(self, tensor: Tensor) -> Node:
         """A parameter or constant; or a known value that left torch's sight, as it does in `Variable(x)`."""
-        earlier = () if isinstance(tensor, nn.Parameter) else reversed(self.nodes)
-        same = next((n for n in earlier if n.shape == tensor.shape and n.tensor.data_ptr() == tensor.data_ptr()), None)
+        earlier = () if isinstance(tensor, nn.Parameter) else reversed(self._by_shape[tuple(tensor.shape)])
+        same = next((node for node in earlier if node.tensor.data_ptr() == tensor.data_ptr()), None)
         node = self._add("detach", tensor, [same]) if same else self._add("leaf", tensor, [])
         if same:
             node.func, node.args, node.ids = torch.clone, (same,), same.ids
@@ -227,6 +228,7 @@ class Tape(Lenient):
     def _add(self, op: str, tensor: Tensor, parents: list[Node]) -> Node:
         node = Node(len(self.nodes), op, tensor, parents, *self.stack.here())
         self.nodes.append(node)
+        self._by_shape[node.shape].append(node)
         self._latest[id(tensor)] = node, len(self.written)
         return node
 
