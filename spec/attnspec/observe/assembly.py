@@ -14,9 +14,9 @@ from attnspec.observe.mixtures import Experts
 from attnspec.observe.model import observe_model, observe_run
 from attnspec.observe.norms import observe_norm
 from attnspec.observe.observation import Observation
+from attnspec.observe.other_sizes import observe_resizable
 from attnspec.observe.patches import observe_patches
 from attnspec.observe.sightings import observe_sightings
-from attnspec.observe.sizes import observe_resizable
 from attnspec.observe.specimen import Recipe
 from attnspec.observe.stacks import observe_stack
 from attnspec.observe.stops import stopped_subject, unchecked_part

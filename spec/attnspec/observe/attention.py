@@ -42,7 +42,7 @@ def observe_attention(
     projections = observe_projections(site, inputs, table_of)
     replays = Replays(site, scores, gains=[projection.gain or 1 for projection in projections])
 
-    given = site.fed(lambda zeros: graph.random.standard_normal(zeros.shape))
+    given = site.random_sources()
     x_q, x_k, x_v = (graph.sequence(feed.source, given[feed.source]) for feed in site.feeds)
     q, k, v, logits, softmax, weights, heads = site.read(
         given, *site.rows, scores.logits, scores.softmax, site.weights, site.heads
@@ -123,7 +123,7 @@ def _mixes_positions(site: Site, bypass: Bypass) -> bool:
     """Whether NaN at one position reaches more numbers with this norm or gate than without it."""
     chosen = np.arange(site.B * max(site.L, site.S)) == 1
     heads = split(site.spoiled(merge(np.ones(site.heads.index.shape)), chosen), site.h)
-    given = site.fed(lambda zeros: site.spoiled(site.graph.random.standard_normal(zeros.shape), chosen))
+    given = site.new_sources(lambda zeros: site.spoiled(site.graph.random.standard_normal(zeros.shape), chosen))
     given |= site.heads.scatter(heads)
     if not any(map(bypass.end.follows, site.mixes)):
         ends = [node for rows in site.rows for node in rows.nodes]
@@ -144,9 +144,8 @@ def _predicts_tokens(site: Site) -> bool:
 
 def _steps_after_the_softmax(site: Site, scores: Scores) -> list[Node]:
     """The steps that change the weights after the softmax."""
-    added = [step.node for step in site.added_steps]
     steps = site.graph.between(scores.softmax.nodes, site.weights.nodes)
-    return [node for node in steps if node.op not in MOVES and node not in added]
+    return [node for node in steps if node.op not in MOVES and node not in site.added_nodes]
 
 
 def _steps_to_logits(site: Site, scores: Scores) -> list[Node]:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from attnspec.observe.observation import Stopped, built
+from attnspec.observe.observation import first_pass
 from attnspec.observe.specimen import Pass, Recipe
 from attnspec.observe.stops import reason
 from attnspec.paper.oracle import Array
@@ -18,9 +18,7 @@ from attnspec.trace.vocabulary import EQUALITIES, ORDERINGS, TRIANGLES
 
 def observe_builder(recipe: Recipe, padding: int, assumed: str | None, read_at: str | None) -> Subject:
     try:
-        run = built(recipe, recipe.sizes).record(recipe.call, "masked", {"tokens": padding})
-        if run.error:
-            raise Stopped(run.error)
+        run = first_pass(recipe, "masked", {"tokens": padding})
         builder = replace(read_builder(run), read_at=read_at)
     except Exception as error:  # `reason` tells the user's errors from ours
         return Subject([Component(recipe.name, "mask", False, reason(error), assumed)])

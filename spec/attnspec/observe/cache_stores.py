@@ -19,14 +19,15 @@ from attnspec.trace.syntax import everything_in, last_name, names_in, written_at
 from attnspec.trace.tape import Node
 from attnspec.trace.vocabulary import MOVES
 
-_WRITES = ("setitem", "overwrite", "index_copy", "index_put", "scatter")  # like the moves, they change no number
+_WRITES = ("setitem", "overwrite", "index_copy", "index_put", "scatter")
+_CHANGES_NO_NUMBER = MOVES | set(_WRITES)
 
 
 def _earlier_forms(operand: Node) -> list[Node]:
     """The operand and the values of which it is only a rearrangement, the latest first."""
     found = [operand]
     for node in found:
-        if node.op in MOVES or node.op in _WRITES:
+        if node.op in _CHANGES_NO_NUMBER:
             found += [parent for parent in node.live_parents if parent not in found]
     return sorted(found, key=lambda node: -node.number)
 
@@ -38,7 +39,7 @@ def cut_at(operand: Node, row: Array) -> Node | None:
         numbers = array(node.value).reshape(-1, 1)
         return bool(np.isclose(numbers[numbers[:, 0] != 0], row, rtol=1e-4, atol=1e-6).any(axis=0).all())
 
-    steps = (node for node in _earlier_forms(operand) if node.op in MOVES or node.op in _WRITES)
+    steps = (node for node in _earlier_forms(operand) if node.op in _CHANGES_NO_NUMBER)
     return next((node for node in steps if any(map(holds, node.live_parents)) and not holds(node)), None)
 
 
@@ -49,7 +50,7 @@ def changed_at(look: Look, operand: Node, lines: Lines) -> Place | None:
     joins = [node for node in joins if node.op in ("cat", *_WRITES) and not is_dense(node)]
     if not joins:
         return stored_at(look, lines)
-    later = [node for node in made if node.follows(joins[-1]) and node.op not in (*MOVES, *_WRITES)]
+    later = [node for node in made if node.follows(joins[-1]) and node.op not in _CHANGES_NO_NUMBER]
     if later:
         return later[0].call.line_in(common(later[0].call, look.mix.node.call), later[0].place)
     is_old_first = joins[-1].live_parents[0].number < look.since

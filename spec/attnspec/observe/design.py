@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import replace
 from itertools import groupby
 
-from attnspec.observe.observation import Stopped, built
+from attnspec.observe.observation import Stopped, first_pass
 from attnspec.observe.scores import Scores
 from attnspec.observe.specimen import Recipe
 from attnspec.paper.masks import Window, window_of
@@ -45,8 +45,7 @@ def _add_wide_windows(recipe: Recipe, designs: list[dict[str, str]]) -> None:
 def _windows(recipe: Recipe) -> list[Window | None]:
     """The window of each attention. The list is empty if the component does not run."""
     try:
-        run = built(recipe, recipe.sizes).record(recipe.call, "open", {})
-        return [] if run.error else [window_of(Scores(site).sees) for site in run.sites]
+        return [window_of(Scores(site).sees) for site in first_pass(recipe, "open", {}).sites]
     except (Stopped, Unreadable):
         return []
 

@@ -32,7 +32,7 @@ class Experiments:
             return self._by_order()
         if step == "inputs":
             return self._by_right_inputs()
-        given = self.replays.fed(*self.attention.inputs)
+        given = self.replays.as_sources(*self.attention.inputs)
         expected = self._values_by_the_paper(step, given)
         return _distance(self.attention.output, self.replays.output(given | expected)) if expected else np.inf
 

@@ -24,6 +24,7 @@ from attnspec.trace.frames import raised_at
 from attnspec.trace.lines import Lines
 from attnspec.trace.source import syntax_of
 from attnspec.trace.syntax import last_name, written_at
+from attnspec.trace.tape import Node
 from attnspec.trace.vocabulary import PICKS
 
 PROMPT, OTHER_PROMPT = [FIRST_WORD + 1, FIRST_WORD + 3, FIRST_WORD], [FIRST_WORD + 2, FIRST_WORD + 5, FIRST_WORD + 4]
@@ -108,7 +109,7 @@ class Generation:
         """The error, if the loop fails to unpack the model's first result. No guessed argument can cause that."""
         if not isinstance(self.raised, AttributeError | ValueError) or len(self.calls) > 1 or is_refusal(self.raised):
             return None
-        place, line = raised_at(self.raised, self.model.instance.name), self.steering.loop_line(self.calls[0])
+        place, line = raised_at(self.raised, self.model.instance.name), self.calls[0].line
         written = written_at(place)
         is_on_the_result = written and not isinstance(written.node, ast.Call) and place == line
         return Failure(place, describe(self.raised)) if is_on_the_result and self.calls[0].fed == self.prompt else None
@@ -177,7 +178,7 @@ class Generation:
 
     @property
     def place(self) -> Place:
-        return self.steering.loop_line(self.calls[self.choices[-1].number if self.choices else 0])
+        return self.calls[self.choices[-1].number if self.choices else 0].line
 
     def _error(self, choice: Choice, position: int) -> float:
         """How far the row that it read lies from the whole pass's logits at this position."""
@@ -220,7 +221,7 @@ class Generation:
         last, turns = self.choices[-1], list[Turn]()
         for call in self.calls[: last.number + 1]:
             end = 1 + max((last.prefix.index(token) for token in call.fed if token in last.prefix), default=0)
-            turns.append(Turn(turns[-1].end if turns else 0, end, len(call.fed), self.steering.loop_line(call)))
+            turns.append(Turn(turns[-1].end if turns else 0, end, len(call.fed), call.line))
         instance, inputs = self.model.instance, self.model.instance.inputs_for(last.prefix)
         try:
             wholes = [whole_tape(instance, self.model.decoder, inputs, turn.end, training) for turn in turns]
@@ -244,9 +245,7 @@ class Generation:
         """Where one position is taken: from a call's logits, or else from what they are computed from."""
         tape, call = self.steering, self.calls[number]
         assert isinstance(tape, RecordedSteering)
-        picks = [
-            n for n in tape.nodes if n.op in PICKS and n.parents[0].value.numel() == n.value.numel() * len(call.fed)
-        ]
+        picks = [node for node in tape.nodes if _picks_one_of(len(call.fed), node)]
         logits = tape.known(tape.steered[sum(bool(earlier.winners) for earlier in self.calls[:number])])
         if len(call.winners) > 1:
             return next((node.place for node in picks if any(map(node.follows, logits))), self.place)
@@ -256,9 +255,13 @@ class Generation:
     @property
     def defined_at(self) -> Place:
         """The `def` line of the loop's function."""
-        call = self.calls[0].calls[0]
+        call = self.calls[0].loop
         tree = syntax_of(call.code)
         return Place(call.name, call.code.co_filename, tree.lineno if tree else call.code.co_firstlineno)
+
+
+def _picks_one_of(count: int, node: Node) -> bool:
+    return node.op in PICKS and node.parents[0].value.numel() == node.value.numel() * count
 
 
 def observe_generation(model: LanguageModel, generate: Call, blames_loop: bool) -> Iterator[tuple[str, Part]]:
@@ -281,25 +284,35 @@ def observe_generation(model: LanguageModel, generate: Call, blames_loop: bool) 
     misreads = any(reading.newest not in reading.read for reading in readings)
     if misreads:  # one miss is no proof
         readings += Generation(model, generate, OTHER_PROMPT).readings()
-    dropping = (each for each in run.steering.dropouts if each.active and each.rate)
-    dropouts = [(each.place, each.rate) for each in dropping if each.place not in model.own_dropouts]
-    yield "sentence", Sentence(_mode_set_at(run) if dropouts else run.place, dropouts, bool(dropouts), readings)
+    yield "sentence", _sentence(run, readings)
     if misreads:
         return
 
-    name = run.calls[0].calls[0].code.co_name
+    name = run.calls[0].loop.code.co_name
     yield "stepping", run.stepping("generate", f"In `{name}`", blames_loop)
     if run.error:
         return
     if second is not None:
         place = reset_at(model.instance.module, lines) or run.defined_at
         yield "stepping", Stepping(place, "again", f"In a second call of `{name}`", second)
-    if asks_for(generate, "keep"):
-        with suppress(Failed):  # it does not take padding on the left
-            padded = Generation(model, generate, pads=PADS)
-            if padded.is_understood:
-                how = f"In `{name}`, with {PADS} tokens of padding on the left"
-                yield "stepping", padded.stepping("generate padded", how, blames_loop)
+    if asks_for(generate, "keep") and (padded := _with_left_padding(run, name, blames_loop)):
+        yield "stepping", padded
+
+
+def _sentence(run: Generation, readings: list[Reading]) -> Sentence:
+    dropping = (each for each in run.steering.dropouts if each.active and each.rate)
+    dropouts = [(each.place, each.rate) for each in dropping if each.place not in run.model.own_dropouts]
+    return Sentence(_mode_set_at(run) if dropouts else run.place, dropouts, bool(dropouts), readings)
+
+
+def _with_left_padding(first: Generation, name: str, blames_loop: bool) -> Stepping | None:
+    """The loop `name` on a prompt with padding in front. None if it does not take that."""
+    how = f"In `{name}`, with {PADS} tokens of padding on the left"
+    try:
+        padded = Generation(first.model, first.generate, pads=PADS)
+        return padded.stepping("generate padded", how, blames_loop) if padded.is_understood else None
+    except Failed:
+        return None
 
 
 def _second_error(first: Generation) -> float | None:
@@ -323,7 +336,7 @@ def _second_error(first: Generation) -> float | None:
 def _mode_set_at(run: Generation) -> Place:
     """The loop's call of `train`, if it has one."""
     function = run.defined_at
-    tree = syntax_of(run.calls[0].calls[0].code)
+    tree = syntax_of(run.calls[0].loop.code)
     calls = (node for node in ast.walk(tree or ast.Pass()) if isinstance(node, ast.Call))
     lines = [node.lineno for node in calls if last_name(node.func) == "train"]
     return Place(function.component, function.file, min(lines)) if lines else run.place

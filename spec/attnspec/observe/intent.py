@@ -77,7 +77,7 @@ class Intent:
         excess = a.scoring.factor**2 * a.sizes.d_k  # the scores' variance, over the paper's
         if 1 / 4 < excess < 4 or not (weights := self.construction().first_weights(site.graph.tape)):
             return None
-        rows = site.read(weights | site.fed(lambda zeros: site.graph.random.standard_normal(zeros.shape)), *site.rows)
+        rows = site.read(weights | site.random_sources(), *site.rows)
         q, k, v = (float(x.var()) / (p.gain or 1) ** 2 for x, p in zip(rows, a.projections, strict=True))
         if not v or not 1 / 1.8 < excess * q * k / v**2 < 1.8:
             return None

@@ -27,39 +27,10 @@ def observe_run(observation: Observation) -> Run:
 
 def observe_model(observation: Observation) -> Model:
     specimen, run, recipe = observation.specimen, observation.open, observation.recipe
-    training = observation.first_training
 
     @cache
     def later_call(seed: int) -> UnrecordedCall:
         return UnrecordedCall(specimen, recipe.call, padding=observation.padding, seed=seed)
-
-    def input_writes() -> dict[str, Place]:
-        """A part that is taken out of a model may overwrite its input, which there is a temporary."""
-        return {} if recipe.partial else state.input_writes(observation.record("masked"))
-
-    def overwrite_before_backward() -> Failure | None:
-        """A later call may have written to what the first one saved, so a failure is tried again on a new instance."""
-        if gradients.backward_runs(training.results):
-            return None
-        step = PlainCall(specimen.sizes, padding=observation.padding, training=True, backward=True)
-        if not (witness := backward_failure(recipe, step)):
-            return None
-        record = partial(built(recipe, specimen.sizes).record, recipe.call, "open", observation.padding, training=True)
-        place = gradients.overwrite_before_backward(record)
-        says = "an operation in place overwrites a value that the backward pass needs."
-        return Failure(place, says, witness) if place else None
-
-    def gradient_errors() -> dict[Place, float]:
-        """A line that runs only in evaluation mode, such as a faster way through experts, needs no gradient."""
-        errors = gradients.gradient_errors(run)
-        if not errors or observation.training_error:
-            return errors
-        trained = {node.place for node in observation.training_pass.tape.nodes}
-        return {place: error for place, error in errors.items() if place in trained}
-
-    def dropout_in_later_training() -> dict[Place, float]:
-        later = UnrecordedCall(specimen, recipe.call, training=True)
-        return _rates((training if later.error else later).mode.dropouts)
 
     draws = [node for node in run.tape.nodes if node.op in RANDOM]  # some may not reach the output
     return Model(
@@ -69,9 +40,9 @@ def observe_model(observation: Observation) -> Model:
         training_crash=_training_crash(observation),
         weights=cache(partial(parameters.observe_weights, run)),
         members=cache(lambda: list(parameters.Usage(run).members())),
-        gradient_errors=cache(gradient_errors),
-        overwrite_before_backward=cache(overwrite_before_backward),
-        input_writes=input_writes,
+        gradient_errors=cache(partial(_gradient_errors, observation)),
+        overwrite_before_backward=cache(partial(_overwrite_before_backward, observation)),
+        input_writes=partial(_input_writes, observation),
         repeats=cache(lambda seed: state.gives_same_output(run, later_call(seed))),
         later_call_moves=lambda: state.output_difference(run, later_call(SAME_SEED)),
         keeps_activations=lambda: state.keeps_activations(specimen.record(recipe.call, "open", observation.padding)),
@@ -80,9 +51,41 @@ def observe_model(observation: Observation) -> Model:
         output_at=lambda: run.output.place,
         random_at=cache(lambda: [*filter(run.output.follows, draws), *draws, run.output][0].place),
         dropout_in_evaluation=_rates(run.tape.dropouts),
-        dropout_in_training=_rates(training.mode.dropouts),
-        dropout_in_later_training=cache(dropout_in_later_training),
+        dropout_in_training=_rates(observation.first_training.mode.dropouts),
+        dropout_in_later_training=cache(partial(_dropout_in_later_training, observation)),
     )
+
+
+def _input_writes(observation: Observation) -> dict[str, Place]:
+    """A part that is taken out of a model may overwrite its input, which there is a temporary."""
+    return {} if observation.recipe.partial else state.input_writes(observation.record("masked"))
+
+
+def _overwrite_before_backward(observation: Observation) -> Failure | None:
+    """A later call may have written to what the first one saved, so a failure is tried again on a new instance."""
+    recipe, sizes, padding = observation.recipe, observation.sizes, observation.padding
+    if gradients.backward_runs(observation.first_training.results):
+        return None
+    if not (witness := backward_failure(recipe, PlainCall(sizes, padding=padding, training=True, backward=True))):
+        return None
+    record = partial(built(recipe, sizes).record, recipe.call, "open", padding, training=True)
+    place = gradients.overwrite_before_backward(record)
+    says = "an operation in place overwrites a value that the backward pass needs."
+    return Failure(place, says, witness) if place else None
+
+
+def _gradient_errors(observation: Observation) -> dict[Place, float]:
+    """A line that runs only in evaluation mode, such as a faster way through experts, needs no gradient."""
+    errors = gradients.gradient_errors(observation.open)
+    if not errors or observation.training_error:
+        return errors
+    trained = {node.place for node in observation.training_pass.tape.nodes}
+    return {place: error for place, error in errors.items() if place in trained}
+
+
+def _dropout_in_later_training(observation: Observation) -> dict[Place, float]:
+    later = UnrecordedCall(observation.specimen, observation.recipe.call, training=True)
+    return _rates((observation.first_training if later.error else later).mode.dropouts)
 
 
 def _training_crash(observation: Observation) -> Failure | None:

@@ -8,9 +8,9 @@ from attnspec.observe.attention import observe_attention
 from attnspec.observe.construction import Construction
 from attnspec.observe.given_masks import asked, is_padded, offered
 from attnspec.observe.masking import observe_masking
+from attnspec.observe.refused_signal_designs import refuse_drawn_patches, refuse_partial_networks
 from attnspec.observe.rotary_tables import Tables
 from attnspec.observe.scores import Scores
-from attnspec.observe.signals import refuse_drawn_patches, refuse_partial_networks
 from attnspec.observe.sites import Site
 from attnspec.observe.specimen import Pass, Recipe, Specimen, UnrecordedCall
 from attnspec.observe.state import refuse_leftovers
@@ -39,6 +39,14 @@ def built(recipe: Recipe, sizes: Sizes) -> Specimen:
         return Specimen(recipe, sizes)
     except Exception as error:  # the user's constructor may raise anything
         raise Stopped(error) from error
+
+
+def first_pass(recipe: Recipe, scenario: Scenario, padding: dict[str, int]) -> Pass:
+    """Build the component and record one call. Raises Stopped if either fails."""
+    run = built(recipe, recipe.sizes).record(recipe.call, scenario, padding)
+    if run.error:
+        raise Stopped(run.error)
+    return run
 
 
 def lookups_of_made_ids(run: Pass) -> list[Node]:

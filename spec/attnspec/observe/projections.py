@@ -37,9 +37,9 @@ def map_results(feed: Feed) -> list[Node]:
 
 
 def observe_projections(site: Site, inputs: Inputs, table_of: TableOf) -> tuple[Projection, Projection, Projection]:
-    biases = site.read(site.fed(lambda zeros: zeros), *site.vectors)
+    biases = site.read(site.new_sources(lambda zeros: zeros), *site.vectors)
     uniform = _under_a_uniform_input(site, biases)
-    first_feature_spoiled = site.fed(lambda zeros: np.where(np.arange(zeros.shape[2]), zeros, np.nan))
+    first_feature_spoiled = site.new_sources(lambda zeros: np.where(np.arange(zeros.shape[2]), zeros, np.nan))
     spoiled = site.read(first_feature_spoiled, *site.rows)
     paths = [_ProjectionPath(site, i) for i in range(3)]
     q, k, v = (paths[i].projection(inputs, biases[i], uniform[i], spoiled[i], table_of) for i in range(3))
@@ -50,7 +50,7 @@ def _under_a_uniform_input(site: Site, biases: list[Array]) -> list[Array]:
     """Every vector of Q, of K and of V, less its bias, when every position holds the same random input."""
     width = max(site.graph.sequence(source).shape[2] for source in site.sources)
     vector = site.graph.random.standard_normal(width)
-    vectors = site.read(site.fed(lambda zeros: zeros + vector[: zeros.shape[2]]), *site.vectors)
+    vectors = site.read(site.new_sources(lambda zeros: zeros + vector[: zeros.shape[2]]), *site.vectors)
     return [vector - bias for vector, bias in zip(vectors, biases, strict=True)]
 
 
@@ -108,7 +108,7 @@ class _ProjectionPath:
     def _is_split_before_repeat(self) -> bool:
         if not self._repeat:
             return False
-        given = self.site.fed(lambda zeros: np.where(np.arange(zeros.shape[1])[:, None] == 1, np.nan, zeros))
+        given = self.site.new_sources(lambda zeros: np.where(np.arange(zeros.shape[1])[:, None] == 1, np.nan, zeros))
         spoiled = self.site.replay(given, self._repeat.live_parents[:1])[0].isnan().numpy()
         by_axis = (np.moveaxis(spoiled, axis, 0) for axis, size in enumerate(spoiled.shape) if size > 1)
         return any(rows[1].all() and rows.sum() == rows[1].sum() for rows in by_axis)

@@ -20,9 +20,9 @@ class Replays:
         self.without_key_terms = scores.without_key_terms
 
     def whole(self, *inputs: Array) -> Array:
-        return self.output(self.fed(*inputs))
+        return self.output(self.as_sources(*inputs))
 
-    def fed(self, *inputs: Array) -> dict[Node, Tensor]:
+    def as_sources(self, *inputs: Array) -> dict[Node, Tensor]:
         """The sequences that Q, K and V read, as values for a replay."""
         feeds = zip(self.site.feeds, inputs, strict=True)
         return {feed.source: self.graph.native(feed.source, x) for feed, x in feeds}

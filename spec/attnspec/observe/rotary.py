@@ -61,7 +61,7 @@ class RotationSteps:
     def _measurer(self) -> Callable[[int], Array]:
         """A function from a seed to the turned vectors, less any offset, for one random input at every position."""
         site, operand = self.site, self.site.rows[self.index]
-        uniform = site.replay(site.fed(lambda zeros: zeros + np.cos(np.arange(zeros.shape[2]))), self.starts)
+        uniform = site.replay(site.new_sources(lambda zeros: zeros + np.cos(np.arange(zeros.shape[2]))), self.starts)
         shapes = [_shape_of_what_varies(array(value)) for value in uniform]
         (offset,) = site.read({node: torch.zeros_like(node.value) for node in self.starts}, operand)
 

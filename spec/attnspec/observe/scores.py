@@ -73,8 +73,7 @@ class Scores:
     @cached_property
     def maskings(self) -> list[Node]:
         """The steps that bring a constant of more than one number to the scores or the weights."""
-        added = [step.node for step in self.site.added_steps]
-        steps = [node for node in (*self.site.products, *self.site.path) if node not in added]
+        steps = [node for node in (*self.site.products, *self.site.path) if node not in self.site.added_nodes]
         return [n for n in steps if (n.op not in MOVES or n.op in ("setitem", "overwrite")) and _has_pattern(n)]
 
     @cached_property

@@ -1,6 +1,6 @@
 """The tables that `attnspec shapes` prints: the stages and the sizes of each attention that runs."""
 
-from attnspec.observe.observation import Stopped, built
+from attnspec.observe.observation import Stopped, first_pass
 from attnspec.observe.scores import Scores
 from attnspec.observe.sites import Site
 from attnspec.observe.specimen import Recipe
@@ -15,10 +15,7 @@ def shape_tables(recipes: list[Recipe], wanted: dict[str, int]) -> tuple[list[Sh
     tables, reasons = [], []
     for recipe in recipes:
         try:
-            run = built(recipe, recipe.sizes).record(recipe.call, "open", {})
-            if run.error:
-                raise Stopped(run.error)
-            tables += [_table(site, wanted) for site in run.sites]
+            tables += [_table(site, wanted) for site in first_pass(recipe, "open", {}).sites]
         except Stopped as stop:
             reasons.append(f"{recipe.name}: {stop.error}")
         except Exception as error:  # `reason` says that the error is ours

@@ -108,21 +108,14 @@ class Site:
         cells = self._scores_behind(weights)
         operands = [*self._queries_and_keys(cells), _values(mixes)]
         self.vectors = [operand.vectors for operand in operands]
+        self.operand_nodes = [node for vectors in self.vectors for node in vectors.nodes]
 
         self._find_sources(taken)
         if len(cells) % (self.B * self.L):
             raise Unreadable(f"the attention at {self.mixes[0].place.cited} has no row for some queries")
         self.h = len(cells) // (self.B * self.L)
 
-        # Replays leave out what a design adds to Eq. 1, and what has no effect.
-        self.added_steps = find_added_steps(graph, self.products, self.path, weights.nodes, self.h)
-        self.left_out = zeros_for_cancelled_shifts(graph, graph.between(self.sources, self.vectors[1].nodes), self.out)
-        for step in self.added_steps:
-            self.left_out |= step.without
-        to_operands = graph.between(self.sources, [node for vectors in self.vectors for node in vectors.nodes])
-        before_w_o = bypasses_before_w_o(graph, self.mixes, self.products, self.w_o)
-        self.bypasses = [*norms_among(graph, to_operands), *before_w_o]
-        self._bypassed = {bypass.end: bypass.start for bypass in self.bypasses}
+        self._find_what_replays_leave_out(weights.nodes)
 
         labels = self._vector_labels()
         order = self._order(labels[0][operands[0].picks], has_a_row_per_query=mixes[0].form.in_left.shape[1] == self.L)
@@ -147,9 +140,21 @@ class Site:
         self.S = graph.sequence(self.feeds[1].source).shape[1]
         self._longest = max(graph.sequence(source).shape[1] for source in self.sources)
 
+    def _find_what_replays_leave_out(self, weights: list[Node]) -> None:
+        """Replays leave out what a design adds to Eq. 1, and what has no effect."""
+        graph = self.graph
+        self.added_steps = find_added_steps(graph, self.products, self.path, weights, self.h)
+        self.added_nodes = [step.node for step in self.added_steps]
+        self.left_out = zeros_for_cancelled_shifts(graph, graph.between(self.sources, self.vectors[1].nodes), self.out)
+        for step in self.added_steps:
+            self.left_out |= step.without
+        before_w_o = bypasses_before_w_o(graph, self.mixes, self.products, self.w_o)
+        self.bypasses = [*norms_among(graph, graph.between(self.sources, self.operand_nodes)), *before_w_o]
+        self._bypassed = {bypass.end: bypass.start for bypass in self.bypasses}
+
     def _vector_labels(self) -> list[Array]:
         """The position of each vector of Q, K and V. Layers and scenarios that do the same steps share the answer."""
-        graph, ends = self.graph, [node for vectors in self.vectors for node in vectors.nodes]
+        graph, ends = self.graph, self.operand_nodes
         layout = [vectors.index[:, 0].tobytes() for vectors in self.vectors]
         steps = (graph.tape.form(self.sources, ends), len(self.left_out), *layout, *map(graph.axes, self.sources))
         if steps not in graph.located:
@@ -196,10 +201,13 @@ class Site:
     def positions_behind(self, spoil: Callable[[Array], list[Array]]) -> list[Array]:
         return _positions_behind(spoil, self.B * self._longest)
 
-    def fed(self, make: Callable[[Array], Array]) -> dict[Node, Tensor]:
+    def new_sources(self, make: Callable[[Array], Array]) -> dict[Node, Tensor]:
         """New values for the sources. `make` is given zeros of each source's shape, (B, length, width)."""
         graph = self.graph
         return {node: graph.native(node, make(zeros)) for node, zeros in self._zeros.items()}
+
+    def random_sources(self) -> dict[Node, Tensor]:
+        return self.new_sources(lambda zeros: self.graph.random.standard_normal(zeros.shape))
 
     def steps(self, starts: Iterable[Node], ends: Iterable[Node]) -> list[Node]:
         """The steps between these values, without those that replays go around."""
@@ -241,8 +249,8 @@ class Site:
     def _measure_vector_labels(self) -> list[Array]:
         firsts = [vectors[:, 0] for vectors in self.vectors]
         numbers = np.arange(self.B * self._longest).reshape(self.B, -1, 1)
-        labels = self.fed(lambda zeros: zeros + numbers[:, : zeros.shape[1]])
-        ramps = self.fed(lambda zeros: zeros + np.arange(zeros.shape[2]))
+        labels = self.new_sources(lambda zeros: zeros + numbers[:, : zeros.shape[1]])
+        ramps = self.new_sources(lambda zeros: zeros + np.arange(zeros.shape[2]))
         sources = {node: (ramps[node], labels[node].long()) for node in self.sources}
 
         def spoil(chosen: Array) -> list[Array]:

@@ -18,7 +18,7 @@ from attnspec.observe.members import members, tensor_members
 from attnspec.observe.miscalls import missing_return
 from attnspec.observe.noise import QUICK_DRAWS, normal_
 from attnspec.observe.padding import padding_of
-from attnspec.observe.signals import refuse_convolutions, refuse_pyramids
+from attnspec.observe.refused_signal_designs import refuse_convolutions, refuse_pyramids
 from attnspec.observe.sites import Site
 from attnspec.paper.cases import VECTORS, Scenario, Sizes, case
 from attnspec.paper.oracle import Array

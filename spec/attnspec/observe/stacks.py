@@ -3,10 +3,10 @@
 from functools import partial
 from itertools import pairwise
 
+from attnspec.observe.dropped_outputs import lost_at, stale_value
 from attnspec.observe.layers import called_at, fate, norm_between, observe_layer
 from attnspec.observe.members import made_twice, members
 from attnspec.observe.replacing import replaceable, replaceable_input
-from attnspec.observe.stale import lost_at, stale_value
 from attnspec.observe.sublayers import LayerSteps, StackSteps, TracedSublayer
 from attnspec.observe.wiring import Wiring, scope_of
 from attnspec.paper.cases import SOURCES

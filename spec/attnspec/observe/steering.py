@@ -80,9 +80,18 @@ class ModelCall:
     """One call of the model."""
 
     fed: list[int]
-    calls: list[Call]  # those that lead to it, from the outermost
+    path: list[Call]  # the calls that lead to it, from the loop inward
     logits: Tensor | None = None  # (rows, words)
     winners: list[int] = field(default_factory=list)  # for each row, the token that was given the highest logit
+
+    @property
+    def loop(self) -> Call:
+        return self.path[0]
+
+    @property
+    def line(self) -> Place:
+        """Where the loop calls the model: the last line on the way that is in no `forward`."""
+        return next((each for each in self.path if each.code.co_name in ("forward", "__call__")), self.path[-1]).made_at
 
 
 class Steering(Lenient):
@@ -128,11 +137,6 @@ class Steering(Lenient):
         used = {*self.prompt, *(token for call in self.calls for token in call.fed)}
         words = range(FIRST_WORD, min(self.vocabulary.words, _MOST_WORDS))
         return (word for word in sorted(words, key=lambda word: -word * 11 % _MOST_WORDS) if word not in used)
-
-    def loop_line(self, call: ModelCall) -> Place:
-        """Where the loop calls the model: the last line on the way that is in no `forward`."""
-        entry = next((each for each in call.calls if each.code.co_name in ("forward", "__call__")), call.calls[-1])
-        return entry.made_at
 
 
 class RecordedSteering(Steering, Tape):
