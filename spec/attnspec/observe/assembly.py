@@ -119,7 +119,7 @@ def _patches(observation: Observation, _: Resizable) -> Parts:
 
 
 def _stacks(observation: Observation, _: Resizable) -> Parts:
-    for stack in (observe_stack(observation.wiring, steps) for steps in observation.wiring.stacks):
+    for stack in (observe_stack(observation.wiring, traced) for traced in observation.wiring.stacks):
         yield from (("layer", layer) for layer in stack.layers)
         yield "stack", stack
 

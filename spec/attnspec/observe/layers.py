@@ -7,7 +7,7 @@ from itertools import takewhile
 from attnspec.observe.blocks import Block, has_learned_factor, is_linear_step, norm_that_gives
 from attnspec.observe.members import made_twice
 from attnspec.observe.replacing import replaceable, replaceable_input
-from attnspec.observe.sublayers import LayerSteps, TracedSublayer
+from attnspec.observe.sublayers import TracedLayer, TracedSublayer
 from attnspec.observe.wiring import Wiring, scope_of
 from attnspec.paper.tolerance import close
 from attnspec.parts.layers import Fate, Kind, Layer, Residual, Sublayer, SublayerPlaces
@@ -20,30 +20,30 @@ from attnspec.trace.tape import Node
 from attnspec.trace.vocabulary import MOVES, NORMS, REDUCTIONS
 
 
-def observe_layer(wiring: Wiring, steps: LayerSteps) -> Layer:
-    scope, x = scope_of(steps), steps[0].entry
-    extra_norms = [step.norm_on_branch.key.place for step in steps if step.norm_on_branch and step.norm_before]
-    sublayers = []
-    for previous, step in zip([None, *steps], steps, strict=False):
-        if previous and previous not in step.beside:
+def observe_layer(wiring: Wiring, layer: TracedLayer) -> Layer:
+    scope, x = scope_of(layer), layer[0].entry
+    extra_norms = [each.norm_on_branch.key.place for each in layer if each.norm_on_branch and each.norm_before]
+    measured = []
+    for previous, sublayer in zip([None, *layer], layer, strict=False):
+        if previous and previous not in sublayer.beside:
             x = previous.result
-            if fate(wiring, x, step.entry) == "normalised":
-                extra_norms.append(step.entry.place)
-                x = step.entry
-        near = common(previous.block.call, step.block.call) if previous else scope
-        sublayers.append(_sublayer(wiring, step, x, scope, near))
+            if fate(wiring, x, sublayer.entry) == "normalised":
+                extra_norms.append(sublayer.entry.place)
+                x = sublayer.entry
+        near = common(previous.block.call, sublayer.block.call) if previous else scope
+        measured.append(_sublayer(wiring, sublayer, x, scope, near))
     owner = scope.owner()
     return Layer(
-        place=owner.made_at if owner.made_at.file else sublayers[0].places.call,
-        sublayers=sublayers,
-        is_whole_component=steps[0].entry.op == "input" and wiring.graph.equal(steps[-1].result, wiring.run.output),
+        place=owner.made_at if owner.made_at.file else measured[0].places.call,
+        sublayers=measured,
+        is_whole_component=layer[0].entry.op == "input" and wiring.graph.equal(layer[-1].result, wiring.run.output),
         extra_norms=extra_norms,
         has_dropout=any(dropout.rate for dropout in wiring.run.tape.dropouts),
     )
 
 
 def fate(wiring: Wiring, result: Node, entry: Node) -> Fate:
-    """What becomes of one step's result on its way to the next step's input."""
+    """What becomes of one sub-layer's result on its way to the next one's input."""
     graph, output = wiring.graph, wiring.run.output
     if graph.equal(result, entry):
         return "passed on"
@@ -81,33 +81,33 @@ def _refuse_stray_maps(wiring: Wiring, way: list[Node]) -> None:
             raise Unreadable(f"the linear map at {node.place.cited} is part of no attention or feed-forward")
 
 
-def _sublayer(wiring: Wiring, step: TracedSublayer, x: Node, scope: Call, near: Call) -> Sublayer:
+def _sublayer(wiring: Wiring, sublayer: TracedSublayer, x: Node, scope: Call, near: Call) -> Sublayer:
     """Measure one sub-layer. The call `scope` holds its layer, and `near` holds it and the sub-layer before it."""
-    graph, block, norm = wiring.graph, step.block, step.norm
-    _refuse_stray_maps(wiring, _steps_around_block(wiring, step, x))
-    branch = graph.between([step.output], [step.sum]) if step.sum else []
+    graph, block, norm = wiring.graph, sublayer.block, sublayer.norm
+    _refuse_stray_maps(wiring, _steps_around_block(wiring, sublayer, x))
+    branch = graph.between([sublayer.output], [sublayer.sum]) if sublayer.sum else []
     return Sublayer(
-        kind=_kind(step),
-        places=_places(wiring, step, x, scope, near),
+        kind=_kind(sublayer),
+        places=_places(wiring, sublayer, x, scope, near),
         x=graph.sequence(x),
-        input=graph.sequence(step.entry),
-        normed_input=graph.sequence(block.start) if step.norm_before else None,
-        output=graph.sequence(step.output),
-        outputs_beside=[graph.sequence(other.branch) for other in step.beside],
-        normed_output=graph.sequence(step.norm_on_branch.end) if step.norm_on_branch else None,
-        residual=_residual(wiring, step, branch),
-        has_norm_after_sum=step.norm_after is not None,
-        input_depends_on_x=step.entry.follows(x),
-        follows_embedding_norm=_is_normalised_embeddings(wiring, step.entry),
+        input=graph.sequence(sublayer.entry),
+        normed_input=graph.sequence(block.start) if sublayer.norm_before else None,
+        output=graph.sequence(sublayer.output),
+        outputs_beside=[graph.sequence(other.branch) for other in sublayer.beside],
+        normed_output=graph.sequence(sublayer.norm_on_branch.end) if sublayer.norm_on_branch else None,
+        residual=_residual(wiring, sublayer, branch),
+        has_norm_after_sum=sublayer.norm_after is not None,
+        input_depends_on_x=sublayer.entry.follows(x),
+        follows_embedding_norm=_is_normalised_embeddings(wiring, sublayer.entry),
         normalises_q_and_k=partial(_normalises_q_and_k, block),
         is_mixture=block.kind == "mixture",
-        has_dropout_on_output=any(node.rate for node in graph.between([block.end], [step.sum or block.end])),
-        has_dropout_on_sum=bool(_dropouts_on_sum(wiring, step)),
+        has_dropout_on_output=any(node.rate for node in graph.between([block.end], [sublayer.sum or block.end])),
+        has_dropout_on_sum=bool(_dropouts_on_sum(wiring, sublayer)),
         parameters=block.identity,
         parameter_count=sum(weight.value.numel() for weight in block.weights),
         norm_parameters=norm.identity if norm else frozenset(),
-        as_given=replaceable_input(wiring.run, step.entry, block.end),
-        as_summed=replaceable(wiring.run, _finished_sum(step) or step.output),
+        as_given=replaceable_input(wiring.run, sublayer.entry, block.end),
+        as_summed=replaceable(wiring.run, _finished_sum(sublayer) or sublayer.output),
     )
 
 
@@ -123,39 +123,43 @@ def _normalises_q_and_k(block: Block) -> bool:
     return scores is not None and all(any(map(factor.follows, norms)) for factor in scores.live_parents)
 
 
-def _kind(step: TracedSublayer) -> Kind:
-    if not step.is_attention:
+def _kind(sublayer: TracedSublayer) -> Kind:
+    if not sublayer.is_attention:
         return "feed-forward"
-    return "cross-attention" if step.memory else "self-attention"
+    return "cross-attention" if sublayer.memory else "self-attention"
 
 
-def _steps_around_block(wiring: Wiring, step: TracedSublayer, x: Node) -> list[Node]:
+def _steps_around_block(wiring: Wiring, sublayer: TracedSublayer, x: Node) -> list[Node]:
     """The steps on the way to a sum that was not found, to a gate on the branch, or to the skip."""
-    graph, block = wiring.graph, step.block
-    if not step.sum:
+    graph, block = wiring.graph, sublayer.block
+    if not sublayer.sum:
         return graph.between([block.end], [node for node in x.children if node.op == "add"])
-    gates = (node for node in graph.between([block.end], [step.sum]) if node.op == "mul" and node not in wiring.taken)
+    to_sum = graph.between([block.end], [sublayer.sum])
+    gates = (node for node in to_sum if node.op == "mul" and node not in wiring.taken)
     factors = [factor for gate in gates for factor in gate.live_parents]
-    return graph.between([block.start], [*factors, step.skip] if step.skip else factors)
+    return graph.between([block.start], [*factors, sublayer.skip] if sublayer.skip else factors)
 
 
-def _finished_sum(step: TracedSublayer) -> Node | None:
+def _finished_sum(sublayer: TracedSublayer) -> Node | None:
     """The residual sum, with all that is done to it before the norm."""
-    return step.norm_after.start if step.sum and step.norm_after else step.second_sum or step.sum
+    return sublayer.norm_after.start if sublayer.sum and sublayer.norm_after else sublayer.second_sum or sublayer.sum
 
 
-def _residual(wiring: Wiring, step: TracedSublayer, branch: list[Node]) -> Residual | None:
-    graph, total = wiring.graph, _finished_sum(step)
-    if not (total and step.sum and step.skip):
+def _residual(wiring: Wiring, sublayer: TracedSublayer, branch: list[Node]) -> Residual | None:
+    graph, total = wiring.graph, _finished_sum(sublayer)
+    if not (total and sublayer.sum and sublayer.skip):
         return None
-    factors = [*branch, step.skip, *graph.between([step.skip], [total])] if step.beside else [*branch, step.skip]
+    factors = [*branch, sublayer.skip]
+    if sublayer.beside:
+        factors += graph.between([sublayer.skip], [total])
     return Residual(
         sum=graph.sequence(total),
-        skip=graph.sequence(step.skip) if graph.axes(step.skip) else None,
+        skip=graph.sequence(sublayer.skip) if graph.axes(sublayer.skip) else None,
         has_learned_factor=any(has_learned_factor(node) for node in factors if node not in wiring.taken),
-        skip_setting=partial(_skip_setting, step.sum),
-        has_third_term=any(len(node.live_parents) > 1 for node in graph.between([step.sum], [total])),
-        adds_skip_twice=step.second_sum is not None or bool(step.beside and _times_added(step.skip, total) > 1),
+        skip_setting=partial(_skip_setting, sublayer.sum),
+        has_third_term=any(len(node.live_parents) > 1 for node in graph.between([sublayer.sum], [total])),
+        adds_skip_twice=sublayer.second_sum is not None
+        or bool(sublayer.beside and _times_added(sublayer.skip, total) > 1),
     )
 
 
@@ -172,45 +176,48 @@ def _skip_setting(total: Node) -> str | None:
     return next(filter(None, map(setting_that_picks_a_term, places)), None)
 
 
-def _dropouts_on_sum(wiring: Wiring, step: TracedSublayer) -> list[Node]:
+def _dropouts_on_sum(wiring: Wiring, sublayer: TracedSublayer) -> list[Node]:
     """The dropouts on the residual sum, on either side of the norm."""
-    after_norm = step.result.children if step.norm_after else []
-    before_norm = wiring.graph.between([step.sum], [total]) if step.sum and (total := _finished_sum(step)) else []
+    after_norm = sublayer.result.children if sublayer.norm_after else []
+    total = _finished_sum(sublayer)
+    before_norm = wiring.graph.between([sublayer.sum], [total]) if sublayer.sum and total else []
     return [node for node in (*after_norm, *before_norm) if node.rate]
 
 
-def _places(wiring: Wiring, step: TracedSublayer, x: Node, scope: Call, near: Call) -> SublayerPlaces:
-    block, norm = step.block, step.norm
+def _places(wiring: Wiring, sublayer: TracedSublayer, x: Node, scope: Call, near: Call) -> SublayerPlaces:
+    block, norm = sublayer.block, sublayer.norm
     called = called_at(block.call, scope, block.key.place)
     in_layer = replace(called, component=scope.owner().name)
-    nearby = (n for value in (step.result, x) for n in wiring.norms if wiring.graph.equal(n.start, value))
+    nearby = (n for value in (sublayer.result, x) for n in wiring.norms if wiring.graph.equal(n.start, value))
     unused_norm = None if norm else next(filter(wiring.is_unused, nearby), None)
     return SublayerPlaces(
         call=called_at(block.call, near, block.key.place),
         in_layer=in_layer,
-        sum=_sum_at(wiring, step, scope) or called,
-        dropout=next((node.place for node in _dropouts_on_sum(wiring, step)), in_layer),
+        sum=_sum_at(wiring, sublayer, scope) or called,
+        dropout=next((node.place for node in _dropouts_on_sum(wiring, sublayer)), in_layer),
         unused_norm=called_at(unused_norm.call, scope, unused_norm.key.place) if unused_norm else None,
-        adapter=called_at(step.adapter.block.call, scope, step.adapter.block.key.place) if step.adapter else None,
+        adapter=called_at(sublayer.adapter.block.call, scope, sublayer.adapter.block.key.place)
+        if sublayer.adapter
+        else None,
         shared=partial(made_twice, block.call),
         norm_shared=partial(_norm_shared_at, wiring, norm, scope) if norm else lambda: in_layer,
     )
 
 
-def _sum_at(wiring: Wiring, step: TracedSublayer, scope: Call) -> Place | None:
+def _sum_at(wiring: Wiring, sublayer: TracedSublayer, scope: Call) -> Place | None:
     """The line of the residual sum. If the sum is missing, a better line for it than the sub-layer's call, or None."""
-    if total := _finished_sum(step):
+    if total := _finished_sum(sublayer):
         return total.place
-    if step.norm_after:
-        return step.norm_after.key.place
-    owner = step.block.call.owner()
-    for call in takewhile(lambda call: call is not scope, step.block.call.chain()):
+    if sublayer.norm_after:
+        return sublayer.norm_after.key.place
+    owner = sublayer.block.call.owner()
+    for call in takewhile(lambda call: call is not scope, sublayer.block.call.chain()):
         caller = call.caller
         is_in_wrapper = caller and caller.module not in (owner.module, scope.owner().module, None)
         if caller and is_in_wrapper and is_users(caller.code.co_filename):
             return call.made_at  # a module between the layer and its sub-layer is there to make the sum
-    is_a_whole_layer = any([step] in stack for stack in wiring.stacks)
-    is_bare_attention = is_a_whole_layer and owner is scope.owner() and not step.norm_before
+    is_a_whole_layer = any([sublayer] in stack for stack in wiring.stacks)
+    is_bare_attention = is_a_whole_layer and owner is scope.owner() and not sublayer.norm_before
     return owner.made_at if is_bare_attention and owner.made_at.file else None
 
 

@@ -13,7 +13,7 @@ from attnspec.loader.modules import in_site_packages, places_of
 from attnspec.observe.blocks import Block
 from attnspec.observe.observation import Observation
 from attnspec.observe.sites import Site
-from attnspec.observe.sublayers import LayerSteps
+from attnspec.observe.sublayers import TracedLayer
 from attnspec.observe.wiring import scope_of
 from attnspec.parts.attention import Attention
 from attnspec.parts.embeddings import Embedding
@@ -47,7 +47,7 @@ def observe_sightings(observation: Observation, subject: Subject) -> Iterator[Si
     yield from _positions(subject, attentions, tape)
 
     for stack in wiring.stacks:
-        layers = [layer for layer in stack if {step.is_attention for step in layer} == {True, False}]
+        layers = [layer for layer in stack if {sublayer.is_attention for sublayer in layer} == {True, False}]
         for layer in layers:
             yield Sighting("layer", layer[0].block.key.place, _loan_of_layers(tape, [layer], scope_of(layer)))
         if len(layers) > 1:
@@ -77,10 +77,10 @@ def _positions(subject: Subject, attentions: list[Attention], tape: Tape) -> Ite
     yield from (Sighting("positions", attention.place) for attention in attentions if attention.has_positions)
 
 
-def _loan_of_layers(tape: Tape, layers: list[LayerSteps], holder: Call) -> Loan | None:
-    steps = [step for layer in layers for step in layer]
-    mixes = [step.block.key for step in steps if step.is_attention]
-    nodes = [*(step.block.key for step in steps), *(step.result for step in steps)]
+def _loan_of_layers(tape: Tape, layers: list[TracedLayer], holder: Call) -> Loan | None:
+    sublayers = [sublayer for layer in layers for sublayer in layer]
+    mixes = [sublayer.block.key for sublayer in sublayers if sublayer.is_attention]
+    nodes = [*(sublayer.block.key for sublayer in sublayers), *(sublayer.result for sublayer in sublayers)]
     return _loan_of_attention(tape, mixes) or _loan(nodes, holder)
 
 

@@ -1,5 +1,6 @@
 """Measure a stack: what becomes of each layer's output, and what its cross-attentions read."""
 
+from collections.abc import Iterator
 from functools import partial
 from itertools import pairwise
 
@@ -7,7 +8,7 @@ from attnspec.observe.dropped_outputs import lost_at, stale_value
 from attnspec.observe.layers import called_at, fate, norm_between, observe_layer
 from attnspec.observe.members import made_twice, members
 from attnspec.observe.replacing import replaceable, replaceable_input
-from attnspec.observe.sublayers import LayerSteps, StackSteps, TracedSublayer
+from attnspec.observe.sublayers import TracedLayer, TracedStack, TracedSublayer
 from attnspec.observe.wiring import Wiring, scope_of
 from attnspec.paper.cases import SOURCES
 from attnspec.parts.layers import LayerOutput, Memory, Stack, Sublayer
@@ -21,40 +22,41 @@ from attnspec.trace.tape import Node, tensors_in
 from attnspec.trace.vocabulary import MOVES
 
 
-def observe_stack(wiring: Wiring, stack: StackSteps) -> Stack:
-    layers = [observe_layer(wiring, steps) for steps in stack]
+def observe_stack(wiring: Wiring, stack: TracedStack) -> Stack:
+    measured = [observe_layer(wiring, layer) for layer in stack]
     outputs = [
-        _output(wiring, steps[-1].result, following, layer.place)
-        for (steps, following), layer in zip(pairwise(stack), layers[1:], strict=True)
+        _output(wiring, layer[-1].result, following, measured_following.place)
+        for (layer, following), measured_following in zip(pairwise(stack), measured[1:], strict=True)
     ]
     last = stack[-1][-1]
     norm = norm_between(wiring, last.result, wiring.run.output)
     has_source = bool(SOURCES & set(wiring.run.tensors))
-    owners = [scope_of(steps).owner() for other in wiring.stacks for steps in other]
-    sublayers = [sublayer for layer in layers for sublayer in layer.sublayers]
-    step_of = dict(zip(map(id, sublayers), (step for steps in stack for step in steps), strict=True))
+    owners = [scope_of(layer).owner() for other in wiring.stacks for layer in other]
+    ids = (id(sublayer) for layer in measured for sublayer in layer.sublayers)
+    traced = dict(zip(ids, (sublayer for layer in stack for sublayer in layer), strict=True))
 
     def why_shared(first: Sublayer, second: Sublayer) -> str | None:
-        return _why_shared(wiring, step_of[id(first)], step_of[id(second)])
+        return _why_shared(wiring, traced[id(first)], traced[id(second)])
 
     return Stack(
-        place=layers[0].place,
-        layers=layers,
-        outputs=[*outputs, _last_output(wiring, stack[-1], layers[-1].place)],
+        place=measured[0].place,
+        layers=measured,
+        outputs=[*outputs, _last_output(wiring, stack[-1], measured[-1].place)],
         final_norm=called_at(norm.call, common(norm.call, last.block.call), norm.key.place) if norm else None,
         is_decoder=has_source and not on_source_side(last.result) and not wiring.alone,
         is_written_out=owners.count(scope_of(stack[0]).owner()) > 1,
-        memories=[
-            Memory(_passed_at(step.memory, step.block.call, scope_of(steps)), _is_encoded(wiring, step.memory))
-            for steps in stack
-            for step in steps
-            if step.memory
-        ],
+        memories=[memory for layer in stack for memory in _memories(wiring, layer)],
         why_shared=why_shared,
     )
 
 
-def _output(wiring: Wiring, result: Node, following: LayerSteps, next_call: Place) -> LayerOutput:
+def _memories(wiring: Wiring, layer: TracedLayer) -> Iterator[Memory]:
+    for sublayer in layer:
+        if memory := sublayer.memory:
+            yield Memory(_passed_at(memory, sublayer.block.call, scope_of(layer)), _is_encoded(wiring, memory))
+
+
+def _output(wiring: Wiring, result: Node, following: TracedLayer, next_call: Place) -> LayerOutput:
     run, entry = wiring.run, following[0].entry
     if run.output.follows(result) and not following[-1].result.follows(result) and len(wiring.stacks) == 1:
         raise Unreadable(f"the layers at {next_call.cited} run side by side, and the output is made of them all")
@@ -67,7 +69,7 @@ def _output(wiring: Wiring, result: Node, following: LayerSteps, next_call: Plac
     return LayerOutput(next(changes, next_call), fate(wiring, result, entry), passed_on)
 
 
-def _last_output(wiring: Wiring, layer: LayerSteps, call: Place) -> LayerOutput:
+def _last_output(wiring: Wiring, layer: TracedLayer, call: Place) -> LayerOutput:
     run, result = wiring.run, layer[-1].result
     # If the decoder ignores the encoder, that is its cross-attention's fault.
     if run.output.follows(result) or (on_source_side(result) and len(wiring.stacks) > 1):
@@ -88,7 +90,7 @@ def _why_shared(wiring: Wiring, first: TracedSublayer, second: TracedSublayer) -
     if (listed_at := made_twice(second.block.call, nowhere)) != nowhere:
         setting = setting_that_runs(listed_at)
         return f"`{setting}` chooses it" if setting else None
-    routes = [[(call.module, call.made_at) for call in step.block.call.chain()] for step in (first, second)]
+    routes = [[(call.module, call.made_at) for call in each.block.call.chain()] for each in (first, second)]
     if routes[0] != routes[1] or _has_idle_twin(wiring, second.block.call):
         return None
     return "it calls one layer in a loop"

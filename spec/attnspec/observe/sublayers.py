@@ -1,4 +1,4 @@
-"""The sub-layers of a recorded pass, here called steps, and the residual sum of each, however its terms are ordered."""
+"""The sub-layers of a recorded pass, and the residual sum of each, however its terms are ordered."""
 
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -52,8 +52,8 @@ class TracedSublayer:
         return self.block.kind == "attention"
 
 
-LayerSteps = list[TracedSublayer]
-StackSteps = list[LayerSteps]
+TracedLayer = list[TracedSublayer]
+TracedStack = list[TracedLayer]
 
 
 @dataclass
@@ -64,14 +64,15 @@ class Sums:
     norms: list[Block]
     taken: set[Node]  # all that is inside a block
 
-    def find_sum(self, step: TracedSublayer, steps: list[TracedSublayer]) -> None:
+    def find_sum(self, sublayer: TracedSublayer, sublayers: list[TracedSublayer]) -> None:
         """Give a sub-layer the first sum that its output reaches without passing another block or linear map."""
-        out = step.output
-        if total := self._first_sum(out, [other.block.end for other in steps if other is not step]):
-            step.sum = total
-            step.skip = next((term for term in total.live_parents if not term.follows(out)), total.live_parents[0])
-            step.norm_on_branch = next((n for n in self.norms if n.start.follows(out) and total.follows(n.end)), None)
-            step.second_sum = self._second_sum(total, step.skip)
+        out = sublayer.output
+        if total := self._first_sum(out, [other.block.end for other in sublayers if other is not sublayer]):
+            sublayer.sum = total
+            sublayer.skip = next((term for term in total.live_parents if not term.follows(out)), total.live_parents[0])
+            on_branch = (norm for norm in self.norms if norm.start.follows(out) and total.follows(norm.end))
+            sublayer.norm_on_branch = next(on_branch, None)
+            sublayer.second_sum = self._second_sum(total, sublayer.skip)
 
     def _first_sum(self, out: Node, other_ends: list[Node]) -> Node | None:
         onward = [node for node in self.graph.live if node.follows(out) and node not in self.taken]
@@ -79,69 +80,70 @@ class Sums:
         sums = (node for node in onward if node is not out and node.op in _RESIDUAL_SUMS and len(node.live_parents) > 1)
         return next((node for node in sums if self.graph.axes(node) and not any(map(node.follows, barriers))), None)
 
-    def without_adapters(self, steps: list[TracedSublayer]) -> list[TracedSublayer]:
+    def without_adapters(self, sublayers: list[TracedSublayer]) -> list[TracedSublayer]:
         """Make each adapter a part of the sub-layer whose output it changes."""
-        networks = [step for step in steps if not step.is_attention]
-        for step in steps:
-            if step.sum or not (adapter := next((n for n in networks if self._adapts(n, step)), None)):
+        networks = [sublayer for sublayer in sublayers if not sublayer.is_attention]
+        for sublayer in sublayers:
+            if sublayer.sum or not (adapter := next((n for n in networks if self._adapts(n, sublayer)), None)):
                 continue
-            step.adapter = adapter
-            self.find_sum(step, steps)
+            sublayer.adapter = adapter
+            self.find_sum(sublayer, sublayers)
             # With no sum after it, or no other network, this is a feed-forward sub-layer after a missing residual.
-            goes_around = step.skip and step.block.start.follows(self.graph.origin(step.skip) or step.skip)
+            skip = sublayer.skip
+            goes_around = skip and sublayer.block.start.follows(self.graph.origin(skip) or skip)
             if not goes_around or len(networks) == 1:
-                step.adapter = step.sum = step.skip = step.second_sum = step.norm_on_branch = None
-        return [step for step in steps if all(step is not other.adapter for other in steps)]
+                sublayer.adapter = sublayer.sum = sublayer.skip = sublayer.second_sum = sublayer.norm_on_branch = None
+        return [sublayer for sublayer in sublayers if all(sublayer is not other.adapter for other in sublayers)]
 
-    def _adapts(self, network: TracedSublayer, step: TracedSublayer) -> bool:
+    def _adapts(self, network: TracedSublayer, sublayer: TracedSublayer) -> bool:
         """Whether a network reads a block's output, and adds its own to that."""
-        out = step.block.end
+        out = sublayer.block.end
         return network.skip is not None and network.block.start.follows(out) and self.graph.equal(network.skip, out)
 
-    def attentions_first(self, steps: list[TracedSublayer]) -> list[TracedSublayer]:
+    def attentions_first(self, sublayers: list[TracedSublayer]) -> list[TracedSublayer]:
         """A layer begins with its attention, even if a network beside it happens to run first."""
-        ordered = list(steps)
-        for at, (first, second) in enumerate(pairwise(steps)):
+        ordered = list(sublayers)
+        for at, (first, second) in enumerate(pairwise(sublayers)):
             is_pair = second.is_attention and not first.is_attention and self._read_one_input(first, second)
             if is_pair and self._shared_sum([first, second]):
                 ordered[at : at + 2] = second, first
         return ordered
 
-    def join_side_by_side(self, layer: LayerSteps) -> None:
+    def join_side_by_side(self, layer: TracedLayer) -> None:
         """Give one sum to sub-layers that read the same input, in whatever order the code adds up its terms.
 
         They are a whole layer, or networks alone. Any other pair is more likely to have been given a stale tensor.
         """
-        for group in (layer, [step for step in layer if not step.is_attention]):
+        for group in (layer, [sublayer for sublayer in layer if not sublayer.is_attention]):
             if len(group) < 2 or not all(self._read_one_input(*pair) for pair in pairwise(group)):
                 continue
             if total := self._shared_sum(group):
                 skip = self._skip_into(total, group, self._input_before_norm(group[0]))
-                for step in group:
-                    step.beside = [other for other in group if other is not step]
-                    step.sum, step.skip, step.second_sum = total, skip, None
+                for sublayer in group:
+                    sublayer.beside = [other for other in group if other is not sublayer]
+                    sublayer.sum, sublayer.skip, sublayer.second_sum = total, skip, None
                 return
 
     def _skip_into(self, total: Node, group: list[TracedSublayer], x: Node) -> Node | None:
         """The term of their sum that is none of these sub-layers' outputs."""
         terms = upstream([total], lambda node: not is_linear_step(node) or self.graph.equal(node, x))
-        return next((term for term in terms if not any(term.follows(step.block.key) for step in group)), None)
+        return next((term for term in terms if not any(term.follows(sublayer.block.key) for sublayer in group)), None)
 
     def _read_one_input(self, first: TracedSublayer, second: TracedSublayer) -> bool:
         is_chained = second.block.start.follows(first.block.end)
         return not is_chained and self.graph.equal(self._input_before_norm(first), self._input_before_norm(second))
 
-    def _input_before_norm(self, step: TracedSublayer) -> Node:
-        norm = norm_that_gives(step.block.start, self.norms)
-        return norm.start if norm else step.block.start
+    def _input_before_norm(self, sublayer: TracedSublayer) -> Node:
+        norm = norm_that_gives(sublayer.block.start, self.norms)
+        return norm.start if norm else sublayer.block.start
 
     def _shared_sum(self, group: list[TracedSublayer]) -> Node | None:
         """The sum that first holds all these sub-layers' outputs, or the last sum in an unbranched chain after it."""
-        reached = {step.branch for step in group}
+        reached = {sublayer.branch for sublayer in group}
         for node in self.graph.live:
             if node not in self.taken and is_linear_step(node) and not reached.isdisjoint(node.live_parents):
                 reached.add(node)
-                if all(node.follows(step.output) for step in group):
+                if all(node.follows(sublayer.output) for sublayer in group):
                     return self._last_sum_from(node)
         return None
 

@@ -7,7 +7,7 @@ from attnspec.observe.feed_forwards import find_feed_forwards, find_mixtures
 from attnspec.observe.norms import find_norms
 from attnspec.observe.sites import Site
 from attnspec.observe.specimen import Pass
-from attnspec.observe.sublayers import LayerSteps, StackSteps, Sums, TracedSublayer
+from attnspec.observe.sublayers import Sums, TracedLayer, TracedStack, TracedSublayer
 from attnspec.trace.errors import Unreadable
 from attnspec.trace.frames import Call, common
 from attnspec.trace.graph import is_dense, on_source_side
@@ -26,33 +26,33 @@ class Wiring:
         for site in run.sites:
             _refuse_other_projections(site)
         attentions = [TracedSublayer(attention_block(site), _memory(site)) for site in run.sites]
-        self.taken = {node for step in attentions for node in step.block.inside}
+        self.taken = {node for sublayer in attentions for node in sublayer.block.inside}
         self.norms = [norm for norm in find_norms(self.graph, self.taken) if not self._is_on_hidden_units(norm)]
         self.taken |= {node for norm in self.norms for node in norm.inside}
         networks = [*find_feed_forwards(self.graph, self.taken), *find_mixtures(self.graph)]
         self.taken |= {node for network in networks for node in network.inside}
         self._arrange([*attentions, *map(TracedSublayer, networks)], networks)
 
-    def _arrange(self, steps: list[TracedSublayer], networks: list[Block]) -> None:
+    def _arrange(self, sublayers: list[TracedSublayer], networks: list[Block]) -> None:
         """Find each sub-layer's sum and norm, and group the sub-layers into layers and stacks."""
         run, sums = self.run, Sums(self.graph, self.norms, self.taken)
-        steps = sorted(steps, key=lambda step: step.block.key.number)
-        for step in steps:
-            sums.find_sum(step, steps)
-        steps = sums.attentions_first(sums.without_adapters(steps))
-        sides = [_on_one_side(steps, source_side) for source_side in (True, False)]
+        sublayers = sorted(sublayers, key=lambda sublayer: sublayer.block.key.number)
+        for sublayer in sublayers:
+            sums.find_sum(sublayer, sublayers)
+        sublayers = sums.attentions_first(sums.without_adapters(sublayers))
+        sides = [_on_one_side(sublayers, source_side) for source_side in (True, False)]
         if run.sites:
-            self.networks = [step.block for side in sides for step in side if not step.is_attention]
+            self.networks = [sublayer.block for side in sides for sublayer in side if not sublayer.is_attention]
         else:
             self.networks = list(filter(self._reads_the_input, networks))
         self.alone = len(run.sites) == 1 and not self.networks and not run.tape.lookups
-        self.stacks: list[StackSteps] = []
-        if not self.alone or self._has_sum_or_norm(steps[0]):
+        self.stacks: list[TracedStack] = []
+        if not self.alone or self._has_sum_or_norm(sublayers[0]):
             self.stacks = [stack for side in sides for stack in _stacks(list(map(self._in_use, _layers(side))))]
         for stack in self.stacks:
             for layer in stack:
                 sums.join_side_by_side(layer)
-                self._assign_norms(layer, [step for layer in stack for step in layer])
+                self._assign_norms(layer, [sublayer for layer in stack for sublayer in layer])
 
     def is_unused(self, norm: Block) -> bool:
         """Whether the code goes on from the norm's input, and nothing reads its result."""
@@ -68,40 +68,40 @@ class Wiring:
     def _reads_the_input(self, network: Block) -> bool:
         return network.start.op == "input" or any(network.start is norm.end for norm in self.norms)
 
-    def _has_sum_or_norm(self, step: TracedSublayer) -> bool:
+    def _has_sum_or_norm(self, sublayer: TracedSublayer) -> bool:
         """A lone attention with neither after it is no sub-layer."""
-        return step.sum is not None or any(norm.start.follows(self.run.sites[0].out) for norm in self.norms)
+        return sublayer.sum is not None or any(norm.start.follows(self.run.sites[0].out) for norm in self.norms)
 
-    def _in_use(self, layer: LayerSteps) -> LayerSteps:
+    def _in_use(self, layer: TracedLayer) -> TracedLayer:
         """Leave out the sub-layers whose result is dropped. If that is all of them, the stack is at fault."""
-        return [step for step in layer if self.run.output.follows(step.block.end)] or layer
+        return [sublayer for sublayer in layer if self.run.output.follows(sublayer.block.end)] or layer
 
-    def _assign_norms(self, layer: LayerSteps, stack: list[TracedSublayer]) -> None:
+    def _assign_norms(self, layer: TracedLayer, stack: list[TracedSublayer]) -> None:
         """Give each sub-layer its norm. One that stands between two sub-layers could belong to either."""
         equal, scope = self.graph.equal, scope_of(layer)
-        owned = [step.norm_after for step in stack]
+        owned = [sublayer.norm_after for sublayer in stack]
         in_scope = (norm for norm in self.norms if len(layer) == 1 or scope in norm.call.chain())
         unowned = [norm for norm in in_scope if norm not in owned and not self.is_unused(norm)]
         ends_in_norm = _next_norm(layer[-1], stack, unowned) is not None
-        for step, following in zip(layer, [*layer[1:], None], strict=True):
-            step.norm_before = norm_that_gives(step.block.start, unowned)
-            after = _next_norm(step, stack, unowned)
-            if after and self._is_post_norm(after, step, following, ends_in_norm):
-                step.norm_before, step.norm_after = None, after
+        for sublayer, following in zip(layer, [*layer[1:], None], strict=True):
+            sublayer.norm_before = norm_that_gives(sublayer.block.start, unowned)
+            after = _next_norm(sublayer, stack, unowned)
+            if after and self._is_post_norm(after, sublayer, following, ends_in_norm):
+                sublayer.norm_before, sublayer.norm_after = None, after
                 unowned = [n for n in unowned if not (n.start is after.start and equal(n.end, after.end))]
-                for other in step.beside:
+                for other in sublayer.beside:
                     other.norm_before, other.norm_after = None, after
 
     def _is_post_norm(
-        self, norm: Block, step: TracedSublayer, following: TracedSublayer | None, layer_ends_in_norm: bool
+        self, norm: Block, sublayer: TracedSublayer, following: TracedSublayer | None, layer_ends_in_norm: bool
     ) -> bool:
         """Whether the norm after a sub-layer is its own, and not the pre-norm of the following one."""
         equal = self.graph.equal
-        if step.norm_before and step.skip and not equal(step.skip, step.block.start):
+        if sublayer.norm_before and sublayer.skip and not equal(sublayer.skip, sublayer.block.start):
             return False  # its skip goes around a norm, so it has a pre-norm already
         if layer_ends_in_norm or not following or not equal(norm.end, following.block.start):
             return True
-        if step.norm_before:
+        if sublayer.norm_before:
             return False
         # The following skip decides, if there is one: it goes around a pre-norm, and starts after a post-norm.
         skip = following.skip
@@ -122,15 +122,15 @@ def _refuse_other_projections(site: Site) -> None:
         raise Unreadable(f"the attention's keys go through a bottleneck at {keys.place.cited}, and its values do not")
 
 
-def scope_of(layer: LayerSteps) -> Call:
+def scope_of(layer: TracedLayer) -> Call:
     """The innermost call that holds a whole layer."""
-    return common(*(step.block.call for step in layer), *(step.sum.call for step in layer if step.sum))
+    return common(*(each.block.call for each in layer), *(each.sum.call for each in layer if each.sum))
 
 
-def _next_norm(step: TracedSublayer, stack: list[TracedSublayer], norms: list[Block]) -> Block | None:
+def _next_norm(sublayer: TracedSublayer, stack: list[TracedSublayer], norms: list[Block]) -> Block | None:
     """The first norm that follows this sub-layer and no later one."""
-    later = [other.block.end for other in stack[stack.index(step) + 1 :]]
-    return next((n for n in norms if n.start.follows(step.result) and not any(map(n.start.follows, later))), None)
+    later = [other.block.end for other in stack[stack.index(sublayer) + 1 :]]
+    return next((n for n in norms if n.start.follows(sublayer.result) and not any(map(n.start.follows, later))), None)
 
 
 def _memory(site: Site) -> Node | None:
@@ -138,51 +138,51 @@ def _memory(site: Site) -> Node | None:
     return None if all(map(on_source_side, sources)) else next(filter(on_source_side, sources), None)
 
 
-def _on_one_side(steps: list[TracedSublayer], source_side: bool) -> list[TracedSublayer]:
-    """One side's steps, without the networks that are heads or lie before the stack."""
-    side = [step for step in steps if on_source_side(step.block.start) is source_side]
+def _on_one_side(sublayers: list[TracedSublayer], source_side: bool) -> list[TracedSublayer]:
+    """One side's sub-layers, without the networks that are heads or lie before the stack."""
+    side = [sublayer for sublayer in sublayers if on_source_side(sublayer.block.start) is source_side]
     return [
-        step
-        for previous, step in zip([None, *side], side, strict=False)
-        if step.is_attention or (previous and (previous.is_attention or step.sum))
+        sublayer
+        for previous, sublayer in zip([None, *side], side, strict=False)
+        if sublayer.is_attention or (previous and (previous.is_attention or sublayer.sum))
     ]
 
 
-def _layers(steps: list[TracedSublayer]) -> list[LayerSteps]:
+def _layers(sublayers: list[TracedSublayer]) -> list[TracedLayer]:
     """A new layer begins with the attention after a feed-forward network, or where the same lines run again."""
-    layers: list[LayerSteps] = []
-    for step in steps:
+    layers: list[TracedLayer] = []
+    for sublayer in sublayers:
         layer = layers[-1] if layers else []
-        is_beside = bool(layer) and not step.is_attention and not step.block.start.follows(layer[-1].block.end)
-        runs_again = not is_beside and any(_runs_the_same_lines(step, earlier) for earlier in layer)
-        if not layer or (step.is_attention and not layer[-1].is_attention) or runs_again:
+        is_beside = bool(layer) and not sublayer.is_attention and not sublayer.block.start.follows(layer[-1].block.end)
+        runs_again = not is_beside and any(_runs_the_same_lines(sublayer, earlier) for earlier in layer)
+        if not layer or (sublayer.is_attention and not layer[-1].is_attention) or runs_again:
             layers.append([])
-        layers[-1].append(step)
+        layers[-1].append(sublayer)
     return layers
 
 
-def _runs_the_same_lines(step: TracedSublayer, earlier: TracedSublayer) -> bool:
+def _runs_the_same_lines(sublayer: TracedSublayer, earlier: TracedSublayer) -> bool:
     """Whether the same lines of the user's run both, in the same role."""
     lines, earlier_lines = (
-        [key.place, *(call.made_at for call in key.call.chain())] for key in (step.block.key, earlier.block.key)
+        [key.place, *(call.made_at for call in key.call.chain())] for key in (sublayer.block.key, earlier.block.key)
     )
-    if not step.is_attention and [line.span for line in lines] != [line.span for line in earlier_lines]:
+    if not sublayer.is_attention and [line.span for line in lines] != [line.span for line in earlier_lines]:
         return False  # two networks that are called on one line
-    has_same_role = step.is_attention == earlier.is_attention and (step.memory is None) == (earlier.memory is None)
-    return bool(lines[0].file) and lines == earlier_lines and has_same_role
+    role, earlier_role = ((each.is_attention, each.memory is None) for each in (sublayer, earlier))
+    return bool(lines[0].file) and lines == earlier_lines and role == earlier_role
 
 
-def _stacks(layers: list[LayerSteps]) -> list[StackSteps]:
+def _stacks(layers: list[TracedLayer]) -> list[TracedStack]:
     """Layers are of one stack if one module calls them, or has them all written out in its own method."""
     owners = [scope_of(layer).owner() for layer in layers]
-    stacks: dict[Call, StackSteps] = {}
+    stacks: dict[Call, TracedStack] = {}
     for layer, owner in zip(layers, owners, strict=True):
         stack = owner.caller.owner() if owner.caller and owners.count(owner) == 1 else owner
         stacks.setdefault(stack, []).append(layer)
     return _joined_in_loops(stacks)
 
 
-def _joined_in_loops(stacks: dict[Call, StackSteps]) -> list[StackSteps]:
+def _joined_in_loops(stacks: dict[Call, TracedStack]) -> list[TracedStack]:
     """A loop may call a wrapper around each layer. Such layers are one stack, if each reads the one before."""
     joined = list(stacks.values())[:1]
     for (earlier, before), (call, stack) in pairwise(stacks.items()):
