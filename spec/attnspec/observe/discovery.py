@@ -31,7 +31,16 @@ def find_sites(graph: Graph, results: list[Node]) -> list[Site]:
         refused_attentions.refuse_one_input_for_both_sides(site, sites)
         site.keys_are_stack_input = _keys_are_stack_input(site, sites)
         sites.append(site)
-    return sites
+    in_use = [site for site in sites if any(result.follows(site.out) for result in results)]
+    return [site for site in sites if site in in_use or not _is_repeated_for_show(site, in_use)]
+
+
+def _is_repeated_for_show(site: Site, in_use: list[Site]) -> bool:
+    """Whether it is a further call of an attention in use, whose output nothing reads. Its weights are for a plot."""
+    if not site.weight_addresses or all(other.weight_addresses != site.weight_addresses for other in in_use):
+        return False
+    later = (node for node in site.graph.live if node is not site.out and node.follows(site.out))
+    return all(node.op in MOVES or node.op == "dropout" for node in later)
 
 
 def _find_mixes(graph: Graph, results: list[Node]) -> list[Mix]:

@@ -1,6 +1,6 @@
 """The map from a stack's output back to the vocabulary."""
 
-from attnspec.observe.parameters import weights_read
+from attnspec.observe.parameters import vocabulary_sizes, weights_read
 from attnspec.observe.wiring import Wiring
 from attnspec.parts.embeddings import Logits
 from attnspec.subject import Place
@@ -13,7 +13,7 @@ def observe_logits(wiring: Wiring) -> Logits | None:
     """The last linear map after the stacks, if it has the size of an embedding's vocabulary."""
     run, weights = wiring.run, weights_read(wiring.run)
     embeddings, head = _weights_used_by(run.tape.lookups, weights), _last_map(wiring)
-    if not (head and wiring.stacks and any(len(embedding.value) in head.shape for embedding in embeddings)):
+    if not (head and wiring.stacks and any(size in head.shape for size in vocabulary_sizes(run))):
         return None
     matrices = [weight for weight in _weights_used_by(head.constants, weights) if len(weight.shape) == 2]
     way = run.graph.between([wiring.stacks[-1][-1][-1].result], [run.output])

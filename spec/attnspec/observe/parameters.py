@@ -26,6 +26,11 @@ def weights_read(run: Pass) -> list[Node]:
     return [node for node in run.tape.nodes if node.op == "leaf" and node.tracked]
 
 
+def vocabulary_sizes(run: Pass) -> set[int]:
+    """The number of rows in each table in which tokens are looked up."""
+    return {len(table.value) for node in run.tape.lookups for table in node.constants if table.real and not table.ids}
+
+
 def _tensors_of(member: nn.Module | Tensor) -> list[Tensor]:
     return list(member.parameters()) if isinstance(member, nn.Module) else [member]
 
@@ -118,7 +123,7 @@ class Usage:
         """Whether a member maps to the vocabulary. The training loop often applies that map itself."""
         if owner is not self.run.module or isinstance(member, nn.Embedding):
             return False
-        vocabularies = {len(table.value) for node in self.run.tape.lookups for table in node.constants if table.real}
+        vocabularies = vocabulary_sizes(self.run)
         return any(tensor.dim() == 2 and len(tensor) in vocabularies for tensor in _tensors_of(member))
 
     def _run_at(self, member: nn.Module | Tensor) -> Place | None:

@@ -113,7 +113,7 @@ def _has_further_maps(site: Site) -> bool:
     if len(site.sources) == 1 or not all(feed.denses for feed in site.feeds):
         return False
     owner = site.mixes[0].call.owner()
-    weights = {c.tensor.data_ptr() for feed in site.feeds for dense in feed.denses for c in dense.constants}
+    weights = site.weight_addresses
     for source in site.sources:
         maps = [node for node in upstream([source], is_dense) if is_dense(node) and owner in node.call.chain()]
         has_other_weights = all(c.tensor.data_ptr() not in weights for node in maps for c in node.constants)

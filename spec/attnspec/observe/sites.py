@@ -173,6 +173,11 @@ class Site:
         return len(set(map(on_source_side, self.sources))) > 1
 
     @cached_property
+    def weight_addresses(self) -> set[int]:
+        """Of the matrices and biases of its projections."""
+        return {weight.tensor.data_ptr() for feed in self.feeds for dense in feed.denses for weight in dense.constants}
+
+    @cached_property
     def inside(self) -> set[Node]:
         return set(self.graph.between(self.stems.nodes, [self.out]))
 

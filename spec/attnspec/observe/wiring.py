@@ -40,6 +40,7 @@ class Wiring:
         for sublayer in sublayers:
             sums.find_sum(sublayer, sublayers)
         sublayers = sums.attentions_first(sums.without_adapters(sublayers))
+        _refuse_side_branches(sublayers)
         sides = [_on_one_side(sublayers, source_side) for source_side in (True, False)]
         if run.sites:
             self.networks = [sublayer.block for side in sides for sublayer in side if not sublayer.is_attention]
@@ -120,6 +121,18 @@ def _refuse_other_projections(site: Site) -> None:
     is_narrowed = keys.follows(values) and keys.value.numel() < values.value.numel()
     if is_narrowed and site.feeds[1].denses and any(map(is_dense, graph.between([values], [keys]))):
         raise Unreadable(f"the attention's keys go through a bottleneck at {keys.place.cited}, and its values do not")
+
+
+def _refuse_side_branches(sublayers: list[TracedSublayer]) -> None:
+    """Refuse an attention that runs beside a whole layer and ends in its last sum, as a task's adapter may."""
+    attentions = [sublayer.block for sublayer in sublayers if sublayer.is_attention]
+    for network in (sublayer for sublayer in sublayers if not sublayer.is_attention):
+        before = [attention for attention in attentions if network.block.start.follows(attention.end)]
+        for attention in (each for each in attentions if each not in before):
+            goes_around_the_layer = before and not attention.end.follows(before[-1].end)
+            if goes_around_the_layer and network.sum and network.sum.follows(attention.end):
+                at = attention.key.place.cited
+                raise Unreadable(f"the attention at {at} runs beside a layer, and joins the sum of its feed-forward")
 
 
 def scope_of(layer: TracedLayer) -> Call:

@@ -167,7 +167,9 @@ class Attention:
     @property
     def has_positions(self) -> bool:
         is_handed_positions = any(addition.tells_positions_apart for addition in self.additions)
-        are_in_projections = any(p.turn for p in self.projections) or self.projections[1].has_a_bias_by_position
+        keys = self.projections[1]
+        are_added_to_keys = keys.is_split and keys.has_a_bias_by_position  # a wrong split scatters a plain bias
+        are_in_projections = any(p.turn for p in self.projections) or are_added_to_keys
         return are_in_projections or not self.is_unbiased or is_handed_positions
 
     @property
