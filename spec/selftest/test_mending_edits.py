@@ -50,6 +50,12 @@ EDITS = [
     ("causal-flipped", "m = «ones.tril(-1)»", "m = ones.triu(1)"),
     ("padding-leaks", "y = «self.cross(x, memory)»", "y = self.cross(x, memory, mask)"),
     ("cross-attention-wiring", "y = «self.cross(memory, memory, x)»", "y = self.cross(x, memory, memory)"),
+    ("embedding-scale-wrong", "x = «x + math.sqrt(d)»", "x = x * math.sqrt(d)"),
+    (
+        "layers-not-chained",
+        "for layer in self.layers:\n    y = «layer(x, x, x, mask)»\nreturn y",
+        "y = x\nfor layer in self.layers:\n    y = layer(y, y, y, mask)\nreturn y",
+    ),
     ("dropout-in-eval", "x = «torch.dropout(x, p)»", "x = torch.dropout(x, p, training=self.training)"),
     (
         "residual-wrong-input",
@@ -101,6 +107,7 @@ REFUSED = [
     ("residual-missing", "return «self.attention(x)»"),
     ("pe-batch-axis", "return «x + self.pe[: x.size(0)]»"),
     ("dropout-in-eval", "x = «torch.dropout(x, p, training=True)»"),
+    ("ffn-activation-last", "act = «nn.ReLU()»"),
     ("gradient-cut", "self.past = «x.detach()»"),
     ("norm-on-branch", "x = «x + self.norm(  # a comment that has no other place\n    self.ffn(x)\n)»"),
 ]
@@ -135,6 +142,15 @@ def test_an_edit_brings_its_import_and_follows_the_files_tabs(tmp_path):
     text = '"""Layers."""\nfrom torch import nn\ndef stack(layer):\n\treturn nn.ModuleList({})\n'
     after = text.format("[copy.deepcopy(layer) for _ in range(6)]").replace("from", "import copy\nfrom")
     assert edited(tmp_path / "model.py", "layers-shared", text.format("«[layer] * 6»")) == after
+
+
+def test_no_eval_is_left_on_for_a_loop_that_trains(tmp_path):
+    sample = "def sample():\n    for _ in range(9):\n        print(«model(x)»)\n\n\n"
+    script = f"model = Model()\n\n\n{sample}for x in data:\n    model(x).backward()\n    sample()\n"
+    assert edited(tmp_path / "train.py", "decodes-in-training-mode", script) is None
+    assert "model.eval()" in edited(
+        tmp_path / "train.py", "decodes-in-training-mode", script.replace(".backward()", "")
+    )
 
 
 def test_a_shared_norm_gets_a_twin(tmp_path):

@@ -1,5 +1,9 @@
 """A model whose arguments cannot be guessed from their names is built as its own project builds it."""
 
+import sys
+from pathlib import Path
+from types import ModuleType
+
 import pytest
 
 from attnspec.account.binder import Binder
@@ -245,7 +249,11 @@ def test_a_project_may_import_itself_by_the_name_that_its_folder_once_had(tmp_pa
 
 
 @pytest.mark.parametrize(("member", "faults"), [("head", []), ("other", ["parameters-unused"])])
-def test_a_member_that_only_another_file_calls_is_in_use(member, faults, tmp_path):
+def test_a_member_that_only_another_file_calls_is_in_use(member, faults, tmp_path, monkeypatch):
+    stranger = ModuleType("stranger")  # a module of the session's, which is no part of the target
+    stranger.__file__ = str(tmp_path / "stranger.py")
+    Path(stranger.__file__).write_text("def score(other):\n    return other.head\n")
+    monkeypatch.setitem(sys.modules, "stranger", stranger)
     built = "self.attention = Attention(d_model, n_heads)"
     (tmp_path / "parts.py").write_text(TRANSLATOR.replace(built, f"{built}; self.head = nn.Linear(d_model, 2)"))
     caller = f"from parts import EncoderLayer\n\ndef score(model, x):\n    return model.{member}(model(x, None))\n"

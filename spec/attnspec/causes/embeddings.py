@@ -91,6 +91,8 @@ def _scales_the_positions_too(embedding: Embedding) -> Sign | None:
 def _multiply_by_the_root(code: Code) -> Iterator[Edit]:
     if code.is_operation(ast.Div) and square_roots_at(code):
         yield code.with_operator("/", "*")
+    elif code.is_operation(ast.Add) and square_roots_at(code):
+        yield code.with_operator("+", "*")
     elif code.is_variable:
         yield code.becomes(root_of(code, str(code)))
     elif code.is_operation(ast.Mult) and not square_roots_at(code):

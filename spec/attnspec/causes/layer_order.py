@@ -109,11 +109,16 @@ def _pass_on_each_output(code: Code) -> Iterator[Edit]:
         return
     output = next(part for part in code.statement.parts() if isinstance(part.node, ast.Name))
     inputs = [each for each in code.arguments if each not in given_masks(code)]
+
+    def replaced(given: Code) -> Edit:
+        """A layer may be given one tensor as its queries, keys and values."""
+        return code.together(each.becomes(output) for each in inputs if str(each) == str(given))
+
     if code.value_of(str(output)):
-        yield from (each.becomes(output) for each in inputs)
+        yield from map(replaced, inputs)
     for each in (each for each in inputs if each.is_variable):
         if any(map(code.precedes, code.uses_of(str(output)))):
-            yield loop.with_line_before(f"{output} = {each}") + each.becomes(output)
+            yield loop.with_line_before(f"{output} = {each}") + replaced(each)
         else:
             yield output.becomes(each)
 

@@ -56,7 +56,7 @@ def _would_train_in_evaluation_mode(code: Code, loop: Code) -> bool:
     """
     function = code.inside(ast.FunctionDef)
     name = getattr(function and function.node, "name", "")
-    starts = [loop, *(part for part in code.in_file() if part.is_call(name) and name)]
+    starts = [loop, *(part for part in code.in_file() if name and part.is_call() and part.name == name)]
     around = [outer for start in starts for outer in start.ancestors() if isinstance(outer.node, ast.For | ast.While)]
     called = {part.name for outer in around for part in outer.parts() if part.is_call()}
     return "train" not in called and bool(called & {"backward", "step"})

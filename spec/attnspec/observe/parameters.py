@@ -115,9 +115,7 @@ class Usage:
 
     def _files(self, owner: nn.Module, own: str) -> set[str]:
         """The files that may read a module's members. For the outermost module, that is any file of the user's."""
-        modules = list(sys.modules.values()) if owner is self.run.module else []
-        loaded = (vars(module).get("__file__") for module in modules if type(module) is ModuleType)
-        return {own, *(file for file in loaded if file and "site-packages" not in file and is_users(file))}
+        return {own, *_files_loaded_with(type(owner))} if owner is self.run.module else {own}
 
     def _is_output_projection(self, owner: nn.Module, member: nn.Module | Tensor) -> bool:
         """Whether a member maps to the vocabulary. The training loop often applies that map itself."""
@@ -140,6 +138,16 @@ class Usage:
         shapes = [tensor.shape for tensor in _tensors_of(member)]
         peers = (peer for peer in owner.modules() if type(peer) is type(member) and self._is_used(peer))
         return any([parameter.shape for parameter in peer.parameters()] == shapes for peer in peers)
+
+
+def _files_loaded_with(cls: type) -> Iterator[str]:
+    """The user's files. A target's modules have builtins of the loader's, which tells them from those of a session."""
+    modules = {name: vars(module) for name, module in list(sys.modules.items()) if type(module) is ModuleType}
+    own_builtins = modules.get(cls.__module__, {}).get("__builtins__")
+    for module in modules.values():
+        is_alike = not isinstance(own_builtins, dict) or type(module.get("__builtins__")) is type(own_builtins)
+        if is_alike and (file := module.get("__file__")) and "site-packages" not in file and is_users(file):
+            yield file
 
 
 def _may_keep_result(owner: nn.Module, place: Place) -> bool:
