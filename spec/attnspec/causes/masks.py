@@ -234,7 +234,7 @@ def _invert_the_mask(code: Code) -> Iterator[Edit]:
     paddings = (part for part in code.in_file() if part.comparison and any("pad" in s.name.lower() for s in part.sides))
     for part in [*code.upstream(), *paddings, *filter(_is_made_additive, code.in_file())]:
         if isinstance(part.node, ast.UnaryOp) and isinstance(part.node.op, ast.Invert):
-            yield part.becomes(part.parts()[1])
+            yield part.becomes(part.inner)
         elif part.comparison == "==" and part.sides[1].number == 1:
             yield part.sides[1].becomes(0)
         elif part.comparison and not part.is_in_a_test:

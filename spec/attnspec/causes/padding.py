@@ -111,7 +111,7 @@ def _hide_padded_keys(code: Code) -> Iterator[Edit]:
     """Move a mask that is laid along the queries, as `mask[:, None, :, None]`, to the keys."""
     match code.node:
         case ast.Subscript(_, ast.Tuple([_, _, ast.Slice(), ast.Constant(None)])):
-            yield code.becomes(f"{code.parts()[1].operand}[:, None, None, :]")
+            yield code.becomes(f"{code.inner.operand}[:, None, None, :]")
 
 
 @padding_leaks.mend

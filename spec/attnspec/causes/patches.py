@@ -162,6 +162,6 @@ def _pool_over_the_positions(code: Code) -> Iterator[Edit]:
     """Change the axis only at the end of the model, where no other axis can have been meant."""
     if isinstance(code.statement.node, ast.Return):
         if isinstance(code.node, ast.Subscript) and (index := code.at(code.node.slice)).number is not None:
-            yield code.becomes(f"{code.parts()[1].operand}[:, {index}]")
+            yield code.becomes(f"{code.inner.operand}[:, {index}]")
         elif code.is_call("mean") and (axis := code.argument(1, "dim")) and axis.number == 0:
             yield axis.becomes(1)

@@ -46,4 +46,4 @@ def do_as_for_the_queries(code: Code) -> Iterator[Edit]:
 
 
 def negated(code: Code) -> Edit:
-    return code.becomes(code.parts()[1] if code.is_negation else f"-{code.term}")
+    return code.becomes(code.inner if code.is_negation else f"-{code.term}")

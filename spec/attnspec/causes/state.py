@@ -152,7 +152,7 @@ def _leaves_the_graph(model: Model) -> Iterator[Sign]:
 def _stay_in_the_graph(code: Code) -> Iterator[Edit]:
     """A tensor that is stored, or is also used as it is, was cut off on purpose."""
     if code.name in ("detach", "data") and code.parent != code.statement:
-        tensor = code.arguments[0] if code.is_call() else code.parts()[1]
+        tensor = code.arguments[0] if code.is_call() else code.inner
         if [str(part) for part in code.statement.parts()].count(str(tensor)) == 1:
             yield code.becomes(tensor)
 
@@ -224,7 +224,7 @@ def _does_not_drop_in_training(model: Model) -> Iterator[Sign]:
 def _leave_the_stored_rate_alone(code: Code) -> Iterator[Edit]:
     if isinstance(code.node, ast.Assign):
         is_alone_in_a_branch = isinstance(code.parent.node, ast.If) and len(code.block) == 1
-        reads = [read for read in code.uses_of(str(code.parts()[1])) if code.precedes(read) and not read.is_called]
+        reads = [read for read in code.uses_of(str(code.inner)) if code.precedes(read) and not read.is_called]
         rates = (read for read in reads if read in code.in_function())
         yield (code.parent if is_alone_in_a_branch else code).removed() + code.together(map(_only_in_training, rates))
 

@@ -144,7 +144,7 @@ def _shift_once(code: Code) -> Iterator[Edit]:
         return
     shifts = [next((part for part in each.parts() if _slice_of(part)), None) for each in code.arguments[:2]]
     if all(shifts):  # the data may be shifted already
-        yield code.together(shift.becomes(shift.parts()[1]) for shift in shifts if shift)
+        yield code.together(shift.becomes(shift.inner) for shift in shifts if shift)
     yield from _shift_what_both_are_made_of(code)
 
 

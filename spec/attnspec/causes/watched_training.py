@@ -143,7 +143,7 @@ def _clear_them(code: Code) -> Iterator[Edit]:
         yield code.with_line_before(line) if step.statement in code.block else step.with_line_after(line)
     for loop in (each.parts() for each in code.block if isinstance(each.node, ast.For)):  # an update by hand
         weights = (part for part in loop if part.is_call("parameters") and code.precedes(part))
-        yield from (code.with_line_before(f"{each.callee.parts()[1]}.zero_grad()") for each in weights)
+        yield from (code.with_line_before(f"{each.callee.inner}.zero_grad()") for each in weights)
 
 
 gradients_discarded = Cause(

@@ -203,7 +203,7 @@ class Code(Reading):
         """For each statement of its function that computes something from a variable and drops it, nearest first."""
         statements = [part for part in self.in_function() if isinstance(part.node, ast.Expr)]
         for statement in sorted(statements, key=lambda each: abs(each.span.line - self.span.line)):
-            value = statement.parts()[1]
+            value = statement.inner
             reads = [part for part in value.parts() if part.is_variable and str(part) in statement.variables]
             is_for_its_effect = value.name.endswith("_") or value.name in ("print", "append", "extend", "__init__")
             if reads and not is_for_its_effect:

@@ -201,6 +201,11 @@ class Reading:
         return []
 
     @property
+    def inner(self) -> Self:
+        """The first thing in it: the x of `-x`, `x[i]` or `x.name`, or a statement's first expression."""
+        return self.parts()[1]
+
+    @property
     def is_negation(self) -> bool:
         return isinstance(self.node, ast.UnaryOp) and isinstance(self.node.op, ast.USub)
 

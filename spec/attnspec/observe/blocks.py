@@ -30,8 +30,7 @@ class Block:
         """The parameters that the block uses."""
         first_input = self.graph.live[0]
         learned = [c for node in self.inside for c in node.constants if c.learned and not c.follows(first_input)]
-        parameters = (node for node in self.graph.tape.nodes if node.learned and not node.parents)
-        return [parameter for parameter in parameters if any(constant.follows(parameter) for constant in learned)]
+        return [node for node in self.graph.tape.ancestors(learned) if node.learned and not node.parents]
 
     @property
     def identity(self) -> frozenset[int]:

@@ -3,6 +3,8 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import reduce
+from operator import or_
 from typing import Any, NamedTuple
 
 import torch
@@ -326,6 +328,11 @@ class Tape(Lenient):
             self.lookups.append(node)
         elif node.op in MOVES or _is_one_hot(node):
             node.ids = ids[0]
+
+    def ancestors(self, nodes: Iterable[Node]) -> list[Node]:
+        """These values and all that they are computed from, in order."""
+        ancestry = reduce(or_, (node.ancestry for node in nodes), 0)
+        return [node for node in self.nodes if ancestry >> node.number & 1]
 
     def between(self, starts: Iterable[Node], ends: Iterable[Node]) -> list[Node]:
         """The floating-point values after `starts` that `ends` are computed from, `ends` among them, in order."""
