@@ -43,6 +43,8 @@ def refuse_other_designs(site: Site, earlier: list[Site]) -> None:
         raise Unreadable(f"{attention} takes the latent of its values for its keys, so W^K lies elsewhere")
     if _has_further_maps(site):
         raise Unreadable(f"{attention} takes Q, K or V through further maps of its own")
+    if site.picks[1].shape[-1] == 1 < site.S:
+        raise Unreadable(f"{attention} gives each query one key, as if each row were a sequence of its own")
     if any(node.op == "gumbel_softmax" for node in site.path):
         raise Unreadable(f"{attention} samples its weights")
     if _normalises_mixed_heads(site):

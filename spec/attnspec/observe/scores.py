@@ -9,9 +9,9 @@ from attnspec.observe.sites import Site
 from attnspec.paper.oracle import Array
 from attnspec.paper.tolerance import close
 from attnspec.trace.errors import Unreadable
-from attnspec.trace.graph import Gather, is_dense, is_shift
+from attnspec.trace.graph import is_shift
 from attnspec.trace.tape import Node
-from attnspec.trace.vocabulary import MOVES, SOFTMAXES
+from attnspec.trace.vocabulary import MOVES, PRODUCTS, SOFTMAXES
 
 HIDDEN = -50.0  # a score this far below the others has a weight under 1e-21
 
@@ -57,12 +57,13 @@ class Scores:
         """
         site = self.site
 
-        def terms(operand: Gather) -> list[Node]:
-            steps = site.graph.between(operand.nodes, self.logits.nodes)
-            return [node for node in steps if is_dense(node) and not any(map(node.follows, site.products))]
+        def terms(starts: list[Node]) -> list[Node]:
+            steps = site.graph.between(starts, self.logits.nodes)
+            return [node for node in steps if node.op in PRODUCTS and not any(map(node.follows, site.products))]
 
-        of_keys = terms(site.rows[1])
-        return {node: torch.zeros_like(node.value) for node in of_keys} if of_keys and terms(site.rows[0]) else {}
+        of_keys = terms(site.rows[1].nodes)
+        of_queries = set(terms([*site.rows[0].nodes, *site.feeds[0].denses])) - set(of_keys) if of_keys else None
+        return {node: torch.zeros_like(node.value) for node in of_keys} if of_queries else {}
 
     def _operands_for_products_of(self, value: float) -> dict[Node, torch.Tensor]:
         """Operands that make every q·k equal `value`."""

@@ -135,6 +135,15 @@ def _refuse_side_branches(sublayers: list[TracedSublayer]) -> None:
                 raise Unreadable(f"the attention at {at} runs beside a layer, and joins the sum of its feed-forward")
 
 
+def refuse_two_towers(wiring: Wiring) -> None:
+    """Refuse a stack for each of two inputs, if both make the output and neither reads the other. None is a decoder."""
+    results = [stack[-1][-1].result for stack in wiring.stacks]
+    in_use = [result for result in results if wiring.run.output.follows(result)]
+    are_apart = all(len(result.roots) == 1 for result in results) and not any(site.crosses for site in wiring.run.sites)
+    if are_apart and len(set(map(on_source_side, in_use))) == 2:
+        raise Unreadable("it runs each of two inputs through a stack of its own, and joins only their results")
+
+
 def scope_of(layer: TracedLayer) -> Call:
     """The innermost call that holds a whole layer."""
     return common(*(each.block.call for each in layer), *(each.sum.call for each in layer if each.sum))
