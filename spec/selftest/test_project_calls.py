@@ -1,7 +1,10 @@
 """The project's own call of its model settles the layout and the source, whatever reading would suit the code."""
 
+from types import SimpleNamespace
+
 import pytest
 
+from attnspec.bind.project_values import project_values
 from planted import PROGRAMS, check, reported
 
 TIME_FIRST = (PROGRAMS / "models" / "torch_layers.py").read_text("utf-8")
@@ -101,3 +104,51 @@ def test_a_table_that_renames_fields_gives_them_no_values(tmp_path):
 def test_a_config_that_cannot_be_built_is_not_replaced_by_a_vocabulary(tmp_path):
     model = BATCH_FIRST.partition("class Series")[0] + CONFIGURED.replace("not in REFUSED", "% 2")
     assert checked(tmp_path, model, "").verdict == "incomplete"
+
+
+@pytest.mark.parametrize("origin", ["def run(zoo):", "import a_missing_package as zoo\nif True:"])
+def test_a_class_of_that_name_from_an_unknown_place_is_not_the_model(origin, tmp_path):
+    script = f"import model\n{origin}\n    net = zoo.LanguageModel(100)\n    net(words)\n"
+    assert checked(tmp_path, TIME_FIRST, script).verdict == "pass"
+
+
+def test_a_configs_whole_numbers_keep_their_sign_and_its_infinities_are_left_out():
+    neighbours = SimpleNamespace(configs=lambda: ["pad_id: -1\nrate: 1e-3\nclip: inf\nfill: nan\n"], sources=list)
+    assert {name: repr(value) for name, value in project_values(neighbours).items()} == {
+        "pad_id": "-1",
+        "rate": "0.001",
+    }
+
+
+OPTIONAL_POSITIONS = """
+class Model(nn.Module):
+    def __init__(self, vocab_size, d_model, max_len):
+        super().__init__()
+        self.embedding, self.places = nn.Embedding(vocab_size, d_model), nn.Embedding(max_len, d_model)
+        self.layer = nn.TransformerEncoderLayer(d_model, 4, 2 * d_model, batch_first=True)
+
+    def forward(self, tokens, positions=None):
+        x = self.embedding(tokens)
+        if positions is not None:
+            x = x + self.places(positions)
+        future = torch.ones(tokens.size(1), tokens.size(1), dtype=torch.bool).triu(1)
+        return self.layer(x, future) @ self.embedding.weight.T
+
+
+def generate(model, tokens, new_tokens=8):
+    model.eval()
+    for _ in range(new_tokens):
+        logits = model(tokens, torch.arange(tokens.size(1)))
+        tokens = torch.cat([tokens, logits[:, -1].argmax(-1, keepdim=True)], 1)
+    return tokens
+"""
+
+
+@pytest.mark.parametrize(
+    ("arguments", "verdict"), [("words, places", "pass"), ("words, **rest", "pass"), ("words", "fail")]
+)
+def test_optional_positions_are_passed_unless_the_project_leaves_them_out(arguments, verdict, tmp_path):
+    script = f"from model import Model\nnet = Model(100, 64, 32)\nnet({arguments})\n"
+    result = checked(tmp_path, f"import torch\nfrom torch import nn\n{OPTIONAL_POSITIONS}", script)
+    assert result.verdict == verdict
+    assert ("pe-not-added" in reported(result, "fault")) == (verdict == "fail")

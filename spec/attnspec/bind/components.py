@@ -16,6 +16,7 @@ from attnspec.bind.mask_forms import likeliest_form
 from attnspec.bind.masks import Masks, MaskSearch
 from attnspec.bind.named_masks import as_named
 from attnspec.bind.next_tokens import predicts_next_token
+from attnspec.bind.optional_positions import with_optional_positions
 from attnspec.bind.scales import with_right_scale
 from attnspec.bind.search import Search, TriedCall
 from attnspec.bind.signatures import Argument
@@ -40,7 +41,7 @@ def bindings(search: Search, tried: TriedCall, definition: Definition) -> Iterat
     """A binding for each way to use the component. `choices.alternatives` ranks the other readings of each."""
     search.bench.left = max(search.bench.left, BUDGET // 2)
     like_project = call_like_project(search, _with_distinct_axes(search, tried), definition)
-    tried = like_project.tried
+    tried = with_optional_positions(search, like_project.tried, definition)
     alone, uses = tried.trial.is_one_attention, _uses(search, tried, definition)
     masks_by_use = [find_masks(search, use.tried, alone) for use in uses]
     masks_by_use[0] = as_named(search, uses[0].tried, masks_by_use[0]) or masks_by_use[0]

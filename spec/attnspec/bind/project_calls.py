@@ -7,7 +7,7 @@ from functools import cached_property
 
 from attnspec.bind import names
 from attnspec.bind.catalogue import Definition
-from attnspec.bind.usage import label
+from attnspec.bind.usage import Step, follow, label
 from attnspec.loader import Neighbours, Source, syntax
 from attnspec.subject import Place
 
@@ -28,6 +28,7 @@ class Passed:
 class ProjectCall:
     place: Place
     arguments: dict[int | str, Passed]  # by position or by keyword
+    node: ast.Call
 
 
 @dataclass
@@ -85,7 +86,7 @@ class _File:
             callee = call.func.value if label(call.func) == "forward" and hasattr(call.func, "value") else call.func
             if isinstance(callee, ast.Name) and self._is_instance(callee, scope, definition):
                 passed = {key: self._passed(value, scope) for key, value in _arguments(call).items()}
-                yield ProjectCall(Place(definition.name, str(self.source.path), call.lineno), passed)
+                yield ProjectCall(Place(definition.name, str(self.source.path), call.lineno), passed, call)
 
     def _is_instance(self, variable: ast.Name, scope: Scope, definition: Definition) -> bool:
         def builds_one(origin: Origin) -> bool:
@@ -93,7 +94,8 @@ class _File:
                 case ast.Call(ast.Name(definition.name)):
                     return self.neighbours.value(self.source, definition.name) is definition.value
                 case ast.Call(ast.Attribute(ast.Name(module), definition.name)):
-                    return getattr(self.neighbours.value(self.source, module), definition.name) is definition.value
+                    home = self.neighbours.value(self.source, module)
+                    return follow(home, (Step(definition.name),)) is definition.value
             return False
 
         origins = list(self._origins(variable, scope))

@@ -1,6 +1,7 @@
 """The plain values that a project gives to each name: in assignments, arguments, argparse and config files."""
 
 import ast
+import math
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -19,7 +20,9 @@ def is_plain_value(name: str, value: object) -> bool:
     """Whether a value may appear in a report: a number, a word such as "gelu" or a config's path, and no secret."""
     if isinstance(value, str):
         return bool(_WORD.fullmatch(value)) and not names.is_a_secret(name)
-    return value is None or type(value) in (bool, int, float)
+    if isinstance(value, float):
+        return math.isfinite(value)  # the repr of any other is not Python
+    return value is None or type(value) in (bool, int)
 
 
 def project_values(neighbours: Neighbours) -> ProjectValues:
@@ -39,7 +42,7 @@ def project_values(neighbours: Neighbours) -> ProjectValues:
 def _in_config(text: str) -> Iterator[tuple[str, object]]:
     for name, written in _PAIR.findall(re.sub("#.*", "", text)):
         try:
-            yield name, int(written) if written.isdigit() else float(written)
+            yield name, int(written) if written.lstrip("+-").isdigit() else float(written)
         except ValueError:
             yield name, _LITERAL_WORDS.get(written.lower(), written)
 
