@@ -14,7 +14,7 @@ from attnspec.bind.project_values import ProjectValues
 from attnspec.bind.slot_options import VOCABULARY, WIDTHS, Known, reconciled, slot_with_project_value
 from attnspec.bind.slots import Slot, Template, annotation, is_named
 from attnspec.bind.traits import is_called
-from attnspec.bind.usage import Path, expected_strings, kept_as, label, paths
+from attnspec.bind.usage import Path, expected_strings, item_count, kept_as, label, paths
 
 _PARTS_FROM_TORCH = {
     "embedding": "torch.nn.Embedding(s.vocab, s.d_model)",
@@ -25,6 +25,8 @@ _PARTS_FROM_TORCH = {
 }
 # A parameter with one of these meanings may choose a kind. `positions` looks like max_len, but may take "rotary".
 _MAY_BE_KINDS = ("unknown", "activation", "max_len", "d_model")
+# The shapes of an input, the likeliest first.
+_SHAPES = (("s.max_len", "s.d_model"), ("s.B", "s.max_len", "s.d_model"), ("s.H", "s.W"), ("s.C", "s.H", "s.W"))
 _DEEPEST_NESTING = 4  # of parts that are built as arguments of other parts
 
 
@@ -92,6 +94,8 @@ class _Parameter:
         slot = self._by_name(self.parameter)
         if self.required and slot.meaning in _MAY_BE_KINDS and (kinds := self._kinds()):
             return Slot(self.name, [*kinds, *slot.options], "kind", sure=False)
+        if slot.meaning == "unknown" and (shapes := self._shapes()):
+            return Slot(self.name, [*shapes], "shape", sure=False)
         if self.required and (filled := _filled_by(self.definition, self.name)):
             return Slot(self.name, [Template("dict", reconciled(list(map(self._by_name, filled))))], "spread")
         if slot.meaning == "padding":  # parts that are built one by one must agree on it
@@ -127,6 +131,11 @@ class _Parameter:
         tables = (scope.get(name) for scope, name in definition.globals if f"{name}[{self.name}]" in definition.source)
         keys = [repr(key) for table in tables if type(table) is dict for key in table if isinstance(key, str)]
         return keys or expected_strings(self.name, trees_of(definition.reach))
+
+    def _shapes(self) -> list[str]:
+        """If it is named as a shape and the code takes items from it, the shapes that have enough of them."""
+        count = item_count(trees_of(self.definition.reach), self.name) if names.is_a_shape(self.name) else 0
+        return [f"({', '.join(shape)})" for shape in _SHAPES if 0 < count <= len(shape)]
 
     def _default_padding(self) -> list[str]:
         every = (p for d in self.definition.catalogue.definitions.values() if d.is_module for p in _signature(d))

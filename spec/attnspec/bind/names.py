@@ -138,6 +138,7 @@ is_surely_d_model = _matches(r"model|emb|^(d|dim|size|width|d_in|features|channe
 may_be_colours = _matches(r"^((in|(n_|num_)?input|img|image|num|n)_?(chan\w*|ch|c)|channels)$")
 is_a_dimension = _matches(r"dim")
 is_a_size = _matches(r"^(n|d|num|dim)_|_(size|dim|num|count|heads?|len|rate|p|voc\w*)$")
+is_a_shape = _matches(r"shape$")
 is_a_count = _matches(r"^n$|^(n|num)_")
 is_a_list_of_sizes = _matches(r"(size|dim|width|len|length)s$|_list$|_per_layer$")
 is_a_limit_on_length = _matches(r"max.*(len|seq)|^(block_size|n_ctx|context_(len|length|size)|seq_len)$")

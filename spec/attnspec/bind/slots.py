@@ -30,6 +30,7 @@ class Slot:
         "config"        an object or a dict of settings
         "kind"          one of a few strings, or a member of an enum
         "spread"        a dict that the code passes on with `**`
+        "shape"         a tuple of the input's sizes
         "colours"       the number of an image's channels
         "optional"      a size that is None by default, and that the code may need all the same
         "none"          any other value that is None by default

@@ -97,6 +97,24 @@ def looped_over(trees: list[ast.FunctionDef]) -> set[str]:
     return set(map(label, found))
 
 
+def item_count(trees: list[ast.FunctionDef], name: str) -> int:
+    """How many items the code takes from a name, by unpacking it or by fixed indices. 0 if it takes none."""
+    counts = [0]
+    for node in _nodes(trees):
+        match node:
+            case ast.Assign([ast.Tuple(targets)], value) if _is_variable(value, name):
+                counts.append(len(targets))
+            case ast.Subscript(base, ast.Constant(int(index))) if _is_variable(base, name):
+                counts.append(index + 1)
+            case ast.Subscript(base, ast.UnaryOp(ast.USub(), ast.Constant(int(back)))) if _is_variable(base, name):
+                counts.append(back)
+    return max(counts)
+
+
+def _is_variable(node: ast.expr, name: str) -> bool:
+    return ast.unparse(node) in (name, f"self.{name}")
+
+
 def kept_as(trees: list[ast.FunctionDef], variables: set[str]) -> set[str]:
     """These names, and the attributes in which the code keeps their values."""
     kept = set(variables)
