@@ -3,7 +3,7 @@
 import ast
 import linecache
 import re
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from dataclasses import replace
 from difflib import get_close_matches
 from types import BuiltinFunctionType, MethodType, ModuleType
@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from attnspec.bind import names
 from attnspec.bind.calls import USUAL_LAYOUT, Plan
 from attnspec.bind.catalogue import Catalogue, Definition
+from attnspec.bind.empty_buffers import uses_an_empty_buffer
 from attnspec.bind.failed_steps import (
     FailedStep,
     is_shape_clash,
@@ -68,10 +69,14 @@ def _by_kind_of_error(
 ) -> bool | None:
     """`raises_on_any_arguments` for an error whose kind decides it, and None for any other.
 
-    Those are a missing name or attribute, a wrong call, and a value that torch refuses to register in a module.
+    Those are a missing name or attribute, an empty buffer, a wrong call, and a value that torch refuses to register.
     """
     last = steps_of(error)[-1]
-    if isinstance(error, NameError) and not isinstance(error, UnboundLocalError):
+    if isinstance(error, UnboundLocalError):
+        return step.reads_before_any_assignment or None
+    if uses_an_empty_buffer(error, catalogue):
+        return True
+    if isinstance(error, NameError):
         return uses_an_unknown_name(error)
     if last.frame.f_code in _REGISTERING_METHODS:
         return not isinstance(error, TypeError) or _registers_its_own_value(search, last)
@@ -336,9 +341,12 @@ def _may_come_from_sizes(search: Search, tried: TriedCall, error: BaseException)
     return sum(_may_matter(search, tried, slot) for slot in widths) > 1
 
 
-def shows_a_stated_size(search: Search, sizes: Sizes, error: BaseException) -> bool:
-    """Whether the error has a number that is written in the code, which the input may have to agree with."""
-    return _shows_any(error, search.globals.literals - sizes.of_sequences)
+def shows_a_stated_size(search: Search, sizes: Sizes, error: BaseException, agreeing: Iterable[int] = ()) -> bool:
+    """Whether the error has a number that is written in the code, which the input may have to agree with.
+
+    The input is known to agree with the numbers in `agreeing`.
+    """
+    return _shows_any(error, search.globals.literals - sizes.of_sequences - set(agreeing))
 
 
 def _holds_a_shared_module(search: Search, trial: Trial) -> bool:

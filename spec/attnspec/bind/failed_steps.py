@@ -6,13 +6,15 @@ This is read from the traceback, since an error's wording changes between versio
 import ast
 import dis
 import inspect
+import math
 import re
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
 from traceback import walk_tb
-from types import FrameType, FunctionType, MethodType
+from types import BuiltinFunctionType, FrameType, FunctionType, MethodType
 
+import torch
 from torch import nn
 
 from attnspec.bind.usage import NOT_THERE, Step, follow, label
@@ -82,7 +84,7 @@ class FailedStep:
         try:
             signature = inspect.signature(callee.forward if isinstance(callee, nn.Module) else callee)  # type: ignore[arg-type]
         except (TypeError, ValueError):  # it cannot be called, or is written in C
-            return False
+            return len(call.args) > _most_positional_arguments(callee)
         try:
             signature.bind(*self._positional(call), **self._named(call))
         except TypeError:
@@ -90,6 +92,19 @@ class FailedStep:
         except LookupError:
             pass
         return False
+
+    @property
+    def reads_before_any_assignment(self) -> bool:
+        """Whether it reads a local variable that no path through its function can have set by then."""
+        code, steps = self.frame.f_code, list(dis.get_instructions(self.frame.f_code))
+        # Python 3.11 may fuse two instructions, and then blames the first for an error of the second.
+        reads = [each for each in steps if each.offset >= self.offset][:2]
+        name = next((n for each in reads for n in _variables(each, "LOAD") if n not in self.frame.f_locals), None)
+        if name is None or name in inspect.getargs(code).args:
+            return False
+        is_set = any(name in _variables(each, "STORE") for each in steps if each.offset <= self.offset)
+        comes_back = any(each.opcode in dis.hasjrel and each.argval <= self.offset < each.offset for each in steps)
+        return not is_set and not comes_back
 
     def _positional(self, call: ast.Call) -> list[object]:
         spread = (self._unpacked(node.value) if isinstance(node, ast.Starred) else [node] for node in call.args)
@@ -103,6 +118,24 @@ class FailedStep:
         if not isinstance(items := self.value(node), tuple | list | dict):
             raise LookupError(node)
         return list(items)
+
+
+def _variables(instruction: dis.Instruction, action: str) -> list[str]:
+    """The local variables of an instruction that does this action, "LOAD" or "STORE"."""
+    if f"{action}_FAST" not in instruction.opname:
+        return []
+    return list(instruction.argval) if isinstance(instruction.argval, tuple) else [instruction.argval]
+
+
+def _most_positional_arguments(callee: object) -> float:
+    """For a function that torch has built in, by the schemas of its operator. Any other callee has no known limit."""
+    name = callee.__name__ if isinstance(callee, BuiltinFunctionType) else ""
+    if not name or getattr(torch, name, None) is not callee or not (operator := getattr(torch.ops.aten, name, None)):
+        return math.inf
+    schemas = (getattr(operator, overload)._schema for overload in operator.overloads())
+    forms = [[each.type for each in schema.arguments if not each.kwarg_only] for schema in schemas]
+    takes_sizes = any(torch.ListType.ofInts() in form[:1] for form in forms)  # those may be given one by one
+    return math.inf if takes_sizes else max(map(len, forms))
 
 
 def _end_of(node: ast.AST) -> tuple[int | None, int | None]:
