@@ -12,15 +12,18 @@ from attnspec.account.ledger import Ledger
 from attnspec.account.unexercised import looked_for_an_input
 from attnspec.account.unrun import has_unrun_lines
 from attnspec.bind import names
-from attnspec.bind.binding import Binding
+from attnspec.bind.binding import Binding, Unbound
 from attnspec.bind.catalogue import Definition
 from attnspec.bind.components import bindings
 from attnspec.bind.constructor_search import run_search
 from attnspec.bind.crashes import raises_on_any_arguments, raises_on_valid_input, shows_a_stated_size
+from attnspec.bind.empty_buffers import uses_an_empty_buffer
+from attnspec.bind.failures import ADAPTER, stopped_by
 from attnspec.bind.mask_fit import grids
 from attnspec.bind.search import Search, TriedCall
 from attnspec.bind.signatures import Argument
-from attnspec.bind.slot_options import FEWER_HEADS, NARROW_WINDOW
+from attnspec.bind.slot_options import FEWER_HEADS, NARROW_WINDOW, WIDTHS
+from attnspec.bind.slots import Picks
 from attnspec.bind.trials import BUDGET, GOOD, Bench, Exhausted, Guess, Trial
 from attnspec.observe.specimen import CoverageRun, UnrecordedCall
 from attnspec.paper.tolerance import same
@@ -33,6 +36,7 @@ MOST_FLAGS = 12  # for one component
 # Patterns for the names of flags. No run can tell whether a mask is dropped on purpose.
 _ABOUT_MASKS = r"bidirection|encoder|cross|prefix|self_att"
 _ABOUT_SPEED = r"fast|slow|flash|fused|sdpa|efficient|kernel|checkpoint"
+_UNUSABLE = "attnspec.loader.Absent('an argument', 'nothing shows what it takes')"
 
 
 @dataclass
@@ -43,6 +47,12 @@ class Turn:
     value: str
     guess: Guess
     pinned: dict[Argument, str]  # the flag, if it is one of the call's
+    picks: Picks  # the flag, if it is one of the constructor's
+
+    @property
+    def is_required(self) -> bool:
+        """Whether every call must give the flag, so that neither value is the usual one."""
+        return any(argument.required for argument in self.pinned)
 
     @property
     def text(self) -> str:
@@ -96,12 +106,12 @@ class Flags:
         for slot in self.search.slots:
             if slot.turned and slot not in picks:
                 build = self.search.guess({**picks, slot: slot.turned}, guess.sizes).build
-                yield Turn(slot.name, slot.turned, replace(guess, build=build), {})
+                yield Turn(slot.name, slot.turned, replace(guess, build=build), {}, {slot: slot.turned})
         for argument, value in plan.values.items():
             if argument.flag is not None or value in ("True", "False"):
                 other = "False" if (value or str(argument.flag)) == "True" else "True"
                 body = plan.given(argument, other).body()
-                yield Turn(argument.name, other, replace(guess, body=body), {argument: other})
+                yield Turn(argument.name, other, replace(guess, body=body), {argument: other}, {})
 
     def _try(self, turn: Turn) -> None:
         bench, lines = self._bench(), self.ledger.lines
@@ -165,18 +175,39 @@ class Flags:
             return
         is_crash = raises_on_any_arguments(self.search, trial, self.definition.catalogue)
         if is_crash is None and trial.run and type(error) in (RuntimeError, IndexError, UnboundLocalError):
-            is_crash = not looked_for_an_input(self.definition, lines) and not self._may_come_from_a_guess(trial, error)
-        if is_crash and not may_lack_an_argument(error) and raised_at(error, "").file:
+            needs_an_input = looked_for_an_input(self.definition, lines, self.usual_tour.lines)
+            is_crash = not needs_an_input and not self._may_come_from_a_guess(turn, trial, error)
+        lacks_an_argument = may_lack_an_argument(error) and not uses_an_empty_buffer(error, self.definition.catalogue)
+        if is_crash and not lacks_an_argument and raised_at(error, "").file:
             self.ledger.reported.append(Binding(turn.guess, options={"certain": True, "flag": turn.text}))
+        elif turn.is_required and not lacks_an_argument and not self.usual.options.get("partial"):
+            reason = stopped_by(error, f"If that needs other arguments, {ADAPTER}")
+            self.ledger.reported.append(Unbound(turn.guess.name, f"With {turn.text}, it {reason}"))
         else:
             why = str(error) if isinstance(error, Unreadable) else f"it raised {describe(error).rstrip('.')}"
             self.ledger.notes.append(f"With {turn.text}, {turn.guess.name} was not checked: {why}.")
 
-    def _may_come_from_a_guess(self, trial: Trial, error: BaseException) -> bool:
+    def _may_come_from_a_guess(self, turn: Turn, trial: Trial, error: BaseException) -> bool:
         """Whether the flag may put a guessed argument to use, or be meant for an input of one size."""
         assert self.usual.plan
-        has_unknowns = bool(self.usual.plan.unknowns) or self.search.has_meaning("unknown")
-        return has_unknowns or shows_a_stated_size(self.search, trial.guess.sizes, error)
+        if self.usual.plan.unknowns or self._uses_an_unknown_argument(turn, trial):
+            return True
+        return shows_a_stated_size(self.search, trial.guess.sizes, error, self._sizes_of_heads())
+
+    def _uses_an_unknown_argument(self, turn: Turn, trial: Trial) -> bool:
+        """It does not if it stops at the same error when each such argument is a value that raises on any use."""
+        unknown = {slot: _UNUSABLE for slot in self.search.slots if slot.meaning == "unknown"}
+        if not unknown:
+            return False
+        guess = self.search.rebuilt(turn.guess, {**self.usual.picks, **turn.picks, **unknown})
+        return self._bench().attempt(guess).obstacle != trial.obstacle
+
+    def _sizes_of_heads(self) -> list[int]:
+        """The number and the width of the heads without the flag, unless they disagree with a width that we gave."""
+        guess = self.usual.guess
+        is_told_a_width = not guess.sizes_for_building.keys().isdisjoint(WIDTHS)
+        heads = ((site.h, site.rows[0].index.shape[-1]) for site in self._bench().attempt(guess).sites or ())
+        return [size for h, d_k in heads if h * d_k == guess.sizes.d_model or not is_told_a_width for size in (h, d_k)]
 
     def _report(self, binding: Binding, turn: Turn) -> None:
         options = binding.options | {"flag": turn.text, "partial": self.usual.options.get("partial", False)}

@@ -33,12 +33,17 @@ def unexercised(definition: Definition, lines: Lines) -> Unbound | None:
     return None
 
 
-def looked_for_an_input(definition: Definition, lines: Lines) -> bool:
-    """Whether these lines read an optional input that was left out, such as features to join on."""
+def looked_for_an_input(definition: Definition, lines: Lines, usual: Lines) -> bool:
+    """Whether these lines read an optional input that was left out, such as features to join on.
+
+    A parameter that has a value in the usual run was not left out by us. To hand one on as that run does is no use.
+    """
     for function in (each for part in definition.reach for each in _entered(part, lines)):
-        variables = (node for node in ast.walk(function.tree) if isinstance(node, ast.Name))
+        handed_on = function.arguments_on(usual)
+        variables = (node for node in ast.walk(function.tree) if isinstance(node, ast.Name) and node not in handed_on)
         read = {node.id for node in variables if (function.code.co_filename, node.lineno) in lines.ran}
-        left_out = [name for name in function.never_given() if name in read and not function.is_switched_off(name)]
+        never_given = (name for name in function.never_given() if (function.code, name) not in usual.given)
+        left_out = [name for name in never_given if name in read and not function.is_switched_off(name)]
         if any(not names.is_a_mask(name) and not names.is_about_a_cache(name) for name in left_out):
             return True
     return False
@@ -54,6 +59,12 @@ class _Function:
         """The parameters that were always None, False or 0."""
         parameters = self.code.co_varnames[: self.code.co_argcount + self.code.co_kwonlyargcount]
         return sorted(name for name in parameters if (self.code, name) not in self.lines.given)
+
+    def arguments_on(self, lines: Lines) -> set[ast.expr]:
+        """The arguments of its calls on these lines."""
+        calls = (node for node in ast.walk(self.tree) if isinstance(node, ast.Call))
+        ran = (call for call in calls if (self.code.co_filename, call.lineno) in lines.ran)
+        return {argument for call in ran for argument in (*call.args, *(keyword.value for keyword in call.keywords))}
 
     def is_switched_off(self, name: str) -> bool:
         return (self.code, name) in self.lines.off
