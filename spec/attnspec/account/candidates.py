@@ -52,8 +52,8 @@ def is_a_loss(module: Definition) -> bool:
 
 
 def is_never_called(module: Definition) -> bool:
-    """A module only in name: a base class for others, a trainer around one model, or a holder of helper methods."""
-    if _is_an_interface(module) or _is_a_trainer(module):
+    """A module only in name: a base class for others, a trainer around one model, or a helper for training."""
+    if _is_an_interface(module) or _is_a_trainer(module) or _only_keeps_records(module):
         return True
     return not _has_entry_point(module) and (bool(module.value.__subclasses__()) or _only_holds_methods(module))
 
@@ -81,10 +81,25 @@ def _is_a_trainer(module: Definition) -> bool:
     return len(held) == 1 and any(map(embeds, held[0].reach))
 
 
+def _holds_layers(module: Definition) -> bool:
+    return bool(torch_layers([module])) or any(other.is_module for other in module.refers_to)
+
+
 def _only_holds_methods(module: Definition) -> bool:
     has_methods = any(function.__name__ != "__init__" for function in module.functions)
-    has_layers = torch_layers([module]) or any(other.is_module for other in module.refers_to)
-    return has_methods and not has_layers and not misspelt_forward(module) and not looks_like_a_part(module)
+    return has_methods and not _holds_layers(module) and not misspelt_forward(module) and not looks_like_a_part(module)
+
+
+def _only_keeps_records(module: Definition) -> bool:
+    """It has no layers, and a call changes its attributes and returns nothing but them, as early stopping does."""
+    entries = (tree for tree in module.trees if tree.name in ("forward", "__call__"))
+    nodes = [node for tree in entries for node in ast.walk(tree)]
+    stores = any(isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store) for node in nodes)
+    returned = (part for node in nodes if isinstance(node, ast.Return) for part in ast.walk(node))
+    if not stores or any(isinstance(part, ast.Name) and part.id != "self" for part in returned):
+        return False
+    may_be_a_part = looks_like_a_part(module) or is_named_for_a_transformer(module) or module.has_sinusoids
+    return not _holds_layers(module) and not may_be_a_part
 
 
 # Parts of a Transformer
