@@ -2,6 +2,7 @@
 
 import pytest
 
+from attnspec.bind.trials import Bench
 from planted import reported
 from test_kinds_of_code import rewritten
 
@@ -68,3 +69,11 @@ def test_an_optional_memory_that_nothing_reads_is_left_out_at_once(tmp_path, mon
 def test_a_fill_that_goes_by_the_type_is_no_hazard(fill, warns, tmp_path):
     result = checked(tmp_path, ["mask == 0, -1e9", f"mask == 0, {fill}"])
     assert ("fill-overflows-half" in reported(result, "hazard")) == warns
+
+
+def test_no_other_sizes_are_tried_after_a_certain_crash(tmp_path, monkeypatch):
+    built, build = set(), Bench.build
+    monkeypatch.setattr(Bench, "build", lambda bench, guess: built.add(guess.sizes.d_model) or build(bench, guess))
+    result = checked(tmp_path, ["weights @ v", "weights @ undefined"], only="Attention")
+    assert reported(result, "fault") == ["crash"]
+    assert len(built) == 1

@@ -1,7 +1,7 @@
 """The outer loop of a search: try constructors, each chosen by how the best trial so far went."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from itertools import chain, combinations, islice, permutations
@@ -15,7 +15,16 @@ from attnspec.bind.lengths import at_full_length
 from attnspec.bind.search import Search, TriedCall
 from attnspec.bind.signals import search_signals, suggests_signals
 from attnspec.bind.signatures import entry_points
-from attnspec.bind.slot_options import IMAGE_SIZES, WIDTHS, Known, reconciled, slot_for, spare_sizes, unknown_sizes
+from attnspec.bind.slot_options import (
+    IMAGE_SIZES,
+    SIZES,
+    WIDTHS,
+    Known,
+    reconciled,
+    slot_for,
+    spare_sizes,
+    unknown_sizes,
+)
 from attnspec.bind.slots import Picks, Template, combined_picks
 from attnspec.bind.trials import GOOD, Exhausted, Guess, Trial
 from attnspec.loader import as_absent_error
@@ -26,12 +35,20 @@ _COMMON_WIDTHS = ((96, 4), (128, 4), (512, 8), (768, 12))  # each with its numbe
 _MOST_CONSTRUCTORS = 120  # for each way of varying them
 
 
-def run_search(search: Search, thorough: bool) -> TriedCall | None:
-    """The first guess that is good, or else the best. A search that is not thorough tries one constructor."""
+def run_search(search: Search, thorough: bool, is_a_crash: Callable[[Trial], object] | None = None) -> TriedCall | None:
+    """The first guess that is good, or else the best. A search that is not thorough tries one constructor.
+
+    `is_a_crash` tells an error that is the code's own. No other sizes are tried after one.
+    """
     seen: set[Guess] = set()
     too_large: list[Picks] = []  # these picks made too large a model, which is slow to find out, so they are skipped
+    asked: TriedCall | None = None  # the last of which `is_a_crash` was asked
     with suppress(Exhausted):
         for picks, guess in islice(_constructors(search), None if thorough else 1):
+            if is_a_crash and search.best and search.best is not asked:
+                asked = search.best
+                if _can_only_change_sizes(search) and is_a_crash(asked.trial):
+                    break
             if guess in seen or any(large.items() <= picks.items() for large in too_large):
                 continue
             seen.add(guess)
@@ -46,6 +63,12 @@ def run_search(search: Search, thorough: bool) -> TriedCall | None:
             if _is_done(search):
                 break
     return search.outcome
+
+
+def _can_only_change_sizes(search: Search) -> bool:
+    """Whether no other constructor would take another path through the code, as one with a part turned off may."""
+    changeable = (slot for slot in search.slots if len(slot.options) > 1)
+    return all(slot.meaning in SIZES and slot.meaning != "kv_heads" for slot in changeable)
 
 
 def _try_calls(search: Search, picks: Picks, guess: Guess, built: object, thorough: bool) -> None:

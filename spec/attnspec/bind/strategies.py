@@ -1,6 +1,7 @@
 """Which search to make for a definition: from its names alone, or from how its project builds it."""
 
 from collections.abc import Iterator
+from functools import partial
 from itertools import chain, islice
 
 from attnspec.bind.catalogue import Definition
@@ -30,7 +31,8 @@ def best_search(definition: Definition, by_names: Search, thorough: bool) -> tup
             if search is by_names and is_built_from_parts:
                 break
             search.bench.left = BUDGET if search is by_names else BUDGET // 4
-        tried = run_search(search, thorough or search is not by_names)
+        is_a_crash = partial(raises_on_any_arguments, search, catalogue=definition.catalogue)
+        tried = run_search(search, thorough or search is not by_names, is_a_crash)
         search, tried = prepared(search, tried, thorough)
         if tried and _is_conclusive(search, tried, definition, may_crash=search is by_names and not project_first):
             return search, tried
