@@ -139,6 +139,7 @@ def component(
     causal: bool = False,
     masks: bool = True,
     positions: bool = True,
+    w_o: bool = True,
     certain: bool = False,
     partial: bool = False,
     trains: bool = True,
@@ -151,7 +152,7 @@ def component(
     def offer(call: Call) -> TorchComponent:
         if unknown := [input_ for input_ in wanted_by(call) if input_ not in INPUTS]:
             raise TypeError(f"{call.__name__} asks for `{unknown[0]}`; the inputs are {', '.join(INPUTS)}")
-        options = (settings, causal, masks, positions, certain, partial, trains, longest, flag)  # in Recipe's order
+        options = (settings, causal, masks, positions, w_o, certain, partial, trains, longest, flag)  # as in Recipe
         return TorchComponent(Recipe(name or call.__name__, build, call, sizes or Sizes(), *options), trained=trained)
 
     return offer

@@ -2,6 +2,7 @@
 
 import pytest
 
+from attnspec.bind import names
 from attnspec.bind.trials import Bench
 from planted import reported
 from test_kinds_of_code import rewritten
@@ -77,3 +78,7 @@ def test_no_other_sizes_are_tried_after_a_certain_crash(tmp_path, monkeypatch):
     result = checked(tmp_path, ["weights @ v", "weights @ undefined"], only="Attention")
     assert reported(result, "fault") == ["crash"]
     assert len(built) == 1
+
+
+def test_a_number_of_steps_is_no_epsilon():
+    assert [names.meaning(name) for name in ("max_timesteps", "layernormeps")] == ["max_len", "epsilon"]

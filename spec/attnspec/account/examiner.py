@@ -142,6 +142,8 @@ class Examiner:
         try:
             kinds = {component.name: component.kind for component in components_of(trial.wiring, definition.name)}
         except Unreadable:
+            if run.sites:
+                raise
             return False
         if not run.sites and not recognition.is_small_part(trial, definition):
             return False
@@ -166,6 +168,9 @@ class Examiner:
     def _enter_bindings(self, search: Search, tried: TriedCall, made: Definition, definition: Definition) -> None:
         """`made` is the class of what ran, which differs from the definition if that is a factory."""
         trial, outcomes = tried.trial, list(bindings(search, tried, made))
+        if self.ledger.is_held_by_a_failure(made):
+            for binding in (each for each in outcomes if isinstance(each, Binding) and trial.is_one_attention):
+                binding.options["w_o"] = False  # the layer around it may have W^O
         self.ledger.reported += outcomes
         if names.says_causal(search.name) and _hides_nothing(trial, outcomes):
             self.ledger.notes.append(f"{search.name} is named as causal, but lets every position see every other.")

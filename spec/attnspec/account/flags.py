@@ -22,7 +22,7 @@ from attnspec.bind.failures import ADAPTER, stopped_by
 from attnspec.bind.mask_fit import grids
 from attnspec.bind.search import Search, TriedCall
 from attnspec.bind.signatures import Argument
-from attnspec.bind.slot_options import FEWER_HEADS, NARROW_WINDOW, WIDTHS
+from attnspec.bind.slot_options import FEWER_HEADS, NARROW_WINDOW, SIZES, WIDTHS
 from attnspec.bind.slots import Picks
 from attnspec.bind.trials import BUDGET, GOOD, Bench, Exhausted, Guess, Trial
 from attnspec.observe.specimen import CoverageRun, UnrecordedCall
@@ -190,7 +190,7 @@ class Flags:
     def _may_come_from_a_guess(self, turn: Turn, trial: Trial, error: BaseException) -> bool:
         """Whether the flag may put a guessed argument to use, or be meant for an input of one size."""
         assert self.usual.plan
-        if self.usual.plan.unknowns or self._uses_an_unknown_argument(turn, trial):
+        if self.usual.plan.unknowns or self._uses_an_unknown_argument(turn, trial) or self._needs_the_length(turn):
             return True
         return shows_a_stated_size(self.search, trial.guess.sizes, error, self._sizes_of_heads())
 
@@ -201,6 +201,13 @@ class Flags:
             return False
         guess = self.search.rebuilt(turn.guess, {**self.usual.picks, **turn.picks, **unknown})
         return self._bench().attempt(guess).obstacle != trial.obstacle
+
+    def _needs_the_length(self, turn: Turn) -> bool:
+        """Whether it runs once some size that we chose for its constructor is the input's length."""
+        guess, picks = turn.guess.resized(S=turn.guess.sizes.L), {**self.usual.picks, **turn.picks}
+        sizes = (slot for slot in self.search.slots if slot.meaning in SIZES)
+        guesses = (self.search.rebuilt(guess, {**picks, slot: "s.L"}) for slot in sizes)
+        return any(self._bench().attempt(each).error is None for each in guesses)
 
     def _sizes_of_heads(self) -> list[int]:
         """The number and the width of the heads without the flag, unless they disagree with a width that we gave."""

@@ -59,6 +59,10 @@ class Ledger:
             return False
         return holds_attention(base) and forward.__code__ not in self.fully_checked
 
+    def is_held_by_a_failure(self, part: Definition) -> bool:
+        """Whether a module that holds this part could not be checked."""
+        return any(holder.is_module and part in holder.refers_to for holder in self.failed.keys() - self.covered)
+
     def failures(self) -> list[Outcome]:
         """Those left to report. One whose guess stopped at another's crash is reported as that crash."""
         failed = [outcome for definition, outcome in self.failed.items() if not self._is_explained(definition)]

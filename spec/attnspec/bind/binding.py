@@ -20,7 +20,7 @@ _IMPORTS = {
     "attnspec": "import attnspec",
 }
 _MODULE_PREFIX = r"(?<![\w.])(?!torch|attnspec|copy)[a-z_]\w*\.(?=[A-Za-z_])"  # the `model.` in `model.Encoder`
-_ON_BY_DEFAULT = ("masks", "positions", "trains")  # the decorator's options that are true unless given
+_ON_BY_DEFAULT = ("masks", "positions", "w_o", "trains")  # the decorator's options that are true unless given
 
 
 @dataclass

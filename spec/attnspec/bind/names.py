@@ -30,7 +30,7 @@ _SETTINGS: Table = {
     "experts": [rf"^{_COUNT}(\w+_)?experts$"],
     "batch": [r"batch_?size|^(bs|bsz)$"],
     "dropout": [r"drop|^(p|dp|rate|prob)$"],
-    "epsilon": [r"eps"],
+    "epsilon": [r"(?<!st)eps"],
     "device": [r"device"],
     "padding": [r"pad(?!.*(size|len))"],
     "scale": [r"scal|temp"],

@@ -85,7 +85,7 @@ def test_the_heads_are_joined_position_by_position(attention):
 def test_w_o_combines_the_heads(attention):
     """The concatenated heads are multiplied by W^O, which has rows of its own for each head."""
     h, joining = attention.sizes.h, attention.joining
-    if not attention.needs_projections or (attention.partial and not joining.has_w_o):
+    if not attention.needs_projections or not (attention.needs_w_o or joining.has_w_o):
         raise NotApplicable
     heads = joining.any_heads
     assert is_affine(lambda flat: joining.run(flat.reshape(heads.shape)), heads.size), (

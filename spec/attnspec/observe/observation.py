@@ -125,6 +125,7 @@ class Observation:
         attention.masks_known = self.recipe.masks
         attention.meant_causal = self.recipe.causal
         attention.partial = self.recipe.partial
+        attention.needs_w_o = self.recipe.w_o and not self.recipe.partial
         attention.trains = not self._masked_training.error and not self.replaces_tokens_in_training
         attention.is_causal_in_training = cache(partial(self._is_causal_in_training, number))
         attention.masking_in_training = cache(partial(self._masking_in_training, site))

@@ -49,6 +49,7 @@ class Recipe:
     causal: bool = False  # it is meant to be causal
     masks: bool = True  # the call passes every mask that the component needs
     positions: bool = True  # if it takes tokens, adding positions is its job
+    w_o: bool = True  # if it is one attention, multiplying by W^O is its job
     certain: bool = False  # the call is valid, so an exception is a fault
     partial: bool = False  # it is checked inside a larger component too
     trains: bool = True  # the call is valid in training mode too

@@ -127,7 +127,8 @@ class Attention:
     padded: bool = False  # the caller has some way to say which keys are padding
     from_tokens: bool = False
     predicts_tokens: bool = False  # its model's output is as wide as a vocabulary
-    partial: bool = False  # taken out of a model, so its W^O may lie outside
+    partial: bool = False  # taken out of a model, so its projections may lie outside
+    needs_w_o: bool = True  # no unseen layer around it can have W^O
     peers: list["Attention"] = field(default_factory=list, repr=False)  # all of that forward pass
     # For findings, and so never called on a correct attention.
     moved_by: Callable[[Step], float] = lambda _: inf  # how far the output moves with the paper's step; inf if unknown
