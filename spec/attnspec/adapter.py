@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from attnspec.observe.assembly import observe
 from attnspec.observe.builders import observe_builder
 from attnspec.observe.members import members
-from attnspec.observe.observation import Stopped, built
+from attnspec.observe.observation import ComponentError, built
 from attnspec.observe.specimen import CoverageRun, Override, Recipe, wanted_by
 from attnspec.paper.cases import INPUTS, Sizes
 from attnspec.result import Component, Options
@@ -39,7 +39,7 @@ class TorchComponent(Offer):
         """Those that building and calling it runs."""
         try:
             return CoverageRun(built(self.recipe, self.recipe.sizes), self.recipe.call).lines
-        except Stopped:  # the check reports it
+        except ComponentError:  # the check reports it
             return Lines()
 
     def subject(self, options: Options) -> Subject:

@@ -9,6 +9,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, TypeVar
 
+from attnspec.errors import describe
 from attnspec.result import Component, Options
 from attnspec.rules import Unchecked
 from attnspec.subject import Offer, Part, Place, Subject
@@ -59,7 +60,7 @@ class Failure:
 
 def failure_of(error: BaseException, place: Place) -> Failure:
     """`place` is that of the function which was called."""
-    text, entry = f"raises {first_line(error)}", _last_of_the_users(error, place.file)
+    text, entry = f"raises {describe(error)}", _last_of_the_users(error, place.file)
     if entry is None:
         return Failure(text, place)
     code = entry.tb_frame.f_code
@@ -67,10 +68,6 @@ def failure_of(error: BaseException, place: Place) -> Failure:
     is_deliberate = is_raise_statement or isinstance(error, AssertionError | NotImplementedError)
     is_the_machines = isinstance(error, ImportError | MemoryError | OSError | SystemExit) or _is_out_of_memory(error)
     return Failure(text, replace(place, file=code.co_filename, line=entry.tb_lineno), is_deliberate or is_the_machines)
-
-
-def first_line(error: BaseException) -> str:
-    return f"{type(error).__name__}: {error}".strip().splitlines()[0].removesuffix(":")
 
 
 def _last_of_the_users(error: BaseException, their_file: str | None = None) -> TracebackType | None:

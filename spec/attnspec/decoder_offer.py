@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from attnspec.adapter import Vocabulary
-from attnspec.observe.decoders import STEP_INPUTS, Call, Decoder, Failed, Instance
+from attnspec.errors import describe
+from attnspec.observe.decoders import STEP_INPUTS, Call, Decoder, DecoderError, Instance
 from attnspec.observe.generation import LanguageModel, observe_generation
 from attnspec.observe.snapshots import tensors_held
 from attnspec.observe.specimen import Override, Recipe, wanted_by
@@ -16,7 +17,6 @@ from attnspec.observe.steppings import observe_steps
 from attnspec.paper.cases import INPUTS, Sizes
 from attnspec.result import Component, Options
 from attnspec.subject import Offer, Part, Subject
-from attnspec.trace.errors import describe
 
 
 @dataclass
@@ -29,7 +29,7 @@ class DecoderOffer(Offer):
         try:
             for part in self._parts():
                 subject.parts.append(part)
-        except Failed as failure:
+        except DecoderError as failure:
             why = f"it raised {describe(failure.__cause__).rstrip('.')}" if failure.__cause__ else str(failure)
             reason = f"Its decoding could not be run: {why}. See docs/modern.md."
             return Subject([Component(name, "unknown", False, reason)], subject.parts)

@@ -32,6 +32,7 @@ LAYERS = [
     {"subject"},
     {"result", "loader", "__init__"},
     {"confinement"},
+    {"errors"},
 ]
 DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer}
 

@@ -9,11 +9,11 @@ from itertools import islice
 
 import torch
 
-from attnspec.bind.cache_uses import Controls, Role, Step, empty_caches, function_text, step_calls
+from attnspec.bind.cache_uses import Controls, Role, StepCall, empty_caches, function_text, step_calls
 from attnspec.bind.catalogue import Catalogue
 from attnspec.bind.signatures import Argument
 from attnspec.bind.trials import Bench
-from attnspec.observe.decoders import Decoder, Failed, asks_for, items_of, output_in
+from attnspec.observe.decoders import Decoder, DecoderError, asks_for, items_of, output_in
 from attnspec.observe.snapshots import tensors_held
 from attnspec.observe.steppings import Steps
 from attnspec.parts.steppings import SAME, Departure
@@ -30,7 +30,7 @@ _OF_A_PROMPT = ("future", "shared", "empty")
 class Use:
     """One way to call the cache, and how it went."""
 
-    step: Step
+    step: StepCall
     empty: str
     cache_at: int | str | None = None
     is_singly: bool = False  # it takes a prompt token by token
@@ -69,7 +69,7 @@ class CacheSearch:
                 tried = self._tried(use)
                 if self._ignores_its_cache(tried):
                     continue
-            except Failed as failure:
+            except DecoderError as failure:
                 self.first_error = self.first_error or failure.__cause__
                 continue
             found.append(tried)
@@ -89,7 +89,7 @@ class CacheSearch:
         if "so_far" not in use.step.text:
             return False
         text = use.step.text.replace("so_far", "(so_far if start else so_far + 1)")
-        return not use.is_right or self._tried(replace(use, step=Step(text, False))).errors[-1] < SAME
+        return not use.is_right or self._tried(replace(use, step=StepCall(text, False))).errors[-1] < SAME
 
     def _decoder(self, use: Use) -> Decoder:
         step, empty = map(self.bench.evaluate, (function_text(use.step.text), f"lambda module, s: {use.empty}"))
@@ -110,13 +110,13 @@ class CacheSearch:
             *(empty_caches(self.steps.instance.module, self.catalogue, count) if count else ["None"]),
         ]
 
-    def _uses_of(self, guesses: list[Step], empty: str) -> Iterator[Use]:
+    def _uses_of(self, guesses: list[StepCall], empty: str) -> Iterator[Use]:
         """One call shows whether anything is kept, and where."""
         for is_singly in (False, True):
             for step in guesses:
                 try:
                     holders = self._holders(Use(step, empty), 1 if is_singly else self.steps.length - 2)
-                except Failed:
+                except DecoderError:
                     continue
                 yield from (
                     Use(each, empty, at, is_singly) for at in holders for each in guesses[guesses.index(step) :]
@@ -139,7 +139,7 @@ class CacheSearch:
     def singly(self) -> Use | None:
         """One that is right if the prompt too is fed token by token."""
         for use in self.uses[:_MOST_SINGLY]:
-            with suppress(Failed):
+            with suppress(DecoderError):
                 tried = self._tried(replace(use, is_singly=True))
                 if tried.is_right:
                     return tried
@@ -157,13 +157,13 @@ class CacheSearch:
         other = {name: torch.cat([inputs[name][:, 1:2], inputs[name][:, 1:]], 1) for name in ("x", "tokens")}
         try:
             usual, moved = (self.steps.outputs(decoder, feed, each)[-1] for each in (inputs, inputs | other))
-        except Failed:
+        except DecoderError:
             return False
         return bool((usual - moved).abs().max() > SAME * usual.abs().max())
 
     def convicting(self) -> Use | None:
         """Of the wrong uses the one that gets furthest, if no other way to call the code could mend what it shows."""
-        best = max((use for use in self.remembering if use.step.can_convict), key=_right_calls, default=None)
+        best = max((use for use in self.remembering if use.step.is_complete), key=_right_calls, default=None)
         if not best or any(_right_calls(use) > _right_calls(best) for use in self.remembering):
             return None
         decoder = self._decoder(best)

@@ -15,13 +15,13 @@ from attnspec.bind.search import Search
 from attnspec.bind.set_up import reset_call, reset_methods, set_up_calls, unprepared
 from attnspec.bind.slot_options import with_numbers
 from attnspec.bind.trials import Bench, Guess
-from attnspec.observe.decoders import Decoder, Failed, Instance, last_rows_error
+from attnspec.errors import describe
+from attnspec.observe.decoders import Decoder, DecoderError, Instance, last_rows_error
 from attnspec.observe.generation import Generation
 from attnspec.observe.specimen import Recipe
 from attnspec.observe.steppings import Steps
 from attnspec.paper.cases import SOURCES, Sizes
 from attnspec.parts.steppings import SAME
-from attnspec.trace.errors import describe
 from attnspec.trace.frames import raised_at
 
 _ADVICE = "Say how in an adapter: see docs/modern.md."
@@ -37,7 +37,7 @@ class Code(str):
 def bind_decoder(search: Search, binding: Binding, ledger: Ledger) -> None:
     inputs = set(binding.guess.inputs)
     if inputs & {"x", "tokens"} and "values" not in inputs and binding.guess.sizes.L > 3:
-        with suppress(Failed):  # it cannot be built with its cache, or cannot run a shorter sequence
+        with suppress(DecoderError):  # it cannot be built with its cache, or cannot run a shorter sequence
             _DecoderBinder(search, binding, ledger).bind()
 
 
@@ -54,7 +54,7 @@ class _DecoderBinder:
         self.loops = LoopSearch(definition, module, self.plan, ledger) if definition else None
         self.set_ups, self.resets = (set_up_calls(module), reset_methods(module)) if definition else ([], [])
 
-        self.switches = {s: "True" for s in search.slots if s.turned == "True" and names.is_about_a_cache(s.name)}
+        self.switches = {s: "True" for s in search.slots if s.other_value == "True" and names.is_about_a_cache(s.name)}
         guess = search.rebuilt(binding.guess, {**binding.picks, **self.switches}) if self.switches else binding.guess
         build, self.needed_set_up, always_caches = unprepared(guess.build)
         self.is_switched_on = bool(self.switches) or always_caches

@@ -17,21 +17,22 @@ from attnspec.account.position_tables import bind_table, unbound_table
 from attnspec.bind import names, traits
 from attnspec.bind.binding import Binding, Unbound
 from attnspec.bind.catalogue import Definition
-from attnspec.bind.components import bindings, trains_without_masks
 from attnspec.bind.constructor_search import run_search
 from attnspec.bind.constructors import constructor, with_arguments
-from attnspec.bind.failures import ADAPTER, failure, unseen
+from attnspec.bind.failures import ADAPTER_HINT, failure, unreadable
 from attnspec.bind.global_values import global_values
 from attnspec.bind.huggingface import conventional_run, users_source
 from attnspec.bind.mask_fit import grids
 from attnspec.bind.search import Search, TriedCall
 from attnspec.bind.set_up import prepared, unprepared
 from attnspec.bind.strategies import best_search
-from attnspec.bind.trials import Bench, Exhausted, Trial
+from attnspec.bind.trials import Bench, OutOfBudget, Trial
+from attnspec.bind.uses import bindings, trains_without_masks
+from attnspec.errors import describe
 from attnspec.loader import LoadError
 from attnspec.observe.components import components_of
 from attnspec.observe.specimen import Pass
-from attnspec.trace.errors import Unreadable, describe
+from attnspec.trace.errors import Unreadable
 
 
 class Examiner:
@@ -46,10 +47,10 @@ class Examiner:
         is_part = named or (candidates.looks_like_a_part(definition) and not is_factory)
         try:
             outcome = self._failure(definition, named, is_part or is_factory, instance)
-        except Exhausted:
-            outcome = Unbound(definition.name, f"No guess at its call was settled. To check it, {ADAPTER}")
+        except OutOfBudget:
+            outcome = Unbound(definition.name, f"No guess at its call was settled. To check it, {ADAPTER_HINT}")
         except Unreadable as error:
-            outcome = unseen(definition.name, str(error))
+            outcome = unreadable(definition.name, str(error))
         except LoadError:
             raise
         except Exception as error:  # our own bug: it is always reported, and the other definitions are still checked
@@ -72,10 +73,10 @@ class Examiner:
         search, attends = self._search(definition), self.inner_parts.get(definition)
         if attends is None and traits.takes_parts(definition, search.slots):
             return
-        search.bench.left //= 4
-        with suppress(Exhausted, Unreadable):
+        search.bench.budget //= 4
+        with suppress(OutOfBudget, Unreadable):
             tried = run_search(search, thorough=bool(attends))
-            if tried and tried.trial.guessed_turns:
+            if tried and tried.trial.guessed_rotary_tables:
                 return  # its model has given it the true table
             if tried and tried.trial.sites is not None and attends in (None, bool(tried.trial.sites)):
                 runnable = (each for each in bindings(search, tried, definition) if isinstance(each, Binding))
@@ -130,7 +131,7 @@ class Examiner:
         if not run:
             return failure(search, tried, definition, may_crash=is_part)
         if doubt := recognition.why_not_another_network(run, definition):
-            return unseen(definition.name, doubt)
+            return unreadable(definition.name, doubt)
         self.ledger.other_networks.update(self.ledger.classes_in(run))
         return None
 
@@ -181,7 +182,7 @@ class Examiner:
         binding = candidates.may_return_a_table(definition) and bind_table(definition, search.guess({}), bench)
         if binding:
             self.ledger.reported.append(binding)
-            self.ledger.add_checked_lines(bench.tour(binding.guess).lines)
+            self.ledger.add_checked_lines(bench.coverage_of(binding.guess).lines)
             self.ledger.cover([definition])
         return bool(binding)
 
@@ -190,12 +191,12 @@ class Examiner:
         variable = []
         for binding in found:
             binding.guess = replace(binding.guess, name=search.name)
-            tour = search.bench.tour(binding.guess)
-            self.ledger.add_checked_lines(tour.lines)
-            if tour.training.error and trains_without_masks(search.bench, binding):
+            coverage = search.bench.coverage_of(binding.guess)
+            self.ledger.add_checked_lines(coverage.lines)
+            if coverage.training.error and trains_without_masks(search.bench, binding):
                 binding.options["trains"] = False
             if binding.plan:
-                variable.append((binding, tour))
+                variable.append((binding, coverage))
         if variable:
             bind_decoder(search, variable[-1][0], self.ledger)
             Flags(search, *variable[0], definition, self.ledger).turn_each()

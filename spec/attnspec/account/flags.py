@@ -14,20 +14,21 @@ from attnspec.account.unrun import has_unrun_lines
 from attnspec.bind import names
 from attnspec.bind.binding import Binding, Unbound
 from attnspec.bind.catalogue import Definition
-from attnspec.bind.components import bindings
 from attnspec.bind.constructor_search import run_search
 from attnspec.bind.crashes import raises_on_any_arguments, raises_on_valid_input, shows_a_stated_size
 from attnspec.bind.empty_buffers import uses_an_empty_buffer
-from attnspec.bind.failures import ADAPTER, stopped_by
+from attnspec.bind.failures import ADAPTER_HINT, stopped_by
 from attnspec.bind.mask_fit import grids
 from attnspec.bind.search import Search, TriedCall
 from attnspec.bind.signatures import Argument
 from attnspec.bind.slot_options import FEWER_HEADS, NARROW_WINDOW, SIZES, WIDTHS
 from attnspec.bind.slots import Picks
-from attnspec.bind.trials import BUDGET, GOOD, Bench, Exhausted, Guess, Trial
+from attnspec.bind.trials import BUDGET, GOOD, Bench, Guess, OutOfBudget, Trial
+from attnspec.bind.uses import bindings
+from attnspec.errors import describe
 from attnspec.observe.specimen import CoverageRun, UnrecordedCall
 from attnspec.paper.tolerance import same
-from attnspec.trace.errors import Unreadable, describe, is_refusal, may_lack_an_argument
+from attnspec.trace.errors import Unreadable, is_refusal, may_lack_an_argument
 from attnspec.trace.frames import raised_at
 from attnspec.trace.graph import array
 from attnspec.trace.lines import Lines
@@ -65,11 +66,11 @@ class Turn:
 
 @dataclass
 class Flags:
-    """The flags of a binding, `usual`, which has run as `usual_tour`."""
+    """The flags of a binding, `usual`, which has run as `usual_coverage`."""
 
     search: Search
     usual: Binding
-    usual_tour: CoverageRun
+    usual_coverage: CoverageRun
     definition: Definition
     ledger: Ledger
 
@@ -80,7 +81,7 @@ class Flags:
                 self._try_window(turn)
             elif turn.guess != self.usual.guess:
                 self._try(turn)
-        with suppress(Exhausted):
+        with suppress(OutOfBudget):
             self._try_parts_left_out()
 
     def _try_parts_left_out(self) -> None:
@@ -104,9 +105,9 @@ class Flags:
         guess, picks, plan = self.usual.guess, self.usual.picks, self.usual.plan
         assert plan
         for slot in self.search.slots:
-            if slot.turned and slot not in picks:
-                build = self.search.guess({**picks, slot: slot.turned}, guess.sizes).build
-                yield Turn(slot.name, slot.turned, replace(guess, build=build), {}, {slot: slot.turned})
+            if slot.other_value and slot not in picks:
+                build = self.search.guess({**picks, slot: slot.other_value}, guess.sizes).build
+                yield Turn(slot.name, slot.other_value, replace(guess, build=build), {}, {slot: slot.other_value})
         for argument, value in plan.values.items():
             if argument.flag is not None or value in ("True", "False"):
                 other = "False" if (value or str(argument.flag)) == "True" else "True"
@@ -123,16 +124,16 @@ class Flags:
         needs_new_lines = self._matters_only_for_new_lines(turn, specimen.module)
         if needs_new_lines and not has_unrun_lines(self.definition.reach, lines):
             return
-        tour, usual = bench.tour(turn.guess), self.usual_tour
-        if needs_new_lines and tour.lines.ran <= lines.ran:
+        coverage, usual = bench.coverage_of(turn.guess), self.usual_coverage
+        if needs_new_lines and coverage.lines.ran <= lines.ran:
             return
-        if _agree(tour.evaluation, usual.evaluation) and _agree(tour.training, usual.training):
-            lines.add(tour.lines)
+        if _agree(coverage.evaluation, usual.evaluation) and _agree(coverage.training, usual.training):
+            lines.add(coverage.lines)
         elif (trial := bench.attempt(turn.guess)).rank == GOOD:
-            lines.add(tour.lines)
+            lines.add(coverage.lines)
             self._report(replace(self.usual, guess=turn.guess), turn)
         else:
-            self._search_again(turn, trial, tour.lines)
+            self._search_again(turn, trial, coverage.lines)
 
     def _try_window(self, turn: Turn) -> None:
         """The name may stand for something else, such as the sequence's length. It counts if it changes the masks."""
@@ -140,7 +141,7 @@ class Flags:
         if narrow.rank == GOOD:
             pairs = zip(grids(narrow), grids(self._bench().attempt(self.usual.guess)), strict=False)
             if any(now.shape == before.shape and (before & ~now).any() for now, before in pairs):
-                self.ledger.lines.add(self._bench().tour(turn.guess).lines)
+                self.ledger.lines.add(self._bench().coverage_of(turn.guess).lines)
                 self._report(replace(self.usual, guess=turn.guess), turn)
 
     def _matters_only_for_new_lines(self, turn: Turn, built: object) -> bool:
@@ -157,15 +158,15 @@ class Flags:
         """The flag may change how it is called, as `batch_first` does."""
         values = replace(self.search.globals, helpful=[], needed=list(turn.guess.overrides))
         search = Search(turn.guess.name, turn.guess.build, values, self._bench())
-        search.sizes, search.pinned, search.bench.left = turn.guess.sizes, turn.pinned, BUDGET // 8
+        search.sizes, search.pinned, search.bench.budget = turn.guess.sizes, turn.pinned, BUDGET // 8
         found = None if first.error and is_refusal(first.error) else run_search(search, thorough=True)
         if not found or not found.trial.rank.readable:
             self._report_error(turn, found.trial if found and found.trial.rank.ran else first, first_lines)
             return
-        with suppress(Exhausted):
+        with suppress(OutOfBudget):
             binding = next((b for b in bindings(search, found, self.definition) if isinstance(b, Binding)), None)
             if binding and binding.plan:
-                self.ledger.lines.add(self._bench().tour(binding.guess).lines)
+                self.ledger.lines.add(self._bench().coverage_of(binding.guess).lines)
                 self._report(binding, turn)
 
     def _report_error(self, turn: Turn, trial: Trial, lines: Lines) -> None:
@@ -175,13 +176,13 @@ class Flags:
             return
         is_crash = raises_on_any_arguments(self.search, trial, self.definition.catalogue)
         if is_crash is None and trial.run and type(error) in (RuntimeError, IndexError, UnboundLocalError):
-            needs_an_input = looked_for_an_input(self.definition, lines, self.usual_tour.lines)
+            needs_an_input = looked_for_an_input(self.definition, lines, self.usual_coverage.lines)
             is_crash = not needs_an_input and not self._may_come_from_a_guess(turn, trial, error)
         lacks_an_argument = may_lack_an_argument(error) and not uses_an_empty_buffer(error, self.definition.catalogue)
         if is_crash and not lacks_an_argument and raised_at(error, "").file:
             self.ledger.reported.append(Binding(turn.guess, options={"certain": True, "flag": turn.text}))
         elif turn.is_required and not lacks_an_argument and not self.usual.options.get("partial"):
-            reason = stopped_by(error, f"If that needs other arguments, {ADAPTER}")
+            reason = stopped_by(error, f"If that needs other arguments, {ADAPTER_HINT}")
             self.ledger.reported.append(Unbound(turn.guess.name, f"With {turn.text}, it {reason}"))
         else:
             why = str(error) if isinstance(error, Unreadable) else f"it raised {describe(error).rstrip('.')}"
@@ -226,7 +227,7 @@ class Flags:
         else:
             options["causal"] = self.usual.options.get("causal") or self._hides_the_future()
         self.ledger.checked_flags.add(turn.text)
-        self.ledger.reported.append(replace(binding, options=options, plan=None, keeps=set()))
+        self.ledger.reported.append(replace(binding, options=options, plan=None, polarities=set()))
 
     def _only_shows_more_keys(self, binding: Binding) -> bool:
         """Whether the flag uncovers keys, and otherwise only leaves operations out. Then that is what it is for."""

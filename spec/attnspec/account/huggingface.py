@@ -8,17 +8,17 @@ from torch import nn
 from attnspec.account.decoders import bind_decoder
 from attnspec.account.ledger import Ledger
 from attnspec.bind.binding import Binding, Unbound
-from attnspec.bind.components import binding_for
-from attnspec.bind.failures import ADAPTER, stopped_by
-from attnspec.bind.huggingface import Source, conventional_run
+from attnspec.bind.failures import ADAPTER_HINT, stopped_by
+from attnspec.bind.huggingface import ModelSource, conventional_run
 from attnspec.bind.masks import Masks
 from attnspec.bind.trials import Trial
+from attnspec.bind.uses import binding_for
 from attnspec.huggingface.models import generates, is_model, is_the_librarys
 from attnspec.observe.specimen import Pass
 from attnspec.trace.errors import Unreadable
 
 
-def bind_librarys(source: Source, ledger: Ledger, scope: dict[str, Any]) -> None:
+def bind_librarys(source: ModelSource, ledger: Ledger, scope: dict[str, Any]) -> None:
     """The library's lines that do not run are no concern of the user's, so its definitions leave the account."""
     catalogue = ledger.catalogue
     catalogue.definitions = {
@@ -29,7 +29,7 @@ def bind_librarys(source: Source, ledger: Ledger, scope: dict[str, Any]) -> None
     _bind(source, ledger, scope)
 
 
-def _bind(source: Source, ledger: Ledger, scope: dict[str, Any]) -> None:
+def _bind(source: ModelSource, ledger: Ledger, scope: dict[str, Any]) -> None:
     search, found = conventional_run(source, scope)
     run = found.trial.run
     if found.plan and run and found.trial.sites:
@@ -41,7 +41,7 @@ def _bind(source: Source, ledger: Ledger, scope: dict[str, Any]) -> None:
         ledger.reported.append(_unbound(search.name, found.trial))
     for path, tower in _towers_left_out(run) if run else ():
         ledger.notes.append(f"`{path}` was run by itself. How {search.name} joins it to the rest was not checked.")
-        _bind(Source(type(tower), f"{source.build}.get_submodule({path!r})", source.sizes), ledger, scope)
+        _bind(ModelSource(type(tower), f"{source.build}.get_submodule({path!r})", source.sizes), ledger, scope)
 
 
 def _towers_left_out(run: Pass) -> Iterator[tuple[str, nn.Module]]:
@@ -60,6 +60,6 @@ def _unbound(name: str, trial: Trial) -> Unbound:
         return Unbound(name, f"It ran, but {trial.error}.")
     if not trial.error:
         return Unbound(name, "It ran, but no attention was seen in it.")
-    remedy = f"Give the fields of its config, as in `attnspec check 'transformers:{name}(...)'`, or {ADAPTER}"
+    remedy = f"Give the fields of its config, as in `attnspec check 'transformers:{name}(...)'`, or {ADAPTER_HINT}"
     tried = Binding(trial.guess).assumed.removesuffix(", called as ")
     return Unbound(name, f"Built as {tried}, it {stopped_by(trial.error, remedy)}")

@@ -13,16 +13,16 @@ from attnspec.account.uncovered import losses_and_loops, scopes
 from attnspec.bind.cache_uses import function_text
 from attnspec.bind.calls import Plan
 from attnspec.bind.catalogue import Definition
-from attnspec.bind.generators import loop_calls, takes_the_model
+from attnspec.bind.decoding_loops import loop_calls, takes_the_model
 from attnspec.bind.set_up import reset_call, reset_methods, set_up_calls
 from attnspec.bind.slot_options import with_numbers
 from attnspec.bind.slots import annotation, parameters
 from attnspec.bind.trials import Bench
+from attnspec.errors import describe
 from attnspec.loader import syntax
-from attnspec.observe.decoders import Decoder, Failed, Instance
+from attnspec.observe.decoders import Decoder, DecoderError, Instance
 from attnspec.observe.generation import Generation, LanguageModel
 from attnspec.paper.cases import Sizes
-from attnspec.trace.errors import describe
 from attnspec.trace.frames import raised_at
 from attnspec.trace.lines import Lines
 
@@ -67,7 +67,7 @@ class LoopSearch:
         """Those that can be judged, each under the text of its call."""
         try:
             model = LanguageModel(instance, whole)
-        except Failed:
+        except DecoderError:
             return {}
         texts = ([function_text(self._prepared(call, instance.sizes)) for call in calls] for calls in self.candidates)
         return dict(filter(None, (self._first_run(model, bench, each) for each in texts)))
@@ -75,7 +75,7 @@ class LoopSearch:
     def _first_run(self, model: LanguageModel, bench: Bench, texts: list[str]) -> tuple[str, Generation] | None:
         error = None
         for text in texts:
-            with suppress(Failed):
+            with suppress(DecoderError):
                 with Lines().noting() as lines:
                     run = Generation(model, bench.evaluate(text))
                 if run.can_be_judged():

@@ -19,7 +19,7 @@ from attnspec.account.unwritten import stub
 from attnspec.bind.binding import Binding, Unbound
 from attnspec.bind.catalogue import Catalogue, Definition
 from attnspec.bind.crashes import uses_an_unknown_name
-from attnspec.bind.failures import ADAPTER, as_crash, stopped_by
+from attnspec.bind.failures import ADAPTER_HINT, as_crash, stopped_by
 from attnspec.bind.global_values import global_values
 from attnspec.bind.traits import holds_attention
 from attnspec.bind.trials import Bench, Guess, Trial
@@ -50,7 +50,7 @@ _OTHERWISE = ["tokens", "tokens.size(1)", "tokens.T", "x", "lengths"]
 def bind_builders_beside(model: Definition, ledger: Ledger, scope: dict[str, Any]) -> None:
     """For a model that a running Python hands over, if its caller passes it masks: those of its notebook or module."""
     calls = [each for each in ledger.reported if isinstance(each, Binding) and not each.options.get("partial")]
-    takes_masks = any(call.keeps and "tokens" in call.guess.inputs for call in calls)
+    takes_masks = any(call.polarities and "tokens" in call.guess.inputs for call in calls)
     if not takes_masks or any(in_site_packages(function.__code__.co_filename) for function in model.functions):
         return
     every = ledger.catalogue.definitions.values()
@@ -64,7 +64,7 @@ def bind_mask_builders(
 ) -> None:
     """Those that a model calls are left out, since it was checked with the masks that they make."""
     models = [each for each in ledger.reported if isinstance(each, Binding) and not each.options.get("partial")]
-    polarities = {keeps for model in models for keeps in model.keeps if not may_be_for_another}
+    polarities = {keeps for model in models for keeps in model.polarities if not may_be_for_another}
     builders = [each for each in _builders(asked, models, scope) if each.function.__code__ not in ledger.fully_checked]
     for builder in builders:
         is_handed_on = len(polarities) == 1 and not _may_be_inverted(builder.function.__name__, ledger.catalogue)
@@ -72,7 +72,7 @@ def bind_mask_builders(
             if binding.guess in builder.inverted:
                 binding.options["read_at"] = _mask_applied_at(models, builder.bench)
             ledger.reported.append(binding)
-            ledger.add_checked_lines(builder.bench.tour(binding.guess).lines)
+            ledger.add_checked_lines(builder.bench.coverage_of(binding.guess).lines)
     ledger.reported += _models_with_built_masks(models, builders, ledger)
     _report_failures(builders, ledger)
 
@@ -94,7 +94,7 @@ def _models_with_built_masks(models: list[Binding], builders: list["_Builder"], 
 
 def _mask_applied_at(models: list[Binding], bench: Bench) -> str | None:
     """The other line that could be mended, when a builder and an attention disagree on what True means."""
-    for model in (model for model in models if model.keeps):
+    for model in (model for model in models if model.polarities):
         for site in bench.attempt(model.guess, "masked", {}).sites or ():
             if maskings := Scores(site).maskings:
                 return maskings[-1].place.cited
@@ -162,7 +162,7 @@ class _Builder:
         runs = [trial.run for trial in self.trials if trial.run and not trial.run.error]
         if any(run.results and all(_is_no_mask(node.value) for node in run.results) for run in runs):
             return None
-        name, remedy = self.guess.name, f"To check it, {ADAPTER}"
+        name, remedy = self.guess.name, f"To check it, {ADAPTER_HINT}"
         if runs:
             return Unbound(name, f"It ran, but returned no mask that is causal or hides padding. {remedy}")
         best = max(self.trials, key=_steps)

@@ -14,7 +14,7 @@ from torch import nn
 from attnspec.bind.search import Search
 from attnspec.bind.signals import COMMON_SIDES
 from attnspec.bind.slots import REQUIRED, is_named, parameters
-from attnspec.bind.trials import BUDGET, Exhausted, Guess
+from attnspec.bind.trials import BUDGET, Guess, OutOfBudget
 from attnspec.observe.specimen import Pass
 from attnspec.paper.cases import Sizes
 from attnspec.trace.source import syntax_of
@@ -25,8 +25,8 @@ _MOST_CALLS = 90  # for each way of building it
 def run_as_another_network(search: Search) -> Pass | None:
     """The first run that raises nothing."""
     bench = search.bench
-    bench.left = BUDGET // 2
-    with suppress(Exhausted):
+    bench.budget = BUDGET // 2
+    with suppress(OutOfBudget):
         for guess in dict.fromkeys(_builds(search)):
             built = bench.attempt(replace(guess, body=("return module",))).run
             if not built or not isinstance(built.module, nn.Module):

@@ -7,14 +7,14 @@ from attnspec.account.arguments import argument_lists
 from attnspec.bind import names
 from attnspec.bind.binding import Binding, Unbound
 from attnspec.bind.catalogue import Definition
-from attnspec.bind.failures import ADAPTER
+from attnspec.bind.failures import ADAPTER_HINT
 from attnspec.bind.slots import parameters
 from attnspec.bind.trials import Bench, Guess
 
 
 def unbound_table(definition: Definition) -> Unbound:
     reason = "No model that was checked calls it, and no call that was tried gave a table of positions."
-    return Unbound(definition.name, f"{reason} Check the model that uses it, or {ADAPTER}")
+    return Unbound(definition.name, f"{reason} Check the model that uses it, or {ADAPTER_HINT}")
 
 
 def bind_table(definition: Definition, guess: Guess, bench: Bench) -> Binding | None:

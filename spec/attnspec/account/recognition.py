@@ -24,7 +24,7 @@ def is_small_part(trial: Trial, definition: Definition) -> bool:
     """For a run with no attention: whether it is one feed-forward, one norm or the embeddings, and nothing more."""
     wiring, name, build = trial.wiring, definition.name, trial.guess.build
     unrouted = (node for node in wiring.graph.live if not wiring.graph.is_routed(node))
-    has_other_maps = any(is_dense(node) and node not in wiring.taken for node in unrouted)
+    has_other_maps = any(is_dense(node) and node not in wiring.in_blocks for node in unrouted)
     if wiring.run.tape.exits or has_other_maps or len(wiring.networks) > 1:
         return False
     if wiring.networks and wiring.networks[0].kind == "mixture":

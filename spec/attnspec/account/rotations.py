@@ -15,8 +15,8 @@ from attnspec.bind.binding import Binding
 from attnspec.bind.catalogue import Definition
 from attnspec.bind.global_values import global_values
 from attnspec.bind.slots import REQUIRED, is_named, parameters
-from attnspec.bind.trials import Bench, Exhausted, Guess
-from attnspec.observe.observation import Stopped
+from attnspec.bind.trials import Bench, Guess, OutOfBudget
+from attnspec.observe.observation import ComponentError
 from attnspec.observe.rotations import attention_around, rotation_recipe
 from attnspec.paper.cases import Sizes
 from attnspec.parts.attention import Attention
@@ -55,7 +55,7 @@ def bind_rotations(asked: list[Definition], ledger: Ledger, scope: dict[str, Any
         others = (other for other in ledger.catalogue.definitions.values() if other is not definition)
         makers = [other for other in others if _is_named(other, f"{_ROTATION}|freq")]
         if guess := _best_guess(definition, makers, scope):
-            lines = Bench(scope).tour(guess).lines
+            lines = Bench(scope).coverage_of(guess).lines
             ledger.reported.append(Binding(guess, "rotation"))
             ledger.add_checked_lines(lines)
             ledger.cover([definition])
@@ -86,8 +86,8 @@ def _turning(
 ) -> Iterator[tuple[Guess, Attention]]:
     """The calls that turn the queries by their positions."""
     bench, overrides = Bench(scope), tuple(global_values(rotation).needed)
-    bench.left = _MOST_GUESSES
-    with suppress(Exhausted):
+    bench.budget = _MOST_GUESSES
+    with suppress(OutOfBudget):
         for build, table, layout in product(_builds(rotation, "s.d_k", "s.d_model", "s.h"), tables, _LAYOUTS):
             for body in _bodies(rotation, table, *layout):
                 guess = Guess(rotation.name, build, body, _SIZES, overrides)
@@ -95,7 +95,7 @@ def _turning(
                 if not run or run.error or [node.shape for node in run.results] != [run.inputs["q"].shape] * 2:
                     continue
                 recipe = bench.specimen(guess).recipe
-                with suppress(Stopped, Unreadable):
+                with suppress(ComponentError, Unreadable):
                     attention = attention_around(rotation_recipe(recipe, bench.call(guess)))
                     if attention.rotary and attention.rotary.along == "positions" and attention.projections[0].is_split:
                         yield guess, attention

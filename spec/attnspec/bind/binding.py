@@ -31,7 +31,7 @@ class Binding:
     decorator: str = "component"
     options: dict[str, object] = field(default_factory=dict)  # for the decorator
     remarks: list[str] = field(default_factory=list)  # what was assumed, in words
-    keeps: set[bool] = field(default_factory=set)  # the polarities of its masks: whether True keeps a key
+    polarities: set[bool] = field(default_factory=set)  # for each of its masks, whether True keeps a key
     stops_at: object = None  # for a crash, the file, the line and the type of the error
     trained: str | None = None  # an expression for the model with its own weights, if the target has any
     # How it was made, for a binding that can be varied: see `choices`.

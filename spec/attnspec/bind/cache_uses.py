@@ -88,15 +88,15 @@ def _may_be_a_control(argument: Argument) -> bool:
 
 
 @dataclass(frozen=True)
-class Step:
+class StepCall:
     """One guess at the call that makes one step of decoding."""
 
     text: str
-    can_convict: bool  # it leaves out nothing that the code may need, so a wrong result may be called a fault
+    is_complete: bool  # it leaves out nothing that the code may need, so a wrong result may be called a fault
     takes_chunks: bool = True  # a step after the prompt may hold several new tokens
 
 
-def step_calls(controls: Controls, roles: dict[Argument, Role]) -> Iterator[Step]:
+def step_calls(controls: Controls, roles: dict[Argument, Role]) -> Iterator[StepCall]:
     """The guesses at a step's call, with each form of the positions and the switches.
 
     Last come those that leave something out or turn it off.
@@ -108,11 +108,11 @@ def step_calls(controls: Controls, roles: dict[Argument, Role]) -> Iterator[Step
     given = [plan.pinned(held | dict(zip(others, values, strict=True))) for values in forms]
     # Which of two caches goes where is a guess, and a memory of earlier segments need not equal a whole pass.
     is_a_memory = any(re.search(_EARLIER_SEGMENTS, argument.name) for argument in caches)
-    can_convict = roles == controls.roles and len(caches) < 2 and not is_a_memory
-    yield from (Step(call_text(each), can_convict) for each in given)
+    is_complete = roles == controls.roles and len(caches) < 2 and not is_a_memory
+    yield from (StepCall(call_text(each), is_complete) for each in given)
 
     for each in given[:3]:
-        yield from (Step(text, can_convict=False, takes_chunks=False) for text in _other_conventions(each, roles))
+        yield from (StepCall(text, is_complete=False, takes_chunks=False) for text in _other_conventions(each, roles))
 
 
 def _other_conventions(plan: Plan, roles: dict[Argument, Role]) -> Iterator[str]:

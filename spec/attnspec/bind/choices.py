@@ -13,13 +13,13 @@ from attnspec.bind import names
 from attnspec.bind.binding import Binding
 from attnspec.bind.call_search import plans_like, try_plan
 from attnspec.bind.calls import Plan, layouts, names_settle_order
-from attnspec.bind.components import binding_for, find_masks
 from attnspec.bind.mask_fit import Fit
 from attnspec.bind.masks import Masks, MaskSearch
 from attnspec.bind.search import Search, TriedCall
 from attnspec.bind.signatures import Argument
 from attnspec.bind.slots import Evidence, Picks, Slot
-from attnspec.bind.trials import Exhausted, Trial
+from attnspec.bind.trials import OutOfBudget, Trial
+from attnspec.bind.uses import binding_for, find_masks
 from attnspec.subject import ChoiceKind
 
 
@@ -46,7 +46,7 @@ class Choice:
     def alternatives(self) -> list[Alternative]:
         """The bindings that differ in this choice and run, the best first. A settled choice may have some too."""
         found: list[Alternative] = []
-        with suppress(Exhausted):
+        with suppress(OutOfBudget):
             found.extend(self._vary())
         return sorted(found, key=lambda alternative: alternative.merit, reverse=True)
 

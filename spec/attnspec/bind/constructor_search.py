@@ -26,7 +26,7 @@ from attnspec.bind.slot_options import (
     unknown_sizes,
 )
 from attnspec.bind.slots import Picks, Template, combined_picks
-from attnspec.bind.trials import GOOD, Exhausted, Guess, Trial
+from attnspec.bind.trials import GOOD, Guess, OutOfBudget, Trial
 from attnspec.loader import as_absent_error
 from attnspec.observe.specimen import TooLarge
 from attnspec.paper.cases import Sizes
@@ -43,7 +43,7 @@ def run_search(search: Search, thorough: bool, is_a_crash: Callable[[Trial], obj
     seen: set[Guess] = set()
     too_large: list[Picks] = []  # these picks made too large a model, which is slow to find out, so they are skipped
     asked: TriedCall | None = None  # the last of which `is_a_crash` was asked
-    with suppress(Exhausted):
+    with suppress(OutOfBudget):
         for picks, guess in islice(_constructors(search), None if thorough else 1):
             if is_a_crash and search.best and search.best is not asked:
                 asked = search.best
@@ -87,7 +87,7 @@ def _try_calls(search: Search, picks: Picks, guess: Guess, built: object, thorou
     if tried:
         search.note(tried)
         if tried.trial.rank.ran and search.best is tried and not search.has_meaning("unknown"):
-            raise Exhausted  # it ran, and other sizes would not make it any easier to read
+            raise OutOfBudget  # it ran, and other sizes would not make it any easier to read
 
 
 def _try_sequences(search: Search, picks: Picks, guess: Guess, built: object, thorough: bool) -> None:

@@ -30,7 +30,7 @@ from attnspec.bind.search import Search, TriedCall
 from attnspec.bind.slot_options import SIZES
 from attnspec.bind.slots import Slot
 from attnspec.bind.traits import holds_attention, is_named_a_part
-from attnspec.bind.trials import Exhausted, Trial
+from attnspec.bind.trials import OutOfBudget, Trial
 from attnspec.bind.usage import label
 from attnspec.loader import Absent
 from attnspec.observe.miscalls import is_miscounted_result, is_projected_mask
@@ -300,7 +300,7 @@ def _shows_any(error: BaseException, numbers: Container[object]) -> bool:
 
 def _is_a_plain_call(search: Search, trial: Trial, plan: Plan, run: Pass) -> bool:
     """Whether nothing in the call was guessed, and the search was not cut short."""
-    if _has_guessed_objects(search) or plan.layout != USUAL_LAYOUT or search.bench.left < 0 or plan.unknowns:
+    if _has_guessed_objects(search) or plan.layout != USUAL_LAYOUT or search.bench.budget < 0 or plan.unknowns:
         return False
     # Segments are filled with zeros, which are always valid.
     if any(names.meaning_in_call(argument.name) != "segments" for argument in plan.options):
@@ -325,7 +325,7 @@ def _may_matter(search: Search, tried: TriedCall, slot: Slot) -> bool:
     guesses = (search.rebuilt(trial.guess, {**tried.picks, slot: option}) for option in others)
     try:
         return any(fresh.attempt(guess, tried.plan).obstacle != trial.obstacle for guess in guesses)
-    except Exhausted:
+    except OutOfBudget:
         return True
 
 
@@ -364,7 +364,7 @@ def _may_come_from_masks(search: Search, trial: Trial, plan: Plan, run: Pass, er
     masks = [node for node in run.tape.inputs.values() if not node.roots and not node.ids]
     if not names.says_mask(text_at(place)) and not any(n.follows(mask) for n in run.graph.live for mask in masks):
         return False
-    other = search.attempt(trial.guess, plan.without_masks()).error if search.bench.left > 0 else None
+    other = search.attempt(trial.guess, plan.without_masks()).error if search.bench.budget > 0 else None
     return not other or (raised_at(other, ""), type(other)) != (place, type(error))
 
 

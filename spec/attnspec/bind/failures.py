@@ -9,19 +9,20 @@ from attnspec.bind.search import Search, TriedCall
 from attnspec.bind.traits import misspelt_forward
 from attnspec.bind.trials import Guess
 from attnspec.confinement import may_be_refusal
+from attnspec.errors import describe
 from attnspec.loader import as_absent_error
 from attnspec.loader.modules import is_installed
-from attnspec.trace.errors import Mismatch, Opaque, Unreadable, describe, is_refusal
+from attnspec.trace.errors import Mismatch, Opaque, Unreadable, is_refusal
 from attnspec.trace.frames import raised_at
 
-ADAPTER = "write an adapter: see docs/adapters.md."
+ADAPTER_HINT = "write an adapter: see docs/adapters.md."
 
 
 def failure(search: Search, tried: TriedCall | None, definition: Definition, may_crash: bool) -> Binding | Unbound:
     """A binding that shows a crash, or the reason why there is none."""
     name = definition.name
     if tried and tried.trial.sites is not None:
-        return unseen(name, "no part of a Transformer was seen in it")
+        return unreadable(name, "no part of a Transformer was seen in it")
     if tried is None or (error := tried.trial.error) is None:
         return without_forward(definition)
     crashes = []
@@ -40,7 +41,7 @@ def failure(search: Search, tried: TriedCall | None, definition: Definition, may
     if isinstance(error, Unreadable):
         return Unbound(name, f"It ran as {assumed}, but {error}.")
     remedy = "Check the file that builds it from its parts, or give" if search.has_meaning("part") else "Give"
-    remedy += f" the constructor call, as in `attnspec check 'FILE:{name}(...)'`, or {ADAPTER}"
+    remedy += f" the constructor call, as in `attnspec check 'FILE:{name}(...)'`, or {ADAPTER_HINT}"
     return Unbound(name, f"The best guess, {assumed}, {stopped_by(error, remedy)}", crashes)
 
 
@@ -50,18 +51,18 @@ def as_crash(guess: Guess, error: BaseException) -> Binding:
     return Binding(whole, options={"certain": True}, stops_at=(place.file, place.line, type(error)))
 
 
-def unseen(name: str, why: str) -> Unbound:
-    return Unbound(name, f"It ran, but {why}. Name the classes that you want checked, or {ADAPTER}")
+def unreadable(name: str, why: str) -> Unbound:
+    return Unbound(name, f"It ran, but {why}. Name the classes that you want checked, or {ADAPTER_HINT}")
 
 
 def without_forward(definition: Definition) -> Unbound:
     near = misspelt_forward(definition)
     if not near:
-        reason = f"It has no `forward`. Write one, or, if it is called in another way, {ADAPTER}"
+        reason = f"It has no `forward`. Write one, or, if it is called in another way, {ADAPTER_HINT}"
     elif near != "forward":
         reason = f"It has no `forward`. If `{near}` is meant to be that, rename it."
     else:
-        reason = f"It has no `forward` whose call could be worked out. To check it, {ADAPTER}"
+        reason = f"It has no `forward` whose call could be worked out. To check it, {ADAPTER_HINT}"
     return Unbound(definition.name, reason)
 
 
@@ -74,7 +75,7 @@ def stopped_by(error: BaseException, remedy: str) -> str:
     if isinstance(error, NotImplementedError) and is_refusal(error):
         remedy = "Finish it, or name the classes that you want checked."
     elif isinstance(error, FileNotFoundError):
-        remedy = f"If the model can do without that file, give its constructor call, or {ADAPTER}"
+        remedy = f"If the model can do without that file, give its constructor call, or {ADAPTER_HINT}"
     elif may_be_refusal(error):
         remedy = "A check can change no file of yours, and reach no network. Leave that step to the training script."
     return f"raised {describe(as_absent_error(error) or error).rstrip('.')}{where}. {remedy}"

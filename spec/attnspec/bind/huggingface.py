@@ -27,7 +27,7 @@ _FRAMES = 32  # enough to leave several positions after strided convolutions
 _SAMPLES_PER_FRAME = 80  # for a model that takes a waveform
 
 
-class Source(NamedTuple):
+class ModelSource(NamedTuple):
     """A model's class, and expressions that build it."""
 
     cls: Any
@@ -40,20 +40,20 @@ class Source(NamedTuple):
         return self.sizes == SMALL
 
 
-def source_of(model: object, text: str, arguments: str | None = None) -> Source:
+def source_of(model: object, text: str, arguments: str | None = None) -> ModelSource:
     """The source for a class or an instance. `text` is an expression for it, and `arguments` are the target's."""
     cls, small = class_of(model), f"attnspec.small({', '.join(filter(None, [text, arguments]))})"
     if not isinstance(model, nn.Module):
-        return Source(cls, small, SMALL) if _are_fields(arguments) else Source(cls, f"{text}({arguments})")
+        return ModelSource(cls, small, SMALL) if _are_fields(arguments) else ModelSource(cls, f"{text}({arguments})")
     copy = f"attnspec.copied({text})"
     if _parameter_count(model) <= _MOST_PARAMETERS_TO_COPY or not is_as_built(model):
-        return Source(cls, copy, trained=copy)
-    return Source(cls, small, SMALL, copy)
+        return ModelSource(cls, copy, trained=copy)
+    return ModelSource(cls, small, SMALL, copy)
 
 
 def users_source(
     definition: Definition, instance: str | None, arguments: str | None, scope: dict[str, Any]
-) -> Source | None:
+) -> ModelSource | None:
     """The source for a model of the user's, if that is called as the library's models are.
 
     A class with a config of its own and one sequence is left to the search, which also tries that config's flags.
@@ -68,10 +68,10 @@ def users_source(
     return None
 
 
-def source_in(folder: Path) -> Source:
+def source_in(folder: Path) -> ModelSource:
     text = repr(shown(folder))
     trained = f"attnspec.pretrained({text})" if has_weights(folder) else None
-    return Source(saved(folder)[0], f"attnspec.small({text})", SMALL, trained)
+    return ModelSource(saved(folder)[0], f"attnspec.small({text})", SMALL, trained)
 
 
 def _are_fields(arguments: str | None) -> bool:
@@ -87,7 +87,7 @@ def _parameter_count(model: nn.Module) -> int:
     return sum(weight.numel() for weight in model.parameters())
 
 
-def conventional_run(source: Source, scope: dict[str, Any]) -> tuple[Search, TriedCall]:
+def conventional_run(source: ModelSource, scope: dict[str, Any]) -> tuple[Search, TriedCall]:
     """A search that holds only the conventional call, and how that call went."""
     search = Search(source.cls.__name__, source.build, GlobalValues(), Bench(scope, needs_attention=True))
     search.sizes = source.sizes

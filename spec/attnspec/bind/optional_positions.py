@@ -7,7 +7,7 @@ from dataclasses import replace
 from attnspec.bind import names
 from attnspec.bind.calls import Plan
 from attnspec.bind.catalogue import Definition
-from attnspec.bind.generators import takes_the_model
+from attnspec.bind.decoding_loops import takes_the_model
 from attnspec.bind.project_calls import project_calls
 from attnspec.bind.search import Search, TriedCall
 from attnspec.bind.signatures import Argument

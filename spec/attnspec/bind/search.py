@@ -10,7 +10,7 @@ from attnspec.bind.mask_forms import Attempt
 from attnspec.bind.signatures import Argument
 from attnspec.bind.slot_options import with_numbers
 from attnspec.bind.slots import Picks, Slot, Template
-from attnspec.bind.trials import Bench, Exhausted, Guess, Trial
+from attnspec.bind.trials import Bench, Guess, OutOfBudget, Trial
 from attnspec.paper.cases import Scenario, Sizes
 
 _WIDEST = 1024
@@ -86,7 +86,7 @@ class Search:
             if not tried.picks:
                 self.first = tried
             if tried.trial.is_final:
-                raise Exhausted
+                raise OutOfBudget
 
     @property
     def outcome(self) -> TriedCall | None:

@@ -97,14 +97,14 @@ def slot_for(name: str, known: Known, hint: str = "") -> Slot:
         return Slot(name, [known.text], "none", Evidence.DEFAULT)
     slot = _slot_with_value(name, known) if known.exists else _slot_without_value(name, hint)
     if isinstance(known.value, bool):
-        slot.turned = str(not known.value)
+        slot.other_value = str(not known.value)
     elif known.value is None and names.meaning(name) == "kv_heads":
-        slot.turned = FEWER_HEADS
+        slot.other_value = FEWER_HEADS
     elif type(known.value) is int:
         slot.usual = known.value
     is_wide = known.value is None or (type(known.value) is int and known.value > int(NARROW_WINDOW))
     if names.may_be_a_window(name) and (is_wide or (not known.exists and slot.meaning == "max_len")):
-        slot.turned = NARROW_WINDOW
+        slot.other_value = NARROW_WINDOW
     return slot
 
 
@@ -156,7 +156,7 @@ def _slot_without_value(name: str, hint: str) -> Slot:
     meaning = names.meaning(name)
     if hint == "bool" or (names.is_flag(name) and hint != "int"):
         on = names.turns_a_part_on(name)  # with the part off, it would look missing
-        return Slot(name, [str(on), str(not on), "None"], "flag", sure=False, turned=str(not on))
+        return Slot(name, [str(on), str(not on), "None"], "flag", sure=False, other_value=str(not on))
     if meaning:
         return Slot(name, [*OPTIONS[meaning], *_lists_of(meaning, name, hint)], meaning, _evidence_of_name(name))
     if names.is_config(name):  # its fields are added as the code misses them

@@ -44,7 +44,7 @@ class Slot:
     sure: bool = True  # it is known what kind of value it takes
     positional: bool = False
     shrunk: bool = False  # the first option is a small size, and the second is the code's own
-    turned: str | None = None  # another value worth checking: a flag's opposite, fewer heads, a narrow window
+    other_value: str | None = None  # another value worth checking: a flag's opposite, fewer heads, a narrow window
     usual: int | None = None  # for a size, the code's own
 
     def text(self, picks: Picks) -> str | None:

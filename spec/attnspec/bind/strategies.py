@@ -30,7 +30,7 @@ def best_search(definition: Definition, by_names: Search, thorough: bool) -> tup
         if any(tried and tried.trial.progress > 0 for _, tried in results):  # an earlier one took the input
             if search is by_names and is_built_from_parts:
                 break
-            search.bench.left = BUDGET if search is by_names else BUDGET // 4
+            search.bench.budget = BUDGET if search is by_names else BUDGET // 4
         is_a_crash = partial(raises_on_any_arguments, search, catalogue=definition.catalogue)
         tried = run_search(search, thorough or search is not by_names, is_a_crash)
         search, tried = prepared(search, tried, thorough)

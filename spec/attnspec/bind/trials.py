@@ -27,7 +27,7 @@ BUDGET = 1200  # guesses for one class; a call that fails costs about a millisec
 _HEAVY = 5_000_000  # with more parameters or recorded numbers than this, the garbage is collected at once
 
 
-class Exhausted(Exception):
+class OutOfBudget(Exception):
     """Ends a search: its budget is spent, or no other guess could do better."""
 
 
@@ -94,7 +94,7 @@ class Trial:
             return None
 
     @property
-    def guessed_turns(self) -> list[Node]:
+    def guessed_rotary_tables(self) -> list[Node]:
         """The complex tables of rotary positions that the call made up."""
         nodes = self.run.tape.nodes if self.run and "1j" in "".join(self.guess.body) else []
         return [node for node in nodes if node.value.is_complex() and not node.call.caller]
@@ -103,7 +103,7 @@ class Trial:
     def wants_real_angles(self) -> bool:
         """Whether it took the cosine of our complex rotary table, and so expects a table of angles instead."""
         cosines = (node for node in self.run.tape.nodes if node.op == "cos") if self.run else ()
-        return bool(turns := self.guessed_turns) and any(node.follows(turns[-1]) for node in cosines)
+        return bool(turns := self.guessed_rotary_tables) and any(node.follows(turns[-1]) for node in cosines)
 
     @cached_property
     def wiring(self) -> Wiring:
@@ -225,7 +225,7 @@ class Bench:
 
     def __init__(self, scope: dict[str, Any], needs_attention: bool = False) -> None:
         self.scope, self.needs_attention = scope, needs_attention
-        self.left = BUDGET  # how many guesses may still be tried
+        self.budget = BUDGET  # how many guesses may still be tried
         self._parameter_count = 0  # of the instance that was last built
         self._recorded = 0  # how many numbers were recorded since the garbage was last collected
         self._key: object = None
@@ -234,11 +234,11 @@ class Bench:
     @contextmanager
     def holding_back(self) -> Iterator[None]:
         """Keep half of the remaining guesses for after the block."""
-        kept = self.left // 2
-        self.left -= kept
-        with suppress(Exhausted):
+        kept = self.budget // 2
+        self.budget -= kept
+        with suppress(OutOfBudget):
             yield
-        self.left = max(self.left, 0) + kept
+        self.budget = max(self.budget, 0) + kept
 
     def evaluate(self, text: str) -> Any:
         return eval(_compiled(text, "eval"), self.scope)
@@ -260,7 +260,7 @@ class Bench:
         return self._built if isinstance(self._built, Exception) else self._built.resized(guess.sizes)
 
     def _build(self, guess: Guess, most: int) -> Specimen | Exception:
-        self.left -= 4
+        self.budget -= 4
         overrides = self.evaluate(f"lambda s: [{', '.join(guess.overrides)}]")
         build = self.evaluate(f"lambda s: {guess.build}")
         recipe = Recipe(guess.name, build, print, guess.sizes, overrides)  # `print` stands in for the unused call
@@ -269,7 +269,7 @@ class Bench:
         except Exception as error:  # a constructor that is given a wrong guess may raise anything
             return error
         self._parameter_count = sum(tensor.numel() for tensor in tensor_members(specimen.module) if not is_lazy(tensor))
-        self.left -= self._parameter_count // 200_000
+        self.budget -= self._parameter_count // 200_000
         return specimen
 
     def specimen(self, guess: Guess) -> Specimen:
@@ -278,15 +278,15 @@ class Bench:
             raise built
         return built
 
-    def tour(self, guess: Guess) -> CoverageRun:
+    def coverage_of(self, guess: Guess) -> CoverageRun:
         """Run the guess in each mode, to see which lines run. This raises whatever the constructor raises."""
         return CoverageRun(self.specimen(guess), self.call(guess))
 
     def attempt(self, guess: Guess, scenario: Scenario = "open", padding: dict[str, int] | None = None) -> Trial:
         """Run one guess, and charge it to the budget. A large model uses that up sooner."""
-        self.left -= 1 + self._parameter_count // 10_000_000
-        if self.left < 0:
-            raise Exhausted
+        self.budget -= 1 + self._parameter_count // 10_000_000
+        if self.budget < 0:
+            raise OutOfBudget
         if isinstance(specimen := self.build(guess), Exception):
             return Trial(guess, specimen)
         if self._recorded > _HEAVY:
@@ -294,5 +294,5 @@ class Bench:
             gc.collect()  # tapes hold reference cycles, and a few large tensors do not trigger a collection
         run = specimen.record(self.call(guess), scenario, padding or {})
         self._recorded += run.tape.size
-        self.left -= run.tape.size // 500_000
+        self.budget -= run.tape.size // 500_000
         return Trial(guess, run.error, run, self.needs_attention)

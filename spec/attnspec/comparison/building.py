@@ -13,7 +13,7 @@ from attnspec.comparison.sides import Side
 from attnspec.comparison.trials import LARGE, Trials
 from attnspec.comparison.weights import Conversion, copy_by_name, shapes
 from attnspec.observe.members import made_twice, members
-from attnspec.observe.observation import Stopped
+from attnspec.observe.observation import ComponentError
 from attnspec.paper.cases import Sizes
 from attnspec.paper.tolerance import BITS
 from attnspec.subject import Place
@@ -157,7 +157,7 @@ def drop_in(a: Side, entry: Entry) -> Pair | None:
     """B as this entry builds it, if it can stand in for A."""
     try:
         b = Side("B", replace(entry, recipe=replace(entry.recipe, call=a.call)), entry.recipe.sizes)
-    except Stopped:
+    except ComponentError:
         return None
     is_alike = a.entry.is_guessed and entry.is_guessed and a.parameters == b.parameters and _have_common_names(a, b)
     return Pair(a, b, is_drop_in=True) if is_alike and (a.weights or a.name == b.name) else None
@@ -194,10 +194,10 @@ def _candidates(a: Side, b: Side) -> Iterator[tuple[Side, Side]]:
     if a.sizes == b.sizes:
         yield a, b
     if not b.is_trained:
-        with suppress(Stopped):
+        with suppress(ComponentError):
             yield a, Side("B", b.entry, _measured(a))
     if not a.is_trained:
-        with suppress(Stopped):
+        with suppress(ComponentError):
             yield Side("A", a.entry, _measured(b)), b
 
 

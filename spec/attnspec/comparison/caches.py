@@ -8,7 +8,7 @@ from torch import Tensor
 from attnspec.comparison.sides import Side
 from attnspec.comparison.weights import copy_by_name
 from attnspec.observe.decoders import Decoder
-from attnspec.observe.observation import Stopped
+from attnspec.observe.observation import ComponentError
 from attnspec.observe.specimen import wanted_by
 from attnspec.paper.cases import INPUTS
 from attnspec.trace.errors import Unreadable
@@ -37,7 +37,7 @@ def _stepping(side: Side, decoder: Decoder, feed: tuple[int, ...]) -> Side:
     vars(steps)["__signature__"] = Signature(parameters)
     try:
         twin = Side(side.letter, replace(side.entry, recipe=replace(decoder.recipe, call=steps)), side.sizes)
-    except Stopped as stopped:
+    except ComponentError as stopped:
         raise Unreadable(f"{side.letter}'s {side.name} could not be built with its cache: {stopped}") from stopped
     if not side.is_trained:
         copy_by_name(side, twin)

@@ -20,11 +20,12 @@ from attnspec.comparison.stages import stage_errors
 from attnspec.comparison.trials import LARGE, Trial
 from attnspec.comparison.weights import shapes
 from attnspec.comparison.words import Account
+from attnspec.errors import describe
 from attnspec.observe.specimen import Pass
 from attnspec.paper.cases import SOURCES
 from attnspec.paper.tolerance import bound
 from attnspec.result import StageError, Witness
-from attnspec.trace.errors import Unreadable, describe, is_obstacle, is_refusal
+from attnspec.trace.errors import Unreadable, is_obstacle, is_refusal
 from attnspec.trace.frames import raised_at
 
 _MEASURED = (

@@ -12,7 +12,7 @@ from attnspec.comparison.entries import Entry
 from attnspec.comparison.lending import borrowed, precision_of, unwritten
 from attnspec.comparison.roles import Roles
 from attnspec.observe.members import members
-from attnspec.observe.observation import Observation, Stopped, built
+from attnspec.observe.observation import ComponentError, Observation, built
 from attnspec.observe.scores import Scores
 from attnspec.observe.specimen import MOST_PARAMETERS, Pass, wanted_by
 from attnspec.paper.cases import Sizes
@@ -25,7 +25,7 @@ _PAST_A_WINDOW = 11
 
 
 class Side:
-    """Raises observation.Stopped if it cannot be built."""
+    """Raises observation.ComponentError if it cannot be built."""
 
     def __init__(self, letter: str, entry: Entry, sizes: Sizes) -> None:
         self.letter, self.entry, self.sizes = letter, entry, sizes
@@ -36,7 +36,7 @@ class Side:
             try:
                 self._originals = [entry.trained()]
             except Exception as error:  # a library reads the user's files
-                raise Stopped(error) from error
+                raise ComponentError(error) from error
             self.precision, twin = precision_of(self._originals[0]), borrowed(self._originals[0])
             recipe = replace(recipe, build=lambda _: twin)
         self.specimen = built(recipe, sizes)
@@ -81,7 +81,7 @@ class Side:
         if self.count > MOST_PARAMETERS:
             return []
         for sizes in (replace(self.sizes, L=_PAST_A_WINDOW, S=_PAST_A_WINDOW + 2), self.sizes):
-            with suppress(Stopped), unwritten(self._originals):
+            with suppress(ComponentError), unwritten(self._originals):
                 return Observation(self.specimen.recipe, sizes).attentions
         return []
 

@@ -15,7 +15,7 @@ from attnspec.comparison.sides import Side
 from attnspec.comparison.trials import ORDER
 from attnspec.comparison.weights import shapes
 from attnspec.loader import LoadError, cite
-from attnspec.observe.observation import Stopped
+from attnspec.observe.observation import ComponentError
 from attnspec.parts.graphs import NodePlace
 from attnspec.result import Component, Counterpart, Finding, Result
 from attnspec.subject import Place
@@ -79,7 +79,7 @@ class _Targets:
         candidates = list(filter(None, [self.a.as_built_in(entry, self.b), *own]))
         try:
             a = Side("A", entry, entry.recipe.sizes) if candidates else None
-        except Stopped as stopped:
+        except ComponentError as stopped:
             if entry.is_main:
                 self._not_compared(name, f"A's could not be built: {stopped}.")
             return
@@ -102,7 +102,7 @@ class _Targets:
         if any(each.recipe.name == a.name and each.recipe.certain for each in self.b.entries):
             try:
                 Side("B", entry, entry.recipe.sizes)
-            except Stopped as stopped:
+            except ComponentError as stopped:
                 says = f"B's {a.name} cannot be built. It raised {sentence(stopped)}"
                 self._tell([Difference("raises", says, a.first.place(), raised_at(stopped.error, a.name))], None)
                 for done in self.done.values():
@@ -133,7 +133,7 @@ class _Targets:
                 if sides := self._counterparts([entry for entry in entries if entry.sequences == sequences]):
                     for each in self._groupings(*sides):
                         self._enter(at_the_same_sizes(*each))
-            except (Stopped, Unreadable) as error:
+            except (ComponentError, Unreadable) as error:
                 self.done["B"].add(name)
                 self._not_compared(name, sentence(error))
 
@@ -209,7 +209,7 @@ class _Targets:
 def _with_grouped(side: Side, target: Target) -> Iterator[Side]:
     yield side
     if (entry := target.grouped(side.entry, side.module)) and not side.is_grouped:
-        with suppress(Stopped):
+        with suppress(ComponentError):
             if (grouped := Side(side.letter, entry, entry.recipe.sizes)).is_grouped:
                 yield grouped
 

@@ -11,7 +11,7 @@ from attnspec.bind.calls import Plan
 from attnspec.bind.mask_fit import grids
 from attnspec.bind.mask_forms import Attempt
 from attnspec.bind.masks import MaskSearch
-from attnspec.bind.trials import GOOD, Bench, Exhausted, Guess, Trial
+from attnspec.bind.trials import GOOD, Bench, Guess, OutOfBudget, Trial
 from attnspec.exported.citations import COMPONENT
 from attnspec.exported.files import BadGraph
 from attnspec.exported.inputs import IN_AN_ADAPTER, Call, calls
@@ -36,7 +36,7 @@ def bind(model: OnnxModel) -> Binding:
                 return _with_masks(bench, call, trial)
             except BadGraph as doubt:
                 doubts.append(doubt)
-    except Exhausted:
+    except OutOfBudget:
         doubts.append(BadGraph(f"has inputs for which no call was found in time. {IN_AN_ADAPTER}"))
     raise doubts[0]
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from attnspec.errors import describe
 from attnspec.loader.absent import AbsentError
 
 
@@ -55,7 +56,6 @@ def our_code() -> Iterator[None]:
 
 
 def one_line(error: BaseException) -> str:
-    text = str(error).strip().partition("\n")[0]
-    if isinstance(error, LoadError | AbsentError):
-        return text
-    return f"{type(error).__name__}: {text}" if text else type(error).__name__
+    """Our own errors are whole sentences, so they go without their type."""
+    is_ours = isinstance(error, LoadError | AbsentError)
+    return str(error).strip().partition("\n")[0] if is_ours else describe(error)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 
+from attnspec.errors import describe
 from attnspec.observe.components import components_of
 from attnspec.observe.dependence import observe_dependence
 from attnspec.observe.embedding import observe_embeddings
@@ -25,7 +26,7 @@ from attnspec.parts.model import Resizable
 from attnspec.result import Options
 from attnspec.rules import Unchecked
 from attnspec.subject import Part, Subject, joined
-from attnspec.trace.errors import describe, may_lack_an_argument
+from attnspec.trace.errors import may_lack_an_argument
 
 Parts = Iterator[tuple[str, Part]]
 Reader = Callable[[Observation, Resizable], Parts]

@@ -114,7 +114,7 @@ def _kind_of(site: Site, bypass: Bypass) -> AdditionKind:
         return "gate"
     if any(map(bypass.end.follows, site.mixes)):
         return "output norm"
-    if any(dense.follows(bypass.end) for feed in site.feeds for dense in feed.denses):
+    if any(dense.follows(bypass.end) for feed in site.feeds for dense in feed.linear_maps):
         return "latent"
     return "qk-norm" if any(product.follows(bypass.end) for product in site.products) else "v-norm"
 
@@ -150,7 +150,7 @@ def _steps_after_the_softmax(site: Site, scores: Scores) -> list[Node]:
 
 def _steps_to_logits(site: Site, scores: Scores) -> list[Node]:
     """The steps from the linear maps of Q and K to the softmax."""
-    ways = [site.steps(map(with_bias, site.feeds[i].denses), site.rows[i].nodes) for i in (0, 1)]
+    ways = [site.steps(map(with_bias, site.feeds[i].linear_maps), site.rows[i].nodes) for i in (0, 1)]
     return [*ways[0], *ways[1], *scores.before]
 
 

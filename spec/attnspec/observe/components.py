@@ -36,7 +36,7 @@ def _parts(wiring: Wiring) -> Iterator[tuple[Call, str]]:
     """Each of the paper's parts in the pass, with the call that computes it."""
     run = wiring.run
     for site in run.sites:
-        yield site.call, "multi-head" if site.h > 1 and site.feeds[0].denses else "attention"
+        yield site.call, "multi-head" if site.h > 1 and site.feeds[0].linear_maps else "attention"
         yield from ((mix.call, "equation 1") for mix in site.mixes[:1])
     for block in (*wiring.norms, *wiring.networks):
         yield block.call, "feed-forward" if block.kind == "mixture" else block.kind
@@ -48,7 +48,7 @@ def _parts(wiring: Wiring) -> Iterator[tuple[Call, str]]:
 
 def _adds_positions(node: Node, wiring: Wiring) -> bool:
     """Whether it adds a table of several rows to a sequence that no attention has read yet."""
-    if node.op != "add" or not node.shape or node in wiring.taken:
+    if node.op != "add" or not node.shape or node in wiring.in_blocks:
         return False
     is_table = any(constant.real and constant.value.numel() > node.shape[-1] for constant in node.constants)
     return is_table and not any(node.follows(site.out) for site in wiring.run.sites if site.out.roots == node.roots)

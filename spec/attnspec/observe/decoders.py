@@ -25,7 +25,7 @@ STEP_INPUTS = ("cache", "start", "positions", "so_far")  # a step may ask for th
 FIRST_WORD = 4  # lower ids often mark padding, a start or an end
 
 
-class Failed(Exception):
+class DecoderError(Exception):
     """The user's code raised, or returned no output. What it raised is in `__cause__`."""
 
 
@@ -103,7 +103,7 @@ def _cut(inputs: Inputs, names: list[str], start: int, end: int, cache: object =
 def output_in(result: object) -> Tensor:
     outputs = (tensor for tensor in tensors_in(result) if tensor.dim() > 1 and tensor.is_floating_point())
     if (output := next(outputs, None)) is None:
-        raise Failed("it returned no tensor of outputs")
+        raise DecoderError("it returned no tensor of outputs")
     return output
 
 
@@ -121,13 +121,13 @@ def asks_for(call: Call | None, name: str) -> bool:
 
 
 class Instance:
-    """One built model. Each run starts in evaluation mode, from the state as built. Raises Failed if the code does."""
+    """One built model. Each run starts in evaluation mode, from the state as built. A run may raise DecoderError."""
 
     def __init__(self, recipe: Recipe) -> None:
         try:
             self.specimen = Specimen(recipe, recipe.sizes)
         except Exception as error:  # the user's constructor
-            raise Failed from error
+            raise DecoderError from error
         self.module, self.name, self.sizes = self.specimen.module, recipe.name, recipe.sizes
         self.specimen.train(False)
         self.as_built = Snapshot(self.module)
@@ -142,10 +142,10 @@ class Instance:
         try:
             with self.specimen.conditions(), torch.no_grad(), mode or Lenient(self.name):
                 yield self.module
-        except Failed:
+        except DecoderError:
             raise
         except Exception as error:  # the user's code, which may be called on a guess
-            raise Failed from error
+            raise DecoderError from error
 
     def inputs_for(self, tokens: list[int], pads: int = 0) -> Inputs:
         """The inputs for one sample of these tokens, with `pads` positions of padding in front."""
@@ -156,15 +156,15 @@ class Instance:
 
 
 def last_rows_error(whole: Tensor, step: Tensor, samples: int) -> float:
-    """How far a call's output lies from the last positions of the whole pass's. Raises Failed if it has other axes."""
+    """How far a call's output lies from the last positions of the whole pass's. Other axes raise DecoderError."""
     expected, observed = array(whole), array(step)
     is_flat = 2 in (expected.ndim, observed.ndim)  # the positions are flattened, or only the last is given
     if is_flat and not len(expected) % samples and not len(observed) % samples:
         expected, observed = (each.reshape(samples, -1, each.shape[-1]) for each in (expected, observed))
     if expected.ndim != observed.ndim or expected.shape[-1] != observed.shape[-1] or not observed.size:
-        raise Failed(f"its output has the shape {observed.shape}, and the whole pass's has {expected.shape}")
+        raise DecoderError(f"its output has the shape {observed.shape}, and the whole pass's has {expected.shape}")
     shared = tuple(slice(-min(sides), None) for sides in zip(expected.shape, observed.shape, strict=True))
     if not np.isfinite(expected).all():
-        raise Failed("its whole pass is not finite")
+        raise DecoderError("its whole pass is not finite")
     distance = np.abs(observed[shared] - expected[shared]).max() / np.abs(expected[shared]).max()
     return float(np.nan_to_num(distance, nan=np.inf, posinf=np.inf))

@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import replace
 from itertools import groupby
 
-from attnspec.observe.observation import Stopped, first_pass
+from attnspec.observe.observation import ComponentError, first_pass
 from attnspec.observe.scores import Scores
 from attnspec.observe.specimen import Recipe
 from attnspec.paper.masks import Window, window_of
@@ -46,7 +46,7 @@ def _windows(recipe: Recipe) -> list[Window | None]:
     """The window of each attention. The list is empty if the component does not run."""
     try:
         return [window_of(Scores(site).sees) for site in first_pass(recipe, "open", {}).sites]
-    except (Stopped, Unreadable):
+    except (ComponentError, Unreadable):
         return []
 
 

@@ -97,7 +97,7 @@ def _through_gates_and_norms(graph: Graph, mix: Mix, side_by_side: list[Node]) -
 
 def _is_a_pointer(mix: Mix, earlier: list[Site]) -> bool:
     """Whether this last product belongs to a pointer network: its values are the memory itself, with no W^V."""
-    crosses = [site for site in earlier if site.crosses and site.feeds[2].denses]
+    crosses = [site for site in earlier if site.crosses and site.feeds[2].linear_maps]
     values = crosses and crosses[-1].graph.origin(mix.form.right)
     elsewhere = all(site.mixes[0].place != mix.node.place for site in earlier)
     return bool(values) and values is crosses[-1].feeds[2].source and elsewhere

@@ -96,7 +96,7 @@ def _find_stage(wiring: Wiring, entry: Node) -> EmbeddingStage | None:
     if not (tokens := next(filter(entry.follows, graph.starts), None)):
         return None
     way = graph.between([tokens], [entry])
-    outside_blocks = [node for node in way if node not in wiring.taken]
+    outside_blocks = [node for node in way if node not in wiring.in_blocks]
     sums = list(filter(_brings_in_a_table, outside_blocks))
     if is_of_vectors(tokens) and not sums:
         return None

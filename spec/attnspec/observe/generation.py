@@ -11,7 +11,8 @@ from math import inf
 
 from torch import Tensor
 
-from attnspec.observe.decoders import FIRST_WORD, Call, Decoder, Failed, Instance, asks_for, last_rows_error
+from attnspec.errors import describe
+from attnspec.observe.decoders import FIRST_WORD, Call, Decoder, DecoderError, Instance, asks_for, last_rows_error
 from attnspec.observe.departures import Recording, Turn, first_departure
 from attnspec.observe.steering import MOST_CALLS, RecordedSteering, Steering, TooManyCalls, Vocabulary, VocabularyFinder
 from attnspec.observe.steppings import PADS, first_error, reset_at, whole_tape
@@ -19,7 +20,7 @@ from attnspec.parts.model import Failure, Run
 from attnspec.parts.steppings import SAME, Departure, Stepping, Way
 from attnspec.parts.watched import Reading, Sentence
 from attnspec.subject import Part, Place
-from attnspec.trace.errors import describe, is_refusal
+from attnspec.trace.errors import is_refusal
 from attnspec.trace.frames import raised_at
 from attnspec.trace.lines import Lines
 from attnspec.trace.source import syntax_of
@@ -42,7 +43,7 @@ class Choice:
 
 
 class LanguageModel:
-    """An instance, with the logits that its whole pass gives. Raises Failed if it has none."""
+    """An instance, with the logits that its whole pass gives. Raises DecoderError if it has none."""
 
     def __init__(self, instance: Instance, decoder: Decoder) -> None:
         self.instance, self.decoder = instance, decoder
@@ -50,7 +51,7 @@ class LanguageModel:
         with instance.running(finder) as module:
             decoder.whole(module, instance.inputs_for(PROMPT), len(PROMPT))
         if not finder.vocabulary or finder.vocabulary.words < _FEWEST_WORDS:
-            raise Failed("its whole pass does not score the words of its table of tokens")
+            raise DecoderError("its whole pass does not score the words of its table of tokens")
         self.vocabulary: Vocabulary = finder.vocabulary
         self.scores_every_position = finder.rows == len(PROMPT)
         self.own_dropouts = {dropout.place for dropout in finder.dropouts if dropout.active}
@@ -70,12 +71,12 @@ class LanguageModel:
             self.decoder.whole(module, inputs, len(prefix))
         logits = steering.calls[-1].logits
         if logits is None:
-            raise Failed("its whole pass gives no logits")
+            raise DecoderError("its whole pass gives no logits")
         return logits
 
 
 class Generation:
-    """One run of a loop on one prompt. Raises Failed if that does not reach the model."""
+    """One run of a loop on one prompt. Raises DecoderError if that does not reach the model."""
 
     def __init__(
         self,
@@ -99,10 +100,10 @@ class Generation:
                 if inspect.isgenerator(result):
                     list(islice(result, MOST_CALLS))
                 self.has_ended = True
-        except Failed as failure:  # what it did before may still be judged, as when it only fails to print
+        except DecoderError as failure:  # what it did before may still be judged, as when it only fails to print
             self.raised = failure.__cause__
         if not self.calls or not any(call.winners for call in self.calls):
-            raise Failed("it does not call the model") from self.raised
+            raise DecoderError("it does not call the model") from self.raised
 
     @cached_property
     def crash(self) -> Failure | None:
@@ -227,7 +228,7 @@ class Generation:
             wholes = [whole_tape(instance, self.model.decoder, inputs, turn.end, training) for turn in turns]
             with Lines().noting() as lines:
                 tape = self._recorded().steering
-        except Failed:
+        except DecoderError:
             return None
         assert isinstance(tape, RecordedSteering)
         return first_departure(Recording(tape, lines, turns, wholes, bool(self.pads), blames_loop))
@@ -265,7 +266,7 @@ def _picks_one_of(count: int, node: Node) -> bool:
 
 
 def observe_generation(model: LanguageModel, generate: Call, blames_loop: bool) -> Iterator[tuple[str, Part]]:
-    """The parts that one decoding loop shows. This raises Failed if the loop cannot be followed.
+    """The parts that one decoding loop shows. This raises DecoderError if the loop cannot be followed.
 
     `blames_loop` says that the model's cache is right when it is called in another way.
     """
@@ -277,7 +278,7 @@ def observe_generation(model: LanguageModel, generate: Call, blames_loop: bool) 
         yield "sentence", Sentence(run.place, [], False, loses="newest")
         return
     if not run.is_understood:
-        raise Failed("it does not feed the model the tokens that it chooses, one by one")
+        raise DecoderError("it does not feed the model the tokens that it chooses, one by one")
     with Lines().noting() as lines:
         second = _second_error(run)
     readings = run.readings()
@@ -311,7 +312,7 @@ def _with_left_padding(first: Generation, name: str, blames_loop: bool) -> Stepp
     try:
         padded = Generation(first.model, first.generate, pads=PADS)
         return padded.stepping("generate padded", how, blames_loop) if padded.is_understood else None
-    except Failed:
+    except DecoderError:
         return None
 
 
@@ -324,7 +325,7 @@ def _second_error(first: Generation) -> float | None:
         return None
     try:
         second = Generation(first.model, first.generate, OTHER_PROMPT, again=True)
-    except Failed as failure:
+    except DecoderError as failure:
         error = failure.__cause__
     else:
         if second.is_understood:

@@ -77,7 +77,7 @@ def norm_between(wiring: Wiring, start: Node, end: Node) -> Block | None:
 
 def _refuse_stray_maps(wiring: Wiring, way: list[Node]) -> None:
     for node in way:
-        if is_dense(node) and node not in wiring.taken:
+        if is_dense(node) and node not in wiring.in_blocks:
             raise Unreadable(f"the linear map at {node.place.cited} is part of no attention or feed-forward")
 
 
@@ -135,7 +135,7 @@ def _steps_around_block(wiring: Wiring, sublayer: TracedSublayer, x: Node) -> li
     if not sublayer.sum:
         return graph.between([block.end], [node for node in x.children if node.op == "add"])
     to_sum = graph.between([block.end], [sublayer.sum])
-    gates = (node for node in to_sum if node.op == "mul" and node not in wiring.taken)
+    gates = (node for node in to_sum if node.op == "mul" and node not in wiring.in_blocks)
     factors = [factor for gate in gates for factor in gate.live_parents]
     return graph.between([block.start], [*factors, sublayer.skip] if sublayer.skip else factors)
 
@@ -155,7 +155,7 @@ def _residual(wiring: Wiring, sublayer: TracedSublayer, branch: list[Node]) -> R
     return Residual(
         sum=graph.sequence(total),
         skip=graph.sequence(sublayer.skip) if graph.axes(sublayer.skip) else None,
-        has_learned_factor=any(has_learned_factor(node) for node in factors if node not in wiring.taken),
+        has_learned_factor=any(has_learned_factor(node) for node in factors if node not in wiring.in_blocks),
         skip_setting=partial(_skip_setting, sublayer.sum),
         has_third_term=any(len(node.live_parents) > 1 for node in graph.between([sublayer.sum], [total])),
         adds_skip_twice=sublayer.second_sum is not None

@@ -32,12 +32,12 @@ def _weights_used_by(steps: list[Node], weights: list[Node]) -> list[Node]:
 
 def _last_map(wiring: Wiring) -> Node | None:
     """The last linear map toward the output that belongs to no block."""
-    maps = (node for node in reversed(wiring.graph.live) if is_dense(node) and node not in wiring.taken)
+    maps = (node for node in reversed(wiring.graph.live) if is_dense(node) and node not in wiring.in_blocks)
     return next(filter(wiring.run.output.follows, maps), None)
 
 
 def _scaled_at(wiring: Wiring, way: list[Node], head: Node) -> Place | None:
     """Where the logits get a constant factor. A norm before the last map undoes any factor before it."""
     norms = [node for node in way if node.op in NORMS and head.follows(node)]
-    free = (node for node in way if node not in wiring.taken and all(map(node.follows, norms)))
+    free = (node for node in way if node not in wiring.in_blocks and all(map(node.follows, norms)))
     return next((node.place for node in free if node.op in SCALINGS and len(node.live_parents) == 1), None)

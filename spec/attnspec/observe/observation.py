@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import cache, cached_property, partial
 from typing import Any, cast
 
+from attnspec.errors import describe
 from attnspec.observe.attention import observe_attention
 from attnspec.observe.construction import Construction
 from attnspec.observe.given_masks import asked, is_padded, offered
@@ -21,12 +22,12 @@ from attnspec.paper.tolerance import same
 from attnspec.parts.attention import Attention, Role
 from attnspec.parts.masks import Masking
 from attnspec.rules import Unchecked
-from attnspec.trace.errors import Unreadable, describe
+from attnspec.trace.errors import Unreadable
 from attnspec.trace.graph import array, on_source_side
 from attnspec.trace.tape import Node
 
 
-class Stopped(Exception):
+class ComponentError(Exception):
     """Building or calling the component raised `error`. The wrapper tells the user's errors from attnspec's own."""
 
     def __init__(self, error: Exception) -> None:
@@ -38,14 +39,14 @@ def built(recipe: Recipe, sizes: Sizes) -> Specimen:
     try:
         return Specimen(recipe, sizes)
     except Exception as error:  # the user's constructor may raise anything
-        raise Stopped(error) from error
+        raise ComponentError(error) from error
 
 
 def first_pass(recipe: Recipe, scenario: Scenario, padding: dict[str, int]) -> Pass:
-    """Build the component and record one call. Raises Stopped if either fails."""
+    """Build the component and record one call. Raises ComponentError if either fails."""
     run = built(recipe, recipe.sizes).record(recipe.call, scenario, padding)
     if run.error:
-        raise Stopped(run.error)
+        raise ComponentError(run.error)
     return run
 
 
@@ -68,7 +69,7 @@ class _WatchedSizes:
 
 
 class Observation:
-    """One instance with its recorded passes. Raises Stopped if it cannot be built, or its first call fails."""
+    """One instance with its recorded passes. Raises ComponentError if it cannot be built, or its first call fails."""
 
     def __init__(self, recipe: Recipe, sizes: Sizes) -> None:
         self.recipe, self.sizes = recipe, sizes
@@ -78,7 +79,7 @@ class Observation:
         self.first_training = UnrecordedCall(self.specimen, recipe.call, training=True)  # before any evaluation
         self.open = self.specimen.record(recipe.call, "open", {})  # the pass in which the caller hides nothing
         if self.open.error:
-            raise Stopped(self.open.error)
+            raise ComponentError(self.open.error)
         self.padding = self.open.padding()
         if not REAL_IDS.isdisjoint(self.padding.values()):  # it took some of the real tokens for padding
             self.open = self.specimen.record(recipe.call, "open", self.padding)

@@ -6,7 +6,7 @@ from types import FunctionType
 
 import numpy as np
 
-from attnspec.observe.observation import Observation, Stopped, built
+from attnspec.observe.observation import ComponentError, Observation, built
 from attnspec.observe.plain_runs import PlainCall, confirmed
 from attnspec.observe.scores import Scores
 from attnspec.observe.specimen import Pass, Specimen, UnrecordedCall
@@ -38,7 +38,7 @@ class Resized:
             error = UnrecordedCall(specimen, self.recipe.call, padding=self.usual.padding).error
             if not error and sizes.d_k != sizes.d_v:  # code that confuses the two may still run
                 _ = specimen.record(self.recipe.call, "open", self.usual.padding).sites
-        except Stopped as stopped:
+        except ComponentError as stopped:
             return stopped.error
         except Unreadable as unreadable:
             return unreadable
@@ -90,7 +90,7 @@ class Resized:
     def attentions(self, sizes: Sizes) -> list[Attention]:
         try:
             return Observation(self.recipe, sizes).attentions
-        except (Stopped, Unreadable):
+        except (ComponentError, Unreadable):
             return []
 
 

@@ -102,7 +102,7 @@ def _positions(wiring: Wiring, image: Node, start: Node) -> Positions | None:
 
 def _constants_brought_in(wiring: Wiring, start: Node, end: Node) -> list[tuple[Node, Node]]:
     """Each step that adds a constant or joins one on, with that constant."""
-    steps = (node for node in wiring.graph.between([start], [end]) if node not in wiring.taken)
+    steps = (node for node in wiring.graph.between([start], [end]) if node not in wiring.in_blocks)
     return [(node, c) for node in steps if node.op in ("add", "cat") for c in node.constants if c.real]
 
 

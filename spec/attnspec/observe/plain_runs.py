@@ -6,11 +6,12 @@ from dataclasses import dataclass, field
 
 import torch
 
+from attnspec.errors import describe
 from attnspec.observe.specimen import Modes, Recipe, as_tensors, overridden, wanted_by
 from attnspec.paper.cases import SIGNALS, Scenario, Sizes, case
 from attnspec.parts.model import Failure
 from attnspec.subject import Place
-from attnspec.trace.errors import describe, is_obstacle
+from attnspec.trace.errors import is_obstacle
 from attnspec.trace.frames import raised_at
 from attnspec.trace.remedies import Portable
 from attnspec.trace.stand_ins import stand_ins

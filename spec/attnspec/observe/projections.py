@@ -33,7 +33,7 @@ def constant_gain(steps: list[Node]) -> float:
 
 def map_results(feed: Feed) -> list[Node]:
     """What the linear maps give, or the input if there is none."""
-    return [with_bias(dense) for dense in feed.denses] or [feed.source]
+    return [with_bias(dense) for dense in feed.linear_maps] or [feed.source]
 
 
 def observe_projections(site: Site, inputs: Inputs, table_of: TableOf) -> tuple[Projection, Projection, Projection]:
@@ -63,11 +63,11 @@ class _ProjectionPath:
         self.starts = map_results(self.feed)
         self.steps = site.steps(self.starts, self.operand.nodes)
         self.consumer = site.mixes[0] if index == 2 else site.products[0]
-        self.map = self.feed.denses[0] if self.feed.denses else self.consumer
+        self.map = self.feed.linear_maps[0] if self.feed.linear_maps else self.consumer
         self.width = sum(node.value.numel() for node in self.starts)
 
     def projection(self, inputs: Inputs, bias: Array, uniform: Array, spoiled: Array, table_of: TableOf) -> Projection:
-        site, index, projected = self.site, self.index, bool(self.feed.denses)
+        site, index, projected = self.site, self.index, bool(self.feed.linear_maps)
         after_map = self._after_map()
         measured_gain = self._gain(after_map)
         gain = self.feed.gain * measured_gain * (_weight_gain(self.map) if projected else 1)
@@ -130,7 +130,9 @@ class _ProjectionPath:
 
     def _places(self) -> ProjectionPlaces:
         earlier = [node for other in self.site.rows[: self.index] for node in other.nodes]
-        own = (node for node in (*self.feed.denses, *self.steps) if not any(other.follows(node) for other in earlier))
+        own = (
+            node for node in (*self.feed.linear_maps, *self.steps) if not any(other.follows(node) for other in earlier)
+        )
         change = next((node for node in self.steps if node.op not in MOVES and not is_scaling(node)), self.map)
         before = self.site.graph.between([self.feed.source], self.starts)
         reshapes = (node for node in (*self.steps, *before) if node.op in RESHAPES)
@@ -141,7 +143,7 @@ class _ProjectionPath:
             change_asked=change.call.line_in(self.site.call, change.place),
             split=next(reshapes, self.operand.nodes[0]).place,
             repeat=self._repeat.place if self._repeat else None,
-            dropped_map=None if self.feed.denses else self._dropped_map(),
+            dropped_map=None if self.feed.linear_maps else self._dropped_map(),
             built=lambda: made_twice(self.map.call, self.map.place),
         )
 

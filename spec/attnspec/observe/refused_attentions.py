@@ -85,13 +85,13 @@ def _shares_with(site: Site, earlier: list[Site]) -> bool:
 
     A cross-attention's values do not count, since the memory may be projected once for all layers.
     """
-    theirs = {node for other in earlier for node in (*other.products, *other.feeds[2].denses)}
-    return not theirs.isdisjoint(site.products if site.crosses else (*site.products, *site.feeds[2].denses))
+    theirs = {node for other in earlier for node in (*other.products, *other.feeds[2].linear_maps)}
+    return not theirs.isdisjoint(site.products if site.crosses else (*site.products, *site.feeds[2].linear_maps))
 
 
 def _weighs_its_own_keys(site: Site) -> bool:
     """Whether its values are its projected keys, and its module has no matrix but those of Q and K."""
-    queries, keys, values = (feed.denses for feed in site.feeds)
+    queries, keys, values = (feed.linear_maps for feed in site.feeds)
     module = site.call.owner().module
     if site.w_o or not keys or keys != values or queries == keys or not isinstance(module, nn.Module):
         return False
@@ -107,19 +107,19 @@ def _attends_to_its_latent(site: Site) -> bool:
     while keys.op in MOVES and [parent.value.numel() for parent in keys.live_parents] == [keys.value.numel()]:
         keys = keys.live_parents[0]
     is_one_for_all = site.h > 1 and keys.value.numel() == site.B * site.S * site.rows[1].index.shape[-1]
-    return is_one_for_all and bool(site.feeds[1].denses) and all(v.follows(keys) for v in site.vectors[2].nodes)
+    return is_one_for_all and bool(site.feeds[1].linear_maps) and all(v.follows(keys) for v in site.vectors[2].nodes)
 
 
 def _has_further_maps(site: Site) -> bool:
     """Whether its own module has a linear map before a projection, with more than a norm between the two."""
-    if len(site.sources) == 1 or not all(feed.denses for feed in site.feeds):
+    if len(site.sources) == 1 or not all(feed.linear_maps for feed in site.feeds):
         return False
     owner = site.mixes[0].call.owner()
     weights = site.weight_addresses
     for source in site.sources:
         maps = [node for node in upstream([source], is_dense) if is_dense(node) and owner in node.call.chain()]
         has_other_weights = all(c.tensor.data_ptr() not in weights for node in maps for c in node.constants)
-        inputs = (dense.live_parents[0] for feed in site.feeds if feed.source is source for dense in feed.denses)
+        inputs = (dense.live_parents[0] for feed in site.feeds if feed.source is source for dense in feed.linear_maps)
         reads_a_part = all(each.value.numel() < source.value.numel() for each in inputs)  # as of a latent and a key
         if maps and (has_other_weights or reads_a_part or source not in map(with_bias, maps)):
             return _is_only_attention(site, owner)

@@ -62,7 +62,7 @@ class Scores:
             return [node for node in steps if node.op in PRODUCTS and not any(map(node.follows, site.products))]
 
         of_keys = terms(site.rows[1].nodes)
-        of_queries = set(terms([*site.rows[0].nodes, *site.feeds[0].denses])) - set(of_keys) if of_keys else None
+        of_queries = set(terms([*site.rows[0].nodes, *site.feeds[0].linear_maps])) - set(of_keys) if of_keys else None
         return {node: torch.zeros_like(node.value) for node in of_keys} if of_queries else {}
 
     def _operands_for_products_of(self, value: float) -> dict[Node, torch.Tensor]:

@@ -1,6 +1,6 @@
 """The tables that `attnspec shapes` prints: the stages and the sizes of each attention that runs."""
 
-from attnspec.observe.observation import Stopped, first_pass
+from attnspec.observe.observation import ComponentError, first_pass
 from attnspec.observe.scores import Scores
 from attnspec.observe.sites import Site
 from attnspec.observe.specimen import Recipe
@@ -16,7 +16,7 @@ def shape_tables(recipes: list[Recipe], wanted: dict[str, int]) -> tuple[list[Sh
     for recipe in recipes:
         try:
             tables += [_table(site, wanted) for site in first_pass(recipe, "open", {}).sites]
-        except Stopped as stop:
+        except ComponentError as stop:
             reasons.append(f"{recipe.name}: {stop.error}")
         except Exception as error:  # `reason` says that the error is ours
             reasons.append(f"{recipe.name}: {error if isinstance(error, Unreadable) else reason(error)}")
@@ -29,7 +29,7 @@ def _table(site: Site, wanted: dict[str, int]) -> ShapeTable:
     notes = [
         ", ".join(f"{name}={size}" for name, size in seen.items()) + f"; the keys' L is {site.S}" * (site.S != site.L)
     ]
-    if site.feeds[0].denses and site.h * d_k != site.d_model:
+    if site.feeds[0].linear_maps and site.h * d_k != site.d_model:
         notes.append(f"h·d_k = {site.h * d_k} is not d_model. That is legal, since W^O maps h·d_v back to d_model.")
     if fixed := [name for name, size in seen.items() if wanted.get(name, size) != size]:
         notes.append(f"The code does not take {' or '.join(fixed)} from the config.")

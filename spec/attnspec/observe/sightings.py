@@ -59,7 +59,7 @@ def observe_sightings(observation: Observation, subject: Subject) -> Iterator[Si
 
 
 def _kinds_of(site: Site, observation: Observation, attentions: list[Attention]) -> Iterator[str]:
-    is_projected = bool(site.feeds[0].denses)
+    is_projected = bool(site.feeds[0].linear_maps)
     yield "attention"
     if site.h > 1 and is_projected:
         yield "multi-head"

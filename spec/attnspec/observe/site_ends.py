@@ -16,14 +16,14 @@ class Feed:
     """How Q, K or V comes from a sequence."""
 
     source: Node
-    denses: list[Node]  # none if it is not projected
+    linear_maps: list[Node]  # none if it is not projected
     gain: float = 1.0  # a constant factor between the sequence and the maps
 
 
 def find_feeds(graph: Graph, operands: list[list[Node]], taken: set[Node], mix: Node) -> list[Feed]:
     """The feeds of Q, K and V. `taken` are the maps that belong to earlier attentions."""
     feeds = [_feed(graph, nodes, taken, mix.place) for nodes in operands]
-    if len({feed.source for feed in feeds}) > 1 and all(feed.denses for feed in feeds):
+    if len({feed.source for feed in feeds}) > 1 and all(feed.linear_maps for feed in feeds):
         for feed in feeds:
             feed.source = _before_a_latent(graph, feed.source, mix.call.owner())
     if len({feed.source for feed in feeds}) > 1:
@@ -35,10 +35,10 @@ def _extend_backwards(graph: Graph, feeds: list[Feed], operands: list[Node], tak
     """Make a map or a factor before a projection part of it, if nothing but this attention reads its result."""
     sources = {feed.source for feed in feeds}
     inside = set(graph.between(sources, operands))
-    factors = [constant for feed in feeds for dense in feed.denses for constant in dense.constants]
+    factors = [constant for feed in feeds for dense in feed.linear_maps for constant in dense.constants]
     weights = [leaf for leaf in graph.tape.nodes if leaf.op == "leaf" and any(c.follows(leaf) for c in factors)]
     for feed in feeds:
-        if feed.denses and inside.issuperset(feed.source.children):
+        if feed.linear_maps and inside.issuperset(feed.source.children):
             feed.source = _before_an_earlier_map(graph, feed.source, taken, weights)
             _move_factor_into_feed(graph, feed, sources)
 
@@ -74,9 +74,9 @@ def _move_factor_into_feed(graph: Graph, feed: Feed, sources: set[Node]) -> None
 
 def _feed(graph: Graph, operands: list[Node], taken: set[Node], place: Place) -> Feed:
     reached = upstream(operands, lambda node: is_dense(node) or is_product(node))
-    denses = reached if all(is_dense(node) and node not in taken for node in reached) else []
-    if denses:
-        node = dominator(dense.live_parents[0] for dense in denses)
+    linear_maps = reached if all(is_dense(node) and node not in taken for node in reached) else []
+    if linear_maps:
+        node = dominator(dense.live_parents[0] for dense in linear_maps)
     else:
         _refuse_a_blend(graph, reached, operands)
         node = reached[0] if [each.op for each in reached] == ["input"] else dominator(operands)
@@ -85,7 +85,7 @@ def _feed(graph: Graph, operands: list[Node], taken: set[Node], place: Place) ->
     source = node and graph.origin(node)
     if not source:
         raise Unreadable(f"the input of the attention at {place.cited} is no batch of sequences")
-    return Feed(source, _without_low_rank_terms(graph, source, denses, operands))
+    return Feed(source, _without_low_rank_terms(graph, source, linear_maps, operands))
 
 
 def _refuse_a_blend(graph: Graph, reached: list[Node], operands: list[Node]) -> None:
@@ -97,7 +97,7 @@ def _refuse_a_blend(graph: Graph, reached: list[Node], operands: list[Node]) -> 
             raise Unreadable(f"the sum at {node.place.cited} is a learned blend of a projection and something else")
 
 
-def _without_low_rank_terms(graph: Graph, source: Node, denses: list[Node], operands: list[Node]) -> list[Node]:
+def _without_low_rank_terms(graph: Graph, source: Node, linear_maps: list[Node], operands: list[Node]) -> list[Node]:
     """Wx + BAx is one linear map. A factor on BAx is part of that map, so factors are measured from Wx alone."""
 
     def sums(maps: list[Node]) -> list[Node]:
@@ -105,9 +105,9 @@ def _without_low_rank_terms(graph: Graph, source: Node, denses: list[Node], oper
         made_of = {node: {frozenset(filter(p.follows, maps)) for p in node.live_parents} for node in adds}
         return [node for node, terms in made_of.items() if sum(map(bool, terms)) > 1]
 
-    if not (found := sums(denses)):
-        return denses
-    direct = [dense for dense in denses if not any(map(is_dense, graph.between([source], dense.live_parents)))]
+    if not (found := sums(linear_maps)):
+        return linear_maps
+    direct = [dense for dense in linear_maps if not any(map(is_dense, graph.between([source], dense.live_parents)))]
     terms = [p for node in found for p in node.live_parents if not any(map(p.follows, direct))]
     linear = all(
         is_dense(node) or node.op in MOVES or (node.op in ("mul", "div", "add") and len(node.live_parents) == 1)

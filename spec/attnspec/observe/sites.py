@@ -165,8 +165,10 @@ class Site:
     def call(self) -> Call:
         """The innermost call that holds it. An encoder may project the keys and values for it, outside that call."""
         side = on_source_side(self.feeds[0].source)
-        denses = [dense for feed in self.feeds if on_source_side(feed.source) == side for dense in feed.denses]
-        return common(*(node.call for node in (*self.mixes, *self.products, *denses)))
+        linear_maps = [
+            dense for feed in self.feeds if on_source_side(feed.source) == side for dense in feed.linear_maps
+        ]
+        return common(*(node.call for node in (*self.mixes, *self.products, *linear_maps)))
 
     @property
     def crosses(self) -> bool:
@@ -175,7 +177,9 @@ class Site:
     @cached_property
     def weight_addresses(self) -> set[int]:
         """Of the matrices and biases of its projections."""
-        return {weight.tensor.data_ptr() for feed in self.feeds for dense in feed.denses for weight in dense.constants}
+        return {
+            weight.tensor.data_ptr() for feed in self.feeds for dense in feed.linear_maps for weight in dense.constants
+        }
 
     @cached_property
     def inside(self) -> set[Node]:

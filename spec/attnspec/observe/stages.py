@@ -17,7 +17,7 @@ def stages(site: Site, scores: Scores) -> list[Stage]:
 
     found = [replace(stage("input", "(B, L, d_model)", site.feeds[0].source), file=None, line=None)]
     for name, width, feed in zip("qkv", ("d_k", "d_k", "d_v"), site.feeds, strict=True):
-        found += [stage(f"{name} projected", f"(B, L, h·{width})", dense) for dense in feed.denses[:1]]
+        found += [stage(f"{name} projected", f"(B, L, h·{width})", dense) for dense in feed.linear_maps[:1]]
     for name, width, rows in zip("qkv", ("d_k", "d_k", "d_v"), site.rows, strict=True):
         node, last = rows.nodes[0], rows.index.shape[-1]
         if node.shape[-1] != last and node.live_parents:  # K, before it is transposed for the product

@@ -7,7 +7,7 @@ from itertools import accumulate
 
 from torch import Tensor
 
-from attnspec.observe.decoders import Decoder, Failed, Feed, Inputs, Instance, asks_for, last_rows_error
+from attnspec.observe.decoders import Decoder, DecoderError, Feed, Inputs, Instance, asks_for, last_rows_error
 from attnspec.observe.departures import Recording, Turn, first_departure
 from attnspec.parts.steppings import SAME, Departure, Stepping, Way
 from attnspec.subject import Place
@@ -19,7 +19,7 @@ PADS = 2
 
 
 class Steps:
-    """The runs of one instance through its cache. Each raises Failed if the code raises."""
+    """The runs of one instance through its cache. Each raises DecoderError if the code raises."""
 
     def __init__(self, instance: Instance, whole: Decoder) -> None:
         """`whole` is the decoder whose whole pass gives the expected outputs."""
@@ -64,7 +64,7 @@ class Steps:
             wholes = [whole_tape(self.instance, decoder, self.inputs, turn.end) for turn in turns]
             with Lines().noting() as lines:
                 tape = recorded(self.instance, self.inputs, lambda module: decoder.stepped(module, self.inputs, feed))
-        except Failed:
+        except DecoderError:
             return None
         return first_departure(Recording(tape, lines, turns, wholes))
 
@@ -94,7 +94,7 @@ class Steps:
 
 
 def observe_steps(instance: Instance, decoder: Decoder) -> Iterator[Stepping]:
-    """Feed a prompt and steps, and if those are right, whatever else the code takes. This may raise Failed."""
+    """Feed a prompt and steps, and if those are right, whatever else the code takes. This may raise DecoderError."""
     steps = Steps(instance, decoder)
     first = steps.stepping(decoder, "steps", decoder.feed(steps.length))
     yield first
@@ -107,7 +107,7 @@ def observe_steps(instance: Instance, decoder: Decoder) -> Iterator[Stepping]:
     if takes_padding and not any(asks_for(loop, "keep") for loop in decoder.generate):  # else the loop is tried
         further.append(partial(steps.padded, decoder))
     for run in further if first.is_right else ():
-        with suppress(Failed):  # it does not take that
+        with suppress(DecoderError):  # it does not take that
             yield run()
 
 

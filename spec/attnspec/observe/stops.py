@@ -3,15 +3,16 @@
 from pathlib import Path
 from traceback import extract_tb
 
+from attnspec.errors import describe
 from attnspec.observe.miscalls import MissingReturn, miscall_behind
-from attnspec.observe.observation import Stopped
+from attnspec.observe.observation import ComponentError
 from attnspec.observe.plain_runs import PlainCall, confirmed
 from attnspec.observe.specimen import Recipe
 from attnspec.parts.model import Failure, Run
 from attnspec.result import Component
 from attnspec.rules import Unchecked
 from attnspec.subject import Subject
-from attnspec.trace.errors import Mismatch, Unreadable, describe, is_obstacle
+from attnspec.trace.errors import Mismatch, Unreadable, is_obstacle
 from attnspec.trace.frames import raised_at
 
 _PACKAGE = Path(__file__).parents[1]
@@ -23,13 +24,13 @@ def stopped_subject(recipe: Recipe, assumed: str | None, stop: Exception) -> Sub
     def with_run(run: Run) -> Subject:
         return Subject([Component(recipe.name, "unknown", True, None, assumed)], [("run", run)])
 
-    error = stop.error if isinstance(stop, Stopped) else stop
+    error = stop.error if isinstance(stop, ComponentError) else stop
     if isinstance(error, MissingReturn):
         return with_run(Run(error.place, returns_nothing_at=error.place))
     if isinstance(error, Mismatch):
         return with_run(Run(error.place, misfit=Failure(error.place, str(error))))
     place = raised_at(error, recipe.name)
-    if not (isinstance(stop, Stopped) and recipe.certain and place.file) or is_obstacle(error):
+    if not (isinstance(stop, ComponentError) and recipe.certain and place.file) or is_obstacle(error):
         return unchecked_part(recipe, assumed, stop)
     if crash := confirmed(recipe, error, PlainCall(recipe.sizes, training=True), PlainCall(recipe.sizes)):
         views = dict.fromkeys(crash.views_before, False)
@@ -45,19 +46,19 @@ def unchecked_part(recipe: Recipe, assumed: str | None, stop: Exception) -> Subj
     """
     if not recipe.partial or recipe.flag:
         return Subject([Component(recipe.name, "unknown", False, reason(stop), assumed)])
-    if isinstance(stop, Stopped | Unreadable | Unchecked):
+    if isinstance(stop, ComponentError | Unreadable | Unchecked):
         return Subject()
     return Subject(notes=[f"{recipe.name} was not checked on its own. {reason(stop)}"])
 
 
 def reason(stop: Exception) -> str:
-    error = stop.error if isinstance(stop, Stopped) else stop
+    error = stop.error if isinstance(stop, ComponentError) else stop
     if isinstance(error, Unchecked):
         return str(error)
     if isinstance(error, Unreadable):
         return f"It ran, but {error}."
     text = describe(error).rstrip(".")
-    if isinstance(stop, Stopped):
+    if isinstance(stop, ComponentError):
         place = raised_at(error, "")
         return f"{text} at {place.cited}, in {place.component}." if place.line else f"{text}."
     ours = [frame for frame in extract_tb(error.__traceback__) if Path(frame.filename).is_relative_to(_PACKAGE)]

@@ -62,7 +62,7 @@ class Sums:
 
     graph: Graph
     norms: list[Block]
-    taken: set[Node]  # all that is inside a block
+    in_blocks: set[Node]  # all that is inside a block
 
     def find_sum(self, sublayer: TracedSublayer, sublayers: list[TracedSublayer]) -> None:
         """Give a sub-layer the first sum that its output reaches without passing another block or linear map."""
@@ -75,7 +75,7 @@ class Sums:
             sublayer.second_sum = self._second_sum(total, sublayer.skip)
 
     def _first_sum(self, out: Node, other_ends: list[Node]) -> Node | None:
-        onward = [node for node in self.graph.live if node.follows(out) and node not in self.taken]
+        onward = [node for node in self.graph.live if node.follows(out) and node not in self.in_blocks]
         barriers = [*(end for end in other_ends if end.follows(out)), *filter(is_dense, onward)]
         sums = (node for node in onward if node is not out and node.op in _RESIDUAL_SUMS and len(node.live_parents) > 1)
         return next((node for node in sums if self.graph.axes(node) and not any(map(node.follows, barriers))), None)
@@ -141,7 +141,7 @@ class Sums:
         """The sum that first holds all these sub-layers' outputs, or the last sum in an unbranched chain after it."""
         reached = {sublayer.branch for sublayer in group}
         for node in self.graph.live:
-            if node not in self.taken and is_linear_step(node) and not reached.isdisjoint(node.live_parents):
+            if node not in self.in_blocks and is_linear_step(node) and not reached.isdisjoint(node.live_parents):
                 reached.add(node)
                 if all(node.follows(sublayer.output) for sublayer in group):
                     return self._last_sum_from(node)
@@ -149,7 +149,7 @@ class Sums:
 
     def _last_sum_from(self, total: Node) -> Node:
         node = total
-        while len(node.children) == 1 and (node := node.children[0]) not in self.taken and is_linear_step(node):
+        while len(node.children) == 1 and (node := node.children[0]) not in self.in_blocks and is_linear_step(node):
             total = node if node.op == "add" else total
         return total
 

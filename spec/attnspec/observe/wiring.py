@@ -26,16 +26,16 @@ class Wiring:
         for site in run.sites:
             _refuse_other_projections(site)
         attentions = [TracedSublayer(attention_block(site), _memory(site)) for site in run.sites]
-        self.taken = {node for sublayer in attentions for node in sublayer.block.inside}
-        self.norms = [norm for norm in find_norms(self.graph, self.taken) if not self._is_on_hidden_units(norm)]
-        self.taken |= {node for norm in self.norms for node in norm.inside}
-        networks = [*find_feed_forwards(self.graph, self.taken), *find_mixtures(self.graph)]
-        self.taken |= {node for network in networks for node in network.inside}
+        self.in_blocks = {node for sublayer in attentions for node in sublayer.block.inside}
+        self.norms = [norm for norm in find_norms(self.graph, self.in_blocks) if not self._is_on_hidden_units(norm)]
+        self.in_blocks |= {node for norm in self.norms for node in norm.inside}
+        networks = [*find_feed_forwards(self.graph, self.in_blocks), *find_mixtures(self.graph)]
+        self.in_blocks |= {node for network in networks for node in network.inside}
         self._arrange([*attentions, *map(TracedSublayer, networks)], networks)
 
     def _arrange(self, sublayers: list[TracedSublayer], networks: list[Block]) -> None:
         """Find each sub-layer's sum and norm, and group the sub-layers into layers and stacks."""
-        run, sums = self.run, Sums(self.graph, self.norms, self.taken)
+        run, sums = self.run, Sums(self.graph, self.norms, self.in_blocks)
         sublayers = sorted(sublayers, key=lambda sublayer: sublayer.block.key.number)
         for sublayer in sublayers:
             sums.find_sum(sublayer, sublayers)
@@ -115,11 +115,11 @@ def _refuse_other_projections(site: Site) -> None:
     Both designs have maps of their own, so neither is a slip, but the rules on projections would misjudge them.
     """
     graph, (_, keys, values) = site.graph, (feed.source for feed in site.feeds)
-    for dense in (dense for feed in site.feeds for dense in feed.denses):
+    for dense in (dense for feed in site.feeds for dense in feed.linear_maps):
         if graph.is_routed(dense):
             raise Unreadable(f"a router chooses the attention's projection at {dense.place.cited}")
     is_narrowed = keys.follows(values) and keys.value.numel() < values.value.numel()
-    if is_narrowed and site.feeds[1].denses and any(map(is_dense, graph.between([values], [keys]))):
+    if is_narrowed and site.feeds[1].linear_maps and any(map(is_dense, graph.between([values], [keys]))):
         raise Unreadable(f"the attention's keys go through a bottleneck at {keys.place.cited}, and its values do not")
 
 

@@ -7,7 +7,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from attnspec.callables import Failure, failure_of, first_line
+from attnspec.callables import Failure, failure_of
+from attnspec.errors import describe
 from attnspec.paper.oracle import Array
 from attnspec.subject import Place
 
@@ -38,7 +39,7 @@ class Arrays:
             self.given(np.zeros(1))
         except Exception as error:  # each device's back end has errors of its own
             remedy = ': import ml_dtypes, or take tensors and pass arrays="torch"' if self.library == "numpy" else ""
-            return f"cannot make {self} ({first_line(error)}){remedy}"
+            return f"cannot make {self} ({describe(error)}){remedy}"
         return None
 
     def given(self, value: Any) -> Any:

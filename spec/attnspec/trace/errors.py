@@ -25,11 +25,6 @@ class Mismatch(Unreadable):
         self.place = place
 
 
-def describe(error: BaseException) -> str:
-    text = str(error).strip().partition("\n")[0]
-    return f"{type(error).__name__}: {text}" if text else type(error).__name__
-
-
 def as_seen(error: Exception) -> Exception:
     """Without a GPU, `flex_attention` refuses much that is valid, so its errors say nothing of the user's code."""
     modules = (frame.f_globals.get("__name__") for frame, _ in walk_tb(error.__traceback__))

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from attnspec.errors import describe
 from attnspec.paper.cases import TOKENS, VECTORS
 from attnspec.subject import Place
-from attnspec.trace.errors import Opaque, Unreadable, describe
+from attnspec.trace.errors import Opaque, Unreadable
 from attnspec.trace.frames import Call
 from attnspec.trace.remedies import Lenient
 from attnspec.trace.vocabulary import MOVES, ORDERINGS, PICKS, einsum_name, spelling

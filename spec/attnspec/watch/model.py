@@ -12,13 +12,14 @@ import torch
 from torch import Tensor, nn
 
 from attnspec.adapter import copied
+from attnspec.errors import describe
 from attnspec.observe.assembly import observe
-from attnspec.observe.observation import Stopped, built
+from attnspec.observe.observation import ComponentError, built
 from attnspec.observe.specimen import MOST_PARAMETERS, Pass, Recipe, UnrecordedCall
 from attnspec.paper.cases import Sizes
 from attnspec.result import Options
 from attnspec.subject import Subject
-from attnspec.trace.errors import Unreadable, describe
+from attnspec.trace.errors import Unreadable
 from attnspec.watch.batches import Trained
 from attnspec.watch.census import Census
 from attnspec.watch.masks import has_two_values
@@ -83,7 +84,7 @@ def _recipe(trained: Trained, call: ModelCall) -> tuple[Recipe, bool]:
         recipe = Recipe(type(call.module).__name__, lambda _, cut=is_sliced: _copy(call.module, cut), print, sizes)  # type: ignore[misc]
         try:
             specimen = built(recipe, sizes)
-        except Stopped as stopped:
+        except ComponentError as stopped:
             raise Unreadable(f"it cannot be copied ({stopped})") from stopped
         for chosen in islice(product(*forms.values()), _MOST_CALLS):
             function = _function(dict(zip(forms, chosen, strict=True)), has_source=trained.source is not None)

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from attnspec.adapter import TorchComponent
-from attnspec.observe.observation import Stopped, built
+from attnspec.observe.observation import ComponentError, built
 from attnspec.observe.specimen import Recipe, Specimen, UnrecordedCall
 from attnspec.subject import Offer, Subject
 from attnspec.trace.errors import Unreadable
@@ -30,7 +30,7 @@ def _observe(recipe: Recipe, lines: Lines) -> Subject:
     """Whether labels come shifted is up to the caller, so the shift is not judged."""
     try:
         specimen = built(recipe, recipe.sizes)
-    except Stopped:  # the check reports that
+    except ComponentError:  # the check reports that
         return Subject()
     for arguments in _calls_with_labels(specimen):
         ran = Lines()

@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from attnspec.errors import describe
 from attnspec.paper.oracle import Array
-from attnspec.trace.errors import Unreadable, describe
+from attnspec.trace.errors import Unreadable
 from attnspec.trace.remedies import HALVES
 from attnspec.watch.recorder import mapped
 from attnspec.watch.values import RATES, Value, ancestors, ids_of, mixes_positions

@@ -19,12 +19,12 @@ import torch
 
 from attnspec.confinement import may_be_refusal
 from attnspec.confinement.refusals import chain
+from attnspec.errors import describe
 from attnspec.loader import AbsentError, LoadError
 from attnspec.loader.ipython import SHELL, shell
 from attnspec.loader.sources import Source, bytes_of, read
 from attnspec.result import Command
 from attnspec.subject import Place
-from attnspec.trace.errors import describe
 from attnspec.trace.frames import is_raised_by_user, is_users
 from attnspec.watch.endings import NAME, Loops, with_endings
 from attnspec.watch.places import is_own, place_of

@@ -39,7 +39,7 @@ class _Use:
 
 def bindings(search: Search, tried: TriedCall, definition: Definition) -> Iterator[Binding | Unbound]:
     """A binding for each way to use the component. `choices.alternatives` ranks the other readings of each."""
-    search.bench.left = max(search.bench.left, BUDGET // 2)
+    search.bench.budget = max(search.bench.budget, BUDGET // 2)
     like_project = call_like_project(search, _with_distinct_axes(search, tried), definition)
     tried = with_optional_positions(search, like_project.tried, definition)
     alone, uses = tried.trial.is_one_attention, _uses(search, tried, definition)
@@ -93,7 +93,7 @@ def trains_without_masks(bench: Bench, binding: Binding) -> bool:
     If it does, an error in that mode may come from the form that was guessed for a mask.
     """
     bare = binding.plan and replace(binding.guess, body=binding.plan.without_masks().body())
-    return bool(bare and not bench.tour(bare).training.error)
+    return bool(bare and not bench.coverage_of(bare).training.error)
 
 
 def _is_given_embedding(slot: Slot) -> bool:
@@ -183,7 +183,7 @@ def binding_for(search: Search, tried: TriedCall, masks: Masks) -> Binding:
     return Binding(
         replace(tried.trial.guess, body=masks.plan.body()),
         remarks=remarks,
-        keeps={polarity.keeps for polarity in polarities.values() if polarity.keeps is not None},
+        polarities={polarity.keeps for polarity in polarities.values() if polarity.keeps is not None},
         plan=masks.plan,
         picks=tried.picks,
         masks=masks,
