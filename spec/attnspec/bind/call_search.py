@@ -29,7 +29,9 @@ def search_thoroughly(search: Search, picks: Picks, guess: Guess, built: object)
             if layout != USUAL_LAYOUT or resized is not guess:
                 try_plans(search, picks, resized, candidates)
             candidates, best = _no_larger_than_the_best(search, candidates), search.best
-            if not best or not best.plan or best.trial.rank.complete or best.plan.layout != layout:
+            if not best or not best.plan or best.trial.rank.complete:
+                break
+            if best.plan.layout != layout and (search.bench.needs_attention or best.trial.rank.ran):
                 break
         if search.best and (rank := search.best.trial.rank).complete:
             _try_swapped_lengths(search, picks, candidates)

@@ -305,8 +305,16 @@ def _is_a_plain_call(search: Search, trial: Trial, plan: Plan, run: Pass) -> boo
     # Segments are filled with zeros, which are always valid.
     if any(names.meaning_in_call(argument.name) != "segments" for argument in plan.options):
         return False
+    if _takes_vectors_for_labels(run):
+        return False
     # Vectors beside tokens may have been meant as anything.
     return trial.needs_memory or not (run.tape.lookups and any(node.roots for node in run.tape.inputs.values()))
+
+
+def _takes_vectors_for_labels(run: Pass) -> bool:
+    """Whether the code turns a sequence of our vectors into whole numbers, as it would one-hot labels."""
+    vectors = {node for node in run.tape.inputs.values() if node.roots}
+    return any(node.value.dtype == torch.int64 and not vectors.isdisjoint(node.parents) for node in run.tape.nodes)
 
 
 def _may_matter(search: Search, tried: TriedCall, slot: Slot) -> bool:

@@ -10,7 +10,7 @@ _COUNT = r"(n|nb|no|num|number|total)_?(of_)?"
 _WIDTH = r"(dims?|dimension|size|width|depth|channels|features|units|len)"
 
 _SETTINGS: Table = {
-    "path": [r"path|file|_dir$|ckpt|checkpoint$"],
+    "path": [r"path|(?<!pro)file|_dir$|ckpt|checkpoint$"],
     "initialiser": [r"^init_(weights?|fn|func\w*|method)$|^weights?_init$"],
     "table": [r"^(pretrained_?)?(emb\w*_)?(weights?|matrix|vectors)$|glove|word2vec"],  # of pretrained embeddings
     "rate": [r"^(lr|learning_rate|weight_decay)$"],

@@ -72,6 +72,8 @@ class Search:
             return Trial(trial.guess, ValueError("it takes a table of angles, whose layout is not known"))
         if plan.is_transposed and trial.drops_batch:
             return Trial(trial.guess, ValueError("it ran by chance, since in this layout it pools the samples"))
+        if plan.layout == UNBATCHED and trial.gains_an_axis:
+            return Trial(trial.guess, ValueError("it ran by chance, since it spreads one sample over a table's rows"))
         return trial
 
     def attempts_of(self, guess: Guess, padding: dict[str, int] | None = None) -> Attempt:

@@ -165,6 +165,12 @@ class Trial:
         sizes, shape = self.guess.sizes, self.run.output.shape if self.run and self.sites else ()
         return sizes.B > 1 and len(shape) <= 2 and shape[:1] == (sizes.L,) and sizes.B not in shape
 
+    @property
+    def gains_an_axis(self) -> bool:
+        """Whether a sum with a table gives the input a further axis, as one that is made for a batch does."""
+        sums = (node for node in self.run.graph.live if node.op == "add") if self.run and self.sites == [] else ()
+        return any(node.constants and len(node.shape) > len(node.live_parents[0].shape) for node in sums)
+
     @cached_property
     def rank(self) -> Rank:
         if self.sites is None or self.run is None:

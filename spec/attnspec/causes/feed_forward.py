@@ -158,6 +158,21 @@ def _has_router(layer: Layer) -> list[Sign]:
     return [Sign(sublayer.places.in_layer, says) for sublayer in layer.sublayers if sublayer.is_mixture]
 
 
+ffn_convolution = Cause(
+    "ffn-convolution",
+    "variant",
+    summary="The feed-forward network convolves over neighbouring positions, as in FastSpeech.",
+    help="to match the paper, use a kernel of size 1.",
+    wrong="self.w_1 = nn.Conv1d(d_model, d_ff, kernel_size=3, padding=1)",
+    right="self.w_1 = nn.Conv1d(d_model, d_ff, kernel_size=1)",
+)
+
+
+@ffn_convolution.recogniser("ffn.position-wise")
+def _reads_neighbours(network: FeedForward) -> Sign | None:
+    return Sign(network.convolves_at, "convolves over several positions.") if network.convolves_at else None
+
+
 ffn_no_bias = Cause(
     "ffn-no-bias",
     "variant",

@@ -147,7 +147,10 @@ def _notes(observation: Observation, attentions: list[Attention]) -> Iterator[st
         if biases.size and biases.max() - biases.min() > 1e-5:
             yield f"{attention.place.component} adds a bias to its scores. Its values were not checked."
     of_one_sequence = [attention for attention in attentions if attention.role == "stack" and attention.from_tokens]
-    yield from _notes_on_causality(observation.recipe, of_one_sequence)
+    decoding_vectors = [
+        attention for attention in attentions if attention.role == "decoder" and not attention.from_tokens
+    ]
+    yield from _notes_on_causality(observation.recipe, of_one_sequence + decoding_vectors)
 
 
 def _notes_on_the_run(observation: Observation, attentions: list[Attention]) -> Iterator[str]:
@@ -161,7 +164,7 @@ def _notes_on_the_run(observation: Observation, attentions: list[Attention]) -> 
 
 
 def _notes_on_causality(recipe: Recipe, attentions: list[Attention]) -> Iterator[str]:
-    """A model of one sequence of tokens may be an encoder or a decoder, so looking ahead is no fault in it."""
+    """Looking ahead is no fault in a model of one sequence, which may be an encoder, or in a decoder of vectors."""
     undecided = "Whether it should be causal was not checked."
     windowed = (a for a in attentions if a.predicts_tokens and not a.must_be_causal and not a.visible.all())
     if any(a.has_window and a.looks_both_ways for a in windowed):

@@ -15,7 +15,7 @@ from attnspec.observe.scores import Scores
 from attnspec.observe.sites import Site
 from attnspec.observe.specimen import Pass, Recipe, Specimen, UnrecordedCall
 from attnspec.observe.state import refuse_leftovers
-from attnspec.observe.wiring import Wiring, refuse_two_towers
+from attnspec.observe.wiring import Wiring, refuse_fused_inputs, refuse_two_towers
 from attnspec.paper.cases import REAL_IDS, SOURCES, VECTORS, Scenario, Sizes
 from attnspec.paper.oracle import causal
 from attnspec.paper.tolerance import same
@@ -105,6 +105,7 @@ class Observation:
             raise Unreadable("its output is empty at the lengths that were tried")
         wiring = Wiring(self.open, self.specimen.module)
         refuse_two_towers(wiring)
+        refuse_fused_inputs(wiring)
         refuse_drawn_patches(self.open.graph)
         refuse_partial_networks(self.open.graph, wiring.networks, self.open.sites)
         return wiring

@@ -70,9 +70,11 @@ class Resized:
         return [length - (sizes.S if on_source_side(feed.source) else sizes.L) for feed, length in lengths] or [0]
 
     def shortens(self) -> bool:
-        """Whether the code drops, pools or normalises across positions, and so needs more than one."""
+        """Whether the code picks, drops, pools or normalises across positions, and so needs more than one."""
         usual = self.usual.open
         if _squeezes_its_input(usual) or any(node.op == "instance_norm" for node in usual.graph.live):
+            return True
+        if _picks_a_later_position(usual):
             return True
         shortest = self._specimen(replace(self.usual.sizes, L=1, S=1))
         run = shortest.record(self.recipe.call, "open", self.usual.padding)
@@ -98,6 +100,17 @@ def _squeezes_its_input(run: Pass) -> bool:
     """Whether the code does `x.squeeze(1)`, which is meant for an axis of channels and would drop a single position."""
     squeezes = (child for node in run.tape.inputs.values() for child in node.children if child.op == "squeeze")
     return any(len(node.args) > 1 or node.kwargs for node in squeezes)
+
+
+def _picks_a_later_position(run: Pass) -> bool:
+    """Whether the code does something like `x[:, 1]`, which names a position that is neither the first nor the last."""
+    for node in (node for node in run.graph.live if node.op == "getitem" and node.live_parents):
+        index = node.args[1] if isinstance(node.args[1], tuple) else (node.args[1],)
+        if (axes := run.graph.axes(node.live_parents[0])) and axes[1] < len(index):
+            position = index[axes[1]]
+            if isinstance(position, int) and position not in (0, -1):
+                return True
+    return False
 
 
 def _has_empty_value(run: Pass) -> bool:

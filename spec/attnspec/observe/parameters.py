@@ -119,7 +119,8 @@ class Usage:
 
     def _is_output_projection(self, owner: nn.Module, member: nn.Module | Tensor) -> bool:
         """Whether a member maps to the vocabulary. The training loop often applies that map itself."""
-        if owner is not self.run.module or isinstance(member, nn.Embedding):
+        parts = member.modules() if isinstance(member, nn.Module) else ()
+        if owner is not self.run.module or any(isinstance(part, nn.Embedding) for part in parts):
             return False
         vocabularies = vocabulary_sizes(self.run)
         return any(tensor.dim() == 2 and len(tensor) in vocabularies for tensor in _tensors_of(member))

@@ -1,10 +1,11 @@
-"""Designs for images and frames that no rule covers. Read as a plain stack, their steps would pass for mistakes."""
+"""Designs, most of them for images and frames, that no rule covers. Read as a stack, they would seem mistaken."""
 
 from attnspec.observe.blocks import Block
 from attnspec.observe.sites import Site
 from attnspec.paper.cases import SIGNALS
 from attnspec.trace.errors import Unreadable
 from attnspec.trace.graph import Graph, is_product, is_spatial
+from attnspec.trace.tape import Node
 from attnspec.trace.vocabulary import PICKS, RANDOM
 
 
@@ -13,13 +14,17 @@ def refuse_convolutions(graph: Graph) -> None:
 
     A front or head may have them.
     """
-    if not graph.signal_starts:
-        return
     joins = [node for node in graph.live if is_product(node) or (node.op == "add" and len(node.live_parents) > 1)]
-    for node in graph.live:
-        is_in_front = node in graph.fronts or node in graph.signal_starts.values()
-        if is_spatial(node) and not is_in_front and any(join.follows(node) for join in joins):
+    for node in filter(is_spatial, graph.live):
+        if not _is_in_front(graph, node) and any(join.follows(node) for join in joins):
             raise Unreadable(f"it convolves or pools among its layers at {node.place.cited}, which no rule covers")
+
+
+def _is_in_front(graph: Graph, node: Node) -> bool:
+    """For an input of tokens or vectors, the front is all that comes before the first attention."""
+    if graph.signal_starts:
+        return node in graph.fronts or node in graph.signal_starts.values()
+    return not any(node.follows(product) for product in graph.live if is_product(product))
 
 
 def refuse_pyramids(sites: list[Site]) -> None:

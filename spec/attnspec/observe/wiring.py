@@ -8,6 +8,7 @@ from attnspec.observe.norms import find_norms
 from attnspec.observe.sites import Site
 from attnspec.observe.specimen import Pass
 from attnspec.observe.sublayers import Sums, TracedLayer, TracedStack, TracedSublayer
+from attnspec.paper.cases import SOURCES
 from attnspec.trace.errors import Unreadable
 from attnspec.trace.frames import Call, common
 from attnspec.trace.graph import is_dense, on_source_side
@@ -136,12 +137,24 @@ def _refuse_side_branches(sublayers: list[TracedSublayer]) -> None:
 
 
 def refuse_two_towers(wiring: Wiring) -> None:
-    """Refuse a stack for each of two inputs, if both make the output and neither reads the other. None is a decoder."""
+    """Refuse a stack for each of two inputs, if both are in what is returned and neither reads the other."""
     results = [stack[-1][-1].result for stack in wiring.stacks]
-    in_use = [result for result in results if wiring.run.output.follows(result)]
+    in_use = [result for result in results if any(returned.follows(result) for returned in wiring.run.results)]
     are_apart = all(len(result.roots) == 1 for result in results) and not any(site.crosses for site in wiring.run.sites)
     if are_apart and len(set(map(on_source_side, in_use))) == 2:
-        raise Unreadable("it runs each of two inputs through a stack of its own, and joins only their results")
+        raise Unreadable("it runs each of two inputs through a stack of its own, and neither reads the other")
+
+
+def refuse_fused_inputs(wiring: Wiring) -> None:
+    """Refuse a single stack whose input is made of two inputs, by a sum or a bare attention. It is no decoder."""
+    sublayers = [sublayer for stack in wiring.stacks for layer in stack for sublayer in layer]
+    fusions = [sublayer for sublayer in sublayers[:1] if sublayer.memory and not sublayer.sum and not sublayer.norm]
+    rest = sublayers[len(fusions) :]
+    if not any(sublayer.is_attention for sublayer in rest) or any(sublayer.memory for sublayer in rest):
+        return
+    start = rest[0].block.start
+    if start.roots & SOURCES and not on_source_side(start):
+        raise Unreadable(f"it fuses two inputs before its first layer, at {rest[0].block.key.place.cited}")
 
 
 def scope_of(layer: TracedLayer) -> Call:
