@@ -3,7 +3,7 @@
 import pytest
 from torch.nn.functional import scaled_dot_product_attention
 
-from attnspec.observe import assembly, observation, rotary_tables, shapes
+from attnspec.observe import assembly, observation, rotary_tables, shapes, specimen
 from attnspec.observe.specimen import Recipe
 from planted import PROGRAMS, check, reported
 
@@ -21,6 +21,14 @@ def test_an_observers_error_is_reported_as_ours(module, name, monkeypatch):
     assert result.verdict == "incomplete" and reported(result, "fault") == []
     (reason,) = (component.reason for component in result.components if not component.checked)
     assert reason.startswith("attnspec stopped on an error of its own") and "IndexError: a slip" in reason
+
+
+def test_an_error_in_drawing_weights_is_not_blamed_on_the_constructor(monkeypatch):
+    monkeypatch.setattr(specimen, "_redraw", broken)
+    result = check(PROGRAMS / "models" / "feed_forward.py")
+    assert result.verdict == "incomplete" and reported(result, "fault") == []
+    (reason,) = (component.reason for component in result.components if not component.checked)
+    assert "a slip" in reason and reason.endswith("Please report it.")
 
 
 def test_an_error_in_the_shape_table_is_reported_as_ours(monkeypatch):

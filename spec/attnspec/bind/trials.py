@@ -18,7 +18,7 @@ from attnspec.observe.sites import Site
 from attnspec.observe.specimen import MOST_PARAMETERS, CoverageRun, Pass, Recipe, Specimen
 from attnspec.observe.wiring import Wiring
 from attnspec.paper.cases import INPUTS, SOURCES, Scenario, Sizes
-from attnspec.trace.errors import Opaque, Unreadable
+from attnspec.trace.errors import Opaque, OwnError, Unreadable
 from attnspec.trace.frames import GENERATED, users_frames
 from attnspec.trace.graph import on_source_side
 from attnspec.trace.tape import Node
@@ -272,6 +272,8 @@ class Bench:
         recipe = Recipe(guess.name, build, print, guess.sizes, overrides)  # `print` stands in for the unused call
         try:
             specimen = Specimen(recipe, guess.sizes, most)
+        except OwnError:
+            raise
         except Exception as error:  # a constructor that is given a wrong guess may raise anything
             return error
         self._parameter_count = sum(tensor.numel() for tensor in tensor_members(specimen.module) if not is_lazy(tensor))

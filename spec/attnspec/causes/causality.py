@@ -285,3 +285,20 @@ def _transpose_the_triangle(code: Code) -> Iterator[Edit]:
         yield with_other_half(code) + (diagonal.becomes(-diagonal.number) if diagonal and diagonal.number else ())
     elif sign := code.comparison:
         yield code.with_operator(sign, sign.translate(str.maketrans("<>", "><")))
+
+
+convolution_sees_future = Cause(
+    "convolution-sees-future",
+    "fault",
+    summary="A convolution in a causal model reads later positions, which undoes the causal mask.",
+    help="pad on the left alone, by the kernel's size less one, or use a kernel of size 1.",
+    wrong="hidden = F.conv1d(x, kernel_of_3, padding=1)",
+    right="hidden = F.conv1d(F.pad(x, (2, 0)), kernel_of_3)",
+    defect=True,
+)
+
+
+@convolution_sees_future.recogniser("model.causal")
+def _convolves_over_later_positions(dependence: Dependence) -> Sign | None:
+    place = dependence.convolves_ahead_at()
+    return Sign(place, "convolves over later positions, though its attention is causal.") if place else None

@@ -6,7 +6,7 @@ from functools import partial
 
 from attnspec.errors import describe
 from attnspec.observe.components import components_of
-from attnspec.observe.dependence import observe_dependence
+from attnspec.observe.dependence import observe_dependence, refuse_convolutions_that_do_not_leak
 from attnspec.observe.embedding import observe_embeddings
 from attnspec.observe.feed_forwards import find_mixtures, observe_feed_forward
 from attnspec.observe.illustrations import illustrate
@@ -36,6 +36,7 @@ def observe(recipe: Recipe, assumed: str | None, options: Options) -> Subject:
     """The parts of one component. An error becomes a crash to judge, or a reason why it was not checked."""
     try:
         observation = Observation(recipe, recipe.sizes)
+        refuse_convolutions_that_do_not_leak(observation)
         subject = Subject(components_of(observation.wiring, recipe.name))
         resizable = observe_resizable(observation)
     except Exception as error:

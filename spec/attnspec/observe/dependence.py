@@ -1,6 +1,7 @@
 """End to end: which inputs move which outputs."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache, cached_property
 
 import numpy as np
@@ -8,6 +9,7 @@ import torch
 
 from attnspec.observe.given_masks import asked, is_padded
 from attnspec.observe.observation import Observation, lookups_of_made_ids
+from attnspec.observe.refused_signal_designs import inner_convolutions, refuse_convolutions
 from attnspec.observe.replacing import BANNED_LOGIT
 from attnspec.observe.specimen import Pass
 from attnspec.observe.wiring import Wiring
@@ -15,6 +17,7 @@ from attnspec.paper.cases import Scenario
 from attnspec.paper.oracle import Array
 from attnspec.parts.attention import Attention
 from attnspec.parts.model import NOTHING, Dependence, Mode, Side
+from attnspec.rules import Unchecked
 from attnspec.subject import Place
 from attnspec.trace.errors import Unreadable
 from attnspec.trace.graph import is_of_vectors, is_product, on_source_side
@@ -87,9 +90,18 @@ class Probe:
         """The first value of the target's shape, on the way to the output, that moves with a later position."""
         shapes = {node.shape for node, side in self.starts.items() if side == "target"}
         for node in self.graph.between(self.starts, [self.end]):
-            if node.shape in shapes and np.triu(Probe(self.run, self.starts, node).reach("target"), 1).max() > NOTHING:
+            if node.shape in shapes and self._looks_ahead(node):
                 return node.place
         return self.end.place
+
+    def convolves_ahead_at(self) -> Place | None:
+        """The first convolution among the target's layers that moves with a later position, if the output does."""
+        of_target = (node for node in inner_convolutions(self.graph) if not on_source_side(node))
+        ahead = next((node for node in of_target if self.graph.axes(node) and self._looks_ahead(node)), None)
+        return ahead.place if ahead and self._looks_ahead(self.end) else None
+
+    def _looks_ahead(self, node: Node) -> bool:
+        return bool(np.triu(Probe(self.run, self.starts, node).reach("target"), 1).max() > NOTHING)
 
 
 def _probe(run: Pass) -> Probe | None:
@@ -197,9 +209,21 @@ def observe_dependence(observation: Observation) -> Dependence | None:
         causal_modes=causal_modes,
         reach=cache(lambda side, mode: probe(mode).reach(side)),
         looks_ahead_in_training_at=lambda: probe("training").looks_ahead_at(),
+        convolves_ahead_at=masked.convolves_ahead_at,
         by_padding=lambda: float(masked.moved(is_padding)[real].max()) if padded else None,
         by_other_samples=lambda: float(masked.moved(lambda side, sample, position: sample > 0)[0].max()),
         by_order=unmasked.by_order,
         real_outputs=real_outputs,
         first_nan_at=lambda scenario: (unmasked if scenario == "open" else masked).first_nan_at(),
     )
+
+
+def refuse_convolutions_that_do_not_leak(observation: Observation) -> None:
+    """The only rule that covers a convolution among the layers is that it must not undo a causal mask."""
+    if not inner_convolutions(observation.open.graph):
+        return
+    with suppress(Unreadable, Unchecked):
+        dependence = observe_dependence(observation) if observation.recipe.masks else None
+        if dependence and dependence.causal_modes() and dependence.convolves_ahead_at():
+            return
+    refuse_convolutions(observation.open.graph)

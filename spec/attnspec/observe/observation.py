@@ -22,7 +22,7 @@ from attnspec.paper.tolerance import same
 from attnspec.parts.attention import Attention, Role
 from attnspec.parts.masks import Masking
 from attnspec.rules import Unchecked
-from attnspec.trace.errors import Unreadable
+from attnspec.trace.errors import OwnError, Unreadable
 from attnspec.trace.graph import array, on_source_side
 from attnspec.trace.tape import Node
 
@@ -38,6 +38,8 @@ class ComponentError(Exception):
 def built(recipe: Recipe, sizes: Sizes) -> Specimen:
     try:
         return Specimen(recipe, sizes)
+    except OwnError:
+        raise
     except Exception as error:  # the user's constructor may raise anything
         raise ComponentError(error) from error
 

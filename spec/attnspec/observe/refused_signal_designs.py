@@ -10,14 +10,16 @@ from attnspec.trace.vocabulary import PICKS, RANDOM
 
 
 def refuse_convolutions(graph: Graph) -> None:
-    """Refuse convolutions within or between the layers, which mix positions on purpose.
+    """Refuse convolutions within or between the layers, which mix positions on purpose."""
+    if inner := inner_convolutions(graph):
+        raise Unreadable(f"it convolves or pools among its layers at {inner[0].place.cited}, which no rule covers")
 
-    A front or head may have them.
-    """
+
+def inner_convolutions(graph: Graph) -> list[Node]:
+    """The convolutions and poolings that are in neither the front nor the head."""
     joins = [node for node in graph.live if is_product(node) or (node.op == "add" and len(node.live_parents) > 1)]
-    for node in filter(is_spatial, graph.live):
-        if not _is_in_front(graph, node) and any(join.follows(node) for join in joins):
-            raise Unreadable(f"it convolves or pools among its layers at {node.place.cited}, which no rule covers")
+    after_front = (node for node in filter(is_spatial, graph.live) if not _is_in_front(graph, node))
+    return [node for node in after_front if any(join.follows(node) for join in joins)]
 
 
 def _is_in_front(graph: Graph, node: Node) -> bool:

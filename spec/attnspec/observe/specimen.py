@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from attnspec.errors import describe
 from attnspec.observe.discovery import find_sites
 from attnspec.observe.members import members, tensor_members
 from attnspec.observe.miscalls import missing_return
@@ -23,7 +24,7 @@ from attnspec.observe.sites import Site
 from attnspec.paper.cases import VECTORS, Scenario, Sizes, case
 from attnspec.paper.oracle import Array
 from attnspec.subject import Place
-from attnspec.trace.errors import Unreadable, as_seen
+from attnspec.trace.errors import OwnError, Unreadable, as_seen
 from attnspec.trace.graph import Graph
 from attnspec.trace.lines import Lines
 from attnspec.trace.remedies import HALVES, Lenient
@@ -115,11 +116,21 @@ def _randomise_weights(module: object) -> None:
     for tensor in (tensor for tensor in held if tensor.dtype in HALVES):
         tensor.data = tensor.data.float()
     for weight in {id(t): t for t in held if t.requires_grad and t.is_leaf and not nn.parameter.is_lazy(t)}.values():
-        data, sides = weight.data, [side for side in weight.shape if side > 1]
-        if len(sides) > 1:
-            normal_(data, std=(sides[-1] if len(sides) == 2 else max(sides)) ** -0.5)
-        else:
-            data.nan_to_num_().clamp_(-1, 1).add_(torch.randn_like(data), alpha=0.2)
+        try:
+            _redraw(weight)
+        except Exception as error:
+            raise OwnError(f"it could not draw other weights: {describe(error)}") from error
+
+
+def _redraw(weight: Tensor) -> None:
+    if 0 in weight.stride():  # it was expanded, so its numbers share their memory
+        weight.data = weight.data.contiguous()
+    data = torch.view_as_real(weight.data) if weight.is_complex() else weight.data
+    sides = [side for side in weight.shape if side > 1]
+    if len(sides) > 1:
+        normal_(data, std=(sides[-1] if len(sides) == 2 else max(sides)) ** -0.5)
+    else:
+        data.nan_to_num_().clamp_(-1, 1).add_(torch.randn_like(data), alpha=0.2)
 
 
 class TooLarge(Exception):
@@ -309,7 +320,8 @@ class Pass:
         for node in (n for n in self.tape.nodes if n.op == "softmax" and not n.roots and len(n.shape) > 2):
             if any(map(node.follows, tables)):
                 raise Unreadable(f"the attention at {node.place.cited} runs on embeddings not made from its input")
-        refuse_convolutions(self.graph)
+        if self.graph.signal_starts:  # other inputs are first tried for a leak of the future
+            refuse_convolutions(self.graph)
         sites = find_sites(self.graph, self.results)
         refuse_pyramids(sites)
         return sites

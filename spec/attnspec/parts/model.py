@@ -116,6 +116,7 @@ class Dependence:
     causal_modes: Callable[[], list[Mode]]  # in which it is meant to be causal, to go by its attentions' masks
     reach: Callable[[Side, Mode], Array]  # [i, j]: how far output i moves with input j
     looks_ahead_in_training_at: Callable[[], Place]  # the first line whose result moves with a later position
+    convolves_ahead_at: Callable[[], Place | None]  # the first convolution among the layers that reads a later position
     by_padding: Callable[[], float | None]  # None if it is not told what is padding
     by_other_samples: Callable[[], float]
     by_order: Callable[[], float]

@@ -25,6 +25,10 @@ class Mismatch(Unreadable):
         self.place = place
 
 
+class OwnError(Exception):
+    """attnspec failed in the midst of the user's work. A handler for the user's errors lets this one through."""
+
+
 def as_seen(error: Exception) -> Exception:
     """Without a GPU, `flex_attention` refuses much that is valid, so its errors say nothing of the user's code."""
     modules = (frame.f_globals.get("__name__") for frame, _ in walk_tb(error.__traceback__))
