@@ -170,7 +170,8 @@ ffn_convolution = Cause(
 
 @ffn_convolution.recogniser("ffn.position-wise")
 def _reads_neighbours(network: FeedForward) -> Sign | None:
-    return Sign(network.convolves_at, "convolves over several positions.") if network.convolves_at else None
+    place = network.convolves_at()
+    return Sign(place, "convolves over several positions.") if place else None
 
 
 ffn_no_bias = Cause(

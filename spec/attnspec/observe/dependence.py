@@ -96,6 +96,8 @@ class Probe:
 
     def convolves_ahead_at(self) -> Place | None:
         """The first convolution among the target's layers that moves with a later position, if the output does."""
+        if not self.graph.axes(self.run.output):  # an output for the last position alone has no future to see
+            return None
         of_target = (node for node in inner_convolutions(self.graph) if not on_source_side(node))
         ahead = next((node for node in of_target if self.graph.axes(node) and self._looks_ahead(node)), None)
         return ahead.place if ahead and self._looks_ahead(self.end) else None

@@ -9,13 +9,14 @@ from torch import nn
 
 from attnspec.observe.blocks import Block, end_of_chain
 from attnspec.observe.constructor_lines import network_built_at
+from attnspec.observe.convolutions import mixing_convolution
 from attnspec.observe.norms import norm_input
 from attnspec.observe.replacing import output_moves
 from attnspec.observe.specimen import Pass
 from attnspec.parts.feed_forwards import GATE_INPUTS, FeedForward, Gate, Stage
 from attnspec.subject import Place
 from attnspec.trace.frames import common
-from attnspec.trace.graph import Gather, Graph, array, dominator, is_dense, is_spatial, upstream, with_bias
+from attnspec.trace.graph import Gather, Graph, array, dominator, is_dense, upstream, with_bias
 from attnspec.trace.settings import setting_that_runs
 from attnspec.trace.tape import Node
 from attnspec.trace.vocabulary import ACTIVATIONS, MOVES, PRODUCTS
@@ -141,7 +142,7 @@ def observe_feed_forward(run: Pass, block: Block) -> FeedForward:
         is_gated=is_gated,
         gate=cache(lambda: _gate(block, first_maps, hidden) if is_gated else None),
         has_norm=any(norm_input(graph, node) for node in graph.between(first_maps, [hidden])),
-        convolves_at=next((_line_in_network(node, block) for node in block.inside if is_spatial(node)), None),
+        convolves_at=lambda: _line_in_network(node, block) if (node := mixing_convolution(block)) else None,
         setting_of_end=lambda: setting_that_runs(last_activations[0].place) if last_activations else None,
         moved_by_a_relu=lambda: output_moves(run, {node: node.value.relu() for node in first_maps}),
         moved_by_a_plain_end=lambda: _moved_without(run, last_steps),

@@ -51,7 +51,7 @@ class FeedForward:
     is_gated: bool  # its hidden units are products of two branches
     gate: Callable[[], Gate | None]
     has_norm: bool  # between its maps
-    convolves_at: Place | None  # a map that reads several positions
+    convolves_at: Callable[[], Place | None]  # a convolution over several positions, if nothing else mixes them
     setting_of_end: Callable[[], str | None]  # the argument that chooses what follows its last map
     # How far the component's output moves.
     moved_by_a_relu: Callable[[], float]  # after its first map
