@@ -14,8 +14,9 @@ from attnspec.account.unrun import has_unrun_lines
 from attnspec.bind import names
 from attnspec.bind.binding import Binding, Unbound
 from attnspec.bind.catalogue import Definition
+from attnspec.bind.certain_crashes import raises_on_any_arguments
 from attnspec.bind.constructor_search import run_search
-from attnspec.bind.crashes import raises_on_any_arguments, raises_on_valid_input, shows_a_stated_size
+from attnspec.bind.crashes import raises_on_valid_input, shows_a_stated_size
 from attnspec.bind.empty_buffers import uses_an_empty_buffer
 from attnspec.bind.failures import ADAPTER_HINT, stopped_by
 from attnspec.bind.mask_fit import grids

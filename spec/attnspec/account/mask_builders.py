@@ -18,7 +18,7 @@ from attnspec.account.passed_masks import as_the_project_calls
 from attnspec.account.unwritten import stub
 from attnspec.bind.binding import Binding, Unbound
 from attnspec.bind.catalogue import Catalogue, Definition
-from attnspec.bind.crashes import uses_an_unknown_name
+from attnspec.bind.certain_crashes import uses_an_unknown_name
 from attnspec.bind.failures import ADAPTER_HINT, as_crash, stopped_by
 from attnspec.bind.global_values import global_values
 from attnspec.bind.traits import holds_attention

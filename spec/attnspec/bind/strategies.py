@@ -5,9 +5,9 @@ from functools import partial
 from itertools import chain, islice
 
 from attnspec.bind.catalogue import Definition
+from attnspec.bind.certain_crashes import raises_on_any_arguments
 from attnspec.bind.constructor_search import run_search
 from attnspec.bind.constructors import constructor
-from attnspec.bind.crashes import raises_on_any_arguments
 from attnspec.bind.global_values import global_values
 from attnspec.bind.precedents import Precedent, precedents
 from attnspec.bind.search import Search, TriedCall

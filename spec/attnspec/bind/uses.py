@@ -9,7 +9,7 @@ from attnspec.bind.call_like_project import call_like_project
 from attnspec.bind.call_search import try_plans
 from attnspec.bind.calls import Plan, plans
 from attnspec.bind.catalogue import Definition
-from attnspec.bind.crashes import raises_on_any_arguments
+from attnspec.bind.certain_crashes import raises_on_any_arguments
 from attnspec.bind.failed_steps import operands, users_step
 from attnspec.bind.lengths import has_ambiguous_axes, lengthened, longest
 from attnspec.bind.mask_forms import likeliest_form

@@ -7,9 +7,9 @@ from functools import cache, cached_property
 import numpy as np
 import torch
 
+from attnspec.observe.convolutions import inner_convolutions, refuse_convolutions
 from attnspec.observe.given_masks import asked, is_padded
 from attnspec.observe.observation import Observation, lookups_of_made_ids
-from attnspec.observe.refused_signal_designs import inner_convolutions, refuse_convolutions
 from attnspec.observe.replacing import BANNED_LOGIT
 from attnspec.observe.specimen import Pass
 from attnspec.observe.wiring import Wiring

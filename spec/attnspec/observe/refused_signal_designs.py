@@ -1,32 +1,11 @@
-"""Designs, most of them for images and frames, that no rule covers. Read as a stack, they would seem mistaken."""
+"""Designs for images and frames that no rule covers. Read as a plain stack, their steps would pass for mistakes."""
 
 from attnspec.observe.blocks import Block
 from attnspec.observe.sites import Site
 from attnspec.paper.cases import SIGNALS
 from attnspec.trace.errors import Unreadable
-from attnspec.trace.graph import Graph, is_product, is_spatial
-from attnspec.trace.tape import Node
+from attnspec.trace.graph import Graph
 from attnspec.trace.vocabulary import PICKS, RANDOM
-
-
-def refuse_convolutions(graph: Graph) -> None:
-    """Refuse convolutions within or between the layers, which mix positions on purpose."""
-    if inner := inner_convolutions(graph):
-        raise Unreadable(f"it convolves or pools among its layers at {inner[0].place.cited}, which no rule covers")
-
-
-def inner_convolutions(graph: Graph) -> list[Node]:
-    """The convolutions and poolings that are in neither the front nor the head."""
-    joins = [node for node in graph.live if is_product(node) or (node.op == "add" and len(node.live_parents) > 1)]
-    after_front = (node for node in filter(is_spatial, graph.live) if not _is_in_front(graph, node))
-    return [node for node in after_front if any(join.follows(node) for join in joins)]
-
-
-def _is_in_front(graph: Graph, node: Node) -> bool:
-    """For an input of tokens or vectors, the front is all that comes before the first attention."""
-    if graph.signal_starts:
-        return node in graph.fronts or node in graph.signal_starts.values()
-    return not any(node.follows(product) for product in graph.live if is_product(product))
 
 
 def refuse_pyramids(sites: list[Site]) -> None:

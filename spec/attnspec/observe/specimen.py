@@ -14,12 +14,13 @@ import torch
 from torch import Tensor, nn
 
 from attnspec.errors import describe
+from attnspec.observe.convolutions import refuse_convolutions
 from attnspec.observe.discovery import find_sites
 from attnspec.observe.members import members, tensor_members
 from attnspec.observe.miscalls import missing_return
 from attnspec.observe.noise import QUICK_DRAWS, normal_
 from attnspec.observe.padding import padding_of
-from attnspec.observe.refused_signal_designs import refuse_convolutions, refuse_pyramids
+from attnspec.observe.refused_signal_designs import refuse_pyramids
 from attnspec.observe.sites import Site
 from attnspec.paper.cases import VECTORS, Scenario, Sizes, case
 from attnspec.paper.oracle import Array
@@ -320,7 +321,7 @@ class Pass:
         for node in (n for n in self.tape.nodes if n.op == "softmax" and not n.roots and len(n.shape) > 2):
             if any(map(node.follows, tables)):
                 raise Unreadable(f"the attention at {node.place.cited} runs on embeddings not made from its input")
-        if self.graph.signal_starts:  # other inputs are first tried for a leak of the future
+        if self.graph.signal_starts:  # for tokens and vectors, `refuse_convolutions_that_do_not_leak` decides
             refuse_convolutions(self.graph)
         sites = find_sites(self.graph, self.results)
         refuse_pyramids(sites)

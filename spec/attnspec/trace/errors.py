@@ -26,7 +26,7 @@ class Mismatch(Unreadable):
 
 
 class OwnError(Exception):
-    """attnspec failed in the midst of the user's work. A handler for the user's errors lets this one through."""
+    """attnspec failed while it prepared an instance. That is not to be blamed on the user's constructor."""
 
 
 def as_seen(error: Exception) -> Exception:
